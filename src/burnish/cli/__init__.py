@@ -1,0 +1,48 @@
+"""The `burnish` command. Nothing imports torch until a job needs it."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from burnish import __version__
+from burnish.cli.jobs import JOBS
+from burnish.core.console import say, show
+from burnish.core.errors import BurnishError, InputError, suggest
+
+# name: (module with a `main(arguments)`, summary)
+_TOOLS = {
+    "demo": ("burnish.cli.demo", "Fine-tune a small model and show its answers before and after."),
+    "env": ("burnish.cli.env", "Show versions, devices, memory and the fast paths available."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except BurnishError as error:
+        say(f"error: {error}")
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help"):
+        show(_overview())
+    elif name == "--version":
+        show(f"burnish {__version__}")
+    elif name in JOBS:
+        JOBS[name].main(name, arguments[1:])
+    elif name in _TOOLS:
+        import_module(_TOOLS[name][0]).main(arguments[1:])
+    else:
+        raise InputError(f"There is no command {name!r}.{suggest(name, [*JOBS, *_TOOLS])} See `burnish --help`.")
+
+
+def _overview() -> str:
+    summaries = {name: job.summary for name, job in JOBS.items()} | {name: tool[1] for name, tool in _TOOLS.items()}
+    width = max(map(len, summaries))
+    lines = "\n".join(f"  {name:{width}}  {summary}" for name, summary in summaries.items())
+    return f"usage: burnish COMMAND [flags]\n\n{lines}\n\n`burnish COMMAND --help` lists a command's flags."

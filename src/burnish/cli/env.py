@@ -1,0 +1,53 @@
+"""`burnish env`: what a bug report needs to know about the machine."""
+
+import platform
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from burnish.cli.flags import parse
+from burnish.core.console import show
+
+_PACKAGES = ("burnish", "torch", "transformers", "datasets", "peft", "safetensors", "triton", "torch-neuronx")
+
+
+def main(arguments: Sequence[str]) -> None:
+    parse("env", "Show versions, devices, memory and the fast paths available.", [], arguments)
+    facts = [*_software(), *_hardware()]
+    width = max(len(name) for name, _ in facts)
+    show("\n".join(f"{name:{width}}  {value}" for name, value in facts))
+
+
+def _software() -> Iterator[tuple[str, str]]:
+    yield "Platform", platform.platform()
+    yield "Python", platform.python_version()
+    for name in _PACKAGES:
+        try:
+            yield name, metadata.version(name)
+        except metadata.PackageNotFoundError:
+            yield name, "not installed"
+
+
+def _hardware() -> Iterator[tuple[str, str]]:
+    import torch
+
+    from burnish.core.hardware import compute_dtype, dtype_name, find_device, total_memory
+
+    capability = torch.backends.cpu.get_cpu_capability()
+    yield "CPU", f"{platform.machine()}, {capability}, {torch.get_num_threads()} threads"
+    yield "Memory", f"{total_memory(torch.device('cpu')) / 1e9:.1f} GB"
+    device, accelerators = find_device(), []
+    if device.type != "cpu":
+        kind = "ROCm" if torch.version.hip else device.type.upper()
+        name_of = getattr(torch.get_device_module(device), "get_device_name", lambda index: f"device {index}")
+        for index in range(torch.accelerator.device_count()):
+            memory = total_memory(torch.device(device.type, index))
+            accelerators.append(f"{kind} {name_of(index)}, {memory / 1e9:.1f} GB")
+    if device.type != "neuron":
+        accelerators += [f"Neuron {path.name}, not used by this torch" for path in sorted(Path("/dev").glob("neuron*"))]
+    for accelerator in accelerators or ["none"]:
+        yield "Accelerator", accelerator
+    yield "Trains on", f"{device}, in {dtype_name(compute_dtype(device, None, False))}"
+    attention = "FlexAttention" if device.type == "cuda" and find_spec("triton") else "tiled attention"
+    yield "Fast paths", f"packed rows, shared prefixes, {attention}, tiled output head"

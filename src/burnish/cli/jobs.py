@@ -1,0 +1,79 @@
+"""The commands that train: settings in, a saved model out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import burnish
+from burnish.cli.flags import parse
+from burnish.config import SFTConfig
+from burnish.config.script import ModelConfig, ScriptArguments
+from burnish.config.training import LoopConfig
+from burnish.core.console import say
+from burnish.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Job:
+    summary: str
+    config: type[LoopConfig]
+    script: type[ScriptArguments] = ScriptArguments
+
+    def main(self, name: str, arguments: Sequence[str]) -> None:
+        model, script, args = parse(name, self.summary, [ModelConfig, self.script, self.config], arguments)
+        for settings, required in ((model, "model_name_or_path"), (script, "dataset_name")):
+            if getattr(settings, required) is None:
+                raise InputError(f"--{required} is required.")
+        given = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
+        if options := {key: value for key, value in given.items() if value is not None}:
+            args.model_init_kwargs = options | (args.model_init_kwargs or {})
+        extras = script.trainer_arguments() | _adapter(model) | _datasets(script, args)
+
+        from burnish.run.folder import RunFolder
+
+        RunFolder(args).check(args.resume_from_checkpoint)  # before minutes go into loading
+        trainer_class = getattr(burnish, self.config.__name__.replace("Config", "Trainer"))
+        trainer = trainer_class(model.model_name_or_path, args=args, **extras)
+        trainer.train()
+        if script.eval_dataset_name is not None and args.eval_strategy == "no":
+            trainer.evaluate()
+        trainer.save_model()
+        say(f"Saved to {args.output_dir}.")
+
+
+def _datasets(script: ScriptArguments, args: LoopConfig) -> dict[str, Any]:
+    from burnish.data.sources import Split
+
+    assert script.dataset_name is not None
+    split = script.dataset_train_split
+    train, held_out = (Split(script.dataset_name, split, script.dataset_config, required=split != "train"), None)
+    if script.eval_dataset_name is not None:
+        held_out = Split(script.eval_dataset_name, script.dataset_test_split)
+    elif args.eval_strategy != "no" or args.eval_on_start:
+        held_out = Split(script.dataset_name, script.dataset_test_split, script.dataset_config, required=True)
+    return {"train_dataset": train, "eval_dataset": held_out}
+
+
+def _adapter(model: ModelConfig) -> dict[str, Any]:
+    if not model.use_peft:
+        for field in fields(model):
+            if field.name.startswith(("lora_", "use_")) and getattr(model, field.name) != field.default:
+                say(f"{field.name} has no effect without --use_peft, so the whole model is trained.")
+        return {}
+    from peft import LoraConfig
+
+    targets = model.lora_target_modules
+    config = LoraConfig(
+        r=model.lora_r,
+        lora_alpha=model.lora_alpha,
+        lora_dropout=model.lora_dropout,
+        target_modules="all-linear" if targets == ["all-linear"] else targets,
+        target_parameters=model.lora_target_parameters,
+        modules_to_save=model.lora_modules_to_save,
+        use_rslora=model.use_rslora,
+        use_dora=model.use_dora,
+    )
+    return {"peft_config": config}
+
+
+JOBS = {"sft": Job("Supervised fine-tuning.", SFTConfig)}

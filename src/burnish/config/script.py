@@ -1,0 +1,44 @@
+"""What the command needs beside a method's config: where the model and the data are."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from burnish.config import trl_fields
+from burnish.config.settings import Count, Location, Positive, Settings, Share, listed, option
+
+Names = Annotated[list[str], BeforeValidator(listed)]
+
+
+@dataclass(kw_only=True)
+class ModelConfig(Settings):
+    foreign = trl_fields.MODEL
+
+    model_name_or_path: Location | None = option(None, "A Hub name or a folder. Required.")
+    model_revision: str | None = option(None, "A branch, tag or commit of the model.")
+    attn_implementation: str | None = option(None, "The model's attention wherever rows cannot be packed.")
+    use_peft: bool = option(False, "Train a LoRA adapter instead of the whole model.")
+    lora_r: Count = option(16, "LoRA's rank.")
+    lora_alpha: Positive = option(32, "LoRA's scale is lora_alpha / lora_r.")
+    lora_dropout: Share = option(0.05, "Dropout on the adapter's input.")
+    lora_target_modules: Names | None = option(None, "Layers to adapt. Unset: peft's choice, else all-linear.")
+    lora_target_parameters: Names | None = option(None, "Parameters to adapt.")
+    lora_modules_to_save: Names | None = option(None, "Modules to train in full beside the adapter.")
+    use_rslora: bool = option(False, "Scale by lora_alpha / sqrt(lora_r).")
+    use_dora: bool = option(False, "Also train each weight's magnitude (DoRA).")
+
+
+@dataclass(kw_only=True)
+class ScriptArguments(Settings):
+    foreign = trl_fields.SCRIPT
+
+    dataset_name: Location | None = option(None, "A file, a folder or a Hub name. Required.")
+    dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
+    dataset_train_split: str = option("train", "The split to train on.")
+    dataset_test_split: str = option("test", "The split to evaluate on.")
+    eval_dataset_name: Location | None = option(None, "Evaluate on this instead of dataset_name's test split.")
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        """What a method's own flags pass to its trainer."""
+        return {}

@@ -1,0 +1,28 @@
+"""Lines for a person to read, safe for any terminal and any locale."""
+
+import re
+import sys
+from typing import TextIO
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def visible(text: str) -> str:
+    """Spell out control characters, so that text from a dataset or a model cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def show(text: str, stream: TextIO | None = None) -> None:
+    """Print a result."""
+    stream = stream or sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    print(visible(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def say(message: str) -> None:
+    """Tell the user what burnish decided or noticed."""
+    show(f"burnish: {message}", sys.stderr)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

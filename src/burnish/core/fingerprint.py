@@ -1,0 +1,44 @@
+"""Short digests that tell whether a resumed run has the data and the weights it began with."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def sample_of(tensor: Tensor, size: int = 2048) -> Tensor:
+    """Evenly spread values, as a new fp32 tensor on the host."""
+    flat = tensor.detach().reshape(-1)
+    return flat[:: len(flat) // size | 1].to("cpu", torch.float32, copy=True)
+
+
+def weights_fingerprint(weights: Iterable[Tensor]) -> str:
+    """The same for weights in fp32 and for those weights rounded to bf16."""
+    return fingerprint([sample_of(each).bfloat16().float().numpy() for each in weights])
+
+
+def fingerprint(value: Any) -> str:
+    """Of arrays, plain values, and dataclasses and containers of them."""
+    digest = blake2b(digest_size=8)
+
+    def add(part: Any) -> None:
+        if isinstance(part, np.ndarray):
+            digest.update(b"%d:" % part.size + part.tobytes())
+        elif is_dataclass(part):
+            add([getattr(part, each.name) for each in fields(part) if each.hash is not False])
+        elif isinstance(part, Mapping):
+            add(sorted(part.items(), key=lambda item: str(item[0])))
+        elif isinstance(part, list | tuple):
+            digest.update(b"%d[" % len(part))
+            for item in part:
+                add(item)
+        else:
+            digest.update(json.dumps(part, default=lambda other: type(other).__name__).encode())
+
+    add(value)
+    return digest.hexdigest()

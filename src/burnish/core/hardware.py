@@ -1,0 +1,60 @@
+"""The device to train on, its memory, and the precision it is fast at."""
+
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_ISA_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
+
+
+def find_device(use_cpu: bool = False) -> torch.device:
+    if use_cpu or not torch.accelerator.is_available():
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator()
+    assert accelerator is not None
+    return torch.empty(0, device=accelerator.type).device  # with the index of the current one
+
+
+def is_fast_at_bf16(device: torch.device) -> bool:
+    """Whether bf16 products run in hardware. Emulated, they are several times slower than fp32."""
+    if device.type == "cpu":
+        if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _ISA_WITHOUT_BF16:
+            return False
+        if platform.machine() == "aarch64":
+            return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        return torch.cpu._is_avx512_bf16_supported()
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    supported = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+    if supported is None:
+        return False
+    return bool(supported(including_emulation=False) if device.type in ("cuda", "xpu") else supported())
+
+
+def compute_dtype(device: torch.device, bf16: bool | None, fp16: bool) -> torch.dtype:
+    if fp16:
+        return torch.float16
+    return torch.bfloat16 if bf16 or (bf16 is None and is_fast_at_bf16(device)) else torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def total_memory(device: torch.device) -> int:
+    """Bytes on the device. For the host, and a device that does not say, what a container allows."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    if device.type != "cpu":
+        with suppress(AttributeError):
+            return int(torch.get_device_module(device).get_device_properties(device).total_memory)
+    total = psutil.virtual_memory().total
+    for limit in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path(limit).read_text(encoding="utf-8")))
+    return total

@@ -1,0 +1,1 @@
+"""Computations that need torch alone."""

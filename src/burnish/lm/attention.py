@@ -1,0 +1,76 @@
+"""The one attention function that burnish registers with transformers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from burnish.kernels.attention import Scoring, segment_attention
+from burnish.kernels.flex import FlexRow
+from burnish.lm.batch import TokenBatch
+
+NAME = "burnish"
+_UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi", "head_mask")
+
+
+class Unpackable(Exception):
+    """The model's attention does something that burnish's does not."""
+
+
+class Layout(Protocol):
+    """Knows which tokens of a forward pass see which. Tensors are [tokens, heads, width]."""
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor: ...
+
+
+@dataclass
+class PackedRow:
+    batch: TokenBatch
+    flex: FlexRow | None = None
+    windows: set[int | None] = field(default_factory=set)  # those that the layers asked for
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        self.windows.add(scoring.window)
+        if self.flex is not None and not scoring.dropout:
+            return self.flex.attend(query, key, value, scoring)
+        return segment_attention(query, key, value, self.batch.segments, scoring)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    layout: Layout | None = kwargs.get("burnish_layout")
+    if layout is None:
+        raise Unpackable("it does not pass keyword arguments on to its attention")
+    if attention_mask is not None or any(kwargs.get(name) is not None for name in _UNSUPPORTED_ARGUMENTS):
+        raise Unpackable("its attention has masks, biases or sinks of its own")
+    if not getattr(module, "is_causal", True):
+        raise Unpackable("its attention is not causal")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    scoring = Scoring(scale, kwargs.get("sliding_window"), kwargs.get("softcap"), dropout)
+    query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    return layout.attend(module, query, key, value, scoring)[None], None
+
+
+AttentionInterface.register(NAME, _attention)
+
+
+@contextmanager
+def using_attention(config: Any, name: str) -> Iterator[None]:
+    """Switch a model's attention for the length of a block, so that `generate` works outside it."""
+    before = config._attn_implementation_internal
+    config._attn_implementation_internal = name
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before

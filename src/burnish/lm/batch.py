@@ -1,0 +1,77 @@
+"""Sequences as one flat row without padding, in which a prefix that neighbours share stands once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.core.tokens import TokenSequence, common_prefix
+from burnish.kernels.attention import Segment
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """Each sequence adds one segment: the tokens that it does not share with the sequence before it.
+
+    sequences  a b c x y | a b c z | p q        (x, y, z and q are trained)
+    tokens     a b c x y z p q
+    positions  0 1 2 3 4 3 0 1
+    segments   0 0 0 0 0 1 2 2                  (segment 1 has the context a b c)
+    sources    2 3 2 6                          (whose hidden state predicts each target)
+    targets    x y z q
+    owners     0 0 1 2
+    """
+
+    tokens: Tensor
+    positions: Tensor
+    segments: tuple[Segment, ...]
+    sources: Tensor
+    targets: Tensor
+    owners: Tensor
+    lengths: Tensor  # trained tokens in each sequence
+    columns: dict[str, Tensor] = field(default_factory=dict)  # a method's own values
+
+    @classmethod
+    def of(cls, sequences: Sequence[TokenSequence], device: torch.device, share: bool = True) -> Self:
+        def placed(parts: Sequence[np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device)
+
+        tokens, positions, segments, sources, targets = [], [], [], [], []
+        path, start = np.arange(0), 0
+        for index, sequence in enumerate(sequences):
+            shared = shared_tokens(sequences[index - 1], sequence) if share and index else 0
+            stop = start + len(sequence) - shared
+            path = np.concatenate([path[:shared], np.arange(start, stop)])
+            tokens.append(sequence.ids[shared:])
+            positions.append(np.arange(shared, len(sequence)))
+            segments.append(Segment(start, stop, placed([path]) if shared else None))
+            sources.append(path[:-1][sequence.trained[1:]])
+            targets.append(sequence.ids[sequence.trained])
+            start = stop
+        lengths = np.array([len(each) for each in targets])
+        owners = np.repeat(np.arange(len(sequences)), lengths)
+        rest = map(placed, (sources, targets, [owners], [lengths]))
+        return cls(placed(tokens), placed(positions), tuple(segments), *rest)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def longest(self) -> int:
+        return max(segment.context + segment.stop - segment.start for segment in self.segments)
+
+    def unshared(self, values: Tensor) -> Tensor:
+        """Values along the row, with those of a shared token repeated for each sequence that has it."""
+        return torch.cat([segment.sequence(values) for segment in self.segments])
+
+    def sum_by_sequence(self, values: Tensor) -> Tensor:
+        """Add up one value a target into one a sequence."""
+        return values.new_zeros(len(self.segments)).index_add(0, self.owners, values)
+
+
+def shared_tokens(previous: TokenSequence, sequence: TokenSequence) -> int:
+    """How much of `sequence` need not be computed after `previous`. A segment is never empty."""
+    return min(common_prefix(previous.ids, sequence.ids), len(sequence) - 1)

@@ -1,0 +1,39 @@
+"""Cutting a step into micro-batches by token count."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from burnish.core.tokens import TokenSequence
+from burnish.lm.batch import shared_tokens
+
+
+@dataclass(frozen=True)
+class TokenBudget:
+    preferred: int  # beyond this a micro-batch takes more memory and no less time a token
+    limit: int  # what fits; only a single group may go over it
+
+
+def cut(groups: Sequence[Sequence[TokenSequence]], budget: TokenBudget, share: bool = True) -> list[slice]:
+    """Runs of neighbouring groups, of about equal size. A group, such as a preference pair, stays whole."""
+    alone, saved = [], []  # a group's tokens, and how many of them the group before it already holds
+    previous = None
+    for group in groups:
+        shared = []
+        for sequence in group:
+            shared.append(shared_tokens(previous, sequence) if share and previous is not None else 0)
+            previous = sequence
+        alone.append(sum(map(len, group)) - sum(shared[1:]))
+        saved.append(shared[0])
+
+    total = sum(alone) - sum(saved)
+    even = total / max(-(-total // budget.preferred), 1)
+    runs, first, size = [], 0, 0
+    for index, (tokens, repeated) in enumerate(zip(alone, saved, strict=True)):
+        added = tokens - repeated
+        # A long shared prompt costs more to compute twice than a large micro-batch does to hold.
+        is_full = size + added / 2 > even and repeated <= budget.preferred // 8
+        if size and (is_full or size + added > budget.limit):
+            runs.append(slice(first, index))
+            first, size, added = index, 0, tokens
+        size += added
+    return [*runs, slice(first, len(groups))] if groups else []

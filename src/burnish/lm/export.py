@@ -1,0 +1,72 @@
+"""Writing a trained model in the form that `from_pretrained` opens."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+
+from burnish.core.console import say
+from burnish.core.fingerprint import sample_of
+from burnish.core.hardware import dtype_name
+from burnish.lm.loading import without_progress_bars
+
+_SHARD_SIZE = "2GB"  # what the host must hold of a model that lies on an accelerator
+_TOLERATED_ROUNDING = 0.1  # of the size of the update
+
+
+class Exporter:
+    """Remembers how the model began, to tell whether its first precision would round the training away."""
+
+    def __init__(self, model: Any, tokenizer: Any, source_dtype: torch.dtype, asked: str | None) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        self._source_dtype, self._asked = source_dtype, asked
+        self._start = self._sample()
+
+    def export(self, folder: Path, exact: bool) -> None:
+        dtype = torch.float32 if exact else self._dtype()
+        model = self._model
+        is_adapter = isinstance(model, PeftModel)
+        cast: dict[int, Tensor] = {}  # by parameter, so that tied weights stay tied
+        for weight in model.parameters():
+            if weight.is_floating_point() and (weight.requires_grad or not (exact or is_adapter)):
+                cast[id(weight)] = weight.detach().to(dtype)
+        state = {name: cast.get(id(each), each.detach()) for name, each in model.state_dict(keep_vars=True).items()}
+        with without_progress_bars():
+            if is_adapter:
+                # "auto" would ask the Hub whether the vocabulary has grown; new rows are in the adapter.
+                model.save_pretrained(
+                    folder, state_dict=state, selected_adapters=[model.active_adapter], save_embedding_layers=False
+                )
+                (folder / "README.md").unlink(missing_ok=True)
+            else:
+                model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
+                _record_dtype(folder / "config.json", dtype)
+        self._tokenizer.save_pretrained(folder)
+
+    def _dtype(self) -> torch.dtype:
+        if self._asked is not None:
+            return getattr(torch, self._asked)
+        if isinstance(self._model, PeftModel):
+            return torch.float32
+        now = self._sample()
+        rounding = (now.to(self._source_dtype).float() - now).norm()
+        if rounding <= _TOLERATED_ROUNDING * (now - self._start).norm():
+            return self._source_dtype
+        source = dtype_name(self._source_dtype)
+        say(f"Saving in float32, because {source} would round away much of the training. dtype overrides this.")
+        return torch.float32
+
+    def _sample(self) -> Tensor:
+        return torch.cat([sample_of(each) for each in self._model.parameters() if each.requires_grad])
+
+
+def _record_dtype(path: Path, dtype: torch.dtype) -> None:
+    """transformers writes the dtype of the live model, not that of the weights it was given."""
+    config = json.loads(path.read_text(encoding="utf-8"))
+    for part in (config, *config.values()):
+        if isinstance(part, dict) and "dtype" in part:
+            part["dtype"] = dtype_name(dtype)
+    path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,126 @@
+"""Opening models and tokenizers by name or folder, with errors that a user can act on."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import find_adapter_config_file, logging
+
+from burnish.core.errors import BurnishError, InputError, first_line
+
+ModelSource = str | PathLike[str] | nn.Module
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+
+
+def name_of(model: ModelSource) -> str:
+    """Where a model comes from; empty for one that was built in memory."""
+    if isinstance(model, nn.Module):
+        return str(getattr(getattr(model, "config", None), "_name_or_path", ""))
+    if not isinstance(model, str | PathLike):
+        raise InputError(f"A model is a name, a folder or a loaded model, not {type(model).__name__}.")
+    return fspath(model)
+
+
+def load_model(source: ModelSource, options: dict[str, Any], auto: Any = AutoModelForCausalLM) -> Any:
+    """A model in its stored precision. An adapter's folder gives its base with the adapter, trainable."""
+    if isinstance(source, nn.Module):
+        return source
+    name = name_of(source)
+    with _opening("model", name):
+        base = _base_of_adapter(name, options)
+        if base is None:
+            return auto.from_pretrained(name, **{"dtype": "auto", **options})
+        own = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
+        model = load_model(base, own, auto)
+        tokens = len(load_tokenizer(name, options))
+        if tokens > model.get_input_embeddings().weight.shape[0]:
+            model.resize_token_embeddings(tokens, mean_resizing=False)  # the adapter holds the new rows
+        return PeftModel.from_pretrained(model, name, is_trainable=True, **_hub_options(options))
+
+
+def load_tokenizer(source: ModelSource, options: dict[str, Any]) -> Any:
+    name = name_of(source)
+    if not name:
+        raise InputError("The model was built in memory, so pass its tokenizer as processing_class.")
+    trust = options.get("trust_remote_code", False)
+    with _opening("model", name):
+        if Path(name).is_dir() and not any(Path(name, options.get("subfolder", "")).glob("tokenizer*")):
+            base = _base_of_adapter(name, options)
+            if base is not None:
+                return load_tokenizer(base, {"trust_remote_code": trust})
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust, **_hub_options(options))
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers builds an empty one
+        raise InputError(f"{name} holds no tokenizer. Save one there, or pass it as processing_class.")
+    return tokenizer
+
+
+def freeze(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """Make a model of our own a reference: held once, in the compute precision."""
+    model.requires_grad_(False).eval()
+    cast_weights(model.parameters(), dtype)
+    return place(model, device)
+
+
+def cast_weights(weights: Iterator[nn.Parameter], dtype: torch.dtype) -> None:
+    """Unlike `Module.to`, this leaves buffers alone: rotary frequencies need fp32."""
+    for weight in weights:
+        if weight.is_floating_point():
+            weight.data = weight.data.to(dtype)
+
+
+def place(model: Any, device: torch.device) -> Any:
+    """Move a model, keeping tied weights tied, which `Module.to` does not on every device."""
+    holders = [(module, *named) for module in model.modules() for named in module.named_parameters(recurse=False)]
+    first: dict[int, tuple[nn.Module, str]] = {}
+    ties = [(module, name, first.setdefault(id(weight), (module, name))) for module, name, weight in holders]
+    del holders
+    model.to(device)
+    for module, name, original in ties:
+        setattr(module, name, getattr(*original))
+    return model
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    was_on = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            logging.enable_progress_bar()
+
+
+def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in _HUB_OPTIONS if key in options}
+
+
+def _base_of_adapter(name: str, options: dict[str, Any]) -> str | None:
+    if find_adapter_config_file(name, **_hub_options(options)) is None:
+        return None
+    return str(PeftConfig.from_pretrained(name, **_hub_options(options)).base_model_name_or_path)
+
+
+@contextmanager
+def _opening(kind: str, name: str) -> Iterator[None]:
+    is_path = name.startswith((".", "/", "~")) or name.count("/") > 1
+    if is_path and not Path(name).exists():
+        raise InputError(f"Cannot open the {kind} {name}: there is no such folder.")
+    try:
+        if sys.stderr.isatty():
+            yield
+        else:
+            with without_progress_bars():
+                yield
+    except BurnishError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"Cannot open the {kind} {name}: {first_line(error)}") from error

@@ -1,0 +1,72 @@
+"""A causal language model as the methods see it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.core.console import say
+from burnish.core.precision import computing_in
+from burnish.core.tokens import TokenSequence
+from burnish.kernels.head import Head, TokenScores, score_tokens
+from burnish.lm.batch import TokenBatch
+from burnish.lm.check import is_own_head, settle_packing
+from burnish.lm.cutting import TokenBudget, cut
+from burnish.lm.taps import Tap
+from burnish.lm.trunk import Trunk
+
+
+class LanguageModel:
+    """Hides attention, the tiled output head and the cut into micro-batches."""
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        self.trunk = Trunk(model)
+        self.budget = TokenBudget(1024, 1024)
+        # Weights in mixed precisions, such as a new head on a bf16 base, run only once they are cast.
+        is_mixed = len({each.dtype for each in model.parameters()}) > 1
+        with computing_in(model.parameters() if is_mixed else (), dtype):
+            self._find_head()
+            settle_packing(self.trunk, self.tap)
+
+    def _find_head(self) -> None:
+        trunk = self.trunk
+        layer = trunk.network.get_output_embeddings()
+        self._linear: nn.Linear | None = layer if type(layer) is nn.Linear else None
+        if self._linear is None or not is_own_head(trunk, self._linear, self.head):
+            self._linear = None
+            say(f"{type(trunk.network).__name__} keeps its own output head, which takes more memory.")
+
+    @property
+    def head(self) -> Head:
+        if self._linear is None:
+            return Head()
+        config = self.trunk.config
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        softcap = getattr(config, "final_logit_softcapping", None)
+        return Head(self._linear.weight, self._linear.bias, scale, softcap)
+
+    @property
+    def tap(self) -> Tap:
+        """Where the model ends and `head` takes over."""
+        if self._linear is None:
+            return Tap(self.trunk.network, "output", lambda output: output.logits)
+        return Tap(self._linear, "input")
+
+    def cut(self, groups: Sequence[Sequence[TokenSequence]]) -> list[tuple[slice, TokenBatch]]:
+        """Micro-batches, each with the run of groups that it holds."""
+        share, device = self.trunk.packs, self.trunk.device
+        return [
+            (run, TokenBatch.of([each for group in groups[run] for each in group], device, share))
+            for run in cut(groups, self.budget, share)
+        ]
+
+    def score(self, batch: TokenBatch, **head_options: Any) -> TokenScores:
+        """Log-probabilities of the batch's targets."""
+        (hidden,) = self.trunk.read(batch, [self.tap])
+        return self.score_hidden(batch, hidden, **head_options)
+
+    def score_hidden(self, batch: TokenBatch, hidden: Tensor, **head_options: Any) -> TokenScores:
+        sources = torch.index_select(hidden, 0, batch.sources)
+        return score_tokens(sources, batch.targets, replace(self.head, **head_options))

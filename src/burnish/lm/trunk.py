@@ -1,0 +1,114 @@
+"""Running a transformers model on a `TokenBatch`: packed where that is exact, else row by row."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from burnish.kernels.flex import FlexRow
+from burnish.lm import attention
+from burnish.lm.attention import Layout, PackedRow, using_attention
+from burnish.lm.batch import TokenBatch
+from burnish.lm.taps import Tap, run_to_taps
+
+_MOST_PADDING = 0.25  # of the longest row, when rows that cannot be packed run side by side
+
+
+class Trunk:
+    """A model up to whichever tensors are tapped. Between calls the model is as its owner left it."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model  # as the user knows it, adapter and all
+        self.network = model.get_base_model() if isinstance(model, PeftModel) else model
+        self.config = self.network.config.get_text_config()
+        self.layers = [each for each in self.network.modules() if isinstance(each, GradientCheckpointingLayer)]
+        self.packs = False  # until the check at load shows that it may
+        self.flex = False
+        self.packed_limit: int | None = None  # sequences beyond this length run alone
+        self.kept_tokens = math.inf  # a pass over more tokens recomputes its layers in backward
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.get_input_embeddings().weight.device
+
+    def read(self, batch: TokenBatch, taps: Sequence[Tap]) -> list[Tensor]:
+        """For each tap, its values along the batch's row, as [tokens, width]."""
+        if self.packed_limit is not None and batch.longest > self.packed_limit:
+            return self.read_rows(batch, taps, most_padding=0)
+        return self.read_packed(self.row(batch), taps) if self.packs else self.read_rows(batch, taps)
+
+    def row(self, batch: TokenBatch) -> PackedRow:
+        return PackedRow(batch, FlexRow(batch.segments, batch.positions) if self.flex else None)
+
+    def read_packed(self, row: PackedRow, taps: Sequence[Tap]) -> list[Tensor]:
+        return self.run(row.batch.tokens, row.batch.positions, row, taps)
+
+    def run(self, tokens: Tensor, positions: Tensor, layout: Layout, taps: Sequence[Tap]) -> list[Tensor]:
+        """One flat row through the model, with attention left to `layout`."""
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None], "burnish_layout": layout}
+        return [each.reshape(len(tokens), -1) for each in self._call(attention.NAME, taps, inputs)]
+
+    def read_rows(
+        self, batch: TokenBatch, taps: Sequence[Tap], most_padding: float = _MOST_PADDING, eager: bool = False
+    ) -> list[Tensor]:
+        """The same values from the model's own attention, with each sequence in a row of its own."""
+        rows = [segment.sequence(batch.tokens) for segment in batch.segments]
+        # transformers' other implementations leave out the soft cap.
+        eager = eager or bool(getattr(self.config, "attn_logit_softcapping", None))
+        parts: dict[int, list[Tensor]] = {}
+        for indices in _similar_lengths([len(row) for row in rows], most_padding):
+            ids = pad_sequence([rows[index] for index in indices], batch_first=True)
+            mask = pad_sequence([torch.ones_like(rows[index]) for index in indices], batch_first=True)
+            name = "eager" if eager else self.config._attn_implementation
+            found = self._call(name, taps, {"input_ids": ids, "attention_mask": mask})
+            by_row = zip(*(each.reshape(*ids.shape, -1).unbind() for each in found), strict=True)
+            for index, values in zip(indices, by_row, strict=True):
+                parts[index] = [each[batch.segments[index].context : len(rows[index])] for each in values]
+        return [torch.cat(each) for each in zip(*(parts[index] for index in range(len(rows))), strict=True)]
+
+    def _call(self, attention_name: str, taps: Sequence[Tap], inputs: dict[str, Any]) -> list[Tensor]:
+        recomputes = torch.is_grad_enabled() and inputs["input_ids"].numel() > self.kept_tokens
+        recomputing = self._recomputing(attention_name) if recomputes else nullcontext()
+        with using_attention(self.config, attention_name), recomputing:
+            return run_to_taps(self.network, taps, use_cache=False, **inputs)
+
+    @contextmanager
+    def _recomputing(self, attention_name: str) -> Iterator[None]:
+        def recompute(forward: Callable[..., Any], *args: Any) -> Any:
+            contexts = (nullcontext(), using_attention(self.config, attention_name))
+            return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
+
+        with overriding(self.layers, gradient_checkpointing=True, _gradient_checkpointing_func=recompute):
+            yield
+
+
+@contextmanager
+def overriding(modules: Sequence[nn.Module], **values: Any) -> Iterator[None]:
+    """Set plain attributes of modules for the length of a block."""
+    before = [{name: vars(module)[name] for name in values if name in vars(module)} for module in modules]
+    for module in modules:
+        vars(module).update(values)
+    try:
+        yield
+    finally:
+        for module, own in zip(modules, before, strict=True):
+            for name in values:
+                del vars(module)[name]
+            vars(module).update(own)
+
+
+def _similar_lengths(lengths: Sequence[int], most_padding: float) -> list[list[int]]:
+    groups: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if groups and lengths[index] >= (1 - most_padding) * lengths[groups[-1][0]]:
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+    return groups

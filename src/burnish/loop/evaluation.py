@@ -1,0 +1,39 @@
+"""Metrics on held-out rows, pooled over all of them."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from burnish.core.method import Method, Round
+from burnish.core.seeds import seed_everything
+from burnish.loop.tally import Tally
+
+
+@contextmanager
+def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
+    before = [(each, each.training) for each in module.modules()]
+    module.train(training)
+    try:
+        yield
+    finally:
+        for each, was_training in before:
+            each.training = was_training
+
+
+def evaluate(method: Method[Any, Any], rows: Sequence[Any], seed: int) -> dict[str, float]:
+    started, tally, size = time.perf_counter(), Tally(), method.pace.rows
+    with in_mode(method.module, training=False), torch.no_grad():
+        for index, start in enumerate(range(0, len(rows), size)):
+            part = list(rows[start : start + size])
+            seed_everything(seed, "evaluation", index)
+            for step in method.prepare(part, Round(index, training=False)):
+                tally.add_step(step, weight=len(part))
+                for batch in step.batches:
+                    tally.add_terms(method.loss(batch))
+    metrics = tally.means()
+    runtime = time.perf_counter() - started
+    return metrics | {"runtime": round(runtime, 4), "samples_per_second": round(len(rows) / runtime, 3)}

@@ -1,0 +1,145 @@
+"""One optimizer step: gradients, loss scale, clipping, learning rate and AdamW."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.optimization import get_scheduler
+
+from burnish.config.training import LoopConfig
+from burnish.core.console import say
+from burnish.core.errors import InputError, RunError, first_line
+from burnish.core.method import Method, Step
+from burnish.core.seeds import derive_seed
+from burnish.loop.tally import Tally, objective
+from burnish.loop.weights import Weights
+
+_FUSED_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_FIRST_LOSS_SCALE = 2.0**16
+_STEPS_TO_DOUBLE_SCALE = 2000
+_MOST_SKIPPED_IN_A_ROW = 3
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass
+class Counters:
+    updates: int = 0
+    skipped_in_a_row: int = 0
+    loss_scale: float = _FIRST_LOSS_SCALE  # used under fp16 only
+    steps_at_scale: int = 0
+
+
+class Optimizer:
+    def __init__(self, method: Method[Any, Any], weights: Weights, args: LoopConfig, total_steps: int) -> None:
+        self._method, self._weights, self._args = method, weights, args
+        self._factor = schedule(args, total_steps)
+        self.counters = Counters()
+        masters = weights.masters.values()
+        groups = [
+            {"params": [each for each in masters if each.ndim >= 2], "weight_decay": args.weight_decay},
+            {"params": [each for each in masters if each.ndim < 2], "weight_decay": 0.0},
+        ]
+        self.adamw = torch.optim.AdamW(
+            [group for group in groups if group["params"]],
+            lr=args.learning_rate,
+            betas=(args.adam_beta1, args.adam_beta2),
+            eps=args.adam_epsilon,
+            fused=weights.device.type in _FUSED_DEVICES,
+        )
+        for master in masters:  # made now, so that a checkpoint can fill them in place
+            self.adamw.state[master] = {name: torch.zeros_like(master) for name in _MOMENTS}
+        self.restore(self.counters)
+
+    def tensors(self) -> dict[str, Tensor]:
+        masters = self._weights.masters
+        return {f"{kind}/{name}": self.adamw.state[each][kind] for name, each in masters.items() for kind in _MOMENTS}
+
+    def restore(self, counters: Counters) -> None:
+        self.counters = counters
+        for master, state in self.adamw.state.items():
+            device = master.device if self.adamw.defaults["fused"] else "cpu"
+            state["step"] = torch.tensor(float(counters.updates), dtype=torch.float32, device=device)
+
+    def learning_rate(self, index: int) -> float:
+        return self._args.learning_rate * self._factor(index)
+
+    def take(self, step: Step[Any], index: int) -> dict[str, float] | None:
+        """Take the step and return its metrics, or skip it and return None if it is not finite."""
+        counters, is_scaled = self.counters, self._method.dtype == torch.float16
+        while True:
+            scale = counters.loss_scale if is_scaled else 1.0
+            metrics = self.backward(step, index, scale).means()
+            norm = _norm([each.grad for each in self._weights.masters.values()]) / scale
+            if math.isfinite(norm) or scale <= 1 or not math.isfinite(metrics["loss"]):
+                break
+            counters.loss_scale, counters.steps_at_scale = scale / 2, 0  # again, so that no rows are lost
+        if not math.isfinite(norm + metrics["loss"]):
+            self._skip(index, "gradient" if math.isfinite(metrics["loss"]) else "loss")
+            return None
+        self._update(index, norm, scale)
+        counters.updates, counters.skipped_in_a_row = counters.updates + 1, 0
+        counters.steps_at_scale += is_scaled
+        if counters.steps_at_scale == _STEPS_TO_DOUBLE_SCALE:
+            counters.loss_scale, counters.steps_at_scale = scale * 2, 0
+        return metrics | {"grad_norm": norm}
+
+    def backward(self, step: Step[Any], index: int, scale: float = 1.0) -> Tally:
+        """Leave the gradient of the step's loss, times `scale`, on the masters."""
+        tally = Tally()
+        tally.add_step(step)
+        with self._weights.collecting():
+            for number, batch in enumerate(step.batches):
+                torch.manual_seed(derive_seed(self._args.seed, "dropout", index, number))
+                terms = self._method.loss(batch)
+                loss = objective(terms, step.counts)
+                if loss is not None and loss.requires_grad:
+                    (loss * scale).backward()
+                tally.add_terms(terms)
+                del terms, loss  # logged terms hold parts of the graph that backward did not free
+        return tally
+
+    def _update(self, index: int, norm: float, scale: float) -> None:
+        limit = self._args.max_grad_norm or math.inf
+        factor = min(limit / (norm + 1e-6), 1.0) / scale
+        if factor != 1:
+            torch._foreach_mul_([each.grad for each in self._weights.masters.values()], factor)
+        for group in self.adamw.param_groups:
+            group["lr"] = self.learning_rate(index)
+        self.adamw.step()
+        self._weights.publish()
+        self._method.after_update()
+
+    def _skip(self, index: int, culprit: str) -> None:
+        self.counters.skipped_in_a_row += 1
+        if self.counters.skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
+            raise RunError(
+                f"The {culprit} was not finite in {_MOST_SKIPPED_IN_A_ROW} steps in a row, up to step {index + 1}. "
+                "None of them was applied. Try a lower learning_rate or bf16=False, and check the model's weights."
+            )
+        say(f"Step {index + 1} is skipped: its {culprit} is not finite.")
+
+
+def _norm(gradients: list[Any]) -> float:
+    if gradients[0].device.type != "cpu":
+        return torch.nn.utils.get_total_norm(gradients).item()
+    # On a CPU, `norm` runs on one thread and loses digits over millions of values.
+    flat = (part for each in gradients for part in each.reshape(-1).split(1 << 20))
+    return math.sqrt(sum(torch.dot(part, part).item() for part in flat))
+
+
+def schedule(args: LoopConfig, total_steps: int) -> Callable[[int], float]:
+    """The learning rate's factor as a function of the step, from transformers' schedules."""
+    warmup = int(args.warmup_steps) if args.warmup_steps >= 1 else math.ceil(args.warmup_steps * total_steps)
+    if warmup and args.lr_scheduler_type == "constant":
+        raise InputError("The constant schedule has no warm-up. Set lr_scheduler_type to constant_with_warmup.")
+    if args.lr_scheduler_kwargs and args.lr_scheduler_type in ("constant", "constant_with_warmup"):
+        raise InputError(f"The {args.lr_scheduler_type} schedule takes no lr_scheduler_kwargs.")
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate or 1.0)
+    try:
+        scheduler = get_scheduler(args.lr_scheduler_type, stand_in, warmup, total_steps, args.lr_scheduler_kwargs)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"lr_scheduler_kwargs do not fit {args.lr_scheduler_type}: {first_line(error)}") from None
+    return scheduler.lr_lambdas[0]

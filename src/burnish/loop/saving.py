@@ -1,0 +1,126 @@
+"""What a checkpoint holds of the loop, and how it is put back."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.config.training import LoopConfig
+from burnish.core.console import plural, say
+from burnish.core.errors import InputError, suggest
+from burnish.core.fingerprint import fingerprint
+from burnish.core.hardware import dtype_name
+from burnish.core.method import Method
+from burnish.loop.optimizer import Counters, Optimizer
+from burnish.loop.tally import Average
+from burnish.loop.weights import Weights
+from burnish.run.changes import compare_runs
+from burnish.run.checkpoint import WEIGHTS, Checkpoint, prune, write_checkpoint
+from burnish.run.journal import Journal
+
+
+class Saver:
+    def __init__(
+        self,
+        method: Method[Any, Any],
+        weights: Weights,
+        optimizer: Optimizer,
+        args: LoopConfig,
+        rows: Sequence[Any],
+        journal: Journal,
+        averages: dict[str, Average],
+    ) -> None:
+        self._method, self._weights, self._optimizer, self._args = method, weights, optimizer, args
+        self._rows, self._journal, self._state, self._averages = rows, journal, journal.state, averages
+        self._folder = Path(args.output_dir)
+        self.keeps_best = args.load_best_model_at_end or args.save_strategy == "best"
+
+    def save(self) -> None:
+        state = self._state
+        path = self._folder / f"checkpoint-{state.global_step}"
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(path)
+        record = self._description | {
+            "step": state.global_step,
+            "optimizer": asdict(self._optimizer.counters),
+            "averages": {name: each.sums for name, each in self._averages.items()},
+            **self._journal.saved(),
+        }
+        with self._weights.exact():
+            write_checkpoint(path, lambda folder: self._method.export(folder, exact=True), self._tensors(), record)
+        prune(path, self._args.save_total_limit, state.best_model_checkpoint)
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        record = checkpoint.record
+        changes = compare_runs(checkpoint.path, record, self._description, self._args.neutral)
+        checkpoint.fill(self._tensors())
+        self._weights.publish()
+        self._optimizer.restore(Counters(**record["optimizer"]))
+        for name, average in self._averages.items():
+            average.sums = record["averages"][name]
+        self._journal.restore(record)
+        state = self._state
+        if any(name in changes for name in ("metric_for_best_model", "greater_is_better")):
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        if state.best_model_checkpoint is not None:  # the run's folder may have moved
+            state.best_model_checkpoint = str(checkpoint.path.with_name(Path(state.best_model_checkpoint).name))
+        say(f"Resuming from {checkpoint.path}, after step {state.global_step}.")
+        for sentence in changes.values():
+            say(sentence)
+
+    def rank(self, metrics: dict[str, float]) -> bool:
+        """Note an evaluation, and return whether its weights must be saved as the best so far."""
+        args, state = self._args, self._state
+        if args.metric_for_best_model is None:
+            return False
+        name = "eval_" + args.metric_for_best_model.removeprefix("eval_")
+        if name not in metrics:
+            raise InputError(f"metric_for_best_model is {name!r}, which is not evaluated.{suggest(name, metrics)}")
+        sign = 1 if args.greater_is_better else -1
+        best = -math.inf if state.best_metric is None else sign * state.best_metric
+        if not sign * metrics[name] > best:
+            return False
+        state.best_metric, state.best_global_step = metrics[name], state.global_step
+        return self.keeps_best
+
+    def load_best(self) -> None:
+        state = self._state
+        if not self._args.load_best_model_at_end or state.best_model_checkpoint is None:
+            return
+        if state.best_global_step != state.global_step:
+            Checkpoint.open(Path(state.best_model_checkpoint)).fill(self._model_tensors(), whole=False)
+            self._weights.publish()
+        say(f"The best model is that of step {state.best_global_step}, with {state.best_metric:.4g}.")
+
+    def _model_tensors(self) -> dict[str, Tensor]:
+        masters = {WEIGHTS + name: each for name, each in self._weights.masters.items()}
+        return masters | {f"method/{name}": each for name, each in self._method.state().items()}
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return self._model_tensors() | self._optimizer.tensors()
+
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        """What a resumed run is compared by."""
+        method, pace = self._method, self._method.pace
+        return {
+            "identity": {
+                "method": type(method).__name__,
+                "batch size": f"{plural(pace.rows, 'row')} for {plural(pace.steps, 'step')}",
+                "data": f"{plural(len(self._rows), 'row')} with the digest {fingerprint(self._rows)}",
+                **method.identity(),
+            },
+            "settings": self._args.to_dict(),
+            "layout": {
+                "device": self._weights.device.type,
+                "precision": dtype_name(method.dtype),
+                "threads": torch.get_num_threads(),
+                "torch": str(torch.__version__),
+                **method.layout(),
+            },
+        }

@@ -1,0 +1,143 @@
+"""One call of `train`: rounds of rows become steps, and between them the run logs, evaluates and saves."""
+
+import time
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+from burnish.config.training import LoopConfig
+from burnish.core.console import say
+from burnish.core.errors import RunError
+from burnish.core.method import Method, Step
+from burnish.core.seeds import seed_everything
+from burnish.loop.cadence import Cadence
+from burnish.loop.evaluation import in_mode
+from burnish.loop.optimizer import Optimizer
+from burnish.loop.order import Order
+from burnish.loop.saving import Saver
+from burnish.loop.tally import Average
+from burnish.loop.weights import Weights
+from burnish.run.checkpoint import Checkpoint
+from burnish.run.journal import Journal
+from burnish.run.signals import StopRequest
+
+
+class Training:
+    def __init__(
+        self,
+        method: Method[Any, Any],
+        weights: Weights,
+        args: LoopConfig,
+        rows: Sequence[Any],
+        evaluate: Callable[[], dict[str, float]],
+        journal: Journal,
+    ) -> None:
+        self.method, self.weights, self.args = method, weights, args
+        self.evaluate, self.journal, self.state = evaluate, journal, journal.state
+        self.order = Order(rows, method.pace, args)
+        journal.restart(self.order.total_steps, self.order.steps_per_epoch)
+        self.optimizer = Optimizer(method, weights, args, self.order.total_steps)
+        self.cadence = Cadence(args, self.state, self.order.steps_per_epoch)
+        self.window, self.whole_run = Average(), Average()  # since the last log, and since the start
+        averages = {"window": self.window, "whole_run": self.whole_run}
+        self.saver = Saver(method, weights, self.optimizer, args, rows, journal, averages)
+        self.last_norm = 0.0
+
+    def run(self, checkpoint: Checkpoint | None) -> dict[str, float]:
+        state, journal = self.state, self.journal
+        if checkpoint is not None:
+            self.saver.resume(checkpoint)
+        started, first_step = time.perf_counter(), state.global_step
+        try:
+            with self.weights.computing(), in_mode(self.method.module, True), journal.open(self.optimizer.adamw):
+                journal.emit("on_train_begin")
+                if self.args.eval_on_start and not first_step:
+                    self.evaluate()
+                with StopRequest() as request:
+                    self._rounds(request)
+                if state.global_step > first_step and not self.optimizer.counters.updates:
+                    raise RunError("No step was applied, because no gradient was finite.")
+                self.saver.load_best()
+                runtime = time.perf_counter() - started
+                summary = {
+                    "train_runtime": round(runtime, 4),
+                    "train_steps_per_second": round((state.global_step - first_step) / runtime, 4),
+                    "train_loss": self.whole_run.means().get("loss", 0.0),
+                }
+                journal.log(summary)
+                journal.emit("on_train_end")
+        finally:
+            self.weights.free_gradients()
+        return summary | {"epoch": state.epoch}
+
+    def _rounds(self, request: StopRequest) -> None:
+        state, journal, pace = self.state, self.journal, self.method.pace
+        if state.global_step >= state.max_steps:
+            say(f"The run already has its {state.max_steps} steps. Raise max_steps or num_train_epochs to extend it.")
+            return
+        first_step = state.global_step
+        for round, rows in self.order.rounds(first_step):
+            if journal.control.should_training_stop:
+                return
+            if state.global_step == first_step or state.global_step % self.order.steps_per_epoch == 0:
+                journal.emit("on_epoch_begin")
+            seed_everything(self.args.seed, "round", round.index)
+            # A run that ended inside a round, and is now extended, skips the steps that it took.
+            for step in islice(self.method.prepare(rows, round), state.global_step % pace.steps, None):
+                self._step(step)
+                control = journal.control
+                is_between_rounds = state.global_step % pace.steps == 0 or state.global_step >= state.max_steps
+                if self._report(is_between_rounds):
+                    break
+            if request.signal is not None or control.should_save:
+                self._save()
+            if request.signal is not None and state.global_step < state.max_steps:
+                request.leave(f"Stopped after step {state.global_step}. Go on with resume_from_checkpoint.")
+
+    def _step(self, step: Step[Any]) -> None:
+        state, journal = self.state, self.journal
+        journal.emit("on_step_begin")
+        metrics = self.optimizer.take(step, state.global_step)
+        state.global_step += 1
+        state.epoch = state.global_step / self.order.steps_per_epoch
+        state.num_input_tokens_seen += step.counts.get("tokens", 0)
+        if metrics is not None:
+            self.last_norm = metrics.pop("grad_norm")
+            self.window.add(metrics)
+            self.whole_run.add({"loss": metrics["loss"]})
+            journal.emit("on_optimizer_step")
+        journal.advance(None if metrics is None else metrics["loss"])
+        self.cadence.mark(journal.control)
+        journal.emit("on_step_end")
+        if journal.control.should_training_stop or state.global_step % self.order.steps_per_epoch == 0:
+            journal.emit("on_epoch_end")
+
+    def _report(self, is_between_rounds: bool) -> bool:
+        """Log and evaluate as the flags ask. Return whether the round is over."""
+        control = self.journal.control
+        if control.should_log or control.should_training_stop:
+            self._log()
+        # The best checkpoint must hold the weights that were evaluated, so both wait for the round's end.
+        if control.should_evaluate and (is_between_rounds or not self.saver.keeps_best):
+            control.should_evaluate = False
+            control.should_save |= self.saver.rank(self.evaluate())
+        is_waiting = control.should_save or control.should_evaluate
+        if control.should_training_stop:
+            self._log()
+        return is_between_rounds or (control.should_training_stop and not is_waiting)
+
+    def _log(self) -> None:
+        self.journal.control.should_log = False
+        if not self.window.sums:
+            return
+        state, means = self.state, self.window.means()
+        self.window.sums.clear()
+        rate = self.optimizer.learning_rate(state.global_step - 1)
+        head = {"loss": means["loss"], "grad_norm": self.last_norm, "learning_rate": rate}
+        self.journal.log(head | means | {"num_tokens": state.num_input_tokens_seen})
+
+    def _save(self) -> None:
+        self.journal.control.should_save = False
+        self.saver.save()
+        self.cadence.saved()
+        self.journal.emit("on_save")

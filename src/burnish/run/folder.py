@@ -1,0 +1,113 @@
+"""A run's `output_dir`: one writer at a time, and no other run's results overwritten unasked."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from burnish.config.training import LoopConfig
+from burnish.core.console import say
+from burnish.core.errors import InputError
+from burnish.run import storage
+from burnish.run.checkpoint import Checkpoint, checkpoints_in, newest_checkpoint
+
+FORMAT = 1
+# A file of these kinds that a new model does not replace would be loaded in its place or beside it.
+_MODEL_FILES = (
+    "model.safetensors*",
+    "model-*-of-*.safetensors",
+    "pytorch_model*.bin*",
+    "adapter_model.*",
+    "adapter_config.json",
+)
+_RESULTS = (*_MODEL_FILES, "sae_weights.safetensors", "*/sae_weights.safetensors")
+
+
+class RunFolder:
+    def __init__(self, args: LoopConfig) -> None:
+        self._args = args
+        self._is_ours = False  # whether this trainer has trained in it
+
+    @property
+    def path(self) -> Path:
+        return Path(self._args.output_dir)
+
+    def check(self, resume: bool | str | None = None) -> None:
+        """Refuse a folder that holds another run's results, unless this run goes on from its checkpoints."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"output_dir cannot be {self.path}: it is a file.")
+        checkpoints = checkpoints_in(self.path)
+        if self._args.overwrite_output_dir or (checkpoints and self._continues(resume)):
+            return
+        if checkpoints or (self._holds_model() and not self._is_ours):
+            advice = "Set resume_from_checkpoint to go on with it, " if checkpoints else "Set "
+            raise InputError(
+                f"{self.path} holds the {'checkpoints' if checkpoints else 'model'} of an earlier run. "
+                f"{advice}overwrite_output_dir to replace it, or choose another output_dir."
+            )
+
+    @contextmanager
+    def claimed(self, resume: bool | str | None, description: dict[str, Any]) -> Iterator[Checkpoint | None]:
+        """Lock the folder for a run, and give the checkpoint from which that is to start."""
+        self.check(resume)
+        with self._locked():
+            checkpoint = Checkpoint.open(Path(resume)) if isinstance(resume, str) else None
+            if resume is True and (checkpoint := newest_checkpoint(self.path)) is None:
+                say(f"{self.path} holds no checkpoint, so the run starts from the beginning.")
+            with storage.writing(str(self.path)):
+                for leftover in self.path.glob(storage.LEFTOVERS):
+                    shutil.rmtree(leftover)
+                if not self._continues(resume):
+                    for path in checkpoints_in(self.path):
+                        storage.remove(path)
+                text = json.dumps({"format": FORMAT, **description}, indent=2)
+                (self.path / "run.json").write_text(text + "\n", encoding="utf-8")
+            self._is_ours = True
+            yield checkpoint
+
+    def check_model(self) -> None:
+        """Refuse to save over another run's model."""
+        if not self._is_ours and self._holds_model():
+            self.check()
+
+    def _continues(self, resume: bool | str | None) -> bool:
+        return resume is True or (isinstance(resume, str) and Path(resume).resolve().parent == self.path.resolve())
+
+    def _holds_model(self) -> bool:
+        found = (each for pattern in _RESULTS for each in self.path.glob(pattern))
+        return any(each.parent == self.path or not each.parent.name.startswith((".", "checkpoint-")) for each in found)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The system holds the lock, so it ends with the process, however that ends."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"Another run is writing to {self.path}. Choose another output_dir.") from None
+        except OSError as error:
+            raise InputError(f"output_dir cannot be {self.path}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def save_into(folder: Path, export: Callable[[Path], None]) -> None:
+    """Write a model into a folder that may hold other files. An earlier model stays until this one is whole."""
+    with storage.writing(f"the model to {folder}"), storage.staging(folder / "model") as staged:
+        export(staged)
+        new = sorted(each.relative_to(staged) for each in staged.rglob("*") if each.is_file())
+        for name in new:
+            storage.sync(staged / name)
+        for name in new:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (staged / name).replace(folder / name)
+        for stale in (each for pattern in _MODEL_FILES for each in folder.glob(pattern)):
+            if stale.relative_to(folder) not in new:
+                stale.unlink()

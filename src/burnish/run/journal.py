@@ -1,0 +1,84 @@
+"""Where a run's news goes: its state, `metrics.jsonl`, the terminal, trackers and callbacks."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_callback import TrainerControl, TrainerState
+
+from burnish.config.training import LoopConfig
+from burnish.run.callbacks import Callbacks
+from burnish.run.metrics import MetricsFile
+from burnish.run.progress import Progress
+from burnish.run.trackers import TRACKERS, Sink, check_installed
+
+_SAVED_STATE = (
+    "global_step",
+    "epoch",
+    "num_input_tokens_seen",
+    "log_history",
+    "best_metric",
+    "best_global_step",
+    "best_model_checkpoint",
+)
+
+
+class Journal:
+    def __init__(self, args: LoopConfig, callbacks: Callbacks) -> None:
+        check_installed(args.report_to)
+        self._args, self.callbacks = args, callbacks
+        self.state = TrainerState()
+        self._sinks: list[Sink] = []
+        self._progress: Progress | None = None
+
+    @property
+    def control(self) -> Any:
+        return self.callbacks.control
+
+    def restart(self, total_steps: int, steps_per_epoch: int) -> None:
+        epochs = math.ceil(total_steps / steps_per_epoch)
+        vars(self.state).update(vars(TrainerState(epoch=0.0, max_steps=total_steps, num_train_epochs=epochs)))
+        self.callbacks.control = TrainerControl()
+
+    @contextmanager
+    def open(self, optimizer: Any) -> Iterator[None]:
+        """For the length of the training."""
+        args, state = self._args, self.state
+        with ExitStack() as stack:
+            try:
+                self.callbacks.context["optimizer"] = optimizer
+                self._sinks = [MetricsFile(Path(args.output_dir), state.log_history)]
+                self._sinks += [stack.enter_context(closing(TRACKERS[name](args, state))) for name in args.report_to]
+                self._progress = stack.enter_context(closing(Progress(state, plain=bool(args.disable_tqdm))))
+                self._sinks.append(self._progress)
+                yield
+            finally:
+                # An evaluation after training still belongs in the run's file.
+                self._sinks, self._progress, self.callbacks.context["optimizer"] = self._sinks[:1], None, None
+
+    def emit(self, event: str, **values: Any) -> None:
+        self.callbacks.emit(event, self._args, self.state, **values)
+
+    def advance(self, loss: float | None) -> None:
+        if self._progress is not None:
+            self._progress.advance(loss)
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        state = self.state
+        logs = metrics | {"epoch": state.epoch or 0.0}
+        state.log_history.append(logs | {"step": state.global_step})
+        for sink in self._sinks:
+            sink.log(logs, state.global_step)
+        self.emit("on_log", logs=logs)
+
+    def saved(self) -> dict[str, Any]:
+        return {
+            "state": {name: getattr(self.state, name) for name in _SAVED_STATE},
+            "callbacks": self.callbacks.saved(),
+        }
+
+    def restore(self, record: dict[str, Any]) -> None:
+        vars(self.state).update(record["state"])
+        self.callbacks.restore(record["callbacks"])

@@ -1,0 +1,150 @@
+"""What every trainer offers, under the names of transformers' `Trainer`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from burnish.config.training import LoopConfig
+from burnish.core.console import say
+from burnish.core.errors import InputError, suggest
+from burnish.core.method import Method
+from burnish.data.census import Census
+from burnish.data.rows import Row
+from burnish.data.sources import describe, read_rows
+from burnish.loop.evaluation import evaluate
+from burnish.loop.training import Training
+from burnish.loop.weights import Weights
+from burnish.run.callbacks import Callbacks
+from burnish.run.card import holds_other_readme, write_card
+from burnish.run.folder import RunFolder, save_into
+from burnish.run.journal import Journal
+
+Config = TypeVar("Config", bound=LoopConfig)
+Encoder = Callable[[Iterable[Row], Census, bool], Sequence[Any]]  # (rows, census, training)
+
+_REFUSED_ARGUMENTS = {
+    "data_collator": "Nothing is padded or collated; for your own masks, give rows with input_ids and labels.",
+    "compute_loss_func": "Full logits are never formed.",
+    "compute_metrics": "Full logits are never formed; compute metrics in a callback's on_evaluate.",
+    "preprocess_logits_for_metrics": "Full logits are never formed.",
+    "optimizers": "Use the learning_rate, adam_* and lr_scheduler_* fields.",
+    "optimizer_cls_and_kwargs": "Use the learning_rate and adam_* fields.",
+    "quantization_config": "Train a LoRA adapter on the unquantized model.",
+    "tools": "Samples are a single turn.",
+    "rollout_func": "Samples come from the built-in sampler.",
+    "environment_factory": "Samples are a single turn.",
+}
+
+
+class TrainOutput(NamedTuple):
+    global_step: int
+    training_loss: float
+    metrics: dict[str, float]
+
+
+class Trainer:
+    """A subclass calls `_configure`, `_read` and `_start` in that order, so that cheap checks come first."""
+
+    model: Any
+    processing_class: Any = None
+
+    def _configure(self, kind: type[Config], args: Config | None, name: str, **others: Any) -> Config:
+        for argument, value in others.items():
+            if argument not in _REFUSED_ARGUMENTS:
+                known = self.__init__.__code__.co_varnames  # type: ignore[misc]
+                raise InputError(f"{type(self).__name__} has no argument {argument!r}.{suggest(argument, known)}")
+            if value is not None and value != (None, None):
+                raise InputError(f"burnish does not support {argument}. {_REFUSED_ARGUMENTS[argument]}")
+        self._base, self._title = name, kind.__name__.removesuffix("Config")
+        args = kind(f"{Path(name).name or 'model'}-{self._title}") if args is None else args
+        if not isinstance(args, kind):
+            given = f"{type(args).__module__}.{type(args).__name__}"
+            raise InputError(f"args must be a burnish.{kind.__name__}, not a {given}.")
+        args.check()
+        self.args: Any = args
+        self._folder = RunFolder(args)
+        return args
+
+    def _read(self, encode: Encoder, train_dataset: Any, eval_dataset: Any) -> None:
+        if eval_dataset is None and (self.args.eval_strategy != "no" or self.args.eval_on_start):
+            raise InputError("The settings ask for evaluations, but there is no eval_dataset.")
+        self.train_dataset, self.eval_dataset, self._encode = train_dataset, eval_dataset, encode
+        self._data_notes: dict[str, str] = {}
+        self._rows = None if train_dataset is None else self._encoded(train_dataset, "train_dataset", True)
+        self._eval_sets = {} if eval_dataset is None else self._encoded_sets(eval_dataset)
+
+    def _start(self, method: Method[Any, Any], callbacks: Iterable[Any] | None) -> None:
+        self._method, self._weights = method, Weights(method.module, method.dtype)
+        self._callbacks = Callbacks(callbacks, model=self.model, processing_class=self.processing_class)
+        self._journal = Journal(self.args, self._callbacks)
+        self.state = self._journal.state
+
+    def train(self, resume_from_checkpoint: bool | str | PathLike[str] | None = None) -> TrainOutput:
+        """Train. `resume_from_checkpoint` is True for the newest one in `output_dir`, or a folder."""
+        args = self.args
+        args.check()
+        if self._rows is None:
+            raise InputError("There is nothing to train on: pass a train_dataset.")
+        resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        resume = fspath(resume) if isinstance(resume, PathLike) else resume
+        training = Training(self._method, self._weights, args, self._rows, self.evaluate, self._journal)
+        description = {"method": self._title, "model": self._base, "settings": args.to_dict()}
+        with self._folder.claimed(resume, description) as checkpoint:
+            metrics = training.run(checkpoint)
+        return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
+
+    def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
+        """Metrics on `eval_dataset`, by default the trainer's own. A dict of datasets gives them by name."""
+        sets = self._eval_sets if eval_dataset is None else self._encoded_sets(eval_dataset)
+        if not sets:
+            raise InputError("There is nothing to evaluate on: pass an eval_dataset.")
+        metrics = {}
+        with self._weights.computing():
+            for name, rows in sets.items():
+                prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
+                found = evaluate(self._method, rows, self.args.seed)
+                metrics |= {f"{prefix}_{key}": value for key, value in found.items()}
+        self.log(metrics)
+        metrics["epoch"] = self.state.epoch or 0.0
+        self._journal.emit("on_evaluate", metrics=metrics)
+        return metrics
+
+    def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
+        """Write the model with its card, by default into the run's `output_dir`."""
+        target = Path(self.args.output_dir if output_dir is None else output_dir)
+
+        def export(folder: Path) -> None:
+            self._method.export(folder)
+            if holds_other_readme(target) and not self.args.overwrite_output_dir:
+                say(f"{target / 'README.md'} is not a card of burnish's, so it stays as it is.")
+            else:
+                write_card(
+                    folder, self._title, self._base, self.args, self._data_notes.values(), self.state.log_history
+                )
+
+        if output_dir is None:
+            self._folder.check_model()
+        with self._weights.exact():
+            save_into(target, export)
+
+    def log(self, logs: dict[str, Any]) -> None:
+        self._journal.log(logs)
+
+    def add_callback(self, callback: Any) -> None:
+        self._callbacks.add(callback)
+
+    def remove_callback(self, callback: Any) -> None:
+        self._callbacks.remove(callback)
+
+    def _encoded_sets(self, dataset: Any) -> dict[str, Sequence[Any]]:
+        if not isinstance(dataset, Mapping):
+            return {"": self._encoded(dataset, "eval_dataset", False)}
+        return {name: self._encoded(each, f"eval_dataset[{name!r}]", False) for name, each in dataset.items()}
+
+    def _encoded(self, dataset: Any, role: str, training: bool) -> Sequence[Any]:
+        census = Census(role)
+        rows = self._encode(read_rows(dataset, role, "train" if training else "test"), census, training)
+        census.report()
+        self._data_notes[role] = f"{census}, from {describe(dataset)}"
+        return rows
