@@ -4,7 +4,7 @@ GSM8K: Cobbe et al. 2021, MIT licence. WikiText-2: Merity et al. 2016, CC BY-SA.
 """
 
 import json
-import re
+from itertools import pairwise
 from pathlib import Path
 
 
@@ -34,7 +34,7 @@ def _user(text):
 
 
 def _assistant(text):
-    return [{"role": "assistant", "content": re.sub("<<.*?>>", "", text)}]
+    return [{"role": "assistant", "content": text}]
 
 
 def _prompts(count, examples=()):
@@ -48,7 +48,7 @@ def _preferences():
     rows = _gsm8k(0, 732)
     return [
         {"prompt": _user(question), "chosen": _assistant(answer), "rejected": _assistant(wrong)}
-        for (question, answer), (_, wrong) in zip(rows, rows[1:], strict=False)
+        for (question, answer), (_, wrong) in pairwise(rows)
     ]
 
 

@@ -46,7 +46,7 @@ def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": _help(field, forms), "metavar": "VALUE"}
         if bool in forms:
             options |= {"nargs": "?", "const": "true"}
-            negation = {"dest": field.name, "const": "false", "default": argparse.SUPPRESS}
+            negation: dict[str, Any] = {"dest": field.name, "const": "false", "default": argparse.SUPPRESS}
             group.add_argument(f"--no_{field.name}", action="store_const", help=argparse.SUPPRESS, **negation)
         elif list in forms:
             options["nargs"] = "+"

@@ -25,12 +25,17 @@ class Term:
     weight: float = 1.0  # its share of the loss; 0 is logged only
 
 
+def logged(values: Tensor, per: str) -> Term:
+    """A metric: a term without weight."""
+    return Term(values.detach().sum(), per, weight=0)
+
+
 @dataclass(frozen=True)
 class Step(Generic[Batch]):
     """The work of one optimizer step."""
 
     batches: Sequence[Batch]
-    counts: dict[str, int]  # what terms are divided by; "tokens" also measures the speed
+    counts: dict[str, float]  # what terms are divided by; "tokens" also measures the speed
     metrics: dict[str, float] = field(default_factory=dict)  # known before the loss is
 
 
@@ -60,6 +65,7 @@ class Method(ABC, Generic[Row, Batch]):
     module: nn.Module  # its parameters that require a gradient are trained
     dtype: torch.dtype  # the precision in which the module computes
     pace: Pace
+    uses_dropout = True
 
     @abstractmethod
     def prepare(self, rows: list[Row], round: Round) -> Iterable[Step[Batch]]:
@@ -72,6 +78,10 @@ class Method(ABC, Generic[Row, Batch]):
     @abstractmethod
     def export(self, folder: Path, exact: bool = False) -> None:
         """Write the result in the form that its users open; with `exact`, round no weight."""
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        """Add the metrics that follow from the means of others."""
+        return means
 
     def after_update(self) -> None:
         """Runs after the optimizer has moved the weights."""

@@ -23,3 +23,17 @@ def computing_in(weights: Iterable[nn.Parameter], dtype: torch.dtype) -> Iterato
         while originals:
             weight, stored, values = originals.pop()
             weight.data = values.to(stored)
+
+
+@contextmanager
+def substituting(stand_ins: Iterable[tuple[nn.Parameter, torch.Tensor]]) -> Iterator[None]:
+    """Give weights other values for the length of a block."""
+    originals = []
+    try:
+        for weight, values in stand_ins:
+            originals.append((weight, weight.data))
+            weight.data = values
+        yield
+    finally:
+        for weight, values in originals:
+            weight.data = values

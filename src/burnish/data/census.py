@@ -1,6 +1,7 @@
 """The one summary of what became of a dataset's rows."""
 
 from collections import Counter
+from collections.abc import Sized
 from dataclasses import dataclass, field
 
 from burnish.core.console import plural, say
@@ -13,6 +14,11 @@ class Census:
     kept: int = 0
     notes: Counter[str] = field(default_factory=Counter)  # about rows that were kept
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
+    longest: int = 0  # in tokens
+
+    def keep(self, *sequences: Sized) -> None:
+        self.kept += 1
+        self.longest = max(self.longest, *map(len, sequences))
 
     def __str__(self) -> str:
         notes = "".join(f", {count:,} {note}" for note, count in self.notes.items() if count)

@@ -40,7 +40,7 @@ class SupervisedEncoder:
             kept = [truncated(each, limit, args.truncation_mode) for each in whole]
             if example := [each for each in kept if each.trained_count]:
                 examples.append(example)
-                census.kept += 1
+                census.keep(*(each[: args.max_length] for each in example))
                 census.notes["truncated"] += sum(map(len, example)) < sum(map(len, whole))
             else:
                 within = f" within max_length={limit}" if whole else ""
@@ -93,7 +93,7 @@ class SupervisedEncoder:
 
     def _ready(self, row: Row) -> TokenSequence:
         args = self._args
-        ids = integers_in(row, "input_ids")
+        ids = token_ids_in(row, "input_ids", self._text.tokenizer)
         trained = np.ones(len(ids), dtype=bool)
         if "labels" in row:
             labels = integers_in(row, "labels", len(ids))
@@ -107,9 +107,6 @@ class SupervisedEncoder:
         if "attention_mask" in row:
             real = integers_in(row, "attention_mask", len(ids)) != 0
             ids, trained = ids[real], trained[real]
-        size = len(self._text.tokenizer)
-        if len(ids) and not 0 <= ids.min() <= ids.max() < size:
-            raise BadRow(f"its 'input_ids' must lie between 0 and {size - 1}, the tokenizer's last id")
         return TokenSequence.of(ids, trained)
 
     def _packed(self, examples: list[Example]) -> list[Example]:
@@ -123,6 +120,13 @@ class SupervisedEncoder:
         else:
             bins = packing.best_fit((part for each in sequences for part in packing.split(each, size)), size)
         return [kept for parts in bins if (kept := [each for each in parts if each.trained_count])]
+
+
+def token_ids_in(row: Row, column: str, tokenizer: Any) -> np.ndarray:
+    ids, size = integers_in(row, column), len(tokenizer)
+    if len(ids) and not 0 <= ids.min() <= ids.max() < size:
+        raise BadRow(f"its {column!r} must lie between 0 and {size - 1}, the tokenizer's last id")
+    return ids
 
 
 def integers_in(row: Row, column: str, length: int | None = None) -> np.ndarray:

@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from os.path import commonprefix
-from typing import Any
+from typing import Any, TypeVar
 
 from jinja2 import TemplateError
 
@@ -13,6 +12,7 @@ from burnish.data.rows import BadRow, Row, kind_of
 
 Chat = list[dict[str, Any]]
 Text = str | Chat
+_Sequence = TypeVar("_Sequence", bound=Text)
 _PLACEHOLDER = "\ue000"  # a private-use character, which no template writes itself
 
 
@@ -31,6 +31,13 @@ def text_in(row: Row, column: str) -> Text:
         if not isinstance(content, str | list) and not (content is None and message.get("tool_calls")):
             raise BadRow(f"the 'content' of {where} must be text, not {kind_of(content)}")
     return [{**message, "content": _joined(message.get("content"))} for message in value]
+
+
+def shared_start(first: _Sequence, second: _Sequence) -> _Sequence:
+    """The characters or messages with which both begin."""
+    pairs = enumerate(zip(first, second, strict=False))
+    length = next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
+    return first[:length]  # type: ignore[return-value]
 
 
 def _joined(content: Any) -> str:
@@ -90,34 +97,44 @@ class TextEncoder:
         return TokenSequence.trained_from(self.ids(self.render(text, row), rendered=True), 0)
 
     def completed(self, prompt: Text, completion: Text, row: Row) -> TokenSequence:
-        """Both tokenized together, and trained from the first token that differs from the prompt's own."""
-        if isinstance(prompt, str) and isinstance(completion, str):
-            before, ids = self.prompt(prompt, row), self.ids(prompt + self.ended(completion))
-        elif isinstance(prompt, str) or isinstance(completion, str):
-            raise BadRow("its prompt and its answer must both be text or both be lists of messages")
-        elif not completion:
-            raise BadRow("its answer has no messages")
+        return TokenSequence.trained_from(*self.joined(prompt, completion, row))
+
+    def joined(self, prompt: Text, completion: Text, row: Row) -> tuple[list[int], int]:
+        """Both tokenized together, and the place of the first token that differs from the prompt's own."""
+        whole = self.concatenated(prompt, completion)
+        if isinstance(whole, str):
+            before, ids = self.prompt(prompt, row), self.ids(self.ended(whole))
         else:
-            before, ids = (self.ids(each, rendered=True) for each in self._before_and_after(prompt, completion, row))
-        return TokenSequence.trained_from(ids, common_prefix(before, ids))
+            before, ids = (self.ids(each, rendered=True) for each in self._before_and_after(whole, len(prompt), row))
+        return ids, common_prefix(before, ids)
+
+    def concatenated(self, prompt: Text, completion: Text) -> Text:
+        if isinstance(prompt, str) and isinstance(completion, str):
+            return prompt + completion
+        if isinstance(prompt, str) or isinstance(completion, str):
+            raise BadRow("its prompt and its answer must both be text or both be lists of messages")
+        if not completion:
+            raise BadRow("its answer has no messages")
+        return prompt + completion
 
     def _opening(self, prompt: Chat, row: Row) -> str:
         if prompt and prompt[-1]["role"] == "assistant":
             return self.render(prompt, row, continue_final_message=True)
         return self.render(prompt, row, add_generation_prompt=True)
 
-    def _before_and_after(self, prompt: Chat, completion: Chat, row: Row) -> tuple[str, str]:
-        after = self.render(prompt + completion, row)
+    def _before_and_after(self, chat: Chat, start: int, row: Row) -> tuple[str, str]:
+        """The text of a chat's prompt, and that of the prompt with the answer, which is from `start` on."""
+        prompt, after = chat[:start], self.render(chat, row)
         if prompt:
             before = self.render(prompt, row, add_generation_prompt=True)
             if after.startswith(before):
                 return before, after
-            history = commonprefix([before, self.render(prompt, row)])
+            history = shared_start(before, self.render(prompt, row))
             if after.startswith(history):
                 return before, after
         # The template rewrites the prompt once an answer follows, so find the answer by standing in for it.
-        stand_in = self.render([*prompt, {"role": completion[0]["role"], "content": _PLACEHOLDER}], row)
-        lead = commonprefix([stand_in.rpartition(_PLACEHOLDER)[0], after])
+        stand_in = self.render([*prompt, {"role": chat[start]["role"], "content": _PLACEHOLDER}], row)
+        lead = shared_start(stand_in.rpartition(_PLACEHOLDER)[0], after)
         before = before if prompt else lead
         return before, before + after[len(lead) :]
 

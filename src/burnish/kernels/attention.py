@@ -26,6 +26,11 @@ class Segment(NamedTuple):
     def context(self) -> int:
         return 0 if self.path is None else len(self.path) - (self.stop - self.start)
 
+    @property
+    def reach(self) -> int:
+        """The length of the whole sequence."""
+        return self.context + self.stop - self.start
+
     def sequence(self, row: Tensor, dim: int = 0) -> Tensor:
         """The context and the segment, out of a tensor that runs along the row."""
         if self.path is None:

@@ -53,15 +53,15 @@ class TokenBatch:
             start = stop
         lengths = np.array([len(each) for each in targets])
         owners = np.repeat(np.arange(len(sequences)), lengths)
-        rest = map(placed, (sources, targets, [owners], [lengths]))
-        return cls(placed(tokens), placed(positions), tuple(segments), *rest)
+        row = placed(tokens), placed(positions), tuple(segments)
+        return cls(*row, placed(sources), placed(targets), placed([owners]), placed([lengths]))
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @property
     def longest(self) -> int:
-        return max(segment.context + segment.stop - segment.start for segment in self.segments)
+        return max(segment.reach for segment in self.segments)
 
     def unshared(self, values: Tensor) -> Tensor:
         """Values along the row, with those of a shared token repeated for each sequence that has it."""

@@ -41,15 +41,15 @@ class Balancing:
         weight = getattr(config, "router_aux_loss_coef", 0) if weight is None else weight
         return cls(trunk, weight) if weight else None
 
-    def survey(self, batches: Sequence[TokenBatch]) -> None:
-        """Find the step's shares, if one micro-batch cannot. They have no gradient, so this is exact."""
-        if len(batches) < 2:
-            return
-        with torch.no_grad():
-            routed = (self._probabilities(each, *self._trunk.read(each, [self.tap])) for each in batches)
-            counts = torch.stack([self._choices(each) for each in routed]).sum(0)
-        for batch in batches:
-            batch.columns["expert_choices"] = counts
+    def survey(self, batches: Sequence[TokenBatch]) -> dict[str, float]:
+        """Find the step's shares, if one micro-batch cannot: they have no gradient. Return the term's count."""
+        if len(batches) > 1:
+            with torch.no_grad():
+                routed = (self._probabilities(each, *self._trunk.read(each, [self.tap])) for each in batches)
+                counts = torch.stack([self._choices(each) for each in routed]).sum(0)
+            for batch in batches:
+                batch.columns["expert_choices"] = counts
+        return {"routed_tokens": sum(segment.reach for batch in batches for segment in batch.segments)}
 
     def term(self, batch: TokenBatch, router_logits: Tensor) -> Term:
         probabilities = self._probabilities(batch, router_logits)
@@ -57,7 +57,7 @@ class Balancing:
         counts = self._choices(probabilities) if counts is None else counts
         shares = counts / counts.sum() * self._trunk.config.num_experts_per_tok
         total = self._experts * (probabilities.mean(1).sum(0) * shares).sum()
-        return Term(total, per="tokens", weight=self._weight)
+        return Term(total, per="routed_tokens", weight=self._weight)
 
     def _probabilities(self, batch: TokenBatch, router_logits: Tensor) -> Tensor:
         """[tokens, layers, experts]"""

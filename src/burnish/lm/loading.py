@@ -62,6 +62,12 @@ def load_tokenizer(source: ModelSource, options: dict[str, Any]) -> Any:
     return tokenizer
 
 
+def position_limit(model: Any) -> int | None:
+    """The size of the model's table of positions. Rotary positions have none."""
+    config = model.config.get_text_config()
+    return None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+
+
 def freeze(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Make a model of our own a reference: held once, in the compute precision."""
     model.requires_grad_(False).eval()

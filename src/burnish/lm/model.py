@@ -1,5 +1,6 @@
-"""A causal language model as the methods see it."""
+"""A transformers model as the methods see it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,8 +19,8 @@ from burnish.lm.taps import Tap
 from burnish.lm.trunk import Trunk
 
 
-class LanguageModel:
-    """Hides attention, the tiled output head and the cut into micro-batches."""
+class Backbone(ABC):
+    """Hides attention and the cut into micro-batches."""
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self.trunk = Trunk(model)
@@ -27,16 +28,36 @@ class LanguageModel:
         # Weights in mixed precisions, such as a new head on a bf16 base, run only once they are cast.
         is_mixed = len({each.dtype for each in model.parameters()}) > 1
         with computing_in(model.parameters() if is_mixed else (), dtype):
-            self._find_head()
-            settle_packing(self.trunk, self.tap)
+            self._settle()
 
-    def _find_head(self) -> None:
+    @abstractmethod
+    def _settle(self) -> None:
+        """The check at load: find out which fast paths give the model's own values."""
+
+    @abstractmethod
+    def read(self, batch: TokenBatch, *others: Tap) -> list[Tensor]:
+        """What a method needs of the model, then the values at the other taps."""
+
+    def cut(self, groups: Sequence[Sequence[TokenSequence]]) -> list[tuple[slice, TokenBatch]]:
+        """Micro-batches, each with the run of groups that it holds."""
+        share, device = self.trunk.packs, self.trunk.device
+        return [
+            (run, TokenBatch.of([each for group in groups[run] for each in group], device, share))
+            for run in cut(groups, self.budget, share)
+        ]
+
+
+class LanguageModel(Backbone):
+    """A causal model, whose output head runs in tiles and on trained positions alone."""
+
+    def _settle(self) -> None:
         trunk = self.trunk
         layer = trunk.network.get_output_embeddings()
         self._linear: nn.Linear | None = layer if type(layer) is nn.Linear else None
         if self._linear is None or not is_own_head(trunk, self._linear, self.head):
             self._linear = None
             say(f"{type(trunk.network).__name__} keeps its own output head, which takes more memory.")
+        settle_packing(trunk, self.tap)
 
     @property
     def head(self) -> Head:
@@ -54,19 +75,14 @@ class LanguageModel:
             return Tap(self.trunk.network, "output", lambda output: output.logits)
         return Tap(self._linear, "input")
 
-    def cut(self, groups: Sequence[Sequence[TokenSequence]]) -> list[tuple[slice, TokenBatch]]:
-        """Micro-batches, each with the run of groups that it holds."""
-        share, device = self.trunk.packs, self.trunk.device
-        return [
-            (run, TokenBatch.of([each for group in groups[run] for each in group], device, share))
-            for run in cut(groups, self.budget, share)
-        ]
+    def read(self, batch: TokenBatch, *others: Tap) -> list[Tensor]:
+        """The input of `head` at each position that predicts a target, then the values at the other taps."""
+        hidden, *rest = self.trunk.read(batch, [self.tap, *others])
+        return [hidden.index_select(0, batch.sources), *rest]
 
     def score(self, batch: TokenBatch, **head_options: Any) -> TokenScores:
         """Log-probabilities of the batch's targets."""
-        (hidden,) = self.trunk.read(batch, [self.tap])
-        return self.score_hidden(batch, hidden, **head_options)
+        return self.score_hidden(batch, *self.read(batch), **head_options)
 
     def score_hidden(self, batch: TokenBatch, hidden: Tensor, **head_options: Any) -> TokenScores:
-        sources = torch.index_select(hidden, 0, batch.sources)
-        return score_tokens(sources, batch.targets, replace(self.head, **head_options))
+        return score_tokens(hidden, batch.targets, replace(self.head, **head_options))

@@ -13,7 +13,7 @@ from burnish.core.fingerprint import weights_fingerprint
 from burnish.core.hardware import compute_dtype, find_device
 from burnish.lm.adapters import add_adapter, check_adapter
 from burnish.lm.export import Exporter
-from burnish.lm.loading import ModelSource, cast_weights, load_model, load_tokenizer, name_of, place
+from burnish.lm.loading import ModelSource, cast_weights, load_model, load_tokenizer, name_of, place, position_limit
 from burnish.lm.vocabulary import align_model, configure_tokenizer
 
 
@@ -51,6 +51,10 @@ class Policy:
         self.model = place(model, self.device)
         asked = self.args.dtype or dtype_setting(self.options.get("dtype"))
         self.exporter = Exporter(self.model, self.tokenizer, source_dtype, asked)
+
+    def check_length(self, tokens: int) -> None:
+        if (limit := position_limit(self.model)) is not None and tokens > limit:
+            raise InputError(f"A row has {tokens:,} tokens, but the model has {limit:,} positions. Lower max_length.")
 
     def _set_precision(self, model: Any) -> None:
         """A model of our own is its own fp32 master; under an adapter, it is held in the compute precision."""

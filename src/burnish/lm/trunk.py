@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,19 +75,19 @@ class Trunk:
         return [torch.cat(each) for each in zip(*(parts[index] for index in range(len(rows))), strict=True)]
 
     def _call(self, attention_name: str, taps: Sequence[Tap], inputs: dict[str, Any]) -> list[Tensor]:
-        recomputes = torch.is_grad_enabled() and inputs["input_ids"].numel() > self.kept_tokens
-        recomputing = self._recomputing(attention_name) if recomputes else nullcontext()
-        with using_attention(self.config, attention_name), recomputing:
+        with ExitStack() as stack:
+            stack.enter_context(using_attention(self.config, attention_name))
+            # transformers' own checkpointing would recompute with the model's own attention.
+            stack.enter_context(overriding(self.layers, gradient_checkpointing=False))
+            if torch.is_grad_enabled() and inputs["input_ids"].numel() > self.kept_tokens:
+                for layer in self.layers:
+                    forward = partial(self._recomputed, layer.forward, attention_name)
+                    stack.enter_context(overriding([layer], forward=forward))
             return run_to_taps(self.network, taps, use_cache=False, **inputs)
 
-    @contextmanager
-    def _recomputing(self, attention_name: str) -> Iterator[None]:
-        def recompute(forward: Callable[..., Any], *args: Any) -> Any:
-            contexts = (nullcontext(), using_attention(self.config, attention_name))
-            return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
-
-        with overriding(self.layers, gradient_checkpointing=True, _gradient_checkpointing_func=recompute):
-            yield
+    def _recomputed(self, forward: Callable[..., Any], attention_name: str, *args: Any, **kwargs: Any) -> Any:
+        contexts = (nullcontext(), using_attention(self.config, attention_name))
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)
 
 
 @contextmanager

@@ -76,10 +76,8 @@ def check_same_vocabulary(role: str, model: Any, other: Any, tokenizer: Any, oth
     if ours != theirs:
         raise InputError(f"The {role} has another vocabulary: {theirs:,} tokens against the model's {ours:,}.")
     if other_tokenizer is not None:
-        known = tokenizer.get_vocab()
-        differing = sum(known.get(token, index) != index for token, index in other_tokenizer.get_vocab().items())
-        differing = differing or len(set(known) ^ set(other_tokenizer.get_vocab())) * (
-            len(known) == len(other_tokenizer)
-        )
+        # Special tokens are often renamed between a base model and its chat version.
+        added = tokenizer.added_tokens_decoder.keys() | other_tokenizer.added_tokens_decoder.keys()
+        differing = {index for _, index in tokenizer.get_vocab().items() ^ other_tokenizer.get_vocab().items()} - added
         if differing:
-            raise InputError(f"The {role} has another vocabulary: its tokenizer differs in {differing:,} tokens.")
+            raise InputError(f"The {role} has another vocabulary: {len(differing):,} of its ids mean other tokens.")

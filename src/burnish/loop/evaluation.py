@@ -34,6 +34,6 @@ def evaluate(method: Method[Any, Any], rows: Sequence[Any], seed: int) -> dict[s
                 tally.add_step(step, weight=len(part))
                 for batch in step.batches:
                     tally.add_terms(method.loss(batch))
-    metrics = tally.means()
+    metrics = method.summarise(tally.means())
     runtime = time.perf_counter() - started
     return metrics | {"runtime": round(runtime, 4), "samples_per_second": round(len(rows) / runtime, 3)}

@@ -71,8 +71,8 @@ class Optimizer:
         counters, is_scaled = self.counters, self._method.dtype == torch.float16
         while True:
             scale = counters.loss_scale if is_scaled else 1.0
-            metrics = self.backward(step, index, scale).means()
-            norm = _norm([each.grad for each in self._weights.masters.values()]) / scale
+            metrics = self._method.summarise(self.backward(step, index, scale).means())
+            norm = _norm(self._weights.gradients) / scale
             if math.isfinite(norm) or scale <= 1 or not math.isfinite(metrics["loss"]):
                 break
             counters.loss_scale, counters.steps_at_scale = scale / 2, 0  # again, so that no rows are lost
@@ -105,7 +105,7 @@ class Optimizer:
         limit = self._args.max_grad_norm or math.inf
         factor = min(limit / (norm + 1e-6), 1.0) / scale
         if factor != 1:
-            torch._foreach_mul_([each.grad for each in self._weights.masters.values()], factor)
+            torch._foreach_mul_(self._weights.gradients, factor)
         for group in self.adamw.param_groups:
             group["lr"] = self.learning_rate(index)
         self.adamw.step()
@@ -122,7 +122,7 @@ class Optimizer:
         say(f"Step {index + 1} is skipped: its {culprit} is not finite.")
 
 
-def _norm(gradients: list[Any]) -> float:
+def _norm(gradients: list[Tensor]) -> float:
     if gradients[0].device.type != "cpu":
         return torch.nn.utils.get_total_norm(gradients).item()
     # On a CPU, `norm` runs on one thread and loses digits over millions of values.

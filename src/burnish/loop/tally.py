@@ -12,7 +12,7 @@ from burnish.core.method import HIGHEST, LOWEST, Step, Term
 _EXTREMES = {LOWEST: torch.minimum, HIGHEST: torch.maximum}
 
 
-def objective(terms: dict[str, Term], counts: dict[str, int]) -> Tensor | None:
+def objective(terms: dict[str, Term], counts: dict[str, float]) -> Tensor | None:
     """A micro-batch's share of the step's loss."""
     shares = [
         each.total * (each.weight / counts[each.per]) for each in terms.values() if each.weight and counts[each.per]

@@ -49,7 +49,11 @@ class Training:
             self.saver.resume(checkpoint)
         started, first_step = time.perf_counter(), state.global_step
         try:
-            with self.weights.computing(), in_mode(self.method.module, True), journal.open(self.optimizer.adamw):
+            with (
+                self.weights.computing(),
+                in_mode(self.method.module, self.method.uses_dropout),
+                journal.open(self.optimizer.adamw),
+            ):
                 journal.emit("on_train_begin")
                 if self.args.eval_on_start and not first_step:
                     self.evaluate()
@@ -100,7 +104,7 @@ class Training:
         metrics = self.optimizer.take(step, state.global_step)
         state.global_step += 1
         state.epoch = state.global_step / self.order.steps_per_epoch
-        state.num_input_tokens_seen += step.counts.get("tokens", 0)
+        state.num_input_tokens_seen += int(step.counts.get("tokens", 0))
         if metrics is not None:
             self.last_norm = metrics.pop("grad_norm")
             self.window.add(metrics)

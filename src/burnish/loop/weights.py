@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from burnish.core.precision import computing_in
+from burnish.core.precision import computing_in, substituting
 
 
 class Weights:
@@ -23,6 +23,10 @@ class Weights:
     @property
     def device(self) -> torch.device:
         return next(iter(self.masters.values())).device
+
+    @property
+    def gradients(self) -> list[Tensor]:
+        return [self._gradient(name) for name in self.masters]
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -52,14 +56,8 @@ class Weights:
         """Put the masters into the module, to be saved."""
         if not self._is_computing:
             self._adopt_changes()
-        before = {name: each.data for name, each in self._trained.items()}
-        try:
-            for name, weight in self._trained.items():
-                weight.data = self.masters[name]
+        with substituting(zip(self._trained.values(), self.masters.values(), strict=True)):
             yield
-        finally:
-            for name, weight in self._trained.items():
-                weight.data = before[name]
 
     @contextmanager
     def collecting(self) -> Iterator[None]:

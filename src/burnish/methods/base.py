@@ -1,45 +1,46 @@
-"""What the methods that train a language model share."""
+"""What the methods that train a transformers model share."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from burnish.core.method import Batch, Method, Pace, Row, Term
+import torch
+from torch import Tensor
+
+from burnish.core.method import Method, Pace, Row, Step, Term
 from burnish.core.tokens import TokenSequence
 from burnish.kernels.head import TokenScores
 from burnish.lm.batch import TokenBatch
 from burnish.lm.budget import plan_tokens
 from burnish.lm.experts import Balancing
-from burnish.lm.model import LanguageModel
+from burnish.lm.model import Backbone, LanguageModel
 from burnish.lm.policy import Policy
 
+Model = TypeVar("Model", bound=Backbone)
 
-class PolicyMethod(Method[Row, Batch]):
-    def __init__(self, policy: Policy, model: LanguageModel | None = None) -> None:
+
+class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
+    def __init__(self, policy: Policy, model: Model) -> None:
         args = policy.args
-        self.policy, self.module, self.dtype = policy, policy.model, policy.dtype
+        self.policy, self.model, self.module, self.dtype = policy, model, policy.model, policy.dtype
         self.pace = Pace(args.rows_per_step, drop_last=args.dataloader_drop_last)
-        self.model = model or LanguageModel(policy.model, policy.dtype)
-        self.model.budget, self.model.trunk.kept_tokens = plan_tokens(self.model.trunk, policy.dtype, args)
-        self.balancing = Balancing.of(self.model.trunk, args.router_aux_loss_coef)
+        model.budget, model.trunk.kept_tokens = plan_tokens(model.trunk, policy.dtype, args)
+        self.balancing = Balancing.of(model.trunk, args.router_aux_loss_coef)
 
-    def cut(self, groups: Sequence[Sequence[TokenSequence]]) -> list[tuple[slice, TokenBatch]]:
-        """A step's micro-batches, each with the run of groups that it holds."""
-        parts = self.model.cut(groups)
+    def step(
+        self, batches: list[TokenBatch], counts: dict[str, float], metrics: dict[str, float] | None = None
+    ) -> Step[TokenBatch]:
+        """A step to be taken at once, with the weights as they are now."""
         if self.balancing is not None:
-            self.balancing.survey([batch for _, batch in parts])
-        return parts
+            counts = counts | self.balancing.survey(batches)
+        return Step(batches, counts, metrics or {})
 
-    def forward(self, batch: TokenBatch) -> tuple[Any, dict[str, Term]]:
-        """The last hidden states, and the terms that the model adds to any loss."""
+    def forward(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Term]]:
+        """What the model reads from a batch, and the terms that it adds to any loss."""
         if self.balancing is None:
-            return self.model.trunk.read(batch, [self.model.tap])[0], {}
-        hidden, router_logits = self.model.trunk.read(batch, [self.model.tap, self.balancing.tap])
-        return hidden, {"aux_loss": self.balancing.term(batch, router_logits)}
-
-    def score(self, batch: TokenBatch, **head_options: Any) -> tuple[TokenScores, dict[str, Term]]:
-        hidden, terms = self.forward(batch)
-        return self.model.score_hidden(batch, hidden, **head_options), terms
+            return self.model.read(batch)[0], {}
+        output, router_logits = self.model.read(batch, self.balancing.tap)
+        return output, {"aux_loss": self.balancing.term(batch, router_logits)}
 
     def export(self, folder: Path, exact: bool = False) -> None:
         self.policy.exporter.export(folder, exact)
@@ -51,5 +52,18 @@ class PolicyMethod(Method[Row, Batch]):
         return {"micro-batch tokens": self.model.budget.preferred, "token limit": self.model.budget.limit}
 
 
-def token_counts(sequences: Sequence[TokenSequence]) -> dict[str, int]:
+class PolicyMethod(ModelMethod[Row, LanguageModel]):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy, LanguageModel(policy.model, policy.dtype))
+
+    def score(self, batch: TokenBatch, **head_options: Any) -> tuple[TokenScores, dict[str, Term]]:
+        hidden, terms = self.forward(batch)
+        return self.model.score_hidden(batch, hidden, **head_options), terms
+
+    @torch.no_grad()
+    def logprobs_now(self, batch: TokenBatch, **head_options: Any) -> Tensor:
+        return self.model.score(batch, **head_options).logprobs
+
+
+def token_counts(sequences: Sequence[TokenSequence]) -> dict[str, float]:
     return {"tokens": sum(map(len, sequences)), "trained_tokens": sum(each.trained_count for each in sequences)}

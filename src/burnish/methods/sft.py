@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from burnish.config.sft import SFTConfig
-from burnish.core.method import Round, Step, Term
+from burnish.core.method import Round, Step, Term, logged
 from burnish.data.supervised import Example
 from burnish.lm.batch import TokenBatch
 from burnish.lm.policy import Policy
 from burnish.methods.base import PolicyMethod, token_counts
 
 
-class SFT(PolicyMethod[Example, TokenBatch]):
+class SFT(PolicyMethod[Example]):
     def __init__(self, policy: Policy, args: SFTConfig) -> None:
         super().__init__(policy)
         self.args = args
@@ -18,7 +18,7 @@ class SFT(PolicyMethod[Example, TokenBatch]):
     def prepare(self, rows: list[Example], round: Round) -> Iterator[Step[TokenBatch]]:
         # In this order, neighbours share the longest prefixes.
         sequences = sorted((each for row in rows for each in row), key=lambda each: each.ids.tobytes())
-        yield Step([batch for _, batch in self.cut([[each] for each in sequences])], token_counts(sequences))
+        yield self.step([batch for _, batch in self.model.cut([[each] for each in sequences])], token_counts(sequences))
 
     def loss(self, batch: TokenBatch) -> dict[str, Term]:
         scores, terms = self.score(batch)
@@ -27,6 +27,6 @@ class SFT(PolicyMethod[Example, TokenBatch]):
             losses = losses * scores.logprobs.detach().exp()
         return terms | {
             "loss": Term(losses.sum(), per="trained_tokens"),
-            "entropy": Term(scores.entropy.sum(), per="trained_tokens", weight=0),
-            "mean_token_accuracy": Term(scores.correct.sum(), per="trained_tokens", weight=0),
+            "entropy": logged(scores.entropy, per="trained_tokens"),
+            "mean_token_accuracy": logged(scores.correct, per="trained_tokens"),
         }

@@ -26,10 +26,9 @@ _SAVED_STATE = (
 
 
 class Journal:
-    def __init__(self, args: LoopConfig, callbacks: Callbacks) -> None:
+    def __init__(self, args: LoopConfig, state: Any, callbacks: Callbacks) -> None:
         check_installed(args.report_to)
-        self._args, self.callbacks = args, callbacks
-        self.state = TrainerState()
+        self._args, self.state, self.callbacks = args, state, callbacks
         self._sinks: list[Sink] = []
         self._progress: Progress | None = None
 

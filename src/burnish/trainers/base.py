@@ -5,6 +5,8 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from transformers import TrainerState
+
 from burnish.config.training import LoopConfig
 from burnish.core.console import say
 from burnish.core.errors import InputError, suggest
@@ -12,6 +14,7 @@ from burnish.core.method import Method
 from burnish.data.census import Census
 from burnish.data.rows import Row
 from burnish.data.sources import describe, read_rows
+from burnish.lm.policy import Policy
 from burnish.loop.evaluation import evaluate
 from burnish.loop.training import Training
 from burnish.loop.weights import Weights
@@ -46,7 +49,7 @@ class TrainOutput(NamedTuple):
 class Trainer:
     """A subclass calls `_configure`, `_read` and `_start` in that order, so that cheap checks come first."""
 
-    model: Any
+    model: Any = None
     processing_class: Any = None
 
     def _configure(self, kind: type[Config], args: Config | None, name: str, **others: Any) -> Config:
@@ -63,7 +66,7 @@ class Trainer:
             raise InputError(f"args must be a burnish.{kind.__name__}, not a {given}.")
         args.check()
         self.args: Any = args
-        self._folder = RunFolder(args)
+        self.state, self._folder = TrainerState(), RunFolder(args)
         return args
 
     def _read(self, encode: Encoder, train_dataset: Any, eval_dataset: Any) -> None:
@@ -71,20 +74,24 @@ class Trainer:
             raise InputError("The settings ask for evaluations, but there is no eval_dataset.")
         self.train_dataset, self.eval_dataset, self._encode = train_dataset, eval_dataset, encode
         self._data_notes: dict[str, str] = {}
-        self._rows = None if train_dataset is None else self._encoded(train_dataset, "train_dataset", True)
+        self._longest = 0
+        self._rows = [] if train_dataset is None else self._encoded(train_dataset, "train_dataset", True)
         self._eval_sets = {} if eval_dataset is None else self._encoded_sets(eval_dataset)
 
-    def _start(self, method: Method[Any, Any], callbacks: Iterable[Any] | None) -> None:
+    def _start(self, method: Method[Any, Any], callbacks: Iterable[Any] | None, policy: Policy | None = None) -> None:
+        if policy is not None:
+            policy.check_length(self._longest)
+            self.model, self.processing_class = policy.model, policy.tokenizer
+        self._policy = policy
         self._method, self._weights = method, Weights(method.module, method.dtype)
         self._callbacks = Callbacks(callbacks, model=self.model, processing_class=self.processing_class)
-        self._journal = Journal(self.args, self._callbacks)
-        self.state = self._journal.state
+        self._journal = Journal(self.args, self.state, self._callbacks)
 
     def train(self, resume_from_checkpoint: bool | str | PathLike[str] | None = None) -> TrainOutput:
         """Train. `resume_from_checkpoint` is True for the newest one in `output_dir`, or a folder."""
         args = self.args
         args.check()
-        if self._rows is None:
+        if not len(self._rows):
             raise InputError("There is nothing to train on: pass a train_dataset.")
         resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         resume = fspath(resume) if isinstance(resume, PathLike) else resume
@@ -99,7 +106,9 @@ class Trainer:
         sets = self._eval_sets if eval_dataset is None else self._encoded_sets(eval_dataset)
         if not sets:
             raise InputError("There is nothing to evaluate on: pass an eval_dataset.")
-        metrics = {}
+        if self._policy is not None:
+            self._policy.check_length(self._longest)
+        metrics: dict[str, float] = {}
         with self._weights.computing():
             for name, rows in sets.items():
                 prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
@@ -146,5 +155,6 @@ class Trainer:
         census = Census(role)
         rows = self._encode(read_rows(dataset, role, "train" if training else "test"), census, training)
         census.report()
+        self._longest = max(self._longest, census.longest)
         self._data_notes[role] = f"{census}, from {describe(dataset)}"
         return rows

@@ -30,5 +30,4 @@ class SFTTrainer(Trainer):
         policy = Policy(model, processing_class, args)
         self._read(SupervisedEncoder(policy.tokenizer, args, formatting_func), train_dataset, eval_dataset)
         policy.load(peft_config)
-        self.model, self.processing_class = policy.model, policy.tokenizer
-        self._start(SFT(policy, args), callbacks)
+        self._start(SFT(policy, args), callbacks, policy)

@@ -1,0 +1,15 @@
+import os
+
+import pytest
+import torch
+
+import tiny
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+torch.set_num_threads(1)  # tiny models gain nothing from more, and test processes run side by side
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny model with its tokenizer."""
+    return tiny.save(tmp_path_factory.mktemp("llama"))

@@ -1,0 +1,81 @@
+"""The plain computation that every fast path must equal: padded rows, eager attention, full logits, fp32."""
+
+from copy import deepcopy
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import TrainerCallback
+
+import tiny
+
+
+def copy_of(model):
+    model = deepcopy(model).float().eval()
+    model.set_attn_implementation("eager")
+    return model
+
+
+def encode(prompt, completion):
+    """Ids, and the index of the first trained one. The tests' texts do not merge where they meet."""
+    tokenizer = tiny.tokenizer()
+    return tokenizer.encode(prompt + completion + "<eos>"), len(tokenizer.encode(prompt))
+
+
+def forward(model, sequences, **options):
+    ids = pad_sequence([torch.tensor(each) for each, _ in sequences], batch_first=True)
+    mask = pad_sequence([torch.ones(len(each), dtype=torch.long) for each, _ in sequences], batch_first=True)
+    if hasattr(model.config, "router_aux_loss_coef"):
+        options["output_router_logits"] = True
+    return model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
+
+
+def distributions(model, sequences, temperature=1.0):
+    """For each sequence, log-probabilities over the vocabulary at its trained tokens; and the balancing loss."""
+    output = forward(model, sequences)
+    logits = (output.logits[row, start - 1 : len(ids) - 1] for row, (ids, start) in enumerate(sequences))
+    aux = getattr(output, "aux_loss", None)
+    return [
+        (each / temperature).log_softmax(-1) for each in logits
+    ], 0 if aux is None else aux * model.config.router_aux_loss_coef
+
+
+def logprobs(model, sequences, temperature=1.0):
+    full, aux = distributions(model, sequences, temperature)
+    return [each[range(len(each)), ids[start:]] for each, (ids, start) in zip(full, sequences, strict=True)], aux
+
+
+def sft_loss(model, rows, loss_type="nll"):
+    scores, aux = logprobs(model, [encode(row["prompt"], row["completion"]) for row in rows])
+    scores = torch.cat(scores)
+    return -(scores * scores.exp().detach() if loss_type == "dft" else scores).mean() + aux
+
+
+def gradients(model, loss):
+    named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    found = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
+    return dict(zip(named, found, strict=True))
+
+
+def trained_gradients(trainer):
+    """Train, and return the last step's loss and gradients. The trainer must not clip."""
+    found = {}
+
+    class Watch(TrainerCallback):
+        def on_optimizer_step(self, *args, **kwargs):
+            found.update({name: each.grad.to("cpu", copy=True) for name, each in trainer._weights.masters.items()})
+
+    trainer.add_callback(Watch())
+    trainer.train()
+    return tiny.logged(trainer)[-1], found
+
+
+def assert_same_step(trainer, model, loss, tolerance=2e-5):
+    """The trainer's step has the loss and, weight by weight, the gradient of the plain `loss` of `model`."""
+    expected = gradients(model, loss)
+    found_loss, found = trained_gradients(trainer)
+    assert abs(found_loss - loss.item()) <= tolerance * max(abs(loss.item()), 1)
+    assert found.keys() == expected.keys()
+    whole = torch.cat([each.flatten() for each in expected.values()]).norm()
+    assert whole > 0
+    for name, gradient in expected.items():
+        assert (found[name] - gradient).norm() <= tolerance * (gradient.norm() + 0.05 * whole), name

@@ -1,0 +1,103 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from burnish.core.tokens import TokenSequence
+from burnish.kernels import flex
+from burnish.kernels.attention import Scoring, segment_attention
+from burnish.lm.batch import TokenBatch
+from burnish.lm.cutting import TokenBudget, cut
+
+CPU = torch.device("cpu")
+token_lists = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=8)
+
+
+def forest():
+    prompt = list(range(150))
+    lists = [[7] * 30, prompt + [1] * 120, prompt + [2] * 5, [*prompt[:60], 9], [5], [8] * 140]
+    return TokenBatch.of([TokenSequence.trained_from(ids, 1) for ids in lists], CPU)
+
+
+def dense(batch, query, key, value, scoring):
+    """Each sequence on its own, with a full mask, in float64."""
+    outputs = []
+    for segment in batch.segments:
+        q, k, v = (segment.sequence(each).double().transpose(0, 1) for each in (query, key, value))
+        k, v = (each.repeat_interleave(len(q) // len(each), 0) for each in (k, v))
+        scores = q @ k.mT * scoring.scale
+        if scoring.softcap:
+            scores = scoring.softcap * (scores / scoring.softcap).tanh()
+        distance = torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
+        scores = scores.masked_fill((distance < 0) | (distance >= (scoring.window or 10**6)), -torch.inf)
+        outputs.append((scores.softmax(-1) @ v).transpose(0, 1)[segment.context :])
+    return torch.cat(outputs).float()
+
+
+def inputs(batch):
+    torch.manual_seed(0)
+    return [torch.randn(len(batch), heads, 16, requires_grad=True) for heads in (6, 2, 2)]
+
+
+SCORINGS = [Scoring(0.3), Scoring(0.3, window=50), Scoring(0.3, window=1), Scoring(0.5, window=130, softcap=1.5)]
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_segments_equal_dense_attention(scoring):
+    batch = forest()
+    tensors = inputs(batch)
+    found, expected = segment_attention(*tensors, batch.segments, scoring), dense(batch, *tensors, scoring)
+    torch.testing.assert_close(found, expected)
+    upstream = torch.randn_like(found)
+    gradients = (torch.autograd.grad(each, tensors, upstream) for each in (found, expected))
+    torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-5)
+
+
+def test_dropout_has_the_gradient_of_the_mask_it_drew():
+    batch = TokenBatch.of([TokenSequence.trained_from(ids, 1) for ids in ([1, 2, 3, 4], [1, 2, 5])], CPU)
+    tensors = inputs(batch)
+
+    def attend(*tensors):
+        torch.manual_seed(1)
+        return segment_attention(*tensors, batch.segments, Scoring(0.3, dropout=0.4))
+
+    assert not torch.allclose(attend(*tensors), dense(batch, *tensors, Scoring(0.3)), atol=0.1)
+    assert torch.autograd.gradcheck(attend, [each.double() for each in tensors], atol=1e-4, fast_mode=True)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_flex_attention_equals_dense_attention(scoring, monkeypatch):
+    monkeypatch.setattr(flex, "_compiled", lambda: flex.flex_attention)
+    batch = forest()
+    tensors = [each.detach() for each in inputs(batch)]
+    row = flex.FlexRow(batch.segments, batch.positions)
+    torch.testing.assert_close(row.attend(*tensors, scoring), dense(batch, *tensors, scoring))
+
+    # Uncompiled, FlexAttention reads the mask function alone; a kernel trusts the block lists.
+    mask = row.mask(scoring.window)
+    index = torch.arange(mask.shape[-1])
+    blocks = mask.mask_mod(0, 0, index[:, None], index).unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
+    assert (mask.to_dense()[0, 0].bool() >= blocks.any(3).any(1)).all()
+    for query, (count, keys) in enumerate(zip(mask.full_kv_num_blocks[0, 0], mask.full_kv_indices[0, 0], strict=True)):
+        assert blocks[query][:, keys[:count]].all()
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(token_lists)
+def test_a_batch_holds_each_sequence_and_each_target(lists):
+    batch = TokenBatch.of([TokenSequence.trained_from(ids, 2) for ids in lists], CPU)
+    assert [segment.sequence(batch.tokens).tolist() for segment in batch.segments] == lists
+    assert batch.targets.tolist() == [token for ids in lists for token in ids[2:]]
+    assert batch.tokens[batch.sources].tolist() == [token for ids in lists for token in ids[1:-1]]
+    assert batch.positions[batch.sources].tolist() == [place for ids in lists for place in range(1, len(ids) - 1)]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(token_lists, st.integers(1, 20))
+def test_a_cut_keeps_every_group_and_the_limit(lists, limit):
+    groups = [[TokenSequence.trained_from(ids, 1)] for ids in lists]
+    runs = cut(groups, TokenBudget(limit, limit))
+    assert [group for run in runs for group in groups[run]] == groups
+    for run in runs:
+        assert len(groups[run]) == 1 or len(TokenBatch.of([group[0] for group in groups[run]], CPU)) <= limit
