@@ -6,14 +6,14 @@ gradient one product that is written once.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 # Logits in a tile: within a CPU's cache, and enough to fill an accelerator.
-_CPU_TILE = 1 << 20
+_CPU_TILE = 1 << 18
 _ACCELERATOR_TILE = 1 << 27
 _IMPOSSIBLE = -1e30  # finite, so that a probability of zero times its logit is zero
 
@@ -66,12 +66,17 @@ class Head:
 
 
 class HeadGradient:
-    """Collects the gradients of a head's inputs from those of its linear layer's output, tile by tile."""
+    """Collects the gradients of a head's inputs from those of its linear layer's output, tile by tile.
+
+    If the weight has a `main_grad`, as in Megatron, its gradient is added there and never held whole.
+    """
 
     def __init__(self, head: Head, hidden: Tensor, needs_weight: bool, needs_bias: bool) -> None:
         self._head, self._hidden = head, hidden
         self._of_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        self._of_weight = torch.empty_like(head.weight) if needs_weight and head.weight is not None else None
+        self._total = getattr(head.weight, "main_grad", None) if needs_weight else None
+        is_returned = needs_weight and self._total is None
+        self._of_weight = torch.empty_like(head.weight) if is_returned and head.weight is not None else None
         self._of_bias = torch.empty_like(head.bias) if needs_bias and head.bias is not None else None
 
     def add(self, tile: slice, gradient: Tensor) -> None:
@@ -82,15 +87,21 @@ class HeadGradient:
             self._of_hidden[:, tile] = gradient
             return
         gradient = gradient.to(weight.dtype)
-        if weight.dtype == torch.float32:
-            self._of_hidden.addmm_(gradient, weight[tile])
-        else:
-            self._of_hidden += gradient @ weight[tile]
-        if self._of_weight is not None:
+        _add_product(self._of_hidden, gradient, weight[tile])
+        if self._total is not None:
+            _add_product(self._total[tile], gradient.T, self._hidden)
+        elif self._of_weight is not None:
             torch.mm(gradient.T, self._hidden, out=self._of_weight[tile])
 
     def result(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         return self._of_hidden.to(self._hidden.dtype), self._of_weight, self._of_bias
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
 
 
 class TokenScores(NamedTuple):
@@ -143,8 +154,8 @@ class _ScoreTokens(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
-        head = replace(ctx.head, weight=weight, bias=bias)
+        hidden, _, _, targets, normaliser, entropy = ctx.saved_tensors  # reading the weights checks their version
+        head: Head = ctx.head
         of_logprobs, of_entropy = upstream[:2]
         of_logprobs = torch.zeros_like(entropy) if of_logprobs is None else of_logprobs
         gradients = HeadGradient(head, hidden, *ctx.needs_input_grad[1:3])

@@ -79,6 +79,10 @@ class Trunk:
             stack.enter_context(using_attention(self.config, attention_name))
             # transformers' own checkpointing would recompute with the model's own attention.
             stack.enter_context(overriding(self.layers, gradient_checkpointing=False))
+            embeddings = self.network.get_input_embeddings()
+            if self.device.type == "cpu" and hasattr(embeddings.weight, "main_grad"):
+                # A dense gradient would be a whole table of zeros for each micro-batch.
+                stack.enter_context(overriding([embeddings], sparse=True))
             if torch.is_grad_enabled() and inputs["input_ids"].numel() > self.kept_tokens:
                 for layer in self.layers:
                     forward = partial(self._recomputed, layer.forward, attention_name)

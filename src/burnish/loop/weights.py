@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,6 @@ class Weights:
         self._module, self._dtype = module, dtype
         self._trained = {name: each for name, each in module.named_parameters() if each.requires_grad}
         self.masters = {name: each.detach().float() for name, each in self._trained.items()}
-        self._untouched: set[str] = set()  # those whose gradient buffer still holds the last step's
         self._is_computing = False
 
     @property
@@ -26,7 +25,11 @@ class Weights:
 
     @property
     def gradients(self) -> list[Tensor]:
-        return [self._gradient(name) for name in self.masters]
+        """Kept from step to step, because fresh memory is slow."""
+        for master in self.masters.values():
+            if master.grad is None:
+                master.grad = torch.empty_like(master)
+        return [each.grad for each in self.masters.values() if each.grad is not None]
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -62,13 +65,12 @@ class Weights:
     @contextmanager
     def collecting(self) -> Iterator[None]:
         """Sum the gradients of the block's backward passes into those of the masters."""
-        self._untouched = set(self._trained)
-        with ExitStack() as hooks:
-            for name, weight in self._trained.items():
-                hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(self._collect, name)))
+        with ExitStack() as stack:
+            for weight, total in zip(self._trained.values(), self.gradients, strict=True):
+                weight.main_grad = total.zero_()  # type: ignore[attr-defined]  # a kernel may add to it directly
+                stack.callback(delattr, weight, "main_grad")
+                stack.enter_context(weight.register_post_accumulate_grad_hook(_collect))
             yield
-        for name in self._untouched:
-            self._gradient(name).zero_()
 
     def publish(self) -> None:
         """Bring the module's weights up to date with the masters."""
@@ -80,24 +82,19 @@ class Weights:
         for master in self.masters.values():
             master.grad = None
 
-    def _collect(self, name: str, weight: Tensor) -> None:
-        assert weight.grad is not None
-        if name in self._untouched:
-            self._untouched.remove(name)
-            self._gradient(name).copy_(weight.grad)
-        else:
-            self._gradient(name).add_(weight.grad)
-        weight.grad = None
-
-    def _gradient(self, name: str) -> Tensor:
-        master = self.masters[name]
-        if master.grad is None:  # kept from step to step, because fresh memory is slow
-            master.grad = torch.empty_like(master)
-        return master.grad
-
     def _adopt_changes(self) -> None:
         """The owner may have loaded other weights since the masters were made."""
         for name, weight in self._trained.items():
             master = self.masters[name]
             if weight.dtype == torch.float32 or not torch.equal(master.to(weight.dtype), weight):
                 master.data = weight.data.float()
+
+
+def _collect(weight: Any) -> None:
+    gradient, weight.grad = weight.grad, None
+    if gradient is None:
+        return
+    if gradient.is_sparse:
+        weight.main_grad.index_add_(0, gradient._indices()[0], gradient._values().float())
+    else:
+        weight.main_grad.add_(gradient)

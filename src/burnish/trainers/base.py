@@ -10,6 +10,7 @@ from transformers import TrainerState
 from burnish.config.training import LoopConfig
 from burnish.core.console import say
 from burnish.core.errors import InputError, suggest
+from burnish.core.heap import reusing_memory
 from burnish.core.method import Method
 from burnish.data.census import Census
 from burnish.data.rows import Row
@@ -97,7 +98,7 @@ class Trainer:
         resume = fspath(resume) if isinstance(resume, PathLike) else resume
         training = Training(self._method, self._weights, args, self._rows, self.evaluate, self._journal)
         description = {"method": self._title, "model": self._base, "settings": args.to_dict()}
-        with self._folder.claimed(resume, description) as checkpoint:
+        with self._folder.claimed(resume, description) as checkpoint, reusing_memory(self._weights.device):
             metrics = training.run(checkpoint)
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 

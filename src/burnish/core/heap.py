@@ -1,0 +1,32 @@
+"""Letting glibc keep freed memory while a CPU trains."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+# glibc cannot report its settings. These are the ones that it reaches by itself under large tensors.
+_USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20}
+_KEEPING = _USUAL | {_TRIM_THRESHOLD: 2**31 - 1}
+
+
+@contextmanager
+def reusing_memory(device: torch.device) -> Iterator[None]:
+    """Otherwise each step hands its tensors back to the system and faults them in again, page by page."""
+    is_tuned = "GLIBC_TUNABLES" in os.environ or any(name.startswith("MALLOC_M") for name in os.environ)
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or is_tuned:
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    try:
+        for setting in _KEEPING.items():
+            libc.mallopt(*setting)
+        yield
+    finally:
+        for setting in _USUAL.items():
+            libc.mallopt(*setting)
+        libc.malloc_trim(0)
