@@ -1,6 +1,5 @@
 """What each benchmark runs. One function serves burnish and TRL, since only the import differs."""
 
-import time
 from dataclasses import dataclass, field
 from importlib import import_module
 
@@ -8,6 +7,7 @@ import rows
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ONE_ROW_AT_A_TIME = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+_GROUPS = {"num_generations": 8, "max_completion_length": 64}
 _TUNED = {**_ONE_ROW_AT_A_TIME, "gradient_checkpointing": False}
 
 
@@ -26,17 +26,15 @@ class PostTraining:
     peer_settings: dict = field(default_factory=lambda: {"defaults": {}})
     peer = "trl"
 
-    def run(self, library, variant, data_folder, steps, output_dir):
-        """The times at which training began and each step ended, and facts about the run."""
+    def run(self, library, variant, data_folder, steps, output_dir, tick):
+        """Call `tick` when training begins and after each step. Return facts about the run."""
         import datasets
         import peft
         import transformers
 
-        times = []
-
         class Clock(transformers.TrainerCallback):
             def on_train_begin(self, *args, **kwargs):
-                times.append(time.time())
+                tick()
 
             on_step_end = on_train_begin
 
@@ -55,13 +53,14 @@ class PostTraining:
         )
         trainer.train()
         logs = [entry for entry in trainer.state.log_history if "loss" in entry]
-        facts = {"result": f"first loss {logs[0]['loss']:.3f}"}
+        shown = "completions/mean_length" if self.method == "GRPO" else "loss"
+        facts = {"result": f"{shown.rpartition('/')[2]} {logs[-1][shown]:.3f}"}
         if self.method == "SFT":  # two operations a weight forward, and two or four backward
             tokens = (logs[-1]["num_tokens"] - logs[0]["num_tokens"]) / (steps - 1)
             facts["operations"] = tokens * sum(
                 w.numel() * (4 + 2 * w.requires_grad) for w in trainer.model.parameters()
             )
-        return times, facts
+        return facts
 
     def _rows(self, folder, steps):
         data = rows.load(self.data, folder)
@@ -86,5 +85,10 @@ WORKLOADS = {
     "sft-lora": PostTraining("SFT", "gsm8k_sft.jsonl", {"per_device_train_batch_size": 8}, LARGER, 16, steps=3),
     "sft-long": PostTraining(
         "SFT", "wikitext2_valid.txt", {"per_device_train_batch_size": 1, "max_length": 8192}, steps=2
+    ),
+    "dpo": PostTraining("DPO", "gsm8k_preferences.jsonl", {"per_device_train_batch_size": 4}),
+    "grpo": PostTraining("GRPO", "gsm8k_prompts.jsonl", _GROUPS | {"per_device_train_batch_size": 16}, steps=3),
+    "grpo-long": PostTraining(
+        "GRPO", "gsm8k_fewshot_prompts.jsonl", _GROUPS | {"per_device_train_batch_size": 8}, steps=2
     ),
 }

@@ -125,3 +125,21 @@ def test_the_demo_changes_the_answers(capsys):
     assert main(["demo"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert ["Over and out" in line for line in lines if line.startswith("  ")] == [False, True] * 3
+
+
+@pytest.mark.parametrize("command", ["dpo", "kto", "reward", "grpo", "rloo", "online-dpo", "distill"])
+def test_each_command_leaves_a_model(command, llama, tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps(tiny.preference_rows()), encoding="utf-8")
+    flags = ["--model_name_or_path", llama, "--dataset_name", str(tmp_path / "rows.json"), "--max_steps", "1"]
+    if command in ("grpo", "rloo", "online-dpo"):
+        flags += [
+            "--max_completion_length",
+            "5",
+            "--reward_funcs",
+            "think_format_reward",
+            "get_soft_overlong_punishment",
+        ]
+    if command == "distill":
+        flags += ["--max_completion_length", "5", "--teacher_model_name_or_path", llama]
+    assert main([command, *flags, "--output_dir", str(tmp_path / "out")]) == 0
+    assert {"model.safetensors", "README.md", "metrics.jsonl"} <= {each.name for each in (tmp_path / "out").iterdir()}

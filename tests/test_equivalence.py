@@ -1,13 +1,17 @@
 """A switch never changes the result: methods by models by switches, against `plain`."""
 
+from typing import get_args
+
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
-import burnish
+from burnish.config.preference import DPOLoss
 
 import plain
+import plain_losses
+import steps
 import tiny
+from steps import METHODS, build, sft
 
 SWITCHES = {
     "one micro-batch": {"micro_batch_tokens": 10_000},
@@ -17,49 +21,56 @@ SWITCHES = {
 }
 
 
-def one_step(folder, **changes):
-    return tiny.settings(folder, max_steps=1, max_grad_norm=0, **changes)
-
-
-def sft(model, folder, switch, **options):
-    rows, reference = tiny.completion_rows(), plain.copy_of(model)
-    args = burnish.SFTConfig(**one_step(folder, **switch, **options))
-    trainer = burnish.SFTTrainer(model, args, train_dataset=rows, processing_class=tiny.tokenizer())
-    return trainer, reference, plain.sft_loss(reference, rows, **options)
-
-
-METHODS = {"sft": sft}
-VARIANTS = [("sft", {"loss_type": "dft"})]
-
-
-def with_trained_adapter(model):
-    return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+VARIANTS = [
+    ("sft", {"loss_type": "dft"}),
+    *(("dpo", {"loss_type": name, "label_smoothing": 0.1}) for name in get_args(DPOLoss)),
+    *(("dpo", {"f_divergence_type": name}) for name in ("forward_kl", "js_divergence", "alpha_divergence")),
+    ("dpo", {"loss_type": ["sigmoid", "bco_pair", "sft"], "loss_weights": [0.8, 0.2, 1.5], "beta": 0.3}),
+    ("dpo", {"ld_alpha": 0.25}),
+    ("kto", {"loss_type": "apo_zero_unpaired"}),
+    ("kto", {"desirable_weight": 0.5, "undesirable_weight": 2.0}),
+    ("reward", {"center_rewards_coefficient": 0.1}),
+    *(
+        ("grpo", {"loss_type": name, "beta": beta, "mask_truncated_completions": masked})
+        for name in ("dapo", "grpo", "dr_grpo", "bnpo", "cispo")
+        for beta, masked in ((0.0, True), (0.5, False), (0.5, True))
+    ),
+    ("grpo", {"beta": 0.5, "use_bias_correction_kl": False, "temperature": 0.9}),
+    ("grpo", {"scale_rewards": "batch", "importance_sampling_level": "sequence"}),
+    ("grpo", {"scale_rewards": "none"}),
+    ("rloo", {"beta": 0.0, "normalize_advantages": True, "reward_clip_range": (0, 2)}),
+    ("rloo", {"mask_truncated_completions": True}),
+    ("online_dpo", {"loss_type": "ipo"}),
+    ("distillation", {"beta": 0.0, "teacher": "hybrid"}),
+    ("distillation", {"beta": 0.3, "temperature": 0.8}),
+]
+# transformers has no LFM2 classifier.
+MODELS = [(method, each) for method in METHODS for each in tiny.ARCHITECTURES if (method, each) != ("reward", "hybrid")]
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("method", "architecture"), MODELS)
 def test_a_switch_gives_the_plain_gradient(method, architecture, switch, tmp_path):
-    plain.assert_same_step(*METHODS[method](tiny.model(architecture), tmp_path, SWITCHES[switch]))
+    plain.assert_same_step(*METHODS[method](build(method, architecture), tmp_path, SWITCHES[switch]))
 
 
 @pytest.mark.parametrize("switch", ["one micro-batch", "a row at a time"])
 @pytest.mark.parametrize(("method", "options"), VARIANTS, ids=str)
 def test_each_loss_gives_the_plain_gradient(method, options, switch, tmp_path):
-    plain.assert_same_step(*METHODS[method](tiny.model(), tmp_path, SWITCHES[switch], **options))
+    plain.assert_same_step(*METHODS[method](build(method), tmp_path, SWITCHES[switch], **options))
 
 
 @pytest.mark.parametrize("switch", ["uneven micro-batches", "checkpointing"])
 @pytest.mark.parametrize("method", METHODS)
 def test_an_adapter_gets_the_plain_gradient(method, switch, tmp_path):
-    plain.assert_same_step(*METHODS[method](with_trained_adapter(tiny.model()), tmp_path, SWITCHES[switch]))
+    plain.assert_same_step(*METHODS[method](build(method, adapter=True), tmp_path, SWITCHES[switch]))
 
 
 @pytest.mark.parametrize(("rows", "accumulated"), [(8, 1), (2, 4), (1, 8)])
 @pytest.mark.parametrize("method", METHODS)
 def test_only_the_product_of_the_batch_sizes_counts(method, rows, accumulated, tmp_path):
     switch = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": accumulated}
-    plain.assert_same_step(*METHODS[method](tiny.model(), tmp_path, switch))
+    plain.assert_same_step(*METHODS[method](build(method), tmp_path, switch))
 
 
 @pytest.mark.parametrize("precision", [{"bf16": True}, {"fp16": True}], ids=str)
@@ -67,6 +78,42 @@ def test_only_the_product_of_the_batch_sizes_counts(method, rows, accumulated, t
 def test_half_precision_is_close_to_the_plain_gradient(architecture, precision, tmp_path):
     step = sft(tiny.model(architecture), tmp_path, precision | {"micro_batch_tokens": 90})
     plain.assert_same_step(*step, tolerance=0.06 if "bf16" in precision else 0.01)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_is_close_to_the_plain_gradient_in_bf16(method, tmp_path):
+    plain.assert_same_step(*METHODS[method](build(method), tmp_path, {"bf16": True}), tolerance=0.1)
+
+
+@pytest.mark.parametrize("switch", ["one micro-batch", "a row at a time"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("GRPO", {"epsilon": 0.05, "epsilon_high": 0.1, "beta": 0.2}),
+        ("GRPO", {"epsilon": 0.02, "importance_sampling_level": "sequence", "loss_type": "grpo"}),
+        ("GRPO", {"loss_type": "cispo", "epsilon_high": 1.05}),
+        ("GRPO", {"delta": 1.25}),
+        ("RLOO", {}),
+    ],
+    ids=str,
+)
+def test_a_later_step_of_a_round_clips_its_ratios(name, options, switch, tmp_path):
+    """The last of four steps: two halves of the samples, twice."""
+    model, later = tiny.model(), []
+    first = plain.copy_of(model).requires_grad_(False)
+    round = {"num_generations": 4, "batch_size": 4, "steps_per_generation": 2, "num_iterations": 2, "max_steps": 4}
+    settings = round | options | SWITCHES[switch] | {"learning_rate": 1e-3}
+    rehearsal, sequences = steps.on_fixed_samples(name, tiny.model(), tmp_path, settings, steps.GROUP_REWARDS)
+    rehearsal.add_callback(tiny.At(3, lambda control: later.append(plain.copy_of(rehearsal.model))))
+    rehearsal.train()
+    assert (
+        tiny.logged(rehearsal, "cispo_clip_ratio" if "cispo" in options.values() else "clip_ratio/region_mean")[-1] > 0
+    )
+    formula = getattr(plain_losses, name.lower())
+    loss = formula(later[0], first, sequences, steps.GROUP_REWARDS, steps.LIMIT, first, slice(4, 8), **options)
+    plain.assert_same_step(
+        steps.on_fixed_samples(name, model, tmp_path, settings, steps.GROUP_REWARDS)[0], later[0], loss
+    )
 
 
 def test_packing_gives_the_gradient_of_its_rows(tmp_path):
@@ -107,8 +154,7 @@ def test_a_head_that_does_more_than_its_config_says_is_kept(tmp_path, capsys):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("method", "architecture"), MODELS)
 def test_an_accelerator_gives_the_plain_gradient(method, architecture, tmp_path):
-    step = METHODS[method](tiny.model(architecture), tmp_path, {"use_cpu": False, "micro_batch_tokens": 200})
+    step = METHODS[method](build(method, architecture), tmp_path, {"use_cpu": False, "micro_batch_tokens": 200})
     plain.assert_same_step(*step, tolerance=1e-3)

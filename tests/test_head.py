@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from burnish.kernels import head as kernel
+from burnish.kernels.divergence import divergence
 from burnish.kernels.head import Head, score_tokens
 
 OPTIONS = [{}, {"temperature": 0.7, "scale": 1.3}, {"softcap": 2.0, "temperature": 0.9}, {"suppressed": (3, 700)}]
@@ -35,6 +36,24 @@ def test_tiles_equal_full_logits(options):
     upstream = torch.randn(37), torch.randn(37)
     gradients = (torch.autograd.grad(each, inputs, upstream) for each in (scores[:2], expected))
     torch.testing.assert_close(*gradients, atol=3e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("beta", [0, 0.4, 1])
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_tiled_divergence_equals_that_of_full_logits(options, beta):
+    student, teacher = tensors(size=0.7), [each.detach() for each in tensors(size=0.7, seed=1)]
+    p, q = full_logprobs(*student, **options), full_logprobs(*teacher, **options)
+    mixture = q if beta == 1 else p if beta == 0 else (beta * q.exp() + (1 - beta) * p.exp() + 1e-300).log()
+    from_student, from_teacher = ((each.exp() * (each - mixture)).sum(1).float() for each in (p, q))
+    expected = from_student + from_teacher if beta in (0, 1) else beta * from_teacher + (1 - beta) * from_student
+    found, entropy = divergence(
+        student[0], Head(*student[1:], **options), teacher[0], Head(*teacher[1:], **options), beta
+    )
+    torch.testing.assert_close((found, entropy), (expected, -(p.exp() * p).sum(1).float()))
+    upstream = torch.randn(37)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, student, upstream) for each in (found, expected)), atol=3e-5, rtol=1e-5
+    )
 
 
 def test_extreme_logits_stay_finite():

@@ -2,12 +2,15 @@
 
 from dataclasses import fields
 from importlib import import_module
+from typing import get_args
 
 import datasets
 import pytest
 from peft import LoraConfig
+from transformers import AutoModelForSequenceClassification
 
 import burnish
+from burnish.config.preference import DPOLoss
 from burnish.config.script import ModelConfig, ScriptArguments
 
 import tiny
@@ -15,6 +18,9 @@ import tiny
 pytestmark = pytest.mark.peers
 CHATS = [{"messages": tiny.chat(*row.values())} for row in tiny.completion_rows()]
 TEXTS = [{"text": row["prompt"] + row["completion"]} for row in tiny.completion_rows()]
+# Precision, memory and display, which burnish chooses itself, and values that TRL derives from others.
+OWN_DEFAULTS = {"use_cpu", "bf16", "gradient_checkpointing", "activation_checkpointing", "disable_tqdm", "run_name"}
+OWN_DEFAULTS |= {"generation_batch_size", "steps_per_generation", "generation_kwargs"}
 
 
 def history(library, method, model, rows, folder, arguments=None, **settings):
@@ -60,10 +66,48 @@ def test_sft_with_lora(llama, tmp_path):
     assert_same_logs("SFT", llama, TEXTS, tmp_path, {"peft_config": LoraConfig(r=4)})
 
 
-@pytest.mark.parametrize("name", ["SFTConfig"])
+PAIR_METRICS = ("rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected", "logits/chosen", "entropy")
+
+
+@pytest.mark.parametrize("loss", get_args(DPOLoss))
+def test_dpo(loss, llama, tmp_path):
+    names = (*PAIR_METRICS, "rewards/margins", "mean_token_accuracy", "num_tokens")
+    assert_same_logs("DPO", llama, tiny.preference_rows(), tmp_path, names=names, loss_type=[loss], label_smoothing=0.1)
+
+
+def test_dpo_on_chats_with_an_adapter(llama, tmp_path):
+    rows = [
+        {side: tiny.chat(row["prompt"], row[side]) for side in ("chosen", "rejected")} for row in tiny.preference_rows()
+    ]
+    arguments = {"peft_config": LoraConfig(r=4)}
+    assert_same_logs("DPO", llama, rows, tmp_path, arguments, names=PAIR_METRICS, ld_alpha=0.5, max_length=100)
+
+
+def test_kto(llama, tmp_path):
+    rows = [row | {"label": index % 3 > 0} for index, row in enumerate(tiny.completion_rows())]
+    assert_same_logs("KTO", llama, rows, tmp_path, names=(*PAIR_METRICS, "kl", "rewards/margins"))
+
+
+def test_reward_model(tmp_path):
+    model = tiny.save(tmp_path / "base", auto=AutoModelForSequenceClassification, num_labels=1)
+    names = ("accuracy", "margin", "min_reward", "mean_reward", "max_reward", "num_tokens")
+    assert_same_logs("Reward", model, tiny.preference_rows(), tmp_path, names=names, center_rewards_coefficient=0.01)
+
+
+def test_distillation_of_greedy_samples(llama, tmp_path):
+    arguments = {"teacher_model": tiny.save(tmp_path / "teacher", seed=1)}
+    settings = {"top_k": 1, "max_completion_length": 6, "beta": 0.3, "temperature": 0.8}
+    assert_same_logs("Distillation", llama, tiny.prompt_rows(), tmp_path, arguments, names=("entropy",), **settings)
+
+
+@pytest.mark.parametrize("name", [name for name in burnish.__all__ if name.endswith("Config") and name != "SAEConfig"])
 def test_every_field_of_trls_is_built_accepted_or_refused(name):
-    theirs = getattr(import_module("trl"), name)
+    theirs = getattr(import_module("trl.experimental.online_dpo" if "Online" in name else "trl"), name)
     assert {each.name for each in fields(theirs) if each.init} <= set(getattr(burnish, name).names())
+    ours, theirs = getattr(burnish, name)(), theirs(use_cpu=True)
+    for field in {each.name for each in fields(ours)} & {each.name for each in fields(theirs)} - OWN_DEFAULTS:
+        value = ours.max_completion_length if field == "max_new_tokens" else getattr(ours, field)
+        assert value in (getattr(theirs, field), [getattr(theirs, field)]), field
 
 
 def test_every_flag_of_trls_scripts_is_known():

@@ -84,6 +84,22 @@ def completion_rows(count=8):
     ]
 
 
+def prompt_rows(count=8):
+    return [{"prompt": row["prompt"]} for row in completion_rows(count)]
+
+
+def preference_rows(count=8):
+    """Some of the answers begin alike too."""
+    return [
+        {
+            "prompt": row["prompt"],
+            "chosen": row["completion"],
+            "rejected": row["completion"][: index % 3] + "x" + words(LENGTHS[-index % 8] // 2, index),
+        }
+        for index, row in enumerate(completion_rows(count))
+    ]
+
+
 def chat(*contents):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
 

@@ -3,17 +3,55 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from burnish.config import SFTConfig
+from burnish.config import (
+    DistillationConfig,
+    DPOConfig,
+    GRPOConfig,
+    KTOConfig,
+    OnlineDPOConfig,
+    RewardConfig,
+    RLOOConfig,
+    SFTConfig,
+)
 from burnish.core.errors import BurnishError
 
 if TYPE_CHECKING:
+    from burnish.trainers.online import DistillationTrainer, GRPOTrainer, OnlineDPOTrainer, RLOOTrainer
+    from burnish.trainers.preference import DPOTrainer, KTOTrainer, RewardTrainer
     from burnish.trainers.sft import SFTTrainer
 
 __version__ = "0.1.0"
-__all__ = ["BurnishError", "SFTConfig", "SFTTrainer"]
+__all__ = [
+    "BurnishError",
+    "DPOConfig",
+    "DPOTrainer",
+    "DistillationConfig",
+    "DistillationTrainer",
+    "GRPOConfig",
+    "GRPOTrainer",
+    "KTOConfig",
+    "KTOTrainer",
+    "OnlineDPOConfig",
+    "OnlineDPOTrainer",
+    "RLOOConfig",
+    "RLOOTrainer",
+    "RewardConfig",
+    "RewardTrainer",
+    "SFTConfig",
+    "SFTTrainer",
+]
 
 # These import torch, which takes seconds that `burnish --help` must not spend.
-_LAZY = {"SFTTrainer": "burnish.trainers.sft"}
+_LAZY = {
+    "SFTTrainer": "burnish.trainers.sft",
+    "DPOTrainer": "burnish.trainers.preference",
+    "KTOTrainer": "burnish.trainers.preference",
+    "RewardTrainer": "burnish.trainers.preference",
+    "GRPOTrainer": "burnish.trainers.online",
+    "RLOOTrainer": "burnish.trainers.online",
+    "OnlineDPOTrainer": "burnish.trainers.online",
+    "DistillationTrainer": "burnish.trainers.online",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,9 +5,12 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import burnish
+from burnish import config
 from burnish.cli.flags import parse
-from burnish.config import SFTConfig
-from burnish.config.script import ModelConfig, ScriptArguments
+from burnish.cli.reward_names import find_reward
+from burnish.config.online import SamplingConfig
+from burnish.config.script import ModelConfig, ReferenceArguments, RewardArguments, ScriptArguments
+from burnish.config.settings import Settings
 from burnish.config.training import LoopConfig
 from burnish.core.console import say
 from burnish.core.errors import InputError
@@ -17,23 +20,30 @@ from burnish.core.errors import InputError
 class Job:
     summary: str
     config: type[LoopConfig]
-    script: type[ScriptArguments] = ScriptArguments
+    extras: tuple[type[Settings], ...] = ()  # flags that become arguments of the trainer
 
     def main(self, name: str, arguments: Sequence[str]) -> None:
-        model, script, args = parse(name, self.summary, [ModelConfig, self.script, self.config], arguments)
+        kinds: list[type[Settings]] = [ModelConfig, ScriptArguments, *self.extras, self.config]
+        model, script, *extras, args = parse(name, self.summary, kinds, arguments)
         for settings, required in ((model, "model_name_or_path"), (script, "dataset_name")):
             if getattr(settings, required) is None:
                 raise InputError(f"--{required} is required.")
         given = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
         if options := {key: value for key, value in given.items() if value is not None}:
             args.model_init_kwargs = options | (args.model_init_kwargs or {})
-        extras = script.trainer_arguments() | _adapter(model) | _datasets(script, args)
+        keywords = _adapter(model) | _datasets(script, args)
+        for extra in extras:
+            keywords |= (
+                _rewards(extra, args)
+                if isinstance(extra, RewardArguments)
+                else {"ref_model": extra.ref_model_name_or_path}
+            )
 
         from burnish.run.folder import RunFolder
 
         RunFolder(args).check(args.resume_from_checkpoint)  # before minutes go into loading
         trainer_class = getattr(burnish, self.config.__name__.replace("Config", "Trainer"))
-        trainer = trainer_class(model.model_name_or_path, args=args, **extras)
+        trainer = trainer_class(model.model_name_or_path, args=args, **keywords)
         trainer.train()
         if script.eval_dataset_name is not None and args.eval_strategy == "no":
             trainer.evaluate()
@@ -52,6 +62,11 @@ def _datasets(script: ScriptArguments, args: LoopConfig) -> dict[str, Any]:
     elif args.eval_strategy != "no" or args.eval_on_start:
         held_out = Split(script.dataset_name, script.dataset_test_split, script.dataset_config, required=True)
     return {"train_dataset": train, "eval_dataset": held_out}
+
+
+def _rewards(flags: RewardArguments, args: SamplingConfig) -> dict[str, Any]:
+    functions = [find_reward(name, args.max_completion_length) for name in flags.reward_funcs]
+    return {"reward_funcs": [*filter(None, [flags.reward_model_name_or_path]), *functions]}
 
 
 def _adapter(model: ModelConfig) -> dict[str, Any]:
@@ -76,4 +91,13 @@ def _adapter(model: ModelConfig) -> dict[str, Any]:
     return {"peft_config": config}
 
 
-JOBS = {"sft": Job("Supervised fine-tuning.", SFTConfig)}
+JOBS = {
+    "sft": Job("Supervised fine-tuning.", config.SFTConfig),
+    "dpo": Job("Direct preference optimization on pairs of answers.", config.DPOConfig, (ReferenceArguments,)),
+    "kto": Job("Kahneman-Tversky optimization on labelled answers.", config.KTOConfig, (ReferenceArguments,)),
+    "reward": Job("Train a reward model on pairs of answers.", config.RewardConfig),
+    "grpo": Job("Group relative policy optimization on rewarded samples.", config.GRPOConfig, (RewardArguments,)),
+    "rloo": Job("REINFORCE with a leave-one-out baseline.", config.RLOOConfig, (RewardArguments,)),
+    "online-dpo": Job("DPO on two rewarded samples.", config.OnlineDPOConfig, (ReferenceArguments, RewardArguments)),
+    "distill": Job("Teach a model a teacher's distribution.", config.DistillationConfig),
+}

@@ -1,5 +1,16 @@
 """Settings, under TRL's names. Nothing here imports torch."""
 
+from burnish.config.online import DistillationConfig, GRPOConfig, OnlineDPOConfig, RLOOConfig
+from burnish.config.preference import DPOConfig, KTOConfig, RewardConfig
 from burnish.config.sft import SFTConfig
 
-__all__ = ["SFTConfig"]
+__all__ = [
+    "DPOConfig",
+    "DistillationConfig",
+    "GRPOConfig",
+    "KTOConfig",
+    "OnlineDPOConfig",
+    "RLOOConfig",
+    "RewardConfig",
+    "SFTConfig",
+]

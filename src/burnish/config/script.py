@@ -1,7 +1,7 @@
 """What the command needs beside a method's config: where the model and the data are."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator
 
@@ -39,6 +39,13 @@ class ScriptArguments(Settings):
     dataset_test_split: str = option("test", "The split to evaluate on.")
     eval_dataset_name: Location | None = option(None, "Evaluate on this instead of dataset_name's test split.")
 
-    def trainer_arguments(self) -> dict[str, Any]:
-        """What a method's own flags pass to its trainer."""
-        return {}
+
+@dataclass(kw_only=True)
+class ReferenceArguments(Settings):
+    ref_model_name_or_path: Location | None = option(None, "The reference. Unset: the model as it begins.")
+
+
+@dataclass(kw_only=True)
+class RewardArguments(Settings):
+    reward_funcs: Names = option([], "Built-in names, module.function or file.py:function.")
+    reward_model_name_or_path: Location | None = option(None, "A reward model, which comes first in reward_weights.")

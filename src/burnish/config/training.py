@@ -113,6 +113,10 @@ class LoopConfig(Settings):
             self.greater_is_better = not self.metric_for_best_model.endswith("loss")
         super().__post_init__()
 
+    @property
+    def shuffles(self) -> bool:
+        return self.train_sampling_strategy == "random"
+
     def check(self) -> None:
         if self.bf16 and self.fp16:
             raise InputError("bf16 and fp16 are both set. Choose one.")

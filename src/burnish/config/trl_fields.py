@@ -70,6 +70,41 @@ TRAINING = {
 
 SFT = refused("Rows that hold input_ids are used as they are.", dataset_kwargs=None)
 
+_FIXED_REFERENCE = {
+    **refused("The reference stays as it began.", sync_ref_model=False),
+    **harmless(ref_model_mixup_alpha=0.6, ref_model_sync_steps=512),
+}
+
+PREFERENCE = _FIXED_REFERENCE | harmless(precompute_ref_batch_size=None)
+
+DPO = refused(LEAVE_OUT, use_weighting=False)
+
+# The settings of a feature that is refused, or of a vLLM that is not started, have nothing to act on.
+SAMPLING = {
+    **_FIXED_REFERENCE,
+    **harmless(cache_implementation=None, ds3_gather_for_generation=True, log_multimodal=True),
+    **harmless(use_transformers_continuous_batching=False, transformers_continuous_batching_config=None),
+    **harmless(use_transformers_paged=False, max_tool_calling_iterations=None),
+    **harmless(vllm_model_impl="vllm", vllm_enable_sleep_mode=False, vllm_gpu_memory_utilization=0.3),
+    **harmless(vllm_max_model_length=None, vllm_tensor_parallel_size=1, vllm_group_port=51216),
+    **harmless(vllm_server_base_url=None, vllm_server_host=None, vllm_server_port=8000, vllm_server_timeout=240.0),
+    **refused("Samples come from the built-in sampler.", vllm_mode="colocate", vllm_structured_outputs_regex=None),
+}
+
+GRPO = {
+    **refused(LEAVE_OUT, top_entropy_quantile=1.0, off_policy_mask_threshold=None, log_completions_hub_repo=None),
+    **refused(
+        LEAVE_OUT, multi_objective_aggregation="sum_then_normalize", entropy_coef=0.0, use_adaptive_entropy=False
+    ),
+    **refused("Set bf16=False for fp32 logits.", cast_lm_head_to_fp32=False),
+    **harmless(entropy_coef_min=0.0, entropy_coef_max=1.0, entropy_coef_delta=0.005, entropy_target=0.2),
+    **harmless(sapo_temperature_neg=1.05, sapo_temperature_pos=1.0),
+    **harmless(vespo_k_pos=2.0, vespo_lambda_pos=3.0, vespo_k_neg=3.0, vespo_lambda_neg=2.0),
+    **harmless(vllm_importance_sampling_correction=True, vllm_importance_sampling_mode="sequence_mask"),
+    **harmless(vllm_importance_sampling_clip_max=3.0, vllm_importance_sampling_clip_min=None),
+    **harmless(vllm_importance_sampling_cap=None),
+}
+
 MODEL = {
     **harmless(bnb_4bit_quant_type="nf4", use_bnb_nested_quant=False, bnb_4bit_quant_storage=None),
     **harmless(lora_task_type="CAUSAL_LM"),  # follows from the method

@@ -21,10 +21,21 @@ def plan_tokens(trunk: Trunk, dtype: torch.dtype, args: LanguageModelConfig) -> 
     free = _USABLE_MEMORY * total_memory(trunk.device) - held
     fitting = max(int(free / _activation_bytes(trunk, dtype)), 256)
     kept = {None: fitting, True: 0, False: math.inf}[args.checkpoints_activations]
+    cached = int(free / _cache_bytes(trunk, dtype) / 2)  # the other half is for the prefill
     if args.micro_batch_tokens is not None:
-        return TokenBudget(args.micro_batch_tokens, args.micro_batch_tokens), kept
+        return TokenBudget(args.micro_batch_tokens, args.micro_batch_tokens, cached), kept
     preferred = _CPU_TOKENS if trunk.device.type == "cpu" else _ACCELERATOR_TOKENS
-    return TokenBudget(min(preferred, fitting), min(4 * preferred, fitting)), kept
+    return TokenBudget(min(preferred, fitting), min(4 * preferred, fitting), cached), kept
+
+
+def _cache_bytes(trunk: Trunk, dtype: torch.dtype) -> int:
+    """The keys and values of one token."""
+    config = trunk.config
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return (
+        2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width * dtype.itemsize
+    )
 
 
 def _activation_bytes(trunk: Trunk, dtype: torch.dtype) -> int:

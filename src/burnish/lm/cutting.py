@@ -11,6 +11,7 @@ from burnish.lm.batch import shared_tokens
 class TokenBudget:
     preferred: int  # beyond this a micro-batch takes more memory and no less time a token
     limit: int  # what fits; only a single group may go over it
+    cached: int = 1 << 16  # tokens whose keys and values a sampler may hold
 
 
 def cut(groups: Sequence[Sequence[TokenSequence]], budget: TokenBudget, share: bool = True) -> list[slice]:

@@ -39,6 +39,11 @@ class Trunk:
     def device(self) -> torch.device:
         return self.network.get_input_embeddings().weight.device
 
+    @property
+    def own_attention(self) -> str:
+        """transformers' implementations other than the eager one leave out a soft cap."""
+        return "eager" if getattr(self.config, "attn_logit_softcapping", None) else self.config._attn_implementation
+
     def read(self, batch: TokenBatch, taps: Sequence[Tap]) -> list[Tensor]:
         """For each tap, its values along the batch's row, as [tokens, width]."""
         if self.packed_limit is not None and batch.longest > self.packed_limit:
@@ -61,13 +66,11 @@ class Trunk:
     ) -> list[Tensor]:
         """The same values from the model's own attention, with each sequence in a row of its own."""
         rows = [segment.sequence(batch.tokens) for segment in batch.segments]
-        # transformers' other implementations leave out the soft cap.
-        eager = eager or bool(getattr(self.config, "attn_logit_softcapping", None))
         parts: dict[int, list[Tensor]] = {}
         for indices in _similar_lengths([len(row) for row in rows], most_padding):
             ids = pad_sequence([rows[index] for index in indices], batch_first=True)
             mask = pad_sequence([torch.ones_like(rows[index]) for index in indices], batch_first=True)
-            name = "eager" if eager else self.config._attn_implementation
+            name = "eager" if eager else self.own_attention
             found = self._call(name, taps, {"input_ids": ids, "attention_mask": mask})
             by_row = zip(*(each.reshape(*ids.shape, -1).unbind() for each in found), strict=True)
             for index, values in zip(indices, by_row, strict=True):
@@ -80,7 +83,8 @@ class Trunk:
             # transformers' own checkpointing would recompute with the model's own attention.
             stack.enter_context(overriding(self.layers, gradient_checkpointing=False))
             embeddings = self.network.get_input_embeddings()
-            if self.device.type == "cpu" and hasattr(embeddings.weight, "main_grad"):
+            table = embeddings.weight
+            if table.is_cpu and table.dtype != torch.float16 and hasattr(table, "main_grad"):
                 # A dense gradient would be a whole table of zeros for each micro-batch.
                 stack.enter_context(overriding([embeddings], sparse=True))
             if torch.is_grad_enabled() and inputs["input_ids"].numel() > self.kept_tokens:

@@ -17,7 +17,7 @@ class Order:
     def __init__(self, rows: Sequence[Any], pace: Pace, args: LoopConfig) -> None:
         self._rows, self._pace = rows, pace
         self._seed = args.seed if args.data_seed is None else args.data_seed
-        self._shuffles = args.train_sampling_strategy == "random"
+        self._shuffles = args.shuffles
         self._rounds_per_epoch = len(rows) // pace.rows if pace.drop_last else math.ceil(len(rows) / pace.rows)
         if not self._rounds_per_epoch:
             raise InputError(

@@ -1,0 +1,64 @@
+"""Distillation (Agarwal et al., 2024): match a teacher's distribution, on the student's samples or on given text."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from burnish.config.online import DistillationConfig
+from burnish.core.method import Round, Step, Term, logged
+from burnish.core.seeds import derive_seed
+from burnish.data.prompts import Prompt
+from burnish.kernels.divergence import divergence
+from burnish.kernels.head import Head
+from burnish.lm.batch import TokenBatch
+from burnish.lm.policy import Policy
+from burnish.lm.reference import Reference
+from burnish.methods.base import token_counts
+from burnish.methods.online import OnlineMethod, Setting
+from burnish.rollout.rollouts import sequence_of
+
+
+class Distillation(OnlineMethod):
+    reference: Reference
+
+    def __init__(self, policy: Policy, args: DistillationConfig, setting: Setting) -> None:
+        super().__init__(policy, args, setting)
+        assert setting.reference is not None
+        revision = {} if args.teacher_model_revision is None else {"revision": args.teacher_model_revision}
+        options = revision | (args.teacher_model_init_kwargs or {})
+        self.args, self.reference = args, Reference.separate(policy, setting.reference, "teacher", options)
+
+    def prepare(self, rows: list[Prompt], round: Round) -> Iterator[Step[TokenBatch]]:
+        to_sample, sequences = [], []
+        metrics: dict[str, float] = {}
+        for number, row in enumerate(rows):
+            if (
+                row.answered is None
+                or derive_seed(self.args.seed, "source", round.index, number) < self.args.lmbda * 2**63
+            ):
+                to_sample.append(row)
+            else:
+                sequences.append(row.answered)
+        if to_sample:
+            groups, metrics = self.rollouts.collect(to_sample, round, 1)
+            self.rollouts.report(groups, round)
+            sequences += [sequence_of(group.prompt, group.samples[0]) for group in groups]
+        yield self.step(
+            [batch for _, batch in self.model.cut([[each] for each in sequences])], token_counts(sequences), metrics
+        )
+
+    def loss(self, batch: TokenBatch) -> dict[str, Term]:
+        with self.reference.active() as teacher:
+            (teacher_hidden,), teacher_head = teacher.read(batch), _detached(teacher.head)
+        hidden, terms = self.forward(batch)
+        head, teacher_head = (replace(each, **self.head_options) for each in (self.model.head, teacher_head))
+        divergences, entropy = divergence(hidden, head, teacher_hidden, teacher_head, self.args.beta)
+        return terms | {
+            "loss": Term(divergences.sum(), per="trained_tokens"),
+            "entropy": logged(entropy, per="trained_tokens"),
+        }
+
+
+def _detached(head: Head) -> Head:
+    """With the values that its weights have now, which it keeps when the teacher's own come back."""
+    weight, bias = (None if each is None else each.data for each in (head.weight, head.bias))
+    return replace(head, weight=weight, bias=bias)

@@ -1,0 +1,119 @@
+"""What GRPO and RLOO share: groups of samples become steps on a clipped ratio."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.config.online import GroupConfig
+from burnish.core.method import Pace, Round, Step, Term, logged
+from burnish.data.prompts import Prompt
+from burnish.lm.batch import TokenBatch
+from burnish.lm.policy import Policy
+from burnish.lm.reference import Reference
+from burnish.methods.online import OnlineMethod, Setting
+from burnish.rollout.advantages import Table
+from burnish.rollout.judging import Group
+from burnish.rollout.rollouts import sampled_tokens, sequence_of
+
+_CLIP_METRICS = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean")
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A micro-batch, and the numbers that its samples have in the round."""
+
+    samples: list[int]
+    batch: TokenBatch
+
+
+class GroupMethod(OnlineMethod):
+    def __init__(self, policy: Policy, args: GroupConfig, setting: Setting) -> None:
+        super().__init__(policy, args, setting)
+        self._group_args = args
+        parts = args.samples_per_round // args.rows_per_step
+        self.pace = Pace(args.samples_per_round // args.num_generations, parts * args.num_iterations, drop_last=True)
+        self.reference = Reference.of(policy, self.model, None) if args.beta else None
+        self.needs_old_logprobs = self.pace.steps > 1  # else they are those of the step itself
+        self.ratio_range = (1 - args.epsilon, 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high))
+
+    @abstractmethod
+    def advantages(self, rewards: Table, placed: list[Placed]) -> Table:
+        """From rewards of [groups, samples]. `placed` holds log-probs if there is a reference."""
+
+    def prepare(self, rows: list[Prompt], round: Round) -> Iterator[Step[TokenBatch]]:
+        args = self._group_args
+        size = args.num_generations if round.training else args.num_generations_eval or args.num_generations
+        groups, metrics = self.rollouts.collect(rows, round, size)
+        if args.dynamic_sampling and round.training:
+            replaced = self.rollouts.replace_ties(groups, round, args.dynamic_sampling_attempts)
+            metrics["frac_groups_replaced"] = replaced / len(groups)
+        self.rollouts.report(groups, round, self.pace.steps, args.mask_truncated_completions)
+        metrics |= dict.fromkeys([*_CLIP_METRICS, *(["kl"] if args.beta else [])], 0.0)  # unless a term says more
+
+        samples = [sample for group in groups for sample in group.samples]
+        lengths = np.array(
+            [0 if args.mask_truncated_completions and each.is_truncated else len(each.ids) for each in samples]
+        )
+        rewards, is_used = np.stack([group.rewards for group in groups]), lengths > 0
+        if self.reference is None and self.balancing is None:  # then a sample without advantage has no gradient
+            is_used &= self.advantages(rewards, []).ravel() != 0
+        parts = np.arange(len(samples)).reshape(-1, args.rows_per_step if round.training else len(samples))
+        steps = [self._place(groups, part[is_used[part]].tolist()) for part in parts]
+        advantages = self.advantages(rewards, [each for step in steps for each in step]).ravel()
+        for placed in (each for step in steps for each in step):
+            placed.batch.columns["advantages"] = self._column(advantages[placed.samples])
+
+        tokens = sampled_tokens(groups)
+        for _ in range(args.num_iterations if round.training else 1):
+            for part, step in zip(parts, steps, strict=True):
+                counts = {
+                    "tokens": tokens,
+                    "samples": len(part),
+                    "trained_tokens": int(lengths[part].sum()),
+                    "mean_trained_tokens": int(lengths.sum()) / len(parts),  # over the steps of the round
+                    "computed_tokens": int(lengths[part][is_used[part]].sum()),
+                    "possible_tokens": len(part) * args.max_completion_length,
+                }
+                yield self.step([each.batch for each in step], counts, metrics)
+                tokens = 0
+
+    def _place(self, groups: list[Group], numbers: list[int]) -> list[Placed]:
+        """Micro-batches of some samples, with the log-probs that must be known before the weights move."""
+        found = [
+            (groups[group], sample) for group, sample in (divmod(each, len(groups[0].samples)) for each in numbers)
+        ]
+        parts = self.model.cut([[sequence_of(group.prompt, group.samples[sample])] for group, sample in found])
+        for run, batch in parts:
+            drawn = np.concatenate([group.samples[sample].logprobs for group, sample in found[run]])
+            batch.columns["sampler_logprobs"] = self._column(drawn)
+            if self.needs_old_logprobs:  # the sampler's differ by rounding, which a tight clip would take for change
+                batch.columns["old_logprobs"] = self.logprobs_now(batch, **self.head_options)
+            if self.reference is not None:
+                batch.columns["ref_logprobs"] = self.reference.logprobs(batch, **self.head_options)
+        return [Placed(numbers[run], batch) for run, batch in parts]
+
+    def _column(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values.astype(np.float32)).to(self.policy.device)
+
+    def log_ratios(self, batch: TokenBatch) -> tuple[Tensor, Tensor, dict[str, Term]]:
+        """Each token's log-probability, its log-ratio to the policy that sampled it, and the terms so far."""
+        scores, terms = self.score(batch, **self.head_options)
+        old = batch.columns.get("old_logprobs", scores.logprobs.detach())
+        gap = (old - batch.columns["sampler_logprobs"]).abs()
+        terms["sampling/sampling_logp_difference/mean"] = logged(gap, per="computed_tokens")
+        return scores.logprobs, scores.logprobs - old, terms
+
+    def clipped(
+        self, ratios: Tensor, advantages: Tensor, shares: Tensor | float, per: str, cap: float | None = None
+    ) -> tuple[Tensor, dict[str, Term]]:
+        """PPO's loss for each ratio, and how often it clips; each ratio counts as its share of a `per`."""
+        low, high = (ratios < self.ratio_range[0]) & (advantages < 0), (ratios > self.ratio_range[1]) & (advantages > 0)
+        terms = {
+            name: logged(each * shares, per) for name, each in zip(_CLIP_METRICS, (low, high, low | high), strict=True)
+        }
+        capped = ratios if cap is None else ratios.clamp(max=cap)
+        return -torch.minimum(capped * advantages, ratios.clamp(*self.ratio_range) * advantages), terms

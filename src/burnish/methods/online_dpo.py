@@ -1,0 +1,69 @@
+"""Online DPO (Guo et al., 2024): the rewards rank two fresh samples of each prompt."""
+
+from collections.abc import Iterator
+
+import torch
+
+from burnish.config.online import OnlineDPOConfig
+from burnish.core.method import Round, Step, Term, logged
+from burnish.data.prompts import Prompt
+from burnish.lm.batch import TokenBatch
+from burnish.lm.policy import Policy
+from burnish.lm.reference import Reference
+from burnish.methods.dpo import reward_terms
+from burnish.methods.dpo_losses import LOSSES, Pairs
+from burnish.methods.online import OnlineMethod, Setting
+from burnish.rollout.rollouts import sampled_tokens, sequence_of
+
+
+class OnlineDPO(OnlineMethod):
+    reference: Reference
+
+    def __init__(self, policy: Policy, args: OnlineDPOConfig, setting: Setting) -> None:
+        super().__init__(policy, args, setting)
+        self.args, self._state = args, setting.state
+        self.reference = Reference.of(policy, self.model, setting.reference)
+        self.head_options |= {"temperature": 1.0}  # as in TRL; the loss has no ratio to the sampler
+
+    @property
+    def beta(self) -> float:
+        return self.args.beta[min(int(self._state.epoch or 0), len(self.args.beta) - 1)]
+
+    def prepare(self, rows: list[Prompt], round: Round) -> Iterator[Step[TokenBatch]]:
+        groups, metrics = self.rollouts.collect(rows, round, 2)
+        for group in groups:
+            group.rewards -= [(self.args.missing_eos_penalty or 0) * each.is_truncated for each in group.samples]
+        self.rollouts.report(groups, round)
+        ranked = [group for group in groups if not group.is_tied]
+        pairs = [
+            [sequence_of(group.prompt, group.samples[each]) for each in (-group.rewards).argsort()] for group in ranked
+        ]
+        batches = [batch for _, batch in self.model.cut(pairs)]
+        for batch in batches:
+            batch.columns["ref_logprobs"] = self.reference.logprobs(batch, **self.head_options)
+        metrics |= {
+            "skipped_pairs": len(groups) - len(ranked),
+            "val/contain_eos_token": 1 - metrics["completions/clipped_ratio"],
+            "beta": self.beta,
+        }
+        if ranked:
+            metrics["objective/scores"] = sum(float(group.rewards.mean()) for group in ranked) / len(ranked)
+            metrics["objective/scores_margin"] = sum(float(abs(a - b)) for a, b in (g.rewards for g in ranked)) / len(
+                ranked
+            )
+        yield self.step(batches, {"tokens": sampled_tokens(groups), "pairs": len(pairs)}, metrics)
+
+    def loss(self, batch: TokenBatch) -> dict[str, Term]:
+        scores, terms = self.score(batch, **self.head_options)
+        logprobs = batch.sum_by_sequence(scores.logprobs).view(-1, 2)
+        log_ratios = batch.sum_by_sequence(scores.logprobs - batch.columns["ref_logprobs"]).view(-1, 2)
+        pairs = Pairs(log_ratios, torch.ones_like(log_ratios), self.beta)  # TRL's online ipo does not divide by length
+        return (
+            terms
+            | reward_terms(logprobs, self.beta * log_ratios)
+            | {
+                "loss": Term(LOSSES[self.args.loss_type](pairs).sum(), per="pairs"),
+                "objective/kl": logged(log_ratios / 2, per="pairs"),
+                "objective/entropy": logged(-logprobs / 2, per="pairs"),
+            }
+        )

@@ -1,0 +1,118 @@
+"""Keys and values for decoding: one copy of each prompt's, and room for each sample's own, allocated once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from burnish.kernels.attention import Scoring
+from burnish.lm.attention import PackedRow
+
+
+@dataclass
+class _Layer:
+    """Keys and values, each as [prompts or samples, key heads, tokens, width]."""
+
+    prompts: tuple[Tensor, Tensor]
+    samples: tuple[Tensor, Tensor]
+
+
+class Cache:
+    """The attention layout of a decoding step, in which the flat row holds one token of each sample.
+
+    With `fixed_shapes` a step reads the whole cache under a mask and depends on no Python number that changes.
+    """
+
+    def __init__(
+        self, lengths: Sequence[int], sizes: Sequence[int], steps: int, device: torch.device, fixed_shapes: bool
+    ) -> None:
+        self._layers: dict[nn.Module, _Layer] = {}
+        self._longest, self._size, self._steps, self._fixed_shapes = max(lengths), max(sizes), steps, fixed_shapes
+        self._lengths = torch.tensor(lengths, device=device)
+        # A prompt's samples attend to it in one product, for which each has a seat in a [prompts, size] grid.
+        seats = [prompt * self._size + sample for prompt, size in enumerate(sizes) for sample in range(size)]
+        self._seats = torch.tensor(seats, device=device)
+        self._step = torch.zeros(1, dtype=torch.long, device=device)
+        self._read = 0  # how many of a sample's own slots a step reads
+        self._biases: dict[int | None, Tensor] = {}
+
+    def store(self, layer: nn.Module, prompt: int, keys_and_values: Sequence[Tensor]) -> None:
+        """Keep a prompt's keys and values, each as [tokens, key heads, width]."""
+        if layer not in self._layers:
+            key, value = keys_and_values
+
+            def pair(count: int, tokens: int) -> tuple[Tensor, Tensor]:
+                shape = (count, key.shape[1], tokens)
+                return key.new_zeros(*shape, key.shape[2]), value.new_zeros(*shape, value.shape[2])
+
+            self._layers[layer] = _Layer(pair(len(self._lengths), self._longest), pair(len(self._seats), self._steps))
+        for kept, new in zip(self._layers[layer].prompts, keys_and_values, strict=True):
+            kept[prompt, :, : len(new)] = new.transpose(0, 1)
+
+    def advance(self, step: int) -> Tensor:
+        """Make ready for each sample's token number `step`, and return their positions."""
+        self._step.fill_(step)
+        self._read = self._steps if self._fixed_shapes else step + 1
+        self._biases.clear()
+        return self._lengths[self._seats // self._size] + step
+
+    def keep(self, goes_on: Tensor) -> Tensor:
+        """Drop finished samples by moving the last ones into their places, and return the old place of each."""
+        count = int(goes_on.sum())
+        holes, movers = (~goes_on[:count]).nonzero()[:, 0], goes_on[count:].nonzero()[:, 0] + count
+        for layer in self._layers.values():
+            for own in layer.samples:
+                own[holes, :, : self._read] = own[movers, :, : self._read]
+        order = torch.arange(count, device=goes_on.device).index_copy_(0, holes, movers)
+        self._seats = self._seats[order]
+        return order
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        kept, rows = self._layers[layer], len(query)
+        for own, new in zip(kept.samples, (key, value), strict=True):
+            own[:rows].index_copy_(2, self._step, new[:, :, None])
+        own_keys, own_values = (each[:rows, :, : self._read] for each in kept.samples)
+        query = (query * scoring.scale).unflatten(1, (key.shape[1], -1))  # [rows, key heads, group, width]
+        scores = torch.cat([self._by_prompt(query, kept.prompts[0].mT), query @ own_keys.mT], dim=3)
+        if scoring.softcap is not None:
+            scores = scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
+        on_prompt, on_own = (
+            scores.add_(self._bias(scoring.window, scores.dtype)).softmax(3).split([self._longest, self._read], 3)
+        )
+        return (self._by_prompt(on_prompt, kept.prompts[1]) + on_own @ own_values).flatten(1, 2)
+
+    def _by_prompt(self, values: Tensor, matrices: Tensor) -> Tensor:
+        """Each sample's [key heads, group, n] times its prompt's [key heads, n, m]."""
+        prompts = len(self._lengths)
+        grid = values.new_zeros(prompts * self._size, *values.shape[1:]).index_copy_(0, self._seats, values)
+        product = grid.unflatten(0, (prompts, -1)).transpose(1, 2).flatten(2, 3) @ matrices
+        return product.unflatten(2, (self._size, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._seats)
+
+    def _bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """-inf at the slots that a sample does not see: the unfilled ones and those beyond its window."""
+        if window not in self._biases:
+            lengths, device = self._lengths[self._seats // self._size, None], self._step.device
+            before_end = lengths - torch.arange(self._longest, device=device)
+            in_prompt = torch.where(before_end > 0, before_end + self._step, -1)
+            in_sample = (self._step - torch.arange(self._read, device=device)).expand(len(lengths), -1)
+            distances = torch.cat([in_prompt, in_sample], dim=1)[:, None, None]
+            unseen = distances < 0 if window is None else (distances < 0) | (distances >= window)
+            self._biases[window] = torch.zeros_like(distances, dtype=dtype).masked_fill_(unseen, -torch.inf)
+        return self._biases[window]
+
+
+@dataclass
+class Prefill:
+    """The layout of a packed row of prompts, which leaves their keys and values in a cache."""
+
+    row: PackedRow
+    cache: Cache
+    first: int  # the cache's number for the row's first prompt
+    layers: list[nn.Module] = field(default_factory=list)
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        self.layers.append(layer)
+        for prompt, segment in enumerate(self.row.batch.segments, start=self.first):
+            self.cache.store(layer, prompt, (segment.sequence(key), segment.sequence(value)))
+        return self.row.attend(layer, query, key, value, scoring)

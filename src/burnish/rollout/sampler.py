@@ -1,0 +1,103 @@
+"""The built-in sampler."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+from burnish.core.tokens import TokenSequence
+from burnish.lm.attention import using_attention
+from burnish.lm.check import without_dropout
+from burnish.lm.model import LanguageModel
+from burnish.lm.trunk import overriding
+from burnish.rollout.cache import Cache, Prefill
+from burnish.rollout.drawing import Drawing
+from burnish.rollout.sampling import Request, Sample, Sampling
+
+_MOST_SAMPLES = 256  # at once; each has a row of logits
+_STEPS_BETWEEN_CHECKS = 16  # with fixed shapes; asking whether all have ended waits for the device
+
+
+class LocalSampler:
+    """Samples from the model that is being trained, in its own process."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model, self._trunk = model, model.trunk
+        self.fixed_shapes = self._trunk.device.type == "cuda"
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
+        with torch.no_grad(), without_dropout(self._trunk.model):
+            return [group for wave in self._waves(requests) for group in self._wave(wave, sampling)]
+
+    def _waves(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
+        """As many requests at a time as the cache has room for."""
+        wave: list[Request] = []
+        for request in requests:
+            grown = [*wave, request]
+            samples = sum(len(each.seeds) for each in grown)
+            tokens = len(grown) * max(len(each.prompt) for each in grown) + samples * request.max_tokens
+            if wave and (samples > _MOST_SAMPLES or tokens > self._model.budget.cached):
+                yield wave
+                grown = [request]
+            wave = grown
+        if wave:
+            yield wave
+
+    def _wave(self, requests: list[Request], sampling: Sampling) -> list[list[Sample]]:
+        trunk, longest = self._trunk, max(len(each.prompt) + each.max_tokens for each in requests)
+        if trunk.packs and longest <= (trunk.packed_limit or longest):
+            drawing = Drawing(requests, sampling, trunk.device)
+            lengths, sizes = [len(each.prompt) for each in requests], [len(each.seeds) for each in requests]
+            cache = Cache(lengths, sizes, drawing.steps - 1, trunk.device, self.fixed_shapes)
+            if (hidden := self._prefill(requests, cache)) is not None:
+                self._decode(
+                    hidden.repeat_interleave(torch.tensor(sizes, device=trunk.device), 0), cache, drawing, longest
+                )
+                return drawing.samples()
+        return [self._with_own_cache(request, sampling) for request in requests]
+
+    def _prefill(self, requests: list[Request], cache: Cache) -> Tensor | None:
+        """Each prompt's last hidden state; None if the model runs a layer twice, which the cache cannot hold."""
+        found = []
+        for run, batch in self._model.cut([[TokenSequence.trained_from(each.prompt, 0)] for each in requests]):
+            layout = Prefill(self._trunk.row(batch), cache, run.start)
+            (hidden,) = self._trunk.run(batch.tokens, batch.positions, layout, [self._model.tap])
+            if len(set(layout.layers)) < len(layout.layers):
+                return None
+            found.append(hidden[[segment.stop - 1 for segment in batch.segments]])
+        return torch.cat(found)
+
+    def _decode(self, hidden: Tensor, cache: Cache, drawing: Drawing, longest: int) -> None:
+        head, rows = self._model.head, torch.arange(len(hidden), device=hidden.device)
+        for step in range(drawing.steps):
+            tokens, goes_on = drawing.draw(head.logits(hidden), rows, step)
+            is_checked = not self.fixed_shapes or step % _STEPS_BETWEEN_CHECKS == 0
+            if step == drawing.steps - 1 or (is_checked and not goes_on.any()):
+                return
+            if not self.fixed_shapes and not goes_on.all():
+                order = cache.keep(goes_on)
+                rows, tokens = rows[order], tokens[order]
+            positions = cache.advance(step).clamp_(max=longest - 1)  # a finished row that stays may run past
+            (hidden,) = self._trunk.run(tokens, positions, cache, [self._model.tap])
+
+    def _with_own_cache(self, request: Request, sampling: Sampling) -> list[Sample]:
+        """Through `generate`, which is made to take the tokens that `Drawing` draws."""
+        network, device = self._trunk.network, self._trunk.device
+        drawing = Drawing([request], sampling, device)
+        rows = torch.arange(len(request.seeds), device=device)
+        ids = torch.tensor(request.prompt, dtype=torch.long, device=device).repeat(len(rows), 1)
+
+        def force(so_far: Tensor, logits: Tensor) -> Tensor:
+            tokens, _ = drawing.draw(logits.float(), rows, so_far.shape[1] - ids.shape[1])
+            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
+
+        ends = list(sampling.end_ids) or None
+        config = GenerationConfig(max_new_tokens=request.max_tokens, eos_token_id=ends, pad_token_id=0, use_cache=True)
+        # `generate` fills what is unset from the settings that the checkpoint came with.
+        with (
+            overriding([network], generation_config=config),
+            using_attention(self._trunk.config, self._trunk.own_attention),
+        ):
+            network.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=LogitsProcessorList([force]))
+        return drawing.samples()[0]

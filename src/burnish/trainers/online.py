@@ -1,0 +1,115 @@
+"""The trainers that learn from the model's own samples."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from burnish.config.online import DistillationConfig, GRPOConfig, OnlineDPOConfig, RLOOConfig
+from burnish.core.errors import InputError
+from burnish.data.prompts import PromptEncoder
+from burnish.lm.loading import ModelSource, name_of
+from burnish.lm.policy import Policy
+from burnish.methods.distillation import Distillation
+from burnish.methods.grpo import GRPO
+from burnish.methods.online import Setting
+from burnish.methods.online_dpo import OnlineDPO
+from burnish.methods.rloo import RLOO
+from burnish.rollout.judging import Judges
+from burnish.rollout.reward_models import reward_functions
+from burnish.trainers.base import Trainer
+
+
+class _GroupTrainer(Trainer):
+    _parts: ClassVar[tuple[Any, Any]]  # config, method
+
+    def __init__(
+        self,
+        model: ModelSource,
+        reward_funcs: Any = None,
+        args: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: Iterable[Any] | None = None,
+        *,
+        peft_config: Any = None,
+        **unsupported: Any,
+    ) -> None:
+        config, kind = self._parts
+        args = self._configure(config, args, name_of(model), **unsupported)
+        policy = Policy(model, processing_class, args)
+        self._read(PromptEncoder(policy.tokenizer, args), train_dataset, eval_dataset)
+        judges = Judges(
+            reward_functions(reward_funcs, reward_processing_classes, policy), args.reward_weights, self.state
+        )
+        policy.load(peft_config)
+        self._start(kind(policy, args, Setting(self.state, self._rows, judges)), callbacks, policy)
+
+
+class GRPOTrainer(_GroupTrainer):
+    """Group relative policy optimization on rows with a `prompt`. Other columns go to the reward functions."""
+
+    _parts = (GRPOConfig, GRPO)
+
+
+class RLOOTrainer(_GroupTrainer):
+    """REINFORCE with a leave-one-out baseline, on the same rows and rewards as `GRPOTrainer`."""
+
+    _parts = (RLOOConfig, RLOO)
+
+
+class OnlineDPOTrainer(Trainer):
+    """DPO on two samples of each `prompt`, ranked by the rewards."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        ref_model: ModelSource | None = None,
+        reward_funcs: Any = None,
+        args: OnlineDPOConfig | None = None,
+        data_collator: None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        peft_config: Any = None,
+        *,
+        callbacks: Iterable[Any] | None = None,
+        **unsupported: Any,
+    ) -> None:
+        args = self._configure(OnlineDPOConfig, args, name_of(model), data_collator=data_collator, **unsupported)
+        policy = Policy(model, processing_class, args)
+        limit = None if args.max_length is None else args.max_length - args.max_completion_length
+        self._read(PromptEncoder(policy.tokenizer, args, limit), train_dataset, eval_dataset)
+        functions = reward_functions(reward_funcs, reward_processing_classes, policy)
+        judges = Judges(
+            functions + reward_functions(args.reward_model_path, None, policy), args.reward_weights, self.state
+        )
+        policy.load(peft_config)
+        self._start(OnlineDPO(policy, args, Setting(self.state, self._rows, judges, ref_model)), callbacks, policy)
+
+
+class DistillationTrainer(Trainer):
+    """Teaches the model a teacher's distribution, on its own samples or on the rows' completions."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        teacher_model: ModelSource | None = None,
+        args: DistillationConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: Iterable[Any] | None = None,
+        *,
+        peft_config: Any = None,
+        **unsupported: Any,
+    ) -> None:
+        args = self._configure(DistillationConfig, args, name_of(model), **unsupported)
+        teacher = args.teacher_model_name_or_path if teacher_model is None else teacher_model
+        if teacher is None:
+            raise InputError("Distillation needs a teacher_model (--teacher_model_name_or_path).")
+        policy = Policy(model, processing_class, args)
+        self._read(PromptEncoder(policy.tokenizer, args, answers=args.lmbda < 1), train_dataset, eval_dataset)
+        policy.load(peft_config)
+        self._start(Distillation(policy, args, Setting(self.state, self._rows, reference=teacher)), callbacks, policy)

@@ -1,0 +1,143 @@
+"""For each method, a trainer that is about to take one step, a plain copy of its model, and that step's plain loss.
+
+A step has eight of what the method's batch size counts.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForSequenceClassification
+
+import burnish
+from burnish.rollout.sampling import Sample
+
+import plain
+import plain_losses
+import tiny
+
+LIMIT = 30  # the completions that reach it are truncated
+
+
+def build(method, architecture="llama", adapter=False):
+    """An adapter is one that has been trained already."""
+    options = {"auto": AutoModelForSequenceClassification, "num_labels": 1} if method == "reward" else {}
+    model = tiny.model(architecture, **options)
+    config = LoraConfig(
+        r=4, target_modules="all-linear", init_lora_weights=False, task_type="SEQ_CLS" if options else None
+    )
+    return get_peft_model(model, config) if adapter else model
+
+
+def make(name, model, folder, rows, settings, **arguments):
+    args = getattr(burnish, f"{name}Config")(**tiny.settings(folder, **{"max_steps": 1, "max_grad_norm": 0} | settings))
+    trainer = getattr(burnish, f"{name}Trainer")
+    return trainer(model, args=args, train_dataset=rows, processing_class=tiny.tokenizer(), **arguments)
+
+
+def drift(model):
+    """Move the model away from what its trainer took as the reference. Return both as plain copies."""
+    reference = plain.copy_of(model).requires_grad_(False)
+    torch.manual_seed(5)
+    for weight in (each for each in model.parameters() if each.requires_grad):
+        weight.data += 0.01 * torch.randn(weight.shape).to(weight.device)
+    return plain.copy_of(model), reference
+
+
+def sft(model, folder, switch, **options):
+    rows, copy = tiny.completion_rows(), plain.copy_of(model)
+    return make("SFT", model, folder, rows, switch | options), copy, plain.sft_loss(copy, rows, **options)
+
+
+def dpo(model, folder, switch, **options):
+    rows = tiny.preference_rows()
+    trainer = make("DPO", model, folder, rows, switch | options)
+    copy, reference = drift(model)
+    return trainer, copy, plain_losses.dpo(copy, reference, rows, **options)
+
+
+def kto(model, folder, switch, **options):
+    rows = [row | {"label": index % 3 > 0} for index, row in enumerate(tiny.completion_rows())]
+    trainer = make("KTO", model, folder, rows, switch | options)
+    copy, reference = drift(model)
+    rows = [rows[index] for index in np.random.default_rng(42).permutation(8)]
+    return trainer, copy, plain_losses.kto(copy, reference, rows, **options)
+
+
+def reward(model, folder, switch, **options):
+    rows = [row | {"margin": index / 4} for index, row in enumerate(tiny.preference_rows())]
+    copy = plain.copy_of(model)
+    return make("Reward", model, folder, rows, switch | options), copy, plain_losses.reward(copy, rows, **options)
+
+
+class FixedSampler:
+    """Gives samples of set lengths, and remembers them as `plain` wants them."""
+
+    def __init__(self, prompts, size):
+        lengths = np.minimum(np.resize(tiny.LENGTHS, (len(prompts), size)), LIMIT)
+        ids = np.random.default_rng(0).integers(5, 260, (len(prompts), size, LIMIT), dtype=np.int32)
+        self.samples = [
+            [
+                Sample(each[:n], np.zeros(n, np.float32), np.ones(n, np.float32), n == LIMIT)
+                for each, n in zip(*group, strict=True)
+            ]
+            for group in zip(ids, lengths, strict=True)
+        ]
+        starts = [tiny.tokenizer().encode(row["prompt"]) for row in prompts]
+        self.sequences = [
+            (start + each.ids.tolist(), len(start))
+            for start, group in zip(starts, self.samples, strict=True)
+            for each in group
+        ]
+
+    def sample(self, requests, sampling):
+        return self.samples
+
+
+def on_fixed_samples(name, model, folder, settings, rewards, **arguments):
+    """`rewards` is [prompts, samples]."""
+    rows = tiny.prompt_rows(len(rewards))
+    if name != "Distillation":
+        arguments["reward_funcs"] = lambda **_: rewards.flatten()
+    settings = {"shuffle_dataset": False, "max_completion_length": LIMIT} | settings
+    trainer = make(name, model, folder, rows, settings, **arguments)
+    trainer._method.rollouts.sampler = sampler = FixedSampler(rows, rewards.shape[1])
+    return trainer, sampler.sequences
+
+
+GROUP_REWARDS = torch.tensor([[1.0, 0.0, 0.5, 0.5], [2.0, -1.0, 0.25, 3.0]])  # two samples have no advantage
+
+
+def grouped(name, loss, model, folder, switch, **options):
+    trainer, sequences = on_fixed_samples(name, model, folder, switch | options | {"num_generations": 4}, GROUP_REWARDS)
+    copy, reference = drift(model)
+    return trainer, copy, loss(copy, reference, sequences, GROUP_REWARDS, LIMIT, **options)
+
+
+def online_dpo(model, folder, switch, **options):
+    rewards = torch.tensor([[1.0, 0.0], [0.0, 2.0], [1.0, 1.0], [-1.0, -3.0]]).repeat(2, 1)
+    trainer, sequences = on_fixed_samples("OnlineDPO", model, folder, switch | options, rewards)
+    copy, reference = drift(model)
+    return trainer, copy, plain_losses.online_dpo(copy, reference, sequences, rewards, **options)
+
+
+def distillation(model, folder, switch, teacher="gemma2", **options):
+    teacher, copy = tiny.model(teacher, seed=1, hidden_size=48), plain.copy_of(model)
+    plain_teacher = plain.copy_of(teacher).requires_grad_(False)
+    trainer, sequences = on_fixed_samples(
+        "Distillation", model, folder, switch | options, torch.zeros(8, 1), teacher_model=teacher
+    )
+    return trainer, copy, plain_losses.distillation(copy, plain_teacher, sequences, **options)
+
+
+METHODS = {
+    "sft": sft,
+    "dpo": dpo,
+    "kto": kto,
+    "reward": reward,
+    "grpo": partial(grouped, "GRPO", plain_losses.grpo),
+    "rloo": partial(grouped, "RLOO", plain_losses.rloo),
+    "online_dpo": online_dpo,
+    "distillation": distillation,
+}

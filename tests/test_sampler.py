@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from burnish.lm.cutting import TokenBudget
+from burnish.lm.model import LanguageModel
+from burnish.rollout.sampler import LocalSampler
+from burnish.rollout.sampling import Request, Sampling
+
+import plain
+import tiny
+
+PROMPTS = [[7, 8, 9, *range(20, 40)], [7, 8, 9, 50], [60]]
+MANY_ENDS = tuple(range(100, 130))
+
+
+def sample(model, sampling, prompts=PROMPTS, size=3, tokens=14, fixed=False, budget=None):
+    language_model = LanguageModel(model, torch.float32)
+    language_model.budget = budget or language_model.budget
+    sampler = LocalSampler(language_model)
+    sampler.fixed_shapes = fixed
+    seeds = ([1000 * len(prompt) + each for each in range(size)] for prompt in prompts)
+    return sampler.sample(
+        [Request(np.array(p, np.int32), s, tokens) for p, s in zip(prompts, seeds, strict=True)], sampling
+    )
+
+
+def ids_of(groups):
+    return [[each.ids.tolist() for each in group] for group in groups]
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.7])
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mamba"])
+def test_greedy_samples_equal_generate(architecture, penalty):
+    model = tiny.model(architecture)
+    found = sample(model, Sampling(MANY_ENDS[:8], top_k=1, repetition_penalty=penalty), size=1)
+    options = {"max_new_tokens": 14, "do_sample": False, "eos_token_id": MANY_ENDS[:8], "repetition_penalty": penalty}
+    for prompt, (ids,) in zip(PROMPTS, ids_of(found), strict=True):
+        assert ids == plain.copy_of(model).generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_log_probs_are_the_models_own_while_rows_finish(architecture, fixed):
+    model = tiny.model(architecture)
+    groups = sample(model, Sampling(MANY_ENDS, temperature=0.9), size=5, tokens=20, fixed=fixed)
+    assert len({len(each.ids) for group in groups for each in group}) > 4
+    for prompt, group in zip(PROMPTS, groups, strict=True):
+        expected, _ = plain.logprobs(
+            plain.copy_of(model), [(prompt + each.ids.tolist(), len(prompt)) for each in group], 0.9
+        )
+        for each, logprobs in zip(group, expected, strict=True):
+            torch.testing.assert_close(torch.from_numpy(each.logprobs), logprobs, atol=1e-4, rtol=0)
+            assert not set(each.ids[:-1]) & set(MANY_ENDS)
+            assert each.is_truncated == (each.ids[-1] not in MANY_ENDS) and (
+                not each.is_truncated or len(each.ids) == 20
+            )
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():
+    model, sampling = tiny.model(), Sampling(MANY_ENDS)
+    together = ids_of(sample(model, sampling))
+    assert together == ids_of(sample(model, sampling, fixed=True))
+    assert together == ids_of(sample(model, sampling, budget=TokenBudget(1, 1)))
+    assert together == ids_of(sample(model, sampling, budget=TokenBudget(99, 99, cached=1)))
+    assert together[1][:2] == ids_of(sample(model, sampling, PROMPTS[1:2], size=2))[0]
+
+
+def test_one_new_token():
+    assert [len(each.ids) for group in sample(tiny.model(), Sampling(), tokens=1) for each in group] == [1] * 9
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"temperature": 0.5, "top_k": 12}, {"top_p": 0.5}, {"min_p": 0.3}, {"top_k": 30, "top_p": 0.7, "min_p": 0.2}],
+    ids=str,
+)
+def test_tokens_follow_the_distribution_of_transformers_filters(options):
+    model, count = tiny.model(), 20_000
+    logits = model(torch.tensor(PROMPTS[:1])).logits[:, -1].detach()
+    logits[0, banned := int(logits.argmax())] = -torch.inf
+    filters = {"temperature": "Temperature", "top_k": "TopK", "top_p": "TopP", "min_p": "MinP"}
+    for name, value in options.items():
+        logits = getattr(transformers, f"{filters[name]}LogitsWarper")(value)(None, logits)
+    expected = logits.softmax(1)[0].numpy() * count
+    (group,) = sample(model, Sampling(suppressed=(banned,), **options), PROMPTS[:1], count, tokens=1)
+    seen = np.bincount([each.ids[0] for each in group], minlength=len(expected))
+    possible = expected > 0
+    assert not seen[~possible].any()
+    chi_square, freedom = ((seen - expected)[possible] ** 2 / expected[possible]).sum(), possible.sum() - 1
+    assert torch.special.gammaincc(torch.tensor(freedom / 2), torch.tensor(chi_square / 2)) > 1e-3
+
+
+@pytest.mark.parametrize("architecture", ["llama", "hybrid"])
+def test_the_checkpoints_own_settings_do_not_apply(architecture):
+    model = tiny.model(architecture)
+    before = ids_of(sample(model, Sampling()))
+    model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=3.0, eos_token_id=before[0][0][2])
+    assert ids_of(sample(model, Sampling())) == before and model.generation_config.top_k == 2
+
+
+def test_each_prompt_is_computed_once_and_finished_rows_leave():
+    model, widths = tiny.model(), []
+    sampler = LocalSampler(LanguageModel(model, torch.float32))
+    model.model.layers[0].register_forward_pre_hook(lambda module, args: widths.append(args[0].shape[1]))
+    (group,) = sampler.sample([Request(np.array(PROMPTS[0], np.int32), range(8), 20)], Sampling(MANY_ENDS))
+    assert widths[0] == len(PROMPTS[0]) and sum(widths[1:]) == sum(len(each.ids) - 1 for each in group)
