@@ -65,7 +65,7 @@ def test_help_does_not_import_torch():
     script = f"""
 import contextlib, sys
 from burnish.cli import main
-for command in {[[], ["demo"], ["env"], *([name] for name in JOBS)]}:
+for command in {[[], ["demo"], ["env"], ["sae"], ["sae-eval"], ["cache-activations"], *([name] for name in JOBS)]}:
     with contextlib.suppress(SystemExit):
         main([*command, "--help"])
 assert "torch" not in sys.modules

@@ -162,6 +162,17 @@ def test_a_template_from_another_tokenizer_brings_its_tokens(peft_config, llama,
     assert reopened.evaluate()["eval_loss"] == pytest.approx(trainer.evaluate()["eval_loss"], rel=1e-5)
 
 
+def test_bf16_feels_updates_far_below_its_resolution(tmp_path):
+    """From a bf16 source, at a rate that rounding to the nearest would hide in all but the smallest weights."""
+    source = tiny.save(tmp_path / "base", dtype=torch.bfloat16, hidden_size=128, initializer_range=0.3)
+    falls = []
+    for bf16 in (False, True):
+        trainer = make(source, tmp_path, max_steps=6, learning_rate=1e-5, bf16=bf16)
+        trainer.train()
+        falls.append(tiny.logged(trainer)[0] - tiny.logged(trainer)[-1])
+    assert falls[1] == pytest.approx(falls[0], rel=0.25)
+
+
 def poisoned(steps, folder):
     model = tiny.model()
     trainer = make(model, folder, max_steps=5)

@@ -11,17 +11,21 @@ from burnish.config import (
     OnlineDPOConfig,
     RewardConfig,
     RLOOConfig,
+    SAEConfig,
     SFTConfig,
 )
 from burnish.core.errors import BurnishError
 
 if TYPE_CHECKING:
+    from burnish.sae.autoencoder import SAE
     from burnish.trainers.online import DistillationTrainer, GRPOTrainer, OnlineDPOTrainer, RLOOTrainer
     from burnish.trainers.preference import DPOTrainer, KTOTrainer, RewardTrainer
+    from burnish.trainers.sae import SAETrainer
     from burnish.trainers.sft import SFTTrainer
 
 __version__ = "0.1.0"
 __all__ = [
+    "SAE",
     "BurnishError",
     "DPOConfig",
     "DPOTrainer",
@@ -37,12 +41,16 @@ __all__ = [
     "RLOOTrainer",
     "RewardConfig",
     "RewardTrainer",
+    "SAEConfig",
+    "SAETrainer",
     "SFTConfig",
     "SFTTrainer",
 ]
 
 # These import torch, which takes seconds that `burnish --help` must not spend.
 _LAZY = {
+    "SAE": "burnish.sae.autoencoder",
+    "SAETrainer": "burnish.trainers.sae",
     "SFTTrainer": "burnish.trainers.sft",
     "DPOTrainer": "burnish.trainers.preference",
     "KTOTrainer": "burnish.trainers.preference",

@@ -9,10 +9,13 @@ from burnish.cli.jobs import JOBS
 from burnish.core.console import say, show
 from burnish.core.errors import BurnishError, InputError, suggest
 
-# name: (module with a `main(arguments)`, summary)
+# name: (module, its function that takes the name, the summary and the arguments, summary)
 _TOOLS = {
-    "demo": ("burnish.cli.demo", "Fine-tune a small model and show its answers before and after."),
-    "env": ("burnish.cli.env", "Show versions, devices, memory and the fast paths available."),
+    "sae": ("sae", "train", "Train sparse autoencoders on a model's activations."),
+    "sae-eval": ("sae", "evaluate", "Evaluate a saved SAE on text."),
+    "cache-activations": ("sae", "cache", "Store a model's activations for later SAE runs."),
+    "demo": ("demo", "main", "Fine-tune a small model and show its answers before and after."),
+    "env": ("env", "main", "Show versions, devices, memory and the fast paths available."),
 }
 
 
@@ -36,13 +39,14 @@ def _dispatch(arguments: list[str]) -> None:
     elif name in JOBS:
         JOBS[name].main(name, arguments[1:])
     elif name in _TOOLS:
-        import_module(_TOOLS[name][0]).main(arguments[1:])
+        module, function, summary = _TOOLS[name]
+        getattr(import_module(f"burnish.cli.{module}"), function)(name, summary, arguments[1:])
     else:
         raise InputError(f"There is no command {name!r}.{suggest(name, [*JOBS, *_TOOLS])} See `burnish --help`.")
 
 
 def _overview() -> str:
-    summaries = {name: job.summary for name, job in JOBS.items()} | {name: tool[1] for name, tool in _TOOLS.items()}
+    summaries = {name: job.summary for name, job in JOBS.items()} | {name: tool[-1] for name, tool in _TOOLS.items()}
     width = max(map(len, summaries))
     lines = "\n".join(f"  {name:{width}}  {summary}" for name, summary in summaries.items())
     return f"usage: burnish COMMAND [flags]\n\n{lines}\n\n`burnish COMMAND --help` lists a command's flags."

@@ -19,8 +19,8 @@ class DemoConfig(Settings):
     max_steps: Count = option(30, "Optimizer steps.")
 
 
-def main(arguments: Sequence[str]) -> None:
-    (demo,) = parse("demo", "Fine-tune a small model and show its answers before and after.", [DemoConfig], arguments)
+def main(name: str, summary: str, arguments: Sequence[str]) -> None:
+    (demo,) = parse(name, summary, [DemoConfig], arguments)
     with TemporaryDirectory(prefix="burnish-demo-") as scratch:
         args = burnish.SFTConfig(
             demo.output_dir or scratch,

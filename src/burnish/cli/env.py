@@ -12,8 +12,8 @@ from burnish.core.console import show
 _PACKAGES = ("burnish", "torch", "transformers", "datasets", "peft", "safetensors", "triton", "torch-neuronx")
 
 
-def main(arguments: Sequence[str]) -> None:
-    parse("env", "Show versions, devices, memory and the fast paths available.", [], arguments)
+def main(name: str, summary: str, arguments: Sequence[str]) -> None:
+    parse(name, summary, [], arguments)
     facts = [*_software(), *_hardware()]
     width = max(len(name) for name, _ in facts)
     show("\n".join(f"{name:{width}}  {value}" for name, value in facts))

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -20,7 +20,13 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse(command: str, summary: str, kinds: Sequence[type[Settings]], arguments: Sequence[str]) -> list[Any]:
+def parse(
+    command: str,
+    summary: str,
+    kinds: Sequence[type[Settings]],
+    arguments: Sequence[str],
+    defaults: Mapping[str, Any] | None = None,
+) -> list[Any]:
     """One instance of each kind. Flags override the file that `--config` names."""
     parser = _Parser(f"burnish {command}", "%(prog)s [flags]", summary, allow_abbrev=False)
     if kinds:
@@ -34,9 +40,15 @@ def parse(command: str, summary: str, kinds: Sequence[type[Settings]], arguments
         raise InputError(f"burnish {command} has no flag {unknown[0]!r}.{suggest(name, known)}")
     given = vars(flags)
     path = given.pop("config", None)
-    values = {} if path is None else _read_yaml(Path(path), known)
+    values = dict(defaults or {}) | ({} if path is None else _read_yaml(Path(path), known))
     values |= {name: _value(known[name], name, text) for name, text in given.items()}
     return [kind(**{name: value for name, value in values.items() if known[name] is kind}) for kind in kinds]
+
+
+def require(settings: Settings, *names: str) -> None:
+    for name in names:
+        if getattr(settings, name) is None:
+            raise InputError(f"--{name} is required.")
 
 
 def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:

@@ -1,19 +1,18 @@
 """The commands that train: settings in, a saved model out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import burnish
 from burnish import config
-from burnish.cli.flags import parse
+from burnish.cli.flags import parse, require
 from burnish.cli.reward_names import find_reward
 from burnish.config.online import SamplingConfig
 from burnish.config.script import ModelConfig, ReferenceArguments, RewardArguments, ScriptArguments
 from burnish.config.settings import Settings
 from burnish.config.training import LoopConfig
 from burnish.core.console import say
-from burnish.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -25,43 +24,46 @@ class Job:
     def main(self, name: str, arguments: Sequence[str]) -> None:
         kinds: list[type[Settings]] = [ModelConfig, ScriptArguments, *self.extras, self.config]
         model, script, *extras, args = parse(name, self.summary, kinds, arguments)
-        for settings, required in ((model, "model_name_or_path"), (script, "dataset_name")):
-            if getattr(settings, required) is None:
-                raise InputError(f"--{required} is required.")
+        require(model, "model_name_or_path")
+        require(script, "dataset_name")
         given = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
         if options := {key: value for key, value in given.items() if value is not None}:
             args.model_init_kwargs = options | (args.model_init_kwargs or {})
-        keywords = _adapter(model) | _datasets(script, args)
+        keywords = _adapter(model) | datasets_of(script, args.eval_strategy != "no" or args.eval_on_start)
         for extra in extras:
             keywords |= (
                 _rewards(extra, args)
                 if isinstance(extra, RewardArguments)
                 else {"ref_model": extra.ref_model_name_or_path}
             )
-
-        from burnish.run.folder import RunFolder
-
-        RunFolder(args).check(args.resume_from_checkpoint)  # before minutes go into loading
-        trainer_class = getattr(burnish, self.config.__name__.replace("Config", "Trainer"))
-        trainer = trainer_class(model.model_name_or_path, args=args, **keywords)
-        trainer.train()
-        if script.eval_dataset_name is not None and args.eval_strategy == "no":
-            trainer.evaluate()
-        trainer.save_model()
-        say(f"Saved to {args.output_dir}.")
+        trainer_name = self.config.__name__.replace("Config", "Trainer")
+        run(args, lambda: getattr(burnish, trainer_name)(model.model_name_or_path, args=args, **keywords))
 
 
-def _datasets(script: ScriptArguments, args: LoopConfig) -> dict[str, Any]:
+def run(args: LoopConfig, build: Callable[[], Any]) -> None:
+    from burnish.run.folder import RunFolder
+    from burnish.run.progress import line_of
+
+    RunFolder(args).check(args.resume_from_checkpoint)  # before minutes go into loading
+    trainer = build()
+    trainer.train()
+    if trainer.eval_dataset is not None and args.eval_strategy == "no" and not args.always_evaluates:
+        say(line_of(trainer.evaluate()))
+    trainer.save_model()
+    say(f"Saved to {args.output_dir}.")
+
+
+def datasets_of(script: ScriptArguments, needs_test_split: bool) -> dict[str, Any]:
     from burnish.data.sources import Split
 
-    assert script.dataset_name is not None
-    split = script.dataset_train_split
-    train, held_out = (Split(script.dataset_name, split, script.dataset_config, required=split != "train"), None)
+    name, split, found = script.dataset_name, script.dataset_train_split, {}
+    if name is not None:
+        found["train_dataset"] = Split(name, split, script.dataset_config, required=split != "train")
     if script.eval_dataset_name is not None:
-        held_out = Split(script.eval_dataset_name, script.dataset_test_split)
-    elif args.eval_strategy != "no" or args.eval_on_start:
-        held_out = Split(script.dataset_name, script.dataset_test_split, script.dataset_config, required=True)
-    return {"train_dataset": train, "eval_dataset": held_out}
+        found["eval_dataset"] = Split(script.eval_dataset_name, script.dataset_test_split)
+    elif name is not None and (needs_test_split or script.dataset_test_split != "test"):
+        found["eval_dataset"] = Split(name, script.dataset_test_split, script.dataset_config, required=True)
+    return found
 
 
 def _rewards(flags: RewardArguments, args: SamplingConfig) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from burnish.config.online import DistillationConfig, GRPOConfig, OnlineDPOConfig, RLOOConfig
 from burnish.config.preference import DPOConfig, KTOConfig, RewardConfig
+from burnish.config.sae import SAEConfig
 from burnish.config.sft import SFTConfig
 
 __all__ = [
@@ -12,5 +13,6 @@ __all__ = [
     "OnlineDPOConfig",
     "RLOOConfig",
     "RewardConfig",
+    "SAEConfig",
     "SFTConfig",
 ]

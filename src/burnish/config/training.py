@@ -1,7 +1,8 @@
 """The settings of the loop, which every method shares, and those of any run on a language model."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -56,6 +57,7 @@ _NEUTRAL = """
 class LoopConfig(Settings):
     foreign = trl_fields.TRAINING
     neutral = frozenset(_NEUTRAL.split())
+    always_evaluates: ClassVar[bool] = False  # after the last step, whatever eval_strategy says
 
     output_dir: Location = option("trainer_output", "Folder for the model, metrics and checkpoints.")
     _: KW_ONLY
@@ -116,6 +118,17 @@ class LoopConfig(Settings):
     @property
     def shuffles(self) -> bool:
         return self.train_sampling_strategy == "random"
+
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
+    @property
+    def peak_learning_rate(self) -> float:
+        return self.learning_rate
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.max_steps if self.max_steps > 0 else math.ceil(self.num_train_epochs * steps_per_epoch)
 
     def check(self) -> None:
         if self.bf16 and self.fp16:

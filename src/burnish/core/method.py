@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +54,7 @@ class Pace:
     rows: int
     steps: int = 1
     drop_last: bool = False  # leave out an epoch's last round if it is short of rows
+    is_endless: bool = False  # rounds are ranges of positions in a stream of epochs, which the method reads itself
 
 
 class Method(ABC, Generic[Row, Batch]):
@@ -82,6 +83,13 @@ class Method(ABC, Generic[Row, Batch]):
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         """Add the metrics that follow from the means of others."""
         return means
+
+    def measure(self, rows: Any) -> dict[str, float] | None:
+        """Metrics on held-out rows, for a method whose evaluation is not its loss."""
+        return None
+
+    def before_update(self, gradients: dict[str, Tensor]) -> None:
+        """May change the step's gradients in place, by the names of their weights."""
 
     def after_update(self) -> None:
         """Runs after the optimizer has moved the weights."""

@@ -2,9 +2,28 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import nn
+
+
+@cache
+def _dither(device: torch.device) -> torch.Tensor:
+    """All 16-bit numbers, evenly spread over any short stretch by the golden ratio."""
+    size = 1 << (17 if device.type == "cpu" else 24)
+    return (torch.arange(size) * 40503 % 65536).to(device, torch.int32)
+
+
+def dither_into(low: torch.Tensor, values: torch.Tensor) -> None:
+    """Round fp32 to bf16 without bias, by a fixed pattern. A value that bf16 holds stays as it is.
+
+    Weights that were stored in bf16 start exactly on its grid. Rounding to the nearest would then hide
+    every update until it has grown to half a unit, which takes many steps at usual learning rates.
+    """
+    dither = _dither(values.device)
+    for target, part in zip(low.view(-1).split(len(dither)), values.view(-1).split(len(dither)), strict=True):
+        target.copy_((part.view(torch.int32) + dither[: len(part)]).bitwise_and_(-65536).view(torch.float32))
 
 
 @contextmanager

@@ -13,6 +13,11 @@ def derive_seed(seed: int, purpose: str, *place: int) -> int:
     return int.from_bytes(blake2b(key, digest_size=8).digest()) >> 1
 
 
+def permutation(count: int, seed: int, purpose: str, *place: int) -> np.ndarray:
+    """NumPy promises a bit generator's stream for every version, and not that of its shuffles."""
+    return np.argsort(np.random.PCG64(derive_seed(seed, purpose, *place)).random_raw(count), kind="stable")
+
+
 def seed_everything(seed: int, purpose: str, *place: int) -> None:
     """Seed the global generators, from which a user's own functions draw."""
     derived = derive_seed(seed, purpose, *place)

@@ -24,6 +24,7 @@ class Cadence:
         control.should_log |= self._is_due(args.logging_strategy, state.logging_steps)
         control.should_log |= step == 1 and args.logging_first_step
         control.should_evaluate |= self._is_due(args.eval_strategy, state.eval_steps) and not is_delayed
+        control.should_evaluate |= args.always_evaluates and step >= state.max_steps
         control.should_save |= self._is_due(args.save_strategy, state.save_steps) or is_overdue
         control.should_training_stop |= step >= state.max_steps
 

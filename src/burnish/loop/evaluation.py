@@ -25,15 +25,20 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
 
 
 def evaluate(method: Method[Any, Any], rows: Sequence[Any], seed: int) -> dict[str, float]:
-    started, tally, size = time.perf_counter(), Tally(), method.pace.rows
+    started = time.perf_counter()
     with in_mode(method.module, training=False), torch.no_grad():
-        for index, start in enumerate(range(0, len(rows), size)):
-            part = list(rows[start : start + size])
-            seed_everything(seed, "evaluation", index)
-            for step in method.prepare(part, Round(index, training=False)):
-                tally.add_step(step, weight=len(part))
-                for batch in step.batches:
-                    tally.add_terms(method.loss(batch))
-    metrics = method.summarise(tally.means())
+        metrics = method.measure(rows) or _mean_terms(method, rows, seed)
     runtime = time.perf_counter() - started
     return metrics | {"runtime": round(runtime, 4), "samples_per_second": round(len(rows) / runtime, 3)}
+
+
+def _mean_terms(method: Method[Any, Any], rows: Sequence[Any], seed: int) -> dict[str, float]:
+    tally, size = Tally(), method.pace.rows
+    for index, start in enumerate(range(0, len(rows), size)):
+        part = list(rows[start : start + size])
+        seed_everything(seed, "evaluation", index)
+        for step in method.prepare(part, Round(index, training=False)):
+            tally.add_step(step, weight=len(part))
+            for batch in step.batches:
+                tally.add_terms(method.loss(batch))
+    return method.summarise(tally.means())

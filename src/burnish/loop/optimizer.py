@@ -44,7 +44,7 @@ class Optimizer:
         ]
         self.adamw = torch.optim.AdamW(
             [group for group in groups if group["params"]],
-            lr=args.learning_rate,
+            lr=args.peak_learning_rate,
             betas=(args.adam_beta1, args.adam_beta2),
             eps=args.adam_epsilon,
             fused=weights.device.type in _FUSED_DEVICES,
@@ -64,7 +64,7 @@ class Optimizer:
             state["step"] = torch.tensor(float(counters.updates), dtype=torch.float32, device=device)
 
     def learning_rate(self, index: int) -> float:
-        return self._args.learning_rate * self._factor(index)
+        return self._args.peak_learning_rate * self._factor(index)
 
     def take(self, step: Step[Any], index: int) -> dict[str, float] | None:
         """Take the step and return its metrics, or skip it and return None if it is not finite."""
@@ -108,6 +108,7 @@ class Optimizer:
             torch._foreach_mul_(self._weights.gradients, factor)
         for group in self.adamw.param_groups:
             group["lr"] = self.learning_rate(index)
+        self._method.before_update(dict(zip(self._weights.masters, self._weights.gradients, strict=True)))
         self.adamw.step()
         self._weights.publish()
         self._method.after_update()
@@ -134,10 +135,10 @@ def schedule(args: LoopConfig, total_steps: int) -> Callable[[int], float]:
     """The learning rate's factor as a function of the step, from transformers' schedules."""
     warmup = int(args.warmup_steps) if args.warmup_steps >= 1 else math.ceil(args.warmup_steps * total_steps)
     if warmup and args.lr_scheduler_type == "constant":
-        raise InputError("The constant schedule has no warm-up. Set lr_scheduler_type to constant_with_warmup.")
+        raise InputError("The constant schedule has no warm-up. Use constant_with_warmup, or set warmup_steps=0.")
     if args.lr_scheduler_kwargs and args.lr_scheduler_type in ("constant", "constant_with_warmup"):
         raise InputError(f"The {args.lr_scheduler_type} schedule takes no lr_scheduler_kwargs.")
-    stand_in = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate or 1.0)
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=args.peak_learning_rate or 1.0)
     try:
         scheduler = get_scheduler(args.lr_scheduler_type, stand_in, warmup, total_steps, args.lr_scheduler_kwargs)
     except (TypeError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -10,37 +11,32 @@ from burnish.config.training import LoopConfig
 from burnish.core.console import plural
 from burnish.core.errors import InputError
 from burnish.core.method import Pace, Round
-from burnish.core.seeds import derive_seed
+from burnish.core.seeds import permutation
 
 
 class Order:
     def __init__(self, rows: Sequence[Any], pace: Pace, args: LoopConfig) -> None:
-        self._rows, self._pace = rows, pace
-        self._seed = args.seed if args.data_seed is None else args.data_seed
-        self._shuffles = args.shuffles
+        self._rows, self._pace, self._args = rows, pace, args
         self._rounds_per_epoch = len(rows) // pace.rows if pace.drop_last else math.ceil(len(rows) / pace.rows)
         if not self._rounds_per_epoch:
             raise InputError(
                 f"A step needs {plural(pace.rows, 'row')}, but the data has {len(rows)}. Lower the batch size."
             )
-        self.steps_per_epoch = self._rounds_per_epoch * pace.steps
-        by_epochs = math.ceil(args.num_train_epochs * self.steps_per_epoch)
-        self.total_steps = args.max_steps if args.max_steps > 0 else by_epochs
+        by_rows = math.ceil(len(rows) * pace.steps / pace.rows)
+        self.steps_per_epoch = by_rows if pace.is_endless else self._rounds_per_epoch * pace.steps
+        self.total_steps = args.total_steps(self.steps_per_epoch)
 
-    def rounds(self, step: int) -> Iterator[tuple[Round, list[Any]]]:
+    def rounds(self, step: int) -> Iterator[tuple[Round, Any]]:
         """Without end, from the round that holds `step`."""
-        size = self._pace.rows
-        epoch, first = divmod(step // self._pace.steps, self._rounds_per_epoch)
-        while True:
-            order = self._permutation(epoch)
-            for index in range(first, self._rounds_per_epoch):
-                rows = [self._rows[each] for each in order[index * size : (index + 1) * size].tolist()]
-                yield Round(epoch * self._rounds_per_epoch + index), rows
-            epoch, first = epoch + 1, 0
+        size, order = self._pace.rows, None
+        for index in count(step // self._pace.steps):
+            if self._pace.is_endless:
+                yield Round(index), range(index * size, (index + 1) * size)
+                continue
+            epoch, place = divmod(index, self._rounds_per_epoch)
+            order = self._of_epoch(epoch) if order is None or not place else order
+            yield Round(index), [self._rows[each] for each in order[place * size : (place + 1) * size].tolist()]
 
-    def _permutation(self, epoch: int) -> np.ndarray:
-        if not self._shuffles:
-            return np.arange(len(self._rows))
-        # NumPy promises a bit generator's stream for every version, and not that of its shuffles.
-        keys = np.random.PCG64(derive_seed(self._seed, "order", epoch)).random_raw(len(self._rows))
-        return np.argsort(keys, kind="stable")
+    def _of_epoch(self, epoch: int) -> np.ndarray:
+        size, args = len(self._rows), self._args
+        return permutation(size, args.order_seed, "order", epoch) if args.shuffles else np.arange(size)

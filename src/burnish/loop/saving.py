@@ -107,12 +107,16 @@ class Saver:
     @cached_property
     def _description(self) -> dict[str, Any]:
         """What a resumed run is compared by."""
-        method, pace = self._method, self._method.pace
+        method, pace, rows = self._method, self._method.pace, self._rows
         return {
             "identity": {
                 "method": type(method).__name__,
                 "batch size": f"{plural(pace.rows, 'row')} for {plural(pace.steps, 'step')}",
-                "data": f"{plural(len(self._rows), 'row')} with the digest {fingerprint(self._rows)}",
+                **(
+                    {}
+                    if pace.is_endless
+                    else {"data": f"{plural(len(rows), 'row')} with the digest {fingerprint(rows)}"}
+                ),
                 **method.identity(),
             },
             "settings": self._args.to_dict(),

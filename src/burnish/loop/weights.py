@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from burnish.core.precision import computing_in, substituting
+from burnish.core.precision import computing_in, dither_into, substituting
 
 
 class Weights:
@@ -18,6 +18,8 @@ class Weights:
         self._trained = {name: each for name, each in module.named_parameters() if each.requires_grad}
         self.masters = {name: each.detach().float() for name, each in self._trained.items()}
         self._is_computing = False
+        on_grid = (name for name, each in self.masters.items() if torch.equal(each.bfloat16().float(), each))
+        self._dithered = {name for name in on_grid if self.masters[name].is_contiguous()}
 
     @property
     def device(self) -> torch.device:
@@ -45,7 +47,7 @@ class Weights:
             for name, weight in self._trained.items():
                 weight.grad = None
                 if weight.dtype != self._dtype:
-                    weight.data = self.masters[name].to(self._dtype)
+                    weight.data = self._round(name, torch.empty_like(weight, dtype=self._dtype))
             with computing_in(frozen, self._dtype):
                 yield
         finally:
@@ -76,18 +78,23 @@ class Weights:
         """Bring the module's weights up to date with the masters."""
         for name, weight in self._trained.items():
             if weight.dtype != torch.float32:
-                weight.data.copy_(self.masters[name])
+                self._round(name, weight.data)
 
     def free_gradients(self) -> None:
         for master in self.masters.values():
             master.grad = None
 
+    def _round(self, name: str, low: Tensor) -> Tensor:
+        if low.dtype == torch.bfloat16 and name in self._dithered:
+            dither_into(low, self.masters[name])
+            return low
+        return low.copy_(self.masters[name])
+
     def _adopt_changes(self) -> None:
         """The owner may have loaded other weights since the masters were made."""
         for name, weight in self._trained.items():
-            master = self.masters[name]
-            if weight.dtype == torch.float32 or not torch.equal(master.to(weight.dtype), weight):
-                master.data = weight.data.float()
+            if weight.dtype == torch.float32 or not torch.equal(self._round(name, torch.empty_like(weight)), weight):
+                self.masters[name].data = weight.data.float()
 
 
 def _collect(weight: Any) -> None:

@@ -37,14 +37,17 @@ class Progress:
             self._bar.update(self._task, completed=state.global_step, description=text)
 
     def log(self, metrics: dict[str, Any], step: int) -> None:
-        shown = (name for name in metrics if not any(part in name for part in _UNSHOWN + _DETAILS))
-        parts = [f"{name} {_short(metrics[name])}" for name in shown]
-        speed = [self._speed] if "loss" in metrics and self._bar is None else []
-        show("  ".join([f"step {step}/{self._state.max_steps}", *parts, *speed]), sys.stderr)
+        speed = f"  {self._speed}" if "loss" in metrics and self._bar is None else ""
+        show(f"step {step}/{self._state.max_steps}  {line_of(metrics)}{speed}", sys.stderr)
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
+
+
+def line_of(metrics: dict[str, Any]) -> str:
+    shown = (name for name in metrics if not any(part in name for part in _UNSHOWN + _DETAILS))
+    return "  ".join(f"{name} {_short(metrics[name])}" for name in shown)
 
 
 def _short(value: Any) -> str:

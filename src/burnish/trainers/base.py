@@ -68,15 +68,16 @@ class Trainer:
         args.check()
         self.args: Any = args
         self.state, self._folder = TrainerState(), RunFolder(args)
+        self._data_notes: dict[str, str] = {}
+        self._eval_sets: dict[str, Any] = {}
+        self._longest = 0
         return args
 
     def _read(self, encode: Encoder, train_dataset: Any, eval_dataset: Any) -> None:
         if eval_dataset is None and (self.args.eval_strategy != "no" or self.args.eval_on_start):
             raise InputError("The settings ask for evaluations, but there is no eval_dataset.")
         self.train_dataset, self.eval_dataset, self._encode = train_dataset, eval_dataset, encode
-        self._data_notes: dict[str, str] = {}
-        self._longest = 0
-        self._rows = [] if train_dataset is None else self._encoded(train_dataset, "train_dataset", True)
+        self._rows: Any = [] if train_dataset is None else self._encoded(train_dataset, "train_dataset", True)
         self._eval_sets = {} if eval_dataset is None else self._encoded_sets(eval_dataset)
 
     def _start(self, method: Method[Any, Any], callbacks: Iterable[Any] | None, policy: Policy | None = None) -> None:
@@ -147,12 +148,12 @@ class Trainer:
     def remove_callback(self, callback: Any) -> None:
         self._callbacks.remove(callback)
 
-    def _encoded_sets(self, dataset: Any) -> dict[str, Sequence[Any]]:
+    def _encoded_sets(self, dataset: Any) -> dict[str, Any]:
         if not isinstance(dataset, Mapping):
             return {"": self._encoded(dataset, "eval_dataset", False)}
         return {name: self._encoded(each, f"eval_dataset[{name!r}]", False) for name, each in dataset.items()}
 
-    def _encoded(self, dataset: Any, role: str, training: bool) -> Sequence[Any]:
+    def _encoded(self, dataset: Any, role: str, training: bool) -> Any:
         census = Census(role)
         rows = self._encode(read_rows(dataset, role, "train" if training else "test"), census, training)
         census.report()

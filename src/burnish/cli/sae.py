@@ -1,0 +1,124 @@
+"""`burnish sae`, `sae-eval` and `cache-activations`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import burnish
+from burnish.cli.flags import parse, require
+from burnish.cli.jobs import datasets_of, run
+from burnish.config.sae import CaptureConfig, SAEConfig
+from burnish.config.script import ScriptArguments
+from burnish.config.settings import Count, Location, Settings, listed, option
+from burnish.core.console import say, show
+from burnish.core.errors import InputError
+
+if TYPE_CHECKING:
+    from burnish.sae.sources import TextSource
+
+
+@dataclass(kw_only=True)
+class ModelName(Settings):
+    model_name_or_path: Location | None = option(None, "A Hub name, or the folder of a model or an adapter.")
+
+
+@dataclass(kw_only=True)
+class Reading(ModelName):
+    dataset_name: Location | None = option(None, "A file, a folder or a Hub name. Required.")
+    dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
+    dataset_split: str = option("train", "The split to read.")
+    max_tokens: Count | None = option(None, "Stop after about this many tokens.")
+    use_cpu: bool = option(False, "Use the CPU even if there is an accelerator.")
+    bf16: bool | None = option(None, "Run the model in bf16. Unset: where the hardware is fast at it.")
+
+
+@dataclass(kw_only=True)
+class Caching(Reading):
+    output_dir: Location | None = option(None, "A new folder for the shards. Required.")
+
+
+@dataclass(kw_only=True)
+class Evaluating(Reading):
+    sae: Location | None = option(None, "The SAE's folder. Required. What it records is the default of other flags.")
+    hook_name_out: str | None = option(None, "The hook that a transcoder predicts.")
+
+
+def train(name: str, summary: str, arguments: Sequence[str]) -> None:
+    model, script, args = parse(name, summary, [ModelName, ScriptArguments, SAEConfig], arguments)
+    if args.cached_activations_path is None:
+        require(model, "model_name_or_path")
+        require(script, "dataset_name")
+    run(args, lambda: burnish.SAETrainer(model.model_name_or_path, args, **datasets_of(script, False)))
+
+
+def cache(name: str, summary: str, arguments: Sequence[str]) -> None:
+    flags, capture = parse(name, summary, [Caching, CaptureConfig], arguments)
+    require(flags, "model_name_or_path", "dataset_name", "output_dir")
+    folder = Path(flags.output_dir)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not empty. Choose a new output_dir.")
+
+    from burnish.run import storage
+    from burnish.sae.cache import write_cache
+    from burnish.trainers.sae import capture_metadata
+
+    source = _text_source(flags, capture, listed(capture.hook_name or []))
+    with storage.writing(str(folder)), storage.staging(folder.resolve()) as staged:
+        write_cache(staged, source, capture_metadata(source.subject, capture))
+        storage.publish(staged, folder.resolve())
+    say(f"Saved to {folder}.")
+
+
+def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
+    kinds: list[type[Settings]] = [Evaluating, CaptureConfig]
+    flags, _ = parse(name, summary, kinds, arguments)
+    require(flags, "sae", "dataset_name")
+
+    from burnish.sae.evaluation import evaluate_saes, hooks_of
+
+    sae = burnish.SAE.from_pretrained(flags.sae)
+    recorded: dict[str, Any] = sae.form.metadata | {"model_name_or_path": sae.form.metadata.get("model_name") or None}
+    recorded["exclude_special_tokens"] = bool(recorded.get("exclude_special_tokens", True))
+    names = (
+        "model_name_or_path",
+        "hook_name",
+        "hook_name_out",
+        "context_size",
+        "prepend_bos",
+        "exclude_special_tokens",
+    )
+    flags, capture = parse(
+        name, summary, kinds, arguments, {each: recorded[each] for each in names if recorded.get(each) is not None}
+    )
+    require(flags, "model_name_or_path")
+    hook, *others = listed(capture.hook_name or [None])
+    if others:
+        raise InputError("An SAE reads one hook, so hook_name takes one name here.")
+    sae.form = replace(sae.form, metadata={"hook_name": hook, "hook_name_out": flags.hook_name_out})
+    source = _text_source(flags, capture, hooks_of(sae))
+    metrics = evaluate_saes({"": sae.to(source.subject.model.trunk.device)}, source)[""]
+    show(json.dumps({"tokens": len(source)} | metrics, indent=2))
+
+
+def _text_source(flags: Reading, capture: CaptureConfig, hooks: list[str]) -> "TextSource":
+    from burnish.core.hardware import compute_dtype, find_device
+    from burnish.data.census import Census
+    from burnish.data.sources import Split, read_rows
+    from burnish.lm.sites import middle_site
+    from burnish.sae.sources import TextSource
+    from burnish.sae.subject import Subject
+
+    assert flags.model_name_or_path is not None and flags.dataset_name is not None
+    subject, census, device = (
+        Subject(flags.model_name_or_path, None, capture),
+        Census("dataset"),
+        find_device(flags.use_cpu),
+    )
+    rows = read_rows(Split(flags.dataset_name, flags.dataset_split, flags.dataset_config), "dataset")
+    contexts = subject.encoder(rows, census, False)
+    census.report()
+    subject.load(device, compute_dtype(device, flags.bf16, False))
+    source = TextSource(subject, contexts, hooks or [middle_site(subject.model.trunk)])
+    return source.split(flags.max_tokens)[0] if flags.max_tokens else source

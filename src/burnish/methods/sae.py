@@ -1,0 +1,145 @@
+"""Sparse autoencoders: a round captures and shuffles a buffer of activations, and each batch of it is a step."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.config.sae import SAEConfig, check_sparsity
+from burnish.config.settings import listed
+from burnish.core.errors import InputError
+from burnish.core.method import Method, Pace, Round, Step, Term
+from burnish.core.seeds import permutation
+from burnish.sae.autoencoder import SAE
+from burnish.sae.evaluation import evaluate_saes
+from burnish.sae.formats import write_sae
+from burnish.sae.learner import Learner, Spec
+from burnish.sae.penalised import Gated, Standard
+from burnish.sae.sources import Source, Stream
+from burnish.sae.topk import BatchTopK, JumpReLU, Matryoshka, TopK
+
+Activations = dict[str, Tensor]  # by hook
+ARCHITECTURES: dict[str, type[Learner]] = {
+    "topk": TopK,
+    "batchtopk": BatchTopK,
+    "matryoshka_batchtopk": Matryoshka,
+    "jumprelu": JumpReLU,
+    "gated": Gated,
+    "standard": Standard,
+}
+_BUFFER_BYTES = 2e9
+_SAMPLE_TOKENS = 1 << 14  # from which the mean, the scale and the first directions are taken
+
+
+class Autoencoding(Method[int, Activations]):
+    dtype = torch.float32  # of the weights; each learner casts for its dense products
+
+    def __init__(
+        self,
+        args: SAEConfig,
+        source: Source,
+        hooks: Sequence[str],
+        device: torch.device,
+        dtype: torch.dtype,
+        metadata: dict[str, Any],
+    ) -> None:
+        self.args, self._source, self._device, self._products, self._metadata = args, source, device, dtype, metadata
+        self._stream = Stream(source, args.order_seed, args.shuffles)
+        first = self._stream.read(0, min(len(source), _SAMPLE_TOKENS))
+        order = permutation(len(first[hooks[0]]), args.seed, "sample")
+        sample = {hook: values.cpu().float()[order] for hook, values in first.items()}
+        kind, widths = ARCHITECTURES[args.architecture], {hook: values.shape[1] for hook, values in sample.items()}
+        self.learners = [
+            kind(each, args, sample[each.hook], sample[each.hook_out or each.hook], dtype)
+            for each in _specs(args, hooks, widths)
+        ]
+        if args.max_grad_norm and len(self.learners) > 1:
+            raise InputError(
+                "max_grad_norm would tie the SAEs of a run to each other. Leave it out, or train them apart."
+            )
+        self.module = nn.ModuleList(self.learners).to(device)
+        size = args.train_batch_size_tokens
+        fitting = max(int(_BUFFER_BYTES / (4 * size * sum(widths.values()))), 1)
+        batches = 1 if source.is_mixed else min(args.n_batches_in_buffer, fitting)
+        self.pace = Pace(batches * size, batches, is_endless=True)
+
+    def prepare(self, rows: Sequence[int], round: Round) -> Iterator[Step[Activations]]:
+        buffer = self._stream.read(rows[0], rows[-1] + 1)
+        order = torch.from_numpy(permutation(len(rows), self.args.order_seed, "buffer", round.index))
+        for part in order.split(self.args.train_batch_size_tokens):
+            batch = {
+                hook: each if self.pace.steps == 1 else each[part.to(each.device)] for hook, each in buffer.items()
+            }
+            yield Step(
+                [{hook: each.to(self._device, torch.float32) for hook, each in batch.items()}],
+                {"tokens": len(part), "steps": 1},
+            )
+
+    def loss(self, batch: Activations) -> dict[str, Term]:
+        terms: dict[str, Term] = {}
+        for learner in self.learners:
+            spec = learner.spec
+            terms |= _prefixed(spec.name, learner.terms(batch[spec.hook], batch[spec.hook_out or spec.hook]))
+        return terms
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        for prefix in [name.removesuffix("variance") for name in means if name.endswith("variance")]:
+            variance = means.pop(f"{prefix}variance")
+            means[f"{prefix}explained_variance"] = 1 - means[f"{prefix}mse_loss"] / variance if variance else 0.0
+        return means
+
+    def before_update(self, gradients: dict[str, Tensor]) -> None:
+        for index, learner in enumerate(self.learners):
+            learner.steer(gradients[f"{index}.decoder"])
+
+    def after_update(self) -> None:
+        for learner in self.learners:
+            learner.renormalise()
+
+    def measure(self, rows: Any) -> dict[str, float]:
+        found = evaluate_saes(self.saes(), rows)
+        metrics = {"loss": sum(1 - each["explained_variance"] for each in found.values()) / len(found)}
+        return metrics | {key: value for name, each in found.items() for key, value in _prefixed(name, each).items()}
+
+    def saes(self) -> dict[str, SAE]:
+        return {each.spec.name: each.to_sae(self._metadata) for each in self.learners}
+
+    def export(self, folder: Path, exact: bool = False) -> None:
+        for learner in self.learners:
+            sae = learner.to_sae(self._metadata)
+            write_sae(folder / learner.spec.name, sae.form, sae.state_dict())
+
+    def state(self) -> dict[str, Tensor]:
+        return dict(self.module.named_buffers())
+
+    def identity(self) -> dict[str, str]:
+        specs = "; ".join(f"{each.spec.hook} with {each.spec.d_sae} latents" for each in self.learners)
+        return {
+            "data": f"{len(self._source):,} tokens with the digest {self._source.digest()}",
+            "SAEs": f"{self.args.architecture}, scaled by {self.args.normalize_activations}: {specs}",
+        }
+
+    def layout(self) -> dict[str, int]:
+        return {"bits in products": 8 * self._products.itemsize}
+
+
+def _prefixed(name: str, values: dict[str, Any]) -> dict[str, Any]:
+    return {f"{name}/{key}" if name else key: value for key, value in values.items()}
+
+
+def _specs(args: SAEConfig, hooks: Sequence[str], widths: dict[str, int]) -> list[Spec]:
+    """Each is named by what tells it from the others."""
+    sizes, ks = (list(dict.fromkeys(listed(each))) for each in (args.d_sae or args.expansion_factor or 16, args.k))
+    sites = dict(zip(hooks, listed(args.hook_name_out or [None] * len(hooks)), strict=True))
+    specs = []
+    for (hook, hook_out), size, k in product(sites.items(), sizes, ks):
+        if args.d_in not in (None, widths[hook]):
+            raise InputError(f"d_in={args.d_in} does not fit {hook}, whose width is {widths[hook]}.")
+        d_sae = size if args.d_sae else size * widths[hook]
+        check_sparsity(k, d_sae)
+        parts = ((hook.replace(":", ".").replace("/", "."), sites), (f"d{d_sae}", sizes), (f"k{k}", ks))
+        specs.append(Spec("-".join(part for part, among in parts if len(among) > 1), hook, hook_out, d_sae, k))
+    return specs

@@ -1,0 +1,1 @@
+"""Sparse autoencoders: their forms, their activations and their evaluation."""

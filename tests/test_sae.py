@@ -1,0 +1,274 @@
+"""SAEs on ready activations."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+
+from burnish import SAE, BurnishError, SAEConfig, SAETrainer
+from burnish.kernels import sparse
+from burnish.methods.sae import ARCHITECTURES
+from burnish.sae.evaluation import Scores
+from burnish.sae.formats import Form
+
+import plain
+import tiny
+
+
+def planted(tokens=20_000, width=32, features=64, active=3):
+    torch.manual_seed(0)
+    dictionary = F.normalize(torch.randn(features, width))
+    codes = torch.zeros(tokens, features).scatter_(1, torch.rand(tokens, features).topk(active).indices, 1.0)
+    return codes * (0.5 + torch.rand_like(codes)) @ dictionary, dictionary
+
+
+DATA, DICTIONARY = planted()
+PAIRS = {"in": DATA * 3 + 1, "out": DATA.tanh()[:, :20] - 2}
+TRANSCODER = {"hook_name": "in", "hook_name_out": "out", "activations": PAIRS}
+
+
+def make(folder, activations=DATA, **fields):
+    fields = {"d_sae": 100, "k": 4, "train_batch_size_tokens": 256, "max_steps": 30, "logging_steps": 1000} | fields
+    return SAETrainer(args=SAEConfig(**tiny.settings(folder, **fields)), activations=activations)
+
+
+def dense_loss(learner, inputs, targets):
+    """The loss of the TopK family by autograd on dense matrices."""
+    k, kind = learner.spec.k, learner.args.architecture
+    inputs, targets = learner.normalised(inputs, targets)
+    wanted = targets - learner.offset - (0 if learner.skip is None else inputs @ learner.skip.T)
+    inputs = inputs if learner.spec.hook_out else inputs - learner.offset
+    before = inputs @ learner.encoder.T + learner.bias
+    bar = before.topk(k).values[:, -1:] if kind == "topk" else before.flatten().topk(k * len(before)).values[-1]
+    latents = before.relu() * (before >= bar)
+    if kind == "jumprelu":
+        ratios = (before / learner.log_threshold.exp()).detach()
+        ranked = ratios.flatten().topk(round(1.2 * k * len(before))).values
+        bar, band = ranked[k * len(before) - 1], ranked[k * len(before) - 1] - ranked[-1]
+        near = (ratios >= ranked[-1]) & (ratios <= bar + band)
+        mean = (learner.log_threshold * near).sum() / near.sum()
+        slope = near * (mean - learner.log_threshold) * bar / (2 * band)
+        latents = before.relu() * ((ratios >= bar) + slope - slope.detach())
+    widths = getattr(learner, "widths", [None])
+    loss = sum((wanted - latents[:, :width] @ learner.decoder[:width]).square().sum() for width in widths)
+    of_dead = (inputs.detach() @ learner.encoder.T + learner.bias).masked_fill(learner.silence < 10**6, -1e9)
+    revived = of_dead * (of_dead >= of_dead.topk(k).values[:, -1:]) @ learner.decoder
+    return (loss + ((wanted - latents @ learner.decoder).detach() - revived).square().sum() / 32) / len(inputs)
+
+
+@pytest.mark.parametrize("tile", [1 << 10, 1 << 22])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"architecture": each} for each in ("topk", "batchtopk", "matryoshka_batchtopk", "jumprelu")),
+        {"k": 20},
+        TRANSCODER | {"skip_connection": True},
+    ],
+    ids=range(6),
+)
+def test_the_sparse_path_gives_the_dense_gradient(fields, tile, tmp_path, monkeypatch):
+    monkeypatch.setattr(sparse, "_CPU_TILE", tile)
+    monkeypatch.setattr("burnish.sae.learner.Learner.steer", lambda self, gradient: None)
+    trainer = make(tmp_path, max_steps=1, dead_after_tokens=10**6, **fields)
+    method, (learner,) = trainer._method, trainer._method.learners
+    torch.manual_seed(1)
+    for weight in learner.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)
+    learner.silence[::2] = 10**6
+    batch = list(method._stream.read(0, 256).values())
+    plain.assert_same_step(trainer, method.module, dense_loss(learner, batch[0], batch[-1]))
+
+
+def test_the_auxiliary_loss_moves_dead_latents_and_not_the_decoder_bias(tmp_path):
+    (learner,) = make(tmp_path, DATA + 100, dead_after_tokens=1000)._method.learners
+    learner.offset.data += 50
+    learner.silence[:50] = 1000
+    learner.terms(DATA[:2000] + 100 + 50 / learner.scale_in, None)["aux_loss"].total.backward()
+    assert learner.offset.grad is None
+    for weight in (learner.encoder, learner.decoder):
+        assert weight.grad[:50].any(1).all() and not weight.grad[50:].any()
+
+
+def test_the_auxiliary_loss_revives_latents(tmp_path):
+    def dead(coefficient):
+        trainer = make(tmp_path, max_steps=300, aux_loss_coefficient=coefficient, d_sae=64, k=3, learning_rate=0.01)
+        trainer._method.learners[0].bias.data[::2] = -1.5
+        trainer.train()
+        return tiny.logged(trainer, "eval_dead_latents")[-1]
+
+    assert dead(1 / 32) < dead(0) / 3
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_planted_dictionary_is_recovered(architecture, tmp_path):
+    trainer = make(
+        tmp_path, DATA * 30 + 5, architecture=architecture, k=4, d_sae=128, max_steps=1200, learning_rate=0.01
+    )
+    trainer.train()
+    assert (DICTIONARY @ trainer.sae.W_dec.T).amax(1).mean() >= 0.9
+    torch.testing.assert_close(trainer.sae.W_dec.norm(dim=1), torch.ones(128))
+    assert tiny.logged(trainer, "eval_explained_variance")[-1] > 0.75
+
+
+@pytest.mark.parametrize("k", [4, 16])
+@pytest.mark.parametrize("architecture", ["jumprelu", "batchtopk", "gated", "standard"])
+def test_the_target_l0_is_met(architecture, k, tmp_path):
+    trainer = make(tmp_path, planted(active=20)[0], architecture=architecture, k=k, max_steps=400)
+    trainer.train()
+    assert tiny.logged(trainer, "eval_l0")[-1] == pytest.approx(k, rel=0.2)
+
+
+def test_a_missed_l0_is_announced(tmp_path, capsys):
+    make(tmp_path, architecture="jumprelu", k=95, max_steps=2).train()
+    assert "missed its target" in capsys.readouterr().err
+
+
+VARIANTS = [
+    *({"architecture": each, "activations": DATA * 30 + 100} for each in ARCHITECTURES),
+    TRANSCODER | {"architecture": "batchtopk"},
+    TRANSCODER | {"skip_connection": True},
+]
+
+
+@pytest.mark.parametrize("fields", VARIANTS, ids=range(len(VARIANTS)))
+def test_each_save_matches_the_trainer_on_raw_inputs(fields, tmp_path):
+    trainer = make(tmp_path, save_strategy="steps", save_steps=20, max_steps=40, **fields)
+    (learner,), data, seen = trainer._method.learners, fields["activations"], {}
+    inputs, targets = (each[:2000] for each in (data.values() if isinstance(data, dict) else (data, data)))
+
+    def note(control=None):
+        """The learner's own pass, with the threshold that a save has in place of a selection."""
+        scaled, _ = learner.normalised(inputs, targets)
+        centred = scaled - (0 if learner.shift is None else learner.offset)
+        if "threshold" in (by_latent := learner.by_latent()):
+            before = centred @ learner.encoder.T + learner.bias
+            latents = before * (before > by_latent["threshold"])
+            output, firings = latents @ learner.decoder, latents.count_nonzero()
+        else:
+            output, firings, _ = learner.code(centred, centred)
+        output = output + learner.offset + (0 if learner.skip is None else scaled @ learner.skip.T)
+        seen[trainer.state.global_step] = (output / learner.scale_out + learner.mean_out).detach(), int(firings.sum())
+
+    trainer.add_callback(tiny.At(20, note))
+    trainer.train()
+    trainer.save_model(tmp_path / "final")
+    note()
+    for step, folder in ((20, "checkpoint-20"), (40, "final")):
+        sae, (output, firings) = SAE.from_pretrained(tmp_path / folder), seen[step]
+        assert ((sae(inputs) - output).norm(dim=1) < 1e-3 * targets.std()).float().mean() > 0.995
+        assert sae.encode(inputs).count_nonzero() == pytest.approx(firings, rel=1e-3)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("fields", VARIANTS, ids=range(len(VARIANTS)))
+def test_sae_lens_opens_each_save_with_equal_outputs(fields, tmp_path):
+    import sae_lens
+
+    trainer = make(tmp_path, **{"hook_name": "blocks.1.hook_resid_post"} | fields)
+    trainer.train()
+    trainer.save_model()
+    theirs, data = sae_lens.SAE.load_from_disk(tmp_path), fields["activations"]
+    inputs = (data["in"] if isinstance(data, dict) else data)[:200]
+    torch.testing.assert_close(
+        (theirs.encode(inputs), theirs(inputs)), (trainer.sae.encode(inputs), trainer.sae(inputs)), atol=1e-4, rtol=1e-5
+    )
+    assert theirs.cfg.metadata.hook_name == trainer.sae.hook_name
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Standard", {"apply_b_dec_to_input": False}),
+        ("Gated", {}),
+        ("JumpReLU", {}),
+        ("TopK", {"k": 5, "rescale_acts_by_decoder_norm": True}),
+    ],
+)
+def test_a_folder_from_sae_lens_opens(name, options, tmp_path):
+    import sae_lens
+
+    torch.manual_seed(0)
+    theirs = getattr(sae_lens, f"{name}SAE")(getattr(sae_lens, f"{name}SAEConfig")(d_in=32, d_sae=50, **options))
+    for weight in theirs.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    theirs.save_model(tmp_path)
+    torch.testing.assert_close(SAE.from_pretrained(tmp_path)(DATA[:100]), theirs(DATA[:100]))
+
+
+def test_a_folder_from_sparsify_opens(tmp_path):
+    torch.manual_seed(0)
+    shapes = {"encoder.weight": (50, 32), "encoder.bias": (50,), "W_dec": (50, 32), "b_dec": (32,)}
+    weight, bias, decoder, offset = (tensors := {name: torch.randn(shape) for name, shape in shapes.items()}).values()
+    save_file(tensors, tmp_path / "sae.safetensors")
+    (tmp_path / "cfg.json").write_text('{"k": 3, "d_in": 32, "num_latents": 50}', encoding="utf-8")
+    values, latents = F.linear(DATA[:9] - offset, weight, bias).relu().topk(3)
+    torch.testing.assert_close(
+        SAE.from_pretrained(tmp_path)(DATA[:9]), (values[..., None] * decoder[latents]).sum(1) + offset
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architecture": "abstopk"}, "architecture 'abstopk' is unknown"),
+        ({"architecture": "standard"}, "has a k"),
+        ({"k": 500}, "k must lie between"),
+        ({"normalize_activations": "layer_norm"}, "not supported"),
+        ({"metadata": {"burnish_format": 2}}, "format 2"),
+    ],
+)
+def test_a_topk_save_stays_topk_or_is_refused(change, message, tmp_path):
+    make(tmp_path).save_model()
+    assert SAE.from_pretrained(tmp_path).encode(DATA.view(100, -1, 32)).count_nonzero(-1).max() == 4
+    config = json.loads((tmp_path / "cfg.json").read_text(encoding="utf-8"))
+    (tmp_path / "cfg.json").write_text(json.dumps(config | change), encoding="utf-8")
+    with pytest.raises(BurnishError, match=message):
+        SAE.from_pretrained(tmp_path)
+
+
+def test_predicting_the_mean_explains_nothing_whatever_the_offset_and_the_batches():
+    data = DATA[DATA[:, 0].argsort()] + 100
+    tensors = {"W_enc": torch.zeros(32, 4), "b_enc": torch.zeros(4), "W_dec": torch.zeros(4, 32), "b_dec": data.mean(0)}
+    scores = Scores(SAE(Form("relu"), tensors))
+    for batch in data.split([3, 15_000, 4997]):
+        scores.add(batch, batch)
+    assert scores.metrics()["explained_variance"] == pytest.approx(0, abs=1e-6)
+
+
+def test_each_sae_of_a_sweep_equals_its_own_run(tmp_path):
+    sweep, alone = make(tmp_path / "sweep", k=[2, 6], d_sae=[48, 80]), make(tmp_path / "alone", k=6, d_sae=48)
+    sweep.train(), alone.train(), sweep.save_model()
+    assert list(sweep.saes) == ["d48-k2", "d48-k6", "d80-k2", "d80-k6"]
+    saved = SAE.from_pretrained(tmp_path / "sweep" / "d48-k6")
+    torch.testing.assert_close(saved.state_dict(), alone.sae.state_dict(), atol=0, rtol=0)
+    assert tiny.logged(sweep, "eval_d48-k6/l0") == tiny.logged(alone, "eval_l0")
+
+
+def test_bf16_products_learn_as_well(tmp_path):
+    trainers = [make(tmp_path, bf16=each, max_steps=200) for each in (False, True)]
+    for trainer in trainers:
+        trainer.train()
+    assert tiny.logged(trainers[0], "eval_loss") == pytest.approx(tiny.logged(trainers[1], "eval_loss"), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"k": 101}, "k=101 is more than"),
+        ({"d_sae": None, "expansion_factor": 1, "k": 33}, "k=33 is more than"),
+        ({"d_in": 64}, "d_in=64 does not fit"),
+        ({"architecture": "relu"}, "it should be 'topk'"),
+        ({"activations": DATA[:200]}, "less than one batch"),
+        ({"activations": DATA.index_fill(0, torch.tensor([17_000]), torch.inf)}, "1 of .* are not finite"),
+        ({"activations": DATA[0]}, r"\[tokens, width\]"),
+        ({"activations": None}, "needs one of"),
+        ({"l1_coefficient": 2}, "is for the standard and gated"),
+    ],
+    ids=range(9),
+)
+def test_bad_input(fields, message, tmp_path):
+    with pytest.raises(BurnishError, match=message):
+        make(tmp_path, **fields)
