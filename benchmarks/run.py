@@ -50,7 +50,7 @@ class Worker:
     """A process that runs only during its turns: its start-up, each step, and its end."""
 
     def __init__(self, name, library, variant, args, folder):
-        self.folder, self.turns = Path(folder, library), []
+        self.folder, self.turns, self._steps_per_turn = Path(folder, library), [], WORKLOADS[name].steps_per_turn
         self.folder.mkdir()
         self._ticks, writing = os.pipe()
         command = [sys.executable, __file__, name, "--worker", library, variant, self.folder, str(writing)]
@@ -76,7 +76,7 @@ class Worker:
             sys.exit(
                 f"{self.folder.name} failed:\n{(self.folder / 'log').read_bytes()[-3000:].decode(errors='replace')}"
             )
-        start, first, *rest = self.turns
+        start, (first, *rest) = self.turns[0], (each / self._steps_per_turn for each in self.turns[1:])
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         facts = json.loads((self.folder / "facts.json").read_text(encoding="utf-8"))
         return {"step": mean(rest), "first": first, "start": start, "peak": peak / 1e9} | facts

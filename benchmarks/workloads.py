@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 
 import rows
+from sae_workloads import FromText, ReadyActivations
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ONE_ROW_AT_A_TIME = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
@@ -24,6 +25,7 @@ class PostTraining:
     lora_rank: int | None = None
     steps: int = 4
     peer_settings: dict = field(default_factory=lambda: {"defaults": {}})
+    steps_per_turn = 1
     peer = "trl"
 
     def run(self, library, variant, data_folder, steps, output_dir, tick):
@@ -91,4 +93,6 @@ WORKLOADS = {
     "grpo-long": PostTraining(
         "GRPO", "gsm8k_fewshot_prompts.jsonl", _GROUPS | {"per_device_train_batch_size": 8}, steps=2
     ),
+    "sae-step": ReadyActivations(),
+    "sae-gpt2": FromText(),
 }

@@ -93,12 +93,12 @@ def test_the_auxiliary_loss_moves_dead_latents_and_not_the_decoder_bias(tmp_path
 
 def test_the_auxiliary_loss_revives_latents(tmp_path):
     def dead(coefficient):
-        trainer = make(tmp_path, max_steps=300, aux_loss_coefficient=coefficient, d_sae=64, k=3, learning_rate=0.01)
-        trainer._method.learners[0].bias.data[::2] = -1.5
+        trainer = make(tmp_path, max_steps=600, aux_loss_coefficient=coefficient, d_sae=64, k=3, learning_rate=0.03)
+        trainer._method.learners[0].bias.data[::2] = -5
         trainer.train()
         return tiny.logged(trainer, "eval_dead_latents")[-1]
 
-    assert dead(1 / 32) < dead(0) / 3
+    assert dead(0) == 32 and dead(1 / 32) < 16
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

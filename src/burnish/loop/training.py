@@ -17,7 +17,6 @@ from burnish.loop.order import Order
 from burnish.loop.saving import Saver
 from burnish.loop.tally import Average
 from burnish.loop.weights import Weights
-from burnish.run.checkpoint import Checkpoint
 from burnish.run.journal import Journal
 from burnish.run.signals import StopRequest
 
@@ -43,10 +42,8 @@ class Training:
         self.saver = Saver(method, weights, self.optimizer, args, rows, journal, averages)
         self.last_norm = 0.0
 
-    def run(self, checkpoint: Checkpoint | None) -> dict[str, float]:
+    def run(self) -> dict[str, float]:
         state, journal = self.state, self.journal
-        if checkpoint is not None:
-            self.saver.resume(checkpoint)
         started, first_step = time.perf_counter(), state.global_step
         try:
             with (

@@ -51,23 +51,26 @@ class RunFolder:
             )
 
     @contextmanager
-    def claimed(self, resume: bool | str | None, description: dict[str, Any]) -> Iterator[Checkpoint | None]:
+    def claimed(self, resume: bool | str | None) -> Iterator[Checkpoint | None]:
         """Lock the folder for a run, and give the checkpoint from which that is to start."""
         self.check(resume)
         with self._locked():
             checkpoint = Checkpoint.open(Path(resume)) if isinstance(resume, str) else None
             if resume is True and (checkpoint := newest_checkpoint(self.path)) is None:
                 say(f"{self.path} holds no checkpoint, so the run starts from the beginning.")
-            with storage.writing(str(self.path)):
-                for leftover in self.path.glob(storage.LEFTOVERS):
-                    shutil.rmtree(leftover)
-                if not self._continues(resume):
-                    for path in checkpoints_in(self.path):
-                        storage.remove(path)
-                text = json.dumps({"format": FORMAT, **description}, indent=2)
-                (self.path / "run.json").write_text(text + "\n", encoding="utf-8")
-            self._is_ours = True
             yield checkpoint
+
+    def begin(self, resume: bool | str | None, description: dict[str, Any]) -> None:
+        """The first change to the folder, once nothing can refuse the run any more."""
+        with storage.writing(str(self.path)):
+            for leftover in self.path.glob(storage.LEFTOVERS):
+                shutil.rmtree(leftover)
+            if not self._continues(resume):
+                for path in checkpoints_in(self.path):
+                    storage.remove(path)
+            text = json.dumps({"format": FORMAT, **description}, indent=2)
+            (self.path / "run.json").write_text(text + "\n", encoding="utf-8")
+        self._is_ours = True
 
     def check_model(self) -> None:
         """Refuse to save over another run's model."""

@@ -99,8 +99,11 @@ class Trainer:
         resume = fspath(resume) if isinstance(resume, PathLike) else resume
         training = Training(self._method, self._weights, args, self._rows, self.evaluate, self._journal)
         description = {"method": self._title, "model": self._base, "settings": args.to_dict()}
-        with self._folder.claimed(resume, description) as checkpoint, reusing_memory(self._weights.device):
-            metrics = training.run(checkpoint)
+        with self._folder.claimed(resume) as checkpoint, reusing_memory(self._weights.device):
+            if checkpoint is not None:
+                training.saver.resume(checkpoint)
+            self._folder.begin(resume, description)
+            metrics = training.run()
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:

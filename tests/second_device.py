@@ -1,0 +1,112 @@
+"""A simulated accelerator with real numbers, which refuses to mix with CPU tensors.
+
+Run as a script, it moves each run from this device to the CPU and back. Registering a device changes the
+whole process, which is why this is not a test module.
+"""
+
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+_setup_privateuseone_for_python_backend("toy")
+DEVICE = torch.device("toy", 0)
+aten = torch.ops.aten
+_TRANSFERS = (aten.copy_.default, aten._to_copy.default)
+_TAKE_CPU_INDICES = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default)
+
+
+class ToyTensor(torch.Tensor):
+    """Its values hang on its storage, so that they follow an assignment to `.data`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, device=DEVICE, **layout)
+        storage = tensor.untyped_storage()
+        storage.values, storage.data_ptr = values.untyped_storage(), values.untyped_storage().data_ptr
+        return tensor
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        checked = [args[0], *args[2:]] if function in _TAKE_CPU_INDICES else args
+        on_cpu = [
+            each for each in tree_leaves((checked, kwargs)) if torch.is_tensor(each) and each.is_cpu and each.dim()
+        ]
+        if on_cpu and function not in _TRANSFERS:
+            raise RuntimeError(f"{function} got tensors on two devices")
+        leaves_device = kwargs.get("device") is not None and kwargs.pop("device").type == "cpu"
+        result = function(*tree_map(_values, args), **tree_map(_values, kwargs))
+        if function._schema.is_mutable:
+            return kwargs.get("out", args[0]) if torch.is_tensor(result) else result
+        return result if leaves_device else tree_map(lambda each: cls(each) if torch.is_tensor(each) else each, result)
+
+
+def _values(tensor):
+    if not torch.is_tensor(tensor) or tensor.is_cpu:
+        return tensor
+    storage = tensor.untyped_storage().values
+    return torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _on_cpu(function):
+    return lambda *args, **kwargs: ToyTensor(function(*args, **kwargs | {"device": "cpu"}))
+
+
+_kernels = torch.library.Library("aten", "IMPL", "PrivateUse1")
+for _factory in (
+    aten.empty.memory_format,
+    aten.empty_strided.default,
+    aten.arange.default,
+    aten.arange.start,
+    aten.arange.start_step,
+):
+    _kernels.impl(_factory, _on_cpu(_factory))
+_kernels.impl(
+    "_copy_from", lambda source, target, non_blocking=False: (_values(target).copy_(_values(source)), target)[1]
+)
+
+
+def main(folder):
+    import runs
+    import tiny
+
+    torch.set_num_threads(1)
+    make = partial(runs.make, dropout=0.0)  # each device draws its own masks
+    for name in (
+        "sft",
+        "dpo with lora",
+        "kto",
+        "reward",
+        "grpo",
+        "distillation",
+        "topk saes",
+        "jumprelu saes",
+        "gated saes",
+    ):
+        unbroken = make(name, folder / name / "unbroken")
+        unbroken.train()
+        for last, use_cpu in ((3, False), (5, True), (None, False)):
+            trainer = make(name, folder / name / "moved", callbacks=[runs.crash_after(last)], use_cpu=use_cpu)
+            with suppress(runs.Crash):
+                trainer.train(resume_from_checkpoint=True)
+            assert {each.device.type for each in trainer._method.module.state_dict().values()} == {
+                "cpu" if use_cpu else "toy"
+            }
+        torch.testing.assert_close(tiny.logged(trainer), tiny.logged(unbroken), atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(runs.weights(trainer), runs.weights(unbroken), atol=2e-4, rtol=1e-4, equal_nan=True)
+        print(name, flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
