@@ -24,6 +24,7 @@ class PostTraining:
     model: str = SMALL
     lora_rank: int | None = None
     steps: int = 4
+    memory_budget: str | None = None  # for burnish
     peer_settings: dict = field(default_factory=lambda: {"defaults": {}})
     steps_per_turn = 1
     peer = "trl"
@@ -42,6 +43,7 @@ class PostTraining:
 
         settings = self.settings | (self.peer_settings[variant] if library == self.peer else {})
         settings |= {"shuffle_dataset": False} if self.method == "GRPO" else {"train_sampling_strategy": "sequential"}
+        settings |= {} if library == self.peer or self.memory_budget is None else {"memory_budget": self.memory_budget}
         module = import_module(library)
         args = getattr(module, f"{self.method}Config")(
             output_dir, max_steps=steps, logging_steps=1, save_strategy="no", use_cpu=_has_no_accelerator(), **settings
@@ -86,7 +88,11 @@ WORKLOADS = {
     ),
     "sft-lora": PostTraining("SFT", "gsm8k_sft.jsonl", {"per_device_train_batch_size": 8}, LARGER, 16, steps=3),
     "sft-long": PostTraining(
-        "SFT", "wikitext2_valid.txt", {"per_device_train_batch_size": 1, "max_length": 8192}, steps=2
+        "SFT",
+        "wikitext2_valid.txt",
+        {"per_device_train_batch_size": 1, "max_length": 8192},
+        steps=2,
+        memory_budget="4GB",
     ),
     "dpo": PostTraining("DPO", "gsm8k_preferences.jsonl", {"per_device_train_batch_size": 4}),
     "grpo": PostTraining("GRPO", "gsm8k_prompts.jsonl", _GROUPS | {"per_device_train_batch_size": 16}, steps=3),

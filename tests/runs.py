@@ -19,6 +19,7 @@ RUNS = {
     "sft": ("SFT", tiny.completion_rows, {"micro_batch_tokens": 40}),
     "sft in bf16": ("SFT", tiny.completion_rows, {"bf16": True}),
     "sft in fp16": ("SFT", tiny.completion_rows, {"fp16": True}),
+    "sft with 8-bit moments": ("SFT", tiny.completion_rows, {"optim": "adamw_8bit"}),
     "sft with lora": ("SFT", tiny.completion_rows, {}),
     "sft of experts": ("SFT", tiny.completion_rows, {}),
     "dpo": ("DPO", tiny.preference_rows, {"disable_dropout": False}),

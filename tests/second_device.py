@@ -97,15 +97,33 @@ def main(folder):
         unbroken = make(name, folder / name / "unbroken")
         unbroken.train()
         for last, use_cpu in ((3, False), (5, True), (None, False)):
-            trainer = make(name, folder / name / "moved", callbacks=[runs.crash_after(last)], use_cpu=use_cpu)
+            host = (
+                {"optimizer_offloading": True, "activation_offloading": True}
+                if last is None and "saes" not in name
+                else {}
+            )
+            trainer = make(name, folder / name / "moved", callbacks=[runs.crash_after(last)], use_cpu=use_cpu, **host)
             with suppress(runs.Crash):
                 trainer.train(resume_from_checkpoint=True)
             assert {each.device.type for each in trainer._method.module.state_dict().values()} == {
                 "cpu" if use_cpu else "toy"
             }
+        assert {each.device.type for each in trainer._weights.masters.values()} == {"cpu" if host else "toy"}
         torch.testing.assert_close(tiny.logged(trainer), tiny.logged(unbroken), atol=1e-5, rtol=1e-4)
         torch.testing.assert_close(runs.weights(trainer), runs.weights(unbroken), atol=2e-4, rtol=1e-4, equal_nan=True)
         print(name, flush=True)
+
+    # With no room for the optimizer, the plan puts it on the host.
+    needed = make("sft", folder / "roomy", use_cpu=False, bf16=True)._method.planner.plan
+    budget = needed.budget - needed.room + needed.activation_bytes(needed.needs.row_tokens, needed._ladder()[-1]) - 1
+    tight, plain = (
+        make("sft", folder / name, bf16=True, **more)
+        for name, more in (("tight", {"use_cpu": False, "memory_budget": budget}), ("cpu", {}))
+    )
+    tight.train(), plain.train()
+    assert tight._weights.home.type == "cpu" and tight._weights.device.type == "toy"
+    torch.testing.assert_close(tiny.logged(tight), tiny.logged(plain), atol=0, rtol=0.01)
+    print("planned")
 
 
 if __name__ == "__main__":

@@ -6,10 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, Gemma3Config
 
 from burnish import SAE, BurnishError, SAEConfig, SAETrainer
 from burnish.cli import main
 from burnish.lm.cutting import TokenBudget
+from burnish.lm.sites import find_site
+from burnish.lm.trunk import Trunk
 from burnish.sae.sources import Stream, TensorSource
 
 import plain
@@ -55,6 +58,7 @@ def outputs(model, module, contexts):
         ("llama", "blocks.1.hook_attn_out", "model.layers.1.self_attn"),
         ("llama", "model.layers.1.mlp:input", "model.layers.1.post_attention_layernorm"),
         ("llama", "layers.1.mlp.up_proj", "model.layers.1.mlp.up_proj"),
+        ("llama", "model", "model.norm"),
         ("gemma2", "blocks.0.hook_mlp_out", "model.layers.0.post_feedforward_layernorm"),
         ("gpt2", "blocks.1.hook_resid_post", "transformer.h.1"),
         ("hybrid", "blocks.1.hook_resid_post", "model.layers.1"),
@@ -68,6 +72,13 @@ def test_a_hook_gives_the_models_own_values_however_contexts_are_batched(archite
     for tokens in (1, 100, 9999):
         source.subject.model.budget = TokenBudget(tokens, tokens)
         torch.testing.assert_close(read(source)[hook], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_blocks_are_the_language_models_when_it_also_has_a_vision_tower():
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = shape | {"vocab_size": tiny.VOCABULARY, "num_key_value_heads": 1, "head_dim": 8}
+    model = AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=shape))
+    assert find_site(Trunk(model), HOOK).module is model.model.language_model.layers[0]
 
 
 def test_padding_and_start_tokens_are_left_out_unless_asked_for(tmp_path):

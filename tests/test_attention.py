@@ -13,6 +13,11 @@ CPU = torch.device("cpu")
 token_lists = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=8)
 
 
+@pytest.fixture(autouse=True)
+def several_tiles(monkeypatch):
+    monkeypatch.setattr("burnish.kernels.attention._LONG_ROW", 145)
+
+
 def forest():
     prompt = list(range(150))
     lists = [[7] * 30, prompt + [1] * 120, prompt + [2] * 5, [*prompt[:60], 9], [5], [8] * 140]

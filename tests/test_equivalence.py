@@ -18,6 +18,9 @@ SWITCHES = {
     "uneven micro-batches": {"micro_batch_tokens": 90},
     "a row at a time": {"micro_batch_tokens": 1},
     "checkpointing": {"micro_batch_tokens": 200, "activation_checkpointing": True},
+    "selective checkpointing": {"micro_batch_tokens": 200, "gradient_checkpointing": "selective"},
+    "offloading": {"micro_batch_tokens": 200, "activation_offloading": True},
+    "both": {"micro_batch_tokens": 200, "activation_checkpointing": True, "activation_offloading": True},
 }
 
 
@@ -60,7 +63,7 @@ def test_each_loss_gives_the_plain_gradient(method, options, switch, tmp_path):
     plain.assert_same_step(*METHODS[method](build(method), tmp_path, SWITCHES[switch], **options))
 
 
-@pytest.mark.parametrize("switch", ["uneven micro-batches", "checkpointing"])
+@pytest.mark.parametrize("switch", ["uneven micro-batches", "selective checkpointing", "both"])
 @pytest.mark.parametrize("method", METHODS)
 def test_an_adapter_gets_the_plain_gradient(method, switch, tmp_path):
     plain.assert_same_step(*METHODS[method](build(method, adapter=True), tmp_path, SWITCHES[switch]))

@@ -58,6 +58,11 @@ def test_each_form_of_row():
     assert shown({"q": "hi"}, formatter=lambda row: row["q"] + "!") == "h[i!<eos>]"
 
 
+def test_sharegpt_rows_are_chats():
+    turns = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "r"}]
+    assert shown({"conversations": turns}) == shown({"messages": tiny.chat("q", "r")})
+
+
 def test_ready_ids_are_used_as_they_are():
     ids = tiny.tokenizer().encode("wxyz")
     assert shown({"input_ids": ids}) == "w[xyz]"

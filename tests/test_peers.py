@@ -20,7 +20,7 @@ CHATS = [{"messages": tiny.chat(*row.values())} for row in tiny.completion_rows(
 TEXTS = [{"text": row["prompt"] + row["completion"]} for row in tiny.completion_rows()]
 # Precision, memory and display, which burnish chooses itself, and values that TRL derives from others.
 OWN_DEFAULTS = {"use_cpu", "bf16", "gradient_checkpointing", "activation_checkpointing", "disable_tqdm", "run_name"}
-OWN_DEFAULTS |= {"generation_batch_size", "steps_per_generation", "generation_kwargs"}
+OWN_DEFAULTS |= {"activation_offloading", "generation_batch_size", "steps_per_generation", "generation_kwargs"}
 
 
 def history(library, method, model, rows, folder, arguments=None, **settings):

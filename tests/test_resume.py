@@ -77,6 +77,39 @@ def test_a_checkpoint_can_be_resumed_into_another_folder(tmp_path):
     assert_same_bits(finished("sft", tmp_path / "second", tmp_path / "first" / "checkpoint-2"), unbroken)
 
 
+def test_going_on_from_an_earlier_checkpoint_sets_the_later_ones_aside(tmp_path):
+    finished("sft", tmp_path)
+    with pytest.raises(Crash):
+        finished("sft", tmp_path, tmp_path / "checkpoint-2", callbacks=[crash_after(5)], learning_rate=1e-4)
+    assert saved_steps(tmp_path) == [2, 4] and len(list(tmp_path.glob("*superseded*"))) == 3
+
+
+def test_a_run_does_not_overwrite_the_checkpoint_that_is_its_model(tmp_path):
+    trainer = finished("sft", tmp_path, overwrite_output_dir=True)
+    with pytest.raises(BurnishError, match="would remove the model"):
+        type(trainer)(tmp_path / "checkpoint-8", trainer.args, train_dataset=trainer.train_dataset).train()
+
+
+def test_a_changed_adapter_scale_is_refused(tmp_path):
+    crashed("sft with lora", tmp_path, 3)
+    with pytest.raises(BurnishError, match=r"lora_dropout: was 0\.1, is 0\.2"):
+        finished("sft with lora", tmp_path, True, dropout=0.2)
+
+
+def test_a_failed_evaluation_does_not_lose_the_training(tmp_path):
+    with pytest.raises(BurnishError, match="Did you mean 'eval_loss'"):
+        finished("sft", tmp_path, eval_strategy="epoch", save_steps=99, metric_for_best_model="los")
+    assert saved_steps(tmp_path) == [4]
+
+
+def test_a_run_goes_on_without_its_best_checkpoint(tmp_path, capsys):
+    worst = {"load_best_model_at_end": True, "greater_is_better": True, "eval_strategy": "steps", "eval_steps": 2}
+    crashed("sft", tmp_path, 5, **worst)
+    shutil.rmtree(tmp_path / "checkpoint-2")
+    assert finished("sft", tmp_path, True, **worst).state.best_global_step == 6
+    assert "checkpoint-2 is gone" in capsys.readouterr().err
+
+
 def test_a_checkpoints_model_opens_and_nothing_is_pickled(tmp_path):
     full, adapter = finished("sft in bf16", tmp_path / "full"), finished("sft with lora", tmp_path / "adapter")
     opened = AutoModelForCausalLM.from_pretrained(tmp_path / "full" / "checkpoint-8")
@@ -247,4 +280,4 @@ def test_a_killed_run_always_resumes_to_the_same_weights(kills, tmp_path):
     reason="this torch cannot register a device from Python",
 )
 def test_a_run_moves_from_a_second_device_to_the_cpu_and_back(tmp_path):
-    assert "gated saes" in script("second_device.py", tmp_path)
+    assert "planned" in script("second_device.py", tmp_path)

@@ -1,6 +1,7 @@
 import asyncio
 import math
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -80,6 +81,14 @@ def test_a_chat_prompt_gives_chat_completions_and_template_options_apply(tmp_pat
     trainer.train()
     assert seen[0][0]["role"] == "assistant"
     assert tokenizer.decode(trainer._rows[0].ids) == "Hi<start>user\nq<end>\n<start>assistant\n"
+
+
+def test_each_sample_gets_its_own_whole_copy_of_a_column(tmp_path):
+    def using_up(info, **columns):
+        return [each["numbers"].pop() + (each["name"] is None) for each in info]
+
+    rows = datasets.Dataset.from_list([{"prompt": "b", "info": {"numbers": [1, 2], "name": None}}] * 2)
+    assert first_log(make(tmp_path, using_up, rows))["reward"] == 3
 
 
 def raising(answer, **columns):

@@ -247,6 +247,20 @@ def test_each_sae_of_a_sweep_equals_its_own_run(tmp_path):
     assert tiny.logged(sweep, "eval_d48-k6/l0") == tiny.logged(alone, "eval_l0")
 
 
+def test_a_save_replaces_earlier_saes_when_asked_and_never_a_model(tmp_path):
+    make(tmp_path / "out").save_model(tiny.save(tmp_path))
+    assert (tmp_path / "model.safetensors").exists()
+    make(tmp_path / "out").save_model()
+    make(tmp_path / "out", k=[2, 3], overwrite_output_dir=True).save_model()
+    with pytest.raises(BurnishError, match="These do: k2, k3"):
+        SAE.from_pretrained(tmp_path / "out")
+
+
+def test_held_out_activations_of_another_width_are_refused_before_training():
+    with pytest.raises(BurnishError, match="maps width 32 to 32, not 8 to 8"):
+        SAETrainer(args=SAEConfig(d_sae=64), activations=DATA, eval_dataset=DATA[:, :8])
+
+
 def test_bf16_products_learn_as_well(tmp_path):
     trainers = [make(tmp_path, bf16=each, max_steps=200) for each in (False, True)]
     for trainer in trainers:

@@ -53,6 +53,14 @@ def test_a_folder_keeps_its_splits_apart(tmp_path):
     assert values(tmp_path, "test") == [{"text": "test"}]
 
 
+def test_splits_with_compound_names_are_not_merged(tmp_path):
+    for name in ("train_sft", "train_gen"):
+        (tmp_path / f"{name}-00000-of-00001.txt").write_text(name, encoding="utf-8")
+    assert values(tmp_path, "train_sft") == [{"text": "train_sft"}]
+    with pytest.raises(BurnishError, match="It has 'train_gen', 'train_sft'"):
+        values(tmp_path)
+
+
 def test_tools_with_different_parameters_stay_as_written(tmp_path):
     rows = [{"tools": [{"parameters": {"city": "Oslo", "n": "2"}}]}, {"tools": [{"parameters": {"n": 2}}]}]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")

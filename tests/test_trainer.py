@@ -214,6 +214,38 @@ def test_another_runs_results_are_not_overwritten_unasked(llama, tmp_path):
     assert (tmp_path / "model.safetensors").exists() and not list(tmp_path.glob("adapter*"))
 
 
+def test_saving_an_adapter_beside_its_base_keeps_the_base(tmp_path):
+    base = tiny.save(tmp_path)
+    make(base, tmp_path, peft_config=LoraConfig(r=2), overwrite_output_dir=True).save_model()
+    assert (tmp_path / "model.safetensors").exists() and (tmp_path / "adapter_model.safetensors").exists()
+
+
+def test_embeddings_that_the_user_resized_are_saved_with_the_adapter(llama, tmp_path):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(llama), tiny.tokenizer()
+    tokenizer.add_tokens([f"<x{number}>" for number in range(20)])
+    model.resize_token_embeddings(len(tokenizer))
+    SFTTrainer(model, SFTConfig(tmp_path), processing_class=tokenizer, peft_config=LoraConfig(r=2)).save_model()
+    reopened = make(str(tmp_path), tmp_path / "again").model
+    assert torch.equal(reopened.get_input_embeddings().weight, model.get_input_embeddings().weight)
+
+
+def test_freezing_after_the_trainer_was_made_is_refused(llama, tmp_path):
+    trainer = make(llama, tmp_path)
+    trainer.model.model.norm.requires_grad_(False)
+    with pytest.raises(BurnishError, match="frozen or unfrozen"):
+        trainer.train()
+
+
+def test_what_scripts_call_around_a_run(llama, tmp_path, capsys):
+    trainer = make(llama, tmp_path, max_steps=1)
+    metrics = trainer.train().metrics
+    trainer.log_metrics("train", metrics), trainer.save_metrics("train", metrics), trainer.save_state()
+    trainer.accelerator.print("done on", trainer.args.device)
+    assert json.loads((tmp_path / "train_results.json").read_text(encoding="utf-8")) == metrics
+    assert json.loads((tmp_path / "trainer_state.json").read_text(encoding="utf-8"))["global_step"] == 1
+    assert capsys.readouterr().out == "done on cpu\n"
+
+
 def test_someones_own_readme_is_kept(llama, tmp_path):
     (tmp_path / "README.md").write_text("mine", encoding="utf-8")
     make(llama, tmp_path).save_model()

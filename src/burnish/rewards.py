@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from burnish.core.errors import InputError
+from burnish.core.errors import InputError, require_package
 
 __all__ = ["accuracy_reward", "get_soft_overlong_punishment", "think_format_reward"]
 _SECONDS_TO_GRADE = 5
@@ -17,10 +17,7 @@ def accuracy_reward(
 
     The answer must be marked as one, as by `\boxed{42}` or "the final answer is $42$".
     """
-    try:
-        import math_verify
-    except ImportError:
-        raise InputError("accuracy_reward needs math-verify. Run `pip install math-verify`.") from None
+    math_verify = require_package("math_verify", "accuracy_reward")
     # math-verify's time limit is a signal, which only the main thread can take.
     limit = _SECONDS_TO_GRADE if threading.current_thread() is threading.main_thread() else None
     marked = [math_verify.LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)]

@@ -14,6 +14,7 @@ _TOOLS = {
     "sae": ("sae", "train", "Train sparse autoencoders on a model's activations."),
     "sae-eval": ("sae", "evaluate", "Evaluate a saved SAE on text."),
     "cache-activations": ("sae", "cache", "Store a model's activations for later SAE runs."),
+    "plan": ("plan", "main", "Show what a run would need of memory, without loading weights."),
     "demo": ("demo", "main", "Fine-tune a small model and show its answers before and after."),
     "env": ("env", "main", "Show versions, devices, memory and the fast paths available."),
 }

@@ -22,11 +22,16 @@ class Job:
     extras: tuple[type[Settings], ...] = ()  # flags that become arguments of the trainer
 
     def main(self, name: str, arguments: Sequence[str]) -> None:
+        run(*self.parse(name, arguments))
+
+    def parse(self, name: str, arguments: Sequence[str]) -> tuple[LoopConfig, Callable[[], Any]]:
+        """The settings, and what makes their trainer."""
         kinds: list[type[Settings]] = [ModelConfig, ScriptArguments, *self.extras, self.config]
         model, script, *extras, args = parse(name, self.summary, kinds, arguments)
         require(model, "model_name_or_path")
         require(script, "dataset_name")
-        given = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
+        given: dict[str, Any] = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
+        given |= {"quantization_config": _quantization(model)}
         if options := {key: value for key, value in given.items() if value is not None}:
             args.model_init_kwargs = options | (args.model_init_kwargs or {})
         keywords = _adapter(model) | datasets_of(script, args.eval_strategy != "no" or args.eval_on_start)
@@ -37,7 +42,7 @@ class Job:
                 else {"ref_model": extra.ref_model_name_or_path}
             )
         trainer_name = self.config.__name__.replace("Config", "Trainer")
-        run(args, lambda: getattr(burnish, trainer_name)(model.model_name_or_path, args=args, **keywords))
+        return args, lambda: getattr(burnish, trainer_name)(model.model_name_or_path, args=args, **keywords)
 
 
 def run(args: LoopConfig, build: Callable[[], Any]) -> None:
@@ -71,10 +76,18 @@ def _rewards(flags: RewardArguments, args: SamplingConfig) -> dict[str, Any]:
     return {"reward_funcs": [*filter(None, [flags.reward_model_name_or_path]), *functions]}
 
 
+def _quantization(model: ModelConfig) -> dict[str, Any] | None:
+    code = {"bnb_4bit_quant_type": model.bnb_4bit_quant_type, "bnb_4bit_use_double_quant": model.use_bnb_nested_quant}
+    return {"load_in_4bit": True, **code} if model.load_in_4bit else None
+
+
 def _adapter(model: ModelConfig) -> dict[str, Any]:
     if not model.use_peft:
         for field in fields(model):
-            if field.name.startswith(("lora_", "use_")) and getattr(model, field.name) != field.default:
+            if (
+                field.name.startswith(("lora_", "use_rslora", "use_dora"))
+                and getattr(model, field.name) != field.default
+            ):
                 say(f"{field.name} has no effect without --use_peft, so the whole model is trained.")
         return {}
     from peft import LoraConfig

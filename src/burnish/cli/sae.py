@@ -80,9 +80,15 @@ def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
 
     sae = burnish.SAE.from_pretrained(flags.sae)
     recorded: dict[str, Any] = sae.form.metadata | {"model_name_or_path": sae.form.metadata.get("model_name") or None}
+    if flags.model_name_or_path is None:  # of a file's own options, only those that name a version are trusted
+        options = recorded.get("model_from_pretrained_kwargs") or {}
+        recorded["model_init_kwargs"] = {key: options[key] for key in ("revision", "subfolder") if key in options}
+    else:
+        recorded["model_init_kwargs"] = None
     recorded["exclude_special_tokens"] = bool(recorded.get("exclude_special_tokens", True))
     names = (
         "model_name_or_path",
+        "model_init_kwargs",
         "hook_name",
         "hook_name_out",
         "context_size",

@@ -150,7 +150,7 @@ class OnlineDPOConfig(RewardedConfig):
     )
     loss_type: Literal["sigmoid", "ipo"] = option("sigmoid", "The loss of a pair.")
     missing_eos_penalty: NonNegative | None = option(None, "Taken off the reward of a sample that does not end.")
-    reward_model_path: Location | None = option(None, "A reward model, besides reward_funcs.")
+    reward_model_path: Location | None = option(None, "The reward model, if no reward_funcs are given.")
 
     def check(self) -> None:
         super().check()

@@ -96,6 +96,7 @@ class SAEConfig(CaptureConfig, LoopConfig):
             and self.architecture not in ("topk", "batchtopk", "jumprelu"),
             "hook_name_out needs one name for each hook_name": self.hook_name_out
             and len(listed(self.hook_name_out)) != len(listed(self.hook_name or [])),
+            "hook_name holds a name twice": len(set(listed(self.hook_name or []))) < len(listed(self.hook_name or [])),
             "l1_coefficient is for the standard and gated architectures": self.l1_coefficient
             and self.architecture not in ("standard", "gated"),
             "matryoshka_widths is for the matryoshka_batchtopk architecture": self.matryoshka_widths

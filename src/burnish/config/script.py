@@ -1,7 +1,7 @@
 """What the command needs beside a method's config: where the model and the data are."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
@@ -27,6 +27,11 @@ class ModelConfig(Settings):
     lora_modules_to_save: Names | None = option(None, "Modules to train in full beside the adapter.")
     use_rslora: bool = option(False, "Scale by lora_alpha / sqrt(lora_r).")
     use_dora: bool = option(False, "Also train each weight's magnitude (DoRA).")
+    load_in_4bit: bool = option(
+        False, "Hold the adapter's base in 4 bits, through bitsandbytes. It changes the result."
+    )
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The 4-bit code.")
+    use_bnb_nested_quant: bool = option(False, "Also quantize the 4-bit blocks' scales.")
 
 
 @dataclass(kw_only=True)

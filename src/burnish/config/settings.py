@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -21,6 +22,14 @@ def _from_path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _from_size(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (size := re.fullmatch(r"\s*([\d.]+)\s*([kmgt])(i?)b\s*", value.lower())):
+        raise ValueError("it should be a size with a unit, such as 4GB")
+    return float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2])
+
+
 def listed(value: Any) -> Any:
     """Let one value stand for a list of one."""
     return [value] if isinstance(value, str | int | float) else value
@@ -31,6 +40,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Keywords = Annotated[dict[str, Any], BeforeValidator(_from_json)]
+Size = Annotated[Positive, BeforeValidator(_from_size)]
 Location = Annotated[str, BeforeValidator(_from_path)]
 
 
@@ -85,7 +95,7 @@ class Settings(metaclass=_AcceptsForeignFields):
             try:
                 value = _validator(config, name).validate_python(value)
             except ValidationError as error:
-                reason = error.errors()[0]["msg"].replace("Input should", "it should")
+                reason = error.errors()[0]["msg"].replace("Input should", "it should").removeprefix("Value error, ")
                 raise InputError(f"{name} cannot be {value!r}: {reason}.") from None
         elif name in self.foreign:
             self.foreign[name].admit(name, value)

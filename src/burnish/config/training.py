@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from burnish.config import trl_fields
-from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, Settings, listed, option
+from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, Settings, Size, listed, option
 from burnish.core.errors import InputError
 
 Strategy = Literal["no", "steps", "epoch"]
@@ -38,6 +38,7 @@ def dtype_setting(value: Any) -> Any:
     return None if value in (None, "auto") else str(value).removeprefix("torch.")
 
 
+Checkpointing = bool | Literal["auto", "selective"] | None
 When = Annotated[Strategy, BeforeValidator(_strategy)]
 Trackers = Annotated[list[Literal["tensorboard", "wandb", "trackio"]], BeforeValidator(_trackers)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(dtype_setting)]
@@ -49,7 +50,8 @@ _NEUTRAL = """
     eval_strategy eval_steps eval_delay eval_on_start load_best_model_at_end
     save_strategy save_steps save_minutes save_total_limit resume_from_checkpoint
     batch_size per_device_train_batch_size gradient_accumulation_steps
-    micro_batch_tokens activation_checkpointing gradient_checkpointing
+    memory_budget micro_batch_tokens activation_checkpointing gradient_checkpointing activation_offloading
+    optimizer_offloading
 """
 
 
@@ -58,6 +60,7 @@ class LoopConfig(Settings):
     foreign = trl_fields.TRAINING
     neutral = frozenset(_NEUTRAL.split())
     always_evaluates: ClassVar[bool] = False  # after the last step, whatever eval_strategy says
+    world_size, process_index, local_process_index, should_save, should_log = 1, 0, 0, True, True  # for callbacks
 
     output_dir: Location = option("trainer_output", "Folder for the model, metrics and checkpoints.")
     _: KW_ONLY
@@ -73,7 +76,9 @@ class LoopConfig(Settings):
     lr_scheduler_type: Schedule = option("linear", "Shape of the learning rate over the run.")
     lr_scheduler_kwargs: Keywords | None = option(None, "Arguments of that schedule, as JSON.")
     warmup_steps: NonNegative = option(0, "Steps of warm-up; below 1, a share of the run.")
-    optim: Literal["adamw_torch_fused", "adamw_torch"] = option("adamw_torch_fused", "Both name AdamW.")
+    optim: Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "adamw_bnb_8bit"] = option(
+        "adamw_torch_fused", "AdamW; with 8-bit moments from bitsandbytes it gives another result."
+    )
     weight_decay: NonNegative = option(0.0, "AdamW's decay, on matrices only.")
     adam_beta1: Beta = option(0.9, "AdamW's first moment decay.")
     adam_beta2: Beta = option(0.999, "AdamW's second moment decay.")
@@ -116,8 +121,18 @@ class LoopConfig(Settings):
         super().__post_init__()
 
     @property
+    def device(self) -> Any:
+        from burnish.core.hardware import find_device  # which imports torch
+
+        return find_device(self.use_cpu)
+
+    @property
     def shuffles(self) -> bool:
         return self.train_sampling_strategy == "random"
+
+    @property
+    def has_8bit_moments(self) -> bool:
+        return self.optim.endswith("8bit")
 
     @property
     def order_seed(self) -> int:
@@ -152,11 +167,20 @@ class LanguageModelConfig(LoopConfig):
     gradient_accumulation_steps: Count = option(1, "The other factor of the batch size.")
     dataloader_drop_last: bool = option(False, "Leave out an epoch's last step if it is short of rows.")
 
+    memory_budget: Size | None = option(None, "Peak memory to plan for, such as 4GB. Unset: most of what there is.")
     micro_batch_tokens: Count | None = option(None, "Most tokens in a forward pass. Unset: chosen to fit.")
-    activation_checkpointing: bool | Literal["auto"] | None = option(
-        "auto", "Recompute layers in backward to save memory; auto does so for rows too long to fit."
+    activation_checkpointing: Checkpointing = option(
+        "auto",
+        "Recompute layers in backward: true, false, selective (all but attention) or auto (rows too long to fit).",
     )
-    gradient_checkpointing: bool | Literal["auto"] | None = option(None, "Another name for the field above.")
+    gradient_checkpointing: Checkpointing = option(None, "Another name for the field above.")
+    activation_offloading: bool | None = option(
+        None, "Keep activations in host memory or a file. Unset: if nothing else fits."
+    )
+
+    optimizer_offloading: bool | None = option(
+        None, "Keep masters and AdamW in host memory. Unset: if nothing else fits."
+    )
 
     dtype: Dtype = option(None, "Precision of the saved model. Unset: the source's, unless that loses training.")
     model_init_kwargs: Keywords | None = option(None, "Arguments for from_pretrained, as JSON.")
@@ -171,12 +195,12 @@ class LanguageModelConfig(LoopConfig):
         return self.batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps
 
     @property
-    def checkpoints_activations(self) -> bool | None:
+    def checkpoints_activations(self) -> bool | str | None:
         """What the user asked for under either name, or None to let burnish decide."""
         asked = (self.activation_checkpointing, self.gradient_checkpointing)
-        return next((value for value in asked if isinstance(value, bool)), None)
+        return next((value for value in asked if value not in (None, "auto")), None)
 
     def check(self) -> None:
         super().check()
-        if {self.activation_checkpointing, self.gradient_checkpointing} == {True, False}:
+        if len({self.activation_checkpointing, self.gradient_checkpointing} - {None, "auto"}) > 1:
             raise InputError("activation_checkpointing and gradient_checkpointing disagree. Set only one.")

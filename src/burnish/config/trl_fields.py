@@ -63,7 +63,7 @@ TRAINING = {
     **refused("trackio logs locally.", trackio_static_space_id=None),
     **refused("It trains on one device.", fsdp=None, fsdp_config=None, deepspeed=None),
     **refused("It trains on one device.", accelerator_config=None, parallelism_config=None),
-    **refused("Use activation_checkpointing.", activation_offloading=False),
+    **refused("It is for the methods that train a language model.", activation_offloading=False),
     **refused(LEAVE_OUT, torch_compile=False, torch_compile_backend=None, torch_compile_mode=None),
     **refused(LEAVE_OUT, label_smoothing_factor=0.0, neftune_noise_alpha=None, debug=""),
 }
@@ -106,9 +106,8 @@ GRPO = {
 }
 
 MODEL = {
-    **harmless(bnb_4bit_quant_type="nf4", use_bnb_nested_quant=False, bnb_4bit_quant_storage=None),
-    **harmless(lora_task_type="CAUSAL_LM"),  # follows from the method
-    **refused("Train a LoRA adapter on the unquantized model.", load_in_4bit=False, load_in_8bit=False),
+    **harmless(bnb_4bit_quant_storage=None, lora_task_type="CAUSAL_LM"),  # the task follows from the method
+    **refused("Use load_in_4bit.", load_in_8bit=False),
 }
 
 SCRIPT = {**harmless(ignore_bias_buffers=False), **refused("Download the dataset instead.", dataset_streaming=False)}

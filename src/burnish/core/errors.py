@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class BurnishError(Exception):
@@ -20,6 +22,14 @@ def suggest(name: str, known: Iterable[str], limit: int = 1) -> str:
     """A sentence offering the nearest known names, to append to a message; empty if none is near."""
     near = get_close_matches(name, list(known), n=limit)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def require_package(name: str, purpose: str) -> Any:
+    """Import an optional dependency."""
+    try:
+        return import_module(name)
+    except ImportError:
+        raise InputError(f"{purpose} needs another package. Run `pip install {name.replace('_', '-')}`.") from None
 
 
 def first_line(error: BaseException) -> str:

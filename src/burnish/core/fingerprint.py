@@ -13,6 +13,8 @@ from torch import Tensor
 
 def sample_of(tensor: Tensor, size: int = 2048) -> Tensor:
     """Evenly spread values, as a new fp32 tensor on the host."""
+    if tensor.is_meta:
+        return torch.zeros(1)
     flat = tensor.detach().reshape(-1)
     return flat[:: len(flat) // size | 1].to("cpu", torch.float32, copy=True)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
+_USABLE_SHARE = 0.85
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ISA_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
 
@@ -44,6 +45,17 @@ def compute_dtype(device: torch.device, bf16: bool | None, fp16: bool) -> torch.
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def default_budget(device: torch.device) -> int:
+    """Most of the memory; less, in whole gigabytes so that it seldom varies, only where that much is not free."""
+    most = int(_USABLE_SHARE * total_memory(device))
+    free = most
+    if device.type == "cpu":
+        free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    elif hasattr(module := torch.get_device_module(device), "mem_get_info"):
+        free = module.mem_get_info(device)[0] + module.memory_reserved(device)
+    return most if free >= most else free // 10**9 * 10**9
 
 
 def total_memory(device: torch.device) -> int:

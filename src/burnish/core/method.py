@@ -102,6 +102,13 @@ class Method(ABC, Generic[Row, Batch]):
         """Fingerprints of what a checkpoint does not hold and a resumed run needs unchanged."""
         return {}
 
+    def keep_layout(self, saved: dict[str, Any]) -> None:
+        """Cut steps as a saved run on this kind of device did, where that still fits."""
+
+    def tighten(self) -> bool:
+        """After running out of memory: plan for less, and return whether that was possible."""
+        return False
+
     def layout(self) -> dict[str, int]:
         """How steps are cut. Another cut changes rounding and dropout, so a checkpoint records it."""
         return {}

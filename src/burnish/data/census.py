@@ -15,9 +15,12 @@ class Census:
     notes: Counter[str] = field(default_factory=Counter)  # about rows that were kept
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     longest: int = 0  # in tokens
+    largest: int = 0
 
-    def keep(self, *sequences: Sized) -> None:
+    def keep(self, *sequences: Sized, together: int = 0) -> None:
+        """`together` is the size of a row whose sequences must share a forward pass."""
         self.kept += 1
+        self.largest = max(self.largest, together, *map(len, sequences))
         self.longest = max(self.longest, *map(len, sequences))
 
     def __str__(self) -> str:

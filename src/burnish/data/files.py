@@ -40,7 +40,15 @@ def without_nulls(value: Any) -> Any:
 
 
 def as_table_row(values: Mapping[str, Any], place: str) -> Row:
-    return Row({name: without_nulls(value) for name, value in values.items()}, place)
+    """Only what a chat template reads loses its nulls; a reward function may expect the others."""
+
+    def is_rendered(name: str, value: Any) -> bool:
+        is_chat = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]
+        return bool(is_chat) or name in ("tools", "chat_template_kwargs")
+
+    return Row(
+        {name: without_nulls(value) if is_rendered(name, value) else value for name, value in values.items()}, place
+    )
 
 
 def _text(path: Path) -> str:

@@ -30,6 +30,11 @@ class Pair:
     reference: NDArray[np.float32] = field(default_factory=lambda: np.full((2, 2), np.nan, np.float32), hash=False)
 
     @property
+    def size(self) -> int:
+        """In tokens, with what both share counted once."""
+        return sum(map(len, self.sequences)) - common_prefix(self.sequences[0].ids, self.sequences[1].ids) + 1
+
+    @property
     def is_identical(self) -> bool:
         return np.array_equal(self.sequences[0].ids, self.sequences[1].ids)
 
@@ -82,7 +87,7 @@ class DPOEncoder:
                 census.dropped[f"with no answer within max_length={limit}"] += 1
                 continue
             pairs.append(Pair((chosen, rejected)))
-            census.keep(chosen, rejected)
+            census.keep(chosen, rejected, together=pairs[-1].size)
             census.notes["truncated"] += len(chosen) + len(rejected) < sum(map(len, whole))
             if pairs[-1].is_identical:
                 was_identical = common_prefix(whole[0].ids, whole[1].ids) == max(map(len, whole))
@@ -103,7 +108,7 @@ class RewardEncoder:
                 census.dropped[f"longer than max_length={limit}"] += 1
                 continue
             pairs.append(pair)
-            census.keep(*pair.sequences)
+            census.keep(*pair.sequences, together=pair.size)
             census.notes["identical"] += pair.is_identical
         return _count(pairs, census)
 
@@ -152,7 +157,9 @@ class KTOEncoder:
             else:
                 census.dropped[f"with no answer within max_length={limit}"] += 1
         if training:  # files are often sorted by label or by prompt
-            kept = [kept[index] for index in np.random.default_rng(self._args.seed % 2**64).permutation(len(kept))]
+            kept = [
+                kept[index] for index in np.random.default_rng(self._args.order_seed % 2**64).permutation(len(kept))
+            ]
         return [
             Pair(
                 (truncated(own, limit), truncated(_with_answer(own, kept[self._partner(index, len(kept))][0]), limit)),

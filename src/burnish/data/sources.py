@@ -79,12 +79,10 @@ def _files_of_split(path: Path, source: Split) -> list[Path]:
             raise _no_split(source, [])
         return [path]
     splits: dict[str | None, list[Path]] = {}
-    known = _SPLIT_WORDS | {source.split: source.split}
     for file in sorted(path.rglob("*")):
         inner = file.relative_to(path)
         if file.suffix.lower() in READERS and file.is_file() and not any(part[0] == "." for part in inner.parts):
-            words = re.split(r"[\W_\d]+", inner.as_posix().lower())
-            splits.setdefault(next((known[word] for word in words if word in known), None), []).append(file)
+            splits.setdefault(_split_of(inner, source.split), []).append(file)
     if not splits:
         raise InputError(f"{path} holds no file whose name ends in one of {', '.join(READERS)}.")
     if source.split in splits:
@@ -92,6 +90,15 @@ def _files_of_split(path: Path, source: Split) -> list[Path]:
     if None in splits and not source.required:
         return splits[None]
     raise _no_split(source, filter(None, splits))
+
+
+def _split_of(file: Path, wanted: str) -> str | None:
+    if shard := re.fullmatch(r"(\w+)-\d{5}-of-\d{5}.*", file.name):  # the Hub's names, such as train_sft
+        return shard[1] if shard[1] != "data" else _split_of(file.parent, wanted)
+    text = file.as_posix().lower()
+    if re.search(rf"(?<![a-z]){re.escape(wanted.lower())}(?![a-z])", text):
+        return wanted
+    return next((_SPLIT_WORDS[word] for word in re.split("[^a-z]+", text) if word in _SPLIT_WORDS), None)
 
 
 def _from_library(source: Split, loader: str) -> Iterator[Row]:

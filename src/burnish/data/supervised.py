@@ -66,15 +66,15 @@ class SupervisedEncoder:
             sequence = text.completed(prompt, completion, row)
             return [TokenSequence.trained_from(sequence.ids, 0) if whole_row else sequence]
 
-        column = next((name for name in ("messages", args.dataset_text_field) if name in row), None)
+        column = next((name for name in ("messages", "conversations", args.dataset_text_field) if name in row), None)
         if column is None:
             forms = f"{args.dataset_text_field!r}, 'messages', 'prompt' with 'completion', or 'input_ids'"
             raise row.lacks(forms, args.dataset_text_field, "messages", "completion")
         if args.completion_only_loss:
             raise BadRow("completion_only_loss needs a 'prompt' and a 'completion'")
         content = text_in(row, column)
-        if column == "messages" and isinstance(content, str):
-            raise BadRow("'messages' must be a list of messages, not text")
+        if column != args.dataset_text_field and isinstance(content, str):
+            raise BadRow(f"{column!r} must be a list of messages, not text")
         if not args.assistant_only_loss:
             return [text.whole(content, row)]
         if isinstance(content, str):

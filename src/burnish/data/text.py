@@ -13,6 +13,7 @@ from burnish.data.rows import BadRow, Row, kind_of
 Chat = list[dict[str, Any]]
 Text = str | Chat
 _Sequence = TypeVar("_Sequence", bound=Text)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _PLACEHOLDER = "\ue000"  # a private-use character, which no template writes itself
 
 
@@ -23,6 +24,7 @@ def text_in(row: Row, column: str) -> Text:
         return value
     if not isinstance(value, list | tuple):
         raise BadRow(f"{column!r} must be text or a list of messages, not {kind_of(value)}")
+    value = [_from_sharegpt(message) for message in value]
     for number, message in enumerate(value, start=1):
         where = f"message {number} of {column!r}"
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -38,6 +40,12 @@ def shared_start(first: _Sequence, second: _Sequence) -> _Sequence:
     pairs = enumerate(zip(first, second, strict=False))
     length = next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
     return first[:length]  # type: ignore[return-value]
+
+
+def _from_sharegpt(message: Any) -> Any:
+    if not isinstance(message, Mapping) or not isinstance(message.get("from"), str) or "role" in message:
+        return message
+    return {"role": _SHAREGPT_ROLES.get(message["from"], message["from"]), "content": message.get("value")}
 
 
 def _joined(content: Any) -> str:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_CPU_TILE = 96
+# Queries in a tile. On a CPU, each call costs more than a short tile saves, until the scores outgrow the cache.
+_CPU_TILE, _CPU_TILE_OF_LONG_ROWS, _LONG_ROW = 256, 96, 1024
 _ACCELERATOR_TILE = 1024
 
 
@@ -54,7 +55,8 @@ class _Tile(NamedTuple):
 
 def _tiles(segment: Segment, group: int, window: int | None, device: torch.device) -> Iterator[_Tile]:
     length = segment.stop - segment.start
-    count = -(-length // (_CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE))
+    on_cpu = _CPU_TILE if segment.reach < _LONG_ROW else _CPU_TILE_OF_LONG_ROWS
+    count = -(-length // (on_cpu if device.type == "cpu" else _ACCELERATOR_TILE))
     for index in range(count):
         first, last = length * index // count, length * (index + 1) // count
         earliest = 0 if window is None else max(segment.context + first + 1 - window, 0)
@@ -99,14 +101,20 @@ def _by_token(tensor: Tensor, tokens: int) -> Tensor:
 class _SegmentAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment], scoring: Scoring
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        segments: Sequence[Segment],
+        scoring: Scoring,
+        known: Tensor | None,
     ) -> Tensor:
         key_heads = key.shape[1]
         group = query.shape[1] // key_heads
         query = _by_key_head(query * scoring.scale, key_heads).contiguous()
         key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
         outputs, kept = [], []
-        for segment in segments:
+        for segment in segments if known is None else ():
             keys, values = segment.sequence(key, 1), segment.sequence(value, 1)
             for tile in _tiles(segment, group, scoring.window, query.device):
                 probabilities, _ = _probabilities(query, keys, tile, scoring)
@@ -116,7 +124,7 @@ class _SegmentAttention(torch.autograd.Function):
                 outputs.append((probabilities @ values[:, tile.keys]).unflatten(1, (-1, group)).transpose(0, 1))
         ctx.segments, ctx.scoring = segments, scoring
         ctx.save_for_backward(query, key, value, *kept)
-        return torch.cat(outputs).flatten(1, 2)
+        return torch.cat(outputs).flatten(1, 2) if known is None else known.clone()
 
     @staticmethod
     def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
@@ -148,11 +156,19 @@ class _SegmentAttention(torch.autograd.Function):
                 of_key.index_copy_(1, segment.path, of_keys)
                 of_value.index_copy_(1, segment.path, of_values)
         of_key, of_value = of_key.to(key.dtype).transpose(0, 1), of_value.to(value.dtype).transpose(0, 1)
-        return _by_token(of_query, tokens), of_key, of_value, None, None
+        return _by_token(of_query, tokens), of_key, of_value, None, None, None
 
 
 def segment_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment], scoring: Scoring
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Sequence[Segment],
+    scoring: Scoring,
+    known: Tensor | None = None,
 ) -> Tensor:
-    """Attention on tensors of [tokens, heads, width]. The segments cover the tokens in order."""
-    return _SegmentAttention.apply(query, key, value, segments, scoring)
+    """Attention on tensors of [tokens, heads, width]. The segments cover the tokens in order.
+
+    With `known`, the output of an earlier call without dropout, only the backward pass is computed.
+    """
+    return _SegmentAttention.apply(query, key, value, segments, scoring, known)

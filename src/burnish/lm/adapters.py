@@ -10,6 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish.core.errors import InputError, first_line
 
+_SCALING_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout")
+
 
 def add_adapter(model: Any, config: Any, task: str, new_tokens: Sequence[int] = ()) -> Any:
     """The model with a new adapter, which also trains the embeddings of `new_tokens`."""
@@ -36,6 +38,13 @@ def add_adapter(model: Any, config: Any, task: str, new_tokens: Sequence[int] = 
         return get_peft_model(model, config)
     except ValueError as error:
         raise InputError(f"Cannot add the adapter: {first_line(error)}") from error
+
+
+def adapter_settings(model: Any) -> dict[str, str]:
+    """Those that change what an adapter computes and not the shapes of its weights."""
+    config = model.active_peft_config if isinstance(model, PeftModel) else None
+    found = {name: getattr(config, name) for name in _SCALING_SETTINGS if hasattr(config, name)}
+    return {name: str(float(value) if type(value) is int else value) for name, value in found.items()}
 
 
 def check_adapter(model: Any) -> None:

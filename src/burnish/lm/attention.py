@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -30,13 +31,21 @@ class Layout(Protocol):
 class PackedRow:
     batch: TokenBatch
     flex: FlexRow | None = None
+    outputs: dict[nn.Module, Tensor] | None = None  # kept from the forward pass for its recomputation
     windows: set[int | None] = field(default_factory=set)  # those that the layers asked for
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self.windows.add(scoring.window)
         if self.flex is not None and not scoring.dropout:
             return self.flex.attend(query, key, value, scoring)
-        return segment_attention(query, key, value, self.batch.segments, scoring)
+        if self.outputs is None or scoring.dropout:
+            return segment_attention(query, key, value, self.batch.segments, scoring)
+        is_recomputation = torch._C._current_graph_task_id() != -1
+        known = self.outputs.pop(layer, None) if is_recomputation else None
+        output = segment_attention(query, key, value, self.batch.segments, scoring, known)
+        if not is_recomputation:
+            self.outputs[layer] = output.detach()
+        return output
 
 
 def _attention(

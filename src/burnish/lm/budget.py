@@ -1,47 +1,143 @@
-"""How many tokens a forward pass may take. It depends on sizes alone, so that runs are repeatable."""
+"""What a run on a transformers model needs of memory, and the plan that it runs by."""
 
-import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import torch
+from peft import PeftModel
+from torch import Tensor
 
 from burnish.config.training import LanguageModelConfig
-from burnish.core.hardware import total_memory
+from burnish.core.hardware import default_budget
 from burnish.lm.cutting import TokenBudget
-from burnish.lm.trunk import Trunk
+from burnish.lm.model import Backbone
+from burnish.memory import OffloadActivations
+from burnish.memory.plan import Needs, Plan, gigabytes
 
 _CPU_TOKENS = 768
 _ACCELERATOR_TOKENS = 16_384
-_USABLE_MEMORY = 0.7
+_CPU_PROCESS = 750e6  # Python, torch, transformers, the tokenizer and the rows
+_ACCELERATOR_PROCESS = 3e9  # its context, workspaces and a tile of logits
+_CPU_SLACK, _ACCELERATOR_SLACK = 1.3, 1.15  # what an allocator holds for each byte in use
+_TIGHTENING = 0.6
 
 
-def plan_tokens(trunk: Trunk, dtype: torch.dtype, args: LanguageModelConfig) -> tuple[TokenBudget, float]:
-    """The budget of a micro-batch, and the tokens beyond which layers are recomputed."""
-    # A trained weight has a master, a gradient and two moments in fp32.
-    held = sum(each.numel() * (dtype.itemsize + 16 * each.requires_grad) for each in trunk.model.parameters())
-    free = _USABLE_MEMORY * total_memory(trunk.device) - held
-    fitting = max(int(free / _activation_bytes(trunk, dtype)), 256)
-    kept = {None: fitting, True: 0, False: math.inf}[args.checkpoints_activations]
-    cached = int(free / _cache_bytes(trunk, dtype) / 2)  # the other half is for the prefill
-    if args.micro_batch_tokens is not None:
-        return TokenBudget(args.micro_batch_tokens, args.micro_batch_tokens, cached), kept
-    preferred = _CPU_TOKENS if trunk.device.type == "cpu" else _ACCELERATOR_TOKENS
-    return TokenBudget(min(preferred, fitting), min(4 * preferred, fitting), cached), kept
+@dataclass(frozen=True)
+class Load:
+    """What a method and its data put through the model, in tokens."""
+
+    row: int  # the most that cannot be cut
+    step: int
+    together: int = 0  # a run that shares a prompt, which is cut only if it must be
+    least_cached: int = 0
+    most_cached: int = 0
 
 
-def _cache_bytes(trunk: Trunk, dtype: torch.dtype) -> int:
-    """The keys and values of one token."""
-    config = trunk.config
-    heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return (
-        2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width * dtype.itemsize
-    )
+class Planner:
+    def __init__(
+        self,
+        model: Backbone,
+        device: torch.device,
+        dtype: torch.dtype,
+        args: LanguageModelConfig,
+        load: Load,
+        others: Iterable[Tensor],
+    ) -> None:
+        """`others` are the weights of references, teachers and reward models."""
+        self._model, self._args = model, args
+        self._preferred = args.micro_batch_tokens or (_CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS)
+        self._limit = args.micro_batch_tokens or 4 * self._preferred
+        likely = min(max(self._preferred + load.row // 2, load.together), load.step)
+        needs = _needs(model, device.type == "cpu", dtype, args, load, likely, others)
+        budget = default_budget(device) if args.memory_budget is None else int(args.memory_budget)
+        plan = Plan(needs, budget, args.checkpoints_activations, args.activation_offloading)
+        is_forced = not plan.fits if args.optimizer_offloading is None else args.optimizer_offloading
+        self.offloads_optimizer = is_forced and device.type != "cpu"  # on a CPU it is in host memory already
+        if self.offloads_optimizer:
+            plan = replace(plan, needs=replace(needs, fixed=needs.fixed | {"optimizer": 0}))
+        plan.check()
+        # Beside the run, because a temporary folder is often in memory.
+        model.trunk.offloading = OffloadActivations(directory=args.output_dir, model=model.trunk.model)
+        self._follow(plan)
+
+    @property
+    def breakdown(self) -> dict[str, int]:
+        return self.plan.breakdown(self._model.budget.limit)
+
+    def __str__(self) -> str:
+        plan, needs, budget = self.plan, self.plan.needs, self._model.budget
+        longest = plan.treatment(needs.row_tokens).describe(needs.layers)
+        host = "; the optimizer is in host memory" * self.offloads_optimizer
+        sampler = f"; the sampler holds {min(needs.most_cached, budget.cached):,} tokens at once" * bool(
+            needs.most_cached
+        )
+        return (
+            f"Memory: about {gigabytes(sum(self.breakdown.values()))} of {gigabytes(plan.budget)}, in micro-batches of "
+            f"about {budget.preferred:,} tokens; for the longest row ({needs.row_tokens:,}), {longest}{sampler}{host}."
+        )
+
+    def tighten(self) -> bool:
+        """Plan for less than was just tried, and return whether that changes anything."""
+        plan, row = self.plan, self.plan.needs.row_tokens
+        before = sum(self.breakdown.values()), plan.treatment(row)
+        fixed = plan.budget - plan.room
+        self._follow(replace(plan, budget=fixed + int(_TIGHTENING * (before[0] - fixed))))
+        return sum(self.breakdown.values()) < before[0]
+
+    def keep(self, preferred: int, limit: int, cached: int) -> None:
+        """Cut as a saved run did, if that still fits and the user has not asked for another cut."""
+        if self._args.micro_batch_tokens is None and limit <= self.plan.fitting_tokens:
+            self._model.budget = TokenBudget(preferred, limit, min(cached, self.plan.cached_tokens))
+
+    def _follow(self, plan: Plan) -> None:
+        self.plan, self._model.trunk.treatment = plan, plan.treatment
+        cached = min(plan.cached_tokens, max(plan.needs.most_cached, 1))
+        self._model.budget = TokenBudget(
+            min(self._preferred, plan.fitting_tokens), min(self._limit, plan.fitting_tokens), cached
+        )
 
 
-def _activation_bytes(trunk: Trunk, dtype: torch.dtype) -> int:
-    """What the backward pass keeps for one token."""
-    config = trunk.config
-    inner = getattr(config, "intermediate_size", None)
-    inner = inner if isinstance(inner, int) else 4 * config.hidden_size
-    inner *= getattr(config, "num_experts_per_tok", None) or 1
-    return config.num_hidden_layers * (16 * config.hidden_size + 5 * inner) * dtype.itemsize
+def _weight_bytes(model: Backbone, size: int, is_quantized: bool) -> int:
+    """A quantized weight takes half a byte and a share of its block's scale. Without weights, guess which are."""
+    in_layers = {id(each) for layer in model.trunk.layers for each in layer.parameters()}
+
+    def bytes_of(weight: Tensor) -> float:
+        if not weight.is_floating_point():
+            return 1.125 * weight.nbytes
+        would_be = weight.is_meta and is_quantized and id(weight) in in_layers and weight.dim() == 2
+        return weight.numel() * (0.5625 if would_be and not weight.requires_grad else size)
+
+    return int(sum(map(bytes_of, model.trunk.model.parameters())))
+
+
+def _needs(
+    model: Backbone,
+    on_cpu: bool,
+    dtype: torch.dtype,
+    args: LanguageModelConfig,
+    load: Load,
+    likely: int,
+    others: Iterable[Tensor],
+) -> Needs:
+    config, network, size = model.trunk.config, model.trunk.model, dtype.itemsize
+    width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+    head = getattr(config, "head_dim", None) or width // heads
+    queries, keys = heads * head, (getattr(config, "num_key_value_heads", None) or heads) * head
+    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+    inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
+    # Two norms in fp32 and their results, attention's inputs and output, and a gated MLP.
+    layer = 8 * width + size * (4 * width + 2 * queries + 2 * keys + 4 * inner)
+    if isinstance(network, PeftModel) and vars(network.active_peft_config).get("lora_dropout"):
+        layer += size * (6 * width + inner)  # each adapter's mask
+    slack = _CPU_SLACK if on_cpu else _ACCELERATOR_SLACK
+    trained = sum(each.numel() for each in network.parameters() if each.requires_grad)
+    moments = 2 if args.has_8bit_moments else 8
+    fixed = {
+        "process": int(_CPU_PROCESS if on_cpu else _ACCELERATOR_PROCESS),
+        "weights": _weight_bytes(model, size, "quantization_config" in (args.model_init_kwargs or {})),
+        "optimizer": trained * (4 * (dtype != torch.float32) + 4 + moments),  # a master, a gradient and the moments
+        "other models": sum(each.nbytes for each in others),
+    }
+    layers = len(model.trunk.layers) or config.num_hidden_layers
+    sizes = int(slack * layer), int(slack * size * max(width, queries)), 2 * layers * keys * size
+    return Needs(fixed, layers, *sizes, load.row, likely, load.least_cached, load.most_cached)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from burnish.core.attributes import overriding
 from burnish.core.console import say
 from burnish.core.errors import first_line
 from burnish.core.tokens import TokenSequence
@@ -16,7 +17,7 @@ from burnish.kernels.head import Head
 from burnish.lm.attention import Unpackable
 from burnish.lm.batch import TokenBatch
 from burnish.lm.taps import Tap, run_to_taps
-from burnish.lm.trunk import Trunk, overriding
+from burnish.lm.trunk import Trunk
 
 
 def settle_packing(trunk: Trunk, last: Tap) -> None:

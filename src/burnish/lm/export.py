@@ -36,11 +36,15 @@ class Exporter:
         state = {name: cast.get(id(each), each.detach()) for name, each in model.state_dict(keep_vars=True).items()}
         with without_progress_bars():
             if is_adapter:
-                # "auto" would ask the Hub whether the vocabulary has grown; new rows are in the adapter.
                 model.save_pretrained(
-                    folder, state_dict=state, selected_adapters=[model.active_adapter], save_embedding_layers=False
+                    folder,
+                    state_dict=state,
+                    selected_adapters=[model.active_adapter],
+                    save_embedding_layers=_has_resized_embeddings(model),
                 )
                 (folder / "README.md").unlink(missing_ok=True)
+                if not exact and model.active_peft_config.task_type == "SEQ_CLS":
+                    say(f"Open this adapter with num_labels=1 and pad_token_id={self._tokenizer.pad_token_id}.")
             else:
                 model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
                 _record_dtype(folder / "config.json", dtype)
@@ -61,6 +65,16 @@ class Exporter:
 
     def _sample(self) -> Tensor:
         return torch.cat([sample_of(each) for each in self._model.parameters() if each.requires_grad])
+
+
+def _has_resized_embeddings(model: Any) -> bool:
+    """Whether frozen embeddings differ in size from the base's. peft's own check would ask the Hub."""
+    table = model.get_input_embeddings().weight
+    try:
+        stored = type(model.config).from_pretrained(model.config._name_or_path, local_files_only=True)
+    except (OSError, ValueError):  # it was built in memory
+        return False
+    return not table.requires_grad and len(table) != stored.get_text_config().vocab_size
 
 
 def _record_dtype(path: Path, dtype: torch.dtype) -> None:

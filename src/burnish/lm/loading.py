@@ -3,20 +3,24 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import find_adapter_config_file, logging
 
 from burnish.core.errors import BurnishError, InputError, first_line
 
 ModelSource = str | PathLike[str] | nn.Module
+_has_no_weights = ContextVar("has_no_weights", default=False)
+_NOT_CONFIG = ("dtype", "device_map", "quantization_config")
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 
 
@@ -36,6 +40,8 @@ def load_model(source: ModelSource, options: dict[str, Any], auto: Any = AutoMod
     name = name_of(source)
     with _opening("model", name):
         base = _base_of_adapter(name, options)
+        if _has_no_weights.get():
+            return _empty_model(name, base, options, auto)
         if base is None:
             return auto.from_pretrained(name, **{"dtype": "auto", **options})
         own = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
@@ -44,6 +50,29 @@ def load_model(source: ModelSource, options: dict[str, Any], auto: Any = AutoMod
         if tokens > model.get_input_embeddings().weight.shape[0]:
             model.resize_token_embeddings(tokens, mean_resizing=False)  # the adapter holds the new rows
         return PeftModel.from_pretrained(model, name, is_trainable=True, **_hub_options(options))
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """In this block, models open on the meta device, from their configs alone."""
+    token = _has_no_weights.set(True)
+    try:
+        yield
+    finally:
+        _has_no_weights.reset(token)
+
+
+def _empty_model(name: str, base: str | None, options: dict[str, Any], auto: Any) -> Any:
+    with torch.device("meta"):
+        if base is not None:
+            adapter = replace(PeftConfig.from_pretrained(name, **_hub_options(options)), inference_mode=False)
+            return get_peft_model(
+                load_model(base, {key: options[key] for key in options.keys() - _HUB_OPTIONS}, auto), adapter
+            )
+        config = AutoConfig.from_pretrained(
+            name, **{key: each for key, each in options.items() if key not in _NOT_CONFIG}
+        )
+        return auto.from_config(config, trust_remote_code=options.get("trust_remote_code", False))
 
 
 def load_tokenizer(source: ModelSource, options: dict[str, Any]) -> Any:
@@ -84,6 +113,10 @@ def cast_weights(weights: Iterator[nn.Parameter], dtype: torch.dtype) -> None:
 
 def place(model: Any, device: torch.device) -> Any:
     """Move a model, keeping tied weights tied, which `Module.to` does not on every device."""
+    if _has_no_weights.get():
+        return model
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        raise InputError("The model is spread over several devices, but burnish trains on one. Leave out device_map.")
     holders = [(module, *named) for module in model.modules() for named in module.named_parameters(recurse=False)]
     first: dict[int, tuple[nn.Module, str]] = {}
     ties = [(module, name, first.setdefault(id(weight), (module, name))) for module, name, weight in holders]

@@ -25,6 +25,8 @@ class Backbone(ABC):
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self.trunk = Trunk(model)
         self.budget = TokenBudget(1024, 1024)
+        if self.trunk.device.type == "meta":  # there is nothing to check
+            return
         # Weights in mixed precisions, such as a new head on a bf16 base, run only once they are cast.
         is_mixed = len({each.dtype for each in model.parameters()}) > 1
         with computing_in(model.parameters() if is_mixed else (), dtype):

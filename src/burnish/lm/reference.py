@@ -51,6 +51,11 @@ class Reference:
         copies = [(each, each.detach().to(policy.dtype)) for each in others if each.dtype != policy.dtype]
         return cls(LanguageModel(network, policy.dtype), fingerprint, copies)
 
+    def own_weights(self, policy: Policy) -> list[Tensor]:
+        """What it holds beyond the policy's."""
+        network = self.model.trunk.model
+        return [*(() if network is policy.model else network.parameters()), *(each for _, each in self.stand_ins)]
+
     @contextmanager
     def active(self) -> Iterator[LanguageModel]:
         with torch.no_grad(), without_dropout(self.model.trunk.model), substituting(self.stand_ins), self.switch():
@@ -66,7 +71,10 @@ def _is_blank_adapter(model: Any) -> bool:
     if not isinstance(model, PeftModel) or not isinstance(model.active_peft_config, LoraConfig):
         return False
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    return all(".lora_A." in name or (".lora_B." in name and not each.any()) for name, each in trained.items())
+    return all(
+        ".lora_A." in name or (".lora_B." in name and (each.is_meta or not each.any()))
+        for name, each in trained.items()
+    )
 
 
 @contextmanager

@@ -68,6 +68,10 @@ def rewriting(tap: Tap, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
         return args, kwargs | {first: change(kwargs[first])}
 
     def on_output(module: nn.Module, args: Any, output: Any) -> Any:
+        if isinstance(output, dict):  # one of transformers' output classes
+            first = next(iter(output))
+            output[first] = change(output[first])
+            return output
         return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
 
     module, is_input = tap.module, tap.side == "input"

@@ -1,8 +1,7 @@
 """Running a transformers model on a `TokenBatch`: packed where that is exact, else row by row."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,14 +9,16 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from burnish.core.attributes import overriding
 from burnish.kernels.flex import FlexRow
 from burnish.lm import attention
 from burnish.lm.attention import Layout, PackedRow, using_attention
 from burnish.lm.batch import TokenBatch
 from burnish.lm.taps import Tap, run_to_taps
+from burnish.memory import OffloadActivations, checkpointing
+from burnish.memory.plan import Treatment
 
 _MOST_PADDING = 0.25  # of the longest row, when rows that cannot be packed run side by side
 
@@ -29,11 +30,14 @@ class Trunk:
         self.model = model  # as the user knows it, adapter and all
         self.network = model.get_base_model() if isinstance(model, PeftModel) else model
         self.config = self.network.config.get_text_config()
-        self.layers = [each for each in self.network.modules() if isinstance(each, GradientCheckpointingLayer)]
+        # A model that also sees images has a tower of layers before its own.
+        decoder = self.network if self.config is self.network.config else self.network.get_decoder()
+        self.layers = [each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
         self.packs = False  # until the check at load shows that it may
         self.flex = False
         self.packed_limit: int | None = None  # sequences beyond this length run alone
-        self.kept_tokens = math.inf  # a pass over more tokens recomputes its layers in backward
+        self.treatment: Callable[[int], Treatment] = lambda tokens: Treatment()  # of a pass over so many tokens
+        self.offloading: OffloadActivations | None = None
 
     @property
     def device(self) -> torch.device:
@@ -51,7 +55,8 @@ class Trunk:
         return self.read_packed(self.row(batch), taps) if self.packs else self.read_rows(batch, taps)
 
     def row(self, batch: TokenBatch) -> PackedRow:
-        return PackedRow(batch, FlexRow(batch.segments, batch.positions) if self.flex else None)
+        outputs: dict[nn.Module, Tensor] | None = {} if self._treatment(len(batch)).keeps_attention else None
+        return PackedRow(batch, FlexRow(batch.segments, batch.positions) if self.flex else None, outputs)
 
     def read_packed(self, row: PackedRow, taps: Sequence[Tap]) -> list[Tensor]:
         return self.run(row.batch.tokens, row.batch.positions, row, taps)
@@ -87,30 +92,16 @@ class Trunk:
             if table.is_cpu and table.dtype != torch.float16 and hasattr(table, "main_grad"):
                 # A dense gradient would be a whole table of zeros for each micro-batch.
                 stack.enter_context(overriding([embeddings], sparse=True))
-            if torch.is_grad_enabled() and inputs["input_ids"].numel() > self.kept_tokens:
-                for layer in self.layers:
-                    forward = partial(self._recomputed, layer.forward, attention_name)
-                    stack.enter_context(overriding([layer], forward=forward))
+            treatment = self._treatment(inputs["input_ids"].numel())
+            keeps = treatment.keeps_attention and attention_name != attention.NAME  # ours keeps them in the row
+            context = partial(using_attention, self.config, attention_name)
+            stack.enter_context(checkpointing(self.layers[: treatment.recomputed], keeps, context))
+            if treatment.offloads and self.offloading is not None:
+                stack.enter_context(self.offloading)
             return run_to_taps(self.network, taps, use_cache=False, **inputs)
 
-    def _recomputed(self, forward: Callable[..., Any], attention_name: str, *args: Any, **kwargs: Any) -> Any:
-        contexts = (nullcontext(), using_attention(self.config, attention_name))
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)
-
-
-@contextmanager
-def overriding(modules: Sequence[nn.Module], **values: Any) -> Iterator[None]:
-    """Set plain attributes of modules for the length of a block."""
-    before = [{name: vars(module)[name] for name in values if name in vars(module)} for module in modules]
-    for module in modules:
-        vars(module).update(values)
-    try:
-        yield
-    finally:
-        for module, own in zip(modules, before, strict=True):
-            for name in values:
-                del vars(module)[name]
-            vars(module).update(own)
+    def _treatment(self, tokens: int) -> Treatment:
+        return self.treatment(tokens) if torch.is_grad_enabled() else Treatment()
 
 
 def _similar_lengths(lengths: Sequence[int], most_padding: float) -> list[list[int]]:

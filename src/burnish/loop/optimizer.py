@@ -14,14 +14,13 @@ from burnish.core.console import say
 from burnish.core.errors import InputError, RunError, first_line
 from burnish.core.method import Method, Step
 from burnish.core.seeds import derive_seed
+from burnish.loop.adamw import make_adamw, moments, set_updates
 from burnish.loop.tally import Tally, objective
 from burnish.loop.weights import Weights
 
-_FUSED_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
 _MOST_SKIPPED_IN_A_ROW = 3
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass
@@ -37,31 +36,16 @@ class Optimizer:
         self._method, self._weights, self._args = method, weights, args
         self._factor = schedule(args, total_steps)
         self.counters = Counters()
-        masters = weights.masters.values()
-        groups = [
-            {"params": [each for each in masters if each.ndim >= 2], "weight_decay": args.weight_decay},
-            {"params": [each for each in masters if each.ndim < 2], "weight_decay": 0.0},
-        ]
-        self.adamw = torch.optim.AdamW(
-            [group for group in groups if group["params"]],
-            lr=args.peak_learning_rate,
-            betas=(args.adam_beta1, args.adam_beta2),
-            eps=args.adam_epsilon,
-            fused=weights.device.type in _FUSED_DEVICES,
-        )
-        for master in masters:  # made now, so that a checkpoint can fill them in place
-            self.adamw.state[master] = {name: torch.zeros_like(master) for name in _MOMENTS}
+        self.adamw = make_adamw(list(weights.masters.values()), args)
         self.restore(self.counters)
 
     def tensors(self) -> dict[str, Tensor]:
-        masters = self._weights.masters
-        return {f"{kind}/{name}": self.adamw.state[each][kind] for name, each in masters.items() for kind in _MOMENTS}
+        by_weight = ((name, moments(self.adamw, each)) for name, each in self._weights.masters.items())
+        return {f"{kind}/{name}": each for name, own in by_weight for kind, each in own.items()}
 
     def restore(self, counters: Counters) -> None:
         self.counters = counters
-        for master, state in self.adamw.state.items():
-            device = master.device if self.adamw.defaults["fused"] else "cpu"
-            state["step"] = torch.tensor(float(counters.updates), dtype=torch.float32, device=device)
+        set_updates(self.adamw, counters.updates)
 
     def learning_rate(self, index: int) -> float:
         return self._args.peak_learning_rate * self._factor(index)

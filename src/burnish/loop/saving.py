@@ -45,7 +45,7 @@ class Saver:
         path = self._folder / f"checkpoint-{state.global_step}"
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
-        record = self._description | {
+        record = self._description() | {
             "step": state.global_step,
             "optimizer": asdict(self._optimizer.counters),
             "averages": {name: each.sums for name, each in self._averages.items()},
@@ -57,7 +57,9 @@ class Saver:
 
     def resume(self, checkpoint: Checkpoint) -> None:
         record = checkpoint.record
-        changes = compare_runs(checkpoint.path, record, self._description, self._args.neutral)
+        if record["layout"]["device"] == self._weights.device.type:
+            self._method.keep_layout(record["layout"])
+        changes = compare_runs(checkpoint.path, record, self._description(), self._args.neutral)
         checkpoint.fill(self._tensors())
         self._weights.publish()
         self._optimizer.restore(Counters(**record["optimizer"]))
@@ -65,10 +67,13 @@ class Saver:
             average.sums = record["averages"][name]
         self._journal.restore(record)
         state = self._state
-        if any(name in changes for name in ("metric_for_best_model", "greater_is_better")):
-            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         if state.best_model_checkpoint is not None:  # the run's folder may have moved
-            state.best_model_checkpoint = str(checkpoint.path.with_name(Path(state.best_model_checkpoint).name))
+            best = checkpoint.path.with_name(Path(state.best_model_checkpoint).name)
+            state.best_model_checkpoint = str(best)
+            if self.keeps_best and not best.is_dir():
+                changes["best"] = f"{best} is gone, so the search for the best model starts again."
+        if changes.keys() & {"best", "metric_for_best_model", "greater_is_better"}:
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         say(f"Resuming from {checkpoint.path}, after step {state.global_step}.")
         for sentence in changes.values():
             say(sentence)
@@ -105,18 +110,23 @@ class Saver:
         return self._model_tensors() | self._optimizer.tensors()
 
     @cached_property
+    def _data(self) -> dict[str, str]:
+        rows = self._rows
+        return (
+            {}
+            if self._method.pace.is_endless
+            else {"data": f"{plural(len(rows), 'row')} with the digest {fingerprint(rows)}"}
+        )
+
     def _description(self) -> dict[str, Any]:
         """What a resumed run is compared by."""
-        method, pace, rows = self._method, self._method.pace, self._rows
+        method, pace = self._method, self._method.pace
         return {
             "identity": {
                 "method": type(method).__name__,
                 "batch size": f"{plural(pace.rows, 'row')} for {plural(pace.steps, 'step')}",
-                **(
-                    {}
-                    if pace.is_endless
-                    else {"data": f"{plural(len(rows), 'row')} with the digest {fingerprint(rows)}"}
-                ),
+                "moments": "8-bit" if self._args.has_8bit_moments else "32-bit",
+                **self._data,
                 **method.identity(),
             },
             "settings": self._args.to_dict(),

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
+import torch
+
 from burnish.config.training import LoopConfig
 from burnish.core.console import say
 from burnish.core.errors import RunError
-from burnish.core.method import Method, Step
+from burnish.core.method import Method, Round, Step
 from burnish.core.seeds import seed_everything
 from burnish.loop.cadence import Cadence
 from burnish.loop.evaluation import in_mode
@@ -72,7 +74,7 @@ class Training:
         return summary | {"epoch": state.epoch}
 
     def _rounds(self, request: StopRequest) -> None:
-        state, journal, pace = self.state, self.journal, self.method.pace
+        state, journal = self.state, self.journal
         if state.global_step >= state.max_steps:
             say(f"The run already has its {state.max_steps} steps. Raise max_steps or num_train_epochs to extend it.")
             return
@@ -82,18 +84,30 @@ class Training:
                 return
             if state.global_step == first_step or state.global_step % self.order.steps_per_epoch == 0:
                 journal.emit("on_epoch_begin")
-            seed_everything(self.args.seed, "round", round.index)
-            # A run that ended inside a round, and is now extended, skips the steps that it took.
-            for step in islice(self.method.prepare(rows, round), state.global_step % pace.steps, None):
-                self._step(step)
-                control = journal.control
-                is_between_rounds = state.global_step % pace.steps == 0 or state.global_step >= state.max_steps
-                if self._report(is_between_rounds):
-                    break
-            if request.signal is not None or control.should_save:
+            while not self._try_round(round, rows):
+                if not self.method.tighten():
+                    raise RunError(
+                        f"Step {state.global_step + 1} ran out of memory even with the smallest plan. "
+                        "Use shorter rows, a LoRA adapter or a smaller model."
+                    )
+            if request.signal is not None or journal.control.should_save:
                 self._save()
             if request.signal is not None and state.global_step < state.max_steps:
                 request.leave(f"Stopped after step {state.global_step}. Go on with resume_from_checkpoint.")
+
+    def _try_round(self, round: Round, rows: Any) -> bool:
+        """Take the steps of a round that have not been taken. Return False if memory ran out in one."""
+        state, pace = self.state, self.method.pace
+        seed_everything(self.args.seed, "round", round.index)
+        steps = islice(self.method.prepare(rows, round), state.global_step % pace.steps, None)
+        while True:
+            try:
+                self._step(next(steps))
+            except torch.OutOfMemoryError:
+                say(f"Step {state.global_step + 1} ran out of memory, and is tried again.")
+                return False
+            if self._report(state.global_step % pace.steps == 0 or state.global_step >= state.max_steps):
+                return True
 
     def _step(self, step: Step[Any]) -> None:
         state, journal = self.state, self.journal
@@ -121,7 +135,12 @@ class Training:
         # The best checkpoint must hold the weights that were evaluated, so both wait for the round's end.
         if control.should_evaluate and (is_between_rounds or not self.saver.keeps_best):
             control.should_evaluate = False
-            control.should_save |= self.saver.rank(self.evaluate())
+            try:
+                control.should_save |= self.saver.rank(self.evaluate())
+            except Exception:
+                if is_between_rounds and self.args.save_strategy != "no":  # so that the training is not lost with it
+                    self._save()
+                raise
         is_waiting = control.should_save or control.should_evaluate
         if control.should_training_stop:
             self._log()

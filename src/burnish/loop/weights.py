@@ -2,28 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from burnish.core.precision import computing_in, dither_into, substituting
+from burnish.core.errors import InputError
+from burnish.core.precision import computing_in, dither_into
 
 
 class Weights:
     """Outside `computing`, the module has the precisions that its owner gave it."""
 
-    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+    def __init__(self, module: nn.Module, dtype: torch.dtype, on_host: bool = False) -> None:
+        """With `on_host`, the masters and all that the optimizer builds on them stay off the device."""
         self._module, self._dtype = module, dtype
         self._trained = {name: each for name, each in module.named_parameters() if each.requires_grad}
-        self.masters = {name: each.detach().float() for name, each in self._trained.items()}
+        self.device = next(iter(self._trained.values())).device
+        self.home = torch.device("cpu") if on_host else self.device
+        self.masters = {name: each.detach().to(self.home).float() for name, each in self._trained.items()}
         self._is_computing = False
         on_grid = (name for name, each in self.masters.items() if torch.equal(each.bfloat16().float(), each))
         self._dithered = {name for name in on_grid if self.masters[name].is_contiguous()}
-
-    @property
-    def device(self) -> torch.device:
-        return next(iter(self.masters.values())).device
 
     @property
     def gradients(self) -> list[Tensor]:
@@ -47,7 +47,8 @@ class Weights:
             for name, weight in self._trained.items():
                 weight.grad = None
                 if weight.dtype != self._dtype:
-                    weight.data = self._round(name, torch.empty_like(weight, dtype=self._dtype))
+                    is_master = self._dtype == torch.float32 and self.home == self.device
+                    weight.data = self.masters[name] if is_master else self._rounded(name, self._dtype)
             with computing_in(frozen, self._dtype):
                 yield
         finally:
@@ -61,7 +62,13 @@ class Weights:
         """Put the masters into the module, to be saved."""
         if not self._is_computing:
             self._adopt_changes()
-        with substituting(zip(self._trained.values(), self.masters.values(), strict=True)):
+        masters = {id(weight): nn.Parameter(self.masters[name]) for name, weight in self._trained.items()}
+        with ExitStack() as stack:
+            for module in self._module.modules():
+                for name, weight in list(module.named_parameters(recurse=False)):
+                    if id(weight) in masters:
+                        stack.callback(setattr, module, name, weight)
+                        setattr(module, name, masters[id(weight)])
             yield
 
     @contextmanager
@@ -69,39 +76,53 @@ class Weights:
         """Sum the gradients of the block's backward passes into those of the masters."""
         with ExitStack() as stack:
             for weight, total in zip(self._trained.values(), self.gradients, strict=True):
-                weight.main_grad = total.zero_()  # type: ignore[attr-defined]  # a kernel may add to it directly
-                stack.callback(delattr, weight, "main_grad")
-                stack.enter_context(weight.register_post_accumulate_grad_hook(_collect))
+                stack.enter_context(weight.register_post_accumulate_grad_hook(partial(_collect, total.zero_())))
+                if self.home == self.device:
+                    weight.main_grad = total  # type: ignore[attr-defined]  # a kernel may add to it directly
+                    stack.callback(delattr, weight, "main_grad")
             yield
+
+    def check_unchanged(self) -> None:
+        if {name for name, each in self._module.named_parameters() if each.requires_grad} != self._trained.keys():
+            raise InputError("Weights were frozen or unfrozen after the trainer was made. Do that before making it.")
 
     def publish(self) -> None:
         """Bring the module's weights up to date with the masters."""
         for name, weight in self._trained.items():
-            if weight.dtype != torch.float32:
-                self._round(name, weight.data)
+            if not self._is_own_master(weight):
+                self._round_into(name, weight.data)
 
     def free_gradients(self) -> None:
         for master in self.masters.values():
             master.grad = None
 
-    def _round(self, name: str, low: Tensor) -> Tensor:
-        if low.dtype == torch.bfloat16 and name in self._dithered:
-            dither_into(low, self.masters[name])
-            return low
-        return low.copy_(self.masters[name])
+    def _is_own_master(self, weight: Tensor) -> bool:
+        return weight.dtype == torch.float32 and weight.device == self.home
+
+    def _rounded(self, name: str, dtype: torch.dtype) -> Tensor:
+        return self._round_into(name, torch.empty_like(self._trained[name], dtype=dtype))
+
+    def _round_into(self, name: str, low: Tensor) -> Tensor:
+        master = self.masters[name]
+        if low.dtype != torch.bfloat16 or name not in self._dithered:
+            return low.copy_(master)
+        beside = low if low.device == self.home else torch.empty_like(master, dtype=low.dtype)
+        dither_into(beside, master)
+        return low.copy_(beside)
 
     def _adopt_changes(self) -> None:
         """The owner may have loaded other weights since the masters were made."""
         for name, weight in self._trained.items():
-            if weight.dtype == torch.float32 or not torch.equal(self._round(name, torch.empty_like(weight)), weight):
-                self.masters[name].data = weight.data.float()
+            if self._is_own_master(weight) or not torch.equal(self._rounded(name, weight.dtype), weight):
+                self.masters[name].data = weight.data.to(self.home).float()
 
 
-def _collect(weight: Any) -> None:
+def _collect(total: Tensor, weight: Tensor) -> None:
     gradient, weight.grad = weight.grad, None
     if gradient is None:
         return
+    gradient = gradient.to(total.device)
     if gradient.is_sparse:
-        weight.main_grad.index_add_(0, gradient._indices()[0], gradient._values().float())
+        total.index_add_(0, gradient._indices()[0], gradient._values().float())
     else:
-        weight.main_grad.add_(gradient)
+        total.add_(gradient)

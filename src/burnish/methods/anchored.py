@@ -80,6 +80,9 @@ class AnchoredMethod(PolicyMethod[Pair]):
                 self.batches(list(rows[start : start + self.pace.rows]))
         self.reference = None
 
+    def other_weights(self) -> list[Tensor]:
+        return [] if self.reference is None else self.reference.own_weights(self.policy)
+
     def state(self) -> dict[str, Tensor]:
         return {"reference_logprobs": torch.from_numpy(self._known)}
 

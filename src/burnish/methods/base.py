@@ -1,22 +1,26 @@
 """What the methods that train a transformers model share."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from burnish.core.console import say
 from burnish.core.method import Method, Pace, Row, Step, Term
 from burnish.core.tokens import TokenSequence
 from burnish.kernels.head import TokenScores
+from burnish.lm.adapters import adapter_settings
 from burnish.lm.batch import TokenBatch
-from burnish.lm.budget import plan_tokens
+from burnish.lm.budget import Load, Planner
 from burnish.lm.experts import Balancing
 from burnish.lm.model import Backbone, LanguageModel
 from burnish.lm.policy import Policy
 
 Model = TypeVar("Model", bound=Backbone)
+_LAYOUT = ("micro-batch tokens", "token limit", "cached tokens")
 
 
 class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
@@ -24,7 +28,6 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
         args = policy.args
         self.policy, self.model, self.module, self.dtype = policy, model, policy.model, policy.dtype
         self.pace = Pace(args.rows_per_step, drop_last=args.dataloader_drop_last)
-        model.budget, model.trunk.kept_tokens = plan_tokens(model.trunk, policy.dtype, args)
         self.balancing = Balancing.of(model.trunk, args.router_aux_loss_coef)
 
     def step(
@@ -46,10 +49,33 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
         self.policy.exporter.export(folder, exact)
 
     def identity(self) -> dict[str, str]:
-        return {"frozen weights": self.policy.frozen_fingerprint}
+        return {"frozen weights": self.policy.frozen_fingerprint} | adapter_settings(self.module)
+
+    def load(self, largest: int) -> Load:
+        """From the tokens of the largest row."""
+        return Load(largest, largest * self.pace.rows)
+
+    def other_weights(self) -> list[Tensor]:
+        """Of the models that are held beside the trained one."""
+        return []
+
+    def plan(self, largest: int) -> None:
+        policy = self.policy
+        self.planner = Planner(
+            self.model, policy.device, policy.dtype, policy.args, self.load(largest), self.other_weights()
+        )
+        say(str(self.planner))
+
+    def tighten(self) -> bool:
+        if is_tighter := self.planner.tighten():
+            say(str(self.planner))
+        return is_tighter
 
     def layout(self) -> dict[str, int]:
-        return {"micro-batch tokens": self.model.budget.preferred, "token limit": self.model.budget.limit}
+        return dict(zip(_LAYOUT, astuple(self.model.budget), strict=True))
+
+    def keep_layout(self, saved: dict[str, Any]) -> None:
+        self.planner.keep(*(saved.get(name, now) for name, now in self.layout().items()))
 
 
 class PolicyMethod(ModelMethod[Row, LanguageModel]):

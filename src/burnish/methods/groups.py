@@ -40,6 +40,10 @@ class GroupMethod(OnlineMethod):
         self.needs_old_logprobs = self.pace.steps > 1  # else they are those of the step itself
         self.ratio_range = (1 - args.epsilon, 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high))
 
+    @property
+    def group_size(self) -> int:
+        return self._group_args.num_generations
+
     @abstractmethod
     def advantages(self, rewards: Table, placed: list[Placed]) -> Table:
         """From rewards of [groups, samples]. `placed` holds log-probs if there is a reference."""

@@ -1,6 +1,7 @@
 """Online DPO (Guo et al., 2024): the rewards rank two fresh samples of each prompt."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -8,6 +9,7 @@ from burnish.config.online import OnlineDPOConfig
 from burnish.core.method import Round, Step, Term, logged
 from burnish.data.prompts import Prompt
 from burnish.lm.batch import TokenBatch
+from burnish.lm.budget import Load
 from burnish.lm.policy import Policy
 from burnish.lm.reference import Reference
 from burnish.methods.dpo import reward_terms
@@ -24,6 +26,14 @@ class OnlineDPO(OnlineMethod):
         self.args, self._state = args, setting.state
         self.reference = Reference.of(policy, self.model, setting.reference)
         self.head_options |= {"temperature": 1.0}  # as in TRL; the loss has no ratio to the sampler
+
+    @property
+    def group_size(self) -> int:
+        return 2
+
+    def load(self, largest: int) -> Load:
+        load = super().load(largest)
+        return replace(load, row=load.together)  # a pair is never cut
 
     @property
     def beta(self) -> float:

@@ -6,6 +6,7 @@ from burnish.config.sft import SFTConfig
 from burnish.core.method import Round, Step, Term, logged
 from burnish.data.supervised import Example
 from burnish.lm.batch import TokenBatch
+from burnish.lm.budget import Load
 from burnish.lm.policy import Policy
 from burnish.methods.base import PolicyMethod, token_counts
 
@@ -14,6 +15,9 @@ class SFT(PolicyMethod[Example]):
     def __init__(self, policy: Policy, args: SFTConfig) -> None:
         super().__init__(policy)
         self.args = args
+
+    def load(self, largest: int) -> Load:
+        return Load(largest, self.pace.rows * (self.args.max_length or largest if self.args.packing else largest))
 
     def prepare(self, rows: list[Example], round: Round) -> Iterator[Step[TokenBatch]]:
         # In this order, neighbours share the longest prefixes.

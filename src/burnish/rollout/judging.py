@@ -49,7 +49,7 @@ class Judges:
             raise InputError("This method needs reward_funcs: a function, a reward model, or a list of them.")
         if weights is not None and len(weights) != len(functions):
             raise InputError(f"reward_weights has {len(weights)} values for {len(functions)} reward functions.")
-        self._functions, self._state = functions, state
+        self.functions, self._state = functions, state
         self._weights = np.array([1.0] * len(functions) if weights is None else weights)
         names = [_name_of(each) for each in functions]
         self.names = [f"{name}_{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)]
@@ -68,9 +68,9 @@ class Judges:
             "log_extra": log_extra,
         }
         # All are started before any is awaited, so that async functions overlap.
-        started = [self._start(each, groups, columns, loggers) for each in self._functions]
+        started = [self._start(each, groups, columns, loggers) for each in self.functions]
         found = []
-        for function, name, result in zip(self._functions, self.names, started, strict=True):
+        for function, name, result in zip(self.functions, self.names, started, strict=True):
             try:
                 values = result()
             except BurnishError:
@@ -90,7 +90,9 @@ class Judges:
     ) -> Callable[[], Any]:
         """Call a function with copies that it may change, and return what gives its answer or raises its error."""
         prompts = [group.prompt for group in groups for _ in group.samples]
-        arguments = {name: [each.row.get(name) for each in prompts] for name in columns if name not in _RESERVED}
+        arguments = {
+            name: [deepcopy(each.row.get(name)) for each in prompts] for name in columns if name not in _RESERVED
+        }
         arguments |= {
             "prompts": [deepcopy(each.text) for each in prompts],
             "completions": [each for group in groups for each in group.completions],

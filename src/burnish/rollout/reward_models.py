@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import nn
 from transformers import AutoModelForSequenceClassification
 
@@ -20,6 +21,8 @@ from burnish.lm.policy import Policy
 from burnish.lm.reward_model import RewardModel
 from burnish.rollout.judging import RewardFunction
 
+_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
+
 
 class ModelReward:
     """Scores a prompt with its completion, in the form in which `RewardTrainer` trains on them."""
@@ -31,15 +34,14 @@ class ModelReward:
         model = load_model(source, options | {"num_labels": 1}, AutoModelForSequenceClassification)
         if model is source:
             model = place(model, policy.device)
-        elif any(name.endswith("ForCausalLM") for name in model.config.architectures or ()) and not hasattr(
-            model, "peft_config"
-        ):
+        elif not _has_trained_head(model):
             raise InputError(f"{name_of(source)} is a language model, not a trained reward model.")
         else:
             model = freeze(model, policy.device, policy.dtype)
         pad_id = model.config.get_text_config().pad_token_id
         self._model = RewardModel(model, policy.dtype, tokenizer.pad_token_id if pad_id is None else pad_id)
         self._model.budget = TokenBudget(2048, 8192)
+        self.weights = list(model.parameters())
         self._text = TextEncoder(tokenizer, getattr(policy.args, "chat_template_kwargs", None))
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
@@ -68,6 +70,13 @@ def reward_functions(given: Any, tokenizers: Any, policy: Policy) -> list[Reward
             raise InputError(f"reward_funcs holds functions and reward models, not {type(source).__name__}.")
         functions.append(ModelReward(source, tokenizer, policy) if is_model else source)
     return functions
+
+
+def _has_trained_head(model: Any) -> bool:
+    """Any model opens as a classifier, with a random head if it has none."""
+    if isinstance(model, PeftModel):
+        return model.active_peft_config.task_type == "SEQ_CLS"
+    return not any(name.endswith(_LANGUAGE_MODELS) for name in model.config.architectures or ())
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from burnish.core.attributes import overriding
 from burnish.core.tokens import TokenSequence
 from burnish.lm.attention import using_attention
 from burnish.lm.check import without_dropout
 from burnish.lm.model import LanguageModel
-from burnish.lm.trunk import overriding
 from burnish.rollout.cache import Cache, Prefill
 from burnish.rollout.drawing import Drawing
 from burnish.rollout.sampling import Request, Sample, Sampling

@@ -78,7 +78,7 @@ class Checkpoint:
 def checkpoints_in(folder: Path) -> list[Path]:
     """Oldest first."""
     found = (each for each in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", each.name))
-    return sorted((each for each in found if each.is_dir()), key=_step_of)
+    return sorted((each for each in found if each.is_dir()), key=step_of)
 
 
 def newest_checkpoint(folder: Path) -> Checkpoint | None:
@@ -122,7 +122,7 @@ def prune(newest: Path, limit: int | None, best: str | None) -> None:
     """Remove the oldest checkpoints beyond the limit, but never the newest or the best."""
     if limit is None:
         return
-    earlier = [each for each in checkpoints_in(newest.parent) if _step_of(each) < _step_of(newest)]
+    earlier = [each for each in checkpoints_in(newest.parent) if step_of(each) < step_of(newest)]
     spare = [each for each in earlier if best is None or each.name != Path(best).name]
     for path in spare[: max(len(earlier) + 1 - limit, 0)]:
         storage.remove(path)
@@ -160,7 +160,7 @@ def _shards(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
         yield names
 
 
-def _step_of(path: Path) -> int:
+def step_of(path: Path) -> int:
     return int(path.name.removeprefix("checkpoint-"))
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,16 @@ from burnish.config.training import LoopConfig
 from burnish.core.console import say
 from burnish.core.errors import InputError
 from burnish.run import storage
-from burnish.run.checkpoint import Checkpoint, checkpoints_in, newest_checkpoint
+from burnish.run.checkpoint import Checkpoint, checkpoints_in, newest_checkpoint, step_of
 
 FORMAT = 1
-# A file of these kinds that a new model does not replace would be loaded in its place or beside it.
-_MODEL_FILES = (
-    "model.safetensors*",
-    "model-*-of-*.safetensors",
-    "pytorch_model*.bin*",
-    "adapter_model.*",
-    "adapter_config.json",
+# The files of a full model, of an adapter and of SAEs. An old one would be loaded in place of the new, or beside it.
+_KINDS = (
+    ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*"),
+    ("adapter_model.*", "adapter_config.json"),
+    ("sae_weights.safetensors", "cfg.json"),
 )
-_RESULTS = (*_MODEL_FILES, "sae_weights.safetensors", "*/sae_weights.safetensors")
+_IN_SUBFOLDERS = ("*/sae_weights.safetensors", "*/cfg.json")
 
 
 class RunFolder:
@@ -60,14 +59,20 @@ class RunFolder:
                 say(f"{self.path} holds no checkpoint, so the run starts from the beginning.")
             yield checkpoint
 
-    def begin(self, resume: bool | str | None, description: dict[str, Any]) -> None:
+    def begin(self, resume: bool | str | None, step: int, description: dict[str, Any]) -> None:
         """The first change to the folder, once nothing can refuse the run any more."""
+        replaced = [] if self._continues(resume) else checkpoints_in(self.path)
+        if description["model"] and Path(description["model"]).resolve() in map(Path.resolve, replaced):
+            raise InputError(
+                f"Overwriting {self.path} would remove the model {description['model']}. Choose another output_dir."
+            )
         with storage.writing(str(self.path)):
             for leftover in self.path.glob(storage.LEFTOVERS):
                 shutil.rmtree(leftover)
-            if not self._continues(resume):
-                for path in checkpoints_in(self.path):
-                    storage.remove(path)
+            if self._continues(resume):
+                self._set_aside(step)
+            for path in replaced:
+                storage.remove(path)
             text = json.dumps({"format": FORMAT, **description}, indent=2)
             (self.path / "run.json").write_text(text + "\n", encoding="utf-8")
         self._is_ours = True
@@ -81,8 +86,13 @@ class RunFolder:
         return resume is True or (isinstance(resume, str) and Path(resume).resolve().parent == self.path.resolve())
 
     def _holds_model(self) -> bool:
-        found = (each for pattern in _RESULTS for each in self.path.glob(pattern))
-        return any(each.parent == self.path or not each.parent.name.startswith((".", "checkpoint-")) for each in found)
+        return bool(_results_in(self.path))
+
+    def _set_aside(self, step: int) -> None:
+        """A run that goes on from an earlier checkpoint must not be resumed from the ones that it left behind."""
+        for path in (each for each in checkpoints_in(self.path) if step_of(each) > step):
+            names = (path.with_name(f"{path.name}-superseded-{number}") for number in count(1))
+            say(f"{path} is kept as {path.rename(next(each for each in names if not each.exists())).name}.")
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -101,16 +111,26 @@ class RunFolder:
             lock.release()
 
 
-def save_into(folder: Path, export: Callable[[Path], None]) -> None:
-    """Write a model into a folder that may hold other files. An earlier model stays until this one is whole."""
+def save_into(folder: Path, export: Callable[[Path], None], replaces_all: bool) -> None:
+    """Write a result among a folder's other files. An earlier one stays until this one is whole.
+
+    Then the files of its own kind that it did not replace go; with `replaces_all`, those of any kind.
+    """
     with storage.writing(f"the model to {folder}"), storage.staging(folder / "model") as staged:
         export(staged)
+        own = [pattern for kind in _KINDS if any(any(staged.glob(each)) for each in kind) for pattern in kind]
         new = sorted(each.relative_to(staged) for each in staged.rglob("*") if each.is_file())
         for name in new:
             storage.sync(staged / name)
         for name in new:
             (folder / name).parent.mkdir(exist_ok=True)
             (staged / name).replace(folder / name)
-        for stale in (each for pattern in _MODEL_FILES for each in folder.glob(pattern)):
-            if stale.relative_to(folder) not in new:
-                stale.unlink()
+        for old in _results_in(folder) if replaces_all else [each for pattern in own for each in folder.glob(pattern)]:
+            if old.relative_to(folder) not in new:
+                old.unlink()
+
+
+def _results_in(folder: Path) -> list[Path]:
+    found = (each for kind in (*_KINDS, _IN_SUBFOLDERS) for pattern in kind for each in folder.glob(pattern))
+    results = [each for each in found if each.parent == folder or not each.parent.name.startswith((".", "checkpoint-"))]
+    return [each for each in results if each.name != "cfg.json" or each.with_name("sae_weights.safetensors").exists()]

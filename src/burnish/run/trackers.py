@@ -1,5 +1,6 @@
 """`report_to`: the experiment trackers that also receive the metrics."""
 
+import os
 from collections.abc import Callable, Iterable
 from importlib import import_module
 from importlib.util import find_spec
@@ -50,7 +51,8 @@ class WeightsAndBiases:
     def __init__(self, args: LoopConfig, state: Any) -> None:
         wandb = import_module("wandb")
         self._is_ours = wandb.run is None  # a run that the user started is the user's to finish
-        self._run = wandb.run or wandb.init(project=args.project, name=args.run_name, config=args.to_dict())
+        project = os.environ.get("WANDB_PROJECT", args.project) if args.project == LoopConfig.project else args.project
+        self._run = wandb.run or wandb.init(project=project, name=args.run_name, config=args.to_dict())
         self._run.define_metric("*", step_metric="train/global_step")
 
     def log(self, metrics: dict[str, Any], step: int) -> None:

@@ -1,8 +1,10 @@
 """What every trainer offers, under the names of transformers' `Trainer`."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from transformers import TrainerState
@@ -19,10 +21,12 @@ from burnish.lm.policy import Policy
 from burnish.loop.evaluation import evaluate
 from burnish.loop.training import Training
 from burnish.loop.weights import Weights
+from burnish.methods.base import ModelMethod
 from burnish.run.callbacks import Callbacks
 from burnish.run.card import holds_other_readme, write_card
 from burnish.run.folder import RunFolder, save_into
 from burnish.run.journal import Journal
+from burnish.run.progress import line_of
 
 Config = TypeVar("Config", bound=LoopConfig)
 Encoder = Callable[[Iterable[Row], Census, bool], Sequence[Any]]  # (rows, census, training)
@@ -34,11 +38,14 @@ _REFUSED_ARGUMENTS = {
     "preprocess_logits_for_metrics": "Full logits are never formed.",
     "optimizers": "Use the learning_rate, adam_* and lr_scheduler_* fields.",
     "optimizer_cls_and_kwargs": "Use the learning_rate and adam_* fields.",
-    "quantization_config": "Train a LoRA adapter on the unquantized model.",
     "tools": "Samples are a single turn.",
     "rollout_func": "Samples come from the built-in sampler.",
     "environment_factory": "Samples are a single turn.",
 }
+
+
+class Planned(Exception):
+    """Ends the making of a trainer whose models have no weights, with the bytes that its run would need."""
 
 
 class TrainOutput(NamedTuple):
@@ -54,6 +61,7 @@ class Trainer:
     processing_class: Any = None
 
     def _configure(self, kind: type[Config], args: Config | None, name: str, **others: Any) -> Config:
+        quantization = others.pop("quantization_config", None)
         for argument, value in others.items():
             if argument not in _REFUSED_ARGUMENTS:
                 known = self.__init__.__code__.co_varnames  # type: ignore[misc]
@@ -67,10 +75,12 @@ class Trainer:
             raise InputError(f"args must be a burnish.{kind.__name__}, not a {given}.")
         args.check()
         self.args: Any = args
+        if quantization is not None:
+            self.args.model_init_kwargs = (self.args.model_init_kwargs or {}) | {"quantization_config": quantization}
         self.state, self._folder = TrainerState(), RunFolder(args)
         self._data_notes: dict[str, str] = {}
         self._eval_sets: dict[str, Any] = {}
-        self._longest = 0
+        self._longest = self._largest = 0
         return args
 
     def _read(self, encode: Encoder, train_dataset: Any, eval_dataset: Any) -> None:
@@ -84,8 +94,19 @@ class Trainer:
         if policy is not None:
             policy.check_length(self._longest)
             self.model, self.processing_class = policy.model, policy.tokenizer
+        if isinstance(method, ModelMethod):
+            method.plan(self._largest)
+            if next(method.module.parameters()).is_meta:
+                raise Planned(method.planner.breakdown)
+        best = (self.args.metric_for_best_model or "").removeprefix("eval_")
+        if best and self._eval_sets and not any(best.startswith(name) for name in self._eval_sets):
+            example = f"{next(iter(self._eval_sets))}_{best}"
+            raise InputError(f"With several evaluation sets, metric_for_best_model names one, as in {example!r}.")
         self._policy = policy
-        self._method, self._weights = method, Weights(method.module, method.dtype)
+        on_host = isinstance(method, ModelMethod) and method.planner.offloads_optimizer
+        self._method, self._weights = method, Weights(method.module, method.dtype, on_host)
+        if on_host and policy is not None:
+            policy.leave_masters_to_the_host()
         self._callbacks = Callbacks(callbacks, model=self.model, processing_class=self.processing_class)
         self._journal = Journal(self.args, self.state, self._callbacks)
 
@@ -95,6 +116,7 @@ class Trainer:
         args.check()
         if not len(self._rows):
             raise InputError("There is nothing to train on: pass a train_dataset.")
+        self._weights.check_unchanged()
         resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         resume = fspath(resume) if isinstance(resume, PathLike) else resume
         training = Training(self._method, self._weights, args, self._rows, self.evaluate, self._journal)
@@ -102,7 +124,7 @@ class Trainer:
         with self._folder.claimed(resume) as checkpoint, reusing_memory(self._weights.device):
             if checkpoint is not None:
                 training.saver.resume(checkpoint)
-            self._folder.begin(resume, description)
+            self._folder.begin(resume, self.state.global_step, description)
             metrics = training.run()
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
@@ -139,17 +161,40 @@ class Trainer:
 
         if output_dir is None:
             self._folder.check_model()
+        is_run_folder = target.resolve() == self._folder.path.resolve()
+        is_source = bool(self._base) and target.resolve() == Path(self._base).resolve()  # which an adapter needs
         with self._weights.exact():
-            save_into(target, export)
+            save_into(target, export, self.args.overwrite_output_dir and is_run_folder and not is_source)
 
     def log(self, logs: dict[str, Any]) -> None:
         self._journal.log(logs)
+
+    def log_metrics(self, split: str, metrics: dict[str, Any]) -> None:
+        say(f"{split}: {line_of(metrics)}")
+
+    def save_metrics(self, split: str, metrics: dict[str, Any]) -> None:
+        self._write_json(f"{split}_results.json", metrics)
+
+    def save_state(self) -> None:
+        self._write_json("trainer_state.json", vars(self.state))
+
+    def is_world_process_zero(self) -> bool:
+        return True
+
+    @property
+    def accelerator(self) -> SimpleNamespace:
+        """The parts of accelerate's object that scripts use around a run."""
+        return SimpleNamespace(print=print, is_main_process=True, num_processes=1, device=self._weights.device)
 
     def add_callback(self, callback: Any) -> None:
         self._callbacks.add(callback)
 
     def remove_callback(self, callback: Any) -> None:
         self._callbacks.remove(callback)
+
+    def _write_json(self, name: str, values: dict[str, Any]) -> None:
+        self._folder.path.mkdir(parents=True, exist_ok=True)
+        (self._folder.path / name).write_text(json.dumps(values, indent=2, default=str) + "\n", encoding="utf-8")
 
     def _encoded_sets(self, dataset: Any) -> dict[str, Any]:
         if not isinstance(dataset, Mapping):
@@ -161,5 +206,6 @@ class Trainer:
         rows = self._encode(read_rows(dataset, role, "train" if training else "test"), census, training)
         census.report()
         self._longest = max(self._longest, census.longest)
+        self._largest = max(self._largest, census.largest * training)
         self._data_notes[role] = f"{census}, from {describe(dataset)}"
         return rows

@@ -81,10 +81,8 @@ class OnlineDPOTrainer(Trainer):
         policy = Policy(model, processing_class, args)
         limit = None if args.max_length is None else args.max_length - args.max_completion_length
         self._read(PromptEncoder(policy.tokenizer, args, limit), train_dataset, eval_dataset)
-        functions = reward_functions(reward_funcs, reward_processing_classes, policy)
-        judges = Judges(
-            functions + reward_functions(args.reward_model_path, None, policy), args.reward_weights, self.state
-        )
+        functions = reward_functions(reward_funcs or args.reward_model_path, reward_processing_classes, policy)
+        judges = Judges(functions, args.reward_weights, self.state)
         policy.load(peft_config)
         self._start(OnlineDPO(policy, args, Setting(self.state, self._rows, judges, ref_model)), callbacks, policy)
 

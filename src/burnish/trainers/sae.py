@@ -68,6 +68,8 @@ class SAETrainer(Trainer):
             source = TextSource(subject, contexts, self._all_hooks)
         self._divide(source)
         self._start(Autoencoding(args, self._rows, self._hooks, device, dtype, metadata), callbacks)
+        for held_out in self._eval_sets.values():  # a trial, so that no run is spent before a fault shows
+            self._method.measure(held_out.split(1)[0])
 
     @property
     def saes(self) -> dict[str, SAE]:
@@ -140,7 +142,10 @@ class SAETrainer(Trainer):
 
 def capture_metadata(subject: Subject, args: CaptureConfig) -> dict[str, Any]:
     """What a saved SAE or a cache records of how its activations were taken."""
+    version = {key: value for key, value in (args.model_init_kwargs or {}).items() if key in ("revision", "subfolder")}
     names = ("context_size", "prepend_bos", "exclude_special_tokens")
-    return {"model_name": subject.name, "model_class_name": "AutoModelForCausalLM"} | {
-        each: getattr(args, each) for each in names
-    }
+    return {
+        "model_name": subject.name,
+        "model_class_name": "AutoModelForCausalLM",
+        "model_from_pretrained_kwargs": version,
+    } | {each: getattr(args, each) for each in names}

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from burnish import BurnishError, SFTConfig, SFTTrainer
+from burnish.cli import main
+
+import plain
+import tiny
+
+ROWS = tiny.completion_rows()
+
+
+def four_bits():
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("wide"), hidden_size=64, intermediate_size=128)
+
+
+def test_an_adapter_on_a_4_bit_base_gets_the_gradient_of_the_dequantized_base(wide, tmp_path):
+    args = SFTConfig(**tiny.settings(tmp_path, max_steps=1, max_grad_norm=0, activation_checkpointing=True))
+    adapter = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    trainer = SFTTrainer(wide, args, None, ROWS, ROWS, peft_config=adapter, quantization_config=four_bits())
+    assert sum(each.dtype == torch.uint8 for each in trainer.model.parameters()) == 14
+    trainer.evaluate()
+    trainer.save_model(tmp_path / "start")
+    base = AutoModelForCausalLM.from_pretrained(wide, quantization_config=four_bits(), device_map="cpu").dequantize()
+    reference = plain.copy_of(PeftModel.from_pretrained(base, tmp_path / "start", is_trainable=True))
+    plain.assert_same_step(trainer, reference, plain.sft_loss(reference, ROWS))
+
+
+def test_load_in_4bit_needs_an_adapter(wide, tmp_path, capsys):
+    (tmp_path / "rows.json").write_text(json.dumps(tiny.preference_rows()), encoding="utf-8")
+    flags = ["dpo", "--model_name_or_path", wide, "--dataset_name", str(tmp_path / "rows.json"), "--load_in_4bit"]
+    flags += ["--output_dir", str(tmp_path / "out"), "--max_steps", "2"]
+    assert main(flags) == 2 and "cannot be trained in full" in capsys.readouterr().err
+    assert main(["plan", *flags, "--use_peft"]) == main([*flags, "--use_peft"]) == 0
+
+
+def test_8_bit_moments_learn_alike_and_do_not_mix_with_others(wide, tmp_path):
+    def make(optim, folder):
+        settings = tiny.settings(
+            tmp_path / folder, max_steps=10, learning_rate=3e-3, save_strategy="steps", optim=optim
+        )
+        return SFTTrainer(wide, SFTConfig(**settings), train_dataset=ROWS)
+
+    full, small = make("adamw_torch", "full"), make("adamw_8bit", "small")
+    full.train(), small.train()
+    assert tiny.logged(small) == pytest.approx(tiny.logged(full), rel=0.02) and tiny.logged(small) != tiny.logged(full)
+    with pytest.raises(BurnishError, match="moments: was 32-bit, is 8-bit"):
+        make("adamw_8bit", "full").train(resume_from_checkpoint=True)
