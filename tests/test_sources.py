@@ -31,6 +31,11 @@ def test_text_files(name, content, tmp_path):
     assert values(tmp_path / name) == values(str(tmp_path)) == ROWS
 
 
+def test_a_csv_with_semicolons(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt;completion\n1,5?;yes\n", encoding="utf-8")
+    assert values(tmp_path / "a.csv") == [{"prompt": "1,5?", "completion": "yes"}]
+
+
 def test_datasets_and_their_files(tmp_path):
     dataset = datasets.Dataset.from_list(ROWS)
     dataset.to_parquet(tmp_path / "a.parquet")

@@ -1,4 +1,4 @@
-"""Letting glibc keep freed memory while a CPU trains."""
+"""Keeping a CPU's memory steady: freed blocks are reused, and compiled kernels do not pile up."""
 
 import ctypes
 import os
@@ -8,10 +8,20 @@ from contextlib import contextmanager
 
 import torch
 
+_CACHED_SHAPES = 160  # enough for the shapes of one layer's backward pass over some twenty rows
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 # glibc cannot report its settings. These are the ones that it reaches by itself under large tensors.
 _USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20}
 _KEEPING = _USUAL | {_TRIM_THRESHOLD: 2**31 - 1}
+
+
+def limit_kernel_caches() -> None:
+    """oneDNN keeps half a megabyte for each of its last 1,024 shapes, and packed rows rarely repeat one.
+
+    It reads these variables at its first product, so this must come before any model runs.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_CACHED_SHAPES))
 
 
 @contextmanager

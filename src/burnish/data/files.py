@@ -96,7 +96,8 @@ def _read_text(path: Path) -> Iterator[Row]:
 def _read_table(path: Path) -> Iterator[Row]:
     text = _text(path)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+    first = next((line for _, line in _lines(text)), "")
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first.count)  # spreadsheets differ
     reader = csv.reader(StringIO(text, newline=None), delimiter=delimiter, strict=True)
     records = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:

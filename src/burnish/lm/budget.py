@@ -16,7 +16,7 @@ from burnish.memory.plan import Needs, Plan, gigabytes
 
 _CPU_TOKENS = 768
 _ACCELERATOR_TOKENS = 16_384
-_CPU_PROCESS = 750e6  # Python, torch, transformers, the tokenizer and the rows
+_CPU_PROCESS = 850e6  # Python, torch, transformers, the tokenizer and the rows
 _ACCELERATOR_PROCESS = 3e9  # its context, workspaces and a tile of logits
 _CPU_SLACK, _ACCELERATOR_SLACK = 1.3, 1.15  # what an allocator holds for each byte in use
 _TIGHTENING = 0.6

@@ -12,7 +12,7 @@ from transformers import TrainerState
 from burnish.config.training import LoopConfig
 from burnish.core.console import say
 from burnish.core.errors import InputError, suggest
-from burnish.core.heap import reusing_memory
+from burnish.core.heap import limit_kernel_caches, reusing_memory
 from burnish.core.method import Method
 from burnish.data.census import Census
 from burnish.data.rows import Row
@@ -61,6 +61,7 @@ class Trainer:
     processing_class: Any = None
 
     def _configure(self, kind: type[Config], args: Config | None, name: str, **others: Any) -> Config:
+        limit_kernel_caches()
         quantization = others.pop("quantization_config", None)
         for argument, value in others.items():
             if argument not in _REFUSED_ARGUMENTS:
