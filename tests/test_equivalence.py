@@ -20,6 +20,7 @@ SWITCHES = {
     "checkpointing": {"micro_batch_tokens": 200, "activation_checkpointing": True},
     "selective checkpointing": {"micro_batch_tokens": 200, "gradient_checkpointing": "selective"},
     "offloading": {"micro_batch_tokens": 200, "activation_offloading": True},
+    "selective, offloaded": {"activation_checkpointing": "selective", "activation_offloading": True},
     "both": {"micro_batch_tokens": 200, "activation_checkpointing": True, "activation_offloading": True},
 }
 

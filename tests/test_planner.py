@@ -14,15 +14,15 @@ import steps
 import tiny
 
 NEEDS = Needs(
-    {"weights": 100, "optimizer": 900}, layers=10, layer=20, stream=1, cache=2, row_tokens=10, likely_tokens=50
+    {"weights": 100, "optimizer": 900}, layers=10, layer=30, stream=1, cache=2, row_tokens=10, likely_tokens=50
 )
 
 
 @pytest.mark.parametrize(
     ("room", "expected"),
     [
-        (2600, Treatment()),
-        (2599, Treatment(1, True)),
+        (3600, Treatment()),
+        (3599, Treatment(1, True)),
         (800, Treatment(10, True)),
         (700, Treatment(10)),
         (600, Treatment(10, False, True)),

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
 import torch
 
 _CACHED_SHAPES = 160  # enough for the shapes of one layer's backward pass over some twenty rows
@@ -22,6 +23,12 @@ def limit_kernel_caches() -> None:
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, str(_CACHED_SHAPES))
+
+
+def trim_above(size: float) -> None:
+    """Hand glibc's free pages back if the process is larger than this. Long rows leave holes that nothing fits."""
+    if platform.libc_ver()[0] == "glibc" and psutil.Process().memory_info().rss > size:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

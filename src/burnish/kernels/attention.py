@@ -57,7 +57,7 @@ def _tiles(segment: Segment, group: int, window: int | None, device: torch.devic
     length = segment.stop - segment.start
     on_cpu = _CPU_TILE if segment.reach < _LONG_ROW else _CPU_TILE_OF_LONG_ROWS
     count = -(-length // (on_cpu if device.type == "cpu" else _ACCELERATOR_TILE))
-    for index in range(count):
+    for index in reversed(range(count)):  # the largest first, so that each fits the memory that the last one freed
         first, last = length * index // count, length * (index + 1) // count
         earliest = 0 if window is None else max(segment.context + first + 1 - window, 0)
         rows = slice((segment.start + first) * group, (segment.start + last) * group)
@@ -113,15 +113,17 @@ class _SegmentAttention(torch.autograd.Function):
         group = query.shape[1] // key_heads
         query = _by_key_head(query * scoring.scale, key_heads).contiguous()
         key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
-        outputs, kept = [], []
+        outputs: list[Tensor] = []
+        kept = []
         for segment in segments if known is None else ():
             keys, values = segment.sequence(key, 1), segment.sequence(value, 1)
+            place = len(outputs)
             for tile in _tiles(segment, group, scoring.window, query.device):
                 probabilities, _ = _probabilities(query, keys, tile, scoring)
                 if scoring.dropout:
                     kept.append(torch.rand_like(probabilities, dtype=torch.float32) >= scoring.dropout)
                     probabilities.mul_(kept[-1]).div_(1 - scoring.dropout)
-                outputs.append((probabilities @ values[:, tile.keys]).unflatten(1, (-1, group)).transpose(0, 1))
+                outputs.insert(place, (probabilities @ values[:, tile.keys]).unflatten(1, (-1, group)).transpose(0, 1))
         ctx.segments, ctx.scoring = segments, scoring
         ctx.save_for_backward(query, key, value, *kept)
         return torch.cat(outputs).flatten(1, 2) if known is None else known.clone()

@@ -18,7 +18,7 @@ _CPU_TOKENS = 768
 _ACCELERATOR_TOKENS = 16_384
 _CPU_PROCESS = 850e6  # Python, torch, transformers, the tokenizer and the rows
 _ACCELERATOR_PROCESS = 3e9  # its context, workspaces and a tile of logits
-_CPU_SLACK, _ACCELERATOR_SLACK = 1.3, 1.15  # what an allocator holds for each byte in use
+_CPU_SLACK, _ACCELERATOR_SLACK = 1.34, 1.2  # what an allocator holds for each byte in use
 _TIGHTENING = 0.6
 
 
@@ -91,6 +91,7 @@ class Planner:
 
     def _follow(self, plan: Plan) -> None:
         self.plan, self._model.trunk.treatment = plan, plan.treatment
+        self._model.trunk.trims_above = plan.budget - plan.room / 2
         cached = min(plan.cached_tokens, max(plan.needs.most_cached, 1))
         self._model.budget = TokenBudget(
             min(self._preferred, plan.fitting_tokens), min(self._limit, plan.fitting_tokens), cached

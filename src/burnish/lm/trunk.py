@@ -1,7 +1,7 @@
 """Running a transformers model on a `TokenBatch`: packed where that is exact, else row by row."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.core.attributes import overriding
+from burnish.core.heap import trim_above
 from burnish.kernels.flex import FlexRow
 from burnish.lm import attention
 from burnish.lm.attention import Layout, PackedRow, using_attention
@@ -37,6 +38,7 @@ class Trunk:
         self.flex = False
         self.packed_limit: int | None = None  # sequences beyond this length run alone
         self.treatment: Callable[[int], Treatment] = lambda tokens: Treatment()  # of a pass over so many tokens
+        self.trims_above = float("inf")  # bytes of the process
         self.offloading: OffloadActivations | None = None
 
     @property
@@ -94,11 +96,17 @@ class Trunk:
                 stack.enter_context(overriding([embeddings], sparse=True))
             treatment = self._treatment(inputs["input_ids"].numel())
             keeps = treatment.keeps_attention and attention_name != attention.NAME  # ours keeps them in the row
-            context = partial(using_attention, self.config, attention_name)
+            context = partial(self._in_layer, attention_name)
             stack.enter_context(checkpointing(self.layers[: treatment.recomputed], keeps, context))
             if treatment.offloads and self.offloading is not None:
                 stack.enter_context(self.offloading)
             return run_to_taps(self.network, taps, use_cache=False, **inputs)
+
+    def _in_layer(self, attention_name: str) -> AbstractContextManager[None]:
+        """Around both passes of a recomputed layer."""
+        if self.device.type == "cpu":
+            trim_above(self.trims_above)
+        return using_attention(self.config, attention_name)
 
     def _treatment(self, tokens: int) -> Treatment:
         return self.treatment(tokens) if torch.is_grad_enabled() else Treatment()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from burnish.core.errors import InputError
 
-_LAYERS_AT_WORK = 3  # a layer in backward holds its activations, their gradients and temporaries
+_LAYERS_AT_WORK = 2  # a layer in backward holds its activations, and as much again in gradients and temporaries
 
 
 @dataclass(frozen=True)
