@@ -11,6 +11,7 @@ OPTIONS = [{}, {"temperature": 0.7, "scale": 1.3}, {"softcap": 2.0, "temperature
 @pytest.fixture(autouse=True)
 def several_tiles(monkeypatch):
     monkeypatch.setattr(kernel, "_CPU_TILE", 1)
+    monkeypatch.setattr(kernel, "_CPU_ROWS", 20)
 
 
 def full_logprobs(hidden, weight, bias, scale=1.0, softcap=None, temperature=1.0, suppressed=()):

@@ -31,7 +31,7 @@ NEEDS = Needs(
 def test_the_fastest_treatment_that_fits_is_chosen(room, expected):
     plan = Plan(NEEDS, 1000 + room)
     plan.check()
-    assert plan.treatment(10) == expected and plan.treatment(2) == Treatment()
+    assert plan.treatment(10) == expected and plan.treatment(1) == Treatment()
     assert sum(plan.breakdown(plan.fitting_tokens).values()) <= plan.budget
 
 

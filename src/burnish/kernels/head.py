@@ -15,6 +15,7 @@ from torch import Tensor
 # Logits in a tile: within a CPU's cache, and enough to fill an accelerator.
 _CPU_TILE = 1 << 18
 _ACCELERATOR_TILE = 1 << 27
+_CPU_ROWS = 1024  # a tile has at least 512 columns, and large ones leave holes in the heap
 _IMPOSSIBLE = -1e30  # finite, so that a probability of zero times its logit is zero
 
 
@@ -175,4 +176,7 @@ class _ScoreTokens(torch.autograd.Function):
 
 def score_tokens(hidden: Tensor, targets: Tensor, head: Head) -> TokenScores:
     """Score `targets` [positions] from `hidden` [positions, width]."""
-    return TokenScores(*_ScoreTokens.apply(hidden, head.weight, head.bias, targets, head))
+    size = _CPU_ROWS if hidden.is_cpu else max(len(hidden), 1)
+    parts = zip(hidden.split(size), targets.split(size), strict=True)
+    scores = [_ScoreTokens.apply(rows, head.weight, head.bias, wanted, head) for rows, wanted in parts]
+    return TokenScores(*map(torch.cat, zip(*scores, strict=True)))
