@@ -25,7 +25,7 @@ NEEDS = Needs(
         (3599, Treatment(1, True)),
         (800, Treatment(10, True)),
         (700, Treatment(10)),
-        (600, Treatment(10, False, True)),
+        (600, Treatment(10, True, True)),
     ],
 )
 def test_the_fastest_treatment_that_fits_is_chosen(room, expected):
@@ -37,7 +37,7 @@ def test_the_fastest_treatment_that_fits_is_chosen(room, expected):
 
 def test_the_users_choices_are_kept():
     assert Plan(NEEDS, 10**6, "selective").treatment(1) == Treatment(10, True)
-    assert Plan(NEEDS, 1600, False).treatment(10) == Treatment(0, False, True)
+    assert Plan(NEEDS, 1600, False).treatment(10) == Treatment(0, True, True)
     with pytest.raises(
         BurnishError, match=r"leave activation_checkpointing on auto; allow activation_offloading; train a LoRA"
     ):
@@ -63,7 +63,7 @@ def budget_for(method, folder, treatment):
     return plan.budget - plan.room + plan.activation_bytes(plan.needs.row_tokens, treatment)
 
 
-@pytest.mark.parametrize("treatment", [Treatment(1, True), Treatment(2, False, True)], ids=str)
+@pytest.mark.parametrize("treatment", [Treatment(1, True), Treatment(2, True, True)], ids=str)
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
 def test_a_tight_budget_gives_the_plain_gradient(method, treatment, tmp_path, capsys):
     step = steps.METHODS[method](

@@ -8,14 +8,14 @@ again, so memory is linear in the length of the row.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-# Queries in a tile. On a CPU, each call costs more than a short tile saves, until the scores outgrow the cache.
-_CPU_TILE, _CPU_TILE_OF_LONG_ROWS, _LONG_ROW = 256, 96, 1024
-_ACCELERATOR_TILE = 1024
+_CPU_TILE, _ACCELERATOR_TILE = 256, 1024  # queries; on a CPU, each call costs more than a shorter tile saves
+_LONG_ROW = 1024  # from here a CPU takes one key head at a time, whose keys need no copy and whose scores fit its cache
 
 
 class Segment(NamedTuple):
@@ -48,20 +48,24 @@ class Scoring:
 
 
 class _Tile(NamedTuple):
-    rows: slice  # of the grouped queries
-    keys: slice  # of the segment's sequence
+    rows: tuple[int | slice, slice]  # key heads, and the grouped queries
+    keys: tuple[int | slice, slice]  # key heads, and the segment's sequence
     queries: int
 
 
-def _tiles(segment: Segment, group: int, window: int | None, device: torch.device) -> Iterator[_Tile]:
-    length = segment.stop - segment.start
-    on_cpu = _CPU_TILE if segment.reach < _LONG_ROW else _CPU_TILE_OF_LONG_ROWS
-    count = -(-length // (on_cpu if device.type == "cpu" else _ACCELERATOR_TILE))
-    for index in reversed(range(count)):  # the largest first, so that each fits the memory that the last one freed
-        first, last = length * index // count, length * (index + 1) // count
+def _tiles(segment: Segment, key: Tensor, group: int, window: int | None) -> Iterator[_Tile]:
+    length, size = segment.stop - segment.start, _CPU_TILE if key.is_cpu else _ACCELERATOR_TILE
+    heads: Sequence[int | slice]
+    if key.is_cpu and segment.reach >= _LONG_ROW:  # whole tiles, so that all rows reuse the same few kernels
+        heads, ends = range(len(key)), [*range(0, length, size), length]
+    else:
+        count = -(-length // size)
+        heads, ends = [slice(None)], [length * each // count for each in range(count + 1)]
+    for first, last in reversed(list(pairwise(ends))):  # the largest first, so that each fits what the last one freed
         earliest = 0 if window is None else max(segment.context + first + 1 - window, 0)
         rows = slice((segment.start + first) * group, (segment.start + last) * group)
-        yield _Tile(rows, slice(earliest, segment.context + last), last - first)
+        for each in heads:
+            yield _Tile((each, rows), (each, slice(earliest, segment.context + last)), last - first)
 
 
 @lru_cache(maxsize=8)
@@ -74,14 +78,14 @@ def _future(group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def _probabilities(query: Tensor, key: Tensor, tile: _Tile, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
     """A tile's attention probabilities, and the soft cap's tanh if there is one."""
-    scores = query[:, tile.rows] @ key[:, tile.keys].mT
+    scores = query[tile.rows] @ key[tile.keys].mT
     tanh = None
     if scoring.softcap is not None:
         tanh = scores.div_(scoring.softcap).tanh_()
         scores = tanh * scoring.softcap
-    _, rows, keys = scores.shape
+    rows, keys = scores.shape[-2:]
     group = rows // tile.queries
-    scores[:, :, keys - tile.queries :] += _future(group, scores.dtype, scores.device)[:rows, : tile.queries]
+    scores[..., keys - tile.queries :] += _future(group, scores.dtype, scores.device)[:rows, : tile.queries]
     if scoring.window is not None and keys > scoring.window:
         expired = torch.ones(tile.queries, keys, dtype=torch.bool, device=scores.device)
         expired = expired.tril(keys - tile.queries - scoring.window)
@@ -113,20 +117,21 @@ class _SegmentAttention(torch.autograd.Function):
         group = query.shape[1] // key_heads
         query = _by_key_head(query * scoring.scale, key_heads).contiguous()
         key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
-        outputs: list[Tensor] = []
+        output = value.new_empty(value.shape[1], key_heads, group, value.shape[2]) if known is None else known.clone()
         kept = []
         for segment in segments if known is None else ():
             keys, values = segment.sequence(key, 1), segment.sequence(value, 1)
-            place = len(outputs)
-            for tile in _tiles(segment, group, scoring.window, query.device):
+            for tile in _tiles(segment, key, group, scoring.window):
                 probabilities, _ = _probabilities(query, keys, tile, scoring)
                 if scoring.dropout:
                     kept.append(torch.rand_like(probabilities, dtype=torch.float32) >= scoring.dropout)
                     probabilities.mul_(kept[-1]).div_(1 - scoring.dropout)
-                outputs.insert(place, (probabilities @ values[:, tile.keys]).unflatten(1, (-1, group)).transpose(0, 1))
+                heads, rows = tile.rows
+                mixed = (probabilities @ values[tile.keys]).unflatten(-2, (-1, group)).movedim(-3, 0)
+                output[rows.start // group : rows.stop // group, heads] = mixed
         ctx.segments, ctx.scoring = segments, scoring
         ctx.save_for_backward(query, key, value, *kept)
-        return torch.cat(outputs).flatten(1, 2) if known is None else known.clone()
+        return output.view(len(output), key_heads * group, -1)
 
     @staticmethod
     def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
@@ -141,19 +146,19 @@ class _SegmentAttention(torch.autograd.Function):
             keys, values = segment.sequence(key, 1), segment.sequence(value, 1)
             # Views without a context and copies with one: either way they gather the sums.
             of_keys, of_values = segment.sequence(of_key, 1), segment.sequence(of_value, 1)
-            for tile in _tiles(segment, query.shape[1] // tokens, scoring.window, query.device):
+            for tile in _tiles(segment, key, query.shape[1] // tokens, scoring.window):
                 probabilities, tanh = _probabilities(query, keys, tile, scoring)
                 used = probabilities
-                of_used = of_output[:, tile.rows] @ values[:, tile.keys].mT
+                of_used = of_output[tile.rows] @ values[tile.keys].mT
                 if scoring.dropout:
                     mask = next(masks).to(used.dtype).div_(1 - scoring.dropout)
                     used, of_used = probabilities * mask, of_used.mul_(mask)
                 of_scores = torch._softmax_backward_data(of_used, probabilities, -1, probabilities.dtype)
                 if tanh is not None:
                     of_scores *= tanh.square_().neg_().add_(1)
-                of_values[:, tile.keys] += used.mT @ of_output[:, tile.rows]
-                of_keys[:, tile.keys] += of_scores.mT @ query[:, tile.rows]
-                torch.mul(of_scores @ keys[:, tile.keys], scoring.scale, out=of_query[:, tile.rows])
+                of_values[tile.keys] += used.mT @ of_output[tile.rows]
+                of_keys[tile.keys] += of_scores.mT @ query[tile.rows]
+                torch.mul(of_scores @ keys[tile.keys], scoring.scale, out=of_query[tile.rows])
             if segment.path is not None:
                 of_key.index_copy_(1, segment.path, of_keys)
                 of_value.index_copy_(1, segment.path, of_values)

@@ -1,6 +1,6 @@
 """The one attention function that burnish registers with transformers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -31,20 +31,21 @@ class Layout(Protocol):
 class PackedRow:
     batch: TokenBatch
     flex: FlexRow | None = None
-    outputs: dict[nn.Module, Tensor] | None = None  # kept from the forward pass for its recomputation
+    keep: Callable[[Tensor], Callable[[], Tensor]] | None = None  # holds an output for the layer's recomputation
+    outputs: dict[nn.Module, Callable[[], Tensor]] = field(default_factory=dict)
     windows: set[int | None] = field(default_factory=set)  # those that the layers asked for
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self.windows.add(scoring.window)
         if self.flex is not None and not scoring.dropout:
             return self.flex.attend(query, key, value, scoring)
-        if self.outputs is None or scoring.dropout:
+        if self.keep is None or scoring.dropout:
             return segment_attention(query, key, value, self.batch.segments, scoring)
         is_recomputation = torch._C._current_graph_task_id() != -1
-        known = self.outputs.pop(layer, None) if is_recomputation else None
+        known = self.outputs.pop(layer)() if is_recomputation and layer in self.outputs else None
         output = segment_attention(query, key, value, self.batch.segments, scoring, known)
         if not is_recomputation:
-            self.outputs[layer] = output.detach()
+            self.outputs[layer] = self.keep(output.detach())
         return output
 
 

@@ -57,8 +57,10 @@ class Trunk:
         return self.read_packed(self.row(batch), taps) if self.packs else self.read_rows(batch, taps)
 
     def row(self, batch: TokenBatch) -> PackedRow:
-        outputs: dict[nn.Module, Tensor] | None = {} if self._treatment(len(batch)).keeps_attention else None
-        return PackedRow(batch, FlexRow(batch.segments, batch.positions) if self.flex else None, outputs)
+        row = PackedRow(batch, FlexRow(batch.segments, batch.positions) if self.flex else None)
+        if (treatment := self._treatment(len(batch))).keeps_attention:
+            row.keep = self.offloading.hold if treatment.offloads and self.offloading else lambda kept: lambda: kept
+        return row
 
     def read_packed(self, row: PackedRow, taps: Sequence[Tap]) -> list[Tensor]:
         return self.run(row.batch.tokens, row.batch.positions, row, taps)
@@ -95,7 +97,8 @@ class Trunk:
                 # A dense gradient would be a whole table of zeros for each micro-batch.
                 stack.enter_context(overriding([embeddings], sparse=True))
             treatment = self._treatment(inputs["input_ids"].numel())
-            keeps = treatment.keeps_attention and attention_name != attention.NAME  # ours keeps them in the row
+            # Ours keeps them in the row, and torch's cannot be offloaded.
+            keeps = treatment.keeps_attention and attention_name != attention.NAME and not treatment.offloads
             context = partial(self._in_layer, attention_name)
             stack.enter_context(checkpointing(self.layers[: treatment.recomputed], keeps, context))
             if treatment.offloads and self.offloading is not None:

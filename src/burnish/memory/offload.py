@@ -77,7 +77,7 @@ class OffloadActivations:
             for module in self._skipped:
                 stack.enter_context(module.register_forward_pre_hook(lambda *_: setattr(self, "_is_paused", True)))
                 stack.enter_context(module.register_forward_hook(lambda *_: setattr(self, "_is_paused", False)))
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self.hold, lambda unpack: unpack()))
             self._stack = stack.pop_all()
         return self
 
@@ -86,8 +86,8 @@ class OffloadActivations:
         stack, self._stack = self._stack, None
         stack.close()
 
-    def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """The function that gives the tensor back."""
+    def hold(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Inside the block: treat a tensor as one that autograd saves, and return the function that gives it back."""
         is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
         tensor = tensor.detach()  # an output that held its own node would never be freed
         local = _local(tensor)

@@ -63,8 +63,8 @@ class Plan:
     def activation_bytes(self, tokens: int, treatment: Treatment) -> int:
         needs = self.needs
         saved = (needs.layers - treatment.recomputed) * needs.layer + treatment.recomputed * needs.stream
-        attention = treatment.recomputed * needs.stream * treatment.keeps_attention
-        return tokens * (saved * (not treatment.offloads) + attention + _LAYERS_AT_WORK * needs.layer)
+        saved += treatment.recomputed * needs.stream * treatment.keeps_attention
+        return tokens * (saved * (not treatment.offloads) + _LAYERS_AT_WORK * needs.layer)
 
     def breakdown(self, micro_batch_tokens: int) -> dict[str, int]:
         """Bytes at the peak. The sampler's cache and the activations never exist together."""
@@ -100,10 +100,11 @@ class Plan:
         layers, offloads = self.needs.layers, bool(self.offloads)
         if self.recomputes is None:
             ladder = [Treatment(count, count > 0, offloads) for count in range(layers + 1)]
-            ladder.append(Treatment(layers, False, offloads))
+            ladder += [Treatment(layers)] * (not offloads)
         else:
             ladder = [Treatment(layers * bool(self.recomputes), self.recomputes == "selective", offloads)]
-        return ladder + [ladder[-1]._replace(offloads=True)] * (self.offloads is None)
+        smallest = Treatment(layers, True, True) if self.recomputes is None else ladder[0]._replace(offloads=True)
+        return ladder + [smallest] * (self.offloads is None)
 
 
 def gigabytes(size: float) -> str:
