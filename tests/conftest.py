@@ -6,6 +6,8 @@ import torch
 import tiny
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not torch.accelerator.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)  # tiny models gain nothing from more, and test processes run side by side
 
 

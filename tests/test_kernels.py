@@ -1,73 +1,232 @@
+"""Both paths of each kernel against float64. Without a GPU, Triton's runs in its interpreter."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
 import pytest
 import torch
 
-from burnish.kernels import head as kernel
-from burnish.kernels.divergence import divergence
-from burnish.kernels.head import Head, score_tokens
+import burnish
+from burnish.kernels import (
+    chunked_divergence,
+    chunked_logprobs_and_entropy,
+    head,
+    paths,
+    selective_log_softmax_and_entropy,
+)
+from burnish.kernels.scores import score_tokens
 
-OPTIONS = [{}, {"temperature": 0.7, "scale": 1.3}, {"softcap": 2.0, "temperature": 0.9}, {"suppressed": (3, 700)}]
+import plain
+import steps
+
+OPTIONS = [{}, {"temperature": 0.7, "logit_scale": 1.3}, {"softcap": 2.0, "temperature": 0.9}, {"suppressed": (3, 700)}]
+ROWS, WIDTH = 7, 1301
+needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs triton")
+interpreted = pytest.mark.skipif(torch.accelerator.is_available(), reason="Triton compiles here")
+on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")]
+close = partial(torch.testing.assert_close, atol=3e-5, rtol=1e-5, check_dtype=False, check_device=False)
+pytestmark = pytest.mark.filterwarnings("error:burnish's Triton")
 
 
-@pytest.fixture(autouse=True)
-def several_tiles(monkeypatch):
-    monkeypatch.setattr(kernel, "_CPU_TILE", 1)
-    monkeypatch.setattr(kernel, "_CPU_ROWS", 20)
+@pytest.fixture
+def triton_on_cpu(monkeypatch):
+    monkeypatch.setattr(paths, "_TRITON_DEVICES", ("cpu",))
+    paths.path_for.cache_clear()
+    yield
+    paths.path_for.cache_clear()
 
 
-def full_logprobs(hidden, weight, bias, scale=1.0, softcap=None, temperature=1.0, suppressed=()):
-    logits = (hidden.double() @ weight.double().T + bias.double()) * scale
+@pytest.fixture(
+    params=["torch", pytest.param("triton", marks=[needs_triton, interpreted]), pytest.param("gpu", marks=on_gpu)]
+)
+def device(request, monkeypatch):
+    """With several tiles, several parts of the rows, and for Triton several blocks in a tile."""
+    monkeypatch.setattr(head, "_CPU_TILE", 4 * 1280 if request.param == "triton" else 1)
+    monkeypatch.setattr(head, "_ACCELERATOR_TILE", ROWS * 1280)
+    monkeypatch.setattr(head, "_CPU_ROWS", 4)
+    if request.param == "triton":
+        request.getfixturevalue("triton_on_cpu")
+    return torch.accelerator.current_accelerator() if request.param == "gpu" else "cpu"
+
+
+def exact(products, bias=None, logit_scale=1.0, softcap=None, temperature=1.0, suppressed=()):
+    logits = (products.cpu().double() + (0 if bias is None else bias.cpu().double())) * logit_scale
     logits = (softcap * (logits / softcap).tanh() if softcap else logits) / temperature
-    return logits.index_fill(1, torch.tensor(suppressed, dtype=torch.long), -1e9).log_softmax(-1)
+    return logits.index_fill(-1, torch.tensor(suppressed, dtype=torch.long), -1e9).log_softmax(-1)
 
 
-def tensors(rows=37, size=1.0, seed=0):
+def exact_head(hidden, weight, bias=None, **options):
+    return exact(hidden.cpu().double() @ weight.cpu().double().T, bias, **options)
+
+
+def scores_of(full, index):
+    return full.gather(-1, index.cpu()[..., None])[..., 0], -(full.exp() * full).sum(-1)
+
+
+def tensors(device="cpu", rows=ROWS, size=1.0, seed=0):
     torch.manual_seed(seed)
-    return [(torch.randn(shape) * size).requires_grad_() for shape in ((rows, 12), (1301, 12), (1301,))]
+    return [(torch.randn(shape) * size).to(device).requires_grad_() for shape in ((rows, 12), (WIDTH, 12), (WIDTH,))]
+
+
+def assert_same(found, expected, inputs, check=close):
+    check(found, expected)
+    upstream = [torch.randn(each.shape) for each in found]
+    totals = (sum((a.cpu() * b).sum() for a, b in zip(each, upstream, strict=True)) for each in (found, expected))
+    check(*(torch.autograd.grad(each, inputs) for each in totals))
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_tiles_equal_full_logits(options):
-    inputs = hidden, weight, bias = tensors()
-    full = full_logprobs(*inputs, **options)
-    targets = torch.cat([full[:10].argmax(1), torch.randint(701, 1301, (27,))])
-    scores = score_tokens(hidden, targets, Head(weight, bias, **options))
-    expected = full[range(37), targets].float(), -(full.exp() * full).sum(1).float()
-    torch.testing.assert_close(scores[:2], expected)
-    assert scores.correct.tolist() == (full.argmax(1) == targets).tolist()
-    upstream = torch.randn(37), torch.randn(37)
-    gradients = (torch.autograd.grad(each, inputs, upstream) for each in (scores[:2], expected))
-    torch.testing.assert_close(*gradients, atol=3e-5, rtol=1e-5)
+def test_chunks_equal_full_logits(options, device):
+    inputs = hidden, weight, bias = tensors(device)
+    index = torch.tensor([0, 1300, 1280, 1279, 1024, 511, 512], device=device)
+    found = chunked_logprobs_and_entropy(hidden, weight, index, bias=bias, **options)
+    assert_same(found, scores_of(exact_head(*inputs, **options), index), inputs)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("view", [lambda x: x[:, 1:4, 5:1306], lambda x: x[:, ::2, 1::2]], ids=["rows", "columns"])
+def test_strided_logits(view, options, device):
+    torch.manual_seed(0)
+    whole = torch.randn(2, 5, 2 * WIDTH).to(device).requires_grad_()
+    index = torch.randint(701, WIDTH, (3, 2)).to(device).T
+    for part in (slice(None), 0):  # without a leading dimension, no copy is made on the way
+        found = selective_log_softmax_and_entropy(view(whole)[part], index[part], **options)
+        assert_same(found, scores_of(exact(view(whole)[part], **options), index[part]), [whole])
+
+
+def test_the_first_of_equal_logits_is_the_likeliest(device):
+    logits = torch.zeros(5, WIDTH, device=device).index_fill_(1, torch.tensor([9, 11, 1100, 1290], device=device), 2)
+    scores = score_tokens(logits, torch.tensor([9, 11, 1100, 1290, 0], device=device), head.Head())
+    assert scores.correct.tolist() == [1, 0, 0, 0, 0]
+    close(scores.mean_logit, logits.mean(1))
 
 
 @pytest.mark.parametrize("beta", [0, 0.4, 1])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_tiled_divergence_equals_that_of_full_logits(options, beta):
-    student, teacher = tensors(size=0.7), [each.detach() for each in tensors(size=0.7, seed=1)]
-    p, q = full_logprobs(*student, **options), full_logprobs(*teacher, **options)
+def test_chunked_divergence_equals_that_of_full_logits(options, beta, device):
+    student, teacher = tensors(device, size=0.7), [each.detach() for each in tensors(device, size=0.7, seed=1)]
+    p = exact_head(*student, **options)
+    q = exact_head(*teacher, **options | {"softcap": 5.0, "logit_scale": 0.8})
     mixture = q if beta == 1 else p if beta == 0 else (beta * q.exp() + (1 - beta) * p.exp() + 1e-300).log()
-    from_student, from_teacher = ((each.exp() * (each - mixture)).sum(1).float() for each in (p, q))
+    from_student, from_teacher = ((each.exp() * (each - mixture)).sum(1) for each in (p, q))
     expected = from_student + from_teacher if beta in (0, 1) else beta * from_teacher + (1 - beta) * from_student
-    found, entropy = divergence(
-        student[0], Head(*student[1:], **options), teacher[0], Head(*teacher[1:], **options), beta
-    )
-    torch.testing.assert_close((found, entropy), (expected, -(p.exp() * p).sum(1).float()))
-    upstream = torch.randn(37)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(each, student, upstream) for each in (found, expected)), atol=3e-5, rtol=1e-5
-    )
+    options = options | {"teacher_bias": teacher[2], "teacher_softcap": 5.0, "teacher_logit_scale": 0.8}
+    found = chunked_divergence(*student[:2], *teacher[:2], beta, bias=student[2], **options)
+    assert_same([found], [expected], student)
 
 
-def test_extreme_logits_stay_finite():
-    inputs = hidden, weight, bias = tensors(size=40.0)
-    targets = torch.randint(1301, (37,))
-    scores = score_tokens(hidden, targets, Head(weight, bias))
-    torch.testing.assert_close(
-        scores.logprobs, full_logprobs(*inputs)[range(37), targets].float(), atol=0.01, rtol=1e-5
-    )
-    assert all(each.isfinite().all() for each in torch.autograd.grad(scores.logprobs.sum(), inputs))
+def test_extreme_and_masked_logits(device):
+    torch.manual_seed(0)
+    logits = (torch.randn(ROWS, WIDTH) * 3e3).index_fill_(1, torch.arange(1024), -torch.inf)
+    logits, index = logits.to(device).requires_grad_(), torch.randint(1024, WIDTH, (ROWS,)).to(device)
+    expected = scores_of(exact(logits.clamp(min=-1e9)), index)
+    assert_same(selective_log_softmax_and_entropy(logits, index), expected, [logits])
 
 
-def test_no_positions_give_a_zero_gradient():
-    hidden, weight, bias = tensors(rows=0)
-    score_tokens(hidden, torch.zeros(0, dtype=torch.long), Head(weight, bias)).logprobs.sum().backward()
-    assert not weight.grad.any()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_logits_are_summed_in_fp32(dtype, device):
+    torch.manual_seed(0)
+    logits, index = torch.randn(ROWS, WIDTH).to(device, dtype).requires_grad_(), torch.arange(ROWS, device=device)
+    found, expected = selective_log_softmax_and_entropy(logits, index), scores_of(exact(logits), index)
+    close(found, expected)
+    assert_same(found, expected, [logits], partial(close, rtol=2 * torch.finfo(dtype).eps))
+
+
+def test_no_positions_give_a_zero_gradient(device):
+    hidden, weight, _ = tensors(device, rows=0)
+    logprobs, _ = chunked_logprobs_and_entropy(hidden, weight, torch.zeros(0, dtype=torch.long, device=device))
+    (logprobs.sum() + chunked_divergence(hidden, weight, hidden, weight).sum()).backward()
+    assert logprobs.shape == (0,) and not weight.grad.any()
+
+
+def test_offsets_beyond_32_bits(device, tmp_path):
+    """On a CPU the rows lie in a sparse file, so only the pages that are touched exist."""
+    size, stride = 2**31 + 2 * WIDTH, 2**30 + 1
+    if device == "cpu":
+        storage = torch.from_file(str(tmp_path / "logits"), shared=True, size=size, dtype=torch.float16)
+        (tmp_path / "logits").unlink()
+    else:
+        storage = torch.empty(size, dtype=torch.float16, device=device)
+    logits, index = storage.as_strided((3, WIDTH), (stride, 1)).normal_(), torch.arange(3, device=device)
+    close(selective_log_softmax_and_entropy(logits, index), scores_of(exact(logits), index))
+
+
+def test_autocast_gives_the_gradient_of_the_cast_inputs():
+    hidden, weight, _ = tensors()
+    with torch.autocast("cpu", torch.bfloat16):
+        found = chunked_logprobs_and_entropy(hidden, weight, torch.arange(ROWS))
+    expected = chunked_logprobs_and_entropy(hidden.bfloat16(), weight.bfloat16(), torch.arange(ROWS))
+    assert_same(found, expected, [hidden, weight])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_kernels_compile_into_one_graph(dynamic, device):
+    def run(hidden, weight, bias, index):
+        options = {"temperature": 0.7, "bias": bias, "softcap": 3.0, "suppressed": (9,)}
+        return (
+            *chunked_logprobs_and_entropy(hidden, weight, index, **options),
+            selective_log_softmax_and_entropy(hidden @ weight.T, index, 0.7)[0],
+            chunked_divergence(hidden, weight, hidden.flip(0), weight, 0.5, **options),
+        )
+
+    torch.compiler.reset()
+    inputs, index = tensors(device), torch.arange(ROWS, device=device)
+    assert_same(torch.compile(run, fullgraph=True, dynamic=dynamic)(*inputs, index), run(*inputs, index), inputs)
+
+
+def test_the_operators_are_registered_rightly():
+    hidden, weight, bias = tensors()
+    torch.library.opcheck(torch.ops.burnish.scores, (hidden, weight, bias, 1.0, None, 0.7, [], torch.arange(ROWS)))
+    teacher = hidden.detach().flip(0), weight.detach(), None, 1.0, 2.0
+    torch.library.opcheck(torch.ops.burnish.divergences, (hidden, weight, None, 1.0, None, 0.7, [3], *teacher, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"index": torch.full((ROWS,), -100)}, "An index is -100"),
+        ({"index": torch.zeros(2, dtype=torch.long)}, "in the shape"),
+        ({"temperature": 0}, "must be positive"),
+        ({"suppressed": [WIDTH]}, "suppressed holds"),
+        ({"weight": torch.zeros(WIDTH, 5)}, "weight must be"),
+    ],
+)
+def test_bad_arguments_are_refused(changes, message):
+    hidden, weight, _ = tensors()
+    with pytest.raises(burnish.BurnishError, match=message):
+        chunked_logprobs_and_entropy(**{"hidden": hidden, "weight": weight, "index": torch.arange(ROWS)} | changes)
+
+
+@needs_triton
+@interpreted
+@pytest.mark.parametrize("name", ["statistics", "score_gradient", "divergence_sums", "divergence_gradient"])
+def test_a_wrong_kernel_warns_and_is_not_used(name, triton_on_cpu, monkeypatch):
+    from burnish.kernels import tiles_triton
+
+    right = getattr(tiles_triton, name)
+    monkeypatch.setattr(tiles_triton, name, lambda *inputs: 1.01 * right(*inputs))
+    inputs = hidden, weight, _ = tensors()
+    with pytest.warns(UserWarning, match="differ from torch's"):
+        found = chunked_logprobs_and_entropy(hidden, weight, torch.arange(ROWS))
+    assert_same(found, scores_of(exact_head(hidden, weight), torch.arange(ROWS)), inputs[:2])
+
+
+@needs_triton
+@interpreted
+@pytest.mark.parametrize("method", ["sft", "distillation"])
+def test_trainers_get_the_plain_gradient_from_triton(method, triton_on_cpu, tmp_path):
+    plain.assert_same_step(*steps.METHODS[method](steps.build(method, "gemma2"), tmp_path, {}))
+    assert paths.path_for.cache_info().hits and "triton" in paths.path_for(torch.device("cpu"), torch.float32).__name__
+
+
+@needs_triton
+def test_each_program_compiles_for_sm_80_and_sm_90():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_programs.py")
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("sm_80") == done.stdout.count("sm_90") == 10

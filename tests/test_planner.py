@@ -37,7 +37,7 @@ def test_the_fastest_treatment_that_fits_is_chosen(room, expected):
 
 def test_the_users_choices_are_kept():
     assert Plan(NEEDS, 10**6, "selective").treatment(1) == Treatment(10, True)
-    assert Plan(NEEDS, 1600, False).treatment(10) == Treatment(0, True, True)
+    assert Plan(NEEDS, 1600, False).treatment(10) == Treatment(0, False, True)
     with pytest.raises(
         BurnishError, match=r"leave activation_checkpointing on auto; allow activation_offloading; train a LoRA"
     ):

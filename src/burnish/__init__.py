@@ -15,6 +15,7 @@ from burnish.config import (
     SFTConfig,
 )
 from burnish.core.errors import BurnishError
+from burnish.core.versions import require_torch
 
 if TYPE_CHECKING:
     from burnish.sae.autoencoder import SAE
@@ -65,6 +66,7 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")
+    require_torch()
     return getattr(import_module(_LAZY[name]), name)
 
 

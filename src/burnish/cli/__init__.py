@@ -8,6 +8,7 @@ from burnish import __version__
 from burnish.cli.jobs import JOBS
 from burnish.core.console import say, show
 from burnish.core.errors import BurnishError, InputError, suggest
+from burnish.core.versions import require_torch
 
 # name: (module, its function that takes the name, the summary and the arguments, summary)
 _TOOLS = {
@@ -15,6 +16,7 @@ _TOOLS = {
     "sae-eval": ("sae", "evaluate", "Evaluate a saved SAE on text."),
     "cache-activations": ("sae", "cache", "Store a model's activations for later SAE runs."),
     "plan": ("plan", "main", "Show what a run would need of memory, without loading weights."),
+    "verify": ("verify", "main", "Check that each switch of a run gives the plain gradient on this machine."),
     "demo": ("demo", "main", "Fine-tune a small model and show its answers before and after."),
     "env": ("env", "main", "Show versions, devices, memory and the fast paths available."),
 }
@@ -38,9 +40,12 @@ def _dispatch(arguments: list[str]) -> None:
     elif name == "--version":
         show(f"burnish {__version__}")
     elif name in JOBS:
+        require_torch()
         JOBS[name].main(name, arguments[1:])
     elif name in _TOOLS:
         module, function, summary = _TOOLS[name]
+        if name != "env":
+            require_torch()
         getattr(import_module(f"burnish.cli.{module}"), function)(name, summary, arguments[1:])
     else:
         raise InputError(f"There is no command {name!r}.{suggest(name, [*JOBS, *_TOOLS])} See `burnish --help`.")

@@ -8,15 +8,21 @@ from pathlib import Path
 
 from burnish.cli.flags import parse
 from burnish.core.console import show
+from burnish.core.versions import require_torch
 
 _PACKAGES = ("burnish", "torch", "transformers", "datasets", "peft", "safetensors", "triton", "torch-neuronx")
 
 
 def main(name: str, summary: str, arguments: Sequence[str]) -> None:
     parse(name, summary, [], arguments)
-    facts = [*_software(), *_hardware()]
-    width = max(len(name) for name, _ in facts)
-    show("\n".join(f"{name:{width}}  {value}" for name, value in facts))
+    for name, value in facts():
+        show(f"{name:14} {value}")
+
+
+def facts() -> Iterator[tuple[str, str]]:
+    yield from _software()
+    require_torch()
+    yield from _hardware()
 
 
 def _software() -> Iterator[tuple[str, str]]:
@@ -50,4 +56,5 @@ def _hardware() -> Iterator[tuple[str, str]]:
         yield "Accelerator", accelerator
     yield "Trains on", f"{device}, in {dtype_name(compute_dtype(device, None, False))}"
     attention = "FlexAttention" if device.type == "cuda" and find_spec("triton") else "tiled attention"
-    yield "Fast paths", f"packed rows, shared prefixes, {attention}, tiled output head"
+    head = "Triton" if device.type in ("cuda", "xpu") and find_spec("triton") else "torch"
+    yield "Fast paths", f"packed rows, shared prefixes, {attention}, tiled output head in {head}"

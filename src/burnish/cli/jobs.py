@@ -1,6 +1,6 @@
 """The commands that train: settings in, a saved model out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -12,7 +12,21 @@ from burnish.config.online import SamplingConfig
 from burnish.config.script import ModelConfig, ReferenceArguments, RewardArguments, ScriptArguments
 from burnish.config.settings import Settings
 from burnish.config.training import LoopConfig
-from burnish.core.console import say
+from burnish.core.console import say, show
+from burnish.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A trainer that is yet to be made."""
+
+    trainer: str
+    args: Any
+    arguments: dict[str, Any]
+    own: Sequence[Any] = ()  # the settings of a command that looks at the run
+
+    def build(self, args: LoopConfig | None = None, **changes: Any) -> Any:
+        return getattr(burnish, self.trainer)(args=args or self.args, **self.arguments | changes)
 
 
 @dataclass(frozen=True)
@@ -22,12 +36,11 @@ class Job:
     extras: tuple[type[Settings], ...] = ()  # flags that become arguments of the trainer
 
     def main(self, name: str, arguments: Sequence[str]) -> None:
-        run(*self.parse(name, arguments))
+        run(self.parse(name, arguments))
 
-    def parse(self, name: str, arguments: Sequence[str]) -> tuple[LoopConfig, Callable[[], Any]]:
-        """The settings, and what makes their trainer."""
-        kinds: list[type[Settings]] = [ModelConfig, ScriptArguments, *self.extras, self.config]
-        model, script, *extras, args = parse(name, self.summary, kinds, arguments)
+    def parse(self, name: str, arguments: Sequence[str], *own: type[Settings]) -> Recipe:
+        found = parse(name, self.summary, [*own, ModelConfig, ScriptArguments, *self.extras, self.config], arguments)
+        model, script, *extras, args = found[len(own) :]
         require(model, "model_name_or_path")
         require(script, "dataset_name")
         given: dict[str, Any] = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
@@ -42,15 +55,27 @@ class Job:
                 else {"ref_model": extra.ref_model_name_or_path}
             )
         trainer_name = self.config.__name__.replace("Config", "Trainer")
-        return args, lambda: getattr(burnish, trainer_name)(model.model_name_or_path, args=args, **keywords)
+        return Recipe(trainer_name, args, {"model": model.model_name_or_path} | keywords, found[: len(own)])
 
 
-def run(args: LoopConfig, build: Callable[[], Any]) -> None:
+def parse_any(command: str, summary: str, arguments: Sequence[str], *own: type[Settings]) -> Recipe:
+    """For a command that takes a job's name and that job's flags."""
+    usage = f"usage: burnish {command} {'|'.join(JOBS)} [that command's flags]"
+    if not arguments or arguments[0] in ("-h", "--help"):
+        show(f"{usage}\n\n{summary}")
+        raise SystemExit(0)
+    if arguments[0] not in JOBS:
+        raise InputError(f"burnish {command} does not take {arguments[0]!r}; {usage}.")
+    return JOBS[arguments[0]].parse(f"{command} {arguments[0]}", arguments[1:], *own)
+
+
+def run(recipe: Recipe) -> None:
     from burnish.run.folder import RunFolder
     from burnish.run.progress import line_of
 
+    args = recipe.args
     RunFolder(args).check(args.resume_from_checkpoint)  # before minutes go into loading
-    trainer = build()
+    trainer = recipe.build()
     trainer.train()
     if trainer.eval_dataset is not None and args.eval_strategy == "no" and not args.always_evaluates:
         say(line_of(trainer.evaluate()))

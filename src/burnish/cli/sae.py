@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import burnish
 from burnish.cli.flags import parse, require
-from burnish.cli.jobs import datasets_of, run
+from burnish.cli.jobs import Recipe, datasets_of, run
 from burnish.config.sae import CaptureConfig, SAEConfig
 from burnish.config.script import ScriptArguments
 from burnish.config.settings import Count, Location, Settings, listed, option
@@ -50,7 +50,7 @@ def train(name: str, summary: str, arguments: Sequence[str]) -> None:
     if args.cached_activations_path is None:
         require(model, "model_name_or_path")
         require(script, "dataset_name")
-    run(args, lambda: burnish.SAETrainer(model.model_name_or_path, args, **datasets_of(script, False)))
+    run(Recipe("SAETrainer", args, {"model": model.model_name_or_path} | datasets_of(script, False)))
 
 
 def cache(name: str, summary: str, arguments: Sequence[str]) -> None:

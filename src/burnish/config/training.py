@@ -38,6 +38,7 @@ def dtype_setting(value: Any) -> Any:
     return None if value in (None, "auto") else str(value).removeprefix("torch.")
 
 
+FastPath = Literal["packing", "shared_prefixes", "kernels"]
 Checkpointing = bool | Literal["auto", "selective"] | None
 When = Annotated[Strategy, BeforeValidator(_strategy)]
 Trackers = Annotated[list[Literal["tensorboard", "wandb", "trackio"]], BeforeValidator(_trackers)]
@@ -51,7 +52,7 @@ _NEUTRAL = """
     save_strategy save_steps save_minutes save_total_limit resume_from_checkpoint
     batch_size per_device_train_batch_size gradient_accumulation_steps
     memory_budget micro_batch_tokens activation_checkpointing gradient_checkpointing activation_offloading
-    optimizer_offloading
+    optimizer_offloading torch_compile torch_compile_backend torch_compile_mode disabled_fast_paths
 """
 
 
@@ -182,6 +183,15 @@ class LanguageModelConfig(LoopConfig):
         None, "Keep masters and AdamW in host memory. Unset: if nothing else fits."
     )
 
+    torch_compile: bool = option(False, "Compile the decoder layers.")
+    torch_compile_backend: str | None = option(None, "The compiler's backend; it implies torch_compile.")
+    torch_compile_mode: Literal["default", "max-autotune-no-cudagraphs"] | None = option(
+        None, "The compiler's mode; it implies torch_compile. CUDA graphs would need rows of one length."
+    )
+    disabled_fast_paths: Annotated[list[FastPath], BeforeValidator(listed)] = option(
+        [], "Fast paths to do without, should `burnish verify` find one at fault."
+    )
+
     dtype: Dtype = option(None, "Precision of the saved model. Unset: the source's, unless that loses training.")
     model_init_kwargs: Keywords | None = option(None, "Arguments for from_pretrained, as JSON.")
     trust_remote_code: bool = option(False, "Let the model's repository run its own code.")
@@ -193,6 +203,10 @@ class LanguageModelConfig(LoopConfig):
     @property
     def rows_per_step(self) -> int:
         return self.batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+    @property
+    def compiles(self) -> bool:
+        return self.torch_compile or bool(self.torch_compile_backend or self.torch_compile_mode)
 
     @property
     def checkpoints_activations(self) -> bool | str | None:

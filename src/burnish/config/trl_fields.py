@@ -30,6 +30,7 @@ def refused(advice: str, **defaults: Any) -> dict[str, Foreign]:
 
 
 LEAVE_OUT = "Leave it out."
+_NOT_FOR_SAES = "It is for the methods that train a language model."
 
 TRAINING = {
     # Nothing is padded, rows are tokenized before training, and the head is always chunked.
@@ -63,8 +64,8 @@ TRAINING = {
     **refused("trackio logs locally.", trackio_static_space_id=None),
     **refused("It trains on one device.", fsdp=None, fsdp_config=None, deepspeed=None),
     **refused("It trains on one device.", accelerator_config=None, parallelism_config=None),
-    **refused("It is for the methods that train a language model.", activation_offloading=False),
-    **refused(LEAVE_OUT, torch_compile=False, torch_compile_backend=None, torch_compile_mode=None),
+    **refused(_NOT_FOR_SAES, activation_offloading=False),
+    **refused(_NOT_FOR_SAES, torch_compile=False, torch_compile_backend=None, torch_compile_mode=None),
     **refused(LEAVE_OUT, label_smoothing_factor=0.0, neftune_noise_alpha=None, debug=""),
 }
 

@@ -2,8 +2,12 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TextIO
 
+_is_quiet = ContextVar("is_quiet", default=False)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -21,7 +25,17 @@ def show(text: str, stream: TextIO | None = None) -> None:
 
 def say(message: str) -> None:
     """Tell the user what burnish decided or noticed."""
-    show(f"burnish: {message}", sys.stderr)
+    if not _is_quiet.get():
+        show(f"burnish: {message}", sys.stderr)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 def plural(count: int, noun: str) -> str:

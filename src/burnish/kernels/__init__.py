@@ -1,1 +1,13 @@
-"""Computations that need torch alone."""
+"""Log-probabilities, entropies and divergences that never hold all logits. They need torch alone."""
+
+from burnish.core.versions import require_torch
+
+require_torch()
+
+from burnish.kernels.functional import (  # noqa: E402
+    chunked_divergence,
+    chunked_logprobs_and_entropy,
+    selective_log_softmax_and_entropy,
+)
+
+__all__ = ["chunked_divergence", "chunked_logprobs_and_entropy", "selective_log_softmax_and_entropy"]

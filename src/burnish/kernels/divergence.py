@@ -1,92 +1,84 @@
-"""The divergence between two models' next-token distributions, one tile of the vocabulary at a time."""
+"""The divergence between two models' next-token distributions, as an operator that is opaque to `torch.compile`."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from burnish.kernels.head import Head, HeadGradient
-
-
-def _normaliser(head: Head, hidden: Tensor, tiles: list[slice]) -> Tensor:
-    """The log-sum-exp as [2, positions, 1]: the largest logit and the rest, which added would lose digits."""
-    statistics = []
-    for tile in tiles:
-        logits = head.logits(hidden, tile)
-        peak = logits.amax(1, keepdim=True)
-        statistics.append(torch.stack([peak, logits.sub_(peak).exp_().sum(1, keepdim=True)]))
-    peaks, masses = torch.stack(statistics, dim=1)
-    peak = peaks.amax(0)
-    return torch.stack([peak, (masses * (peaks - peak).exp()).sum(0).log()])
-
-
-def _parts(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-    """From log-probabilities: each token's share of the divergence, and the derivative by the student's.
-
-    A multiple of the student's probability is left out of the derivative, as the softmax cancels it.
-    """
-    if beta == 0:
-        target = teacher.exp()
-        return target * (teacher - student), target.neg_()
-    if beta == 1:
-        share = (student - teacher).mul_(student.exp())
-        return share, share
-    mixture = (student + math.log1p(-beta)).logaddexp(teacher + math.log(beta))
-    own = (student - mixture).mul_(student.exp()).mul_(1 - beta)
-    return own + (teacher - mixture).mul_(teacher.exp()).mul_(beta), own
-
-
-class _Divergence(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        teacher_hidden: Tensor,
-        heads: tuple[Head, Head],
-        beta: float,
-    ) -> tuple[Tensor, Tensor]:
-        tiles, inputs = list(heads[0].tiles(hidden)), (hidden, teacher_hidden)
-        normalisers = [_normaliser(head, each, tiles) for head, each in zip(heads, inputs, strict=True)]
-        total, pull, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
-        for _, _, student, teacher in _logprobs(heads, inputs, normalisers):
-            share, derivative = _parts(student, teacher, beta)
-            total += share.sum(1)
-            pull += derivative.sum(1)
-            entropy -= student.exp().mul_(student).sum(1)
-        ctx.heads, ctx.beta = heads, beta
-        ctx.save_for_backward(hidden, teacher_hidden, pull, *normalisers, weight, bias)
-        ctx.mark_non_differentiable(entropy)
-        return total, entropy
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor, of_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, teacher_hidden, pull, *normalisers, _, _ = ctx.saved_tensors
-        gradients = HeadGradient(ctx.heads[0], hidden, *ctx.needs_input_grad[1:3])
-        for tile, slope, student, teacher in _logprobs(ctx.heads, (hidden, teacher_hidden), normalisers):
-            _, derivative = _parts(student, teacher, ctx.beta)
-            gradients.add(tile, derivative.sub_(student.exp_().mul_(pull[:, None])).mul_(upstream[:, None] * slope))
-        return *gradients.result(), None, None, None
-
-
-def _logprobs(
-    heads: tuple[Head, Head], inputs: tuple[Tensor, Tensor], normalisers: list[Tensor]
-) -> Iterator[tuple[slice, Tensor | float, Tensor, Tensor]]:
-    """Each tile, the slope of the student's head there, and both models' log-probabilities."""
-    for tile in heads[0].tiles(inputs[0]):
-        student, teacher = (head.logits(each, tile) for head, each in zip(heads, inputs, strict=True))
-        slope = heads[0].slope(student)
-        for logits, (peak, rest) in zip((student, teacher), normalisers, strict=True):
-            logits.sub_(peak).sub_(rest)
-        yield tile, slope, student, teacher
+from burnish.kernels.head import Head, HeadGradient, Side, for_autograd, gradient_shapes, row_parts
+from burnish.kernels.paths import path_for
 
 
 def divergence(hidden: Tensor, head: Head, teacher_hidden: Tensor, teacher: Head, beta: float) -> tuple[Tensor, Tensor]:
-    """For each position the divergence, which is differentiable, and the student's entropy.
+    """For each position the divergence, which is differentiable by the student, and the student's entropy.
 
     `beta` 0 is KL(teacher, student), 1 is KL(student, teacher), and between them lies the generalised JSD.
     """
-    return _Divergence.apply(hidden, head.weight, head.bias, teacher_hidden, (head, teacher), beta)
+    total, others = divergences(hidden, *head.flat(), teacher_hidden, *teacher.flat()[:4], beta)
+    return total, others[1]
+
+
+@torch.library.custom_op("burnish::divergences", mutates_args=())
+def divergences(
+    hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
+    scale: float, softcap: float | None, temperature: float, suppressed: Sequence[int],
+    hidden_2: Tensor, weight_2: Tensor | None, bias_2: Tensor | None, scale_2: float, softcap_2: float | None,
+    beta: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The divergences, and [6, positions]: the pull, the entropy and both normalisers. The teacher is the second."""
+    head, path = Head(weight, bias, scale, softcap, temperature, suppressed), path_for(hidden.device, hidden.dtype)
+    head_2 = Head(weight_2, bias_2, scale_2, softcap_2, temperature, suppressed)
+    found = hidden.new_empty(7, len(hidden), dtype=torch.float32)
+    for rows in row_parts(hidden):
+        student, teacher = _normalised(path, head, hidden[rows]), _normalised(path, head_2, hidden_2[rows])
+        sums = torch.stack([path.divergence_sums(student, teacher, tile, beta) for tile in head.tiles(hidden[rows])])
+        found[:, rows] = torch.cat([sums.sum(0), student.normaliser, teacher.normaliser])
+    return found[0].clone(), found[1:].clone()
+
+
+def _normalised(path: Any, head: Head, hidden: Tensor) -> Side:
+    peaks, masses = torch.stack([path.masses(head, hidden, tile) for tile in head.tiles(hidden)], dim=1)
+    peak = peaks.amax(0)
+    return Side(head, hidden, torch.stack([peak, (masses * (peaks - peak).exp()).sum(0).log()]))
+
+
+def _gradients(
+    hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
+    scale: float, softcap: float | None, temperature: float, suppressed: Sequence[int],
+    hidden_2: Tensor, weight_2: Tensor | None, bias_2: Tensor | None, scale_2: float, softcap_2: float | None,
+    beta: float, others: Tensor, upstream: Tensor, needs_weight: bool, total: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    head, path = Head(weight, bias, scale, softcap, temperature, suppressed), path_for(hidden.device, hidden.dtype)
+    head_2 = Head(weight_2, bias_2, scale_2, softcap_2, temperature, suppressed)
+    gradients = HeadGradient(head, hidden, needs_weight, total)
+    for rows in row_parts(hidden):
+        sides = Side(head, hidden[rows], others[2:4, rows]), Side(head_2, hidden_2[rows], others[4:, rows])
+        for tile in head.tiles(hidden[rows]):
+            gradients.add(rows, tile, path.divergence_gradient(*sides, tile, beta, others[0, rows], upstream[rows]))
+    return gradients.result()
+
+
+_gradients_operator = torch.library.custom_op("burnish::divergences_backward", _gradients, mutates_args=())
+_gradients_operator.register_fake(lambda *inputs: gradient_shapes(inputs[0], inputs[1], inputs[2], inputs[-2]))
+
+
+@divergences.register_fake
+def _shapes(hidden: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return tuple(hidden.new_empty((*rows, hidden.shape[0]), dtype=torch.float32) for rows in ((), (6,)))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.options, ctx.total = (inputs[3:7], inputs[10:]), getattr(inputs[1], "main_grad", None)
+    ctx.save_for_backward(*inputs[:3], *inputs[7:10], output[1])
+    ctx.mark_non_differentiable(output[1])
+
+
+def _backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    *tensors, others = ctx.saved_tensors
+    run: Any = _gradients_operator if ctx.total is None else _gradients  # an operator may not write to its input
+    inputs = *tensors[:3], *ctx.options[0], *tensors[3:], *ctx.options[1]
+    return for_autograd(ctx, run(*inputs, others, upstream, ctx.needs_input_grad[1], ctx.total))
+
+
+divergences.register_autograd(_backward, setup_context=_remember)

@@ -1,11 +1,11 @@
-"""Log-probabilities from hidden states, one tile of the vocabulary at a time.
+"""An output head that runs one tile of the vocabulary at a time.
 
-No more than a tile of logits ever exists: the forward pass keeps a few statistics of each, and the
+No more than a tile of logits ever exists: a forward pass keeps a few statistics of each, and the
 backward pass computes it again. Tiling the vocabulary, not the tokens, makes each part of the weight's
 gradient one product that is written once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,14 +16,14 @@ from torch import Tensor
 _CPU_TILE = 1 << 18
 _ACCELERATOR_TILE = 1 << 27
 _CPU_ROWS = 1024  # a tile has at least 512 columns, and large ones leave holes in the heap
-_IMPOSSIBLE = -1e30  # finite, so that a probability of zero times its logit is zero
+IMPOSSIBLE = -1e30  # finite, so that a probability of zero times its logit is zero
 
 
 @dataclass(frozen=True)
 class Head:
     """logits = softcap(scale * (hidden @ weight.T + bias)) / temperature
 
-    Without a weight, the hidden states are taken to be logits already.
+    Without a weight, the hidden states stand for that product.
     """
 
     weight: Tensor | None = None
@@ -31,7 +31,11 @@ class Head:
     scale: float = 1.0
     softcap: float | None = None
     temperature: float = 1.0
-    suppressed: tuple[int, ...] = ()  # tokens that get no probability
+    suppressed: Sequence[int] = ()  # tokens that get no probability
+
+    def flat(self) -> tuple[Any, ...]:
+        """The fields, as an operator takes them."""
+        return self.weight, self.bias, self.scale, self.softcap, self.temperature, list(self.suppressed)
 
     def width(self, hidden: Tensor) -> int:
         return hidden.shape[1] if self.weight is None else self.weight.shape[0]
@@ -41,21 +45,27 @@ class Head:
         size, width = max(budget // max(len(hidden), 1) // 256, 2) * 256, self.width(hidden)
         return (slice(start, min(start + size, width)) for start in range(0, width, size))
 
+    def product(self, hidden: Tensor, tile: slice) -> Tensor:
+        return hidden[:, tile] if self.weight is None else hidden @ self.weight[tile].T
+
+    def banned(self, tile: slice) -> list[int]:
+        """The suppressed tokens' columns in a tile."""
+        return [token - tile.start for token in self.suppressed if tile.start <= token < tile.stop]
+
     def logits(self, hidden: Tensor, tile: slice | None = None) -> Tensor:
         """A new fp32 tensor of logits. It is made in place, so autograd cannot follow it."""
         tile = tile or slice(0, self.width(hidden))
-        if self.weight is None:
-            logits = hidden[:, tile].to(torch.float32, copy=True)
-        else:
-            logits = (hidden @ self.weight[tile].T).float()
+        logits = self.product(hidden, tile).to(torch.float32, copy=self.weight is None)
         if self.bias is not None:
             logits += self.bias[tile]
+        if self.weight is None or self.bias is not None:  # a mask of -inf can come in by either
+            logits.clamp_(min=IMPOSSIBLE)
         if self.softcap is not None:
             logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / self.temperature)
         elif self.scale != self.temperature:
             logits *= self.scale / self.temperature
-        if banned := [token - tile.start for token in self.suppressed if tile.start <= token < tile.stop]:
-            logits[:, banned] = _IMPOSSIBLE
+        if banned := self.banned(tile):
+            logits[:, banned] = IMPOSSIBLE
         return logits
 
     def slope(self, logits: Tensor) -> Tensor | float:
@@ -66,36 +76,71 @@ class Head:
         return tanh.square_().neg_().add_(1).mul_(self.scale / self.temperature)
 
 
+class Side(NamedTuple):
+    """A model's logits at some positions, with their log-sum-exp."""
+
+    head: Head
+    hidden: Tensor
+    normaliser: Tensor  # [2, positions]: the largest logit and the rest, which added would lose digits
+
+
+def row_parts(hidden: Tensor) -> list[slice]:
+    """The positions that go through the tiles together."""
+    size = _CPU_ROWS if hidden.is_cpu else max(len(hidden), 1)
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
 class HeadGradient:
     """Collects the gradients of a head's inputs from those of its linear layer's output, tile by tile.
 
-    If the weight has a `main_grad`, as in Megatron, its gradient is added there and never held whole.
+    The weight's is added to `total` if there is one, as to Megatron's `main_grad`, and never held whole.
     """
 
-    def __init__(self, head: Head, hidden: Tensor, needs_weight: bool, needs_bias: bool) -> None:
-        self._head, self._hidden = head, hidden
-        self._of_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        self._total = getattr(head.weight, "main_grad", None) if needs_weight else None
-        is_returned = needs_weight and self._total is None
-        self._of_weight = torch.empty_like(head.weight) if is_returned and head.weight is not None else None
-        self._of_bias = torch.empty_like(head.bias) if needs_bias and head.bias is not None else None
+    def __init__(self, head: Head, hidden: Tensor, needs_weight: bool, total: Tensor | None = None) -> None:
+        self._head, self._hidden, self._is_returned = head, hidden, needs_weight and total is None
+        self._of_hidden = hidden.new_zeros(hidden.shape, dtype=hidden.dtype if head.weight is None else torch.float32)
+        self._of_weight = total if needs_weight else None
+        if self._is_returned and head.weight is not None:
+            is_summed = len(row_parts(hidden)) > 1
+            self._of_weight = head.weight.new_zeros(head.weight.shape, dtype=torch.float32 if is_summed else None)
+        self._of_bias = hidden.new_zeros(0 if head.bias is None else len(head.bias), dtype=torch.float32)
 
-    def add(self, tile: slice, gradient: Tensor) -> None:
-        if self._of_bias is not None:
-            self._of_bias[tile] = gradient.sum(0)
+    def add(self, rows: slice, tile: slice, gradient: Tensor) -> None:
         weight = self._head.weight
+        if self._head.bias is not None:
+            self._of_bias[tile] += gradient.sum(0, dtype=torch.float32)
         if weight is None:
-            self._of_hidden[:, tile] = gradient
+            self._of_hidden[rows, tile] = gradient
             return
         gradient = gradient.to(weight.dtype)
-        _add_product(self._of_hidden, gradient, weight[tile])
-        if self._total is not None:
-            _add_product(self._total[tile], gradient.T, self._hidden)
-        elif self._of_weight is not None:
-            torch.mm(gradient.T, self._hidden, out=self._of_weight[tile])
+        _add_product(self._of_hidden[rows], gradient, weight[tile])
+        if self._of_weight is not None:
+            _add_product(self._of_weight[tile], gradient.T, self._hidden[rows])
 
-    def result(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        return self._of_hidden.to(self._hidden.dtype), self._of_weight, self._of_bias
+    def result(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Of the hidden states, the weight and the bias. An operator cannot return None, so a missing one is empty."""
+        hidden, weight, bias = self._hidden, self._head.weight, self._head.bias
+        of_weight = hidden.new_empty(0)
+        if self._is_returned and self._of_weight is not None and weight is not None:
+            of_weight = self._of_weight.to(weight.dtype)
+        return self._of_hidden.to(hidden.dtype), of_weight, self._of_bias.to((hidden if bias is None else bias).dtype)
+
+
+def gradient_shapes(
+    hidden: Tensor, weight: Tensor | None, bias: Tensor | None, needs_weight: bool
+) -> tuple[Tensor, ...]:
+    """What `HeadGradient.result` gives, for a compiler."""
+    present = (hidden, weight if needs_weight else None, bias)
+    return tuple(hidden.new_empty(0) if each is None else each.new_empty(each.shape) for each in present)
+
+
+def for_autograd(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    """One for each input of an operator that begins with the hidden states, the weight and the bias."""
+    needs_hidden, needs_weight, needs_bias, *others = ctx.needs_input_grad
+    wanted = (needs_hidden, needs_weight and ctx.total is None, needs_bias)
+    return *(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True)), *[None] * len(
+        others
+    )
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -103,80 +148,3 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
     else:
         total += left @ right
-
-
-class TokenScores(NamedTuple):
-    """One fp32 value a position. `logprobs` and `entropy` are differentiable."""
-
-    logprobs: Tensor
-    entropy: Tensor
-    correct: Tensor  # 1 where the target is the likeliest token
-    mean_logit: Tensor
-
-
-def _locate(targets: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
-    """Each target's column in the tile, clamped, and whether it is really there."""
-    offset = targets - tile.start
-    column = offset.clamp(0, tile.stop - tile.start - 1)
-    return column[:, None], column == offset
-
-
-class _ScoreTokens(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, targets: Tensor, head: Head
-    ) -> tuple[Tensor, ...]:
-        picked = hidden.new_zeros(len(hidden), dtype=torch.float32)
-        logit_sum = torch.zeros_like(picked)
-        statistics = []
-        for tile in head.tiles(hidden):
-            logits = head.logits(hidden, tile)
-            column, inside = _locate(targets, tile)
-            picked = torch.where(inside, logits.gather(1, column)[:, 0], picked)
-            logit_sum += logits.sum(1)
-            peak, best = logits.max(1)
-            mass = logits.sub_(peak[:, None]).exp()
-            statistics.append((peak, mass.sum(1), mass.mul_(logits).sum(1), best + tile.start == targets))
-        peaks, masses, moments, hits = (torch.stack(each) for each in zip(*statistics, strict=True))
-
-        peak, best_tile = peaks.max(0)
-        shifts = peaks - peak
-        rescale = shifts.exp()
-        mass = (masses * rescale).sum(0)
-        entropy = mass.log() - ((moments + shifts * masses) * rescale).sum(0) / mass
-        normaliser = peak + mass.log()
-        correct, mean_logit = hits.gather(0, best_tile[None])[0].float(), logit_sum / head.width(hidden)
-
-        ctx.head = head
-        ctx.save_for_backward(hidden, weight, bias, targets, normaliser, entropy)
-        ctx.mark_non_differentiable(correct, mean_logit)
-        ctx.set_materialize_grads(False)
-        return (picked - peak) - mass.log(), entropy, correct, mean_logit
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, _, _, targets, normaliser, entropy = ctx.saved_tensors  # reading the weights checks their version
-        head: Head = ctx.head
-        of_logprobs, of_entropy = upstream[:2]
-        of_logprobs = torch.zeros_like(entropy) if of_logprobs is None else of_logprobs
-        gradients = HeadGradient(head, hidden, *ctx.needs_input_grad[1:3])
-        for tile in head.tiles(hidden):
-            logits = head.logits(hidden, tile)
-            slope = head.slope(logits)
-            logprobs = logits.sub_(normaliser[:, None])
-            factor = -of_logprobs[:, None]
-            if of_entropy is not None:
-                factor = factor - of_entropy[:, None] * (logprobs + entropy[:, None])
-            gradient = logprobs.exp_().mul_(factor)
-            column, inside = _locate(targets, tile)
-            gradient.scatter_add_(1, column, (of_logprobs * inside)[:, None])
-            gradients.add(tile, gradient.mul_(slope) if torch.is_tensor(slope) or slope != 1 else gradient)
-        return *gradients.result(), None, None
-
-
-def score_tokens(hidden: Tensor, targets: Tensor, head: Head) -> TokenScores:
-    """Score `targets` [positions] from `hidden` [positions, width]."""
-    size = _CPU_ROWS if hidden.is_cpu else max(len(hidden), 1)
-    parts = zip(hidden.split(size), targets.split(size), strict=True)
-    scores = [_ScoreTokens.apply(rows, head.weight, head.bias, wanted, head) for rows, wanted in parts]
-    return TokenScores(*map(torch.cat, zip(*scores, strict=True)))

@@ -49,6 +49,7 @@ class PackedRow:
         return output
 
 
+@torch.compiler.disable  # its layout is another for each batch
 def _attention(
     module: nn.Module,
     query: Tensor,

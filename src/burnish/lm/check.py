@@ -1,6 +1,6 @@
 """The check at load: each fast path is compared with the model's own forward pass on a few tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
@@ -85,7 +85,7 @@ def _packed_limit(config: Any, windows: set[int | None]) -> int | None:
     return min(filter(None, limits), default=None)
 
 
-def is_own_head(trunk: Trunk, layer: nn.Linear, head: Head) -> bool:
+def is_own_head(trunk: Trunk, layer: nn.Linear, head: Callable[[], Head]) -> bool:
     """Whether `head` turns the input of the model's last layer into the model's logits."""
     loud: list[Tensor] = []
 
@@ -98,7 +98,7 @@ def is_own_head(trunk: Trunk, layer: nn.Linear, head: Head) -> bool:
     taps = [Tap(trunk.network, "output", lambda output: output.logits)]
     with without_dropout(trunk.network), torch.no_grad(), layer.register_forward_pre_hook(amplify):
         (own,) = run_to_taps(trunk.network, taps, input_ids=ids.to(trunk.device), use_cache=False)
-        return len(loud) == 1 and _agree(head.logits(loud[0][0]), own[0], loud[0].dtype)
+        return len(loud) == 1 and _agree(head().logits(loud[0][0]), own[0], loud[0].dtype)
 
 
 @contextmanager

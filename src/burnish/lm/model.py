@@ -8,12 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from burnish.config.training import LanguageModelConfig
 from burnish.core.console import say
 from burnish.core.precision import computing_in
 from burnish.core.tokens import TokenSequence
-from burnish.kernels.head import Head, TokenScores, score_tokens
+from burnish.kernels import plain
+from burnish.kernels.divergence import divergence
+from burnish.kernels.head import Head
+from burnish.kernels.scores import TokenScores, score_tokens
 from burnish.lm.batch import TokenBatch
 from burnish.lm.check import is_own_head, settle_packing
+from burnish.lm.compiling import CompiledLayers
 from burnish.lm.cutting import TokenBudget, cut
 from burnish.lm.taps import Tap
 from burnish.lm.trunk import Trunk
@@ -22,19 +27,26 @@ from burnish.lm.trunk import Trunk
 class Backbone(ABC):
     """Hides attention and the cut into micro-batches."""
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self.trunk = Trunk(model)
+    uses_kernels = False
+
+    def __init__(self, model: Any, dtype: torch.dtype, args: LanguageModelConfig | None = None) -> None:
+        self.trunk = trunk = Trunk(model)
+        self._disabled = () if args is None else args.disabled_fast_paths
         self.budget = TokenBudget(1024, 1024)
         if self.trunk.device.type == "meta":  # there is nothing to check
             return
         # Weights in mixed precisions, such as a new head on a bf16 base, run only once they are cast.
         is_mixed = len({each.dtype for each in model.parameters()}) > 1
         with computing_in(model.parameters() if is_mixed else (), dtype):
-            self._settle()
+            if (last := self._settle_head()) is not None and "packing" not in self._disabled:
+                settle_packing(trunk, last)
+        trunk.shares = trunk.packs and "shared_prefixes" not in self._disabled
+        if args is not None and args.compiles:
+            trunk.compiled = CompiledLayers(trunk.layers, args.torch_compile_backend, args.torch_compile_mode)
 
     @abstractmethod
-    def _settle(self) -> None:
-        """The check at load: find out which fast paths give the model's own values."""
+    def _settle_head(self) -> Tap | None:
+        """Find where the model ends and our head takes over. None if only its own forward pass will do."""
 
     @abstractmethod
     def read(self, batch: TokenBatch, *others: Tap) -> list[Tensor]:
@@ -42,7 +54,7 @@ class Backbone(ABC):
 
     def cut(self, groups: Sequence[Sequence[TokenSequence]]) -> list[tuple[slice, TokenBatch]]:
         """Micro-batches, each with the run of groups that it holds."""
-        share, device = self.trunk.packs, self.trunk.device
+        share, device = self.trunk.shares, self.trunk.device
         return [
             (run, TokenBatch.of([each for group in groups[run] for each in group], device, share))
             for run in cut(groups, self.budget, share)
@@ -52,14 +64,14 @@ class Backbone(ABC):
 class LanguageModel(Backbone):
     """A causal model, whose output head runs in tiles and on trained positions alone."""
 
-    def _settle(self) -> None:
-        trunk = self.trunk
+    def _settle_head(self) -> Tap:
+        trunk, self.uses_kernels = self.trunk, "kernels" not in self._disabled
         layer = trunk.network.get_output_embeddings()
-        self._linear: nn.Linear | None = layer if type(layer) is nn.Linear else None
-        if self._linear is None or not is_own_head(trunk, self._linear, self.head):
+        self._linear: nn.Linear | None = layer if type(layer) is nn.Linear and self.uses_kernels else None
+        if self.uses_kernels and (self._linear is None or not is_own_head(trunk, self._linear, lambda: self.head)):
             self._linear = None
             say(f"{type(trunk.network).__name__} keeps its own output head, which takes more memory.")
-        settle_packing(trunk, self.tap)
+        return self.tap
 
     @property
     def head(self) -> Head:
@@ -87,4 +99,12 @@ class LanguageModel(Backbone):
         return self.score_hidden(batch, *self.read(batch), **head_options)
 
     def score_hidden(self, batch: TokenBatch, hidden: Tensor, **head_options: Any) -> TokenScores:
-        return score_tokens(hidden, batch.targets, replace(self.head, **head_options))
+        score = score_tokens if self.uses_kernels else plain.score_tokens
+        return score(hidden, batch.targets, replace(self.head, **head_options))
+
+    def divergence(
+        self, hidden: Tensor, teacher_hidden: Tensor, teacher: Head, beta: float, **head_options: Any
+    ) -> tuple[Tensor, Tensor]:
+        """From a teacher at each position, and this model's entropy there."""
+        head, teacher = (replace(each, **head_options) for each in (self.head, teacher))
+        return (divergence if self.uses_kernels else plain.divergence)(hidden, head, teacher_hidden, teacher, beta)

@@ -45,11 +45,13 @@ class Reference:
         check_same_vocabulary(role, policy.model, network, policy.tokenizer, _tokenizer_if_any(source, options))
         fingerprint = weights_fingerprint(network.parameters())
         if network is not source:
-            return cls(LanguageModel(freeze(network, policy.device, policy.dtype), policy.dtype), fingerprint)
+            return cls(
+                LanguageModel(freeze(network, policy.device, policy.dtype), policy.dtype, policy.args), fingerprint
+            )
         # A user's own model keeps its precision.
         others = (each for each in place(network, policy.device).parameters() if each.is_floating_point())
         copies = [(each, each.detach().to(policy.dtype)) for each in others if each.dtype != policy.dtype]
-        return cls(LanguageModel(network, policy.dtype), fingerprint, copies)
+        return cls(LanguageModel(network, policy.dtype, policy.args), fingerprint, copies)
 
     def own_weights(self, policy: Policy) -> list[Tensor]:
         """What it holds beyond the policy's."""

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from burnish.config.training import LanguageModelConfig
 from burnish.core.errors import InputError
 from burnish.core.tokens import TokenSequence
 from burnish.lm.batch import TokenBatch
-from burnish.lm.check import settle_packing
 from burnish.lm.model import Backbone
 from burnish.lm.taps import Tap
 
@@ -19,16 +19,17 @@ from burnish.lm.taps import Tap
 class RewardModel(Backbone):
     """Gives what `AutoModelForSequenceClassification` does: a decoder's score at the last token that is not padding."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, pad_id: int | None) -> None:
+    def __init__(
+        self, model: Any, dtype: torch.dtype, pad_id: int | None, args: LanguageModelConfig | None = None
+    ) -> None:
         if model.config.num_labels != 1:
             raise InputError(f"A reward model has one output, but this one has num_labels={model.config.num_labels}.")
         model.config.get_text_config().pad_token_id = self._pad_id = pad_id
-        super().__init__(model, dtype)
+        super().__init__(model, dtype, args)
 
-    def _settle(self) -> None:
+    def _settle_head(self) -> Tap | None:
         self._is_decoder = hasattr(self.trunk.network, "score")
-        if self._is_decoder:
-            settle_packing(self.trunk, self.tap)
+        return self.tap if self._is_decoder else None
 
     @property
     def tap(self) -> Tap:

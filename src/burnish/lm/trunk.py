@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -17,6 +17,7 @@ from burnish.kernels.flex import FlexRow
 from burnish.lm import attention
 from burnish.lm.attention import Layout, PackedRow, using_attention
 from burnish.lm.batch import TokenBatch
+from burnish.lm.compiling import CompiledLayers
 from burnish.lm.taps import Tap, run_to_taps
 from burnish.memory import OffloadActivations, checkpointing
 from burnish.memory.plan import Treatment
@@ -35,7 +36,9 @@ class Trunk:
         decoder = self.network if self.config is self.network.config else self.network.get_decoder()
         self.layers = [each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
         self.packs = False  # until the check at load shows that it may
+        self.shares = False  # prefixes
         self.flex = False
+        self.compiled: CompiledLayers | None = None
         self.packed_limit: int | None = None  # sequences beyond this length run alone
         self.treatment: Callable[[int], Treatment] = lambda tokens: Treatment()  # of a pass over so many tokens
         self.trims_above = float("inf")  # bytes of the process
@@ -96,6 +99,8 @@ class Trunk:
             if table.is_cpu and table.dtype != torch.float16 and hasattr(table, "main_grad"):
                 # A dense gradient would be a whole table of zeros for each micro-batch.
                 stack.enter_context(overriding([embeddings], sparse=True))
+            if self.compiled is not None:
+                stack.enter_context(self.compiled.active())
             treatment = self._treatment(inputs["input_ids"].numel())
             # Ours keeps them in the row, and torch's cannot be offloaded.
             keeps = treatment.keeps_attention and attention_name != attention.NAME and not treatment.offloads

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,9 +54,10 @@ class Optimizer:
     def take(self, step: Step[Any], index: int) -> dict[str, float] | None:
         """Take the step and return its metrics, or skip it and return None if it is not finite."""
         counters, is_scaled = self.counters, self._method.dtype == torch.float16
+        seed = partial(derive_seed, self._args.seed, "dropout", index)
         while True:
             scale = counters.loss_scale if is_scaled else 1.0
-            metrics = self._method.summarise(self.backward(step, index, scale).means())
+            metrics = self._method.summarise(accumulate(self._method, self._weights, step, seed, scale).means())
             norm = _norm(self._weights.gradients) / scale
             if math.isfinite(norm) or scale <= 1 or not math.isfinite(metrics["loss"]):
                 break
@@ -69,21 +71,6 @@ class Optimizer:
         if counters.steps_at_scale == _STEPS_TO_DOUBLE_SCALE:
             counters.loss_scale, counters.steps_at_scale = scale * 2, 0
         return metrics | {"grad_norm": norm}
-
-    def backward(self, step: Step[Any], index: int, scale: float = 1.0) -> Tally:
-        """Leave the gradient of the step's loss, times `scale`, on the masters."""
-        tally = Tally()
-        tally.add_step(step)
-        with self._weights.collecting():
-            for number, batch in enumerate(step.batches):
-                torch.manual_seed(derive_seed(self._args.seed, "dropout", index, number))
-                terms = self._method.loss(batch)
-                loss = objective(terms, step.counts)
-                if loss is not None and loss.requires_grad:
-                    (loss * scale).backward()
-                tally.add_terms(terms)
-                del terms, loss  # logged terms hold parts of the graph that backward did not free
-        return tally
 
     def _update(self, index: int, norm: float, scale: float) -> None:
         limit = self._args.max_grad_norm or math.inf
@@ -105,6 +92,24 @@ class Optimizer:
                 "None of them was applied. Try a lower learning_rate or bf16=False, and check the model's weights."
             )
         say(f"Step {index + 1} is skipped: its {culprit} is not finite.")
+
+
+def accumulate(
+    method: Method[Any, Any], weights: Weights, step: Step[Any], seed: Callable[[int], int], scale: float = 1.0
+) -> Tally:
+    """Leave the gradient of the step's loss, times `scale`, on the masters. `seed` gives a micro-batch's dropout."""
+    tally = Tally()
+    tally.add_step(step)
+    with weights.collecting():
+        for number, batch in enumerate(step.batches):
+            torch.manual_seed(seed(number))
+            terms = method.loss(batch)
+            loss = objective(terms, step.counts)
+            if loss is not None and loss.requires_grad:
+                (loss * scale).backward()
+            tally.add_terms(terms)
+            del terms, loss  # logged terms hold parts of the graph that backward did not free
+    return tally
 
 
 def _norm(gradients: list[Tensor]) -> float:

@@ -1,6 +1,10 @@
 """Trading time for memory in any PyTorch training loop, without changing the gradient."""
 
-from burnish.memory.offload import OffloadActivations, get_act_offloading_ctx_manager
-from burnish.memory.recompute import checkpoint, checkpointing
+from burnish.core.versions import require_torch
+
+require_torch()
+
+from burnish.memory.offload import OffloadActivations, get_act_offloading_ctx_manager  # noqa: E402
+from burnish.memory.recompute import checkpoint, checkpointing  # noqa: E402
 
 __all__ = ["OffloadActivations", "checkpoint", "checkpointing", "get_act_offloading_ctx_manager"]

@@ -1,5 +1,6 @@
 """What the methods that train a transformers model share."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import astuple
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import Tensor
 from burnish.core.console import say
 from burnish.core.method import Method, Pace, Row, Step, Term
 from burnish.core.tokens import TokenSequence
-from burnish.kernels.head import TokenScores
+from burnish.kernels.scores import TokenScores
 from burnish.lm.adapters import adapter_settings
 from burnish.lm.batch import TokenBatch
 from burnish.lm.budget import Load, Planner
@@ -51,6 +52,10 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
     def identity(self) -> dict[str, str]:
         return {"frozen weights": self.policy.frozen_fingerprint} | adapter_settings(self.module)
 
+    @abstractmethod
+    def size_of(self, row: Row) -> int:
+        """In tokens."""
+
     def load(self, largest: int) -> Load:
         """From the tokens of the largest row."""
         return Load(largest, largest * self.pace.rows)
@@ -80,7 +85,7 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
 
 class PolicyMethod(ModelMethod[Row, LanguageModel]):
     def __init__(self, policy: Policy) -> None:
-        super().__init__(policy, LanguageModel(policy.model, policy.dtype))
+        super().__init__(policy, LanguageModel(policy.model, policy.dtype, policy.args))
 
     def score(self, batch: TokenBatch, **head_options: Any) -> tuple[TokenScores, dict[str, Term]]:
         hidden, terms = self.forward(batch)

@@ -7,7 +7,6 @@ from burnish.config.online import DistillationConfig
 from burnish.core.method import Round, Step, Term, logged
 from burnish.core.seeds import derive_seed
 from burnish.data.prompts import Prompt
-from burnish.kernels.divergence import divergence
 from burnish.kernels.head import Head
 from burnish.lm.batch import TokenBatch
 from burnish.lm.policy import Policy
@@ -50,8 +49,9 @@ class Distillation(OnlineMethod):
         with self.reference.active() as teacher:
             (teacher_hidden,), teacher_head = teacher.read(batch), _detached(teacher.head)
         hidden, terms = self.forward(batch)
-        head, teacher_head = (replace(each, **self.head_options) for each in (self.model.head, teacher_head))
-        divergences, entropy = divergence(hidden, head, teacher_hidden, teacher_head, self.args.beta)
+        divergences, entropy = self.model.divergence(
+            hidden, teacher_hidden, teacher_head, self.args.beta, **self.head_options
+        )
         return terms | {
             "loss": Term(divergences.sum(), per="trained_tokens"),
             "entropy": logged(entropy, per="trained_tokens"),

@@ -45,6 +45,9 @@ class OnlineMethod(PolicyMethod[Prompt]):
     def group_size(self) -> int:
         return 1
 
+    def size_of(self, row: Prompt) -> int:
+        return len(row.ids)
+
     def load(self, largest: int) -> Load:
         group = largest + self.group_size * self._new_tokens
         return Load(largest + self._new_tokens, group * self.pace.rows, group, group, group * self.pace.rows)

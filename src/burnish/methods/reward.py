@@ -16,8 +16,11 @@ from burnish.methods.base import ModelMethod
 
 class RewardModelling(ModelMethod[Pair, RewardModel]):
     def __init__(self, policy: Policy, args: RewardConfig) -> None:
-        super().__init__(policy, RewardModel(policy.model, policy.dtype, policy.tokenizer.pad_token_id))
+        super().__init__(policy, RewardModel(policy.model, policy.dtype, policy.tokenizer.pad_token_id, args))
         self.args, self.uses_dropout = args, not args.disable_dropout
+
+    def size_of(self, row: Pair) -> int:
+        return row.size
 
     def prepare(self, rows: list[Pair], round: Round) -> Iterator[Step[TokenBatch]]:
         parts = self.model.cut([self.model.trimmed(row.sequences) for row in rows])

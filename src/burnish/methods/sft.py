@@ -16,6 +16,9 @@ class SFT(PolicyMethod[Example]):
         super().__init__(policy)
         self.args = args
 
+    def size_of(self, row: Example) -> int:
+        return sum(map(len, row))
+
     def load(self, largest: int) -> Load:
         return Load(largest, self.pace.rows * (self.args.max_length or largest if self.args.packing else largest))
 

@@ -1,0 +1,28 @@
+"""The oldest torch that burnish runs on, and all that differs between the versions above it."""
+
+import re
+import sys
+from functools import cache
+from importlib import metadata
+
+from burnish.core.errors import InputError
+
+TORCH_FLOOR = (2, 6)
+
+
+@cache
+def torch_version() -> tuple[int, ...]:
+    """Without importing it."""
+    text = sys.modules["torch"].__version__ if "torch" in sys.modules else metadata.version("torch")
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))
+
+
+def require_torch() -> None:
+    if torch_version() < TORCH_FLOOR:
+        needed, found = (".".join(map(str, each)) for each in (TORCH_FLOOR, torch_version()))
+        raise InputError(f"burnish needs torch {needed} or later, but this is {found}. Run `pip install -U torch`.")
+
+
+def recompile_limit_name() -> str:
+    """The setting of Dynamo's. This can go at a floor of 2.7."""
+    return "recompile_limit" if torch_version() >= (2, 7) else "cache_size_limit"

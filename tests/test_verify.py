@@ -1,0 +1,95 @@
+"""`burnish verify` passes a sound run, and names the switch in which a fault is planted."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from burnish.cli import main
+from burnish.kernels import tiles
+from burnish.lm import attention, batch, compiling, model, trunk
+from burnish.loop import weights
+from burnish.memory import disk
+
+import tiny
+
+EVERYTHING = ["--activation_checkpointing", "--activation_offloading", "--bf16", "--torch_compile_backend", "eager"]
+
+
+@pytest.fixture
+def verify(llama, tmp_path, capsys):
+    def run(job, *flags, rows=None):
+        rows = rows or (tiny.preference_rows() if job in ("dpo", "kto", "reward") else tiny.completion_rows())
+        (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+        places = ["--model_name_or_path", llama, "--dataset_name", str(tmp_path / "rows.jsonl")]
+        code = main(["verify", job, *places, "--use_cpu", "--output_dir", str(tmp_path / "out"), *flags])
+        assert not (tmp_path / "out").exists()
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("job", ["sft", "dpo", "kto", "reward", "grpo", "rloo", "online-dpo", "distill"])
+def test_a_sound_run_passes(job, verify, tmp_path):
+    flags = ["--reward_funcs", "think_format_reward"] if job in ("grpo", "rloo", "online-dpo") else []
+    flags += ["--teacher_model_name_or_path", tiny.save(tmp_path / "teacher", seed=1)] if job == "distill" else []
+    code, out, _ = verify(job, "--json", "--bf16", "false", *flags)
+    report = json.loads(out)
+    assert code == 0 and report["at_fault"] == [] and report["environment"]["torch"]
+    used = ["plain", "micro-batches", "packing", "shared prefixes", *["kernels"] * (job != "reward"), "all together"]
+    assert [each["switch"] for each in report["switches"]] == used
+    assert 0 < report["switches"][-1]["gradient_error"] < 1e-4 and report["switches"][-1]["peak_bytes"] > 0
+
+
+def test_the_table_has_a_row_for_each_switch(verify):
+    code, out, _ = verify("sft", *EVERYTHING, "--use_peft")
+    assert code == 0 and [line[:18].strip() for line in out.splitlines()[5:]] == [
+        "kernels", "checkpointing", "offloading", "compile", "all but precision", "precision", "all together"
+    ]  # fmt: skip
+
+
+def wrap(monkeypatch, owner, name, change):
+    right = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: change(right(*args, **kwargs), *args))
+
+
+def steeper(tensor):
+    """The same values with another gradient, which no check of a forward pass can see."""
+    return tensor + 0.5 * (tensor - tensor.detach())
+
+
+def in_bf16(values, *args):
+    return values.mul_(1.5) if values.dtype == torch.bfloat16 else values
+
+
+def misplaced(found, model, groups):
+    """Positions that do not count the shared prefix."""
+    own = [(run, torch.cat([torch.arange(s.stop - s.start) for s in each.segments]), each) for run, each in found]
+    return [(run, replace(each, positions=positions)) for run, positions, each in own]
+
+
+FAULTS = {
+    "micro-batches": (model, "cut", lambda runs, *args: runs[: max(len(runs) - 1, 1)]),
+    "packing": (attention.PackedRow, "attend", lambda output, *args: steeper(output)),
+    "shared prefixes": (model.Backbone, "cut", misplaced),
+    "kernels": (tiles, "score_gradient", lambda gradient, *args: 1.01 * gradient),
+    "checkpointing": (trunk.Trunk, "_in_layer", lambda context, *args: 1 / 0),
+    "offloading": (disk.DiskCopy, "get", lambda data, *args: torch.zeros_like(data)),
+    "compile": (compiling, "_call", lambda output, *args: steeper(output)),
+    "precision": (weights.Weights, "_rounded", in_bf16),
+}
+
+
+@pytest.mark.parametrize("switch", FAULTS)
+def test_a_planted_fault_is_named(switch, verify, monkeypatch):
+    wrap(monkeypatch, *FAULTS[switch])
+    code, out, err = verify("sft", *EVERYTHING, "--json")
+    assert code == 1 and json.loads(out)["at_fault"] == [switch] and f"At fault: {switch}. Train with" in err
+
+
+def test_a_disabled_fast_path_is_not_used(verify, monkeypatch):
+    wrap(monkeypatch, *FAULTS["kernels"])
+    monkeypatch.setattr(batch, "shared_tokens", None)
+    monkeypatch.setattr(model, "settle_packing", None)
+    assert verify("dpo", "--disabled_fast_paths", "kernels", "packing")[0] == 0
