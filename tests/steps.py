@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification
 
 import burnish
+from burnish.parallel.parts import local, part_of
 from burnish.rollout.sampling import Sample
 
 import plain
@@ -36,13 +37,19 @@ def make(name, model, folder, rows, settings, **arguments):
     return trainer(model, args=args, train_dataset=rows, processing_class=tiny.tokenizer(), **arguments)
 
 
-def drift(model):
-    """Move the model away from what its trainer took as the reference. Return both as plain copies."""
-    reference = plain.copy_of(model).requires_grad_(False)
-    torch.manual_seed(5)
-    for weight in (each for each in model.parameters() if each.requires_grad):
-        weight.data += 0.01 * torch.randn(weight.shape).to(weight.device)
-    return plain.copy_of(model), reference
+def drift(model, reference):
+    """Move a model, which may be sharded by now, away from the plain copy of what its trainer took as the reference.
+
+    Return a plain copy of the moved model, and the reference.
+    """
+    copy, noise = plain.copy_of(reference), torch.Generator().manual_seed(5)
+    for module in model.modules():
+        getattr(module, "reshard", lambda: None)()
+    for weight, moved in zip(model.parameters(), copy.parameters(), strict=True):
+        if weight.requires_grad:
+            moved.data += 0.01 * torch.randn(moved.shape, generator=noise).to(moved.device)
+            local(weight).copy_(part_of(moved.data, weight))
+    return copy, reference.requires_grad_(False)
 
 
 def sft(model, folder, switch, **options):
@@ -51,16 +58,18 @@ def sft(model, folder, switch, **options):
 
 
 def dpo(model, folder, switch, **options):
+    before = plain.copy_of(model)
     rows = tiny.preference_rows()
     trainer = make("DPO", model, folder, rows, switch | options)
-    copy, reference = drift(model)
+    copy, reference = drift(model, before)
     return trainer, copy, plain_losses.dpo(copy, reference, rows, **options)
 
 
 def kto(model, folder, switch, **options):
+    before = plain.copy_of(model)
     rows = [row | {"label": index % 3 > 0} for index, row in enumerate(tiny.completion_rows())]
     trainer = make("KTO", model, folder, rows, switch | options)
-    copy, reference = drift(model)
+    copy, reference = drift(model, before)
     rows = [rows[index] for index in np.random.default_rng(42).permutation(8)]
     return trainer, copy, plain_losses.kto(copy, reference, rows, **options)
 
@@ -97,9 +106,9 @@ class FixedSampler:
 
 def on_fixed_samples(name, model, folder, settings, rewards, **arguments):
     """`rewards` is [prompts, samples]."""
-    rows = tiny.prompt_rows(len(rewards))
+    rows = [row | {"row": index} for index, row in enumerate(tiny.prompt_rows(len(rewards)))]
     if name != "Distillation":
-        arguments["reward_funcs"] = lambda **_: rewards.flatten()
+        arguments["reward_funcs"] = lambda row, **_: rewards[row[:: rewards.shape[1]]].flatten()
     settings = {"shuffle_dataset": False, "max_completion_length": LIMIT} | settings
     trainer = make(name, model, folder, rows, settings, **arguments)
     trainer._method.rollouts.sampler = sampler = FixedSampler(rows, rewards.shape[1])
@@ -110,15 +119,17 @@ GROUP_REWARDS = torch.tensor([[1.0, 0.0, 0.5, 0.5], [2.0, -1.0, 0.25, 3.0]])  # 
 
 
 def grouped(name, loss, model, folder, switch, **options):
+    before = plain.copy_of(model)
     trainer, sequences = on_fixed_samples(name, model, folder, switch | options | {"num_generations": 4}, GROUP_REWARDS)
-    copy, reference = drift(model)
+    copy, reference = drift(model, before)
     return trainer, copy, loss(copy, reference, sequences, GROUP_REWARDS, LIMIT, **options)
 
 
 def online_dpo(model, folder, switch, **options):
+    before = plain.copy_of(model)
     rewards = torch.tensor([[1.0, 0.0], [0.0, 2.0], [1.0, 1.0], [-1.0, -3.0]]).repeat(2, 1)
     trainer, sequences = on_fixed_samples("OnlineDPO", model, folder, switch | options, rewards)
-    copy, reference = drift(model)
+    copy, reference = drift(model, before)
     return trainer, copy, plain_losses.online_dpo(copy, reference, sequences, rewards, **options)
 
 

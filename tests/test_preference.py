@@ -110,7 +110,7 @@ def test_under_a_new_adapter_the_reference_is_the_base_and_costs_no_memory(tmp_p
     base = plain.copy_of(model).requires_grad_(False)
     trainer = make("DPO", tmp_path, model=model, peft_config=LoraConfig(r=4))
     assert not trainer._method.reference.stand_ins
-    copy, _ = steps.drift(trainer.model)
+    copy, _ = steps.drift(trainer.model, plain.copy_of(trainer.model))
     plain.assert_same_step(trainer, copy, plain_losses.dpo(copy, base, ROWS))
 
 

@@ -6,8 +6,10 @@ from importlib import import_module
 
 from burnish import __version__
 from burnish.cli.jobs import JOBS
-from burnish.core.console import say, show
+from burnish.core.console import say as say
+from burnish.core.console import show
 from burnish.core.errors import BurnishError, InputError, suggest
+from burnish.core.process import place
 from burnish.core.versions import require_torch
 
 # name: (module, its function that takes the name, the summary and the arguments, summary)
@@ -26,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except BurnishError as error:
-        say(f"error: {error}")
+        alarm = sys.modules.get("burnish.parallel.alarm")
+        if alarm.sound(error) if alarm and alarm.is_listening() else place().local_rank == 0:
+            show(f"burnish: error: {error}", sys.stderr, on_any_rank=True)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130

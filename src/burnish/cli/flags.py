@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import yaml
 
+from burnish.cli.launch import Launch, launch_if_asked
 from burnish.config.settings import Settings, field_types
 from burnish.core.errors import InputError, suggest
 
@@ -42,6 +43,8 @@ def parse(
     path = given.pop("config", None)
     values = dict(defaults or {}) | ({} if path is None else _read_yaml(Path(path), known))
     values |= {name: _value(known[name], name, text) for name, text in given.items()}
+    if Launch in kinds:  # before the others are made, since a batch size may depend on the number of processes
+        launch_if_asked(Launch(num_processes=values.get("num_processes")).num_processes, [command, *arguments])
     return [kind(**{name: value for name, value in values.items() if known[name] is kind}) for kind in kinds]
 
 

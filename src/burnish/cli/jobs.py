@@ -1,5 +1,6 @@
 """The commands that train: settings in, a saved model out."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import burnish
 from burnish import config
 from burnish.cli.flags import parse, require
+from burnish.cli.launch import Launch
 from burnish.cli.reward_names import find_reward
 from burnish.config.online import SamplingConfig
 from burnish.config.script import ModelConfig, ReferenceArguments, RewardArguments, ScriptArguments
@@ -36,7 +38,7 @@ class Job:
     extras: tuple[type[Settings], ...] = ()  # flags that become arguments of the trainer
 
     def main(self, name: str, arguments: Sequence[str]) -> None:
-        run(self.parse(name, arguments))
+        run(self.parse(name, arguments, Launch))
 
     def parse(self, name: str, arguments: Sequence[str], *own: type[Settings]) -> Recipe:
         found = parse(name, self.summary, [*own, ModelConfig, ScriptArguments, *self.extras, self.config], arguments)
@@ -74,7 +76,8 @@ def run(recipe: Recipe) -> None:
     from burnish.run.progress import line_of
 
     args = recipe.args
-    RunFolder(args).check(args.resume_from_checkpoint)  # before minutes go into loading
+    if "TORCHELASTIC_RUN_ID" not in os.environ:  # whose restarts resume by themselves
+        RunFolder(args).check(args.resume_from_checkpoint)  # before minutes go into loading
     trainer = recipe.build()
     trainer.train()
     if trainer.eval_dataset is not None and args.eval_strategy == "no" and not args.always_evaluates:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import burnish
 from burnish.cli.flags import parse, require
 from burnish.cli.jobs import Recipe, datasets_of, run
+from burnish.cli.launch import Launch
 from burnish.config.sae import CaptureConfig, SAEConfig
 from burnish.config.script import ScriptArguments
 from burnish.config.settings import Count, Location, Settings, listed, option
@@ -46,7 +47,7 @@ class Evaluating(Reading):
 
 
 def train(name: str, summary: str, arguments: Sequence[str]) -> None:
-    model, script, args = parse(name, summary, [ModelName, ScriptArguments, SAEConfig], arguments)
+    _, model, script, args = parse(name, summary, [Launch, ModelName, ScriptArguments, SAEConfig], arguments)
     if args.cached_activations_path is None:
         require(model, "model_name_or_path")
         require(script, "dataset_name")
@@ -60,7 +61,7 @@ def cache(name: str, summary: str, arguments: Sequence[str]) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Choose a new output_dir.")
 
-    from burnish.run import storage
+    from burnish.core import storage
     from burnish.sae.cache import write_cache
     from burnish.trainers.sae import capture_metadata
 

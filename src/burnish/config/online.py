@@ -24,6 +24,7 @@ def _scaling(value: Any) -> Any:
 class SamplingConfig(LanguageModelConfig):
     foreign = trl_fields.TRAINING | trl_fields.SAMPLING
     neutral = LanguageModelConfig.neutral | {"log_completions", "num_completions_to_print", "log_unique_prompts"}
+    neutral |= {f"vllm_server_{each}" for each in ("base_url", "host", "port", "timeout")}
 
     learning_rate: NonNegative = option(1e-6, "Peak learning rate.")
     disable_dropout: bool = option(False, "Train with dropout off. Sampling never has it.")
@@ -39,7 +40,21 @@ class SamplingConfig(LanguageModelConfig):
     suppress_tokens: TokenIds | None = option(None, "Ids that are never sampled.")
     eos_token_id: TokenIds | None = option(None, "Ids that end a sample. Unset: the model's and the template's.")
     generation_kwargs: Keywords | None = option(None, "The seven fields above, as JSON; these take precedence.")
-    use_vllm: bool = option(False, "Accepted with vllm_mode=colocate: the built-in sampler is used.")
+
+    use_vllm: bool = option(
+        False, "Sample from a running `vllm serve`. Without a server, the built-in sampler is used."
+    )
+    vllm_mode: Literal["colocate", "server"] = option("colocate", "server is implied by vllm_server_base_url.")
+    vllm_server_base_url: str | None = option(None, "Such as http://127.0.0.1:8000. Unset: the next two.")
+    vllm_server_host: str = option("127.0.0.1", "The server's host.")
+    vllm_server_port: Count = option(8000, "The server's port.")
+    vllm_server_timeout: Positive = option(240.0, "Seconds to wait for the server to come up, and for each answer.")
+    vllm_importance_sampling_correction: bool = option(True, "Weight the loss by the ratio of trainer to server.")
+    vllm_importance_sampling_mode: Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate"] = (
+        option("sequence_mask", "One ratio a sample or one a token; beyond the next two it becomes 0 or is clipped.")
+    )
+    vllm_importance_sampling_clip_min: NonNegative | None = option(None, "The lowest such ratio.")
+    vllm_importance_sampling_clip_max: Positive | None = option(3.0, "The highest such ratio.")
 
     log_completions: bool = option(False, "Save every sample, and show some at each log.")
     num_completions_to_print: Annotated[int, Field(ge=0)] | None = option(None, "How many to show. Unset: 4.")
@@ -48,6 +63,13 @@ class SamplingConfig(LanguageModelConfig):
     @property
     def shuffles(self) -> bool:
         return super().shuffles and self.shuffle_dataset
+
+    @property
+    def server_url(self) -> str | None:
+        if not self.use_vllm:
+            return None
+        by_parts = f"http://{self.vllm_server_host}:{self.vllm_server_port}"
+        return self.vllm_server_base_url or (by_parts if self.vllm_mode == "server" else None)
 
     def check(self) -> None:
         super().check()
@@ -83,7 +105,7 @@ class GroupConfig(RewardedConfig):
 
     @property
     def samples_per_round(self) -> int:
-        unit = self.batch_size or self.per_device_train_batch_size
+        unit = self.batch_size or self.rows_per_pass
         asked = self.generation_batch_size or (self.steps_per_generation or 0) * unit
         return max(asked, self.rows_per_step)  # smaller draws within one step all come from the same weights
 

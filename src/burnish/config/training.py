@@ -7,8 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from burnish.config import trl_fields
+from burnish.config.scaling import ScalingConfig
 from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, Settings, Size, listed, option
 from burnish.core.errors import InputError
+from burnish.core.process import is_first, place
 
 Strategy = Literal["no", "steps", "epoch"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -53,6 +55,7 @@ _NEUTRAL = """
     batch_size per_device_train_batch_size gradient_accumulation_steps
     memory_budget micro_batch_tokens activation_checkpointing gradient_checkpointing activation_offloading
     optimizer_offloading torch_compile torch_compile_backend torch_compile_mode disabled_fast_paths
+    fsdp fsdp_cpu_offload fsdp_config tp_size cp_size ddp_timeout
 """
 
 
@@ -61,7 +64,10 @@ class LoopConfig(Settings):
     foreign = trl_fields.TRAINING
     neutral = frozenset(_NEUTRAL.split())
     always_evaluates: ClassVar[bool] = False  # after the last step, whatever eval_strategy says
-    world_size, process_index, local_process_index, should_save, should_log = 1, 0, 0, True, True  # for callbacks
+    # For callbacks.
+    world_size, process_index = property(lambda _: place().size), property(lambda _: place().rank)
+    local_process_index = property(lambda _: place().local_rank)
+    should_save = should_log = property(lambda _: is_first())
 
     output_dir: Location = option("trainer_output", "Folder for the model, metrics and checkpoints.")
     _: KW_ONLY
@@ -89,6 +95,8 @@ class LoopConfig(Settings):
     use_cpu: bool = option(False, "Train on the CPU even if there is an accelerator.")
     bf16: bool | None = option(None, "Compute in bf16. Unset: where the hardware is fast at it, else fp32.")
     fp16: bool = option(False, "Compute in fp16, with loss scaling.")
+
+    ddp_timeout: Count = option(1800, "Seconds that a process waits for the others.")
 
     logging_strategy: When = option("steps", "When to log. The last step is always logged.")
     logging_steps: Positive = option(10, "Steps between logs; below 1, a share of the run.")
@@ -162,8 +170,8 @@ class LoopConfig(Settings):
 
 
 @dataclass(kw_only=True)
-class LanguageModelConfig(LoopConfig):
-    batch_size: Count | None = option(None, "Rows in an optimizer step. Unset: the next two multiplied.")
+class LanguageModelConfig(ScalingConfig, LoopConfig):
+    batch_size: Count | None = option(None, "Rows in an optimizer step. Unset: the next two times the processes.")
     per_device_train_batch_size: Count = option(8, "One factor of the batch size; it does not affect memory.")
     gradient_accumulation_steps: Count = option(1, "The other factor of the batch size.")
     dataloader_drop_last: bool = option(False, "Leave out an epoch's last step if it is short of rows.")
@@ -202,7 +210,12 @@ class LanguageModelConfig(LoopConfig):
 
     @property
     def rows_per_step(self) -> int:
-        return self.batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps
+        return self.batch_size or self.rows_per_pass * self.gradient_accumulation_steps
+
+    @property
+    def rows_per_pass(self) -> int:
+        """As TRL counts them, over all processes."""
+        return self.per_device_train_batch_size * self.data_parallel_size
 
     @property
     def compiles(self) -> bool:

@@ -51,7 +51,7 @@ TRAINING = {
     **harmless(logging_nan_inf_filter=True, include_num_input_tokens_seen="no", skip_memory_metrics=True),
     **harmless(do_train=False, do_eval=False, do_predict=False, local_rank=-1, save_on_each_node=False),
     **harmless(ddp_find_unused_parameters=None, ddp_bucket_cap_mb=None, ddp_broadcast_buffers=None),
-    **harmless(ddp_static_graph=None, ddp_backend=None, ddp_timeout=1800),
+    **harmless(ddp_static_graph=None, ddp_backend=None),
     **harmless(hub_token=None, hub_private_repo=None, hub_model_id=None, hub_strategy="every_save"),
     **harmless(hub_always_push=False, hub_revision=None),
     **refused("Upload the saved folder with `hf upload`.", push_to_hub=False),
@@ -62,9 +62,8 @@ TRAINING = {
     **refused("Resuming skips to the saved position at no cost.", ignore_data_skip=False),
     **refused("trackio logs locally.", trackio_space_id=None, trackio_bucket_id=None),
     **refused("trackio logs locally.", trackio_static_space_id=None),
-    **refused("It trains on one device.", fsdp=None, fsdp_config=None, deepspeed=None),
-    **refused("It trains on one device.", accelerator_config=None, parallelism_config=None),
-    **refused(_NOT_FOR_SAES, activation_offloading=False),
+    **refused("Use fsdp, tp_size and cp_size.", deepspeed=None, accelerator_config=None, parallelism_config=None),
+    **refused(_NOT_FOR_SAES, activation_offloading=False, fsdp=None, fsdp_config=None),
     **refused(_NOT_FOR_SAES, torch_compile=False, torch_compile_backend=None, torch_compile_mode=None),
     **refused(LEAVE_OUT, label_smoothing_factor=0.0, neftune_noise_alpha=None, debug=""),
 }
@@ -88,8 +87,7 @@ SAMPLING = {
     **harmless(use_transformers_paged=False, max_tool_calling_iterations=None),
     **harmless(vllm_model_impl="vllm", vllm_enable_sleep_mode=False, vllm_gpu_memory_utilization=0.3),
     **harmless(vllm_max_model_length=None, vllm_tensor_parallel_size=1, vllm_group_port=51216),
-    **harmless(vllm_server_base_url=None, vllm_server_host=None, vllm_server_port=8000, vllm_server_timeout=240.0),
-    **refused("Samples come from the built-in sampler.", vllm_mode="colocate", vllm_structured_outputs_regex=None),
+    **refused(LEAVE_OUT, vllm_structured_outputs_regex=None),
 }
 
 GRPO = {
@@ -101,9 +99,7 @@ GRPO = {
     **harmless(entropy_coef_min=0.0, entropy_coef_max=1.0, entropy_coef_delta=0.005, entropy_target=0.2),
     **harmless(sapo_temperature_neg=1.05, sapo_temperature_pos=1.0),
     **harmless(vespo_k_pos=2.0, vespo_lambda_pos=3.0, vespo_k_neg=3.0, vespo_lambda_neg=2.0),
-    **harmless(vllm_importance_sampling_correction=True, vllm_importance_sampling_mode="sequence_mask"),
-    **harmless(vllm_importance_sampling_clip_max=3.0, vllm_importance_sampling_clip_min=None),
-    **harmless(vllm_importance_sampling_cap=None),
+    **refused("Use vllm_importance_sampling_clip_max.", vllm_importance_sampling_cap=None),
 }
 
 MODEL = {

@@ -1,7 +1,7 @@
 """Changing modules for a while, and leaving them as they were."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -20,3 +20,15 @@ def overriding(modules: Sequence[nn.Module], **values: Any) -> Iterator[None]:
             for name in values:
                 del vars(module)[name]
             vars(module).update(own)
+
+
+@contextmanager
+def replacing(model: nn.Module, weights: Mapping[int, nn.Parameter]) -> Iterator[None]:
+    """Put other parameters in place of a model's, which are given by `id`."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if id(weight) in weights:
+                    stack.callback(setattr, module, name, weight)
+                    setattr(module, name, weights[id(weight)])
+        yield

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TextIO
 
+from burnish.core.process import is_first
+
 _is_quiet = ContextVar("is_quiet", default=False)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -16,8 +18,10 @@ def visible(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def show(text: str, stream: TextIO | None = None) -> None:
-    """Print a result."""
+def show(text: str, stream: TextIO | None = None, on_any_rank: bool = False) -> None:
+    """Print a result. Of several processes, only the first does."""
+    if not (on_any_rank or is_first()):
+        return
     stream = stream or sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
     print(visible(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

@@ -8,6 +8,9 @@ from pathlib import Path
 import psutil
 import torch
 
+from burnish.core.errors import InputError
+from burnish.core.process import place
+
 _USABLE_SHARE = 0.85
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ISA_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
@@ -18,6 +21,10 @@ def find_device(use_cpu: bool = False) -> torch.device:
         return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator()
     assert accelerator is not None
+    if (here := place()).size > 1 and accelerator.type != "mps" and "LOCAL_RANK" in os.environ:
+        if here.local_size > (count := torch.accelerator.device_count()):
+            raise InputError(f"There are {here.local_size} processes on this machine for {count} of its devices.")
+        torch.get_device_module(accelerator).set_device(here.local_rank)
     return torch.empty(0, device=accelerator.type).device  # with the index of the current one
 
 
@@ -55,7 +62,8 @@ def default_budget(device: torch.device) -> int:
         free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
     elif hasattr(module := torch.get_device_module(device), "mem_get_info"):
         free = module.mem_get_info(device)[0] + module.memory_reserved(device)
-    return most if free >= most else free // 10**9 * 10**9
+    sharers = place().local_size if device.type == "cpu" else 1
+    return (most if free >= most else free // 10**9 * 10**9) // sharers
 
 
 def total_memory(device: torch.device) -> int:

@@ -37,6 +37,7 @@ class Step(Generic[Batch]):
     batches: Sequence[Batch]
     counts: dict[str, float]  # what terms are divided by; "tokens" also measures the speed
     metrics: dict[str, float] = field(default_factory=dict)  # known before the loss is
+    fillers: int = 0  # so many of the last batches count for nothing, and keep this rank in step with the others
 
 
 @dataclass(frozen=True)

@@ -50,9 +50,18 @@ def substituting(stand_ins: Iterable[tuple[nn.Parameter, torch.Tensor]]) -> Iter
     originals = []
     try:
         for weight, values in stand_ins:
-            originals.append((weight, weight.data))
-            weight.data = values
+            originals.append((weight, _swap(weight, values)))
         yield
     finally:
         for weight, values in originals:
-            weight.data = values
+            _swap(weight, values)
+
+
+def _swap(weight: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
+    """Return the old values. FSDP keeps views of a shard, so that changes in place."""
+    if (shard := getattr(weight, "_local_tensor", None)) is None:
+        old, weight.data = weight.data, values
+        return old
+    old = shard.detach().clone()
+    shard.detach().copy_(values)
+    return values.copy_(old)

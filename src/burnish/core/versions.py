@@ -2,12 +2,16 @@
 
 import re
 import sys
+import typing
 from functools import cache
 from importlib import metadata
+from typing import Any
 
 from burnish.core.errors import InputError
 
 TORCH_FLOOR = (2, 6)
+# In an operator's signature. This can be `list[int]` at a floor of 2.7.
+Integers: typing.TypeAlias = typing.Sequence[int]
 
 
 @cache
@@ -26,3 +30,9 @@ def require_torch() -> None:
 def recompile_limit_name() -> str:
     """The setting of Dynamo's. This can go at a floor of 2.7."""
     return "recompile_limit" if torch_version() >= (2, 7) else "cache_size_limit"
+
+
+def forget_unfinished_pass(root: Any) -> None:
+    """FSDP's state after an exception. This can go at a floor of 2.13; before that, the next pass sets it right."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()

@@ -55,7 +55,13 @@ _SMALL = {
     "reward_weights": None,
     "use_vllm": False,
 }
-_ALWAYS = {"eval_strategy": "no", "eval_on_start": False, "load_best_model_at_end": False, "save_strategy": "no"}
+_ALONE = {"fsdp": False, "fsdp_cpu_offload": False, "fsdp_config": None, "tp_size": 1, "cp_size": 1}
+_ALWAYS = _ALONE | {
+    "eval_strategy": "no",
+    "eval_on_start": False,
+    "load_best_model_at_end": False,
+    "save_strategy": "no",
+}
 
 
 @dataclass(frozen=True)

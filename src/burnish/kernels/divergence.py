@@ -1,11 +1,11 @@
 """The divergence between two models' next-token distributions, as an operator that is opaque to `torch.compile`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from burnish.core.versions import Integers
 from burnish.kernels.head import Head, HeadGradient, Side, for_autograd, gradient_shapes, row_parts
 from burnish.kernels.paths import path_for
 
@@ -22,7 +22,7 @@ def divergence(hidden: Tensor, head: Head, teacher_hidden: Tensor, teacher: Head
 @torch.library.custom_op("burnish::divergences", mutates_args=())
 def divergences(
     hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
-    scale: float, softcap: float | None, temperature: float, suppressed: Sequence[int],
+    scale: float, softcap: float | None, temperature: float, suppressed: Integers,
     hidden_2: Tensor, weight_2: Tensor | None, bias_2: Tensor | None, scale_2: float, softcap_2: float | None,
     beta: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
@@ -45,7 +45,7 @@ def _normalised(path: Any, head: Head, hidden: Tensor) -> Side:
 
 def _gradients(
     hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
-    scale: float, softcap: float | None, temperature: float, suppressed: Sequence[int],
+    scale: float, softcap: float | None, temperature: float, suppressed: Integers,
     hidden_2: Tensor, weight_2: Tensor | None, bias_2: Tensor | None, scale_2: float, softcap_2: float | None,
     beta: float, others: Tensor, upstream: Tensor, needs_weight: bool, total: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip

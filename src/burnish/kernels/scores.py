@@ -1,12 +1,12 @@
 """Log-probabilities of given tokens, as an operator that is opaque to `torch.compile`."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from burnish.core.errors import InputError
+from burnish.core.versions import Integers
 from burnish.kernels.head import Head, HeadGradient, Side, for_autograd, gradient_shapes, row_parts
 from burnish.kernels.paths import path_for
 
@@ -29,7 +29,7 @@ def score_tokens(hidden: Tensor, targets: Tensor, head: Head) -> TokenScores:
 @torch.library.custom_op("burnish::scores", mutates_args=())
 def scores(
     hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
-    scale: float, softcap: float | None, temperature: float, suppressed: Sequence[int],
+    scale: float, softcap: float | None, temperature: float, suppressed: Integers,
     targets: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Log-probabilities, entropies, and [4, positions]: the rest of `TokenScores`, then the normaliser."""
@@ -53,7 +53,7 @@ def scores(
 
 def _gradients(
     hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
-    scale: float, softcap: float | None, temperature: float, suppressed: Sequence[int],
+    scale: float, softcap: float | None, temperature: float, suppressed: Integers,
     targets: Tensor, entropy: Tensor, others: Tensor, of_logprobs: Tensor, of_entropy: Tensor | None,
     needs_weight: bool, total: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip

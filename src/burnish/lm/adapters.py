@@ -25,6 +25,8 @@ def add_adapter(model: Any, config: Any, task: str, new_tokens: Sequence[int] = 
     config = deepcopy(config)
     config.task_type = task
     if isinstance(config, LoraConfig):
+        if model.device.type == "meta":  # some ways to begin would read the weights
+            config.init_lora_weights = bool(config.init_lora_weights)
         has_default = model.config.model_type in DEFAULT_TARGETS
         if not (config.target_modules or config.target_parameters or has_default):
             config.target_modules = "all-linear"
@@ -50,3 +52,14 @@ def adapter_settings(model: Any) -> dict[str, str]:
 def check_adapter(model: Any) -> None:
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
         raise InputError("Prompt-learning adapters are not supported. Use LoRA or another layer adapter.")
+
+
+def is_blank_adapter(model: Any) -> bool:
+    """Whether switching the adapter off gives the model as it is now, for the whole run."""
+    if not isinstance(model, PeftModel) or not isinstance(model.active_peft_config, LoraConfig):
+        return False
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    return all(
+        ".lora_A." in name or (".lora_B." in name and (each.is_meta or not each.any()))
+        for name, each in trained.items()
+    )

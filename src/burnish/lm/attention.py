@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from burnish.kernels.attention import Scoring, segment_attention
 from burnish.kernels.flex import FlexRow
 from burnish.lm.batch import TokenBatch
+from burnish.parallel.group import Group
 
 NAME = "burnish"
 _UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi", "head_mask")
@@ -47,6 +49,30 @@ class PackedRow:
         if not is_recomputation:
             self.outputs[layer] = self.keep(output.detach())
         return output
+
+
+@dataclass
+class SplitRow:
+    """Context parallelism. A rank has some tokens of all heads, and trades them for all tokens of some heads."""
+
+    row: PackedRow
+    ranks: Group
+
+    def own(self, values: Tensor) -> Tensor:
+        """This rank's stretch of values along the row, which is padded so that all are as long."""
+        return F.pad(values, (0, -len(values) % self.ranks.size)).view(self.ranks.size, -1)[self.ranks.rank]
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        size, tokens, heads = self.ranks.size, len(self.row.batch), query.shape[1]
+        inputs = [query, key, value]
+        if key.shape[1] % size:
+            inputs = [each.repeat_interleave(heads // each.shape[1], 1) for each in inputs]
+            inputs = [F.pad(each, (0, 0, 0, -heads % size)) for each in inputs]
+        query, key, value = (
+            self.ranks.exchange(each.unflatten(1, (size, -1)).transpose(0, 1)).flatten(0, 1)[:tokens] for each in inputs
+        )
+        output = F.pad(self.row.attend(layer, query, key, value, scoring), (0, 0, 0, 0, 0, -tokens % size))
+        return self.ranks.exchange(output.unflatten(0, (size, -1))).transpose(0, 1).flatten(1, 2)[:, :heads]
 
 
 @torch.compiler.disable  # its layout is another for each batch

@@ -33,6 +33,7 @@ class TokenBatch:
     owners: Tensor
     lengths: Tensor  # trained tokens in each sequence
     columns: dict[str, Tensor] = field(default_factory=dict)  # a method's own values
+    is_filler: bool = False  # it is computed to keep in step with other ranks, and counts for nothing
 
     @classmethod
     def of(cls, sequences: Sequence[TokenSequence], device: torch.device, share: bool = True) -> Self:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from peft import PeftModel
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.config.training import LanguageModelConfig
 from burnish.core.hardware import default_budget
@@ -13,6 +13,8 @@ from burnish.lm.cutting import TokenBudget
 from burnish.lm.model import Backbone
 from burnish.memory import OffloadActivations
 from burnish.memory.plan import Needs, Plan, gigabytes
+from burnish.parallel.parts import local
+from burnish.parallel.world import everyone
 
 _CPU_TOKENS = 768
 _ACCELERATOR_TOKENS = 16_384
@@ -45,11 +47,14 @@ class Planner:
     ) -> None:
         """`others` are the weights of references, teachers and reward models."""
         self._model, self._args = model, args
-        self._preferred = args.micro_batch_tokens or (_CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS)
+        usual = _CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS
+        self._preferred = args.micro_batch_tokens or usual * model.mesh.context.size
         self._limit = args.micro_batch_tokens or 4 * self._preferred
         likely = min(max(self._preferred + load.row // 2, load.together), load.step)
         needs = _needs(model, device.type == "cpu", dtype, args, load, likely, others)
         budget = default_budget(device) if args.memory_budget is None else int(args.memory_budget)
+        # Every rank must cut a step alike, so all plan with the first one's needs and the smallest budget.
+        needs, budget = everyone().objects(needs)[0], min(everyone().objects(budget))
         plan = Plan(needs, budget, args.checkpoints_activations, args.activation_offloading)
         is_forced = not plan.fits if args.optimizer_offloading is None else args.optimizer_offloading
         self.offloads_optimizer = is_forced and device.type != "cpu"  # on a CPU it is in host memory already
@@ -106,9 +111,19 @@ def _weight_bytes(model: Backbone, size: int, is_quantized: bool) -> int:
         if not weight.is_floating_point():
             return 1.125 * weight.nbytes
         would_be = weight.is_meta and is_quantized and id(weight) in in_layers and weight.dim() == 2
-        return weight.numel() * (0.5625 if would_be and not weight.requires_grad else size)
+        return local(weight).numel() * (0.5625 if would_be and not weight.requires_grad else size)
 
     return int(sum(map(bytes_of, model.trunk.model.parameters())))
+
+
+def _gathered_bytes(model: Backbone, size: int) -> int:
+    """FSDP holds all outside the layers whole, and two layers. A gradient is also reduced in fp32."""
+
+    def bytes_in(module: nn.Module) -> int:
+        return sum(each.numel() * (size + (size + 4) * each.requires_grad) for each in module.parameters())
+
+    layers = list(map(bytes_in, model.trunk.layers))
+    return bytes_in(model.trunk.model) - sum(layers) + 2 * max(layers) // model.mesh.tensor.size
 
 
 def _needs(
@@ -120,18 +135,19 @@ def _needs(
     likely: int,
     others: Iterable[Tensor],
 ) -> Needs:
-    config, network, size = model.trunk.config, model.trunk.model, dtype.itemsize
+    config, network, size, mesh = model.trunk.config, model.trunk.model, dtype.itemsize, model.mesh
+    model.trunk.spread.reshard()
     width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
     head = getattr(config, "head_dim", None) or width // heads
     queries, keys = heads * head, (getattr(config, "num_key_value_heads", None) or heads) * head
     inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
     inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
     # Two norms in fp32 and their results, attention's inputs and output, and a gated MLP.
-    layer = 8 * width + size * (4 * width + 2 * queries + 2 * keys + 4 * inner)
+    layer = 8 * width + size * (4 * width + (2 * queries + 2 * keys + 4 * inner) // mesh.tensor.size)
     if isinstance(network, PeftModel) and vars(network.active_peft_config).get("lora_dropout"):
         layer += size * (6 * width + inner)  # each adapter's mask
-    slack = _CPU_SLACK if on_cpu else _ACCELERATOR_SLACK
-    trained = sum(each.numel() for each in network.parameters() if each.requires_grad)
+    slack = (_CPU_SLACK if on_cpu else _ACCELERATOR_SLACK) / mesh.context.size
+    trained = sum(local(each).numel() for each in network.parameters() if each.requires_grad)
     moments = 2 if args.has_8bit_moments else 8
     fixed = {
         "process": int(_CPU_PROCESS if on_cpu else _ACCELERATOR_PROCESS),
@@ -139,6 +155,12 @@ def _needs(
         "optimizer": trained * (4 * (dtype != torch.float32) + 4 + moments),  # a master, a gradient and the moments
         "other models": sum(each.nbytes for each in others),
     }
+    if mesh.devices is not None:  # a micro-batch's gradient waits to be added, and a master is never the weight itself
+        fixed["optimizer"] = trained * (size + 16)
+    if mesh.offloads and not on_cpu:
+        fixed |= {"weights": 0, "optimizer": 0, "other models": 0}
+    if mesh.shards.size > 1:
+        fixed["gathered weights"] = _gathered_bytes(model, size)
     layers = len(model.trunk.layers) or config.num_hidden_layers
-    sizes = int(slack * layer), int(slack * size * max(width, queries)), 2 * layers * keys * size
+    sizes = int(slack * layer), int(slack * size * max(width, queries)), 2 * layers * keys * size // mesh.tensor.size
     return Needs(fixed, layers, *sizes, load.row, likely, load.least_cached, load.most_cached)

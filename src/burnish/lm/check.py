@@ -30,6 +30,7 @@ def settle_packing(trunk: Trunk, last: Tap) -> None:
                 windows = _compare_packed(trunk, last)
         except Exception as error:  # a model can object to a packed row in any way
             reason = first_line(error)
+            trunk.spread.recover()
             continue
         if may_flex and not flex:
             say(f"FlexAttention is not usable here ({reason}), so attention goes segment by segment.")

@@ -43,13 +43,18 @@ class Balancing:
 
     def survey(self, batches: Sequence[TokenBatch]) -> dict[str, float]:
         """Find the step's shares, if one micro-batch cannot: they have no gradient. Return the term's count."""
-        if len(batches) > 1:
+        ranks, device = self._trunk.spread.mesh.data, self._trunk.device
+        if len(batches) > 1 or ranks.size > 1:
+            counts = torch.zeros(self._experts, dtype=torch.long, device=device)
             with torch.no_grad():
-                routed = (self._probabilities(each, *self._trunk.read(each, [self.tap])) for each in batches)
-                counts = torch.stack([self._choices(each) for each in routed]).sum(0)
+                for batch in batches:
+                    choices = self._choices(self._probabilities(batch, *self._trunk.read(batch, [self.tap])))
+                    counts += choices * (not batch.is_filler)
+            ranks.add_up([counts])
             for batch in batches:
                 batch.columns["expert_choices"] = counts
-        return {"routed_tokens": sum(segment.reach for batch in batches for segment in batch.segments)}
+        tokens = sum(segment.reach for batch in batches if not batch.is_filler for segment in batch.segments)
+        return {"routed_tokens": sum(ranks.objects(tokens))}
 
     def term(self, batch: TokenBatch, router_logits: Tensor) -> Term:
         probabilities = self._probabilities(batch, router_logits)

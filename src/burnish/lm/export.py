@@ -34,20 +34,36 @@ class Exporter:
             if weight.is_floating_point() and (weight.requires_grad or not (exact or is_adapter)):
                 cast[id(weight)] = weight.detach().to(dtype)
         state = {name: cast.get(id(each), each.detach()) for name, each in model.state_dict(keep_vars=True).items()}
+        self._write(folder, state, dtype)
+        if is_adapter and not exact and model.active_peft_config.task_type == "SEQ_CLS":
+            say(f"Open this adapter with num_labels=1 and pad_token_id={self._tokenizer.pad_token_id}.")
+
+    @property
+    def is_tied(self) -> bool:
+        return self._model.get_output_embeddings().weight is self._model.get_input_embeddings().weight
+
+    def export_for_serving(self, folder: Path, blank_head: bool) -> None:
+        """The weights as they compute now, with a head of its own: vLLM cannot reload a tied one."""
+        model, state = self._model, self._model.state_dict()
+        dtype = model.get_input_embeddings().weight.dtype
+        if isinstance(model, PeftModel) or not self.is_tied:
+            self._write(folder, state, dtype)
+            return
+        head = next(f"{name}.weight" for name, each in model.named_modules() if each is model.get_output_embeddings())
+        state[head] = torch.zeros_like(state[head]) if blank_head else state[head].clone()
+        self._write(folder, state, dtype)
+        _correct_config(folder, "tie_word_embeddings", False)
+
+    def _write(self, folder: Path, state: dict[str, Tensor], dtype: torch.dtype) -> None:
+        model = self._model
         with without_progress_bars():
-            if is_adapter:
-                model.save_pretrained(
-                    folder,
-                    state_dict=state,
-                    selected_adapters=[model.active_adapter],
-                    save_embedding_layers=_has_resized_embeddings(model),
-                )
+            if isinstance(model, PeftModel):
+                options = {"selected_adapters": [model.active_adapter], "save_embedding_layers": _is_resized(model)}
+                model.save_pretrained(folder, state_dict=state, **options)
                 (folder / "README.md").unlink(missing_ok=True)
-                if not exact and model.active_peft_config.task_type == "SEQ_CLS":
-                    say(f"Open this adapter with num_labels=1 and pad_token_id={self._tokenizer.pad_token_id}.")
             else:
                 model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
-                _record_dtype(folder / "config.json", dtype)
+                _correct_config(folder, "dtype", dtype_name(dtype))
         self._tokenizer.save_pretrained(folder)
 
     def _dtype(self) -> torch.dtype:
@@ -67,7 +83,7 @@ class Exporter:
         return torch.cat([sample_of(each) for each in self._model.parameters() if each.requires_grad])
 
 
-def _has_resized_embeddings(model: Any) -> bool:
+def _is_resized(model: Any) -> bool:
     """Whether frozen embeddings differ in size from the base's. peft's own check would ask the Hub."""
     table = model.get_input_embeddings().weight
     try:
@@ -77,10 +93,11 @@ def _has_resized_embeddings(model: Any) -> bool:
     return not table.requires_grad and len(table) != stored.get_text_config().vocab_size
 
 
-def _record_dtype(path: Path, dtype: torch.dtype) -> None:
-    """transformers writes the dtype of the live model, not that of the weights it was given."""
+def _correct_config(folder: Path, name: str, value: Any) -> None:
+    """transformers describes the live model, not the weights that it was given."""
+    path = folder / "config.json"
     config = json.loads(path.read_text(encoding="utf-8"))
     for part in (config, *config.values()):
-        if isinstance(part, dict) and "dtype" in part:
-            part["dtype"] = dtype_name(dtype)
+        if part is config or (isinstance(part, dict) and name in part):
+            part[name] = value
     path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

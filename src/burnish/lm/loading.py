@@ -14,9 +14,11 @@ from peft import PeftConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import find_adapter_config_file, logging
 
 from burnish.core.errors import BurnishError, InputError, first_line
+from burnish.core.process import is_first
 
 ModelSource = str | PathLike[str] | nn.Module
 _has_no_weights = ContextVar("has_no_weights", default=False)
@@ -75,6 +77,22 @@ def _empty_model(name: str, base: str | None, options: dict[str, Any], auto: Any
         return auto.from_config(config, trust_remote_code=options.get("trust_remote_code", False))
 
 
+def model_like(config: Any, generation: Any, adapter: Any, auto: Any, trust_remote_code: bool) -> Any:
+    """On the meta device, from the configs of one that another process has loaded."""
+    with torch.device("meta"):
+        model = auto.from_config(config, trust_remote_code=trust_remote_code)
+        if generation is not None:
+            model.generation_config = generation
+        return model if adapter is None else get_peft_model(model, adapter)
+
+
+def parts_of(model: Any) -> tuple[Any, Any, list[nn.Module]]:
+    """The model without its adapter's wrapper, the part of that which reads text, and that part's layers."""
+    network = model.get_base_model() if isinstance(model, PeftModel) else model
+    decoder = network if network.config.get_text_config() is network.config else network.get_decoder()
+    return network, decoder, [each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
+
+
 def load_tokenizer(source: ModelSource, options: dict[str, Any]) -> Any:
     name = name_of(source)
     if not name:
@@ -116,7 +134,9 @@ def place(model: Any, device: torch.device) -> Any:
     if _has_no_weights.get():
         return model
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise InputError("The model is spread over several devices, but burnish trains on one. Leave out device_map.")
+        raise InputError(
+            "The model is spread over several devices, but a process trains on one. Use fsdp, not device_map."
+        )
     holders = [(module, *named) for module in model.modules() for named in module.named_parameters(recurse=False)]
     first: dict[int, tuple[nn.Module, str]] = {}
     ties = [(module, name, first.setdefault(id(weight), (module, name))) for module, name, weight in holders]
@@ -154,7 +174,7 @@ def _opening(kind: str, name: str) -> Iterator[None]:
     if is_path and not Path(name).exists():
         raise InputError(f"Cannot open the {kind} {name}: there is no such folder.")
     try:
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and is_first():
             yield
         else:
             with without_progress_bars():

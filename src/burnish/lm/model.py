@@ -1,7 +1,7 @@
 """A transformers model as the methods see it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from burnish.config.training import LanguageModelConfig
 from burnish.core.console import say
+from burnish.core.errors import InputError
 from burnish.core.precision import computing_in
 from burnish.core.tokens import TokenSequence
 from burnish.kernels import plain
@@ -19,9 +20,10 @@ from burnish.kernels.scores import TokenScores, score_tokens
 from burnish.lm.batch import TokenBatch
 from burnish.lm.check import is_own_head, settle_packing
 from burnish.lm.compiling import CompiledLayers
-from burnish.lm.cutting import TokenBudget, cut
+from burnish.lm.cutting import TokenBudget, cut, divide
 from burnish.lm.taps import Tap
 from burnish.lm.trunk import Trunk
+from burnish.parallel.spread import Spread
 
 
 class Backbone(ABC):
@@ -29,8 +31,11 @@ class Backbone(ABC):
 
     uses_kernels = False
 
-    def __init__(self, model: Any, dtype: torch.dtype, args: LanguageModelConfig | None = None) -> None:
-        self.trunk = trunk = Trunk(model)
+    def __init__(
+        self, model: Any, dtype: torch.dtype, args: LanguageModelConfig | None = None, spread: Spread | None = None
+    ) -> None:
+        self.trunk = trunk = Trunk(model, spread)
+        self.mesh = trunk.spread.mesh
         self._disabled = () if args is None else args.disabled_fast_paths
         self.budget = TokenBudget(1024, 1024)
         if self.trunk.device.type == "meta":  # there is nothing to check
@@ -41,6 +46,9 @@ class Backbone(ABC):
             if (last := self._settle_head()) is not None and "packing" not in self._disabled:
                 settle_packing(trunk, last)
         trunk.shares = trunk.packs and "shared_prefixes" not in self._disabled
+        if self.mesh.context.size > 1 and not trunk.packs:
+            raise InputError("cp_size splits packed rows, but this model runs on separate ones. Use fsdp or tp_size.")
+        trunk.context = self.mesh.context
         if args is not None and args.compiles:
             trunk.compiled = CompiledLayers(trunk.layers, args.torch_compile_backend, args.torch_compile_mode)
 
@@ -59,6 +67,28 @@ class Backbone(ABC):
             (run, TokenBatch.of([each for group in groups[run] for each in group], device, share))
             for run in cut(groups, self.budget, share)
         ]
+
+    def deal(self, groups: Sequence[Sequence[TokenSequence]]) -> list[tuple[slice, TokenBatch]]:
+        """This rank's micro-batches of groups that all ranks have. Ranks that share weights get equally many."""
+        ranks = self.mesh.data
+        if ranks.size == 1 or not groups:
+            return self.cut(groups)
+        shares = divide(groups, ranks.size, self.trunk.shares)
+        first = shares[ranks.rank].start
+        parts = [
+            (slice(first + run.start, first + run.stop), each) for run, each in self.cut(groups[shares[ranks.rank]])
+        ]
+        if self.mesh.shards.size > 1:
+            least = min(range(len(groups)), key=lambda index: sum(map(len, groups[index])))
+            for _ in range(len(parts), max(len(cut(groups[each], self.budget, self.trunk.shares)) for each in shares)):
+                parts.append((slice(least, least + 1), replace(self.cut([groups[least]])[0][1], is_filler=True)))
+        return parts
+
+    def pooled(self, parts: Sequence[tuple[slice, TokenBatch]], values: Callable[[TokenBatch], Tensor]) -> Tensor:
+        """The values of all ranks' dealt micro-batches, in order, on the host."""
+        found = [(batch, values(batch)) for _, batch in parts]
+        by_rank = self.mesh.data.objects([each.cpu() for batch, each in found if not batch.is_filler])
+        return torch.cat([each for own in by_rank for each in own])
 
 
 class LanguageModel(Backbone):
@@ -99,12 +129,26 @@ class LanguageModel(Backbone):
         return self.score_hidden(batch, *self.read(batch), **head_options)
 
     def score_hidden(self, batch: TokenBatch, hidden: Tensor, **head_options: Any) -> TokenScores:
-        score = score_tokens if self.uses_kernels else plain.score_tokens
-        return score(hidden, batch.targets, replace(self.head, **head_options))
+        score: Any = score_tokens if self.uses_kernels else plain.score_tokens
+        head = replace(self.head, **head_options)
+        return TokenScores(*self._by_position(lambda *inputs: score(*inputs, head), hidden, batch.targets))
 
     def divergence(
         self, hidden: Tensor, teacher_hidden: Tensor, teacher: Head, beta: float, **head_options: Any
     ) -> tuple[Tensor, Tensor]:
         """From a teacher at each position, and this model's entropy there."""
         head, teacher = (replace(each, **head_options) for each in (self.head, teacher))
-        return (divergence if self.uses_kernels else plain.divergence)(hidden, head, teacher_hidden, teacher, beta)
+        compare: Any = divergence if self.uses_kernels else plain.divergence
+        total, entropy = self._by_position(
+            lambda own, its: compare(own, head, its, teacher, beta), hidden, teacher_hidden
+        )
+        return total, entropy
+
+    def _by_position(
+        self, function: Callable[[Tensor, Tensor], Sequence[Tensor]], first: Tensor, second: Tensor
+    ) -> Sequence[Tensor]:
+        """Ranks that split a row also split the work of its head."""
+        if (ranks := self.trunk.context).size == 1:
+            return function(first, second)
+        own = ranks.share(len(first))
+        return ranks.gather(torch.stack(list(function(first[own], second[own])), dim=1), len(first)).unbind(1)

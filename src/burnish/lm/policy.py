@@ -8,14 +8,19 @@ from torch import nn
 from transformers import AutoModelForCausalLM, set_seed
 
 from burnish.config.training import LanguageModelConfig, dtype_setting
+from burnish.core.console import say
 from burnish.core.errors import InputError
 from burnish.core.fingerprint import weights_fingerprint
 from burnish.core.hardware import compute_dtype, find_device, total_memory
-from burnish.lm.adapters import add_adapter, check_adapter
+from burnish.lm.adapters import add_adapter, check_adapter, is_blank_adapter
 from burnish.lm.export import Exporter
-from burnish.lm.loading import ModelSource, cast_weights, load_model, load_tokenizer, name_of, place, position_limit
+from burnish.lm.loading import ModelSource, cast_weights, load_tokenizer, name_of, position_limit
 from burnish.lm.quantization import keep_trainable, quantizing
+from burnish.lm.splitting import load_for, spread
 from burnish.lm.vocabulary import align_model, configure_tokenizer
+from burnish.parallel.mesh import mesh_of
+from burnish.parallel.spread import Spread
+from burnish.parallel.world import on_first
 
 _TRAINED_BYTES = 16  # of a weight with its gradient and moments; with less room, its master goes to the host
 
@@ -25,7 +30,10 @@ class Policy:
 
     model: Any
     exporter: Exporter
+    spread: Spread
     frozen_fingerprint: str
+    trained_fingerprint: str  # as they began
+    is_blank_adapter: bool
 
     def __init__(self, source: ModelSource, tokenizer: Any, args: LanguageModelConfig) -> None:
         if isinstance(source, nn.Module) and args.model_init_kwargs:
@@ -34,6 +42,11 @@ class Policy:
         self.options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
         self.device = find_device(args.use_cpu)
         self.dtype = compute_dtype(self.device, args.bf16, args.fp16)
+        self.mesh = mesh_of(args.layout(), self.device)
+        if self.mesh.devices is not None and (args.has_8bit_moments or "quantization_config" in self.options):
+            raise InputError("Quantized weights and 8-bit moments cannot be sharded. Leave out fsdp and tp_size.")
+        if args.fsdp and self.mesh.shards.size == 1:
+            say("fsdp has no other processes to shard over. Use --num_processes or torchrun.")
         self.options = quantizing(self.options, self.device, self.dtype)
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         self.tokenizer = load_tokenizer(source, self.options) if tokenizer is None else tokenizer
@@ -41,7 +54,7 @@ class Policy:
 
     def load(self, peft_config: Any, auto: Any = AutoModelForCausalLM, task: str = "CAUSAL_LM", **extra: Any) -> None:
         set_seed(self.args.seed % 2**32)
-        model = load_model(self.source, self.options | extra, auto)
+        model = load_for(self.mesh, self.source, self.options | extra, auto)
         source_dtype = model.get_input_embeddings().weight.dtype
         align_model(model, self.tokenizer, self.new_tokens)
         if peft_config is not None:
@@ -53,18 +66,20 @@ class Policy:
         if not any(each.requires_grad for each in model.parameters()):
             raise InputError("The model has no trainable weights. Load an adapter with is_trainable=True.")
         self.frozen_fingerprint = weights_fingerprint(each for each in model.parameters() if not each.requires_grad)
-        if not isinstance(self.source, nn.Module):
+        self.trained_fingerprint = weights_fingerprint(each for each in model.parameters() if each.requires_grad)
+        self.is_blank_adapter = on_first(lambda: is_blank_adapter(model))
+        if not isinstance(self.source, nn.Module) and self.mesh.devices is None:
             self._set_precision(model)
-        self.model = place(model, self.device)
         asked = self.args.dtype or dtype_setting(self.options.get("dtype"))
-        self.exporter = Exporter(self.model, self.tokenizer, source_dtype, asked)
+        self.exporter = Exporter(model, self.tokenizer, source_dtype, asked)
+        self.model, self.spread = model, spread(model, self.mesh, self.device, self.dtype)
 
     def check_length(self, tokens: int) -> None:
         if (limit := position_limit(self.model)) is not None and tokens > limit:
             raise InputError(f"A row has {tokens:,} tokens, but the model has {limit:,} positions. Lower max_length.")
 
     def leave_masters_to_the_host(self) -> None:
-        if not isinstance(self.source, nn.Module):
+        if not isinstance(self.source, nn.Module) and not self.spread.is_sharded:
             cast_weights(self.model.parameters(), self.dtype)
 
     def _set_precision(self, model: Any) -> None:

@@ -6,18 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
-from peft import LoraConfig, PeftModel
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 
 from burnish.core.errors import InputError
 from burnish.core.fingerprint import weights_fingerprint
 from burnish.core.precision import substituting
 from burnish.lm.batch import TokenBatch
 from burnish.lm.check import without_dropout
-from burnish.lm.loading import ModelSource, freeze, load_model, load_tokenizer, place
+from burnish.lm.loading import ModelSource, freeze, load_tokenizer
 from burnish.lm.model import LanguageModel
 from burnish.lm.policy import Policy
+from burnish.lm.splitting import load_for, spread
 from burnish.lm.vocabulary import check_same_vocabulary
+from burnish.parallel.parts import local
 
 
 @dataclass(frozen=True)
@@ -26,57 +28,55 @@ class Reference:
     fingerprint: str
     stand_ins: list[tuple[nn.Parameter, Tensor]] = field(default_factory=list)  # weights to use for the model's
     switch: Callable[[], AbstractContextManager[Any]] = nullcontext
+    is_policy: bool = True  # whether it runs in the policy's own modules
 
     @classmethod
     def of(cls, policy: Policy, model: LanguageModel, source: ModelSource | None, copy: bool = True) -> Self:
         """`source`, or else the policy as it is now. Without `copy`, that holds only until it learns."""
         if source is not None and source is not policy.model and source is not policy.source:
             return cls.separate(policy, source, "reference model", policy.options if source == policy.name else {})
-        if _is_blank_adapter(policy.model):
+        if policy.is_blank_adapter:
             return cls(model, policy.frozen_fingerprint, switch=lambda: _without_adapter(policy.model))
+        policy.spread.reshard()
         trained = [each for each in policy.model.parameters() if each.requires_grad]
-        copies = [(each, each.detach().to(policy.dtype, copy=True)) for each in trained] if copy else []
-        return cls(model, weights_fingerprint(trained), copies)
+        copies = [(each, local(each).to(policy.dtype, copy=True)) for each in trained] if copy else []
+        return cls(model, policy.trained_fingerprint, copies)
 
     @classmethod
     def separate(cls, policy: Policy, source: ModelSource, role: str, options: dict[str, Any]) -> Self:
-        options = {"trust_remote_code": policy.args.trust_remote_code, **options}
-        network = load_model(source, options)
+        options, dtype = {"trust_remote_code": policy.args.trust_remote_code, **options}, policy.dtype
+        network = load_for(policy.mesh, source, options, AutoModelForCausalLM)
         check_same_vocabulary(role, policy.model, network, policy.tokenizer, _tokenizer_if_any(source, options))
         fingerprint = weights_fingerprint(network.parameters())
-        if network is not source:
-            return cls(
-                LanguageModel(freeze(network, policy.device, policy.dtype), policy.dtype, policy.args), fingerprint
-            )
+        if policy.spread.is_sharded:
+            network.requires_grad_(False).eval()
+        elif network is not source:
+            freeze(network, policy.device, dtype)
+        model = LanguageModel(network, dtype, policy.args, spread(network, policy.mesh, policy.device, dtype))
         # A user's own model keeps its precision.
-        others = (each for each in place(network, policy.device).parameters() if each.is_floating_point())
-        copies = [(each, each.detach().to(policy.dtype)) for each in others if each.dtype != policy.dtype]
-        return cls(LanguageModel(network, policy.dtype, policy.args), fingerprint, copies)
+        others = (each for each in network.parameters() if each.is_floating_point() and each.dtype != dtype)
+        return cls(model, fingerprint, [(each, each.detach().to(dtype)) for each in others], is_policy=False)
 
-    def own_weights(self, policy: Policy) -> list[Tensor]:
+    def own_weights(self) -> list[Tensor]:
         """What it holds beyond the policy's."""
-        network = self.model.trunk.model
-        return [*(() if network is policy.model else network.parameters()), *(each for _, each in self.stand_ins)]
+        self.model.trunk.spread.reshard()
+        own = () if self.is_policy else map(local, self.model.trunk.model.parameters())
+        return [*own, *(each for _, each in self.stand_ins)]
 
     @contextmanager
     def active(self) -> Iterator[LanguageModel]:
-        with torch.no_grad(), without_dropout(self.model.trunk.model), substituting(self.stand_ins), self.switch():
+        trunk = self.model.trunk
+        reshard = trunk.spread.reshard if self.is_policy else lambda: None
+        reshard()
+        with torch.no_grad(), without_dropout(trunk.model), substituting(self.stand_ins), self.switch():
             yield self.model
+            reshard()
 
     def logprobs(self, batch: TokenBatch, **head_options: Any) -> Tensor:
         with self.active() as model:
-            return model.score(batch, **head_options).logprobs
-
-
-def _is_blank_adapter(model: Any) -> bool:
-    """Whether switching the adapter off gives the model as it is now, for the whole run."""
-    if not isinstance(model, PeftModel) or not isinstance(model.active_peft_config, LoraConfig):
-        return False
-    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    return all(
-        ".lora_A." in name or (".lora_B." in name and (each.is_meta or not each.any()))
-        for name, each in trained.items()
-    )
+            logprobs = model.score(batch, **head_options).logprobs
+        self.model.trunk.spread.reshard()
+        return logprobs
 
 
 @contextmanager

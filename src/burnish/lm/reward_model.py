@@ -14,18 +14,24 @@ from burnish.core.tokens import TokenSequence
 from burnish.lm.batch import TokenBatch
 from burnish.lm.model import Backbone
 from burnish.lm.taps import Tap
+from burnish.parallel.spread import Spread
 
 
 class RewardModel(Backbone):
     """Gives what `AutoModelForSequenceClassification` does: a decoder's score at the last token that is not padding."""
 
     def __init__(
-        self, model: Any, dtype: torch.dtype, pad_id: int | None, args: LanguageModelConfig | None = None
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        pad_id: int | None,
+        args: LanguageModelConfig | None = None,
+        spread: Spread | None = None,
     ) -> None:
         if model.config.num_labels != 1:
             raise InputError(f"A reward model has one output, but this one has num_labels={model.config.num_labels}.")
         model.config.get_text_config().pad_token_id = self._pad_id = pad_id
-        super().__init__(model, dtype, args)
+        super().__init__(model, dtype, args, spread)
 
     def _settle_head(self) -> Tap | None:
         self._is_decoder = hasattr(self.trunk.network, "score")

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from burnish.core.attributes import overriding
+
 
 def first_tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else value[0]
@@ -40,14 +42,23 @@ def run_to_taps(model: nn.Module, taps: Sequence[Tap], **inputs: Any) -> list[Te
     def on_output(index: int, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         record(index, output)
 
-    with ExitStack() as hooks, suppress(_Finished):
+    def forward(own: Callable[..., Any], **arguments: Any) -> list[Tensor]:
+        """It ends early inside the model's call, so that hooks around that, such as FSDP's, still see an output."""
+        with suppress(_Finished):
+            output = own(**arguments)
+            for index in (index for index, tap in enumerate(taps) if tap.module is model):
+                record(index, output)
+        return list(found.values())
+
+    with ExitStack() as stack:
         for index, tap in enumerate(taps):
             if tap.side == "input":
-                hook = tap.module.register_forward_pre_hook(partial(on_input, index), with_kwargs=True)
-            else:
-                hook = tap.module.register_forward_hook(partial(on_output, index))
-            hooks.enter_context(hook)
-        model(**inputs, **{tap.switch: True for tap in taps if tap.switch})
+                stack.enter_context(tap.module.register_forward_pre_hook(partial(on_input, index), with_kwargs=True))
+            elif tap.module is not model:
+                stack.enter_context(tap.module.register_forward_hook(partial(on_output, index)))
+        stack.enter_context(overriding([model], forward=partial(forward, model.forward)))
+        values = model(**inputs, **{tap.switch: True for tap in taps if tap.switch})
+    found = dict(zip(found, values, strict=True))
     if len(found) < len(taps):
         missed = next(tap for index, tap in enumerate(taps) if index not in found)
         raise LookupError(f"the model never calls its {type(missed.module).__name__}")

@@ -6,21 +6,23 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft import PeftModel
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.core.attributes import overriding
 from burnish.core.heap import trim_above
 from burnish.kernels.flex import FlexRow
 from burnish.lm import attention
-from burnish.lm.attention import Layout, PackedRow, using_attention
+from burnish.lm.attention import Layout, PackedRow, SplitRow, using_attention
 from burnish.lm.batch import TokenBatch
 from burnish.lm.compiling import CompiledLayers
+from burnish.lm.loading import parts_of
 from burnish.lm.taps import Tap, run_to_taps
 from burnish.memory import OffloadActivations, checkpointing
 from burnish.memory.plan import Treatment
+from burnish.parallel.group import Group
+from burnish.parallel.mesh import Mesh
+from burnish.parallel.spread import Spread
 
 _MOST_PADDING = 0.25  # of the longest row, when rows that cannot be packed run side by side
 
@@ -28,13 +30,12 @@ _MOST_PADDING = 0.25  # of the longest row, when rows that cannot be packed run 
 class Trunk:
     """A model up to whichever tensors are tapped. Between calls the model is as its owner left it."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, spread: Spread | None = None) -> None:
         self.model = model  # as the user knows it, adapter and all
-        self.network = model.get_base_model() if isinstance(model, PeftModel) else model
+        self.network, _, self.layers = parts_of(model)
         self.config = self.network.config.get_text_config()
-        # A model that also sees images has a tower of layers before its own.
-        decoder = self.network if self.config is self.network.config else self.network.get_decoder()
-        self.layers = [each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
+        self.spread = spread or Spread(model, Mesh(), self.network.get_input_embeddings().weight.device)
+        self.context = Group()  # the ranks that split each packed row
         self.packs = False  # until the check at load shows that it may
         self.shares = False  # prefixes
         self.flex = False
@@ -46,7 +47,7 @@ class Trunk:
 
     @property
     def device(self) -> torch.device:
-        return self.network.get_input_embeddings().weight.device
+        return self.spread.device if self.spread.is_sharded else self.network.get_input_embeddings().weight.device
 
     @property
     def own_attention(self) -> str:
@@ -55,9 +56,20 @@ class Trunk:
 
     def read(self, batch: TokenBatch, taps: Sequence[Tap]) -> list[Tensor]:
         """For each tap, its values along the batch's row, as [tokens, width]."""
-        if self.packed_limit is not None and batch.longest > self.packed_limit:
-            return self.read_rows(batch, taps, most_padding=0)
-        return self.read_packed(self.row(batch), taps) if self.packs else self.read_rows(batch, taps)
+        is_too_long = self.packed_limit is not None and batch.longest > self.packed_limit
+        is_packed, most_padding = self.packs and not is_too_long, 0 if is_too_long else _MOST_PADDING
+        idle = 0
+        if not self.packs or self.packed_limit is not None:  # then ranks that share weights may differ in passes
+            passes = 1 if is_packed else len(_similar_lengths([each.reach for each in batch.segments], most_padding))
+            idle = self.spread.mesh.shards.highest(passes)[0] - passes
+        values = self.read_packed(self.row(batch), taps) if is_packed else self.read_rows(batch, taps, most_padding)
+        for _ in range(idle):
+            values[0] = values[0] + self.idle_pass(taps)[0][:0].sum()
+        return values
+
+    def idle_pass(self, taps: Sequence[Tap]) -> list[Tensor]:
+        ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
+        return self._call(self.own_attention, taps, {"input_ids": ids}, 2)
 
     def row(self, batch: TokenBatch) -> PackedRow:
         row = PackedRow(batch, FlexRow(batch.segments, batch.positions) if self.flex else None)
@@ -66,12 +78,21 @@ class Trunk:
         return row
 
     def read_packed(self, row: PackedRow, taps: Sequence[Tap]) -> list[Tensor]:
-        return self.run(row.batch.tokens, row.batch.positions, row, taps)
+        batch = row.batch
+        if self.context.size == 1:
+            return self.run(batch.tokens, batch.positions, row, taps)
+        split = SplitRow(row, self.context)
+        found = self.run(split.own(batch.tokens), split.own(batch.positions), split, taps, len(batch))
+        return [self.context.gather(each, len(each) * self.context.size)[: len(batch)] for each in found]
 
-    def run(self, tokens: Tensor, positions: Tensor, layout: Layout, taps: Sequence[Tap]) -> list[Tensor]:
-        """One flat row through the model, with attention left to `layout`."""
+    def run(
+        self, tokens: Tensor, positions: Tensor, layout: Layout, taps: Sequence[Tap], whole: int = 0
+    ) -> list[Tensor]:
+        """One flat row through the model, with attention left to `layout`. It may be a part of `whole` tokens."""
         inputs = {"input_ids": tokens[None], "position_ids": positions[None], "burnish_layout": layout}
-        return [each.reshape(len(tokens), -1) for each in self._call(attention.NAME, taps, inputs)]
+        return [
+            each.reshape(len(tokens), -1) for each in self._call(attention.NAME, taps, inputs, whole or len(tokens))
+        ]
 
     def read_rows(
         self, batch: TokenBatch, taps: Sequence[Tap], most_padding: float = _MOST_PADDING, eager: bool = False
@@ -83,13 +104,13 @@ class Trunk:
             ids = pad_sequence([rows[index] for index in indices], batch_first=True)
             mask = pad_sequence([torch.ones_like(rows[index]) for index in indices], batch_first=True)
             name = "eager" if eager else self.own_attention
-            found = self._call(name, taps, {"input_ids": ids, "attention_mask": mask})
+            found = self._call(name, taps, {"input_ids": ids, "attention_mask": mask}, ids.numel())
             by_row = zip(*(each.reshape(*ids.shape, -1).unbind() for each in found), strict=True)
             for index, values in zip(indices, by_row, strict=True):
                 parts[index] = [each[batch.segments[index].context : len(rows[index])] for each in values]
         return [torch.cat(each) for each in zip(*(parts[index] for index in range(len(rows))), strict=True)]
 
-    def _call(self, attention_name: str, taps: Sequence[Tap], inputs: dict[str, Any]) -> list[Tensor]:
+    def _call(self, attention_name: str, taps: Sequence[Tap], inputs: dict[str, Any], tokens: int) -> list[Tensor]:
         with ExitStack() as stack:
             stack.enter_context(using_attention(self.config, attention_name))
             # transformers' own checkpointing would recompute with the model's own attention.
@@ -101,7 +122,7 @@ class Trunk:
                 stack.enter_context(overriding([embeddings], sparse=True))
             if self.compiled is not None:
                 stack.enter_context(self.compiled.active())
-            treatment = self._treatment(inputs["input_ids"].numel())
+            treatment = self._treatment(tokens)
             # Ours keeps them in the row, and torch's cannot be offloaded.
             keeps = treatment.keeps_attention and attention_name != attention.NAME and not treatment.offloads
             context = partial(self._in_layer, attention_name)

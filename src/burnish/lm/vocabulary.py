@@ -45,7 +45,7 @@ def _adopt_template(tokenizer: Any, source: str, trust_remote_code: bool) -> Non
 def align_model(model: Any, tokenizer: Any, new_tokens: list[int]) -> None:
     """Make room for new tokens, and let `generate` stop where the model is taught to."""
     if new_tokens and len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
-        model.resize_token_embeddings(len(tokenizer))
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=model.device.type != "meta")
     generation = getattr(model, "generation_config", None)
     if generation is not None:
         generation.eos_token_id = list(end_ids(model, tokenizer)) or None

@@ -11,6 +11,7 @@ from torch import nn
 from burnish.core.method import Method, Round
 from burnish.core.seeds import seed_everything
 from burnish.loop.tally import Tally
+from burnish.parallel.mesh import Mesh
 
 
 @contextmanager
@@ -24,21 +25,22 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
             each.training = was_training
 
 
-def evaluate(method: Method[Any, Any], rows: Sequence[Any], seed: int) -> dict[str, float]:
+def evaluate(method: Method[Any, Any], rows: Sequence[Any], seed: int, mesh: Mesh) -> dict[str, float]:
     started = time.perf_counter()
     with in_mode(method.module, training=False), torch.no_grad():
-        metrics = method.measure(rows) or _mean_terms(method, rows, seed)
+        metrics = method.measure(rows) or _mean_terms(method, rows, seed, mesh)
     runtime = time.perf_counter() - started
     return metrics | {"runtime": round(runtime, 4), "samples_per_second": round(len(rows) / runtime, 3)}
 
 
-def _mean_terms(method: Method[Any, Any], rows: Sequence[Any], seed: int) -> dict[str, float]:
+def _mean_terms(method: Method[Any, Any], rows: Sequence[Any], seed: int, mesh: Mesh) -> dict[str, float]:
     tally, size = Tally(), method.pace.rows
     for index, start in enumerate(range(0, len(rows), size)):
         part = list(rows[start : start + size])
         seed_everything(seed, "evaluation", index)
         for step in method.prepare(part, Round(index, training=False)):
             tally.add_step(step, weight=len(part))
-            for batch in step.batches:
-                tally.add_terms(method.loss(batch))
-    return method.summarise(tally.means())
+            for number, batch in enumerate(step.batches):
+                terms = method.loss(batch)
+                tally.add_terms(terms if number < len(step.batches) - step.fillers else {})
+    return method.summarise(tally.over_ranks(mesh).means())

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.optimization import get_scheduler
 
 from burnish.config.training import LoopConfig
@@ -18,6 +17,7 @@ from burnish.core.seeds import derive_seed
 from burnish.loop.adamw import make_adamw, moments, set_updates
 from burnish.loop.tally import Tally, objective
 from burnish.loop.weights import Weights
+from burnish.parallel.parts import Part
 
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
@@ -40,9 +40,11 @@ class Optimizer:
         self.adamw = make_adamw(list(weights.masters.values()), args)
         self.restore(self.counters)
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Part]:
         by_weight = ((name, moments(self.adamw, each)) for name, each in self._weights.masters.items())
-        return {f"{kind}/{name}": each for name, own in by_weight for kind, each in own.items()}
+        return {
+            f"{kind}/{name}": self._weights.part(name, each) for name, own in by_weight for kind, each in own.items()
+        }
 
     def restore(self, counters: Counters) -> None:
         self.counters = counters
@@ -58,7 +60,7 @@ class Optimizer:
         while True:
             scale = counters.loss_scale if is_scaled else 1.0
             metrics = self._method.summarise(accumulate(self._method, self._weights, step, seed, scale).means())
-            norm = _norm(self._weights.gradients) / scale
+            norm = self._weights.norm() / scale
             if math.isfinite(norm) or scale <= 1 or not math.isfinite(metrics["loss"]):
                 break
             counters.loss_scale, counters.steps_at_scale = scale / 2, 0  # again, so that no rows are lost
@@ -98,26 +100,21 @@ def accumulate(
     method: Method[Any, Any], weights: Weights, step: Step[Any], seed: Callable[[int], int], scale: float = 1.0
 ) -> Tally:
     """Leave the gradient of the step's loss, times `scale`, on the masters. `seed` gives a micro-batch's dropout."""
-    tally = Tally()
+    tally, mesh = Tally(), weights.mesh
     tally.add_step(step)
     with weights.collecting():
         for number, batch in enumerate(step.batches):
-            torch.manual_seed(seed(number))
+            torch.manual_seed(seed(number * mesh.peers.size + mesh.peers.rank))
+            counts = number < len(step.batches) - step.fillers
             terms = method.loss(batch)
             loss = objective(terms, step.counts)
             if loss is not None and loss.requires_grad:
-                (loss * scale).backward()
-            tally.add_terms(terms)
+                # Ranks that split a row each compute its whole loss.
+                (loss * (scale * counts / mesh.context.size)).backward()
+                weights.after_backward()
+            tally.add_terms(terms if counts else {})
             del terms, loss  # logged terms hold parts of the graph that backward did not free
-    return tally
-
-
-def _norm(gradients: list[Tensor]) -> float:
-    if gradients[0].device.type != "cpu":
-        return torch.nn.utils.get_total_norm(gradients).item()
-    # On a CPU, `norm` runs on one thread and loses digits over millions of values.
-    flat = (part for each in gradients for part in each.reshape(-1).split(1 << 20))
-    return math.sqrt(sum(torch.dot(part, part).item() for part in flat))
+    return tally.over_ranks(mesh)
 
 
 def schedule(args: LoopConfig, total_steps: int) -> Callable[[int], float]:

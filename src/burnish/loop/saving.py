@@ -1,9 +1,9 @@
 """What a checkpoint holds of the loop, and how it is put back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from burnish.core.method import Method
 from burnish.loop.optimizer import Counters, Optimizer
 from burnish.loop.tally import Average
 from burnish.loop.weights import Weights
+from burnish.parallel.parts import Part
+from burnish.parallel.world import led, on_first
 from burnish.run.changes import compare_runs
 from burnish.run.checkpoint import WEIGHTS, Checkpoint, prune, write_checkpoint
 from burnish.run.journal import Journal
@@ -45,21 +47,29 @@ class Saver:
         path = self._folder / f"checkpoint-{state.global_step}"
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
-        record = self._description() | {
+        record = {
             "step": state.global_step,
             "optimizer": asdict(self._optimizer.counters),
             "averages": {name: each.sums for name, each in self._averages.items()},
             **self._journal.saved(),
         }
+        parts, export = self._tensors(), partial(self._method.export, exact=True)
+
+        def write(gather: Callable[[str], Tensor]) -> None:
+            def whole(name: str) -> Tensor:
+                return parts[name].whole() if parts[name].like is None else gather(name)
+
+            write_checkpoint(path, export, parts, whole, self._description() | record)
+            prune(path, self._args.save_total_limit, state.best_model_checkpoint)
+
         with self._weights.exact():
-            write_checkpoint(path, lambda folder: self._method.export(folder, exact=True), self._tensors(), record)
-        prune(path, self._args.save_total_limit, state.best_model_checkpoint)
+            led(write, lambda name: parts[name].whole())
 
     def resume(self, checkpoint: Checkpoint) -> None:
         record = checkpoint.record
         if record["layout"]["device"] == self._weights.device.type:
             self._method.keep_layout(record["layout"])
-        changes = compare_runs(checkpoint.path, record, self._description(), self._args.neutral)
+        changes = on_first(lambda: compare_runs(checkpoint.path, record, self._description(), self._args.neutral))
         checkpoint.fill(self._tensors())
         self._weights.publish()
         self._optimizer.restore(Counters(**record["optimizer"]))
@@ -70,7 +80,7 @@ class Saver:
         if state.best_model_checkpoint is not None:  # the run's folder may have moved
             best = checkpoint.path.with_name(Path(state.best_model_checkpoint).name)
             state.best_model_checkpoint = str(best)
-            if self.keeps_best and not best.is_dir():
+            if self.keeps_best and not on_first(best.is_dir):
                 changes["best"] = f"{best} is gone, so the search for the best model starts again."
         if changes.keys() & {"best", "metric_for_best_model", "greater_is_better"}:
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
@@ -98,15 +108,17 @@ class Saver:
         if not self._args.load_best_model_at_end or state.best_model_checkpoint is None:
             return
         if state.best_global_step != state.global_step:
-            Checkpoint.open(Path(state.best_model_checkpoint)).fill(self._model_tensors(), whole=False)
+            on_first(lambda: Checkpoint.open(Path(state.best_model_checkpoint))).fill(
+                self._model_tensors(), whole=False
+            )
             self._weights.publish()
         say(f"The best model is that of step {state.best_global_step}, with {state.best_metric:.4g}.")
 
-    def _model_tensors(self) -> dict[str, Tensor]:
-        masters = {WEIGHTS + name: each for name, each in self._weights.masters.items()}
-        return masters | {f"method/{name}": each for name, each in self._method.state().items()}
+    def _model_tensors(self) -> dict[str, Part]:
+        masters = {WEIGHTS + name: self._weights.part(name, each) for name, each in self._weights.masters.items()}
+        return masters | {f"method/{name}": Part(each) for name, each in self._method.state().items()}
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _tensors(self) -> dict[str, Part]:
         return self._model_tensors() | self._optimizer.tensors()
 
     @cached_property
@@ -120,7 +132,7 @@ class Saver:
 
     def _description(self) -> dict[str, Any]:
         """What a resumed run is compared by."""
-        method, pace = self._method, self._method.pace
+        method, pace, mesh = self._method, self._method.pace, self._weights.mesh
         return {
             "identity": {
                 "method": type(method).__name__,
@@ -135,6 +147,8 @@ class Saver:
                 "precision": dtype_name(method.dtype),
                 "threads": torch.get_num_threads(),
                 "torch": str(torch.__version__),
+                "processes": " x ".join(str(each.size) for each in (mesh.data, mesh.context, mesh.tensor)),
+                "shards": mesh.shards.size,
                 **method.layout(),
             },
         }

@@ -1,13 +1,15 @@
 """Adding up terms and metrics."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from burnish.core.method import HIGHEST, LOWEST, Step, Term
+from burnish.parallel.mesh import Mesh
+from burnish.parallel.world import everyone
 
 _EXTREMES = {LOWEST: torch.minimum, HIGHEST: torch.maximum}
 
@@ -38,6 +40,15 @@ class Tally:
             if name in self.terms:
                 total = _EXTREMES.get(term.per, torch.add)(self.terms[name].total, total)
             self.terms[name] = Term(total, term.per, term.weight)
+
+    def over_ranks(self, mesh: Mesh) -> Self:
+        """Add the other ranks' terms. Counts are of the whole step already."""
+        if everyone().size > 1:
+            own = {name: replace(each, total=each.total.cpu()) for name, each in self.terms.items() if mesh.speaks}
+            self.terms = {}
+            for terms in everyone().objects(own):
+                self.add_terms(terms)
+        return self
 
     def means(self) -> dict[str, float]:
         totals = torch.stack([each.total for each in self.terms.values()]).tolist() if self.terms else []

@@ -19,6 +19,7 @@ from burnish.loop.order import Order
 from burnish.loop.saving import Saver
 from burnish.loop.tally import Average
 from burnish.loop.weights import Weights
+from burnish.parallel.world import everyone
 from burnish.run.journal import Journal
 from burnish.run.signals import StopRequest
 
@@ -85,14 +86,19 @@ class Training:
             if state.global_step == first_step or state.global_step % self.order.steps_per_epoch == 0:
                 journal.emit("on_epoch_begin")
             while not self._try_round(round, rows):
+                if everyone().size > 1:  # the others are waiting in the middle of the step
+                    raise RunError(
+                        f"Step {state.global_step + 1} ran out of memory. Resume with a lower memory_budget."
+                    )
                 if not self.method.tighten():
                     raise RunError(
                         f"Step {state.global_step + 1} ran out of memory even with the smallest plan. "
                         "Use shorter rows, a LoRA adapter or a smaller model."
                     )
-            if request.signal is not None or journal.control.should_save:
+            has_signal = request.is_made()
+            if has_signal or journal.control.should_save:
                 self._save()
-            if request.signal is not None and state.global_step < state.max_steps:
+            if has_signal and state.global_step < state.max_steps:
                 request.leave(f"Stopped after step {state.global_step}. Go on with resume_from_checkpoint.")
 
     def _try_round(self, round: Round, rows: Any) -> bool:
@@ -129,7 +135,7 @@ class Training:
 
     def _report(self, is_between_rounds: bool) -> bool:
         """Log and evaluate as the flags ask. Return whether the round is over."""
-        control = self.journal.control
+        control = self.journal.agreed_control()
         if control.should_log or control.should_training_stop:
             self._log()
         # The best checkpoint must hold the weights that were evaluated, so both wait for the round's end.
@@ -138,9 +144,11 @@ class Training:
             try:
                 control.should_save |= self.saver.rank(self.evaluate())
             except Exception:
-                if is_between_rounds and self.args.save_strategy != "no":  # so that the training is not lost with it
+                # So that the training is not lost with it. Other ranks may not have failed, and would never join in.
+                if is_between_rounds and self.args.save_strategy != "no" and everyone().size == 1:
                     self._save()
                 raise
+        self.journal.agreed_control()
         is_waiting = control.should_save or control.should_evaluate
         if control.should_training_stop:
             self._log()

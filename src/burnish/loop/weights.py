@@ -1,5 +1,6 @@
 """fp32 masters and gradients for a module that computes in a lower precision."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -7,20 +8,23 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from burnish.core.attributes import replacing
 from burnish.core.errors import InputError
 from burnish.core.precision import computing_in, dither_into
+from burnish.parallel.mesh import Mesh
+from burnish.parallel.parts import Part
 
 
 class Weights:
     """Outside `computing`, the module has the precisions that its owner gave it."""
 
-    def __init__(self, module: nn.Module, dtype: torch.dtype, on_host: bool = False) -> None:
+    def __init__(self, module: nn.Module, dtype: torch.dtype, on_host: bool = False, mesh: Mesh | None = None) -> None:
         """With `on_host`, the masters and all that the optimizer builds on them stay off the device."""
-        self._module, self._dtype = module, dtype
+        self._module, self._dtype, self.mesh = module, dtype, mesh or Mesh()
         self._trained = {name: each for name, each in module.named_parameters() if each.requires_grad}
         self.device = next(iter(self._trained.values())).device
         self.home = torch.device("cpu") if on_host else self.device
-        self.masters = {name: each.detach().to(self.home).float() for name, each in self._trained.items()}
+        self.masters = {name: self._first_master(name) for name in self._trained}
         self._is_computing = False
         on_grid = (name for name, each in self.masters.items() if torch.equal(each.bfloat16().float(), each))
         self._dithered = {name for name in on_grid if self.masters[name].is_contiguous()}
@@ -63,17 +67,12 @@ class Weights:
         if not self._is_computing:
             self._adopt_changes()
         masters = {id(weight): nn.Parameter(self.masters[name]) for name, weight in self._trained.items()}
-        with ExitStack() as stack:
-            for module in self._module.modules():
-                for name, weight in list(module.named_parameters(recurse=False)):
-                    if id(weight) in masters:
-                        stack.callback(setattr, module, name, weight)
-                        setattr(module, name, masters[id(weight)])
+        with replacing(self._module, masters):
             yield
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Sum the gradients of the block's backward passes into those of the masters."""
+        """Sum the gradients of the block's backward passes, on all ranks, into those of the masters."""
         with ExitStack() as stack:
             for weight, total in zip(self._trained.values(), self.gradients, strict=True):
                 stack.enter_context(weight.register_post_accumulate_grad_hook(partial(_collect, total.zero_())))
@@ -81,6 +80,17 @@ class Weights:
                     weight.main_grad = total  # type: ignore[attr-defined]  # a kernel may add to it directly
                     stack.callback(delattr, weight, "main_grad")
             yield
+        self.mesh.peers.add_up(self.gradients)
+
+    def after_backward(self) -> None:
+        """Called after each backward pass inside `collecting`."""
+
+    def norm(self) -> float:
+        return math.sqrt(squared_norm(self.gradients))
+
+    def part(self, name: str, values: Tensor) -> Part:
+        """Of a tensor that is laid out as this master."""
+        return Part(values)
 
     def check_unchanged(self) -> None:
         if {name for name, each in self._module.named_parameters() if each.requires_grad} != self._trained.keys():
@@ -95,6 +105,9 @@ class Weights:
     def free_gradients(self) -> None:
         for master in self.masters.values():
             master.grad = None
+
+    def _first_master(self, name: str) -> Tensor:
+        return self._trained[name].detach().to(self.home).float()
 
     def _is_own_master(self, weight: Tensor) -> bool:
         return weight.dtype == torch.float32 and weight.device == self.home
@@ -115,6 +128,14 @@ class Weights:
         for name, weight in self._trained.items():
             if self._is_own_master(weight) or not torch.equal(self._rounded(name, weight.dtype), weight):
                 self.masters[name].data = weight.data.to(self.home).float()
+
+
+def squared_norm(gradients: list[Tensor]) -> float:
+    if gradients[0].device.type != "cpu":
+        return torch.nn.utils.get_total_norm(gradients).item() ** 2
+    # On a CPU, `norm` runs on one thread and loses digits over millions of values.
+    flat = (part for each in gradients for part in each.reshape(-1).split(1 << 20))
+    return sum(torch.dot(part, part).item() for part in flat)
 
 
 def _collect(total: Tensor, weight: Tensor) -> None:

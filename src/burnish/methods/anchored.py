@@ -59,20 +59,20 @@ class AnchoredMethod(PolicyMethod[Pair]):
 
     def with_reference(self, rows: list[Pair], sides: slice) -> list[tuple[slice, TokenBatch]]:
         """Micro-batches of some sequences of each row, with the column `reference`."""
-        parts = self.model.cut([row.sequences[sides] for row in rows])
+        parts = self.model.deal([row.sequences[sides] for row in rows])
+        known = np.stack([row.reference[sides] for row in rows])
+        if np.isnan(known).any():
+            if (reference := self.reference) is None:
+                raise InputError(
+                    "precompute_ref_log_probs has freed the reference, so new rows cannot be scored. "
+                    "Give them to the trainer as eval_dataset."
+                )
+            found = self.model.pooled(parts, lambda batch: self._sums(batch, reference.logprobs(batch)))
+            known = found.view(known.shape).numpy()
+            for row, values in zip(rows, known, strict=True):
+                row.reference[sides] = values
         for run, batch in parts:
-            known = np.stack([row.reference[sides] for row in rows[run]])
-            if np.isnan(known).any():
-                if self.reference is None:
-                    raise InputError(
-                        "precompute_ref_log_probs has freed the reference, so new rows cannot be scored. "
-                        "Give them to the trainer as eval_dataset."
-                    )
-                found = self._sums(batch, self.reference.logprobs(batch))
-                known = found.view(known.shape).cpu().numpy()
-                for row, values in zip(rows[run], known, strict=True):
-                    row.reference[sides] = values
-            batch.columns["reference"] = torch.from_numpy(known).flatten(0, 1).to(batch.tokens.device)
+            batch.columns["reference"] = torch.from_numpy(known[run]).flatten(0, 1).to(batch.tokens.device)
         return parts
 
     def precompute(self, datasets: Iterable[Sequence[Pair]]) -> None:
@@ -84,7 +84,7 @@ class AnchoredMethod(PolicyMethod[Pair]):
         self.reference = None
 
     def other_weights(self) -> list[Tensor]:
-        return [] if self.reference is None else self.reference.own_weights(self.policy)
+        return [] if self.reference is None else self.reference.own_weights()
 
     def state(self) -> dict[str, Tensor]:
         return {"reference_logprobs": torch.from_numpy(self._known)}

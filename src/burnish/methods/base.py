@@ -37,7 +37,7 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
         """A step to be taken at once, with the weights as they are now."""
         if self.balancing is not None:
             counts = counts | self.balancing.survey(batches)
-        return Step(batches, counts, metrics or {})
+        return Step(batches, counts, metrics or {}, sum(each.is_filler for each in batches))
 
     def forward(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Term]]:
         """What the model reads from a batch, and the terms that it adds to any loss."""
@@ -85,7 +85,7 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
 
 class PolicyMethod(ModelMethod[Row, LanguageModel]):
     def __init__(self, policy: Policy) -> None:
-        super().__init__(policy, LanguageModel(policy.model, policy.dtype, policy.args))
+        super().__init__(policy, LanguageModel(policy.model, policy.dtype, policy.args, policy.spread))
 
     def score(self, batch: TokenBatch, **head_options: Any) -> tuple[TokenScores, dict[str, Term]]:
         hidden, terms = self.forward(batch)

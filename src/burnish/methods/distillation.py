@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from burnish.config.online import DistillationConfig
 from burnish.core.method import Round, Step, Term, logged
 from burnish.core.seeds import derive_seed
@@ -37,13 +39,16 @@ class Distillation(OnlineMethod):
                 to_sample.append(row)
             else:
                 sequences.append(row.answered)
+        drawn = [np.full(each.trained_count, np.nan, np.float32) for each in sequences]
         if to_sample:
             groups, metrics = self.rollouts.collect(to_sample, round, 1)
             self.rollouts.report(groups, round)
             sequences += [sequence_of(group.prompt, group.samples[0]) for group in groups]
-        yield self.step(
-            [batch for _, batch in self.model.cut([[each] for each in sequences])], token_counts(sequences), metrics
-        )
+            drawn += [group.samples[0].logprobs for group in groups]
+        parts, counts = self.model.deal([[each] for each in sequences]), token_counts(sequences)
+        for run, batch in parts:
+            batch.columns["sampler_logprobs"] = self.column(drawn[run])
+        yield self.step([batch for _, batch in parts], counts | {"computed_tokens": counts["trained_tokens"]}, metrics)
 
     def loss(self, batch: TokenBatch) -> dict[str, Term]:
         with self.reference.active() as teacher:
@@ -52,10 +57,15 @@ class Distillation(OnlineMethod):
         divergences, entropy = self.model.divergence(
             hidden, teacher_hidden, teacher_head, self.args.beta, **self.head_options
         )
-        return terms | {
-            "loss": Term(divergences.sum(), per="trained_tokens"),
-            "entropy": logged(entropy, per="trained_tokens"),
-        }
+        weights, gaps = self.weights(batch, hidden)
+        return (
+            terms
+            | gaps
+            | {
+                "loss": Term((weights * divergences).sum(), per="trained_tokens"),
+                "entropy": logged(entropy, per="trained_tokens"),
+            }
+        )
 
 
 def _detached(head: Head) -> Head:

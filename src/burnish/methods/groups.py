@@ -14,6 +14,7 @@ from burnish.data.prompts import Prompt
 from burnish.lm.batch import TokenBatch
 from burnish.lm.policy import Policy
 from burnish.lm.reference import Reference
+from burnish.methods.importance import importance
 from burnish.methods.online import OnlineMethod, Setting
 from burnish.rollout.advantages import Table
 from burnish.rollout.judging import Group
@@ -69,7 +70,7 @@ class GroupMethod(OnlineMethod):
         steps = [self._place(groups, part[is_used[part]].tolist()) for part in parts]
         advantages = self.advantages(rewards, [each for step in steps for each in step]).ravel()
         for placed in (each for step in steps for each in step):
-            placed.batch.columns["advantages"] = self._column(advantages[placed.samples])
+            placed.batch.columns["advantages"] = self.column([advantages[placed.samples]])
 
         tokens = sampled_tokens(groups)
         for _ in range(args.num_iterations if round.training else 1):
@@ -90,26 +91,23 @@ class GroupMethod(OnlineMethod):
         found = [
             (groups[group], sample) for group, sample in (divmod(each, len(groups[0].samples)) for each in numbers)
         ]
-        parts = self.model.cut([[sequence_of(group.prompt, group.samples[sample])] for group, sample in found])
+        parts = self.model.deal([[sequence_of(group.prompt, group.samples[sample])] for group, sample in found])
         for run, batch in parts:
-            drawn = np.concatenate([group.samples[sample].logprobs for group, sample in found[run]])
-            batch.columns["sampler_logprobs"] = self._column(drawn)
+            batch.columns["sampler_logprobs"] = self.column(
+                [group.samples[each].logprobs for group, each in found[run]]
+            )
             if self.needs_old_logprobs:  # the sampler's differ by rounding, which a tight clip would take for change
                 batch.columns["old_logprobs"] = self.logprobs_now(batch, **self.head_options)
             if self.reference is not None:
                 batch.columns["ref_logprobs"] = self.reference.logprobs(batch, **self.head_options)
         return [Placed(numbers[run], batch) for run, batch in parts]
 
-    def _column(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values.astype(np.float32)).to(self.policy.device)
-
-    def log_ratios(self, batch: TokenBatch) -> tuple[Tensor, Tensor, dict[str, Term]]:
-        """Each token's log-probability, its log-ratio to the policy that sampled it, and the terms so far."""
+    def log_ratios(self, batch: TokenBatch) -> tuple[Tensor, Tensor, Tensor, dict[str, Term]]:
+        """Each token's log-probability, its log-ratio to the policy of that time, its weight, and the terms so far."""
         scores, terms = self.score(batch, **self.head_options)
         old = batch.columns.get("old_logprobs", scores.logprobs.detach())
-        gap = (old - batch.columns["sampler_logprobs"]).abs()
-        terms["sampling/sampling_logp_difference/mean"] = logged(gap, per="computed_tokens")
-        return scores.logprobs, scores.logprobs - old, terms
+        weights, gaps = importance(batch, old, self._group_args, self.corrects)
+        return scores.logprobs, scores.logprobs - old, weights, terms | gaps
 
     def clipped(
         self, ratios: Tensor, advantages: Tensor, shares: Tensor | float, per: str, cap: float | None = None

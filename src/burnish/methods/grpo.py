@@ -28,7 +28,7 @@ class GRPO(GroupMethod):
 
     def loss(self, batch: TokenBatch) -> dict[str, Term]:
         args = self.args
-        logprobs, log_ratios, terms = self.log_ratios(batch)
+        logprobs, log_ratios, weights, terms = self.log_ratios(batch)
         advantages, token_shares = batch.columns["advantages"][batch.owners], 1 / batch.lengths[batch.owners]
         if args.importance_sampling_level == "sequence":
             ratios = batch.sum_by_sequence(log_ratios * token_shares).exp()[batch.owners]
@@ -44,6 +44,7 @@ class GRPO(GroupMethod):
             losses, clipping = self.clipped(ratios, advantages, *counted, cap=args.delta)
             terms |= clipping
 
+        losses = losses * weights
         if args.beta:
             to_reference = batch.columns["ref_logprobs"] - logprobs
             kl = to_reference.expm1() - to_reference

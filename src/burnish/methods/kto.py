@@ -31,10 +31,9 @@ class KTO(AnchoredMethod):
 
     def _kl(self, rows: list[Pair]) -> torch.Tensor:
         """The mean log-ratio of mismatched answers over the whole step. It has no gradient."""
-        log_ratios = [
-            self.compared(batch, self.logprobs_now(batch))[1] for _, batch in self.with_reference(rows, _MISMATCHED)
-        ]
-        return torch.cat(log_ratios).mean().clamp(min=0)
+        parts = self.with_reference(rows, _MISMATCHED)
+        log_ratios = self.model.pooled(parts, lambda batch: self.compared(batch, self.logprobs_now(batch))[1])
+        return log_ratios.mean().clamp(min=0).to(self.policy.device)
 
     def prepare(self, rows: list[Pair], round: Round) -> Iterator[Step[TokenBatch]]:
         counts = token_counts([row.sequences[0] for row in rows]) | {"rows": len(rows)}

@@ -45,12 +45,11 @@ class OnlineDPO(OnlineMethod):
             group.rewards -= [(self.args.missing_eos_penalty or 0) * each.is_truncated for each in group.samples]
         self.rollouts.report(groups, round)
         ranked = [group for group in groups if not group.is_tied]
-        pairs = [
-            [sequence_of(group.prompt, group.samples[each]) for each in (-group.rewards).argsort()] for group in ranked
-        ]
-        batches = [batch for _, batch in self.model.cut(pairs)]
-        for batch in batches:
+        pairs = [[(group.prompt, group.samples[each]) for each in (-group.rewards).argsort()] for group in ranked]
+        parts = self.model.deal([[sequence_of(*each) for each in pair] for pair in pairs])
+        for run, batch in parts:
             batch.columns["ref_logprobs"] = self.reference.logprobs(batch, **self.head_options)
+            batch.columns["sampler_logprobs"] = self.column([each.logprobs for pair in pairs[run] for _, each in pair])
         metrics |= {
             "skipped_pairs": len(groups) - len(ranked),
             "val/contain_eos_token": 1 - metrics["completions/clipped_ratio"],
@@ -61,18 +60,26 @@ class OnlineDPO(OnlineMethod):
             metrics["objective/scores_margin"] = sum(float(abs(a - b)) for a, b in (g.rewards for g in ranked)) / len(
                 ranked
             )
-        yield self.step(batches, {"tokens": sampled_tokens(groups), "pairs": len(pairs)}, metrics)
+        counts = {"tokens": sampled_tokens(groups), "pairs": len(pairs)}
+        computed = sum(len(each.ids) for pair in pairs for _, each in pair)
+        yield self.step([batch for _, batch in parts], {**counts, "computed_tokens": computed}, metrics)
 
     def loss(self, batch: TokenBatch) -> dict[str, Term]:
-        scores, terms = self.score(batch, **self.head_options)
+        hidden, terms = self.forward(batch)
+        scores, (weights, gaps) = (
+            self.model.score_hidden(batch, hidden, **self.head_options),
+            self.weights(batch, hidden),
+        )
+        weights = (batch.sum_by_sequence(weights) / batch.lengths).view(-1, 2).prod(1)
         logprobs = batch.sum_by_sequence(scores.logprobs).view(-1, 2)
         log_ratios = batch.sum_by_sequence(scores.logprobs - batch.columns["ref_logprobs"]).view(-1, 2)
         pairs = Pairs(log_ratios, torch.ones_like(log_ratios), self.beta)  # TRL's online ipo does not divide by length
         return (
             terms
+            | gaps
             | reward_terms(logprobs, self.beta * log_ratios)
             | {
-                "loss": Term(LOSSES[self.args.loss_type](pairs).sum(), per="pairs"),
+                "loss": Term((weights * LOSSES[self.args.loss_type](pairs)).sum(), per="pairs"),
                 "objective/kl": logged(log_ratios / 2, per="pairs"),
                 "objective/entropy": logged(-logprobs / 2, per="pairs"),
             }

@@ -16,14 +16,16 @@ from burnish.methods.base import ModelMethod
 
 class RewardModelling(ModelMethod[Pair, RewardModel]):
     def __init__(self, policy: Policy, args: RewardConfig) -> None:
-        super().__init__(policy, RewardModel(policy.model, policy.dtype, policy.tokenizer.pad_token_id, args))
+        super().__init__(
+            policy, RewardModel(policy.model, policy.dtype, policy.tokenizer.pad_token_id, args, policy.spread)
+        )
         self.args, self.uses_dropout = args, not args.disable_dropout
 
     def size_of(self, row: Pair) -> int:
         return row.size
 
     def prepare(self, rows: list[Pair], round: Round) -> Iterator[Step[TokenBatch]]:
-        parts = self.model.cut([self.model.trimmed(row.sequences) for row in rows])
+        parts = self.model.deal([self.model.trimmed(row.sequences) for row in rows])
         for run, batch in parts:
             batch.columns["margin"] = torch.tensor([row.value for row in rows[run]], device=self.policy.device)
         tokens = sum(len(each) for row in rows for each in row.sequences)

@@ -13,6 +13,7 @@ from burnish.config.settings import listed
 from burnish.core.errors import InputError
 from burnish.core.method import Method, Pace, Round, Step, Term
 from burnish.core.seeds import permutation
+from burnish.parallel.world import everyone, from_first
 from burnish.sae.autoencoder import SAE
 from burnish.sae.evaluation import evaluate_saes
 from burnish.sae.formats import write_sae
@@ -61,7 +62,10 @@ class Autoencoding(Method[int, Activations]):
                 "max_grad_norm would tie the SAEs of a run to each other. Leave it out, or train them apart."
             )
         self.module = nn.ModuleList(self.learners).to(device)
-        size = args.train_batch_size_tokens
+        for tensor in self.module.state_dict().values():
+            tensor.copy_(from_first(tensor.contiguous()))
+        if (size := args.train_batch_size_tokens) < everyone().size:
+            raise InputError(f"train_batch_size_tokens={size} is less than one token for each process.")
         fitting = max(int(_BUFFER_BYTES / (4 * size * sum(widths.values()))), 1)
         batches = 1 if source.is_mixed else min(args.n_batches_in_buffer, fitting)
         self.pace = Pace(batches * size, batches, is_endless=True)
@@ -70,12 +74,13 @@ class Autoencoding(Method[int, Activations]):
         buffer = self._stream.read(rows[0], rows[-1] + 1)
         order = torch.from_numpy(permutation(len(rows), self.args.order_seed, "buffer", round.index))
         for part in order.split(self.args.train_batch_size_tokens):
+            own = everyone().share(len(part))
             batch = {
-                hook: each if self.pace.steps == 1 else each[part.to(each.device)] for hook, each in buffer.items()
+                hook: each[own if self.pace.steps == 1 else part[own].to(each.device)] for hook, each in buffer.items()
             }
             yield Step(
                 [{hook: each.to(self._device, torch.float32) for hook, each in batch.items()}],
-                {"tokens": len(part), "steps": 1},
+                {"tokens": len(part), "steps": everyone().size},
             )
 
     def loss(self, batch: Activations) -> dict[str, Term]:

@@ -25,7 +25,9 @@ class SFT(PolicyMethod[Example]):
     def prepare(self, rows: list[Example], round: Round) -> Iterator[Step[TokenBatch]]:
         # In this order, neighbours share the longest prefixes.
         sequences = sorted((each for row in rows for each in row), key=lambda each: each.ids.tobytes())
-        yield self.step([batch for _, batch in self.model.cut([[each] for each in sequences])], token_counts(sequences))
+        yield self.step(
+            [batch for _, batch in self.model.deal([[each] for each in sequences])], token_counts(sequences)
+        )
 
     def loss(self, batch: TokenBatch) -> dict[str, Term]:
         scores, terms = self.score(batch)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
+from statistics import fmean
 from threading import Thread
 from typing import Any
 
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from burnish.core.errors import BurnishError, InputError, RunError
 from burnish.data.prompts import Prompt
 from burnish.data.text import Text
+from burnish.parallel.world import everyone
 from burnish.rollout.sampling import Sample
 
 RewardFunction = Callable[..., Any]
@@ -56,6 +58,16 @@ class Judges:
 
     def score(self, groups: list[Group], columns: Sequence[str]) -> dict[str, float]:
         """Fill in the groups' rewards, and return what the functions gave to `log_metric`."""
+        own = groups[everyone().share(len(groups))]  # whole groups, in case a function compares their samples
+        logged = self._score(own, columns) if own else {}
+        by_rank = everyone().objects(([(each.scores, each.extras) for each in own], logged))
+        for group, (scores, extras) in zip(groups, (each for found, _ in by_rank for each in found), strict=True):
+            group.scores, group.extras = scores, extras
+            group.rewards = np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self._weights, axis=1))
+        names = dict.fromkeys(name for _, each in by_rank for name in each)
+        return {name: fmean(value for _, each in by_rank for value in each.get(name, ())) for name in names}
+
+    def _score(self, groups: list[Group], columns: Sequence[str]) -> dict[str, list[float]]:
         metrics: dict[str, list[float]] = {}
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
@@ -82,8 +94,7 @@ class Judges:
         ends = np.cumsum([len(group.samples) for group in groups])[:-1]
         for group, scores in zip(groups, np.split(np.stack(found, axis=1), ends), strict=True):
             group.scores = scores
-            group.rewards = np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self._weights, axis=1))
-        return {name: sum(values) / len(values) for name, values in metrics.items()}
+        return metrics
 
     def _start(
         self, function: RewardFunction, groups: list[Group], columns: Sequence[str], loggers: dict[str, Any]

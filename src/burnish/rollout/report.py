@@ -21,10 +21,9 @@ _TIED_ROUNDS_TO_WARN = 5
 
 def sample_metrics(groups: Sequence[Group]) -> dict[str, float]:
     samples = [sample for group in groups for sample in group.samples]
-    metrics = {
-        "entropy": float(np.concatenate([each.entropies for each in samples]).mean()),
-        "completions/clipped_ratio": sum(each.is_truncated for each in samples) / len(samples),
-    }
+    entropy = float(np.concatenate([each.entropies for each in samples]).mean())
+    metrics = {} if math.isnan(entropy) else {"entropy": entropy}
+    metrics["completions/clipped_ratio"] = sum(each.is_truncated for each in samples) / len(samples)
     for kind, among in (
         ("length", samples),
         ("terminated_length", [each for each in samples if not each.is_truncated]),

@@ -9,6 +9,7 @@ from burnish.config.online import SamplingConfig
 from burnish.core.console import say
 from burnish.core.errors import InputError
 from burnish.core.method import Round
+from burnish.core.process import is_first
 from burnish.core.seeds import derive_seed
 from burnish.core.tokens import TokenSequence
 from burnish.data.prompts import Prompt
@@ -17,6 +18,7 @@ from burnish.lm.model import LanguageModel
 from burnish.lm.policy import Policy
 from burnish.lm.vocabulary import end_ids
 from burnish.rollout.judging import Group, Judges
+from burnish.rollout.remote import RemoteSampler
 from burnish.rollout.report import SampleLog, TieWatch, reward_metrics, sample_metrics
 from burnish.rollout.sampler import LocalSampler
 from burnish.rollout.sampling import Request, Sample, Sampler, Sampling
@@ -32,11 +34,13 @@ class Rollouts:
         judges: Judges | None,
         rows: Sequence[Prompt],
     ) -> None:
-        if args.use_vllm:
+        if not args.use_vllm and (args.vllm_server_base_url or args.vllm_mode == "server"):
+            say("Without use_vllm, samples come from the built-in sampler and not from the server.")
+        if args.use_vllm and args.server_url is None:
             say("use_vllm with vllm_mode='colocate' samples with the built-in sampler; vLLM is not started.")
         self._args, self._tokenizer, self._judges, self._rows = args, policy.tokenizer, judges, rows
         self.sampling = _sampling(args, policy)
-        self.sampler: Sampler = LocalSampler(model)
+        self.sampler: Sampler = RemoteSampler(policy, model, args, state) if args.server_url else LocalSampler(model)
         self._positions = position_limit(policy.model)
         self._columns = dict.fromkeys(name for prompt in rows for name in prompt.row.values)
         self._log, self._ties = SampleLog(args, state, judges.names if judges else ()), TieWatch(state)
@@ -78,7 +82,7 @@ class Rollouts:
 
     def report(self, groups: Sequence[Group], round: Round, steps: int = 1, masks_truncated: bool = False) -> None:
         """Tell of the groups that a round trains on."""
-        if round.training and self._args.log_completions:
+        if round.training and self._args.log_completions and is_first():
             self._log.write(groups, steps)
         if round.training and self._judges is not None:
             self._ties.note(groups, steps, masks_truncated)

@@ -1,6 +1,8 @@
 """The built-in sampler."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, groupby, islice
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from burnish.core.tokens import TokenSequence
 from burnish.lm.attention import using_attention
 from burnish.lm.check import without_dropout
 from burnish.lm.model import LanguageModel
+from burnish.parallel.world import everyone
 from burnish.rollout.cache import Cache, Prefill
 from burnish.rollout.drawing import Drawing
 from burnish.rollout.sampling import Request, Sample, Sampling
@@ -27,8 +30,19 @@ class LocalSampler:
         self.fixed_shapes = self._trunk.device.type == "cuda"
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        with torch.no_grad(), without_dropout(self._trunk.model):
-            return [group for wave in self._waves(requests) for group in self._wave(wave, sampling)]
+        """Each rank draws its share of all the samples."""
+        trunk, mesh = self._trunk, self._model.mesh
+        seeds = [(index, seed) for index, request in enumerate(requests) for seed in request.seeds]
+        by_request = groupby(seeds[mesh.peers.share(len(seeds))], key=lambda each: each[0])
+        own = [replace(requests[index], seeds=[seed for _, seed in some]) for index, some in by_request]
+        with (
+            torch.no_grad(),
+            without_dropout(trunk.model),
+            trunk.spread.in_step(lambda: trunk.idle_pass([self._model.tap])),
+        ):
+            drawn = [each for wave in self._waves(own) for group in self._wave(wave, sampling) for each in group]
+        remaining = chain.from_iterable(everyone().objects(drawn if mesh.tensor.rank == 0 else []))
+        return [list(islice(remaining, len(request.seeds))) for request in requests]
 
     def _waves(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
         """As many requests at a time as the cache has room for."""
@@ -99,5 +113,6 @@ class LocalSampler:
             overriding([network], generation_config=config),
             using_attention(self._trunk.config, self._trunk.own_attention),
         ):
-            network.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=LogitsProcessorList([force]))
+            forcing = LogitsProcessorList([force])
+            network.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=forcing, synced_gpus=False)
         return drawing.samples()[0]

@@ -19,6 +19,11 @@ class Sampling:
     repetition_penalty: float = 1.0
 
     @property
+    def is_narrowed(self) -> bool:
+        """Whether tokens are drawn from another distribution than the one that scores them."""
+        return bool(self.top_k or self.top_p < 1 or self.min_p or self.repetition_penalty != 1)
+
+    @property
     def head_options(self) -> dict[str, Any]:
         """The part that defines the policy, and so applies when a sample is scored too."""
         return {"temperature": self.temperature, "suppressed": self.suppressed}
@@ -35,7 +40,7 @@ class Request:
 class Sample:
     ids: NDArray[np.int32]  # with the end token, if it has one
     logprobs: NDArray[np.float32]  # under `Sampling.head_options`
-    entropies: NDArray[np.float32]
+    entropies: NDArray[np.float32]  # NaN from a server
     is_truncated: bool
 
 

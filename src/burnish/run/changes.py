@@ -12,9 +12,11 @@ def compare_runs(path: Path, saved: dict[str, Any], now: dict[str, Any], neutral
     settings = [each for each in _differences(saved["settings"], now["settings"]) if each[0] not in neutral]
     if conflicts := list(_differences(saved["identity"], now["identity"])):
         lines = "".join(f"\n  {name}: was {old}, is {new}" for name, old, new in conflicts + settings)
+        is_by_processes = saved["layout"].get("processes") != now["layout"]["processes"] and "batch size" in lines
+        hint = " batch_size holds for any number of processes." if is_by_processes else ""
         raise InputError(
             f"Cannot resume from {path}, because the run is not the same:{lines}\n"
-            "Undo the change, or start a new run with the checkpoint as its model."
+            f"Undo the change, or start a new run with the checkpoint as its model.{hint}"
         )
     changes = {name: f"{name} was {old!r}; from here on it is {new!r}." for name, old, new in settings}
     if moves := list(_differences(saved["layout"], now["layout"])):

@@ -13,9 +13,12 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from burnish.core import storage
 from burnish.core.console import say
 from burnish.core.errors import InputError
-from burnish.run import storage
+from burnish.core.process import is_first
+from burnish.parallel.parts import Part
+from burnish.parallel.world import from_first
 
 FORMAT = 1
 RECORD = "checkpoint.json"
@@ -59,20 +62,20 @@ class Checkpoint:
                 raise damaged(f"{name} is cut short or has changed")
         return cls(path, record)
 
-    def fill(self, tensors: dict[str, Tensor], whole: bool = True) -> None:
-        """Copy saved values into tensors where they are. With `whole`, none may be left over."""
+    def fill(self, tensors: dict[str, Part], whole: bool = True) -> None:
+        """Copy what the first rank reads into tensors where they are. With `whole`, none may be left over."""
         places = self.record["tensors"]
         unmatched = tensors.keys() - places.keys() | (places.keys() - tensors.keys() if whole else set())
         if unmatched:
             raise InputError(f"{self.path} is of another model or adapter: only one has {max(unmatched)}.")
         for name, tensor in tensors.items():
-            if (shape := places[name]["shape"]) != list(tensor.shape):
-                raise InputError(
-                    f"{self.path} is of another model or adapter: {name} is {shape}, not {[*tensor.shape]}."
-                )
-        with torch.no_grad():
-            for name, tensor in tensors.items():
-                tensor.copy_(_read(self.path / places[name]["file"], places[name]["key"]))
+            if (shape := places[name]["shape"]) != tensor.shape:
+                raise InputError(f"{self.path} is of another model or adapter: {name} is {shape}, not {tensor.shape}.")
+        for name, tensor in tensors.items():
+            dtype = tensor.values.dtype
+            if is_first():
+                saved = _read(self.path / places[name]["file"], places[name]["key"]).to(dtype)
+            tensor.fill(from_first(saved if is_first() else torch.empty(tensor.shape, dtype=dtype)))
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -95,22 +98,26 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
 
 
 def write_checkpoint(
-    path: Path, export: Callable[[Path], None], tensors: dict[str, Tensor], record: dict[str, Any]
+    path: Path,
+    export: Callable[[Path], None],
+    tensors: dict[str, Part],
+    whole: Callable[[str], Tensor],
+    record: dict[str, Any],
 ) -> None:
     with storage.writing(str(path), "Earlier checkpoints are whole."), storage.staging(path) as folder:
         export(folder)
-        places = dict(_exported(folder, tensors))
+        places = dict(_exported(folder, tensors, whole))
         (folder / "training").mkdir()
         rest = {name: each for name, each in tensors.items() if name not in places}
         for number, names in enumerate(_shards(rest)):
             file = f"training/state-{number:05}.safetensors"
-            save_file({name: rest[name].detach().cpu().contiguous() for name in names}, folder / file)
+            save_file({name: whole(name).cpu().contiguous() for name in names}, folder / file)
             places |= {name: {"file": file, "key": name} for name in names}
         files = sorted(each for each in folder.rglob("*") if each.is_file())
         record = {
             "format": FORMAT,
             **record,
-            "tensors": {name: places[name] | {"shape": list(each.shape)} for name, each in tensors.items()},
+            "tensors": {name: places[name] | {"shape": each.shape} for name, each in tensors.items()},
             "files": {each.relative_to(folder).as_posix(): _file_checksum(each) for each in files},
         }
         text = json.dumps(record | {"sha256": _record_checksum(record)}, indent=1)
@@ -128,7 +135,9 @@ def prune(newest: Path, limit: int | None, best: str | None) -> None:
         storage.remove(path)
 
 
-def _exported(folder: Path, tensors: dict[str, Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _exported(
+    folder: Path, tensors: dict[str, Part], whole: Callable[[str], Tensor]
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """The weights that the export holds unchanged, which need not be written twice."""
     # peft leaves the adapter's name out of its keys.
     by_key = {name.removeprefix(WEIGHTS).replace(".default.", "."): name for name in tensors}
@@ -136,7 +145,7 @@ def _exported(folder: Path, tensors: dict[str, Tensor]) -> Iterator[tuple[str, d
         with safe_open(file, framework="pt") as opened:
             keys = [key for key in opened.keys() if key in by_key]  # noqa: SIM118
         for key in keys:
-            saved, live = _read(file, key), tensors[by_key[key]]
+            saved, live = _read(file, key), whole(by_key[key])
             if saved.dtype == live.dtype and torch.equal(saved, live.cpu()):
                 yield by_key[key], {"file": file.name, "key": key}
 
@@ -147,7 +156,7 @@ def _read(file: Path, key: str) -> Tensor:
         return opened.get_tensor(key)
 
 
-def _shards(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
+def _shards(tensors: dict[str, Part]) -> Iterator[list[str]]:
     names: list[str] = []
     size = 0
     for name, tensor in tensors.items():

@@ -11,9 +11,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from burnish.config.training import LoopConfig
+from burnish.core import storage
 from burnish.core.console import say
 from burnish.core.errors import InputError
-from burnish.run import storage
 from burnish.run.checkpoint import Checkpoint, checkpoints_in, newest_checkpoint, step_of
 
 FORMAT = 1
@@ -76,6 +76,15 @@ class RunFolder:
             text = json.dumps({"format": FORMAT, **description}, indent=2)
             (self.path / "run.json").write_text(text + "\n", encoding="utf-8")
         self._is_ours = True
+
+    def is_restarted(self, launch: dict[str, Any] | None) -> bool:
+        """Whether an earlier attempt of this very launch of torchrun began the run in this folder."""
+        try:
+            earlier = json.loads((self.path / "run.json").read_bytes())["launch"]
+            is_same = launch is not None and not set(launch["agents"]).isdisjoint(earlier["agents"])
+            return is_same and launch is not None and launch["worker"] != earlier["worker"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
 
     def check_model(self) -> None:
         """Refuse to save over another run's model."""

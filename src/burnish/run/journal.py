@@ -9,11 +9,14 @@ from typing import Any
 from transformers.trainer_callback import TrainerControl, TrainerState
 
 from burnish.config.training import LoopConfig
+from burnish.core.process import is_first, place
+from burnish.parallel.world import everyone
 from burnish.run.callbacks import Callbacks
 from burnish.run.metrics import MetricsFile
 from burnish.run.progress import Progress
 from burnish.run.trackers import TRACKERS, Sink, check_installed
 
+_FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
 _SAVED_STATE = (
     "global_step",
     "epoch",
@@ -31,15 +34,23 @@ class Journal:
         self._args, self.state, self.callbacks = args, state, callbacks
         self._sinks: list[Sink] = []
         self._progress: Progress | None = None
+        self._note_rank()
 
     @property
     def control(self) -> Any:
         return self.callbacks.control
 
+    def agreed_control(self) -> Any:
+        """With each flag that a clock or a callback has set on any rank."""
+        flags = everyone().highest(*(getattr(self.control, name) for name in _FLAGS))
+        vars(self.control).update(zip(_FLAGS, map(bool, flags), strict=True))
+        return self.control
+
     def restart(self, total_steps: int, steps_per_epoch: int) -> None:
         epochs = math.ceil(total_steps / steps_per_epoch)
         vars(self.state).update(vars(TrainerState(epoch=0.0, max_steps=total_steps, num_train_epochs=epochs)))
         self.callbacks.control = TrainerControl()
+        self._note_rank()
 
     @contextmanager
     def open(self, optimizer: Any) -> Iterator[None]:
@@ -48,10 +59,12 @@ class Journal:
         with ExitStack() as stack:
             try:
                 self.callbacks.context["optimizer"] = optimizer
-                self._sinks = [MetricsFile(Path(args.output_dir), state.log_history)]
-                self._sinks += [stack.enter_context(closing(TRACKERS[name](args, state))) for name in args.report_to]
-                self._progress = stack.enter_context(closing(Progress(state, plain=bool(args.disable_tqdm))))
-                self._sinks.append(self._progress)
+                if is_first():
+                    self._sinks = [MetricsFile(Path(args.output_dir), state.log_history)]
+                    trackers = (closing(TRACKERS[name](args, state)) for name in args.report_to)
+                    self._sinks += map(stack.enter_context, trackers)
+                    self._progress = stack.enter_context(closing(Progress(state, plain=bool(args.disable_tqdm))))
+                    self._sinks.append(self._progress)
                 yield
             finally:
                 # An evaluation after training still belongs in the run's file.
@@ -81,3 +94,6 @@ class Journal:
     def restore(self, record: dict[str, Any]) -> None:
         vars(self.state).update(record["state"])
         self.callbacks.restore(record["callbacks"])
+
+    def _note_rank(self) -> None:
+        self.state.is_world_process_zero, self.state.is_local_process_zero = is_first(), place().local_rank == 0

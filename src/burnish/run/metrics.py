@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from burnish.run import storage
+from burnish.core import storage
 
 
 class MetricsFile:

@@ -7,6 +7,8 @@ from types import FrameType
 from typing import Any, NoReturn, Self
 
 from burnish.core.console import say
+from burnish.core.process import is_first
+from burnish.parallel.world import everyone
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
@@ -25,6 +27,13 @@ class StopRequest:
         for number, handler in self._handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def is_made(self) -> bool:
+        """Whether any rank has had a signal."""
+        (number,) = everyone().highest(self.signal or 0)
+        if number:
+            self.signal = number
+        return bool(number)
+
     def leave(self, message: str) -> NoReturn:
         """End as the signal would have, so that no script takes the model for finished."""
         assert self.signal is not None
@@ -36,4 +45,5 @@ class StopRequest:
             raise KeyboardInterrupt
         self.signal = number
         # `print` cannot be entered again from a handler.
-        os.write(2, b"\nburnish: Finishing this round and saving. Ctrl-C now stops without a checkpoint.\n")
+        if is_first():
+            os.write(2, b"\nburnish: Finishing this round and saving. Ctrl-C now stops without a checkpoint.\n")

@@ -12,6 +12,7 @@ from burnish.config.sae import SAEConfig
 from burnish.core.method import Term, logged
 from burnish.core.seeds import derive_seed
 from burnish.kernels.sparse import decoded, encoded, top_of_rows
+from burnish.parallel.world import everyone
 from burnish.sae.autoencoder import SAE
 from burnish.sae.formats import Form
 
@@ -79,6 +80,11 @@ class Learner(nn.Module, ABC):
         return scaled, scaled if self.spec.hook_out is None else (targets - self.mean_out) * self.scale_out
 
     @property
+    def step_tokens(self) -> int:
+        """Over all ranks, each of which has a share of them."""
+        return self.args.train_batch_size_tokens
+
+    @property
     def shift(self) -> Tensor | None:
         """What is taken off the input: the decoder's bias, unless that lies in another space."""
         return self.offset if self.spec.hook_out is None else None
@@ -92,11 +98,12 @@ class Learner(nn.Module, ABC):
         output, firings, terms = self.code(inputs, wanted)
         errors = wanted - output
         revival = self._revival(inputs, errors.detach())
-        self.silence.add_(len(inputs)).masked_fill_(firings > 0, 0)
+        self.silence.add_(self.step_tokens).masked_fill_(everyone().sum(firings) > 0, 0)
+        mean = everyone().sum(targets.sum(0)) / self.step_tokens
         return terms | {
             "mse_loss": Term(errors.square().sum(), per="tokens"),
             "aux_loss": Term(revival, per="tokens", weight=self.args.aux_loss_coefficient),
-            "variance": logged((targets - targets.mean(0)).square(), per="tokens"),
+            "variance": logged((targets - mean).square(), per="tokens"),
             "l0": logged(firings, per="tokens"),
             "dead_latents": logged(self.silence >= self.args.tokens_until_dead, per="steps"),
         }

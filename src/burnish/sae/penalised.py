@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.core.method import Term, logged
+from burnish.parallel.world import everyone
 from burnish.sae.learner import Learner, Pass
 
 _STEERING_RATE = 0.02
@@ -33,7 +34,7 @@ class Standard(Learner):
     def _sparsity(self, latents: Tensor, firings: Tensor) -> dict[str, Term]:
         """Unless the coefficient is given, it is steered towards an L0 of k, by the error and by its integral."""
         if self.args.l1_coefficient is None:
-            excess = (firings.sum() / (len(latents) * self.spec.k)).log().clamp(-1, 1)
+            excess = (everyone().sum(firings.sum()) / (self.step_tokens * self.spec.k)).log().clamp(-1, 1)
             coefficient = self.penalty.mul_((_STEERING_RATE * excess).exp()) * excess.exp()
         else:
             coefficient = latents.new_tensor(self.args.l1_coefficient)

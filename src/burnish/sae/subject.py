@@ -19,6 +19,7 @@ from burnish.lm.cutting import TokenBudget
 from burnish.lm.loading import ModelSource, freeze, load_model, load_tokenizer, name_of, place, position_limit
 from burnish.lm.model import LanguageModel
 from burnish.lm.sites import find_site, rewriting
+from burnish.parallel.world import everyone
 
 
 class Subject:
@@ -46,6 +47,13 @@ class Subject:
 
     def activations(self, contexts: Sequence[TokenSequence], hooks: Sequence[str]) -> dict[str, Tensor]:
         """For each hook, [kept tokens, width]. The forward pass ends at the last of them."""
+        ranks = everyone()
+        if len(contexts) < ranks.size:
+            return self._activations(contexts, hooks)
+        found = self._activations(contexts[ranks.share(len(contexts))], hooks)
+        return {name: ranks.gather(values) for name, values in found.items()}
+
+    def _activations(self, contexts: Sequence[TokenSequence], hooks: Sequence[str]) -> dict[str, Tensor]:
         taps = [find_site(self.model.trunk, name) for name in hooks]
         count, filled = sum(each.trained_count for each in contexts), 0
         found: dict[str, Tensor] = {}

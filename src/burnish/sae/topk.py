@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from burnish.core.errors import InputError
 from burnish.core.method import Term
 from burnish.kernels.sparse import Selection, decoded, encoded, top_of_batch, top_of_rows
+from burnish.parallel.world import everyone
 from burnish.sae.learner import Learner, Pass
 
 _LEVEL_RATE = 0.2
@@ -26,7 +27,7 @@ class TopK(Learner):
 
     def select(self, inputs: Tensor) -> Selection:
         if self.spec.hook_out is not None:  # SAELens has no TopK transcoder, so it is saved with a threshold
-            some = inputs[:_LEVEL_ROWS]
+            some = everyone().gather(inputs[:_LEVEL_ROWS].detach())[:_LEVEL_ROWS]
             self._follow(top_of_batch(some, self.encoder, self.bias, self.spec.k * len(some), self.dtype).values.min())
         return top_of_rows(inputs, self.encoder, self.bias, self.spec.k, self.dtype)
 
@@ -42,6 +43,18 @@ class TopK(Learner):
         is_exact = type(self) is TopK and self.spec.hook_out is None
         return {"b_enc": self.bias} | ({} if is_exact else {"threshold": self.level.expand_as(self.bias)})
 
+    def _top_of_step(self, inputs: Tensor, weight: Tensor, bias: Tensor, count: int) -> tuple[Selection, Tensor]:
+        """This rank's entries among the `count` largest of all ranks', and the values of all those."""
+        own, ranks = top_of_batch(inputs, weight, bias, min(count, len(inputs) * len(weight)), self.dtype), everyone()
+        if ranks.size == 1:
+            return own, own.values
+        values, first = ranks.gather(own.values), sum(ranks.objects(len(own.values))[: ranks.rank])
+        largest = values.topk(count, sorted=False)
+        kept = torch.zeros_like(values, dtype=torch.bool).index_fill_(0, largest.indices, True)[first:][
+            : len(own.values)
+        ]
+        return Selection(own.rows[kept], own.latents[kept], own.values[kept], own.shape), largest.values
+
     def _firings(self, values: Tensor, selection: Selection) -> Tensor:
         return torch.zeros_like(self.silence).index_add_(0, selection.latents, (values > 0).long())
 
@@ -53,8 +66,8 @@ class BatchTopK(TopK):
     """Bussmann et al., 2024: a step keeps the largest k x tokens of all its pre-activations."""
 
     def select(self, inputs: Tensor) -> Selection:
-        selection = top_of_batch(inputs, self.encoder, self.bias, self.spec.k * len(inputs), self.dtype)
-        self._follow(selection.values.min())
+        selection, values = self._top_of_step(inputs, self.encoder, self.bias, self.spec.k * self.step_tokens)
+        self._follow(values.min())
         return selection
 
 
@@ -92,20 +105,20 @@ class JumpReLU(TopK):
         self.log_threshold = nn.Parameter(torch.zeros_like(self.bias))  # relative to the level
 
     def code(self, inputs: Tensor, wanted: Tensor) -> Pass:
-        active = self.spec.k * len(inputs)
-        count = min(round(active * (1 + _JUMP_BAND)), len(inputs) * self.spec.d_sae)
+        active = self.spec.k * self.step_tokens
+        count = min(round(active * (1 + _JUMP_BAND)), self.step_tokens * self.spec.d_sae)
         with torch.no_grad():
             relative = self.log_threshold.exp()
-            ranked = top_of_batch(inputs, self.encoder / relative[:, None], self.bias / relative, count, self.dtype)
+            ranked, every = self._top_of_step(inputs, self.encoder / relative[:, None], self.bias / relative, count)
             selection = replace(ranked, values=ranked.values * relative[ranked.latents])
-            level = ranked.values.kthvalue(count - active + 1).values
-            half_band = (level - ranked.values.min()).clamp(min=1e-12)
+            level = every.kthvalue(count - active + 1).values
+            half_band = (level - every.min()).clamp(min=1e-12)
             is_near = (ranked.values <= level + half_band).float()
             self._follow(level)
         slopes = (
             -self.log_threshold[selection.latents] * (level.clamp(min=0) / (2 * half_band)).clamp(max=100) * is_near
         )
-        slopes = slopes - is_near * slopes.sum() / is_near.sum()
+        slopes = slopes - is_near * everyone().sum(slopes.sum()) / everyone().sum(is_near.sum())
         gates = (ranked.values >= level) + (slopes - slopes.detach())
         values = encoded(inputs, self.shift, self.encoder, self.bias, selection).relu() * gates
         return self.decode(values, selection, wanted)

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,21 +11,27 @@ from typing import Any, NamedTuple, TypeVar
 
 from transformers import TrainerState
 
+from burnish.config.scaling import Layout
 from burnish.config.training import LoopConfig
 from burnish.core.console import say
 from burnish.core.errors import InputError, suggest
 from burnish.core.heap import limit_kernel_caches, reusing_memory
 from burnish.core.method import Method
+from burnish.core.process import is_first
 from burnish.data.census import Census
 from burnish.data.rows import Row
 from burnish.data.sources import describe, read_rows
 from burnish.lm.policy import Policy
 from burnish.loop.evaluation import evaluate
+from burnish.loop.sharded import ShardedWeights
 from burnish.loop.training import Training
 from burnish.loop.weights import Weights
 from burnish.methods.base import ModelMethod
+from burnish.parallel.mesh import mesh_of
+from burnish.parallel.world import everyone, join, launch_marks, on_first
 from burnish.run.callbacks import Callbacks
 from burnish.run.card import holds_other_readme, write_card
+from burnish.run.checkpoint import checkpoints_in
 from burnish.run.folder import RunFolder, save_into
 from burnish.run.journal import Journal
 from burnish.run.progress import line_of
@@ -75,6 +83,7 @@ class Trainer:
             given = f"{type(args).__module__}.{type(args).__name__}"
             raise InputError(f"args must be a burnish.{kind.__name__}, not a {given}.")
         args.check()
+        join(args.device, args.ddp_timeout)
         self.args: Any = args
         if quantization is not None:
             self.args.model_init_kwargs = (self.args.model_init_kwargs or {}) | {"quantization_config": quantization}
@@ -105,7 +114,12 @@ class Trainer:
             raise InputError(f"With several evaluation sets, metric_for_best_model names one, as in {example!r}.")
         self._policy = policy
         on_host = isinstance(method, ModelMethod) and method.planner.offloads_optimizer
-        self._method, self._weights = method, Weights(method.module, method.dtype, on_host)
+        self._method, self._is_sharded = method, policy is not None and policy.spread.is_sharded
+        if policy is not None and self._is_sharded:
+            self._weights: Weights = ShardedWeights(policy.spread, method.dtype, on_host)
+        else:
+            mesh = mesh_of(Layout(), self.args.device) if policy is None else policy.mesh
+            self._weights = Weights(method.module, method.dtype, on_host, mesh)
         if on_host and policy is not None:
             policy.leave_masters_to_the_host()
         self._callbacks = Callbacks(callbacks, model=self.model, processing_class=self.processing_class)
@@ -122,10 +136,14 @@ class Trainer:
         resume = fspath(resume) if isinstance(resume, PathLike) else resume
         training = Training(self._method, self._weights, args, self._rows, self.evaluate, self._journal)
         description = {"method": self._title, "model": self._base, "settings": args.to_dict()}
-        with self._folder.claimed(resume) as checkpoint, reusing_memory(self._weights.device):
-            if checkpoint is not None:
+        if (launch := launch_marks()) is not None:
+            description["launch"] = launch
+            if on_first(lambda: self._folder.is_restarted(launch) and bool(checkpoints_in(self._folder.path))):
+                resume = True
+        with ExitStack() as stack, reusing_memory(self._weights.device):
+            if checkpoint := on_first(lambda: stack.enter_context(self._folder.claimed(resume))):
                 training.saver.resume(checkpoint)
-            self._folder.begin(resume, self.state.global_step, description)
+            on_first(lambda: self._folder.begin(resume, self.state.global_step, description))
             metrics = training.run()
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
@@ -140,7 +158,7 @@ class Trainer:
         with self._weights.computing():
             for name, rows in sets.items():
                 prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
-                found = evaluate(self._method, rows, self.args.seed)
+                found = evaluate(self._method, rows, self.args.seed, self._weights.mesh)
                 metrics |= {f"{prefix}_{key}": value for key, value in found.items()}
         self.log(metrics)
         metrics["epoch"] = self.state.epoch or 0.0
@@ -148,7 +166,7 @@ class Trainer:
         return metrics
 
     def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
-        """Write the model with its card, by default into the run's `output_dir`."""
+        """Write the model with its card, by default into the run's `output_dir`. If it is sharded, on all ranks."""
         target = Path(self.args.output_dir if output_dir is None else output_dir)
 
         def export(folder: Path) -> None:
@@ -160,12 +178,18 @@ class Trainer:
                     folder, self._title, self._base, self.args, self._data_notes.values(), self.state.log_history
                 )
 
-        if output_dir is None:
+        if output_dir is None and is_first():
             self._folder.check_model()
         is_run_folder = target.resolve() == self._folder.path.resolve()
         is_source = bool(self._base) and target.resolve() == Path(self._base).resolve()  # which an adapter needs
         with self._weights.exact():
-            save_into(target, export, self.args.overwrite_output_dir and is_run_folder and not is_source)
+            save = partial(
+                save_into, target, export, self.args.overwrite_output_dir and is_run_folder and not is_source
+            )
+            if self._is_sharded:
+                on_first(save)
+            elif is_first():  # scripts often call this on the first rank alone
+                save()
 
     def log(self, logs: dict[str, Any]) -> None:
         self._journal.log(logs)
@@ -180,12 +204,19 @@ class Trainer:
         self._write_json("trainer_state.json", vars(self.state))
 
     def is_world_process_zero(self) -> bool:
-        return True
+        return is_first()
 
     @property
     def accelerator(self) -> SimpleNamespace:
         """The parts of accelerate's object that scripts use around a run."""
-        return SimpleNamespace(print=print, is_main_process=True, num_processes=1, device=self._weights.device)
+        return SimpleNamespace(
+            print=print if is_first() else lambda *args, **kwargs: None,
+            is_main_process=is_first(),
+            process_index=everyone().rank,
+            num_processes=everyone().size,
+            device=self._weights.device,
+            wait_for_everyone=lambda: everyone().highest(0),
+        )
 
     def add_callback(self, callback: Any) -> None:
         self._callbacks.add(callback)
@@ -194,6 +225,8 @@ class Trainer:
         self._callbacks.remove(callback)
 
     def _write_json(self, name: str, values: dict[str, Any]) -> None:
+        if not is_first():
+            return
         self._folder.path.mkdir(parents=True, exist_ok=True)
         (self._folder.path / name).write_text(json.dumps(values, indent=2, default=str) + "\n", encoding="utf-8")
 

@@ -1,0 +1,1 @@
+"""Several processes as one run. It needs torch alone."""

@@ -1,0 +1,53 @@
+"""How the ranks of a run divide its work."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from burnish.config.scaling import Layout
+from burnish.parallel.group import Group
+from burnish.parallel.world import everyone, group_among
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """This rank's groups. Ranks are numbered as [data, context, tensor], and also as [replicas, shards, tensor]."""
+
+    data: Group = Group()  # take different rows
+    context: Group = Group()  # take different tokens of the same rows
+    tensor: Group = Group()  # take different columns of each layer
+    peers: Group = Group()  # data and context together, over which gradients are summed
+    shards: Group = Group()  # the peers that share one copy of the weights, under FSDP
+    replicas: Group = Group()  # the peers that hold the same shard
+    devices: DeviceMesh | None = None  # if weights are sharded
+    offloads: bool = False
+
+    @property
+    def speaks(self) -> bool:
+        """Whether this is the one rank that reports its rows."""
+        return self.context.rank == self.tensor.rank == 0
+
+
+@cache
+def mesh_of(layout: Layout, device: torch.device) -> Mesh:
+    if everyone().size == 1:
+        return Mesh()
+    by_work = torch.arange(everyone().size).view(-1, layout.context, layout.tensor)
+    by_weight = by_work.view(-1, layout.shards, layout.tensor)
+
+    def along(ranks: torch.Tensor, dim: int) -> Group:
+        return group_among(ranks.movedim(dim, -1).reshape(-1, ranks.shape[dim]))
+
+    names = ("replicas", "shards", "tensor")
+    return Mesh(
+        data=along(by_work, 0),
+        context=along(by_work, 1),
+        tensor=along(by_work, 2),
+        peers=along(by_work.flatten(0, 1), 0),
+        shards=along(by_weight, 1),
+        replicas=along(by_weight, 0),
+        devices=DeviceMesh(device.type, by_weight, mesh_dim_names=names) if layout.splits_weights else None,
+        offloads=layout.offloads,
+    )

@@ -1,0 +1,70 @@
+"""Running functions of a test module in several processes over gloo. The processes stay for the next call."""
+
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+import traceback
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+
+_SECONDS_A_CALL = 120
+
+
+class Ranks:
+    def __init__(self, count, folder, per_machine=None):
+        self._count, self._folder, self._per_machine = count, folder, per_machine or count
+        self._processes, self._pipes, self._starts = [], [], 0
+
+    def call(self, function, *arguments):
+        """Each rank's result. A failure on any rank ends them all, and the next call starts new ones."""
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send((function.__module__, function.__name__, arguments))
+        results = {}
+        try:
+            while waiting := [each for each in self._pipes if each not in results]:
+                ready = wait(waiting, _SECONDS_A_CALL)
+                assert ready, "the ranks hang"
+                for pipe in ready:
+                    trace, results[pipe] = pipe.recv()
+                    assert trace is None, f"rank {self._pipes.index(pipe)}: {trace}"
+        except BaseException:
+            self.close()
+            raise
+        return [results[each] for each in self._pipes]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.wait()
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        self._starts += 1
+        shared = {"WORLD_SIZE": self._count, "LOCAL_WORLD_SIZE": self._per_machine, "OMP_NUM_THREADS": 1}
+        shared |= {"BURNISH_STORE": self._folder / f"store-{self._starts}", "GLOO_SOCKET_IFNAME": LOOPBACK}
+        for rank in range(self._count):
+            own = shared | {"RANK": rank, "LOCAL_RANK": rank % self._per_machine}
+            ours, theirs = Pipe()
+            environment = os.environ | {name: str(value) for name, value in own.items()}
+            command = [sys.executable, __file__, str(theirs.fileno())]
+            self._processes.append(subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()]))
+            self._pipes.append(ours)
+            theirs.close()
+
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).parent))
+    pipe = Connection(int(sys.argv[1]))
+    while True:
+        module, name, arguments = pipe.recv()
+        try:
+            answer = None, getattr(importlib.import_module(module), name)(*arguments)
+        except BaseException:
+            answer = traceback.format_exc(-7), None
+        pipe.send_bytes(pickle.dumps(answer))

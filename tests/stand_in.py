@@ -1,0 +1,86 @@
+"""A loopback server that answers as `vllm serve` does, and can be given its faults."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import tiny
+
+
+class Loopback:
+    """Serves `self.answer(method, path, body)`, which returns a status and a value."""
+
+    def __enter__(self):
+        outer = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def handle_any(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+                status, value = outer.answer(self.command, self.path, body)
+                data = json.dumps(value).encode()
+                self.send_response(status)
+                self.send_header("Content-Type", "application/json")
+                self.send_header("Content-Length", str(len(data)))
+                self.end_headers()
+                self.wfile.write(data)
+
+            do_GET = do_POST = do_PUT = handle_any
+
+            def log_message(self, *message):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server.handle_error = lambda *request: None  # a client that gave up has closed its end
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class FaultyVLLM(Loopback):
+    def __init__(self, fault=None):
+        self.fault, self.asked, self._model, self._lock = fault, [], tiny.model(), threading.Lock()
+
+    def answer(self, method, path, body):
+        self.asked.append(path)
+        body, fault = json.loads(body or "{}"), self.fault
+        if path == "/v1/models":
+            return 200, "hello" if fault == "not vllm" else {"data": [{"id": "tiny"}]}
+        if path == "/tokenize":
+            return 200, {"tokens": [1, 2] if fault == "another tokenizer" else tiny.tokenizer().encode(body["prompt"])}
+        if path == "/collective_rpc":
+            return (404, "Not Found") if fault == "no dev mode" else (200, self._reload(body["kwargs"]["weights_path"]))
+        if path != "/v1/completions":
+            return 200, None
+        if fault == "slow":
+            time.sleep(1)
+        if fault == "failing" or (fault == "flaky" and self.asked.count(path) % 2):
+            return 500, "out of order"
+        with self._lock:
+            return 200, {"choices": [self._choice(body, index) for index in range(body["n"])]}
+
+    def _reload(self, folder):
+        if self.fault == "stale" and self.asked.count("/collective_rpc") > 2:
+            return
+        head, self._model = self._model.lm_head, AutoModelForCausalLM.from_pretrained(folder)
+        if self.fault == "tied":
+            self._model.lm_head = head
+
+    @torch.no_grad()
+    def _choice(self, body, index):
+        ids, logprobs, random = [], [], torch.Generator().manual_seed(body["seed"] + index)
+        while len(ids) < body["max_tokens"] and not set(ids) & set(body["stop_token_ids"]):
+            logits = self._model(torch.tensor([body["prompt"] + ids])).logits[0, -1]
+            for token, bias in body["logit_bias"].items():
+                logits[int(token)] += bias
+            scores = (logits / body["temperature"]).log_softmax(0)
+            ids.append(scores.exp().multinomial(1, generator=random).item())
+            logprobs.append((logits.log_softmax(0) if self.fault == "raw log-probs" else scores)[ids[-1]].item())
+        return {"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logprobs}}

@@ -1,0 +1,271 @@
+"""Every layout gives the one-process gradient, and a checkpoint moves between layouts."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from peft import LoraConfig, PeftModel
+
+import burnish
+from burnish.core.process import place
+from burnish.core.tokens import TokenSequence
+from burnish.core.versions import torch_version
+from burnish.lm.cutting import divide
+
+import plain
+import runs
+import steps
+import tiny
+from ranks import Ranks
+
+pytestmark = pytest.mark.xdist_group("ranks")
+FSDP = {"fsdp": True}
+LAYOUTS = {
+    "replicated": {},
+    "fsdp": FSDP,
+    "fsdp, offloaded": FSDP | {"fsdp_cpu_offload": True},
+    "tensor": {"tp_size": 2},
+    "context": {"cp_size": 2},
+    "fsdp and context": FSDP | {"cp_size": 2},
+}
+MIXED = {
+    "fsdp and tensor": FSDP | {"tp_size": 2},
+    "hybrid and context": {"fsdp": "hybrid_shard", "cp_size": 2},
+    "tensor and context": {"tp_size": 2, "cp_size": 2},
+}
+needs_fsdp = pytest.mark.xfail(torch_version() < (2, 7), reason="torch 2.6's FSDP2 fails on a CPU", strict=True)
+
+
+def cases(*rows):
+    """Marked where any of their values asks for FSDP."""
+    rows = [each if isinstance(each, tuple) else (each,) for each in rows]
+    is_fsdp = [any(word in str(row) for word in ("fsdp", "hybrid and")) for row in rows]
+    return [pytest.param(*row, marks=[needs_fsdp] * marked) for row, marked in zip(rows, is_fsdp, strict=True)]
+
+
+def pool(count, per_machine=None):
+    @pytest.fixture(scope="module")
+    def ranks(tmp_path_factory):
+        ranks = Ranks(count, tmp_path_factory.mktemp("ranks"), per_machine)
+        yield ranks
+        ranks.close()
+
+    return ranks
+
+
+two, four = pool(2), pool(4, per_machine=2)
+
+
+def one_step(method, architecture, adapter, switch, folder, tolerance=2e-5):
+    switch = {"batch_size": 8, "micro_batch_tokens": 90} | switch
+    plain.assert_same_step(
+        *steps.METHODS[method](steps.build(method, architecture, adapter), folder, switch), tolerance
+    )
+
+
+@pytest.mark.parametrize(("method", "layout"), cases(*((m, each) for m in ("sft", "dpo", "grpo") for each in LAYOUTS)))
+def test_each_layout_gives_the_plain_gradient(method, layout, two, tmp_path):
+    two.call(one_step, method, "llama", False, LAYOUTS[layout], tmp_path)
+
+
+@pytest.mark.parametrize(("method", "layout"), cases(*((m, each) for m in ("sft", "dpo", "grpo") for each in MIXED)))
+def test_mixed_layouts_give_the_plain_gradient(method, layout, four, tmp_path):
+    four.call(one_step, method, "qwen3" if method == "dpo" else "llama", False, MIXED[layout], tmp_path)
+
+
+OTHERS = ("kto", "reward", "rloo", "online_dpo", "distillation")
+
+
+@pytest.mark.parametrize(("method", "layout"), cases(*((m, each) for m in OTHERS for each in ("fsdp", "context"))))
+def test_the_other_methods_give_the_plain_gradient(method, layout, two, tmp_path):
+    two.call(one_step, method, "llama", False, LAYOUTS[layout], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layout"),
+    cases(
+        *((each, "fsdp") for each in ("experts", "hybrid", "gpt2")),
+        *((each, "tensor") for each in ("qwen3", "gemma2", "experts")),
+        *((each, "context") for each in ("gemma2", "experts")),
+        ("experts", "replicated"),
+    ),
+)
+def test_other_architectures_give_the_plain_gradient(architecture, layout, two, tmp_path):
+    two.call(one_step, "sft", architecture, False, LAYOUTS[layout], tmp_path)
+
+
+@pytest.mark.parametrize("layout", cases("fsdp", "tensor", "context"))
+def test_layouts_combine_with_lora_checkpointing_and_offloading(layout, two, tmp_path):
+    switch = LAYOUTS[layout] | {"activation_checkpointing": "selective", "activation_offloading": True}
+    two.call(one_step, "dpo", "llama", True, switch, tmp_path)
+
+
+@pytest.mark.parametrize("layout", cases("fsdp", "tensor"))
+def test_sharded_bf16_is_close_to_the_plain_gradient(layout, two, tmp_path):
+    two.call(one_step, "sft", "llama", False, LAYOUTS[layout] | {"bf16": True}, tmp_path, 0.06)
+
+
+def few_rows(switch, folder, changes):
+    model, rows = tiny.model(**changes), tiny.completion_rows()[3:4]
+    copy = plain.copy_of(model)
+    plain.assert_same_step(steps.make("SFT", model, folder, rows, switch), copy, plain.sft_loss(copy, rows))
+
+
+@pytest.mark.parametrize("layout", cases("replicated", "fsdp", "context"))
+def test_a_rank_without_rows_and_sizes_that_do_not_divide(layout, two, tmp_path):
+    odd = {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 30, "vocab_size": 273}
+    two.call(few_rows, LAYOUTS[layout], tmp_path, odd)
+
+
+def steady_reward(completion_ids, **columns):
+    return [sum(ids) % 11 for ids in completion_ids]
+
+
+def curve(name, folder, changes, stop_after=None):
+    """The metrics of a whole run, without dropout and with rewards that draw nothing."""
+    runs.noisy_reward = steady_reward
+    if "grpo" in name:  # samples end early and unevenly
+        changes = {"eos_token_id": list(range(5, 60))} | changes
+    callbacks = [tiny.At(stop_after, lambda control: setattr(control, "should_training_stop", True))]
+    trainer = runs.make(
+        name, folder, dropout=0.0, callbacks=callbacks, **{"eval_strategy": "steps", "eval_steps": 4} | changes
+    )
+    trainer.train()
+    return {key: tiny.logged(trainer, key) for key in ("loss", "grad_norm", "eval_loss")}
+
+
+def assert_same_curve(found, expected):
+    for name, values in expected.items():
+        assert values and found[name] == pytest.approx(values, rel=2e-3, abs=2e-5), name
+
+
+@pytest.fixture
+def alone(monkeypatch, tmp_path):
+    monkeypatch.setattr(runs, "noisy_reward", runs.noisy_reward)
+    return lambda name, **changes: curve(name, tmp_path / "alone", changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    cases(
+        *(("grpo", each) for each in ("replicated", "fsdp", "tensor", "context")),
+        *((each, "fsdp") for each in ("dpo with lora", "kto", "rloo", "online dpo", "distillation")),
+    ),
+)
+def test_a_whole_run_follows_the_one_process_curve(name, layout, two, alone, tmp_path):
+    first, second = two.call(curve, name, tmp_path / "ranks", LAYOUTS[layout])
+    assert first == second
+    assert_same_curve(first, alone(name))
+
+
+@pytest.mark.parametrize("architecture", ["topk", "batchtopk", "matryoshka_batchtopk", "jumprelu", "gated"])
+def test_saes_train_data_parallel(architecture, two, alone, tmp_path):
+    changes = {"architecture": architecture, "train_batch_size_tokens": 33}
+    assert_same_curve(two.call(curve, "topk saes", tmp_path / "ranks", changes)[0], alone("topk saes", **changes))
+    dead = [[line.get("k3/dead_latents") for line in runs.metrics(tmp_path / each)] for each in ("ranks", "alone")]
+    assert dead[0] == dead[1] and any(dead[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    cases(
+        ("sft", "replicated", None),
+        ("sft", None, "tensor"),
+        ("sft", "fsdp", None),
+        ("dpo", None, "fsdp"),
+        ("grpo", "fsdp", "tensor"),
+        ("sft with lora", "tensor", "fsdp and context"),
+    ),
+)
+def test_a_checkpoint_resumes_on_another_layout(name, before, after, two, alone, tmp_path):
+    def run(layout, changes, stop_after=None):
+        arguments = name, tmp_path / "moved", LAYOUTS.get(layout, {}) | changes, stop_after
+        return curve(*arguments) if layout is None else two.call(curve, *arguments)[0]
+
+    expected = alone(name)
+    run(before, {}, 4)
+    assert_same_curve(run(after, {"resume_from_checkpoint": True}), expected)
+
+
+def from_a_folder(source, folder, switch, adapter):
+    """Train, save, and return how many values of weights this rank read and holds."""
+    read, load = [], transformers.AutoModelForCausalLM.from_pretrained
+    args = burnish.DPOConfig(**tiny.settings(folder, max_steps=2, batch_size=4, learning_rate=1e-3, **switch))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            transformers.AutoModelForCausalLM, "from_pretrained", lambda *a, **k: read.append(a) or load(*a, **k)
+        )
+        config = LoraConfig(r=2, target_modules="all-linear") if adapter else None
+        reference = None if adapter else Path(source)
+        trainer = burnish.DPOTrainer(source, reference, args, train_dataset=tiny.preference_rows(), peft_config=config)
+    trainer.train()
+    trainer.save_model()
+    models = trainer.model, trainer._method.reference.model.trunk.model
+    return len(read), [sum(getattr(w, "_local_tensor", w).numel() for w in each.parameters()) for each in models]
+
+
+@pytest.mark.parametrize(("layout", "adapter"), cases(("fsdp", False), ("fsdp", True), ("tensor", False)))
+def test_one_rank_reads_the_weights_and_the_saved_model_is_whole(layout, adapter, two, llama, tmp_path):
+    (reads, held), (other_reads, _) = two.call(from_a_folder, llama, tmp_path / "ranks", LAYOUTS[layout], adapter)
+    _, whole = from_a_folder(llama, tmp_path / "alone", {}, adapter)
+    assert reads and not other_reads
+    assert all(part <= (0.5 if layout == "fsdp" else 0.7) * size for part, size in zip(held, whole, strict=True))
+
+    def opened(folder):
+        model = transformers.AutoModelForCausalLM.from_pretrained(llama if adapter else folder)
+        return (PeftModel.from_pretrained(model, folder) if adapter else model)(torch.arange(9)[None]).logits
+
+    torch.testing.assert_close(opened(tmp_path / "ranks"), opened(tmp_path / "alone"), atol=2e-3, rtol=0)
+
+
+def signalled(folder):
+    callback = tiny.At(3, lambda control: place().rank == 1 and os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        runs.make("sft", folder, callbacks=[callback], save_steps=100).train()
+
+
+def test_a_signal_to_one_rank_saves_and_stops_all(two, tmp_path):
+    two.call(signalled, tmp_path)
+    assert [each.name for each in tmp_path.glob("checkpoint-*")] == ["checkpoint-3"]
+
+
+def refusal(architecture, switch, folder):
+    with pytest.raises(burnish.BurnishError) as caught:
+        steps.sft(tiny.model(architecture), folder, switch)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "switch", "reason"),
+    [
+        ("llama", {"tp_size": 4}, "need a multiple of 4 processes"),
+        ("gpt2", {"tp_size": 2}, "needs a tensor-parallel plan"),
+        ("hybrid", {"cp_size": 2}, "runs on separate ones"),
+        ("llama", {"fsdp": True, "optim": "adamw_8bit"}, "cannot be sharded"),
+        ("llama", {"fsdp_cpu_offload": True}, "needs fsdp"),
+    ],
+)
+def test_what_cannot_work_is_refused_on_every_rank(architecture, switch, reason, two, tmp_path):
+    assert all(reason in each for each in two.call(refusal, architecture, switch, tmp_path))
+
+
+def step_size(switch):
+    return burnish.SFTConfig(per_device_train_batch_size=3, gradient_accumulation_steps=2, **switch).rows_per_step
+
+
+def test_the_batch_size_counts_data_parallel_processes(two):
+    assert [two.call(step_size, each)[0] for each in ({}, {"tp_size": 2}, {"batch_size": 5})] == [12, 6, 5]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(st.integers(1, 50), max_size=12), st.integers(1, 5))
+def test_ranks_are_balanced_by_tokens(lengths, ranks):
+    groups = [[TokenSequence.trained_from([index] * length, 1)] for index, length in enumerate(lengths)]
+    shares = divide(groups, ranks)
+    assert len(shares) == ranks and [each for share in shares for each in lengths[share]] == lengths
+    assert max(sum(lengths[each]) for each in shares) <= sum(lengths) / ranks + max(lengths, default=0)

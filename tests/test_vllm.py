@@ -1,0 +1,150 @@
+"""Sampling from a server: its faults on a stand-in, and the rest on a real `vllm serve` (`-m vllm`)."""
+
+import os
+import socket
+import subprocess
+from statistics import mean
+
+import psutil
+import pytest
+import torch
+from peft import LoraConfig
+from stand_in import FaultyVLLM
+
+import burnish
+from burnish.core.tokens import TokenSequence
+from burnish.lm.batch import TokenBatch
+from burnish.methods.importance import importance
+from burnish.rollout import server
+
+import plain
+import steps
+import tiny
+
+
+def low_ids(completion_ids, **columns):
+    return [mean(token < 140 for token in ids) for ids in completion_ids]
+
+
+def trainer_on(url, folder, name="GRPO", model=None, peft_config=None, **changes):
+    settings = {"use_vllm": True, "vllm_server_base_url": url, "max_completion_length": 4, "max_steps": 3}
+    settings |= {"batch_size": 4, "temperature": 0.5, "learning_rate": 3e-3}
+    settings |= {"num_generations": 4} if name in ("GRPO", "RLOO") else {}
+    extra = {"teacher_model": tiny.model(seed=1)} if name == "Distillation" else {"reward_funcs": low_ids}
+    rows = tiny.prompt_rows()
+    return steps.make(name, model or tiny.model(), folder, rows, settings | changes, peft_config=peft_config, **extra)
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(server, "_SECONDS_BETWEEN_ATTEMPTS", 0.01)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("not vllm", "does not answer as `vllm serve` does"),
+        ("another tokenizer", "serves another model"),
+        ("no dev mode", "VLLM_SERVER_DEV_MODE=1"),
+        ("failing", "failed 3 times at /v1/completions: 500"),
+        ("slow", "no answer within vllm_server_timeout"),
+        ("tied", "keeps its old output head"),
+        ("raw log-probs", "processed_logprobs"),
+        ("stale", "from the trainer's after a push"),
+    ],
+)
+def test_a_faulty_server_gets_a_clear_error(fault, message, no_pauses, tmp_path):
+    with FaultyVLLM(fault) as faulty, pytest.raises(burnish.BurnishError, match=message):
+        trainer_on(faulty.url, tmp_path, vllm_server_timeout=0.2 if fault == "slow" else 60).train()
+    assert ("/collective_rpc" in faulty.asked) == (fault not in ("not vllm", "another tokenizer"))
+
+
+def test_stale_weights_show_long_before_the_gap_is_large(tmp_path):
+    with FaultyVLLM("stale") as faulty, pytest.raises(burnish.BurnishError, match="has stale weights"):
+        trainer_on(faulty.url, tmp_path, learning_rate=1e-4, max_steps=20).train()
+
+
+def test_a_server_that_is_down_is_not_waited_for_without_end(no_pauses, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(burnish.BurnishError, match=r"did not come up within 0\.2 s: Connection refused"):
+            trainer_on(f"http://127.0.0.1:{closed.getsockname()[1]}", tmp_path, vllm_server_timeout=0.2)
+
+
+@pytest.mark.parametrize("name", ["GRPO", "RLOO", "OnlineDPO", "Distillation"])
+def test_a_passing_fault_is_retried(name, no_pauses, tmp_path):
+    with FaultyVLLM("flaky") as faulty:
+        trainer = trainer_on(faulty.url, tmp_path, name, max_steps=2, batch_size=4 if name in ("GRPO", "RLOO") else 1)
+        trainer.train()
+    ratios = tiny.logged(trainer, "sampling/importance_sampling_ratio/mean")
+    assert ratios and ratios == pytest.approx([1] * len(ratios), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        ("token_truncate", [2, 3, 0.5]),
+        ("token_mask", [2, 0, 0.5]),
+        ("sequence_truncate", [3, 3, 0.5]),
+        ("sequence_mask", [0, 0, 0.5]),
+    ],
+)
+def test_importance_weights(mode, expected):
+    batch = TokenBatch.of([TokenSequence.trained_from(ids, 1) for ids in ([1, 2, 3], [4, 5])], torch.device("cpu"))
+    batch.columns["sampler_logprobs"] = -torch.tensor([2, 4, 0.5]).log()
+    weights, _ = importance(batch, torch.zeros(3), burnish.GRPOConfig(vllm_importance_sampling_mode=mode), True)
+    assert weights.tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "factor"), [("grpo", 0.5), ("rloo", 0.5), ("online_dpo", 0.25), ("distillation", 0.5)]
+)
+def test_the_weights_scale_the_gradient(method, factor, tmp_path):
+    """The fixed samples claim a probability of 1, so each ratio is clipped from below."""
+    clip = {"vllm_importance_sampling_mode": "sequence_truncate", "vllm_importance_sampling_clip_min": 0.5}
+    with FaultyVLLM() as healthy:
+        switch = clip | {"use_vllm": True, "vllm_server_base_url": healthy.url}
+        trainer, copy, loss = steps.METHODS[method](steps.build(method), tmp_path, switch)
+    plain.assert_same_step(trainer, copy, factor * loss)
+
+
+_SERVED = {"hidden_size": 128, "tie_word_embeddings": False, "initializer_range": 0.05}
+
+
+@pytest.fixture(scope="module")
+def real_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    environment = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    environment |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    environment |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [os.environ["BURNISH_VLLM_PYTHON"], "-m", "vllm.entrypoints.openai.api_server"]
+    command += ["--model", tiny.save(folder, **_SERVED), "--host", "127.0.0.1", "--port", str(port), "--enforce-eager"]
+    command += ["--max-model-len", "256", "--logprobs-mode", "processed_logprobs", "--enable-lora"]
+    with (folder / "log").open("wb") as log:
+        process = psutil.Popen(command, env=os.environ | environment, stdout=log, stderr=subprocess.STDOUT)
+    yield f"http://127.0.0.1:{port}"
+    for each in (*process.children(recursive=True), process):
+        each.kill()
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("adapter", [True, False], ids=["lora", "full"])  # in this order: a full push changes the base
+def test_grpo_raises_a_reward_through_a_real_server(adapter, real_server, tmp_path):
+    config = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear") if adapter else None
+    settings = {"max_steps": 30, "batch_size": 32, "num_generations": 8, "temperature": 0.9, "suppress_tokens": [7, 8]}
+    trainer = trainer_on(real_server, tmp_path, "GRPO", tiny.model(**_SERVED), config, **settings)
+    trainer.train()
+    rewards, gaps = tiny.logged(trainer, "reward"), tiny.logged(trainer, "sampling/sampling_logp_difference/mean")
+    print(f"reward {mean(rewards[:3]):.2f} to {mean(rewards[-3:]):.2f}; largest gap {max(gaps):.3f}")
+    assert mean(rewards[-3:]) > mean(rewards[:3]) + 0.2 and max(gaps) < 0.05
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("name", ["RLOO", "OnlineDPO", "Distillation"])
+def test_the_other_methods_sample_from_a_real_server(name, real_server, tmp_path):
+    trainer = trainer_on(real_server, tmp_path, name, tiny.model(**_SERVED))
+    trainer.train()
+    assert max(tiny.logged(trainer, "sampling/sampling_logp_difference/mean")) < 0.05
