@@ -8,6 +8,7 @@
 set -euo pipefail
 
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # or a node that comes back cannot join again
 
 # torchrun's restarts resume by themselves; --resume_from_checkpoint is for a job that Slurm requeues.
 srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node gpu --max-restarts 3 \

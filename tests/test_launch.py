@@ -24,6 +24,10 @@ def failing(completions, **columns):
     if os.environ["RANK"] == "1":
         raise KeyError("planted")
     time.sleep(600)  # as a rank does that waits in a collective which cannot notice
+
+def failing_once(completions, trainer_state, **columns):
+    assert (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], trainer_state.global_step) != ("1", "0", 3)
+    return list(map(len, completions))
 """
 
 
@@ -97,12 +101,23 @@ def test_two_nodes_survive_one_being_killed_and_restarted(flags, tmp_path):
     assert_same_losses(tmp_path / "two", tmp_path / "one")
 
 
+@pytest.mark.slow
+def test_torchrun_restarts_a_failed_run_from_its_checkpoint(flags, tmp_path):
+    (tmp_path / "planted.py").write_text(REWARDS, encoding="utf-8")
+    own = {"reward_funcs": f"{tmp_path / 'planted.py'}:failing_once", "num_generations": 2, "max_completion_length": 3}
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
+    command = [*launcher, "--local-addr=127.0.0.1", "-m", "burnish", "grpo"]
+    done = run(*isolated(), *command, *flags("out", save_strategy="steps", save_steps=2, **own))
+    assert done.returncode == 0 and "checkpoint-2, after step 2" in done.stderr, done.stderr[-5000:]
+
+
 def kill_and_restart(folder, flags):
     def node(is_host):
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:29400", "--rdzv-id=run", "--local-addr=127.0.0.1"]
         meeting.append(f"--rdzv-conf=is_host={is_host},last_call_timeout=1")
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=5", *meeting]
-        nodes.append(psutil.Popen([*launcher, "-m", "burnish", "sft", "--fsdp", *flags]))
+        environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        nodes.append(psutil.Popen([*launcher, "-m", "burnish", "sft", "--fsdp", *flags], env=environment))
         return nodes[-1]
 
     def kill(process):

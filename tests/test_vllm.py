@@ -135,7 +135,15 @@ def real_server(tmp_path_factory):
 def test_grpo_raises_a_reward_through_a_real_server(adapter, real_server, tmp_path):
     config = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear") if adapter else None
     settings = {"max_steps": 30, "batch_size": 32, "num_generations": 8, "temperature": 0.9, "suppress_tokens": [7, 8]}
-    trainer = trainer_on(real_server, tmp_path, "GRPO", tiny.model(**_SERVED), config, **settings)
+    trainer = trainer_on(
+        real_server,
+        tmp_path,
+        "GRPO",
+        tiny.model(**_SERVED),
+        config,
+        learning_rate=2e-2 if adapter else 3e-3,
+        **settings,
+    )
     trainer.train()
     rewards, gaps = tiny.logged(trainer, "reward"), tiny.logged(trainer, "sampling/sampling_logp_difference/mean")
     print(f"reward {mean(rewards[:3]):.2f} to {mean(rewards[-3:]):.2f}; largest gap {max(gaps):.3f}")

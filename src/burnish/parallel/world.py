@@ -3,8 +3,10 @@
 import atexit
 import os
 import socket
+import time
 from collections.abc import Callable
 from datetime import timedelta
+from secrets import token_hex
 from typing import Any
 
 import psutil
@@ -12,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from burnish.core.errors import BurnishError, InputError
+from burnish.core.errors import BurnishError, InputError, RunError
 from burnish.core.fingerprint import fingerprint
 from burnish.core.process import is_first, place
 from burnish.parallel import alarm
@@ -45,9 +47,19 @@ def join(device: torch.device, timeout: int) -> None:
 
 def _launchers_store(timeout: int) -> dist.Store:
     """torchrun may keep one store over its restarts, so each attempt takes keys of its own."""
-    store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
-    attempt = (store.add(f"burnish/arrivals/{place().size}", 1) - 1) // place().size
-    return dist.PrefixStore(f"burnish/{place().size}/{attempt}", store)
+    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+    store, attempt, deadline = dist.PrefixStore("burnish", store), token_hex(8), time.monotonic() + timeout
+    if rank:
+        store.set(f"asks/{rank}", attempt)
+        attempt = store.get(f"answer/{attempt}").decode()
+        store.set(f"has/{attempt}/{rank}", "yes")
+    for other in () if rank else range(1, size):
+        while not store.check([f"has/{attempt}/{other}"]):  # the question may still be one of an earlier attempt
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", attempt)
+            time.sleep(0.01)
+            if time.monotonic() > deadline:
+                raise RunError(f"Rank {other} did not join within ddp_timeout={timeout} seconds.")
+    return dist.PrefixStore(attempt, store)
 
 
 def group_among(ranks: Tensor) -> Group:
