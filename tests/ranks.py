@@ -18,22 +18,23 @@ class Ranks:
         self._processes, self._pipes, self._starts = [], [], 0
 
     def call(self, function, *arguments):
-        """Each rank's result. A failure on any rank ends them all, and the next call starts new ones."""
+        """Each rank's result. If one is left waiting, all are ended, and the next call starts new ones."""
         if not self._processes:
             self._start()
         for pipe in self._pipes:
             pipe.send((function.__module__, function.__name__, arguments))
-        results = {}
+        results, traces = {}, {}
         try:
             while waiting := [each for each in self._pipes if each not in results]:
-                ready = wait(waiting, _SECONDS_A_CALL)
-                assert ready, "the ranks hang"
+                ready = wait(waiting, 3 if traces else _SECONDS_A_CALL)
+                assert ready, "\n".join(traces.values()) or "the ranks hang"
                 for pipe in ready:
                     trace, results[pipe] = pipe.recv()
-                    assert trace is None, f"rank {self._pipes.index(pipe)}: {trace}"
+                    traces |= {} if trace is None else {pipe: f"rank {self._pipes.index(pipe)}: {trace}"}
         except BaseException:
             self.close()
             raise
+        assert not traces, next(iter(traces.values()))
         return [results[each] for each in self._pipes]
 
     def close(self):

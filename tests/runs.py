@@ -20,6 +20,8 @@ RUNS = {
     "sft in bf16": ("SFT", tiny.completion_rows, {"bf16": True}),
     "sft in fp16": ("SFT", tiny.completion_rows, {"fp16": True}),
     "sft with 8-bit moments": ("SFT", tiny.completion_rows, {"optim": "adamw_8bit"}),
+    "sft with adafactor": ("SFT", tiny.completion_rows, {"optim": "adafactor"}),
+    "sft with sgd": ("SFT", tiny.completion_rows, {"optim": "sgd"}),
     "sft with lora": ("SFT", tiny.completion_rows, {}),
     "sft of experts": ("SFT", tiny.completion_rows, {}),
     "dpo": ("DPO", tiny.preference_rows, {"disable_dropout": False}),

@@ -1,5 +1,6 @@
 """A loopback server that answers as `vllm serve` does, and can be given its faults."""
 
+import base64
 import json
 import threading
 import time
@@ -21,7 +22,7 @@ class Loopback:
             def handle_any(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
                 status, value = outer.answer(self.command, self.path, body)
-                data = json.dumps(value).encode()
+                data = value if isinstance(value, bytes) else json.dumps(value).encode()
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.send_header("Content-Length", str(len(data)))
@@ -42,6 +43,28 @@ class Loopback:
     def __exit__(self, *error):
         self._server.shutdown()
         self._server.server_close()
+
+
+class FakeHub(Loopback):
+    """Takes every file as a small one, and keeps what was committed."""
+
+    def __init__(self):
+        self.files, self.created = {}, []
+
+    def answer(self, method, path, body):
+        if path.endswith("/repos/create"):
+            self.created.append(json.loads(body))
+            return 200, {"url": f"{self.url}/someone/{self.created[-1]['name']}"}
+        if "/preupload/" in path:
+            files = json.loads(body)["files"]
+            return 200, {
+                "files": [{"path": each["path"], "uploadMode": "regular", "shouldIgnore": False} for each in files]
+            }
+        if "/commit/" in path:
+            lines = (line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file")
+            self.files |= {each["path"]: base64.b64decode(each["content"]) for each in lines}
+            return 200, {"commitUrl": f"{self.url}/someone/model/commit/1", "commitOid": "1"}
+        return 200, {}
 
 
 class FaultyVLLM(Loopback):

@@ -16,9 +16,11 @@ from burnish.core.process import place
 from burnish.core.tokens import TokenSequence
 from burnish.core.versions import torch_version
 from burnish.lm.cutting import divide
+from burnish.parallel.world import join
 
 import plain
 import runs
+import seeing
 import steps
 import tiny
 from ranks import Ranks
@@ -59,6 +61,19 @@ def pool(count, per_machine=None):
 
 
 two, four = pool(2), pool(4, per_machine=2)
+
+
+def shard_a_layer():
+    from torch.distributed.fsdp import fully_shard
+
+    join(torch.device("cpu"), 60)
+    layer = fully_shard(torch.nn.Linear(4, 4), mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    layer(torch.ones(4)).sum().backward()
+
+
+@needs_fsdp
+def test_torch_itself_can_shard_on_a_cpu(two):
+    two.call(shard_a_layer)
 
 
 def one_step(method, architecture, adapter, switch, folder, tolerance=2e-5):
@@ -120,6 +135,29 @@ def few_rows(switch, folder, changes):
 def test_a_rank_without_rows_and_sizes_that_do_not_divide(layout, two, tmp_path):
     odd = {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 30, "vocab_size": 273}
     two.call(few_rows, LAYOUTS[layout], tmp_path, odd)
+
+
+def step_with_images(folder):
+    """Only the first rank's row has one."""
+    rows = [seeing.completion_rows()[1], {"prompt": "z" * 30, "completion": "no picture"}]
+    model = seeing.model("idefics3")
+    copy = plain.copy_of(model)
+    trainer = seeing.trainer("SFT", "idefics3", model, folder, rows, FSDP)
+    plain.assert_same_step(trainer, copy, -torch.cat(seeing.logprobs(copy, "idefics3", rows, "completion")).mean())
+
+
+@needs_fsdp
+def test_a_rank_without_images_does_not_hang(two, tmp_path):
+    two.call(step_with_images, tmp_path)
+
+
+def seeing_step(layout, folder):
+    plain.assert_same_step(*seeing.dpo("qwen2_5_vl", folder, LAYOUTS[layout] | {"batch_size": 8}))
+
+
+@pytest.mark.parametrize("layout", cases("fsdp", "context", "tensor"))
+def test_images_under_each_layout(layout, two, tmp_path):
+    two.call(seeing_step, layout, tmp_path)
 
 
 def steady_reward(completion_ids, **columns):
@@ -246,7 +284,7 @@ def refusal(architecture, switch, folder):
         ("llama", {"tp_size": 4}, "need a multiple of 4 processes"),
         ("gpt2", {"tp_size": 2}, "needs a tensor-parallel plan"),
         ("hybrid", {"cp_size": 2}, "runs on separate ones"),
-        ("llama", {"fsdp": True, "optim": "adamw_8bit"}, "cannot be sharded"),
+        ("llama", {"tp_size": 2, "optim": "adamw_8bit"}, "cannot be sharded"),
         ("llama", {"fsdp_cpu_offload": True}, "needs fsdp"),
     ],
 )

@@ -9,7 +9,6 @@ import psutil
 import pytest
 import torch
 from peft import LoraConfig
-from stand_in import FaultyVLLM
 
 import burnish
 from burnish.core.tokens import TokenSequence
@@ -20,6 +19,7 @@ from burnish.rollout import server
 import plain
 import steps
 import tiny
+from stand_in import FaultyVLLM
 
 
 def low_ids(completion_ids, **columns):
@@ -108,7 +108,7 @@ def test_the_weights_scale_the_gradient(method, factor, tmp_path):
     plain.assert_same_step(trainer, copy, factor * loss)
 
 
-_SERVED = {"hidden_size": 128, "tie_word_embeddings": False, "initializer_range": 0.05}
+_SERVED = {"hidden_size": 128, "tie_word_embeddings": False, "initializer_range": 0.1}
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +141,7 @@ def test_grpo_raises_a_reward_through_a_real_server(adapter, real_server, tmp_pa
         "GRPO",
         tiny.model(**_SERVED),
         config,
-        learning_rate=2e-2 if adapter else 3e-3,
+        learning_rate=3e-3,
         **settings,
     )
     trainer.train()

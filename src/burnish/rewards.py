@@ -17,7 +17,7 @@ def accuracy_reward(
 
     The answer must be marked as one, as by `\boxed{42}` or "the final answer is $42$".
     """
-    math_verify = require_package("math_verify", "accuracy_reward")
+    math_verify = require_package("math_verify", "accuracy_reward", "math-verify")
     # math-verify's time limit is a signal, which only the main thread can take.
     limit = _SECONDS_TO_GRADE if threading.current_thread() is threading.main_thread() else None
     marked = [math_verify.LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)]

@@ -1,5 +1,6 @@
 """The `burnish` command. Nothing imports torch until a job needs it."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -17,6 +18,7 @@ _TOOLS = {
     "sae": ("sae", "train", "Train sparse autoencoders on a model's activations."),
     "sae-eval": ("sae", "evaluate", "Evaluate a saved SAE on text."),
     "cache-activations": ("sae", "cache", "Store a model's activations for later SAE runs."),
+    "data": ("data", "main", "Show the rows of a run as the model will see them, without loading weights."),
     "plan": ("plan", "main", "Show what a run would need of memory, without loading weights."),
     "verify": ("verify", "main", "Check that each switch of a run gives the plain gradient on this machine."),
     "demo": ("demo", "main", "Fine-tune a small model and show its answers before and after."),
@@ -32,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if alarm.sound(error) if alarm and alarm.is_listening() else place().local_rank == 0:
             show(f"burnish: error: {error}", sys.stderr, on_any_rank=True)
         return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
     return 0

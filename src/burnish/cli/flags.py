@@ -63,7 +63,7 @@ def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
             options |= {"nargs": "?", "const": "true"}
             negation: dict[str, Any] = {"dest": field.name, "const": "false", "default": argparse.SUPPRESS}
             group.add_argument(f"--no_{field.name}", action="store_const", help=argparse.SUPPRESS, **negation)
-        elif list in forms:
+        elif list in forms and field.name != "datasets":
             options["nargs"] = "+"
         group.add_argument(f"--{field.name}", **options)
     for name in kind.foreign.keys() - field_types(kind).keys():

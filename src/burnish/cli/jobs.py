@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import burnish
@@ -44,12 +44,14 @@ class Job:
         found = parse(name, self.summary, [*own, ModelConfig, ScriptArguments, *self.extras, self.config], arguments)
         model, script, *extras, args = found[len(own) :]
         require(model, "model_name_or_path")
-        require(script, "dataset_name")
+        require(script, "datasets" if script.datasets else "dataset_name")
+        args.eval_fraction = args.eval_fraction or script.test_split_size or None
         given: dict[str, Any] = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
         given |= {"quantization_config": _quantization(model)}
         if options := {key: value for key, value in given.items() if value is not None}:
             args.model_init_kwargs = options | (args.model_init_kwargs or {})
-        keywords = _adapter(model) | datasets_of(script, args.eval_strategy != "no" or args.eval_on_start)
+        evaluates = args.eval_strategy != "no" or args.eval_on_start
+        keywords = _adapter(model) | datasets_of(script, evaluates and not args.eval_fraction)
         for extra in extras:
             keywords |= (
                 _rewards(extra, args)
@@ -80,22 +82,34 @@ def run(recipe: Recipe) -> None:
         RunFolder(args).check(args.resume_from_checkpoint)  # before minutes go into loading
     trainer = recipe.build()
     trainer.train()
-    if trainer.eval_dataset is not None and args.eval_strategy == "no" and not args.always_evaluates:
+    if trainer._eval_sets and args.eval_strategy == "no" and not args.always_evaluates:
         say(line_of(trainer.evaluate()))
     trainer.save_model()
     say(f"Saved to {args.output_dir}.")
 
 
 def datasets_of(script: ScriptArguments, needs_test_split: bool) -> dict[str, Any]:
-    from burnish.data.sources import Split
+    from burnish.data.sources import Mixture, Split
 
-    name, split, found = script.dataset_name, script.dataset_train_split, {}
-    if name is not None:
-        found["train_dataset"] = Split(name, split, script.dataset_config, required=split != "train")
+    names, split, entries = script.dataset_name or [], script.dataset_train_split, script.datasets or []
+    streaming, found = script.dataset_streaming or script.streaming, dict[str, Any]()
+    if names and entries:
+        raise InputError("dataset_name and datasets both name the data. Give only one.")
+    parts = [Split(each, split, script.dataset_config, split != "train", streaming=streaming) for each in names]
+    for each in entries:
+        where = each.data_dir, each.data_files, each.columns
+        parts.append(Split(each.path, each.split, each.name, each.split != "train", *where, streaming))
+    fractions, weights = (
+        [getattr(each, key) for each in entries if getattr(each, key)] for key in ("fraction", "weight")
+    )
+    if parts:
+        found["train_dataset"] = Mixture(parts, script.dataset_weights or fractions or weights or None, not fractions)
     if script.eval_dataset_name is not None:
         found["eval_dataset"] = Split(script.eval_dataset_name, script.dataset_test_split)
-    elif name is not None and (needs_test_split or script.dataset_test_split != "test"):
-        found["eval_dataset"] = Split(name, script.dataset_test_split, script.dataset_config, required=True)
+    elif parts and (needs_test_split or script.dataset_test_split != "test"):
+        found["eval_dataset"] = Mixture(
+            [replace(each, split=script.dataset_test_split, required=True) for each in parts]
+        )
     return found
 
 

@@ -9,13 +9,9 @@ from burnish.core.console import show
 def main(name: str, summary: str, arguments: Sequence[str]) -> None:
     recipe = parse_any(name, summary, arguments)
 
-    from burnish.lm.loading import without_weights
     from burnish.memory.plan import gigabytes
-    from burnish.trainers.base import Planned
+    from burnish.trainers.rehearsal import rehearse
 
-    try:
-        with without_weights():
-            recipe.build()
-    except Planned as planned:
-        parts = planned.args[0] | {"total": sum(planned.args[0].values())}
-        show("\n".join(f"{part:16}{gigabytes(size):>10}" for part, size in parts.items()))
+    parts = rehearse(recipe.build, "plan")._method.planner.breakdown
+    parts |= {"total": sum(parts.values())}
+    show("\n".join(f"{part:18}{gigabytes(size):>10}" for part, size in parts.items()))

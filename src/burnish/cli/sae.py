@@ -50,7 +50,9 @@ def train(name: str, summary: str, arguments: Sequence[str]) -> None:
     _, model, script, args = parse(name, summary, [Launch, ModelName, ScriptArguments, SAEConfig], arguments)
     if args.cached_activations_path is None:
         require(model, "model_name_or_path")
-        require(script, "dataset_name")
+        require(script, "datasets" if script.datasets else "dataset_name")
+    if script.test_split_size:
+        raise InputError("An SAE run holds tokens out by itself. Use eval_tokens, not test_split_size.")
     run(Recipe("SAETrainer", args, {"model": model.model_name_or_path} | datasets_of(script, False)))
 
 
@@ -111,21 +113,16 @@ def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
 
 def _text_source(flags: Reading, capture: CaptureConfig, hooks: list[str]) -> "TextSource":
     from burnish.core.hardware import compute_dtype, find_device
-    from burnish.data.census import Census
-    from burnish.data.sources import Split, read_rows
+    from burnish.data.loading import load
+    from burnish.data.sources import Split
     from burnish.lm.sites import middle_site
     from burnish.sae.sources import TextSource
     from burnish.sae.subject import Subject
 
     assert flags.model_name_or_path is not None and flags.dataset_name is not None
-    subject, census, device = (
-        Subject(flags.model_name_or_path, None, capture),
-        Census("dataset"),
-        find_device(flags.use_cpu),
-    )
-    rows = read_rows(Split(flags.dataset_name, flags.dataset_split, flags.dataset_config), "dataset")
-    contexts = subject.encoder(rows, census, False)
-    census.report()
+    subject, device = Subject(flags.model_name_or_path, None, capture), find_device(flags.use_cpu)
+    dataset = Split(flags.dataset_name, flags.dataset_split, flags.dataset_config)
+    contexts = load(dataset, "dataset", subject.encoder, training=False).items
     subject.load(device, compute_dtype(device, flags.bf16, False))
     source = TextSource(subject, contexts, hooks or [middle_site(subject.model.trunk)])
     return source.split(flags.max_tokens)[0] if flags.max_tokens else source

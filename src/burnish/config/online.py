@@ -109,6 +109,11 @@ class GroupConfig(RewardedConfig):
         asked = self.generation_batch_size or (self.steps_per_generation or 0) * unit
         return max(asked, self.rows_per_step)  # smaller draws within one step all come from the same weights
 
+    @property
+    def rows_needed(self) -> float | None:
+        samples = super().rows_needed
+        return samples and (samples + self.samples_per_round) / self.num_generations
+
     def check(self) -> None:
         super().check()
         step, group = self.rows_per_step, self.num_generations

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, Settings, listed, option
+from burnish.config.data import DataConfig
+from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, listed, option
 from burnish.config.training import LoopConfig
 from burnish.core.errors import InputError
 
@@ -16,7 +17,7 @@ Hooks = str | Annotated[list[str], Field(min_length=1)]
 
 
 @dataclass(kw_only=True)
-class CaptureConfig(Settings):
+class CaptureConfig(DataConfig):
     """How text becomes activations."""
 
     hook_name: Hooks | None = option(
@@ -68,6 +69,11 @@ class SAEConfig(CaptureConfig, LoopConfig):
     @property
     def steps(self) -> int:
         return self.max_steps if self.max_steps > 0 else math.ceil(self.training_tokens / self.train_batch_size_tokens)
+
+    @property
+    def rows_needed(self) -> float:
+        """Of a stream, in tokens, with enough to hold some out."""
+        return self.steps * self.train_batch_size_tokens + (self.eval_tokens or 1 << 14)
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps

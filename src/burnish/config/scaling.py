@@ -69,6 +69,7 @@ class ScalingConfig(Settings):
             raise InputError("hybrid_shard needs as many processes on each machine, and a multiple of tp_size.")
         shards = among // self.tp_size if fsdp else 1
         offloads = self.fsdp_cpu_offload or bool((self.fsdp_config or {}).get("cpu_offload"))
+        offloads |= bool(fsdp) and os.environ.get("FSDP_OFFLOAD_PARAMS", "").lower() == "true"
         if offloads and shards == 1:
             raise InputError("fsdp_cpu_offload needs fsdp over several processes. For one, use optimizer_offloading.")
         return Layout(shards, self.tp_size, self.cp_size, offloads)

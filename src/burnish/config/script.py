@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BaseModel, BeforeValidator
 
 from burnish.config import trl_fields
 from burnish.config.settings import Count, Location, Positive, Settings, Share, listed, option
@@ -34,11 +34,29 @@ class ModelConfig(Settings):
     use_bnb_nested_quant: bool = option(False, "Also quantize the 4-bit blocks' scales.")
 
 
+class DatasetEntry(BaseModel, extra="forbid"):
+    path: str
+    name: str | None = None
+    data_dir: str | None = None
+    data_files: str | list[str] | dict[str, str | list[str]] | None = None
+    split: str = "train"
+    columns: list[str] | None = None
+    fraction: Positive | None = None
+    weight: Positive | None = None
+
+
 @dataclass(kw_only=True)
 class ScriptArguments(Settings):
     foreign = trl_fields.SCRIPT
 
-    dataset_name: Location | None = option(None, "A file, a folder or a Hub name. Required.")
+    dataset_name: Names | None = option(None, "Files, folders, globs or Hub names. Required, unless datasets is given.")
+    dataset_weights: Annotated[list[Positive], BeforeValidator(listed)] | None = option(
+        None, "Each dataset's share of the rows; smaller ones repeat. Unset: each row once."
+    )
+    datasets: list[DatasetEntry] | None = option(None, "For a YAML file: a list with path, split, fraction and so on.")
+    dataset_streaming: bool = option(False, "Read only the rows that max_steps needs, in their order.")
+    streaming: bool = option(False, "Another name for the field above.")
+    test_split_size: Share | None = option(None, "Another name for eval_fraction.")
     dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
     dataset_train_split: str = option("train", "The split to train on.")
     dataset_test_split: str = option("test", "The split to evaluate on.")

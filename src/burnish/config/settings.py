@@ -96,7 +96,8 @@ class Settings(metaclass=_AcceptsForeignFields):
                 value = _validator(config, name).validate_python(value)
             except ValidationError as error:
                 reason = error.errors()[0]["msg"].replace("Input should", "it should").removeprefix("Value error, ")
-                raise InputError(f"{name} cannot be {value!r}: {reason}.") from None
+                inner = [each for each in error.errors()[0]["loc"] if name == "datasets" and isinstance(each, str)]
+                raise InputError(f"{name} cannot be {value!r}: {': '.join([*inner, reason])}.") from None
         elif name in self.foreign:
             self.foreign[name].admit(name, value)
         elif not name.startswith("_") and (near := suggest(name, self.names())):
@@ -111,7 +112,7 @@ class Settings(metaclass=_AcceptsForeignFields):
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values, with access tokens left out."""
-        return {each.name: _plain(getattr(self, each.name)) for each in fields(self)}
+        return {each.name: _plain(getattr(self, each.name)) for each in fields(self) if each.repr}
 
     def to_json_string(self) -> str:
         return json.dumps(self.to_dict(), indent=2)

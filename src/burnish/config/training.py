@@ -1,14 +1,15 @@
 """The settings of the loop, which every method shares, and those of any run on a language model."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from burnish.config import trl_fields
+from burnish.config.data import DataConfig
 from burnish.config.scaling import ScalingConfig
-from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, Settings, Size, listed, option
+from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, Size, listed, option
 from burnish.core.errors import InputError
 from burnish.core.process import is_first, place
 
@@ -26,6 +27,10 @@ Schedule = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
+Optimizer = Literal[
+    "adamw_torch_fused", "adamw_torch", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit",
+    "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adafactor", "sgd",
+]  # fmt: skip
 
 
 def _trackers(value: Any) -> Any:
@@ -55,12 +60,13 @@ _NEUTRAL = """
     batch_size per_device_train_batch_size gradient_accumulation_steps
     memory_budget micro_batch_tokens activation_checkpointing gradient_checkpointing activation_offloading
     optimizer_offloading torch_compile torch_compile_backend torch_compile_mode disabled_fast_paths
-    fsdp fsdp_cpu_offload fsdp_config tp_size cp_size ddp_timeout
+    fsdp fsdp_cpu_offload fsdp_config tp_size cp_size ddp_timeout merge_adapter
+    push_to_hub hub_model_id hub_strategy hub_private_repo hub_revision hub_token
 """
 
 
 @dataclass
-class LoopConfig(Settings):
+class LoopConfig(DataConfig):
     foreign = trl_fields.TRAINING
     neutral = frozenset(_NEUTRAL.split())
     always_evaluates: ClassVar[bool] = False  # after the last step, whatever eval_strategy says
@@ -83,9 +89,7 @@ class LoopConfig(Settings):
     lr_scheduler_type: Schedule = option("linear", "Shape of the learning rate over the run.")
     lr_scheduler_kwargs: Keywords | None = option(None, "Arguments of that schedule, as JSON.")
     warmup_steps: NonNegative = option(0, "Steps of warm-up; below 1, a share of the run.")
-    optim: Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "adamw_bnb_8bit"] = option(
-        "adamw_torch_fused", "AdamW; with 8-bit moments from bitsandbytes it gives another result."
-    )
+    optim: Optimizer = option("adamw_torch_fused", "The names of AdamW are all one, except those with 8-bit moments.")
     weight_decay: NonNegative = option(0.0, "AdamW's decay, on matrices only.")
     adam_beta1: Beta = option(0.9, "AdamW's first moment decay.")
     adam_beta2: Beta = option(0.999, "AdamW's second moment decay.")
@@ -122,6 +126,15 @@ class LoopConfig(Settings):
     metric_for_best_model: str | None = option(None, "The metric that says which is best. Unset: the loss.")
     greater_is_better: bool | None = option(None, "Unset: true, unless the metric's name ends in `loss`.")
 
+    push_to_hub: bool = option(False, "Upload the saved model, and checkpoints as hub_strategy says.")
+    hub_model_id: str | None = option(None, "The repository. Unset: the name of output_dir.")
+    hub_strategy: Annotated[
+        Literal["end", "every_save", "checkpoint", "all_checkpoints"], BeforeValidator(_strategy)
+    ] = option("every_save", "Also upload each checkpoint's model, the last checkpoint, or all of them.")
+    hub_private_repo: bool | None = option(None, "Make a new repository private.")
+    hub_revision: str | None = option(None, "The branch to upload to.")
+    hub_token: str | None = field(default=None, repr=False, metadata={"help": "Unset: that of `hf auth login`."})
+
     def __post_init__(self) -> None:
         if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
             self.metric_for_best_model = "loss"
@@ -142,6 +155,10 @@ class LoopConfig(Settings):
     @property
     def has_8bit_moments(self) -> bool:
         return self.optim.endswith("8bit")
+
+    @property
+    def optimizer_kind(self) -> str:
+        return self.optim if self.optim in ("adafactor", "sgd") else "8-bit" if self.has_8bit_moments else "32-bit"
 
     @property
     def order_seed(self) -> int:
@@ -176,6 +193,10 @@ class LanguageModelConfig(ScalingConfig, LoopConfig):
     gradient_accumulation_steps: Count = option(1, "The other factor of the batch size.")
     dataloader_drop_last: bool = option(False, "Leave out an epoch's last step if it is short of rows.")
 
+    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = option(None, "Hold this share of the rows out.")
+    fetch_image_urls: bool = option(False, "Download the images that rows give as URLs.")
+    freeze_vision_tower: bool = option(False, "Do not train the vision tower and its projector.")
+
     memory_budget: Size | None = option(None, "Peak memory to plan for, such as 4GB. Unset: most of what there is.")
     micro_batch_tokens: Count | None = option(None, "Most tokens in a forward pass. Unset: chosen to fit.")
     activation_checkpointing: Checkpointing = option(
@@ -201,6 +222,9 @@ class LanguageModelConfig(ScalingConfig, LoopConfig):
     )
 
     dtype: Dtype = option(None, "Precision of the saved model. Unset: the source's, unless that loses training.")
+    merge_adapter: bool = option(
+        False, "Beside an adapter, also save the whole model with it merged in, under merged/."
+    )
     model_init_kwargs: Keywords | None = option(None, "Arguments for from_pretrained, as JSON.")
     trust_remote_code: bool = option(False, "Let the model's repository run its own code.")
     router_aux_loss_coef: NonNegative | None = option(None, "Weight of the experts' balancing loss.")
@@ -211,6 +235,11 @@ class LanguageModelConfig(ScalingConfig, LoopConfig):
     @property
     def rows_per_step(self) -> int:
         return self.batch_size or self.rows_per_pass * self.gradient_accumulation_steps
+
+    @property
+    def rows_needed(self) -> float | None:
+        """Of a stream, for the whole run."""
+        return self.max_steps * self.rows_per_step if self.max_steps > 0 else None
 
     @property
     def rows_per_pass(self) -> int:

@@ -52,9 +52,7 @@ TRAINING = {
     **harmless(do_train=False, do_eval=False, do_predict=False, local_rank=-1, save_on_each_node=False),
     **harmless(ddp_find_unused_parameters=None, ddp_bucket_cap_mb=None, ddp_broadcast_buffers=None),
     **harmless(ddp_static_graph=None, ddp_backend=None),
-    **harmless(hub_token=None, hub_private_repo=None, hub_model_id=None, hub_strategy="every_save"),
-    **harmless(hub_always_push=False, hub_revision=None),
-    **refused("Upload the saved folder with `hf upload`.", push_to_hub=False),
+    **harmless(hub_always_push=False),  # each upload ends before the next begins
     **refused("Use the adam_* fields.", optim_args=None, optim_target_modules=None),
     **refused("Set torch.backends.cuda.matmul.allow_tf32 yourself.", tf32=None),
     **refused("Call torch.use_deterministic_algorithms(True) yourself.", full_determinism=False),
@@ -107,4 +105,4 @@ MODEL = {
     **refused("Use load_in_4bit.", load_in_8bit=False),
 }
 
-SCRIPT = {**harmless(ignore_bias_buffers=False), **refused("Download the dataset instead.", dataset_streaming=False)}
+SCRIPT = harmless(ignore_bias_buffers=False)

@@ -8,7 +8,7 @@ from torch import nn
 
 
 @contextmanager
-def overriding(modules: Sequence[nn.Module], **values: Any) -> Iterator[None]:
+def overriding(modules: Sequence[Any], **values: Any) -> Iterator[None]:
     """Set plain attributes of modules for the length of a block."""
     before = [{name: vars(module)[name] for name in values if name in vars(module)} for module in modules]
     for module in modules:

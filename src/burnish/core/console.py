@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TextIO
@@ -22,9 +22,18 @@ def show(text: str, stream: TextIO | None = None, on_any_rank: bool = False) -> 
     """Print a result. Of several processes, only the first does."""
     if not (on_any_rank or is_first()):
         return
-    stream = stream or sys.stdout
+    _write(visible(text), stream or sys.stdout)
+
+
+def show_marked(parts: Iterable[tuple[str, bool]], in_colour: bool) -> None:
+    """Print text of which some parts stand out."""
+    form = "\x1b[32;4m{}\x1b[0m" if in_colour else "[[{}]]"
+    _write("".join((form if is_marked else "{}").format(visible(text)) for text, is_marked in parts), sys.stdout)
+
+
+def _write(text: str, stream: TextIO) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    print(visible(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def say(message: str) -> None:

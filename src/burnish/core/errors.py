@@ -24,12 +24,12 @@ def suggest(name: str, known: Iterable[str], limit: int = 1) -> str:
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
-def require_package(name: str, purpose: str) -> Any:
+def require_package(name: str, purpose: str, package: str | None = None) -> Any:
     """Import an optional dependency."""
     try:
         return import_module(name)
     except ImportError:
-        raise InputError(f"{purpose} needs another package. Run `pip install {name.replace('_', '-')}`.") from None
+        raise InputError(f"{purpose} needs another package. Run `pip install {package or name}`.") from None
 
 
 def first_line(error: BaseException) -> str:

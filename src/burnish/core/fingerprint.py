@@ -1,7 +1,7 @@
 """Short digests that tell whether a resumed run has the data and the weights it began with."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from hashlib import blake2b
 from typing import Any
@@ -32,10 +32,11 @@ def fingerprint(value: Any) -> str:
         if isinstance(part, np.ndarray):
             digest.update(b"%d:" % part.size + part.tobytes())
         elif is_dataclass(part):
-            add([getattr(part, each.name) for each in fields(part) if each.hash is not False])
+            own = (each for each in fields(part) if each.hash is not False)
+            add([getattr(part, each.name) for each in own if "if_any" not in each.metadata or getattr(part, each.name)])
         elif isinstance(part, Mapping):
             add(sorted(part.items(), key=lambda item: str(item[0])))
-        elif isinstance(part, list | tuple):
+        elif isinstance(part, Sequence) and not isinstance(part, str | bytes):
             digest.update(b"%d[" % len(part))
             for item in part:
                 add(item)

@@ -1,39 +1,68 @@
 """A tokenized sequence: what `data` produces and `lm` consumes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from burnish.core.pictures import Picture
+
 Ids = Sequence[int] | NDArray[np.integer]
+
+
+class Span(NamedTuple):
+    """The tokens that stand for an image."""
+
+    start: int
+    stop: int
+    picture: Picture
+
+
+class SplitImage(Exception):
+    """A sequence was to be cut inside an image."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class TokenSequence:
     ids: NDArray[np.int32]
-    trained: NDArray[np.bool_]  # the tokens to predict; never the first, which nothing precedes
+    trained: NDArray[np.bool_]  # the tokens to predict; never the first, which nothing precedes, nor an image's
+    images: tuple[Span, ...] = field(default=(), metadata={"if_any": True})
 
     @classmethod
-    def of(cls, ids: Ids, trained: Sequence[int] | NDArray[np.bool_]) -> Self:
+    def of(cls, ids: Ids, trained: Sequence[int] | NDArray[np.bool_], images: Sequence[Span] = ()) -> Self:
         mask = np.array(trained, dtype=np.bool_)
         mask[:1] = False
-        return cls(np.asarray(ids, dtype=np.int32), mask)
+        for start, stop, _ in images:
+            mask[start:stop] = False
+        return cls(np.asarray(ids, dtype=np.int32), mask, tuple(images))
 
     @classmethod
-    def trained_from(cls, ids: Ids, start: int) -> Self:
-        return cls.of(ids, np.arange(len(ids)) >= start)
+    def trained_from(cls, ids: Ids, start: int, images: Sequence[Span] = ()) -> Self:
+        return cls.of(ids, np.arange(len(ids)) >= start, images)
+
+    def training(self, start: int) -> Self:
+        """The same tokens, trained from `start` on."""
+        return self.trained_from(self.ids, start, self.images)
+
+    def followed_by(self, answer: Ids) -> Self:
+        """With an answer, which alone is trained."""
+        return self.trained_from(np.concatenate([self.ids, answer]), len(self), self.images)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, part: slice) -> Self:
-        return self.of(self.ids[part], self.trained[part])
+        first, last, _ = part.indices(len(self))
+        if any(each.start < end < each.stop for each in self.images for end in (first, last)):
+            raise SplitImage
+        images = [Span(a - first, b - first, picture) for a, b, picture in self.images if first <= a < last]
+        return self.of(self.ids[part], self.trained[part], images)
 
     @property
     def trained_count(self) -> int:
-        return int(self.trained.sum())
+        return int(np.count_nonzero(self.trained))
 
 
 def common_prefix(first: Ids, second: Ids) -> int:

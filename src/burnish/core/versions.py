@@ -36,3 +36,8 @@ def forget_unfinished_pass(root: Any) -> None:
     """FSDP's state after an exception. This can go at a floor of 2.13; before that, the next pass sets it right."""
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()
+
+
+def can_shard_on(device_type: str) -> bool:
+    """With FSDP2. This can go at a floor of 2.7."""
+    return device_type != "cpu" or torch_version() >= (2, 7)

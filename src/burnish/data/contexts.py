@@ -1,6 +1,7 @@
 """Rows as contexts from which activations are taken."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -8,42 +9,51 @@ import numpy as np
 from burnish.config.sae import CaptureConfig
 from burnish.core.tokens import TokenSequence
 from burnish.data.census import Census
-from burnish.data.rows import Row
+from burnish.data.encoder import Encoder
+from burnish.data.rows import Dropped, Row
 from burnish.data.supervised import token_ids_in
-from burnish.data.text import TextEncoder, text_in
+from burnish.data.text import Work, text_in
 
 
-class ContextEncoder:
+class ContextEncoder(Encoder[list[TokenSequence]]):
     """No context spans two rows. Its `trained` marks the positions whose activations are kept."""
 
+    settings = ("context_size", "prepend_bos", "exclude_special_tokens")
+
     def __init__(self, tokenizer: Any, args: CaptureConfig) -> None:
-        self._text, self._args = TextEncoder(tokenizer), args
+        super().__init__(tokenizer, args)
         self._start = [tokenizer.bos_token_id] if args.prepend_bos and tokenizer.bos_token_id is not None else []
         special = {tokenizer.bos_token_id, tokenizer.pad_token_id} - {None}
         self.excluded = sorted(special) if args.exclude_special_tokens else []
 
-    def __call__(self, rows: Iterable[Row], census: Census, training: bool) -> list[TokenSequence]:
-        contexts = []
-        size = self._args.context_size - len(self._start)
-        for row in rows:
-            with row.blamed():
-                ids = self._ids(row)
-            ids = ids[len(self._start) :] if ids[:1] == self._start else ids
-            pieces = [self._context(self._start + ids[start : start + size]) for start in range(0, len(ids), size)]
-            if kept := [each for each in pieces if each.trained_count]:
-                contexts += kept
-                census.keep(*kept)
-            else:
-                census.dropped["with no token to keep"] += 1
-        return contexts
+    def encode(self, row: Row, census: Census, training: bool) -> Work[list[TokenSequence]]:
+        ids, size = (yield from self._ids(row)), self.args.context_size - len(self._start)
+        ids = ids[len(self._start) :] if ids[:1] == self._start else ids
+        pieces = [self._context(self._start + ids[start : start + size]) for start in range(0, len(ids), size)]
+        if not (kept := [each for each in pieces if each.trained_count]):
+            raise Dropped("with no token to keep")
+        census.keep(*kept)
+        return kept
+
+    def sequences(self, item: TokenSequence) -> dict[str, TokenSequence]:
+        return {"context": item}
+
+    def rearranges(self, training: bool) -> bool:
+        return True
+
+    def arrange(self, entries: Sequence[list[TokenSequence]], training: bool) -> Iterable[TokenSequence]:
+        return chain.from_iterable(entries)
+
+    def worth(self, entry: list[TokenSequence]) -> float:
+        return sum(each.trained_count for each in entry)
 
     def _context(self, ids: list[int]) -> TokenSequence:
         kept = ~np.isin(ids, self.excluded)
-        kept[0] = not self._args.exclude_special_tokens  # in most models its norm is far above all others
+        kept[0] = not self.args.exclude_special_tokens  # in most models its norm is far above all others
         return TokenSequence(np.array(ids, np.int32), kept)
 
-    def _ids(self, row: Row) -> list[int]:
-        text, field = self._text, self._args.dataset_text_field
+    def _ids(self, row: Row) -> Work[list[int]]:
+        text, field = self.text, self.args.dataset_text_field
         if "input_ids" in row:
             return token_ids_in(row, "input_ids", text.tokenizer).tolist()
         if column := next((name for name in (field, "messages") if name in row), None):
@@ -54,4 +64,5 @@ class ContextEncoder:
             content = text.concatenated(text_in(row, "prompt"), text_in(row, answer))
         else:
             content = text_in(row, "prompt")
-        return text.ids(content if isinstance(content, str) else text.render(content, row), rendered=True)
+        found = yield from text.ids(content if isinstance(content, str) else text.render(content, row), row, True)
+        return found.ids.tolist()

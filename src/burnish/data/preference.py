@@ -1,20 +1,19 @@
 """Rows that compare two answers, or label one."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from math import isfinite
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from burnish.config.preference import DPOConfig, KTOConfig, RewardConfig
 from burnish.core.errors import InputError
 from burnish.core.tokens import TokenSequence, common_prefix
 from burnish.data.census import Census
-from burnish.data.rows import BadRow, Row
+from burnish.data.encoder import Encoder
+from burnish.data.rows import BadRow, Dropped, Row
 from burnish.data.supervised import token_ids_in, truncated
-from burnish.data.text import Text, TextEncoder, shared_start, text_in
+from burnish.data.text import Text, TextEncoder, Work, shared_start, text_in
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _NO_PROMPT = "it has no prompt, so nothing predicts the first token of its answer. Give it a 'prompt'"
@@ -26,8 +25,8 @@ class Pair:
 
     sequences: Sequence[TokenSequence]
     value: float = 0.0  # a reward model's margin, or KTO's label
-    # The reference's log-probability of each sequence, in two parts, once it is known.
-    reference: NDArray[np.float32] = field(default_factory=lambda: np.full((2, 2), np.nan, np.float32), hash=False)
+    # The reference's log-probability of each sequence, in two parts, once it is known. `Pairs` holds it.
+    reference: Any = field(default=None, hash=False)
 
     @property
     def size(self) -> int:
@@ -57,71 +56,84 @@ def prompt_and_answers(row: Row) -> tuple[Text, Text, Text]:
     return chosen[:shared], chosen[shared:], rejected[shared:]
 
 
-def _answered(text: TextEncoder, prompt: Text, answers: Iterable[Text], row: Row) -> list[TokenSequence]:
+class Pairs(Sequence[Pair]):
+    """Pairs wherever they are stored, with what is known of the reference beside them."""
+
+    def __init__(self, items: Sequence[Pair]) -> None:
+        self._items, self.known = items, np.full((len(items), 2, 2), np.nan, np.float32)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        return replace(self._items[index], reference=self.known[index])
+
+
+def _answered(text: TextEncoder, prompt: Text, answers: Iterable[Text], row: Row) -> Work[list[TokenSequence]]:
     """The prompt with each answer, all trained from the same token."""
-    found = [text.joined(prompt, answer, row) for answer in answers]
+    found = []
+    for answer in answers:
+        found.append((yield from text.joined(prompt, answer, row)))
     start = min(start for _, start in found)
     if not start and not prompt:
         raise BadRow(_NO_PROMPT)
-    return [TokenSequence.trained_from(ids, start) for ids, _ in found]
+    return [each.training(start) for each, _ in found]
 
 
-def _count(pairs: list[Pair], census: Census) -> list[Pair]:
-    if pairs and all(pair.is_identical for pair in pairs):
-        raise InputError(f"Every pair is identical, so there is no preference to learn. {census}.")
-    return pairs
+def _within(whole: list[TokenSequence], limit: int | None, mode: str = "keep_start") -> list[TokenSequence]:
+    kept = [truncated(each, limit, mode) for each in whole]
+    if not all(each.trained_count for each in kept):
+        raise Dropped(f"with no answer within max_length={limit}")
+    return kept
 
 
-class DPOEncoder:
-    def __init__(self, tokenizer: Any, args: DPOConfig) -> None:
-        self._text, self._args = TextEncoder(tokenizer), args
+class PairEncoder(Encoder[Any]):
+    settings = ("max_length", "truncation_mode")
 
-    def __call__(self, rows: Iterable[Row], census: Census, training: bool) -> list[Pair]:
-        limit, pairs = self._args.max_length, []
-        for row in rows:
-            with row.blamed():
-                prompt, *answers = prompt_and_answers(row)
-                whole = _answered(self._text, prompt, answers, row)
-            chosen, rejected = (truncated(each, limit, self._args.truncation_mode) for each in whole)
-            if not (chosen.trained_count and rejected.trained_count):
-                census.dropped[f"with no answer within max_length={limit}"] += 1
-                continue
-            pairs.append(Pair((chosen, rejected)))
-            census.keep(chosen, rejected, together=pairs[-1].size)
-            census.notes["truncated"] += len(chosen) + len(rejected) < sum(map(len, whole))
-            if pairs[-1].is_identical:
-                was_identical = common_prefix(whole[0].ids, whole[1].ids) == max(map(len, whole))
-                census.notes["identical" if was_identical else "identical once truncated"] += 1
-        return _count(pairs, census)
+    def sequences(self, item: Pair) -> dict[str, TokenSequence]:
+        return dict(zip(("chosen", "rejected"), item.sequences, strict=True))
+
+    def finish(self, items: Sequence[Pair], census: Census) -> Pairs:
+        if census.notes["identical"] + census.notes["identical once truncated"] == census.kept:
+            raise InputError(f"Every pair is identical, so there is no preference to learn. {census}.")
+        return Pairs(items)
 
 
-class RewardEncoder:
-    def __init__(self, tokenizer: Any, args: RewardConfig) -> None:
-        self._text, self._args = TextEncoder(tokenizer), args
+class DPOEncoder(PairEncoder):
+    def encode(self, row: Row, census: Census, training: bool) -> Work[Pair]:
+        prompt, *answers = prompt_and_answers(row)
+        whole = yield from _answered(self.text, prompt, answers, row)
+        pair = Pair(_within(whole, self.args.max_length, self.args.truncation_mode))
+        census.keep(*pair.sequences, together=pair.size)
+        census.truncate(whole, pair.sequences)
+        if pair.is_identical:
+            census.notes["identical" if Pair(whole).is_identical else "identical once truncated"] += 1
+        return pair
 
-    def __call__(self, rows: Iterable[Row], census: Census, training: bool) -> list[Pair]:
-        limit, pairs = self._args.max_length, []
-        for row in rows:
-            with row.blamed():
-                pair = Pair(self._sequences(row), _margin(row))
-            if limit is not None and max(map(len, pair.sequences)) > limit:
-                census.dropped[f"longer than max_length={limit}"] += 1
-                continue
-            pairs.append(pair)
-            census.keep(*pair.sequences, together=pair.size)
-            census.notes["identical"] += pair.is_identical
-        return _count(pairs, census)
 
-    def _sequences(self, row: Row) -> tuple[TokenSequence, TokenSequence]:
-        ids: list[Any]
+class RewardEncoder(PairEncoder):
+    def sequences(self, item: Pair) -> dict[str, TokenSequence]:
+        """A text is scored whole, and none of its tokens is predicted."""
+        return {name: each.training(len(each)) for name, each in super().sequences(item).items()}
+
+    def encode(self, row: Row, census: Census, training: bool) -> Work[Pair]:
+        ids: list[Any] = []
         if "chosen_ids" in row:
-            ids = [token_ids_in(row, name, self._text.tokenizer) for name in ("chosen_ids", "rejected_ids")]
+            ids = [token_ids_in(row, name, self.text.tokenizer) for name in ("chosen_ids", "rejected_ids")]
         else:
             prompt, *answers = prompt_and_answers(row)
-            ids = [self._text.whole(self._text.concatenated(prompt, answer), row).ids for answer in answers]
+            for answer in answers:
+                ids.append((yield from self.text.whole(self.text.concatenated(prompt, answer), row)).ids)
         if not all(map(len, ids)):
             raise BadRow("one of its texts has no tokens")
-        return TokenSequence.trained_from(ids[0], 0), TokenSequence.trained_from(ids[1], 0)
+        pair, limit = Pair([TokenSequence.trained_from(each, 0) for each in ids], _margin(row)), self.args.max_length
+        if limit is not None and max(map(len, ids)) > limit:
+            raise Dropped(f"longer than max_length={limit}")
+        census.keep(*pair.sequences, together=pair.size)
+        census.notes["identical"] += pair.is_identical
+        return pair
 
 
 def _margin(row: Row) -> float:
@@ -134,56 +146,47 @@ def _margin(row: Row) -> float:
     return margin
 
 
-class KTOEncoder:
-    """Rows with a `label`, or pairs, each of which gives one row of either label."""
+class KTOEncoder(PairEncoder):
+    """Rows with a `label`, or pairs, each of which gives one item of either label."""
 
-    def __init__(self, tokenizer: Any, args: KTOConfig) -> None:
-        self._text, self._args = TextEncoder(tokenizer), args
+    def encode(self, row: Row, census: Census, training: bool) -> Work[list[tuple[TokenSequence, bool]]]:
+        prompt, answers, labels = self._labelled(row)
+        whole = []
+        for answer in answers:
+            whole += yield from _answered(self.text, prompt, [answer], row)
+        for own, kept, label in zip(whole, _within(whole, self.args.max_length), labels, strict=True):
+            census.keep(kept)
+            census.truncate([own], [kept])
+            census.notes["desirable" if label else "undesirable"] += 1
+        return list(zip(whole, labels, strict=True))
 
-    def __call__(self, rows: Iterable[Row], census: Census, training: bool) -> list[Pair]:
-        limit = self._args.max_length
-        found: tuple[list[tuple[TokenSequence, bool]], ...] = ([], [])
-        for row in rows:
-            with row.blamed():
-                for side, (prompt, answer, label) in zip(found, self._labelled(row), strict=False):
-                    side.append((_answered(self._text, prompt, [answer], row)[0], label))
-        kept = []
-        for whole, label in found[0] + found[1]:
-            if (sequence := truncated(whole, limit)).trained_count:
-                kept.append((whole, label))
-                census.keep(sequence)
-                census.notes["truncated"] += len(sequence) < len(whole)
-                census.notes["desirable" if label else "undesirable"] += 1
-            else:
-                census.dropped[f"with no answer within max_length={limit}"] += 1
+    def sequences(self, item: Pair) -> dict[str, TokenSequence]:
+        return {"desirable" if item.value else "undesirable": item.sequences[0]}
+
+    def rearranges(self, training: bool) -> bool:
+        return True
+
+    def arrange(self, entries: Sequence[Any], training: bool) -> Iterator[Pair]:
+        places = np.argwhere(np.array([len(each) for each in entries]) > np.arange(2)[:, None])  # [side, entry]
         if training:  # files are often sorted by label or by prompt
-            kept = [
-                kept[index] for index in np.random.default_rng(self._args.order_seed % 2**64).permutation(len(kept))
-            ]
-        return [
-            Pair(
-                (truncated(own, limit), truncated(_with_answer(own, kept[self._partner(index, len(kept))][0]), limit)),
-                label,
-            )
-            for index, (own, label) in enumerate(kept)
-        ]
+            places = places[np.random.default_rng(self.args.order_seed % 2**64).permutation(len(places))]
+        for index, (side, entry) in enumerate(places):
+            (own, label), (other_side, other) = entries[int(entry)][side], places[self._partner(index, len(places))]
+            answer = entries[int(other)][other_side][0]
+            mismatched = own[: int(own.trained.argmax())].followed_by(answer.ids[answer.trained])
+            yield Pair([truncated(each, self.args.max_length) for each in (own, mismatched)], label)
 
     def _partner(self, index: int, count: int) -> int:
         """The row before, going round within the rows of one step."""
-        size = self._args.rows_per_step
+        size = self.args.rows_per_step
         last = min(index + size, count) - 1
         return last if index % size == 0 and last > index else index - 1
 
-    def _labelled(self, row: Row) -> list[tuple[Text, Text, bool]]:
+    def _labelled(self, row: Row) -> tuple[Text, list[Text], list[bool]]:
         if "chosen" in row and "completion" not in row:
-            prompt, chosen, rejected = prompt_and_answers(row)
-            return [(prompt, chosen, True), (prompt, rejected, False)]
+            prompt, *answers = prompt_and_answers(row)
+            return prompt, answers, [True, False]
         label = _LABELS.get(str(row["label"]).strip().lower())
         if label is None:
             raise BadRow(f"'label' must be true or false, not {row['label']!r}")
-        return [(text_in(row, "prompt"), text_in(row, "completion"), label)]
-
-
-def _with_answer(sequence: TokenSequence, other: TokenSequence) -> TokenSequence:
-    prompt = sequence.ids[: sequence.trained.argmax()]
-    return TokenSequence.trained_from(np.concatenate([prompt, other.ids[other.trained]]), len(prompt))
+        return text_in(row, "prompt"), [text_in(row, "completion")], [label]

@@ -1,21 +1,32 @@
 """A row of a dataset, which knows where it came from."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.core.errors import InputError, suggest
+from burnish.core.pictures import Picture
+
+LONGEST_ROW, DEEPEST = 32_000_000, 100
+TOO_LONG = f"it is longer than {LONGEST_ROW:,} characters, the limit for a row"
+TOO_DEEP = f"it is nested too deeply; the limit is {DEEPEST} levels"
 
 
 class BadRow(Exception):
-    """Why a row cannot be used. `Row.blamed` adds where it stands."""
+    """Why a row cannot be used. `Row.error` adds where it stands."""
+
+
+class Dropped(Exception):
+    """A row that is sound but gives nothing to train on. The reason goes on from "5 rows"."""
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
     values: Mapping[str, Any]
     place: str = field(hash=False)  # "train.jsonl, line 7"
+    fault: str | None = field(default=None, hash=False)  # why it could not be read
+    folder: str = field(default=".", hash=False)  # where its relative paths start
+    pictures: tuple[Picture, ...] = field(default=(), hash=False)
 
     def __contains__(self, column: str) -> bool:
         return self.values.get(column) is not None
@@ -34,13 +45,20 @@ class Row:
         has = f"its columns are {', '.join(map(repr, present))}" if present else "it is empty"
         return BadRow(f"it needs {needed}, but {has}.{near}".removesuffix("."))
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except BadRow as error:
-            reason = str(error)
-            raise InputError(f"{self.place}: {reason}{'' if reason.endswith(('.', '?')) else '.'}") from None
+    def message(self, reason: BadRow | str) -> str:
+        return f"{self.place}: {reason}{'' if str(reason).endswith(('.', '?')) else '.'}"
+
+    def error(self, reason: BadRow | str) -> InputError:
+        return InputError(self.message(reason))
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEEPEST):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
+            return False
+    return True
 
 
 def kind_of(value: Any) -> str:

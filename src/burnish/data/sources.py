@@ -1,14 +1,20 @@
-"""Whatever a user calls a dataset, as a list of rows."""
+"""Whatever a user calls a dataset, as a stream of rows."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
+from glob import glob
+from math import inf
+from numbers import Real
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 from burnish.core.errors import InputError, first_line
+from burnish.data.decoding import ending
 from burnish.data.files import READERS, as_row, as_table_row, read_file
+from burnish.data.layouts import Layouts
 from burnish.data.rows import Row
 
 _SPLIT_WORDS = {"train": "train", "test": "test", "eval": "test", "validation": "validation", "valid": "validation"}
@@ -23,53 +29,137 @@ class Split:
     split: str = "train"
     config: str | None = None
     required: bool = False  # False: a source that has no splits stands for this one
+    data_dir: str | None = None
+    data_files: Any = None
+    columns: Sequence[str] | None = None  # the only ones to keep
+    streaming: bool = False
+
+
+@dataclass(frozen=True)
+class Mixture:
+    datasets: Sequence[Any]
+    shares: Sequence[float] | None = None  # of the rows in an epoch; without them, each row once
+    repeats: bool = True  # smaller datasets, to meet the shares; else the larger ones are cut short
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    rows: Iterable[Row]
+    count: int | None = None
+    key: str | None = None  # changes whenever the rows do
+    is_stream: bool = False
+    is_in_memory: bool = False
+
+
+def as_mixture(dataset: Any) -> Mixture:
+    """A list of files or names, or a dict of them with their weights."""
+    if isinstance(dataset, list | tuple) and dataset and all(isinstance(each, str | PathLike) for each in dataset):
+        dataset = Mixture(dataset) if all(map(_is_location, dataset)) else dataset
+    elif isinstance(dataset, Mapping) and dataset and all(isinstance(each, Real) for each in dataset.values()):
+        dataset = Mixture(list(dataset), list(dataset.values()))
+    mixture = dataset if isinstance(dataset, Mixture) else Mixture([dataset])
+    if (shares := mixture.shares) and (len(shares) != len(mixture.datasets) or not all(0 < x < inf for x in shares)):
+        raise InputError("Each dataset of a mixture needs one weight above 0.")
+    return mixture
+
+
+def _is_location(name: Any) -> bool:
+    """And not a text in a list that was meant to be rows."""
+    return os.path.exists(name) or ending(Path(name)) in READERS or bool(re.fullmatch(r"\S+/\S+", fspath(name)))  # noqa: PTH110
 
 
 def describe(source: Any) -> str:
     """A dataset's name for a model card; a path is cut to its last part."""
     name = source.name if isinstance(source, Split) else source
     if isinstance(name, str | PathLike):
-        return Path(name).name if Path(name).exists() else fspath(name)
+        return fspath(name) if _HUB_NAME.fullmatch(fspath(name)) and not Path(name).exists() else Path(name).name
     return str(getattr(getattr(source, "info", None), "dataset_name", None) or "rows given in Python")
 
 
-def read_rows(source: Any, role: str, split: str = "train") -> list[Row]:
-    """`role` is the argument that the source was passed as."""
-    if isinstance(source, str | PathLike):
-        source = Split(fspath(source), split)
-    rows = list(_named(source) if isinstance(source, Split) else _given(source, role))
-    if not rows:
-        raise InputError(f"{source.name if isinstance(source, Split) else role} has no rows.")
+def open_source(dataset: Any, role: str, split: str, names: Collection[str]) -> Source:
+    """`role` is the argument that it was passed as, and `names` are the columns that a header may have."""
+    if isinstance(dataset, str | PathLike):
+        dataset = Split(fspath(dataset), split)
+    if not isinstance(dataset, Split):
+        return _given(dataset, role)
+    source = _named(dataset, names)
+    if (kept := dataset.columns) is None:
+        return source
+    rows = (replace(row, values={name: row.get(name) for name in kept}) for row in source.rows)
+    return replace(source, rows=rows, key=source.key and f"{source.key}{kept}")
+
+
+def read_rows(dataset: Any, role: str, split: str = "train") -> list[Row]:
+    """All at once, as they are written."""
+    source = open_source(dataset, role, split, Layouts(None, "text", False).names)
+    if not (rows := list(source.rows)):
+        raise InputError(f"{source.name} has no rows.")
+    if faulty := next((row for row in rows if row.fault is not None), None):
+        raise faulty.error(faulty.fault or "")
     return rows
 
 
-def _given(source: Any, role: str) -> Iterator[Row]:
+def _given(source: Any, role: str) -> Source:
     if isinstance(source, Mapping):
         raise InputError(f"{role} must be one split, but it has the keys {', '.join(map(repr, source))}. Pick one.")
-    if not isinstance(source, Iterable) or not hasattr(source, "__len__"):
+    if not isinstance(source, Iterable):
         raise InputError(
             f"{role} must be a Dataset, a list of dicts, a file, a folder or a Hub name, not {type(source).__name__}."
         )
-    is_table = hasattr(source, "features") and hasattr(source, "with_format")
-    if is_table and source.format["type"] != "custom":  # type: ignore[attr-defined]
-        source = source.with_format(None)  # type: ignore[attr-defined]
-    for index, values in enumerate(source):
-        yield (as_table_row if is_table else as_row)(values, f"{role}, row {index + 1}")
+    data: Any = source
+    count, key = len(data) if isinstance(data, Sized) else None, None
+    is_table = hasattr(data, "features") and hasattr(data, "with_format")
+    if is_table and count is not None and data.format["type"] != "custom":
+        data, key = _undecoded(data.with_format(None)), data._fingerprint
+        data = (
+            dict(zip(part, values, strict=True))
+            for part in data.iter(256)
+            for values in zip(*part.values(), strict=True)
+        )
+    rows = ((as_table_row if is_table else as_row)(values, f"{role}, row {at}") for at, values in enumerate(data, 1))
+    return Source(role, rows, count, key, is_stream=count is None, is_in_memory=count is not None and key is None)
 
 
-def _named(source: Split) -> Iterator[Row]:
+def _undecoded(dataset: Any) -> Any:
+    """With images as their bytes, which are far smaller."""
+    from datasets import Image, List
+
+    for name, feature in dataset.features.items():
+        if isinstance(feature, Image):
+            dataset = dataset.cast_column(name, Image(decode=False))
+        elif isinstance(getattr(feature, "feature", None), Image):
+            dataset = dataset.cast_column(name, List(Image(decode=False)))
+    return dataset
+
+
+def _named(source: Split, names: Collection[str]) -> Source:
     path = Path(source.name).expanduser()
-    if not path.exists():
-        if path.suffix.lower() in READERS or not _HUB_NAME.fullmatch(source.name):
+    if source.data_dir is not None or source.data_files is not None:
+        return _from_library(source, "load_dataset")
+    if not path.exists() and set(source.name) & set("*?["):
+        files = [Path(each) for each in sorted(glob(str(path), recursive=True)) if Path(each).is_file()]  # noqa: PTH207
+        if not files or source.required:
+            raise _no_split(source, []) if files else InputError(f"No file matches {source.name}.")
+    elif not path.exists():
+        if ending(path) in READERS or not _HUB_NAME.fullmatch(source.name):
             raise InputError(f"Cannot read {source.name}: there is no such file or folder.")
         return _from_library(source, "load_dataset")
-    if source.config is not None:
+    elif source.config is not None:
         if path.is_file():
             raise InputError(f"dataset_config is for Hub datasets, but {source.name} is a file.")
         return _from_library(source, "load_dataset")
-    if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+    elif (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         return _from_library(source, "load_from_disk")
-    return (row for file in _files_of_split(path, source) for row in read_file(file))
+    else:
+        files = _files_of_split(path, source)
+    rows = (row for file in files for row in read_file(file, names))
+    if source.streaming:
+        return Source(source.name, rows, is_stream=True)
+    facts = [
+        (str(each), each.resolve(), (own := each.stat()).st_size, own.st_mtime_ns, own.st_ctime_ns) for each in files
+    ]
+    return Source(source.name, rows, key=repr(facts))
 
 
 def _files_of_split(path: Path, source: Split) -> list[Path]:
@@ -81,7 +171,7 @@ def _files_of_split(path: Path, source: Split) -> list[Path]:
     splits: dict[str | None, list[Path]] = {}
     for file in sorted(path.rglob("*")):
         inner = file.relative_to(path)
-        if file.suffix.lower() in READERS and file.is_file() and not any(part[0] == "." for part in inner.parts):
+        if ending(file) in READERS and file.is_file() and not any(part[0] == "." for part in inner.parts):
             splits.setdefault(_split_of(inner, source.split), []).append(file)
     if not splits:
         raise InputError(f"{path} holds no file whose name ends in one of {', '.join(READERS)}.")
@@ -101,14 +191,16 @@ def _split_of(file: Path, wanted: str) -> str | None:
     return next((_SPLIT_WORDS[word] for word in re.split("[^a-z]+", text) if word in _SPLIT_WORDS), None)
 
 
-def _from_library(source: Split, loader: str) -> Iterator[Row]:
+def _from_library(source: Split, loader: str) -> Source:
     import datasets  # slow to import, and a run from a file does not need it
 
     try:
         if loader == "load_from_disk":
             found = datasets.load_from_disk(source.name)
         else:
-            found = datasets.load_dataset(source.name, source.config, split=source.split)
+            options = {name: getattr(source, name) for name in ("data_dir", "data_files", "streaming")}
+            given = {name: value for name, value in options.items() if value}
+            found = datasets.load_dataset(source.name, source.config, split=source.split, **given)
     except Exception as error:  # the Hub's client and each format have errors of their own
         where = "Cannot read the dataset" if Path(source.name).exists() else "There is no file, folder or Hub dataset"
         raise InputError(f"{where} {source.name}: {first_line(error)}") from error

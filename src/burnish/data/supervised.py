@@ -1,7 +1,9 @@
 """Rows for supervised fine-tuning."""
 
 import random
-from collections.abc import Callable, Iterable, Mapping
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,15 @@ from burnish.config.sft import SFTConfig
 from burnish.core.tokens import TokenSequence
 from burnish.data import packing
 from burnish.data.census import Census
-from burnish.data.rows import BadRow, Row, kind_of
-from burnish.data.text import TextEncoder, text_in
-from burnish.data.turns import assistant_turns
+from burnish.data.encoder import Encoder
+from burnish.data.rows import BadRow, Dropped, Row, kind_of
+from burnish.data.text import Work, text_in
+from burnish.data.turns import assistant_turns, is_weighted
 
 Example = list[TokenSequence]  # what the batch size counts
 Formatter = Callable[[Mapping[str, Any]], str]
 _IGNORED_LABEL = -100
+_PACKED_TOGETHER = 10_000  # rows
 
 
 def truncated(sequence: TokenSequence, max_length: int | None, mode: str = "keep_start") -> TokenSequence:
@@ -25,48 +29,73 @@ def truncated(sequence: TokenSequence, max_length: int | None, mode: str = "keep
     return sequence[:max_length] if mode == "keep_start" else sequence[-max_length:]
 
 
-class SupervisedEncoder:
-    def __init__(self, tokenizer: Any, args: SFTConfig, formatter: Formatter | None = None) -> None:
-        self._text, self._args, self._formatter = TextEncoder(tokenizer), args, formatter
+class SupervisedEncoder(Encoder[Example]):
+    settings = ("max_length", "truncation_mode", "completion_only_loss", "assistant_only_loss", "packing_strategy")
+    args: SFTConfig
 
-    def __call__(self, rows: Iterable[Row], census: Census, training: bool) -> list[Example]:
-        args = self._args
-        packs = args.packing if training or args.eval_packing is None else args.eval_packing
-        limit = None if packs and args.packing_strategy != "bfd" else args.max_length
-        examples = []
-        for row in rows:
-            with row.blamed():
-                whole = [each for each in self.sequences(row) if each.trained_count]
-            kept = [truncated(each, limit, args.truncation_mode) for each in whole]
-            if example := [each for each in kept if each.trained_count]:
-                examples.append(example)
-                census.keep(*(each[: args.max_length] for each in example))
-                census.notes["truncated"] += sum(map(len, example)) < sum(map(len, whole))
-            else:
-                within = f" within max_length={limit}" if whole else ""
-                census.dropped[f"with no token to train{within}"] += 1
-        return self._packed(examples) if packs else examples
+    def __init__(self, processing_class: Any, args: SFTConfig, formatter: Formatter | None = None) -> None:
+        super().__init__(processing_class, args)
+        self._formatter = formatter
+        if formatter is not None:  # it reads the columns as they are written
+            self.layouts.is_on = False
 
-    def sequences(self, row: Row) -> list[TokenSequence]:
-        args, text = self._args, self._text
+    def encode(self, row: Row, census: Census, training: bool) -> Work[Example]:
+        args = self.args
+        limit = None if self.rearranges(training) and args.packing_strategy != "bfd" else args.max_length
+        if row.pictures and limit != args.max_length:
+            raise BadRow(f"packing_strategy={args.packing_strategy!r} would cut through its images. Use bfd")
+        whole = [each for each in (yield from self._whole(row)) if each.trained_count]
+        kept = (truncated(each, limit, args.truncation_mode) for each in whole)
+        if not (example := [each for each in kept if each.trained_count]):
+            raise Dropped("with no token to train" + f" within max_length={limit}" * bool(whole))
+        census.keep(*(each.ids[: args.max_length] for each in example))
+        census.truncate(whole, example)
+        return example
+
+    def sequences(self, item: Example) -> dict[str, TokenSequence]:
+        return {"text" if len(item) == 1 else f"part {number}": each for number, each in enumerate(item, start=1)}
+
+    def rearranges(self, training: bool) -> bool:
+        return self.args.packing if training or self.args.eval_packing is None else self.args.eval_packing
+
+    def arrange(self, entries: Sequence[Example], training: bool) -> Iterator[Example]:
+        if not self.rearranges(training):
+            yield from entries
+            return
+        order = array("q", range(len(entries)))
+        if self.args.shuffle_dataset:
+            random.Random(self.args.seed).shuffle(order)
+        for start in range(0, len(order), _PACKED_TOGETHER):
+            yield from self._packed(
+                [each for index in order[start : start + _PACKED_TOGETHER] for each in entries[index]]
+            )
+
+    def worth(self, entry: Example) -> float:
+        return sum(map(len, entry)) / (self.args.max_length or 1) if self.args.packing else 1
+
+    def key(self, training: bool) -> str | None:
+        return super().key(training) if self._formatter is None else None
+
+    def _whole(self, row: Row) -> Work[list[TokenSequence]]:
+        args, text = self.args, self.text
         if "input_ids" in row:
             if self._formatter is not None:
                 raise BadRow("it holds input_ids, to which formatting_func cannot apply")
             return [self._ready(row)]
         if self._formatter is not None:
-            row = Row({args.dataset_text_field: self._formatted(row)}, row.place)
+            row = replace(row, values={args.dataset_text_field: self._formatted(row)})
 
         if "prompt" in row and "completion" in row:
             prompt, completion = text_in(row, "prompt"), text_in(row, "completion")
             whole_row = args.completion_only_loss is False
-            if args.assistant_only_loss:
+            if args.assistant_only_loss or is_weighted(completion):
                 if isinstance(prompt, str) or isinstance(completion, str):
                     raise BadRow("assistant_only_loss needs chats, but the row holds plain text")
-                return assistant_turns(text, prompt + completion, row, 0 if whole_row else len(prompt))
-            sequence = text.completed(prompt, completion, row)
-            return [TokenSequence.trained_from(sequence.ids, 0) if whole_row else sequence]
+                return (yield from assistant_turns(text, prompt + completion, row, 0 if whole_row else len(prompt)))
+            sequence = yield from text.completed(prompt, completion, row)
+            return [sequence.training(0) if whole_row else sequence]
 
-        column = next((name for name in ("messages", "conversations", args.dataset_text_field) if name in row), None)
+        column = next((name for name in ("messages", args.dataset_text_field) if name in row), None)
         if column is None:
             forms = f"{args.dataset_text_field!r}, 'messages', 'prompt' with 'completion', or 'input_ids'"
             raise row.lacks(forms, args.dataset_text_field, "messages", "completion")
@@ -75,11 +104,11 @@ class SupervisedEncoder:
         content = text_in(row, column)
         if column != args.dataset_text_field and isinstance(content, str):
             raise BadRow(f"{column!r} must be a list of messages, not text")
-        if not args.assistant_only_loss:
-            return [text.whole(content, row)]
+        if not (args.assistant_only_loss or is_weighted(content)):
+            return [(yield from text.whole(content, row))]
         if isinstance(content, str):
             raise BadRow("assistant_only_loss needs chats, but the row holds plain text")
-        return assistant_turns(text, content, row)
+        return (yield from assistant_turns(text, content, row))
 
     def _formatted(self, row: Row) -> str:
         assert self._formatter is not None
@@ -92,8 +121,10 @@ class SupervisedEncoder:
         return text
 
     def _ready(self, row: Row) -> TokenSequence:
-        args = self._args
-        ids = token_ids_in(row, "input_ids", self._text.tokenizer)
+        args = self.args
+        ids = token_ids_in(row, "input_ids", self.text.tokenizer)
+        if row.pictures:
+            raise BadRow("images cannot go with ready input_ids")
         trained = np.ones(len(ids), dtype=bool)
         if "labels" in row:
             labels = integers_in(row, "labels", len(ids))
@@ -109,12 +140,9 @@ class SupervisedEncoder:
             ids, trained = ids[real], trained[real]
         return TokenSequence.of(ids, trained)
 
-    def _packed(self, examples: list[Example]) -> list[Example]:
-        args, size = self._args, self._args.max_length
+    def _packed(self, sequences: list[TokenSequence]) -> list[Example]:
+        args, size = self.args, self.args.max_length
         assert size is not None
-        if args.shuffle_dataset:
-            random.Random(args.seed).shuffle(examples)
-        sequences = [each for example in examples for each in example]
         if args.packing_strategy == "wrapped":
             bins = packing.wrapped(sequences, size)
         else:

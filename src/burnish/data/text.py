@@ -1,19 +1,28 @@
 """From strings and chats to token ids."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from importlib.metadata import version
+from operator import itemgetter
 from typing import Any, TypeVar
 
+import numpy as np
 from jinja2 import TemplateError
 
 from burnish.core.errors import first_line
-from burnish.core.tokens import TokenSequence, common_prefix
-from burnish.data.rows import BadRow, Row, kind_of
+from burnish.core.fingerprint import fingerprint
+from burnish.core.pictures import Framing, Picture
+from burnish.core.tokens import Span, TokenSequence, common_prefix
+from burnish.data.rows import LONGEST_ROW, TOO_LONG, BadRow, Row, kind_of
 
 Chat = list[dict[str, Any]]
 Text = str | Chat
 _Sequence = TypeVar("_Sequence", bound=Text)
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+Result = TypeVar("Result")
+Work = Generator[tuple[str, bool], list[int], Result]  # asks for the ids of a text, with special tokens or without
+_IMAGE = {"type": "image"}
 _PLACEHOLDER = "\ue000"  # a private-use character, which no template writes itself
 
 
@@ -24,7 +33,6 @@ def text_in(row: Row, column: str) -> Text:
         return value
     if not isinstance(value, list | tuple):
         raise BadRow(f"{column!r} must be text or a list of messages, not {kind_of(value)}")
-    value = [_from_sharegpt(message) for message in value]
     for number, message in enumerate(value, start=1):
         where = f"message {number} of {column!r}"
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -32,7 +40,7 @@ def text_in(row: Row, column: str) -> Text:
         content = message.get("content")
         if not isinstance(content, str | list) and not (content is None and message.get("tool_calls")):
             raise BadRow(f"the 'content' of {where} must be text, not {kind_of(content)}")
-    return [{**message, "content": _joined(message.get("content"))} for message in value]
+    return [{**message, "content": _content(message.get("content"))} for message in value]
 
 
 def shared_start(first: _Sequence, second: _Sequence) -> _Sequence:
@@ -42,42 +50,107 @@ def shared_start(first: _Sequence, second: _Sequence) -> _Sequence:
     return first[:length]  # type: ignore[return-value]
 
 
-def _from_sharegpt(message: Any) -> Any:
-    if not isinstance(message, Mapping) or not isinstance(message.get("from"), str) or "role" in message:
-        return message
-    return {"role": _SHAREGPT_ROLES.get(message["from"], message["from"]), "content": message.get("value")}
+def without_images(text: Text) -> Text:
+    def words(content: Any) -> str:
+        return content if isinstance(content, str) else "".join(each.get("text", "") for each in content)
+
+    return text if isinstance(text, str) else [{**each, "content": words(each["content"])} for each in text]
 
 
-def _joined(content: Any) -> str:
+def _content(content: Any) -> Any:
+    """One string, unless it has images."""
     if not isinstance(content, list):
         return content or ""
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-        raise BadRow("a message has a part that is not text")
-    return "".join(part["text"] for part in content)
+    parts = [each if each == _IMAGE else each.get("text") if isinstance(each, Mapping) else None for each in content]
+    if not all(isinstance(each, str) or each == _IMAGE for each in parts):
+        raise BadRow("a message has a part that is neither text nor an image")
+    if _IMAGE not in parts:
+        return "".join(map(str, parts))
+    return [each if each == _IMAGE else {"type": "text", "text": each} for each in parts]
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None = None) -> None:
-        self.tokenizer = tokenizer
-        self._template_options = template_options or {}
+    """Its methods that tokenize are generators, which ask `together` for ids. So many rows share one call."""
 
-    def ids(self, text: str, rendered: bool = False) -> list[int]:
+    def __init__(self, processing_class: Any, template_options: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer = tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        self._template_options = template_options or {}
+        self._framing = (
+            Framing(processing_class)
+            if hasattr(processing_class, "image_token") and processing_class is not tokenizer
+            else None
+        )
+        self.placeholder = None if self._framing is None else self._framing.placeholder
+        self._start, self._end, self._end_text = (
+            tokenizer.bos_token_id,
+            tokenizer.eos_token_id,
+            tokenizer.eos_token or "",
+        )
+        self._video = getattr(processing_class, "video_token", None) if self._framing else None
+
+    @cached_property
+    def key(self) -> str | None:
+        """A digest of all that decides the ids; None if that includes the date or Python code."""
+        tokenizer = self.tokenizer
+        if not hasattr(tokenizer, "backend_tokenizer") or "strftime_now" in str(tokenizer.chat_template):
+            return None
+        parts = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
+        return fingerprint([*parts, tokenizer.split_special_tokens, self.placeholder, version("transformers")])
+
+    def together(self, works: Sequence[Work[Any]]) -> list[Any]:
+        """The result of each."""
+        results: list[Any] = [None] * len(works)
+        answers: dict[int, Any] = dict.fromkeys(range(len(works)))
+        while answers:
+            asked: tuple[dict[int, str], ...] = ({}, {})  # without and with the tokenizer's special tokens
+            for index, answer in answers.items():
+                try:
+                    text, adds_special = works[index].send(answer)
+                    asked[adds_special][index] = text
+                except StopIteration as stop:
+                    results[index] = stop.value
+            answers = {}
+            for adds_special, texts in filter(itemgetter(1), zip((False, True), asked, strict=True)):
+                options = {"add_special_tokens": adds_special, "return_attention_mask": False, "verbose": False}
+                answers |= zip(texts, self.tokenizer(list(texts.values()), **options)["input_ids"], strict=True)
+        return results
+
+    def ids(self, text: str, row: Row, rendered: bool = False) -> Work[TokenSequence]:
         """A chat template writes its own special tokens; other text gets the tokenizer's, but never twice."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise BadRow("it holds half of a surrogate pair, which is not text") from None
-        tokenizer = self.tokenizer
-        ids = tokenizer.encode(text, add_special_tokens=not rendered, verbose=False)
-        if not rendered and ids[:2] == [tokenizer.bos_token_id] * 2:
+        if len(text) > LONGEST_ROW:
+            raise BadRow(TOO_LONG)
+        if self._video is not None and self._video in text:
+            raise BadRow(f"it holds {self._video}, but videos are not supported")
+        ids = yield text, not rendered
+        if not rendered and ids[:2] == [self._start] * 2:
             del ids[0]
-        if not rendered and ids[-2:] == [tokenizer.eos_token_id] * 2:
+        if not rendered and ids[-2:] == [self._end] * 2:
             del ids[-1]
-        return ids
+        return self.framed(ids, np.zeros(len(ids), np.bool_), row)
+
+    def framed(self, ids: Sequence[int], trained: Any, row: Row) -> TokenSequence:
+        """With each placeholder grown to the tokens of its image. A text may end before the row's last images."""
+        if self._framing is None:
+            return TokenSequence.of(ids, trained)
+        token = self.tokenizer.convert_tokens_to_ids(self.placeholder)
+        grown, mask, spans = list[int](), list[bool](), list[Span]()
+        for each, is_trained in zip(ids, trained, strict=True):
+            part = [each]
+            if each == token:
+                if len(spans) == len(row.pictures):
+                    raise BadRow(f"it has more placeholders ({self.placeholder}) than its {len(spans)} images")
+                part = self._frame(row.pictures[len(spans)])
+                spans.append(Span(len(grown), len(grown) + len(part), row.pictures[len(spans)]))
+            grown += part
+            mask += [is_trained] * len(part)
+        return TokenSequence.of(grown, mask, spans)
 
     def ended(self, text: str) -> str:
-        end = self.tokenizer.eos_token or ""
-        return text if text.endswith(end) else text + end
+        return text if text.endswith(self._end_text) else text + self._end_text
 
     def render(self, chat: Chat, row: Row, **options: Any) -> Any:
         if self.tokenizer.chat_template is None:
@@ -86,35 +159,42 @@ class TextEncoder:
             raise BadRow("it has a chat with no messages")
         own = _json_column(row, "chat_template_kwargs", dict) or {}
         options = {"tokenize": False, **self._template_options, **own, **options}
+        chat = list(map(self._for_template, chat))
         try:
-            return self.tokenizer.apply_chat_template(chat, tools=_json_column(row, "tools", list), **options)
-        except (TemplateError, TypeError, ValueError, KeyError) as error:
+            found = self.tokenizer.apply_chat_template(chat, tools=_json_column(row, "tools", list), **options)
+        except (TemplateError, TypeError, ValueError, KeyError, AttributeError) as error:
             raise BadRow(f"the chat template refuses it: {first_line(error)}") from None
+        parts = sum(each["content"].count(_IMAGE) for each in chat if isinstance(each["content"], list))
+        if parts and isinstance(found, str) and found.count(self.placeholder or "") < parts:
+            raise BadRow("the chat template leaves out its images")
+        return found
 
-    def prompt(self, prompt: Text, row: Row) -> list[int]:
-        """The ids after which a model is to write."""
-        if isinstance(prompt, str):
-            ids = self.ids(prompt)
-            is_added = ids[-1:] == [self.tokenizer.eos_token_id] and len(ids) > 1 and self.ended(prompt) != prompt
-            return ids[:-1] if is_added else ids
-        return self.ids(self._opening(prompt, row), rendered=True)
+    def prompt(self, prompt: Text, row: Row) -> Work[TokenSequence]:
+        """The tokens after which a model is to write."""
+        if not isinstance(prompt, str):
+            return (yield from self.ids(self._opening(prompt, row), row, rendered=True))
+        found = yield from self.ids(prompt, row)
+        is_added = len(found) > 1 and found.ids[-1] == self._end and self.ended(prompt) != prompt
+        return found[:-1] if is_added else found
 
-    def whole(self, text: Text, row: Row) -> TokenSequence:
+    def whole(self, text: Text, row: Row) -> Work[TokenSequence]:
         if isinstance(text, str):
-            return TokenSequence.trained_from(self.ids(self.ended(text)), 0)
-        return TokenSequence.trained_from(self.ids(self.render(text, row), rendered=True), 0)
+            return (yield from self.ids(self.ended(text), row)).training(0)
+        return (yield from self.ids(self.render(text, row), row, rendered=True)).training(0)
 
-    def completed(self, prompt: Text, completion: Text, row: Row) -> TokenSequence:
-        return TokenSequence.trained_from(*self.joined(prompt, completion, row))
+    def completed(self, prompt: Text, completion: Text, row: Row) -> Work[TokenSequence]:
+        found, start = yield from self.joined(prompt, completion, row)
+        return found.training(start)
 
-    def joined(self, prompt: Text, completion: Text, row: Row) -> tuple[list[int], int]:
+    def joined(self, prompt: Text, completion: Text, row: Row) -> Work[tuple[TokenSequence, int]]:
         """Both tokenized together, and the place of the first token that differs from the prompt's own."""
         whole = self.concatenated(prompt, completion)
         if isinstance(whole, str):
-            before, ids = self.prompt(prompt, row), self.ids(self.ended(whole))
+            before, after = (yield from self.prompt(prompt, row)), (yield from self.ids(self.ended(whole), row))
         else:
-            before, ids = (self.ids(each, rendered=True) for each in self._before_and_after(whole, len(prompt), row))
-        return ids, common_prefix(before, ids)
+            texts = self._before_and_after(whole, len(prompt), row)
+            before, after = (yield from self.ids(texts[0], row, True)), (yield from self.ids(texts[1], row, True))
+        return after, common_prefix(before.ids, after.ids)
 
     def concatenated(self, prompt: Text, completion: Text) -> Text:
         if isinstance(prompt, str) and isinstance(completion, str):
@@ -145,6 +225,28 @@ class TextEncoder:
         lead = shared_start(stand_in.rpartition(_PLACEHOLDER)[0], after)
         before = before if prompt else lead
         return before, before + after[len(lead) :]
+
+    def _frame(self, picture: Picture) -> list[int]:
+        assert self._framing is not None
+        try:
+            return self._framing.frame(picture.size).ids
+        except (ValueError, TypeError, ZeroDivisionError) as error:
+            raise BadRow(f"the processor refuses its image of {picture.size}: {first_line(error)}") from None
+
+    def _for_template(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Templates for images want parts. OpenAI's tool arguments are JSON text, which `tojson` would quote again."""
+        if self._framing is not None and isinstance(message["content"], str):
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        if isinstance(message.get("tool_calls"), list) and "tojson" in str(self.tokenizer.chat_template):
+            message = message | {"tool_calls": list(map(_with_parsed_arguments, message["tool_calls"]))}
+        return message
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    with suppress(TypeError, KeyError, ValueError):
+        if isinstance(arguments := json.loads(call["function"]["arguments"]), dict):
+            return call | {"function": call["function"] | {"arguments": arguments}}
+    return call
 
 
 def _json_column(row: Row, column: str, kind: type) -> Any:

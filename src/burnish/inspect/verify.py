@@ -3,6 +3,7 @@
 import gc
 import math
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ Build = Callable[..., Any]  # (args, **arguments of the trainer that replace the
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}  # relative
 _FP16_SCALE = 128.0
-_ROWS, _CANDIDATES, _GROUP, _NEW_TOKENS = 4, 256, 4, 24
+_ROWS, _CANDIDATES, _GROUP, _NEW_TOKENS, _LONG_ROW = 4, 256, 4, 24, 1200
 _PLAIN = {
     "disabled_fast_paths": list(get_args(FastPath)),
     "micro_batch_tokens": 10**9,
@@ -57,6 +58,7 @@ _SMALL = {
 }
 _ALONE = {"fsdp": False, "fsdp_cpu_offload": False, "fsdp_config": None, "tp_size": 1, "cp_size": 1}
 _ALWAYS = _ALONE | {
+    "eval_fraction": None,
     "eval_strategy": "no",
     "eval_on_start": False,
     "load_best_model_at_end": False,
@@ -115,7 +117,7 @@ def verify(args: LanguageModelConfig, build: Build) -> Iterator[Finding]:
 
 
 def _survey(trainer: Any, args: LanguageModelConfig) -> tuple[list[Switch], list[Any]]:
-    """The switches that the run's own plan uses, and a few of its shortest rows. One repeats, to share a prefix."""
+    """The switches that the run's own plan uses, and four rows: one that spans tiles, and a short one twice."""
     method = trainer._method
     trunk, plan = method.model.trunk, method.planner.plan
     treatment, packed = plan.treatment(plan.needs.row_tokens), ("packing",) * trunk.packs
@@ -138,7 +140,8 @@ def _survey(trainer: Any, args: LanguageModelConfig) -> tuple[list[Switch], list
         switches += [exact, precision]
         together = _together("all together", switches)
     rows = sorted((trainer._rows[each] for each in range(min(len(trainer._rows), _CANDIDATES))), key=method.size_of)
-    return [*switches, together], [rows[each % len(rows)] for each in (0, 1, 2, 2)]
+    long = max(bisect_right(rows, _LONG_ROW, key=method.size_of) - 1, 0)
+    return [*switches, together], [rows[each % len(rows)] for each in (long, 0, 1, 1)]
 
 
 def _together(name: str, switches: Sequence[Switch]) -> Switch:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from burnish.core.versions import recompile_limit_name
 from burnish.kernels.attention import Scoring, Segment
 
 _BLOCK = 128
@@ -16,7 +17,14 @@ _BLOCK = 128
 
 @cache
 def _compiled() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True)
+    compiled = torch.compile(flex_attention, dynamic=True)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Out of variants, Dynamo would fall back to a form that holds all scores.
+        with torch._dynamo.config.patch({recompile_limit_name(): 256}):
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 class FlexRow:

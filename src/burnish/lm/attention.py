@@ -60,7 +60,8 @@ class SplitRow:
 
     def own(self, values: Tensor) -> Tensor:
         """This rank's stretch of values along the row, which is padded so that all are as long."""
-        return F.pad(values, (0, -len(values) % self.ranks.size)).view(self.ranks.size, -1)[self.ranks.rank]
+        padded = F.pad(values, (0, -values.shape[-1] % self.ranks.size))
+        return padded.chunk(self.ranks.size, dim=-1)[self.ranks.rank]
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         size, tokens, heads = self.ranks.size, len(self.row.batch), query.shape[1]

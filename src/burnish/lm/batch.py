@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.core.tokens import TokenSequence, common_prefix
+from burnish.core.pictures import Picture
+from burnish.core.tokens import Span, TokenSequence, common_prefix
 from burnish.kernels.attention import Segment
 
 
@@ -32,6 +33,7 @@ class TokenBatch:
     targets: Tensor
     owners: Tensor
     lengths: Tensor  # trained tokens in each sequence
+    images: tuple[tuple[Span, ...], ...] = ()  # of each whole sequence, at its own positions
     columns: dict[str, Tensor] = field(default_factory=dict)  # a method's own values
     is_filler: bool = False  # it is computed to keep in step with other ranks, and counts for nothing
 
@@ -55,7 +57,14 @@ class TokenBatch:
         lengths = np.array([len(each) for each in targets])
         owners = np.repeat(np.arange(len(sequences)), lengths)
         row = placed(tokens), placed(positions), tuple(segments)
-        return cls(*row, placed(sources), placed(targets), placed([owners]), placed([lengths]))
+        return cls(
+            *row,
+            placed(sources),
+            placed(targets),
+            placed([owners]),
+            placed([lengths]),
+            tuple(each.images for each in sequences),
+        )
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -63,6 +72,12 @@ class TokenBatch:
     @property
     def longest(self) -> int:
         return max(segment.reach for segment in self.segments)
+
+    @property
+    def pictures(self) -> list[Picture]:
+        """Those that stand in the row, in order."""
+        pairs = zip(self.segments, self.images, strict=True)
+        return [span.picture for segment, spans in pairs for span in spans if span.start >= segment.context]
 
     def unshared(self, values: Tensor) -> Tensor:
         """Values along the row, with those of a shared token repeated for each sequence that has it."""
@@ -75,4 +90,7 @@ class TokenBatch:
 
 def shared_tokens(previous: TokenSequence, sequence: TokenSequence) -> int:
     """How much of `sequence` need not be computed after `previous`. A segment is never empty."""
-    return min(common_prefix(previous.ids, sequence.ids), len(sequence) - 1)
+    shared = min(common_prefix(previous.ids, sequence.ids), len(sequence) - 1)
+    # Different images have the same placeholders.
+    differing = (each.start for each in sequence.images if each.stop > shared or each not in previous.images)
+    return min(shared, next(differing, shared))

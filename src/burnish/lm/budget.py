@@ -8,7 +8,9 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from burnish.config.training import LanguageModelConfig
-from burnish.core.hardware import default_budget
+from burnish.core.errors import InputError
+from burnish.core.hardware import default_budget, total_memory
+from burnish.core.process import place
 from burnish.lm.cutting import TokenBudget
 from burnish.lm.model import Backbone
 from burnish.memory import OffloadActivations
@@ -55,12 +57,17 @@ class Planner:
         budget = default_budget(device) if args.memory_budget is None else int(args.memory_budget)
         # Every rank must cut a step alike, so all plan with the first one's needs and the smallest budget.
         needs, budget = everyone().objects(needs)[0], min(everyone().objects(budget))
-        plan = Plan(needs, budget, args.checkpoints_activations, args.activation_offloading)
+        if args.checkpoints_activations and not model.trunk.layers:
+            raise InputError("activation_checkpointing recomputes decoder layers, but the model's cannot be found.")
+        recomputes = args.checkpoints_activations if model.trunk.layers else False
+        plan = Plan(needs, budget, recomputes, args.activation_offloading)
         is_forced = not plan.fits if args.optimizer_offloading is None else args.optimizer_offloading
         self.offloads_optimizer = is_forced and device.type != "cpu"  # on a CPU it is in host memory already
         if self.offloads_optimizer:
             plan = replace(plan, needs=replace(needs, fixed=needs.fixed | {"optimizer": 0}))
         plan.check()
+        if device.type not in ("cpu", "mps"):
+            _check_host(plan, needs.fixed["optimizer"] * self.offloads_optimizer, self._preferred)
         # Beside the run, because a temporary folder is often in memory.
         model.trunk.offloading = OffloadActivations(directory=args.output_dir, model=model.trunk.model)
         self._follow(plan)
@@ -100,6 +107,24 @@ class Planner:
         cached = min(plan.cached_tokens, max(plan.needs.most_cached, 1))
         self._model.budget = TokenBudget(
             min(self._preferred, plan.fitting_tokens), min(self._limit, plan.fitting_tokens), cached
+        )
+
+
+def _check_host(plan: Plan, optimizer: int, preferred: int) -> None:
+    """What leaves an accelerator has to fit somewhere else."""
+    needs = plan.needs
+    tokens = max(min(preferred, plan.fitting_tokens, needs.likely_tokens), needs.row_tokens)
+    treatment = plan.treatment(tokens)
+    moved = plan.activation_bytes(tokens, treatment._replace(offloads=False)) - plan.activation_bytes(tokens, treatment)
+    needed, total = (optimizer + moved) * place().local_size, total_memory(torch.device("cpu"))
+    if needed > total:
+        advice = (
+            "Use fsdp over several devices, or train a LoRA adapter"
+            if optimizer > moved
+            else "Lower micro_batch_tokens"
+        )
+        raise InputError(
+            f"Offloading needs {gigabytes(needed)} of host memory, but there are {gigabytes(total)}. {advice}."
         )
 
 
@@ -148,7 +173,7 @@ def _needs(
         layer += size * (6 * width + inner)  # each adapter's mask
     slack = (_CPU_SLACK if on_cpu else _ACCELERATOR_SLACK) / mesh.context.size
     trained = sum(local(each).numel() for each in network.parameters() if each.requires_grad)
-    moments = 2 if args.has_8bit_moments else 8
+    moments = {"32-bit": 8, "8-bit": 2}.get(args.optimizer_kind, 0)
     fixed = {
         "process": int(_CPU_PROCESS if on_cpu else _ACCELERATOR_PROCESS),
         "weights": _weight_bytes(model, size, "quantization_config" in (args.model_init_kwargs or {})),
@@ -156,7 +181,7 @@ def _needs(
         "other models": sum(each.nbytes for each in others),
     }
     if mesh.devices is not None:  # a micro-batch's gradient waits to be added, and a master is never the weight itself
-        fixed["optimizer"] = trained * (size + 16)
+        fixed["optimizer"] = trained * (size + 8 + moments)
     if mesh.offloads and not on_cpu:
         fixed |= {"weights": 0, "optimizer": 0, "other models": 0}
     if mesh.shards.size > 1:

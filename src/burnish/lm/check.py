@@ -6,13 +6,15 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from burnish.core.attributes import overriding
 from burnish.core.console import say
-from burnish.core.errors import first_line
-from burnish.core.tokens import TokenSequence
+from burnish.core.errors import first_line, require_package
+from burnish.core.pictures import Picture
+from burnish.core.tokens import Span, TokenSequence
 from burnish.kernels.head import Head
 from burnish.lm.attention import Unpackable
 from burnish.lm.batch import TokenBatch
@@ -72,6 +74,34 @@ def _compare_packed(trunk: Trunk, last: Tap) -> set[int | None]:
     if not _agree(packed.detach(), own):
         raise Unpackable("packed rows differ from its own forward pass")
     return row.windows
+
+
+def settle_images(trunk: Trunk, last: Tap) -> None:
+    """Likewise for rows with images."""
+    if (vision := trunk.vision) is None or not trunk.packs:
+        return
+    processor, pixels = vision.framing.processor.image_processor, np.random.default_rng(0).bytes(84 * 56 * 3)
+    picture = Picture(
+        "probe", (84, 56), require_package("PIL.Image", "An image", "pillow").frombytes("RGB", (84, 56), pixels)
+    )
+    before, first, second = _ordinary_tokens(trunk.network.get_input_embeddings().weight.shape[0], 3, 4)
+    whole = {"do_image_splitting": False} if hasattr(processor, "do_image_splitting") else {}  # one tile, not many
+    try:
+        with without_dropout(trunk.network), torch.no_grad(), overriding([processor], **whole):
+            prompt = before + vision.framing.frame(picture.size).ids
+            spans = [Span(len(before), len(prompt), picture)]
+            batch = TokenBatch.of(
+                [TokenSequence.trained_from(prompt + each, 1, spans) for each in (first, second)], trunk.device
+            )
+            (packed,), (own,) = trunk.read_packed(trunk.row(batch), [last]), trunk.read_rows(batch, [last], eager=True)
+        vision.packs, reason = _agree(packed, own), "packed ones differ from its own forward pass"
+    except Exception as error:
+        reason = first_line(error)
+        trunk.spread.recover()
+    vision.framing.frame.cache_clear()
+    vision.forget()
+    if not vision.packs:
+        say(f"{type(trunk.network).__name__} runs each row with images alone, which is slower: {reason}.")
 
 
 def _packed_limit(config: Any, windows: set[int | None]) -> int | None:

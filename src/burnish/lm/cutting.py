@@ -24,8 +24,9 @@ def cut(groups: Sequence[Sequence[TokenSequence]], budget: TokenBudget, share: b
     runs, first, size = [], 0, 0
     for index, (tokens, repeated) in enumerate(zip(alone, saved, strict=True)):
         added = tokens - repeated
-        # A long shared prompt costs more to compute twice than a large micro-batch does to hold.
-        is_full = size + added / 2 > even and repeated <= budget.preferred // 8
+        # A long shared prompt, or an image, costs more to compute twice than a large micro-batch to hold.
+        has_image = any(each.stop <= repeated for each in groups[index][0].images)
+        is_full = size + added / 2 > even and repeated <= budget.preferred // 8 and not has_image
         if size and (is_full or size + added > budget.limit):
             runs.append(slice(first, index))
             first, size, added = index, 0, tokens

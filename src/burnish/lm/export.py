@@ -36,7 +36,7 @@ class Exporter:
         state = {name: cast.get(id(each), each.detach()) for name, each in model.state_dict(keep_vars=True).items()}
         self._write(folder, state, dtype)
         if is_adapter and not exact and model.active_peft_config.task_type == "SEQ_CLS":
-            say(f"Open this adapter with num_labels=1 and pad_token_id={self._tokenizer.pad_token_id}.")
+            say(f"Open this adapter with num_labels=1 and pad_token_id={model.config.get_text_config().pad_token_id}.")
 
     @property
     def is_tied(self) -> bool:

@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import find_adapter_config_file, logging
 
+from burnish.core.console import say
 from burnish.core.errors import BurnishError, InputError, first_line
 from burnish.core.process import is_first
 
@@ -35,13 +36,14 @@ def name_of(model: ModelSource) -> str:
     return fspath(model)
 
 
-def load_model(source: ModelSource, options: dict[str, Any], auto: Any = AutoModelForCausalLM) -> Any:
+def load_model(source: ModelSource, options: dict[str, Any], auto: Any = None) -> Any:
     """A model in its stored precision. An adapter's folder gives its base with the adapter, trainable."""
     if isinstance(source, nn.Module):
         return source
     name = name_of(source)
     with _opening("model", name):
         base = _base_of_adapter(name, options)
+        auto = auto or (_auto_class(_config(name, options)) if base is None else None)
         if _has_no_weights.get():
             return _empty_model(name, base, options, auto)
         if base is None:
@@ -80,7 +82,7 @@ def _empty_model(name: str, base: str | None, options: dict[str, Any], auto: Any
 def model_like(config: Any, generation: Any, adapter: Any, auto: Any, trust_remote_code: bool) -> Any:
     """On the meta device, from the configs of one that another process has loaded."""
     with torch.device("meta"):
-        model = auto.from_config(config, trust_remote_code=trust_remote_code)
+        model = (auto or _auto_class(config)).from_config(config, trust_remote_code=trust_remote_code)
         if generation is not None:
             model.generation_config = generation
         return model if adapter is None else get_peft_model(model, adapter)
@@ -107,6 +109,49 @@ def load_tokenizer(source: ModelSource, options: dict[str, Any]) -> Any:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers builds an empty one
         raise InputError(f"{name} holds no tokenizer. Save one there, or pass it as processing_class.")
     return tokenizer
+
+
+def load_processor(source: ModelSource, options: dict[str, Any]) -> Any:
+    """That of a model that sees images; None for any other, or if it cannot be opened."""
+    if not (name := name_of(source)):
+        return None
+    with _opening("model", name):
+        base = None if isinstance(source, nn.Module) else _base_of_adapter(name, options)
+        config = source.config if isinstance(source, nn.Module) else _config(base or name, {} if base else options)
+    if _auto_class(config) is AutoModelForCausalLM:
+        return None
+    from transformers import AutoProcessor
+
+    for each in filter(None, (name, base)):
+        try:
+            found = AutoProcessor.from_pretrained(each, **_code_and_hub_options(options if each is name else {}))
+            if hasattr(found, "image_processor"):
+                return found
+            reason = "there is none beside it"
+        except (OSError, ValueError, ImportError, TypeError) as error:
+            reason = first_line(error)
+    say(f"The processor of {name} cannot be opened, so rows can hold only text: {reason}")
+    return None
+
+
+def _config(name: str, options: dict[str, Any]) -> Any:
+    return AutoConfig.from_pretrained(name, **_code_and_hub_options(options))
+
+
+def _auto_class(config: Any) -> Any:
+    if getattr(config, "vision_config", None) is None:
+        return AutoModelForCausalLM
+    from transformers import AutoModelForImageTextToText
+
+    return (
+        AutoModelForImageTextToText
+        if type(config) in AutoModelForImageTextToText._model_mapping
+        else AutoModelForCausalLM
+    )
+
+
+def _code_and_hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {"trust_remote_code": options.get("trust_remote_code", False), **_hub_options(options)}
 
 
 def position_limit(model: Any) -> int | None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from burnish.config.training import LanguageModelConfig
 from burnish.core.console import say
 from burnish.core.errors import InputError
+from burnish.core.pictures import Framing
 from burnish.core.precision import computing_in
 from burnish.core.tokens import TokenSequence
 from burnish.kernels import plain
@@ -18,11 +19,12 @@ from burnish.kernels.divergence import divergence
 from burnish.kernels.head import Head
 from burnish.kernels.scores import TokenScores, score_tokens
 from burnish.lm.batch import TokenBatch
-from burnish.lm.check import is_own_head, settle_packing
+from burnish.lm.check import is_own_head, settle_images, settle_packing
 from burnish.lm.compiling import CompiledLayers
 from burnish.lm.cutting import TokenBudget, cut, divide
 from burnish.lm.taps import Tap
 from burnish.lm.trunk import Trunk
+from burnish.lm.vision import Vision
 from burnish.parallel.spread import Spread
 
 
@@ -32,7 +34,12 @@ class Backbone(ABC):
     uses_kernels = False
 
     def __init__(
-        self, model: Any, dtype: torch.dtype, args: LanguageModelConfig | None = None, spread: Spread | None = None
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        args: LanguageModelConfig | None = None,
+        spread: Spread | None = None,
+        framing: Framing | None = None,
     ) -> None:
         self.trunk = trunk = Trunk(model, spread)
         self.mesh = trunk.spread.mesh
@@ -40,11 +47,17 @@ class Backbone(ABC):
         self.budget = TokenBudget(1024, 1024)
         if self.trunk.device.type == "meta":  # there is nothing to check
             return
+        if framing is not None:
+            if getattr(trunk.network.config, "image_token_id", None) is None:
+                raise InputError(f"{type(trunk.network).__name__} takes no images. Give a tokenizer, not a processor.")
+            recomputes = args is None or args.checkpoints_activations is not False
+            trunk.vision = Vision(model, framing, trunk.device, recomputes)
         # Weights in mixed precisions, such as a new head on a bf16 base, run only once they are cast.
         is_mixed = len({each.dtype for each in model.parameters()}) > 1
         with computing_in(model.parameters() if is_mixed else (), dtype):
             if (last := self._settle_head()) is not None and "packing" not in self._disabled:
                 settle_packing(trunk, last)
+                settle_images(trunk, last)
         trunk.shares = trunk.packs and "shared_prefixes" not in self._disabled
         if self.mesh.context.size > 1 and not trunk.packs:
             raise InputError("cp_size splits packed rows, but this model runs on separate ones. Use fsdp or tp_size.")

@@ -1,22 +1,34 @@
 """The model that a run trains: opened, adapted, placed and ready to be saved."""
 
+from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
 from torch import nn
-from transformers import AutoModelForCausalLM, set_seed
+from transformers import set_seed
 
 from burnish.config.training import LanguageModelConfig, dtype_setting
 from burnish.core.console import say
 from burnish.core.errors import InputError
 from burnish.core.fingerprint import weights_fingerprint
 from burnish.core.hardware import compute_dtype, find_device, total_memory
+from burnish.core.pictures import Framing
 from burnish.lm.adapters import add_adapter, check_adapter, is_blank_adapter
 from burnish.lm.export import Exporter
-from burnish.lm.loading import ModelSource, cast_weights, load_tokenizer, name_of, position_limit
+from burnish.lm.loading import (
+    ModelSource,
+    cast_weights,
+    load_model,
+    load_processor,
+    load_tokenizer,
+    name_of,
+    position_limit,
+)
 from burnish.lm.quantization import keep_trainable, quantizing
 from burnish.lm.splitting import load_for, spread
+from burnish.lm.vision import tower_weights
 from burnish.lm.vocabulary import align_model, configure_tokenizer
 from burnish.parallel.mesh import mesh_of
 from burnish.parallel.spread import Spread
@@ -43,16 +55,29 @@ class Policy:
         self.device = find_device(args.use_cpu)
         self.dtype = compute_dtype(self.device, args.bf16, args.fp16)
         self.mesh = mesh_of(args.layout(), self.device)
-        if self.mesh.devices is not None and (args.has_8bit_moments or "quantization_config" in self.options):
-            raise InputError("Quantized weights and 8-bit moments cannot be sharded. Leave out fsdp and tp_size.")
+        if self.mesh.devices is not None and (
+            args.optimizer_kind in ("8-bit", "adafactor") or "quantization_config" in self.options
+        ):
+            raise InputError(
+                "Quantized weights, 8-bit moments and Adafactor cannot be sharded. Leave out fsdp and tp_size."
+            )
+        if args.merge_adapter and self.mesh.devices is not None and isinstance(source, nn.Module):
+            raise InputError("merge_adapter reads a sharded model's base again, so give the model by name.")
         if args.fsdp and self.mesh.shards.size == 1:
             say("fsdp has no other processes to shard over. Use --num_processes or torchrun.")
         self.options = quantizing(self.options, self.device, self.dtype)
-        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-        self.tokenizer = load_tokenizer(source, self.options) if tokenizer is None else tokenizer
+        if tokenizer is None:
+            tokenizer = load_processor(source, self.options) or load_tokenizer(source, self.options)
+        self.processing_class, self.tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
+        self.framing = (
+            Framing(tokenizer) if tokenizer is not self.tokenizer and hasattr(tokenizer, "image_token") else None
+        )
+        self.tokenizer.chat_template = tokenizer.chat_template or self.tokenizer.chat_template
         self.new_tokens = configure_tokenizer(self.tokenizer, args)
+        tokenizer.chat_template = self.tokenizer.chat_template
 
-    def load(self, peft_config: Any, auto: Any = AutoModelForCausalLM, task: str = "CAUSAL_LM", **extra: Any) -> None:
+    def load(self, peft_config: Any, auto: Any = None, task: str = "CAUSAL_LM", **extra: Any) -> None:
+        self._opening = auto, extra
         set_seed(self.args.seed % 2**32)
         model = load_for(self.mesh, self.source, self.options | extra, auto)
         source_dtype = model.get_input_embeddings().weight.dtype
@@ -61,6 +86,13 @@ class Policy:
             model = add_adapter(model, peft_config, task, self.new_tokens)
         check_adapter(model)
         keep_trainable(model)
+        if self.args.merge_adapter and not isinstance(model, PeftModel):
+            raise InputError("merge_adapter needs an adapter. Give a peft_config (--use_peft).")
+        if self.args.freeze_vision_tower:
+            if not (tower := tower_weights(model)):
+                raise InputError("freeze_vision_tower is set, but the model has none.")
+            for weight in tower:
+                weight.requires_grad_(False)
         if getattr(model, "is_quantized", False) and not isinstance(model, PeftModel):
             raise InputError("A quantized model cannot be trained in full. Give a peft_config (--use_peft).")
         if not any(each.requires_grad for each in model.parameters()):
@@ -71,8 +103,25 @@ class Policy:
         if not isinstance(self.source, nn.Module) and self.mesh.devices is None:
             self._set_precision(model)
         asked = self.args.dtype or dtype_setting(self.options.get("dtype"))
-        self.exporter = Exporter(model, self.tokenizer, source_dtype, asked)
+        self.exporter = Exporter(model, self.processing_class, source_dtype, asked)
         self.model, self.spread = model, spread(model, self.mesh, self.device, self.dtype)
+
+    def export_merged(self, adapter: Path, folder: Path) -> None:
+        """From the base as it is stored, not as it was rounded or quantized for the run."""
+        auto, extra = self._opening
+        if isinstance(self.source, nn.Module):
+            model = deepcopy(self.model).cpu().float()
+        else:
+            options = {
+                name: each for name, each in self.options.items() if name not in ("quantization_config", "device_map")
+            }
+            base = load_model(self.source, options | extra | {"dtype": torch.float32}, auto)
+            base = base.unload() if isinstance(base, PeftModel) else base
+            align_model(base, self.tokenizer, self.new_tokens)
+            base.config.get_text_config().pad_token_id = self.model.config.get_text_config().pad_token_id
+            model = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+        merged = model.merge_and_unload().requires_grad_()
+        Exporter(merged, self.processing_class, torch.float32, self.args.dtype or "float32").export(folder, exact=False)
 
     def check_length(self, tokens: int) -> None:
         if (limit := position_limit(self.model)) is not None and tokens > limit:

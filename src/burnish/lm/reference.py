@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from burnish.core.errors import InputError
 from burnish.core.fingerprint import weights_fingerprint
@@ -45,14 +44,16 @@ class Reference:
     @classmethod
     def separate(cls, policy: Policy, source: ModelSource, role: str, options: dict[str, Any]) -> Self:
         options, dtype = {"trust_remote_code": policy.args.trust_remote_code, **options}, policy.dtype
-        network = load_for(policy.mesh, source, options, AutoModelForCausalLM)
+        network = load_for(policy.mesh, source, options, None)
         check_same_vocabulary(role, policy.model, network, policy.tokenizer, _tokenizer_if_any(source, options))
         fingerprint = weights_fingerprint(network.parameters())
         if policy.spread.is_sharded:
             network.requires_grad_(False).eval()
         elif network is not source:
             freeze(network, policy.device, dtype)
-        model = LanguageModel(network, dtype, policy.args, spread(network, policy.mesh, policy.device, dtype))
+        model = LanguageModel(
+            network, dtype, policy.args, spread(network, policy.mesh, policy.device, dtype), policy.framing
+        )
         # A user's own model keeps its precision.
         others = (each for each in network.parameters() if each.is_floating_point() and each.dtype != dtype)
         return cls(model, fingerprint, [(each, each.detach().to(dtype)) for each in others], is_policy=False)

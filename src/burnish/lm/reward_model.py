@@ -55,4 +55,6 @@ class RewardModel(Backbone):
         rows = [segment.sequence(batch.tokens) for segment in batch.segments]
         ids = pad_sequence(rows, batch_first=True, padding_value=self._pad_id or 0)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        return [self.trunk.network(input_ids=ids, attention_mask=mask).logits[:, 0].float()]
+        logits = Tap(self.trunk.network, "output", lambda output: output.logits)
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        return [self.trunk.call(self.trunk.own_attention, [logits], inputs, ids.numel())[0][:, 0].float()]

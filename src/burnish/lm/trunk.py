@@ -1,7 +1,7 @@
 """Running a transformers model on a `TokenBatch`: packed where that is exact, else row by row."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from burnish.lm.batch import TokenBatch
 from burnish.lm.compiling import CompiledLayers
 from burnish.lm.loading import parts_of
 from burnish.lm.taps import Tap, run_to_taps
+from burnish.lm.vision import Vision
 from burnish.memory import OffloadActivations, checkpointing
 from burnish.memory.plan import Treatment
 from burnish.parallel.group import Group
@@ -39,6 +40,7 @@ class Trunk:
         self.packs = False  # until the check at load shows that it may
         self.shares = False  # prefixes
         self.flex = False
+        self.vision: Vision | None = None
         self.compiled: CompiledLayers | None = None
         self.packed_limit: int | None = None  # sequences beyond this length run alone
         self.treatment: Callable[[int], Treatment] = lambda tokens: Treatment()  # of a pass over so many tokens
@@ -57,10 +59,10 @@ class Trunk:
     def read(self, batch: TokenBatch, taps: Sequence[Tap]) -> list[Tensor]:
         """For each tap, its values along the batch's row, as [tokens, width]."""
         is_too_long = self.packed_limit is not None and batch.longest > self.packed_limit
-        is_packed, most_padding = self.packs and not is_too_long, 0 if is_too_long else _MOST_PADDING
-        idle = 0
-        if not self.packs or self.packed_limit is not None:  # then ranks that share weights may differ in passes
-            passes = 1 if is_packed else len(_similar_lengths([each.reach for each in batch.segments], most_padding))
+        is_packed = self.packs and not is_too_long and self.packs_images(any(batch.images))
+        most_padding, idle = 0 if is_too_long else _MOST_PADDING, 0
+        if not (self.packs and self.packs_images(True)) or self.packed_limit is not None:
+            passes = 1 if is_packed else len(_passes(batch, most_padding))  # ranks that share weights may differ
             idle = self.spread.mesh.shards.highest(passes)[0] - passes
         values = self.read_packed(self.row(batch), taps) if is_packed else self.read_rows(batch, taps, most_padding)
         for _ in range(idle):
@@ -69,7 +71,7 @@ class Trunk:
 
     def idle_pass(self, taps: Sequence[Tap]) -> list[Tensor]:
         ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
-        return self._call(self.own_attention, taps, {"input_ids": ids}, 2)
+        return self.call(self.own_attention, taps, {"input_ids": ids}, 2)
 
     def row(self, batch: TokenBatch) -> PackedRow:
         row = PackedRow(batch, FlexRow(batch.segments, batch.positions) if self.flex else None)
@@ -78,21 +80,38 @@ class Trunk:
         return row
 
     def read_packed(self, row: PackedRow, taps: Sequence[Tap]) -> list[Tensor]:
-        batch = row.batch
         if self.context.size == 1:
-            return self.run(batch.tokens, batch.positions, row, taps)
-        split = SplitRow(row, self.context)
-        found = self.run(split.own(batch.tokens), split.own(batch.positions), split, taps, len(batch))
-        return [self.context.gather(each, len(each) * self.context.size)[: len(batch)] for each in found]
+            return self.run_batch(row.batch, row, taps)
+        found = self.run_batch(row.batch, SplitRow(row, self.context), taps)
+        return [self.context.gather(each, len(each) * self.context.size)[: len(row.batch)] for each in found]
+
+    def run_batch(self, batch: TokenBatch, layout: Layout, taps: Sequence[Tap]) -> list[Tensor]:
+        """With its images. Under a `SplitRow`, only this rank's stretch of it."""
+        tokens, positions, first = batch.tokens, self.positions(batch), 0
+        if isinstance(layout, SplitRow):
+            tokens, positions = layout.own(tokens), layout.own(positions)
+            first = len(tokens) * self.context.rank
+        pictures = batch.pictures
+        with self.vision.embedding(batch.tokens, pictures, first) if self.vision and pictures else nullcontext():
+            return self.run(tokens, positions, layout, taps, len(batch))
+
+    def positions(self, batch: TokenBatch) -> Tensor:
+        """[tokens], or [axes, tokens] where images have positions in several."""
+        if self.vision is None or not any(batch.images):
+            return batch.positions
+        pairs = zip(batch.segments, batch.images, strict=True)
+        found = [self.vision.positions(own.sequence(batch.tokens), spans)[:, own.context :] for own, spans in pairs]
+        return torch.cat([each.expand(max(map(len, found)), -1) for each in found], dim=1).squeeze(0)
+
+    def packs_images(self, has_any: bool) -> bool:
+        return not has_any or self.vision is None or self.vision.packs
 
     def run(
         self, tokens: Tensor, positions: Tensor, layout: Layout, taps: Sequence[Tap], whole: int = 0
     ) -> list[Tensor]:
         """One flat row through the model, with attention left to `layout`. It may be a part of `whole` tokens."""
-        inputs = {"input_ids": tokens[None], "position_ids": positions[None], "burnish_layout": layout}
-        return [
-            each.reshape(len(tokens), -1) for each in self._call(attention.NAME, taps, inputs, whole or len(tokens))
-        ]
+        inputs = {"input_ids": tokens[None], "position_ids": positions.unsqueeze(-2), "burnish_layout": layout}
+        return [each.reshape(len(tokens), -1) for each in self.call(attention.NAME, taps, inputs, whole or len(tokens))]
 
     def read_rows(
         self, batch: TokenBatch, taps: Sequence[Tap], most_padding: float = _MOST_PADDING, eager: bool = False
@@ -100,17 +119,21 @@ class Trunk:
         """The same values from the model's own attention, with each sequence in a row of its own."""
         rows = [segment.sequence(batch.tokens) for segment in batch.segments]
         parts: dict[int, list[Tensor]] = {}
-        for indices in _similar_lengths([len(row) for row in rows], most_padding):
+        for indices in _passes(batch, most_padding):
             ids = pad_sequence([rows[index] for index in indices], batch_first=True)
             mask = pad_sequence([torch.ones_like(rows[index]) for index in indices], batch_first=True)
             name = "eager" if eager else self.own_attention
-            found = self._call(name, taps, {"input_ids": ids, "attention_mask": mask}, ids.numel())
+            inputs = {"input_ids": ids, "attention_mask": mask}
+            if self.vision is not None and (spans := batch.images[indices[0]]):
+                inputs |= self.vision.own_inputs(ids, spans)
+            found = self.call(name, taps, inputs, ids.numel())
             by_row = zip(*(each.reshape(*ids.shape, -1).unbind() for each in found), strict=True)
             for index, values in zip(indices, by_row, strict=True):
                 parts[index] = [each[batch.segments[index].context : len(rows[index])] for each in values]
         return [torch.cat(each) for each in zip(*(parts[index] for index in range(len(rows))), strict=True)]
 
-    def _call(self, attention_name: str, taps: Sequence[Tap], inputs: dict[str, Any], tokens: int) -> list[Tensor]:
+    def call(self, attention_name: str, taps: Sequence[Tap], inputs: dict[str, Any], tokens: int) -> list[Tensor]:
+        """One forward pass, compiled, recomputed and offloaded as a pass over so many tokens should be."""
         with ExitStack() as stack:
             stack.enter_context(using_attention(self.config, attention_name))
             # transformers' own checkpointing would recompute with the model's own attention.
@@ -120,6 +143,8 @@ class Trunk:
             if table.is_cpu and table.dtype != torch.float16 and hasattr(table, "main_grad"):
                 # A dense gradient would be a whole table of zeros for each micro-batch.
                 stack.enter_context(overriding([embeddings], sparse=True))
+            if self.vision is not None:
+                stack.enter_context(self.vision.running(self.spread.mesh.shards.size > 1))
             if self.compiled is not None:
                 stack.enter_context(self.compiled.active())
             treatment = self._treatment(tokens)
@@ -141,7 +166,11 @@ class Trunk:
         return self.treatment(tokens) if torch.is_grad_enabled() else Treatment()
 
 
-def _similar_lengths(lengths: Sequence[int], most_padding: float) -> list[list[int]]:
+def _passes(batch: TokenBatch, most_padding: float) -> list[list[int]]:
+    """The sequences that run side by side: those of similar lengths, and none that has images."""
+    lengths = [each.reach for each in batch.segments]
+    if any(batch.images):
+        return [[index] for index in range(len(lengths))]
     groups: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         if groups and lengths[index] >= (1 - most_padding) * lengths[groups[-1][0]]:

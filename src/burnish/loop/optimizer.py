@@ -14,7 +14,7 @@ from burnish.core.console import say
 from burnish.core.errors import InputError, RunError, first_line
 from burnish.core.method import Method, Step
 from burnish.core.seeds import derive_seed
-from burnish.loop.adamw import make_adamw, moments, set_updates
+from burnish.loop.rules import make_rule, moments, set_updates
 from burnish.loop.tally import Tally, objective
 from burnish.loop.weights import Weights
 from burnish.parallel.parts import Part
@@ -36,19 +36,19 @@ class Optimizer:
     def __init__(self, method: Method[Any, Any], weights: Weights, args: LoopConfig, total_steps: int) -> None:
         self._method, self._weights, self._args = method, weights, args
         self._factor = schedule(args, total_steps)
-        self.counters = Counters()
-        self.adamw = make_adamw(list(weights.masters.values()), args)
+        self.counters, self.started_updates = Counters(), 0
+        self.rule = make_rule(list(weights.masters.values()), args)
         self.restore(self.counters)
 
     def tensors(self) -> dict[str, Part]:
-        by_weight = ((name, moments(self.adamw, each)) for name, each in self._weights.masters.items())
+        by_weight = ((name, moments(self.rule, each)) for name, each in self._weights.masters.items())
         return {
             f"{kind}/{name}": self._weights.part(name, each) for name, own in by_weight for kind, each in own.items()
         }
 
     def restore(self, counters: Counters) -> None:
         self.counters = counters
-        set_updates(self.adamw, counters.updates)
+        set_updates(self.rule, counters.updates)
 
     def learning_rate(self, index: int) -> float:
         return self._args.peak_learning_rate * self._factor(index)
@@ -75,14 +75,15 @@ class Optimizer:
         return metrics | {"grad_norm": norm}
 
     def _update(self, index: int, norm: float, scale: float) -> None:
+        self.started_updates += 1
         limit = self._args.max_grad_norm or math.inf
         factor = min(limit / (norm + 1e-6), 1.0) / scale
         if factor != 1:
             torch._foreach_mul_(self._weights.gradients, factor)
-        for group in self.adamw.param_groups:
+        for group in self.rule.param_groups:
             group["lr"] = self.learning_rate(index)
         self._method.before_update(dict(zip(self._weights.masters, self._weights.gradients, strict=True)))
-        self.adamw.step()
+        self.rule.step()
         self._weights.publish()
         self._method.after_update()
 

@@ -15,8 +15,8 @@ from burnish.core.seeds import permutation
 
 
 class Order:
-    def __init__(self, rows: Sequence[Any], pace: Pace, args: LoopConfig) -> None:
-        self._rows, self._pace, self._args = rows, pace, args
+    def __init__(self, rows: Sequence[Any], pace: Pace, args: LoopConfig, shuffles: bool) -> None:
+        self._rows, self._pace, self._args, self._shuffles = rows, pace, args, shuffles
         self._rounds_per_epoch = len(rows) // pace.rows if pace.drop_last else math.ceil(len(rows) / pace.rows)
         if not self._rounds_per_epoch:
             raise InputError(
@@ -39,4 +39,4 @@ class Order:
 
     def _of_epoch(self, epoch: int) -> np.ndarray:
         size, args = len(self._rows), self._args
-        return permutation(size, args.order_seed, "order", epoch) if args.shuffles else np.arange(size)
+        return permutation(size, args.order_seed, "order", epoch) if self._shuffles else np.arange(size)

@@ -40,6 +40,7 @@ class Saver:
         self._method, self._weights, self._optimizer, self._args = method, weights, optimizer, args
         self._rows, self._journal, self._state, self._averages = rows, journal, journal.state, averages
         self._folder = Path(args.output_dir)
+        self.on_saved: Callable[[Path], None] = lambda path: None  # on the first rank
         self.keeps_best = args.load_best_model_at_end or args.save_strategy == "best"
 
     def save(self) -> None:
@@ -61,6 +62,7 @@ class Saver:
 
             write_checkpoint(path, export, parts, whole, self._description() | record)
             prune(path, self._args.save_total_limit, state.best_model_checkpoint)
+            self.on_saved(path)
 
         with self._weights.exact():
             led(write, lambda name: parts[name].whole())
@@ -137,7 +139,7 @@ class Saver:
             "identity": {
                 "method": type(method).__name__,
                 "batch size": f"{plural(pace.rows, 'row')} for {plural(pace.steps, 'step')}",
-                "moments": "8-bit" if self._args.has_8bit_moments else "32-bit",
+                "moments": self._args.optimizer_kind,
                 **self._data,
                 **method.identity(),
             },

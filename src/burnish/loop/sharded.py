@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,8 +40,13 @@ class ShardedWeights(Weights):
         torch._foreach_zero_(self.gradients)
         yield
         self.mesh.replicas.add_up(self.gradients)
-        totals = zip(self.masters, self.gradients, strict=True)
-        self.mesh.tensor.add_up([total for name, total in totals if name in self._spread.partial])
+        if (ranks := self.mesh.tensor).size > 1:
+            # The others are equal but for an accelerator's rounding, by which the copies would drift apart.
+            totals = dict(zip(self.masters, self.gradients, strict=True))
+            whole = {name: totals[name] for name, each in self._trained.items() if not _is_split(each)}
+            ranks.add_up(
+                [each if name in self._spread.partial else each.div_(ranks.size) for name, each in whole.items()]
+            )
 
     def after_backward(self) -> None:
         for weight, total in zip(self._trained.values(), self.gradients, strict=True):
@@ -61,6 +67,11 @@ class ShardedWeights(Weights):
 
     def _first_master(self, name: str) -> Tensor:
         return self._spread.masters.pop(name).to(self.home)
+
+
+def _is_split(weight: Any) -> bool:
+    """By tensor parallelism, whose axis is the last."""
+    return is_sharded(weight) and weight.device_mesh.mesh_dim_names[-1] == "tensor" and weight.placements[-1].is_shard()
 
 
 def _copies(weight: Tensor) -> int:

@@ -33,16 +33,26 @@ class Training:
         rows: Sequence[Any],
         evaluate: Callable[[], dict[str, float]],
         journal: Journal,
+        is_stream: bool = False,
     ) -> None:
         self.method, self.weights, self.args = method, weights, args
         self.evaluate, self.journal, self.state = evaluate, journal, journal.state
-        self.order = Order(rows, method.pace, args)
+        self.order = Order(rows, method.pace, args, args.shuffles and not is_stream)
         journal.restart(self.order.total_steps, self.order.steps_per_epoch)
         self.optimizer = Optimizer(method, weights, args, self.order.total_steps)
         self.cadence = Cadence(args, self.state, self.order.steps_per_epoch)
         self.window, self.whole_run = Average(), Average()  # since the last log, and since the start
         averages = {"window": self.window, "whole_run": self.whole_run}
-        self.saver = Saver(method, weights, self.optimizer, args, rows, journal, averages)
+        # A longer run reads more of a stream, so that is known by its first rows alone.
+        self.saver = Saver(
+            method,
+            weights,
+            self.optimizer,
+            args,
+            rows[: method.pace.rows] if is_stream and not method.pace.is_endless else rows,
+            journal,
+            averages,
+        )
         self.last_norm = 0.0
 
     def run(self) -> dict[str, float]:
@@ -52,7 +62,7 @@ class Training:
             with (
                 self.weights.computing(),
                 in_mode(self.method.module, self.method.uses_dropout),
-                journal.open(self.optimizer.adamw),
+                journal.open(self.optimizer.rule),
             ):
                 journal.emit("on_train_begin")
                 if self.args.eval_on_start and not first_step:
@@ -81,7 +91,7 @@ class Training:
             return
         first_step = state.global_step
         for round, rows in self.order.rounds(first_step):
-            if journal.control.should_training_stop:
+            if journal.agreed_control().should_training_stop:
                 return
             if state.global_step == first_step or state.global_step % self.order.steps_per_epoch == 0:
                 journal.emit("on_epoch_begin")
@@ -107,9 +117,12 @@ class Training:
         seed_everything(self.args.seed, "round", round.index)
         steps = islice(self.method.prepare(rows, round), state.global_step % pace.steps, None)
         while True:
+            updates = self.optimizer.started_updates
             try:
                 self._step(next(steps))
             except torch.OutOfMemoryError:
+                if self.optimizer.started_updates > updates:  # the weights have moved, so it cannot be tried again
+                    raise
                 say(f"Step {state.global_step + 1} ran out of memory, and is tried again.")
                 return False
             if self._report(state.global_step % pace.steps == 0 or state.global_step >= state.max_steps):

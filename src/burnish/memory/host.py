@@ -1,6 +1,6 @@
 """Holding an accelerator's bytes in host memory, copied on a side stream where the device has streams."""
 
-from collections import defaultdict
+from bisect import bisect_left, insort
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,14 +14,17 @@ class HostStore:
         self._pins = pins and device.type in ("cuda", "xpu")
         has_streams = all(hasattr(self._module, name) for name in ("Stream", "stream", "current_stream"))
         self._side = self._module.Stream(device) if uses_streams and has_streams else None
-        self._free: dict[int, list[Tensor]] = defaultdict(list)
+        self._free: list[Tensor] = []  # the smallest first
 
     def put(self, data: Tensor) -> "HostCopy":
-        step = 1 << max(len(data).bit_length() - 3, 0)  # four sizes to a doubling, so that buffers come round again
-        size = -(-len(data) // step) * step
-        buffer = (
-            self._free[size].pop() if self._free[size] else torch.empty(size, dtype=torch.uint8, pin_memory=self._pins)
-        )
+        """Into the smallest free buffer that will do. Else a new one replaces one that is too small."""
+        index = bisect_left(self._free, len(data), key=len)
+        if index < len(self._free):
+            return HostCopy(self, self._free.pop(index), data)
+        del self._free[-1:]
+        buffer = torch.empty(
+            1 << (len(data) - 1).bit_length(), dtype=torch.uint8, pin_memory=self._pins
+        )  # as torch rounds
         return HostCopy(self, buffer, data)
 
     def copy(self, target: Tensor, source: Tensor) -> Any:
@@ -40,7 +43,7 @@ class HostStore:
 
     def give_back(self, buffer: Tensor) -> None:
         """At once: its next copy is queued behind its last, on the same stream."""
-        self._free[len(buffer)].append(buffer)
+        insort(self._free, buffer, key=len)
 
 
 class HostCopy:

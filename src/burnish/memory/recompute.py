@@ -32,7 +32,12 @@ def checkpoint(
         return function(*args)
     backends = _sdpa_backends()
 
-    def run(*inputs: Any) -> Any:
+    # torch saves the random state of the devices that it finds among the arguments.
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    is_found = device is None or any(isinstance(each, torch.Tensor) for each in args)
+    marker = None if is_found else torch.empty(0, device=device)
+
+    def run(_: torch.Tensor | None, *inputs: Any) -> Any:
         with sdpa_kernel(backends), context():
             return function(*inputs)
 
@@ -40,7 +45,7 @@ def checkpoint(
     if keep_attention:
         kept = [getattr(torch.ops.aten, name).default for name in _ATTENTION_OPS]
         options["context_fn"] = partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, kept)
-    return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, **options)
+    return torch.utils.checkpoint.checkpoint(run, marker, *args, use_reentrant=False, **options)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor
 from burnish.config.preference import ReferenceConfig
 from burnish.core.console import plural, say
 from burnish.core.errors import InputError
-from burnish.data.preference import Pair
+from burnish.data.preference import Pair, Pairs
 from burnish.lm.batch import TokenBatch
 from burnish.lm.loading import ModelSource
 from burnish.lm.policy import Policy
@@ -31,9 +31,7 @@ class AnchoredMethod(PolicyMethod[Pair]):
             "precompute_ref_log_probs": str(args.precompute_ref_log_probs),
         }
         # Rounding depends on a row's neighbours, so an exact resume needs the values themselves.
-        self._known = np.full((len(rows), 2, 2), np.nan, np.float32)
-        for row, known in zip(rows, self._known, strict=True):
-            row.reference = known
+        self._known = rows.known if isinstance(rows, Pairs) else np.zeros((0, 2, 2), np.float32)
 
     @abstractmethod
     def batches(self, rows: list[Pair]) -> list[TokenBatch]:

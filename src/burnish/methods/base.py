@@ -46,6 +46,10 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
         output, router_logits = self.model.read(batch, self.balancing.tap)
         return output, {"aux_loss": self.balancing.term(batch, router_logits)}
 
+    def after_update(self) -> None:
+        if self.model.trunk.vision is not None:
+            self.model.trunk.vision.forget()
+
     def export(self, folder: Path, exact: bool = False) -> None:
         self.policy.exporter.export(folder, exact)
 
@@ -85,7 +89,7 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
 
 class PolicyMethod(ModelMethod[Row, LanguageModel]):
     def __init__(self, policy: Policy) -> None:
-        super().__init__(policy, LanguageModel(policy.model, policy.dtype, policy.args, policy.spread))
+        super().__init__(policy, LanguageModel(policy.model, policy.dtype, policy.args, policy.spread, policy.framing))
 
     def score(self, batch: TokenBatch, **head_options: Any) -> tuple[TokenScores, dict[str, Term]]:
         hidden, terms = self.forward(batch)

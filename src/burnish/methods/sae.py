@@ -13,7 +13,7 @@ from burnish.config.settings import listed
 from burnish.core.errors import InputError
 from burnish.core.method import Method, Pace, Round, Step, Term
 from burnish.core.seeds import permutation
-from burnish.parallel.world import everyone, from_first
+from burnish.parallel.world import everyone
 from burnish.sae.autoencoder import SAE
 from burnish.sae.evaluation import evaluate_saes
 from burnish.sae.formats import write_sae
@@ -63,7 +63,7 @@ class Autoencoding(Method[int, Activations]):
             )
         self.module = nn.ModuleList(self.learners).to(device)
         for tensor in self.module.state_dict().values():
-            tensor.copy_(from_first(tensor.contiguous()))
+            tensor.copy_(everyone().first(tensor.contiguous()))
         if (size := args.train_batch_size_tokens) < everyone().size:
             raise InputError(f"train_batch_size_tokens={size} is less than one token for each process.")
         fitting = max(int(_BUFFER_BYTES / (4 * size * sum(widths.values()))), 1)

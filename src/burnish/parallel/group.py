@@ -40,6 +40,12 @@ class Group:
         for work in [dist.all_reduce(each, group=self.handle, async_op=True) for each in tensors if self.size > 1]:
             work.wait()
 
+    def first(self, tensor: Tensor) -> Tensor:
+        """Overwrite a contiguous tensor with that of the group's first rank."""
+        if self.size > 1:
+            dist.broadcast(tensor, dist.get_global_rank(self.handle, 0), self.handle)
+        return tensor
+
     def sum(self, tensor: Tensor) -> Tensor:
         return tensor if self.size == 1 else _Sum.apply(tensor, self)
 

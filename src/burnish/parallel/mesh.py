@@ -7,8 +7,10 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from burnish.config.scaling import Layout
+from burnish.core.errors import InputError
+from burnish.core.versions import can_shard_on
 from burnish.parallel.group import Group
-from burnish.parallel.world import everyone, group_among
+from burnish.parallel.world import everyone, group_among, with_timeout
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Mesh:
 def mesh_of(layout: Layout, device: torch.device) -> Mesh:
     if everyone().size == 1:
         return Mesh()
+    if layout.shards > 1 and not can_shard_on(device.type):
+        raise InputError("This torch's FSDP does not run on a CPU. Upgrade torch, or leave out fsdp.")
     by_work = torch.arange(everyone().size).view(-1, layout.context, layout.tensor)
     by_weight = by_work.view(-1, layout.shards, layout.tensor)
 
@@ -48,6 +52,8 @@ def mesh_of(layout: Layout, device: torch.device) -> Mesh:
         peers=along(by_work.flatten(0, 1), 0),
         shards=along(by_weight, 1),
         replicas=along(by_weight, 0),
-        devices=DeviceMesh(device.type, by_weight, mesh_dim_names=names) if layout.splits_weights else None,
+        devices=with_timeout(DeviceMesh(device.type, by_weight, mesh_dim_names=names))
+        if layout.splits_weights
+        else None,
         offloads=layout.offloads,
     )

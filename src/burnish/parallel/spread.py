@@ -15,7 +15,7 @@ from burnish.core.process import is_first
 from burnish.core.versions import forget_unfinished_pass
 from burnish.parallel.mesh import Mesh
 from burnish.parallel.parts import Part, is_sharded, local, part_of
-from burnish.parallel.world import everyone, from_first, on_first
+from burnish.parallel.world import everyone, on_first
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Spread:
         """A model that each process built for itself may have other random weights in each."""
         for weight in self.model.parameters() if everyone().size > 1 else ():
             if weight.is_floating_point():
-                weight.data = from_first(weight.data.contiguous())
+                weight.data = everyone().first(weight.data.contiguous())
 
     def shard(
         self, root: nn.Module, layers: Sequence[nn.Module], styles: Mapping[nn.Module, Any], dtype: torch.dtype
@@ -76,6 +76,8 @@ class Spread:
         """After a pass without gradients, FSDP's root holds whole copies, which would go stale."""
         for unit in self._units:
             unit.reshard()
+        if self.mesh.offloads and self.device.type != "cpu":  # its copies may still be reading the host's shards
+            torch.get_device_module(self.device).synchronize()
 
     def recover(self) -> None:
         """After a pass that ended in an exception."""
@@ -126,7 +128,7 @@ class Spread:
 
     def _received(self, tensor: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         own = tensor.detach().to(self.device) if is_first() else torch.empty(shape, dtype=dtype, device=self.device)
-        return from_first(own.contiguous())
+        return everyone().first(own.contiguous())
 
     def _set(self, name: str, tensor: Tensor) -> None:
         owner, _, attribute = name.rpartition(".")

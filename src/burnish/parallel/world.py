@@ -13,6 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from burnish.core.errors import BurnishError, InputError, RunError
 from burnish.core.fingerprint import fingerprint
@@ -41,7 +42,9 @@ def join(device: torch.device, timeout: int) -> None:
         store = dist.FileStore(os.environ[STORE_FILE], size) if STORE_FILE in os.environ else _launchers_store(timeout)
         dist.init_process_group(store=store, rank=rank, world_size=size, **options)
         atexit.register(alarm.leave)
-    _joined.update(options=options, group=Group(dist.new_group(**options), rank, size))
+    # The first rank may take hours to write or check a large checkpoint. If it dies, its connections close.
+    patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    _joined.update(options=options, group=Group(dist.new_group(**options), rank, size), patient=patient)
     alarm.listen(on_first(_process_mark))
 
 
@@ -68,6 +71,13 @@ def group_among(ranks: Tensor) -> Group:
         return Group() if ranks.shape[1] == 1 else everyone()
     handle, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), **_joined["options"])
     return Group(handle, dist.get_rank(handle), ranks.shape[1])
+
+
+def with_timeout(mesh: DeviceMesh) -> DeviceMesh:
+    """The groups that it makes for itself would have torch's default."""
+    for group in mesh.get_all_groups():
+        dist.distributed_c10d._set_pg_timeout(_joined["options"]["timeout"], group)
+    return mesh
 
 
 def on_first(action: Callable[[], Value]) -> Value:
@@ -99,13 +109,6 @@ def led(lead: Callable[[Callable[[Any], Any]], Value], serve: Callable[[Any], An
     return news[1]
 
 
-def from_first(tensor: Tensor) -> Tensor:
-    """Overwrite a contiguous tensor with the first rank's."""
-    if everyone().size > 1:
-        dist.broadcast(tensor, 0, everyone().handle)
-    return tensor
-
-
 def launch_marks() -> dict[str, Any] | None:
     """What tells torchrun's restart of a run from a new launch: its agents stay, and its workers are new."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
@@ -120,5 +123,5 @@ def _process_mark(number: int | None = None) -> str:
 
 def _announce(news: Any) -> Any:
     box = [news]
-    dist.broadcast_object_list(box, 0, everyone().handle)
+    dist.broadcast_object_list(box, 0, _joined["patient"])
     return box[0]

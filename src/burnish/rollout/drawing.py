@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from burnish.core.errors import RunError
+from burnish.parallel.group import Group
 from burnish.rollout.sampling import Request, Sample, Sampling
 
 
 class Drawing:
     """A sample's random numbers are fixed in advance by its seed, so its neighbours and the device do not matter."""
 
-    def __init__(self, requests: Sequence[Request], sampling: Sampling, device: torch.device) -> None:
-        self._requests, self._sampling = requests, sampling
+    def __init__(self, requests: Sequence[Request], sampling: Sampling, device: torch.device, ranks: Group) -> None:
+        """`ranks` compute one model together, and must go on with the same tokens whatever their rounding."""
+        self._requests, self._sampling, self._ranks = requests, sampling, ranks
         self._owners = [request for request in requests for _ in request.seeds]
         self.steps = max(request.max_tokens for request in requests)
         bits = np.stack([np.random.PCG64(seed).random_raw(self.steps) for each in requests for seed in each.seeds])
@@ -43,6 +45,7 @@ class Drawing:
         tokens = torch.searchsorted(cumulative, goal, right=True).clamp_(max=weights.shape[1] - 1)
         if weights.device.type != "cpu":  # where a parallel sum can rise, by rounding, at a token without weight
             tokens = torch.where(weights.gather(1, tokens) > 0, tokens, weights.argmax(1, keepdim=True))
+        tokens = self._ranks.first(tokens)
         self._logprobs[rows, step] = logprobs.gather(1, tokens)[:, 0]
         self._tokens[rows, step] = tokens = tokens[:, 0]
         if self._seen is not None:

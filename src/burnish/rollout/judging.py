@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.core.errors import BurnishError, InputError, RunError
+from burnish.core.pictures import Picture
 from burnish.data.prompts import Prompt
 from burnish.data.text import Text
 from burnish.parallel.world import everyone
@@ -101,9 +102,8 @@ class Judges:
     ) -> Callable[[], Any]:
         """Call a function with copies that it may change, and return what gives its answer or raises its error."""
         prompts = [group.prompt for group in groups for _ in group.samples]
-        arguments = {
-            name: [deepcopy(each.row.get(name)) for each in prompts] for name in columns if name not in _RESERVED
-        }
+        names = [name for name in columns if name not in _RESERVED]
+        arguments = {name: [each for group in groups for each in _copies(group, name)] for name in names}
         arguments |= {
             "prompts": [deepcopy(each.text) for each in prompts],
             "completions": [each for group in groups for each in group.completions],
@@ -128,6 +128,16 @@ class Judges:
             except Exception:
                 return group.prompt.row.place
         return _places(groups)
+
+
+def _copies(group: Group, column: str) -> list[Any]:
+    """One for each sample. An image is decoded once for all."""
+    value = group.prompt.row.get(column)
+    if isinstance(value, Picture):
+        return [value.open()] * len(group.samples)
+    if column == "images" and group.prompt.row.pictures and value:
+        return [[each.open() for each in value]] * len(group.samples)
+    return [deepcopy(value) for _ in group.samples]
 
 
 def _checked(values: Any, name: str, groups: list[Group]) -> NDArray[np.float64]:

@@ -1,9 +1,11 @@
 """Sampling from a stock `vllm serve`, which is kept on the weights of the model in training."""
 
 import shutil
+from base64 import b64encode
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from io import BytesIO
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
@@ -13,7 +15,9 @@ import torch
 from peft import PeftModel
 
 from burnish.config.online import SamplingConfig
+from burnish.core.errors import InputError
 from burnish.core.fingerprint import weights_fingerprint
+from burnish.core.pictures import Picture
 from burnish.core.storage import writing
 from burnish.core.tokens import TokenSequence
 from burnish.lm.check import without_dropout
@@ -39,6 +43,7 @@ class RemoteSampler:
         self._folder = Path(args.output_dir, "vllm").resolve()
         self._version: tuple[int, str] | None = None
         self._probed: tuple[np.ndarray, np.ndarray] | None = None  # the server's log-probs when last new, and ours
+        self._template_options = args.chat_template_kwargs
         self._adapter: str | None = None
         self._base = on_first(self._connect) if not next(policy.model.parameters()).is_meta else ""
 
@@ -143,7 +148,15 @@ class RemoteSampler:
             "logprobs": 0,
             "return_token_ids": True,
         }
-        answer = self._server.ask("/v1/completions", body)
+        if request.images:
+            del body["prompt"]
+            answer = self._server.ask("/v1/chat/completions", body | self._as_chat(request))
+            if not isinstance(answer, dict) or answer.get("prompt_token_ids") != request.prompt.tolist():
+                raise self._server.error(
+                    "makes other tokens of a prompt with images. It needs the same template and processor."
+                )
+        else:
+            answer = self._server.ask("/v1/completions", body)
         try:
             samples = [_sample(each, sampling) for each in sorted(answer["choices"], key=lambda each: each["index"])]
         except (TypeError, KeyError, ValueError, IndexError):
@@ -154,9 +167,35 @@ class RemoteSampler:
             raise self._server.error("sampled a suppressed token.")
         return samples
 
+    def _as_chat(self, request: Request) -> dict[str, Any]:
+        if isinstance(request.text, str):
+            raise InputError("A vLLM server takes images only inside a chat, but a row has them in plain text.")
+        urls = (_data_url(each.picture) for each in request.images)
+
+        def part(given: dict[str, Any]) -> dict[str, Any]:
+            return {"type": "image_url", "image_url": {"url": next(urls, "")}} if given["type"] == "image" else given
+
+        messages = [
+            each if isinstance(each["content"], str) else each | {"content": list(map(part, each["content"]))}
+            for each in request.text
+        ]
+        return {
+            "messages": messages,
+            "logprobs": True,
+            "top_logprobs": 0,
+            "chat_template_kwargs": self._template_options,
+        }
+
+
+def _data_url(picture: Picture) -> str:
+    picture.open().save(file := BytesIO(), "PNG")
+    return "data:image/png;base64," + b64encode(file.getvalue()).decode()
+
 
 def _sample(choice: dict[str, Any], sampling: Sampling) -> Sample:
-    ids, logprobs = np.array(choice["token_ids"], np.int32), np.array(choice["logprobs"]["token_logprobs"], np.float32)
+    given = choice["logprobs"]
+    values = given["token_logprobs"] if "token_logprobs" in given else [each["logprob"] for each in given["content"]]
+    ids, logprobs = np.array(choice["token_ids"], np.int32), np.array(values, np.float32)
     if ids.shape != logprobs.shape or np.isnan(logprobs).any():
         raise ValueError
     return Sample(ids, logprobs, np.full_like(logprobs, np.nan), ids[-1] not in sampling.end_ids)

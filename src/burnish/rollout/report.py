@@ -11,6 +11,7 @@ import numpy as np
 
 from burnish.config.online import SamplingConfig
 from burnish.core.console import plural, say, show
+from burnish.data.text import without_images
 from burnish.rollout.advantages import spread
 from burnish.rollout.judging import Group
 
@@ -75,7 +76,7 @@ class SampleLog:
         count, previous = self._args.num_completions_to_print, None
         for record in records[: _SHOWN_SAMPLES if count is None else count]:
             if (prompt := record["prompt"]) != previous:
-                text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+                text = prompt if isinstance(prompt, str) else without_images(prompt)[-1]["content"]  # type: ignore[index]
                 show(f"  prompt: {text[-_SHOWN_PROMPT:]!r}", sys.stderr)
             reward = "sample" if record.get("reward") is None else f"reward {record['reward']:.3g}"
             show(f"    {reward}: {record['completion']!r}", sys.stderr)

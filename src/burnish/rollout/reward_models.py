@@ -12,8 +12,8 @@ from transformers import AutoModelForSequenceClassification
 
 from burnish.core.errors import InputError
 from burnish.core.tokens import TokenSequence
-from burnish.data.rows import Row
-from burnish.data.text import Text, TextEncoder
+from burnish.data.rows import BadRow, Row
+from burnish.data.text import Text, TextEncoder, without_images
 from burnish.lm.check import without_dropout
 from burnish.lm.cutting import TokenBudget
 from burnish.lm.loading import ModelSource, freeze, load_model, load_tokenizer, name_of, place, position_limit
@@ -46,9 +46,11 @@ class ModelReward:
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
         model, row = self._model, Row({}, f"the reward model {self.__name__}")
-        with row.blamed():
-            texts = map(self._text.concatenated, prompts, completions)
-            sequences: list[TokenSequence] = [self._text.whole(text, row) for text in texts]
+        try:
+            texts = map(self._text.concatenated, map(without_images, prompts), completions)
+            sequences: list[TokenSequence] = self._text.together([self._text.whole(text, row) for text in texts])
+        except BadRow as reason:
+            raise row.error(reason) from None
         limit = position_limit(model.trunk.model)
         if limit is not None and max(map(len, sequences)) > limit:
             raise InputError(f"A sample is longer than the {limit:,} positions of the reward model {self.__name__}.")

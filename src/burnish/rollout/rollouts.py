@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from burnish.config.online import SamplingConfig
 from burnish.core.console import say
 from burnish.core.errors import InputError
@@ -16,6 +14,7 @@ from burnish.data.prompts import Prompt
 from burnish.lm.loading import position_limit
 from burnish.lm.model import LanguageModel
 from burnish.lm.policy import Policy
+from burnish.lm.vision import placeholder_ids
 from burnish.lm.vocabulary import end_ids
 from burnish.rollout.judging import Group, Judges
 from burnish.rollout.remote import RemoteSampler
@@ -54,7 +53,9 @@ class Rollouts:
         for row, prompt in enumerate(prompts):
             seeds = [derive_seed(self._args.seed, purpose, round.index, attempt, row, each) for each in range(size)]
             room = self._args.max_completion_length if self._positions is None else self._positions - len(prompt.ids)
-            requests.append(Request(prompt.ids, seeds, min(self._args.max_completion_length, room)))
+            requests.append(
+                Request(prompt.ids, seeds, min(self._args.max_completion_length, room), prompt.images, prompt.text)
+            )
         drawn = zip(prompts, self.sampler.sample(requests, self.sampling), strict=True)
         groups = [Group(prompt, samples, [self._decoded(each) for each in samples]) for prompt, samples in drawn]
         metrics = sample_metrics(groups)
@@ -92,7 +93,7 @@ class Rollouts:
 
 
 def sequence_of(prompt: Prompt, sample: Sample) -> TokenSequence:
-    return TokenSequence.trained_from(np.concatenate([prompt.ids, sample.ids]), len(prompt.ids))
+    return prompt.sequence.followed_by(sample.ids)
 
 
 def sampled_tokens(groups: Sequence[Group]) -> int:
@@ -106,10 +107,11 @@ def _sampling(args: SamplingConfig, policy: Policy) -> Sampling:
             raise InputError(f"{name} holds {max(getattr(args, name))}, but the model's last token is {size - 1}.")
     if len(set(args.suppress_tokens or ())) == size:
         raise InputError("suppress_tokens leaves no token to sample.")
+    placeholders = {each for each in placeholder_ids(policy.model) if each < size}
     return Sampling(
         end_ids=end_ids(policy.model, policy.tokenizer) if args.eos_token_id is None else tuple(args.eos_token_id),
         temperature=args.temperature,
-        suppressed=tuple(args.suppress_tokens or ()),
+        suppressed=tuple(sorted({*(args.suppress_tokens or ()), *placeholders})),
         top_k=args.top_k or 0,
         top_p=args.top_p,
         min_p=args.min_p or 0.0,

@@ -60,29 +60,34 @@ class LocalSampler:
 
     def _wave(self, requests: list[Request], sampling: Sampling) -> list[list[Sample]]:
         trunk, longest = self._trunk, max(len(each.prompt) + each.max_tokens for each in requests)
-        if trunk.packs and longest <= (trunk.packed_limit or longest):
-            drawing = Drawing(requests, sampling, trunk.device)
+        packs = trunk.packs and trunk.packs_images(any(each.images for each in requests))
+        if packs and longest <= (trunk.packed_limit or longest):
+            drawing = Drawing(requests, sampling, trunk.device, self._model.mesh.tensor)
             lengths, sizes = [len(each.prompt) for each in requests], [len(each.seeds) for each in requests]
             cache = Cache(lengths, sizes, drawing.steps - 1, trunk.device, self.fixed_shapes)
-            if (hidden := self._prefill(requests, cache)) is not None:
-                self._decode(
-                    hidden.repeat_interleave(torch.tensor(sizes, device=trunk.device), 0), cache, drawing, longest
-                )
+            if (found := self._prefill(requests, cache)) is not None:
+                hidden, shifts = (each.repeat_interleave(torch.tensor(sizes, device=trunk.device), 0) for each in found)
+                self._decode(hidden, shifts, cache, drawing, longest)
                 return drawing.samples()
         return [self._with_own_cache(request, sampling) for request in requests]
 
-    def _prefill(self, requests: list[Request], cache: Cache) -> Tensor | None:
-        """Each prompt's last hidden state; None if the model runs a layer twice, which the cache cannot hold."""
-        found = []
-        for run, batch in self._model.cut([[TokenSequence.trained_from(each.prompt, 0)] for each in requests]):
-            layout = Prefill(self._trunk.row(batch), cache, run.start)
-            (hidden,) = self._trunk.run(batch.tokens, batch.positions, layout, [self._model.tap])
+    def _prefill(self, requests: list[Request], cache: Cache) -> tuple[Tensor, Tensor] | None:
+        """Each prompt's last hidden state, and by how much its images shift the positions that follow.
+
+        None if the model runs a layer twice, which the cache cannot hold.
+        """
+        found, shifts, trunk = [], [], self._trunk
+        for run, batch in self._model.cut([[TokenSequence.trained_from(r.prompt, 0, r.images)] for r in requests]):
+            layout = Prefill(trunk.row(batch), cache, run.start)
+            (hidden,) = trunk.run_batch(batch, layout, [self._model.tap])
             if len(set(layout.layers)) < len(layout.layers):
                 return None
             found.append(hidden[[segment.stop - 1 for segment in batch.segments]])
-        return torch.cat(found)
+            furthest = trunk.positions(batch).view(-1, len(batch)).amax(0)
+            shifts += [each.sequence(furthest).max() + 1 - each.reach for each in batch.segments]
+        return torch.cat(found), torch.stack(shifts)
 
-    def _decode(self, hidden: Tensor, cache: Cache, drawing: Drawing, longest: int) -> None:
+    def _decode(self, hidden: Tensor, shifts: Tensor, cache: Cache, drawing: Drawing, longest: int) -> None:
         head, rows = self._model.head, torch.arange(len(hidden), device=hidden.device)
         for step in range(drawing.steps):
             tokens, goes_on = drawing.draw(head.logits(hidden), rows, step)
@@ -93,12 +98,12 @@ class LocalSampler:
                 order = cache.keep(goes_on)
                 rows, tokens = rows[order], tokens[order]
             positions = cache.advance(step).clamp_(max=longest - 1)  # a finished row that stays may run past
-            (hidden,) = self._trunk.run(tokens, positions, cache, [self._model.tap])
+            (hidden,) = self._trunk.run(tokens, positions + shifts[rows], cache, [self._model.tap])
 
     def _with_own_cache(self, request: Request, sampling: Sampling) -> list[Sample]:
         """Through `generate`, which is made to take the tokens that `Drawing` draws."""
         network, device = self._trunk.network, self._trunk.device
-        drawing = Drawing([request], sampling, device)
+        drawing = Drawing([request], sampling, device, self._model.mesh.tensor)
         rows = torch.arange(len(request.seeds), device=device)
         ids = torch.tensor(request.prompt, dtype=torch.long, device=device).repeat(len(rows), 1)
 
@@ -114,5 +119,9 @@ class LocalSampler:
             using_attention(self._trunk.config, self._trunk.own_attention),
         ):
             forcing = LogitsProcessorList([force])
-            network.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=forcing, synced_gpus=False)
+            vision = self._trunk.vision
+            inputs = vision.own_inputs(ids, request.images) if vision is not None and request.images else {}
+            network.generate(
+                ids, attention_mask=torch.ones_like(ids), logits_processor=forcing, synced_gpus=False, **inputs
+            )
         return drawing.samples()[0]

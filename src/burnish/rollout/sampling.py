@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from burnish.core.tokens import Span
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -34,6 +36,8 @@ class Request:
     prompt: NDArray[np.int32]
     seeds: Sequence[int]  # one a sample, which depends on nothing else
     max_tokens: int
+    images: Sequence[Span] = ()
+    text: Any = None  # for a server, which takes images only inside a chat
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from burnish.core.console import say
 from burnish.core.errors import InputError
 from burnish.core.process import is_first
 from burnish.parallel.parts import Part
-from burnish.parallel.world import from_first
+from burnish.parallel.world import everyone
 
 FORMAT = 1
 RECORD = "checkpoint.json"
@@ -75,7 +75,7 @@ class Checkpoint:
             dtype = tensor.values.dtype
             if is_first():
                 saved = _read(self.path / places[name]["file"], places[name]["key"]).to(dtype)
-            tensor.fill(from_first(saved if is_first() else torch.empty(tensor.shape, dtype=dtype)))
+            tensor.fill(everyone().first(saved if is_first() else torch.empty(tensor.shape, dtype=dtype)))
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

@@ -1,7 +1,7 @@
 """What every trainer offers, under the names of transformers' `Trainer`."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from os import PathLike, fspath
@@ -13,14 +13,14 @@ from transformers import TrainerState
 
 from burnish.config.scaling import Layout
 from burnish.config.training import LoopConfig
+from burnish.core import storage
 from burnish.core.console import say
 from burnish.core.errors import InputError, suggest
 from burnish.core.heap import limit_kernel_caches, reusing_memory
 from burnish.core.method import Method
 from burnish.core.process import is_first
-from burnish.data.census import Census
-from burnish.data.rows import Row
-from burnish.data.sources import describe, read_rows
+from burnish.data.encoder import Encoder
+from burnish.data.loading import Loaded, load
 from burnish.lm.policy import Policy
 from burnish.loop.evaluation import evaluate
 from burnish.loop.sharded import ShardedWeights
@@ -33,11 +33,12 @@ from burnish.run.callbacks import Callbacks
 from burnish.run.card import holds_other_readme, write_card
 from burnish.run.checkpoint import checkpoints_in
 from burnish.run.folder import RunFolder, save_into
+from burnish.run.hub import Hub
 from burnish.run.journal import Journal
 from burnish.run.progress import line_of
+from burnish.trainers.rehearsal import reach
 
 Config = TypeVar("Config", bound=LoopConfig)
-Encoder = Callable[[Iterable[Row], Census, bool], Sequence[Any]]  # (rows, census, training)
 
 _REFUSED_ARGUMENTS = {
     "data_collator": "Nothing is padded or collated; for your own masks, give rows with input_ids and labels.",
@@ -52,8 +53,7 @@ _REFUSED_ARGUMENTS = {
 }
 
 
-class Planned(Exception):
-    """Ends the making of a trainer whose models have no weights, with the bytes that its run would need."""
+_CARD_ARGUMENTS = {"blocking", "dataset_name", "model_name", "tags"}
 
 
 class TrainOutput(NamedTuple):
@@ -90,31 +90,42 @@ class Trainer:
         self.state, self._folder = TrainerState(), RunFolder(args)
         self._data_notes: dict[str, str] = {}
         self._eval_sets: dict[str, Any] = {}
-        self._longest = self._largest = 0
+        self._loaded: dict[str, Loaded] = {}
         return args
 
-    def _read(self, encode: Encoder, train_dataset: Any, eval_dataset: Any) -> None:
-        if eval_dataset is None and (self.args.eval_strategy != "no" or self.args.eval_on_start):
-            raise InputError("The settings ask for evaluations, but there is no eval_dataset.")
-        self.train_dataset, self.eval_dataset, self._encode = train_dataset, eval_dataset, encode
+    def _read(self, encoder: Encoder[Any], train_dataset: Any, eval_dataset: Any) -> None:
+        args = self.args
+        if args.eval_fraction and eval_dataset is not None:
+            raise InputError("There is an eval_dataset, so leave out eval_fraction.")
+        if eval_dataset is None and not args.eval_fraction and (args.eval_strategy != "no" or args.eval_on_start):
+            raise InputError("The settings ask for evaluations, but there is no eval_dataset or eval_fraction.")
+        self.train_dataset, self.eval_dataset, self._encoder = train_dataset, eval_dataset, encoder
         self._rows: Any = [] if train_dataset is None else self._encoded(train_dataset, "train_dataset", True)
-        self._eval_sets = {} if eval_dataset is None else self._encoded_sets(eval_dataset)
+        if eval_dataset is not None:
+            self._eval_sets = self._encoded_sets(eval_dataset)
+        elif args.eval_fraction and train_dataset is not None:
+            self._eval_sets = {"": self._loaded["train_dataset"].held_out}
+        reach("data", self)
+
+    @property
+    def _longest(self) -> int:
+        return max((each.census.longest for each in self._loaded.values()), default=0)
 
     def _start(self, method: Method[Any, Any], callbacks: Iterable[Any] | None, policy: Policy | None = None) -> None:
         if policy is not None:
             policy.check_length(self._longest)
-            self.model, self.processing_class = policy.model, policy.tokenizer
+            self.model, self.processing_class = policy.model, policy.processing_class
         if isinstance(method, ModelMethod):
-            method.plan(self._largest)
-            if next(method.module.parameters()).is_meta:
-                raise Planned(method.planner.breakdown)
+            method.plan(self._loaded["train_dataset"].census.largest if len(self._rows) else 0)
+        self._method = method
+        reach("plan", self)
         best = (self.args.metric_for_best_model or "").removeprefix("eval_")
         if best and self._eval_sets and not any(best.startswith(name) for name in self._eval_sets):
             example = f"{next(iter(self._eval_sets))}_{best}"
             raise InputError(f"With several evaluation sets, metric_for_best_model names one, as in {example!r}.")
         self._policy = policy
         on_host = isinstance(method, ModelMethod) and method.planner.offloads_optimizer
-        self._method, self._is_sharded = method, policy is not None and policy.spread.is_sharded
+        self._is_sharded = policy is not None and policy.spread.is_sharded
         if policy is not None and self._is_sharded:
             self._weights: Weights = ShardedWeights(policy.spread, method.dtype, on_host)
         else:
@@ -134,7 +145,10 @@ class Trainer:
         self._weights.check_unchanged()
         resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         resume = fspath(resume) if isinstance(resume, PathLike) else resume
-        training = Training(self._method, self._weights, args, self._rows, self.evaluate, self._journal)
+        is_stream = any(each.is_stream for each in self._loaded.values())
+        training = Training(self._method, self._weights, args, self._rows, self.evaluate, self._journal, is_stream)
+        if args.push_to_hub:
+            on_first(lambda: setattr(training.saver, "on_saved", Hub(args).push_checkpoint))
         description = {"method": self._title, "model": self._base, "settings": args.to_dict()}
         if (launch := launch_marks()) is not None:
             description["launch"] = launch
@@ -168,28 +182,52 @@ class Trainer:
     def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
         """Write the model with its card, by default into the run's `output_dir`. If it is sharded, on all ranks."""
         target = Path(self.args.output_dir if output_dir is None else output_dir)
-
-        def export(folder: Path) -> None:
-            self._method.export(folder)
-            if holds_other_readme(target) and not self.args.overwrite_output_dir:
-                say(f"{target / 'README.md'} is not a card of burnish's, so it stays as it is.")
-            else:
-                write_card(
-                    folder, self._title, self._base, self.args, self._data_notes.values(), self.state.log_history
-                )
-
         if output_dir is None and is_first():
             self._folder.check_model()
         is_run_folder = target.resolve() == self._folder.path.resolve()
         is_source = bool(self._base) and target.resolve() == Path(self._base).resolve()  # which an adapter needs
+        replaces_all = self.args.overwrite_output_dir and is_run_folder and not is_source
+        keeps_readme = holds_other_readme(target) and not self.args.overwrite_output_dir
+        if keeps_readme:
+            say(f"{target / 'README.md'} is not a card of burnish's, so it stays as it is.")
+        self._with_whole_model(lambda: save_into(target, partial(self._export, card=not keeps_readme), replaces_all))
+        if self.args.push_to_hub and output_dir is None:
+            self._push("End of training")
+
+    def push_to_hub(
+        self,
+        commit_message: str = "End of training",
+        token: str | None = None,
+        revision: str | None = None,
+        **card: Any,
+    ) -> str | None:
+        """Upload the model with its card, and return the commit's address. TRL's card arguments are not needed."""
+        if unknown := card.keys() - _CARD_ARGUMENTS:
+            raise InputError(f"push_to_hub has no argument {min(unknown)!r}.")
+        return self._push(commit_message, token, revision)
+
+    def _push(self, message: str, token: str | None = None, revision: str | None = None) -> str | None:
+        """From a folder of its own, so that nothing else in `output_dir` is published."""
+
+        def push() -> str:
+            with storage.writing(str(self._folder.path)), storage.staging(self._folder.path / "hub") as folder:
+                self._export(folder)
+                return Hub(self.args, token, revision).push(folder, message)
+
+        return self._with_whole_model(push)
+
+    def _export(self, folder: Path, card: bool = True) -> None:
+        self._method.export(folder)
+        if self._policy is not None and self.args.merge_adapter:
+            self._policy.export_merged(folder, folder / "merged")
+        if card:
+            write_card(folder, self._title, self._base, self.args, self._data_notes.values(), self.state.log_history)
+
+    def _with_whole_model(self, action: Callable[[], Any]) -> Any:
         with self._weights.exact():
-            save = partial(
-                save_into, target, export, self.args.overwrite_output_dir and is_run_folder and not is_source
-            )
             if self._is_sharded:
-                on_first(save)
-            elif is_first():  # scripts often call this on the first rank alone
-                save()
+                return on_first(action)
+            return action() if is_first() else None  # scripts often save on the first rank alone
 
     def log(self, logs: dict[str, Any]) -> None:
         self._journal.log(logs)
@@ -236,10 +274,6 @@ class Trainer:
         return {name: self._encoded(each, f"eval_dataset[{name!r}]", False) for name, each in dataset.items()}
 
     def _encoded(self, dataset: Any, role: str, training: bool) -> Any:
-        census = Census(role)
-        rows = self._encode(read_rows(dataset, role, "train" if training else "test"), census, training)
-        census.report()
-        self._longest = max(self._longest, census.longest)
-        self._largest = max(self._largest, census.largest * training)
-        self._data_notes[role] = f"{census}, from {describe(dataset)}"
-        return rows
+        self._loaded[role] = loaded = load(dataset, role, self._encoder, training)
+        self._data_notes[role] = loaded.note
+        return loaded.items

@@ -38,7 +38,7 @@ class _GroupTrainer(Trainer):
         config, kind = self._parts
         args = self._configure(config, args, name_of(model), **unsupported)
         policy = Policy(model, processing_class, args)
-        self._read(PromptEncoder(policy.tokenizer, args), train_dataset, eval_dataset)
+        self._read(PromptEncoder(policy.processing_class, args), train_dataset, eval_dataset)
         judges = Judges(
             reward_functions(reward_funcs, reward_processing_classes, policy), args.reward_weights, self.state
         )
@@ -79,8 +79,7 @@ class OnlineDPOTrainer(Trainer):
     ) -> None:
         args = self._configure(OnlineDPOConfig, args, name_of(model), data_collator=data_collator, **unsupported)
         policy = Policy(model, processing_class, args)
-        limit = None if args.max_length is None else args.max_length - args.max_completion_length
-        self._read(PromptEncoder(policy.tokenizer, args, limit), train_dataset, eval_dataset)
+        self._read(PromptEncoder(policy.processing_class, args), train_dataset, eval_dataset)
         functions = reward_functions(reward_funcs or args.reward_model_path, reward_processing_classes, policy)
         judges = Judges(functions, args.reward_weights, self.state)
         policy.load(peft_config)
@@ -105,9 +104,9 @@ class DistillationTrainer(Trainer):
     ) -> None:
         args = self._configure(DistillationConfig, args, name_of(model), **unsupported)
         teacher = args.teacher_model_name_or_path if teacher_model is None else teacher_model
+        policy = Policy(model, processing_class, args)
+        self._read(PromptEncoder(policy.processing_class, args), train_dataset, eval_dataset)
         if teacher is None:
             raise InputError("Distillation needs a teacher_model (--teacher_model_name_or_path).")
-        policy = Policy(model, processing_class, args)
-        self._read(PromptEncoder(policy.tokenizer, args, answers=args.lmbda < 1), train_dataset, eval_dataset)
         policy.load(peft_config)
         self._start(Distillation(policy, args, Setting(self.state, self._rows, reference=teacher)), callbacks, policy)

@@ -35,7 +35,7 @@ class _AnchoredTrainer(Trainer):
         config, encoder, kind = self._parts
         args = self._configure(config, args, name_of(model), data_collator=data_collator, **unsupported)
         policy = Policy(model, processing_class, args)
-        self._read(encoder(policy.tokenizer, args), train_dataset, eval_dataset)
+        self._read(encoder(policy.processing_class, args), train_dataset, eval_dataset)
         policy.load(peft_config)
         method = kind(policy, args, ref_model, self._rows)
         self._start(method, callbacks, policy)

@@ -51,7 +51,7 @@ class SAETrainer(Trainer):
         self._subject = subject = None if model is None else Subject(model, processing_class, args)
         self.train_dataset, self.eval_dataset, metadata = train_dataset, eval_dataset, {}
         if subject is not None:
-            self._encode, metadata = subject.encoder, capture_metadata(subject, args)
+            self._encoder, metadata = subject.encoder, capture_metadata(subject, args)
         contexts = None if train_dataset is None else super()._encoded(train_dataset, "train_dataset", True)
         if subject is not None:
             subject.load(device, dtype)

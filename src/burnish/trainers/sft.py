@@ -28,6 +28,6 @@ class SFTTrainer(Trainer):
     ) -> None:
         args = self._configure(SFTConfig, args, name_of(model), data_collator=data_collator, **unsupported)
         policy = Policy(model, processing_class, args)
-        self._read(SupervisedEncoder(policy.tokenizer, args, formatting_func), train_dataset, eval_dataset)
+        self._read(SupervisedEncoder(policy.processing_class, args, formatting_func), train_dataset, eval_dataset)
         policy.load(peft_config)
         self._start(SFT(policy, args), callbacks, policy)

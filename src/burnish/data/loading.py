@@ -1,0 +1,146 @@
+"""From a dataset to the items that a run trains on: read, encoded, cached, held out, mixed and arranged."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from burnish.core.console import plural, say
+from burnish.core.errors import InputError
+from burnish.core.process import is_first
+from burnish.core.seeds import permutation
+from burnish.data.census import Census
+from burnish.data.encoder import Encoder
+from burnish.data.rows import Row
+from burnish.data.sources import Mixture, Source, as_mixture, describe, open_source
+from burnish.data.store import cached, stored
+
+_STREAM_WINDOW = 1024  # entries that are arranged together, so that a longer run begins with the same items
+
+
+@dataclass(frozen=True)
+class Loaded:
+    items: Sequence[Any]
+    census: Census
+    note: str  # for the model card
+    held_out: Sequence[Any] | None = None
+    is_stream: bool = False
+
+
+class Picked(Sequence[Any]):
+    """Entries of several tables, by their numbers in all of them end to end."""
+
+    def __init__(self, tables: Sequence[Sequence[Any]], numbers: np.ndarray) -> None:
+        self._tables, self._numbers = tables, numbers
+        self._starts = np.cumsum([0, *map(len, tables)])
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        table = int(np.searchsorted(self._starts, self._numbers[index], side="right")) - 1
+        return self._tables[table][int(self._numbers[index] - self._starts[table])]
+
+
+def load(dataset: Any, role: str, encoder: Encoder[Any], training: bool) -> Loaded:
+    """`role` is the argument that the dataset was passed as."""
+    mixture, args = as_mixture(dataset), encoder.args
+    names = [role] if len(mixture.datasets) == 1 else [f"{role}, {describe(each)}" for each in mixture.datasets]
+    sources = [
+        open_source(each, role, "train" if training else "test", encoder.layouts.names) for each in mixture.datasets
+    ]
+    fraction = getattr(args, "eval_fraction", None) if training else None
+    if training and any(each.is_stream for each in sources) and (args.rows_needed is None or fraction):
+        raise InputError(f"{role} is a stream, which has no length. Set max_steps, and leave out eval_fraction.")
+    tables, censuses = zip(
+        *(_encoded(*each, encoder, training) for each in zip(sources, names, strict=True)), strict=True
+    )
+    census = Census.of_all(role, censuses)
+    note = "; ".join(f"{own}, from {describe(each)}" for own, each in zip(censuses, mixture.datasets, strict=True))
+    is_stream = training and len(sources) == 1 and sources[0].is_stream
+
+    def arranged(entries: Sequence[Any], training: bool) -> Sequence[Any]:
+        if encoder.rearranges(training):
+            starts = range(0, len(entries), _STREAM_WINDOW)
+            windows = (entries[each : each + _STREAM_WINDOW] for each in starts) if is_stream else [entries]
+            items = (item for window in windows for item in encoder.arrange(window, training))
+            entries = list(items) if all(each.is_in_memory for each in sources) else stored(items, census)
+        return encoder.finish(entries, census)
+
+    if len(tables) == 1 and not fraction:
+        return Loaded(arranged(tables[0], training), census, note, is_stream=is_stream)
+    kept, held_out = _divided(list(map(len, tables)), fraction, args.order_seed, role)
+    items = arranged(Picked(tables, _mixed(kept, mixture, role)), training)
+    return Loaded(items, census, note, arranged(Picked(tables, held_out), False) if fraction else None)
+
+
+def _encoded(source: Source, name: str, encoder: Encoder[Any], training: bool) -> tuple[Sequence[Any], Census]:
+    own = encoder.key(training) if source.key else None
+    key, census = own and f"{source.key}\n{own}", Census(name)
+    entries: Sequence[Any]
+    if (table := cached(key)) is not None:
+        entries, census = table, replace(table.census, name=name)
+    else:
+        found = encoder.entries(_watched(source, name), census, training)
+        found = _enough(found, encoder) if source.is_stream and training else found
+        entries = list(found) if source.is_in_memory else stored(found, census, key)
+    if not census.kept + census.dropped.total() + census.skipped:
+        raise InputError(f"{source.name} has no rows.")
+    census.report()
+    return entries, census
+
+
+def _enough(entries: Iterable[Any], encoder: Encoder[Any]) -> Iterator[Any]:
+    """Of a stream, which may have no end."""
+    worth = 0.0
+    for number, entry in enumerate(entries, start=1):
+        yield entry
+        worth += encoder.worth(entry)
+        if worth >= encoder.args.rows_needed and number % _STREAM_WINDOW == 0:
+            return
+
+
+def _watched(source: Source, name: str) -> Iterator[Row]:
+    columns = TextColumn(name, markup=False), BarColumn(), TextColumn("{task.completed:,} rows"), TimeElapsedColumn()
+    is_shown = sys.stderr.isatty() and is_first()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not is_shown) as bar:
+        task = bar.add_task("", total=source.count)
+        for number, row in enumerate(source.rows, start=1):
+            if number % 256 == 0:
+                bar.update(task, completed=number)
+            if number % 200_000 == 0 and not is_shown:
+                say(f"{name}: {number:,} rows read.")
+            yield row
+
+
+def _divided(sizes: list[int], fraction: float | None, seed: int, role: str) -> tuple[list[np.ndarray], np.ndarray]:
+    """The numbers of each table's entries to train on, and of all that are held out."""
+    kept, held_out, start = [], [], 0
+    for size in sizes:
+        order, count = start + permutation(size, seed, "held out"), max(round(size * fraction), 1) if fraction else 0
+        if count >= size:
+            raise InputError(f"eval_fraction={fraction} leaves none of {plural(size, 'row')} to train on.")
+        kept.append(np.sort(order[count:]))
+        held_out.append(np.sort(order[:count]))
+        start += size
+    if fraction:
+        say(f"{role}: {plural(sum(map(len, held_out)), 'row')} held out for evaluation.")
+    return kept, np.concatenate(held_out)
+
+
+def _mixed(numbers: list[np.ndarray], mixture: Mixture, role: str) -> np.ndarray:
+    if mixture.shares is None:
+        return np.concatenate(numbers)
+    scale = (max if mixture.repeats else min)(
+        len(own) / share for own, share in zip(numbers, mixture.shares, strict=True)
+    )
+    counts = [round(scale * share) for share in mixture.shares]
+    parts = (f"{count:,} from {describe(each)}" for count, each in zip(counts, mixture.datasets, strict=True))
+    say(f"{role}: an epoch has {', '.join(parts)}.")
+    return np.concatenate([np.resize(own, count) for own, count in zip(numbers, counts, strict=True)])

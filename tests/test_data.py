@@ -1,0 +1,379 @@
+"""Files as people save them, the layouts in common use, mixtures, streams, the cache and `burnish data`."""
+
+import csv
+import gzip
+import io
+import itertools
+import json
+import os
+import pickle
+from collections import Counter
+from pathlib import Path
+
+import datasets
+import openpyxl
+import pyarrow
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import burnish
+from burnish.cli import main
+from burnish.data import store
+from burnish.data.loading import load
+from burnish.data.preference import DPOEncoder
+from burnish.data.rows import DEEPEST, LONGEST_ROW
+from burnish.data.sources import read_rows
+from burnish.data.supervised import SupervisedEncoder
+
+import runs
+import steps
+import tiny
+
+ROWS = [
+    {"prompt": 'café, "so"; then', "completion": "007"},
+    {"prompt": "two\nlines – “curly”", "completion": "NA"},  # noqa: RUF001
+    {"prompt": " 1,5 ", "completion": "TRUE"},
+]
+TOKENIZER = tiny.tokenizer()
+
+
+def loaded(source, encoder=SupervisedEncoder, config=burnish.SFTConfig, tokenizer=TOKENIZER, **fields):
+    return load(source, "rows", encoder(tokenizer, config(**fields)), True)
+
+
+def tokens(source, **options):
+    found = loaded(source, **options).items
+    return [(each.ids.tolist(), each.trained.tolist()) for item in found for each in getattr(item, "sequences", item)]
+
+
+def texts(items):
+    return [TOKENIZER.decode(item[0].ids.tolist(), skip_special_tokens=True) for item in items]
+
+
+def lines(rows=ROWS):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def table(rows=ROWS, header=None, **options):
+    csv.writer(file := io.StringIO(), **{"lineterminator": "\n"} | options).writerows(
+        [header or rows[0], *map(dict.values, rows)]
+    )
+    return file.getvalue()
+
+
+def workbook(*records):
+    book = openpyxl.Workbook()
+    for record in records:
+        book.active.append(list(record))
+    book.create_sheet("empty")
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def parquet():
+    datasets.Dataset.from_list(ROWS).to_parquet(file := io.BytesIO())
+    return file.getvalue()
+
+
+SHOUTED = [{" Prompt": row["prompt"], "COMPLETION ": row["completion"]} for row in ROWS]
+TEXTS = {
+    "lines.jsonl": lines(),
+    "lines.json": lines(),
+    "array.jsonl": json.dumps(ROWS, ensure_ascii=False),
+    "array.json": json.dumps(ROWS, ensure_ascii=False, indent=2),
+    "indented.json": "\n".join(json.dumps(row, ensure_ascii=False, indent=2) for row in ROWS),
+    "shouted.jsonl": lines(SHOUTED),
+    "commas.csv": table(),
+    "semicolons.csv": table(delimiter=";"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "tabs.tsv": table(delimiter="\t"),
+    "shouted.csv": table(SHOUTED),
+    "title.csv": "Export of March, 2024\n\n" + table(),
+    "padded title.csv": "sep=;\nExport;\n;\n" + table(delimiter=";"),
+}
+SAVINGS = {
+    "plain": str.encode,
+    "mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "blank lines": lambda text: f"\n{text}\n\n".encode(),
+    ".gz": lambda text: gzip.compress(text.encode()),
+    ".zst": lambda text: pyarrow.compress(text.encode("utf-16"), "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_a_text_file_gives_the_tokens_of_the_clean_rows_however_it_is_saved(name, tmp_path):
+    for how, save in SAVINGS.items():
+        path = tmp_path / (name + how * how.startswith("."))
+        path.write_bytes(save(TEXTS[name]))
+        assert tokens(path) == tokens(ROWS), how
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.xlsx", lambda: workbook(ROWS[0], *map(dict.values, ROWS))),
+        ("a.xlsx", lambda: workbook(["Title"], [], SHOUTED[0], *map(dict.values, ROWS))),
+        ("a.parquet", parquet),
+        ("a.parquet.gz", lambda: gzip.compress(parquet())),
+    ],
+)
+def test_a_binary_file_gives_the_tokens_of_the_clean_rows(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content())
+    assert tokens(tmp_path / name) == tokens(str(tmp_path / "a.*")) == tokens(tmp_path) == tokens(ROWS)
+
+
+def test_a_workbooks_cells_are_text_as_typed(tmp_path):
+    book = openpyxl.Workbook()
+    for value, form in [
+        ("text", "General"),
+        (42, "General"),
+        (0.1, "General"),
+        (7, "000"),
+        (0.25, "0%"),
+        (True, "General"),
+    ]:
+        book.active.append([value])
+        book.active.cell(book.active.max_row, 1).number_format = form
+    book.save(tmp_path / "a.xlsx")
+    assert [row["text"] for row in read_rows(tmp_path / "a.xlsx", "rows")] == ["42", "0.1", "007", "25%", "TRUE"]
+
+
+cells = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n\t",;'), min_size=1).filter(
+    str.strip
+)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    st.lists(st.builds(lambda *two: dict(zip(ROWS[0], two, strict=True)), cells, cells), min_size=1, max_size=5),
+    st.sampled_from(",;\t"),
+)
+def test_any_rows_come_back_as_they_were_written(tmp_path_factory, rows, delimiter):
+    folder = tmp_path_factory.mktemp("rows")
+    for name, text in [
+        ("a.csv", table(rows, delimiter=delimiter)),
+        ("a.jsonl", lines(rows)),
+        ("a.json", json.dumps(rows)),
+    ]:
+        (folder / name).write_bytes(text.encode())
+        assert [row.values for row in read_rows(folder / name, "rows")] == rows
+
+
+def test_an_array_is_read_across_its_windows(tmp_path):
+    rows = [{"text": "é\\" * (index % 300), "n": [index, 1.5e10, None, True]} for index in range(3000)]
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=1), encoding="utf-8")
+    assert [row.values for row in read_rows(tmp_path / "a.json", "rows")] == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", lambda: b"text\n\xef\xf0\xe8\xe2\xe5\xf2\n", "line 2: it is not UTF-8 text, nor Windows-1252"),
+        ("a.csv", lambda: b'text\nfine\n"never closed\nmore\n', "line 3: it is not valid CSV"),
+        ("a.jsonl", lambda: b'{"Text": "a", "TEXT": "b"}', "line 1: two of its columns are named 'text'"),
+        ("a.json", lambda: b'[\n{"text": "a"},\n{"text": oops}\n]', "line 3: it is not valid JSON"),
+        ("a.json", lambda: b'[{"text": "a"}', "array's end is missing"),
+        ("a.jsonl", lambda: b'{"text": "a", "x": ' + b"[" * DEEPEST + b"]" * DEEPEST + b"}", "the limit is 100 levels"),
+        ("a.jsonl.gz", lambda: gzip.compress(b"a" * (LONGEST_ROW + 5), 1), "line 1: it is longer than 32,000,000"),
+        ("a.jsonl.gz", lambda: gzip.compress(lines().encode())[:-20], "Cannot read"),
+        ("a.xlsx", lambda: b"not a workbook", "as an Excel workbook"),
+    ],
+)
+def test_an_unclear_file_is_refused_with_the_cause(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content())
+    with pytest.raises(burnish.BurnishError, match=message):
+        loaded(tmp_path / name)
+
+
+def test_bad_rows_can_be_skipped_and_are_listed(tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{broken\n{"txet": "b"}\n{"text": "c"}', encoding="utf-8")
+    assert texts(loaded(tmp_path / "a.jsonl", skip_bad_rows=True).items) == ["a", "c"]
+    said = capsys.readouterr().err
+    assert "line 2: it is not valid JSON" in said and "line 3: it needs" in said and "2 bad and skipped" in said
+
+
+def test_each_row_of_a_table_has_its_own_form(tmp_path):
+    chat = json.dumps(tiny.chat("q", "a"))
+    rows = [dict(zip(("text", "prompt", "completion", "messages"), each, strict=True)) for each in
+            [("t", "", "", ""), ("", "p", "c", ""), ("", "", "", chat)]]  # fmt: skip
+    (tmp_path / "a.csv").write_text(table(rows), encoding="utf-8")
+    expected = [{"text": "t"}, {"prompt": "p", "completion": "c"}, {"messages": tiny.chat("q", "a")}]
+    assert tokens(tmp_path / "a.csv") == tokens(expected)
+
+
+ASKED = {"prompt": tiny.chat("q"), "completion": tiny.chat("q", "a")[1:]}
+CALL = {"name": "f", "arguments": {"x": 1}}
+
+
+def calling(call):
+    return {
+        "messages": [*tiny.chat("q"), {"role": "assistant", "tool_calls": [{"type": "function", "function": call}]}]
+    }
+
+
+@pytest.mark.parametrize(
+    ("row", "usual", "fields"),
+    [
+        ({"question": "q", "answer": "a"}, ASKED, {}),
+        ({"instruction": "q", "input": "", "output": "a"}, ASKED, {}),
+        ({"instruction": "do", "input": "this", "output": "a"}, ASKED | {"prompt": tiny.chat("do\n\nthis")}, {}),
+        ({"question": "q", "answer": "a"}, {"prompt": "q\n\n", "completion": "a"}, {"tokenizer": tiny.tokenizer(None)}),
+        ({"Ask": "q", "reply": "a"}, {"prompt": "q", "completion": "a"}, {"columns": "prompt=ask, completion=reply"}),
+        (
+            {"system": "s", "conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
+            {"messages": [{"role": "system", "content": "s"}, *tiny.chat("q", "a")]},
+            {},
+        ),
+        (calling(CALL | {"arguments": '{"x": 1}'}), calling(CALL), {}),
+        ({"conversations": [*tiny.chat("q"), {"from": "function_call", "value": json.dumps(CALL)}]}, calling(CALL), {}),
+        (
+            {
+                "messages": [
+                    each | {"weight": index // 2} if index % 2 else each
+                    for index, each in enumerate(tiny.chat(*"qaqb"))
+                ]
+            },
+            {"prompt": tiny.chat(*"qaq"), "completion": tiny.chat(*"qb")[1:]},
+            {},
+        ),
+    ],
+    ids=range(9),
+)
+def test_a_layout_gives_the_tokens_of_the_usual_one(row, usual, fields):
+    assert tokens([row], **fields) == tokens([usual], **fields)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": [{"from": "human", "value": "q"}]}
+        | {"chosen": {"from": "gpt", "value": "a"}, "rejected": {"from": "gpt", "value": "b"}},
+        {"question": "q", "chosen": "a", "rejected": "b"},
+    ],
+)
+def test_layouts_of_pairs(row):
+    usual, options = {"chosen": tiny.chat("q", "a"), "rejected": tiny.chat("q", "b")}, {"config": burnish.DPOConfig}
+    assert tokens([row], encoder=DPOEncoder, **options) == tokens([usual], encoder=DPOEncoder, **options)
+
+
+@pytest.fixture
+def two_files(tmp_path):
+    for name, count in (("a", 8), ("b", 2)):
+        (tmp_path / f"{name}.txt").write_text("".join(f"{name}{each}\n" for each in range(count)), encoding="utf-8")
+    return str(tmp_path / "a.txt"), str(tmp_path / "b.txt")
+
+
+def test_datasets_mix_by_weight_and_held_out_rows_never_repeat_into_training(two_files):
+    assert Counter(each[0] for each in texts(loaded(list(two_files)).items)) == {"a": 8, "b": 2}
+    assert Counter(each[0] for each in texts(loaded(dict(zip(two_files, (2, 1), strict=True))).items)) == {
+        "a": 8,
+        "b": 4,
+    }
+    found = loaded(dict.fromkeys(two_files, 1), eval_fraction=0.25)
+    assert (
+        len(found.held_out) == 3 and len(found.items) == 12 and not set(texts(found.held_out)) & set(texts(found.items))
+    )
+
+
+def test_a_yaml_file_with_datasets_env_and_a_rate_that_reads_as_text(two_files, llama, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("RECIPE", "")
+    (tmp_path / "run.yaml").write_text(
+        f"model_name_or_path: {llama}\noutput_dir: {tmp_path / 'out'}\nlearning_rate: 2e-5\nuse_cpu: true\n"
+        "env:\n  RECIPE: one\ntest_split_size: 0.1\n"
+        f"datasets:\n- path: {two_files[0]}\n  fraction: 3\n- path: {two_files[1]}\n  fraction: 1\n",
+        encoding="utf-8",
+    )
+    assert main(["sft", "--config", str(tmp_path / "run.yaml")]) == 0 and os.environ["RECIPE"] == "one"
+    said = capsys.readouterr().err
+    assert "an epoch has 3 from a.txt, 1 from b.txt" in said and "eval_loss" in said
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_an_endless_stream_trains_and_resumes_into_a_longer_run(packing, tmp_path):
+    def train(folder, count, resume=None):
+        stream = ({"text": tiny.words(5 + each % 9, each)} for each in itertools.count())
+        fields = {"max_steps": count, "batch_size": 300 if not packing else 150, "lr_scheduler_type": "constant"}
+        fields |= {"packing": packing, "max_length": 24, "save_strategy": "steps", "save_steps": 2}
+        trainer = steps.make("SFT", tiny.model(), folder, stream, fields)
+        trainer.train(resume)
+        return runs.weights(trainer)
+
+    train(tmp_path / "twice", 2)
+    torch.testing.assert_close(train(tmp_path / "twice", 4, True), train(tmp_path / "once", 4), rtol=0, atol=0)
+
+
+def test_a_stream_needs_max_steps():
+    stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset()
+    assert tokens(stream, max_steps=5) == tokens(ROWS)
+    with pytest.raises(burnish.BurnishError, match="Set max_steps"):
+        loaded(stream)
+
+
+class Planted:
+    def __reduce__(self):
+        return Path.touch, (Path(os.environ["BURNISH_CACHE"], "ran"),)
+
+
+def test_the_cache_is_used_until_anything_changes_and_never_runs_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("BURNISH_CACHE", str(cache := tmp_path / "cache"))
+    monkeypatch.setattr(store, "_FEWEST_CACHED", 2)
+    encode, calls, path = SupervisedEncoder.encode, [], tmp_path / "a.jsonl"
+    monkeypatch.setattr(SupervisedEncoder, "encode", lambda *inputs: calls.append(1) or encode(*inputs))
+
+    def is_cached(**options):
+        calls.clear()
+        assert tokens(path, **options)
+        return not calls
+
+    path.write_text(lines(), encoding="utf-8")
+    assert [is_cached(), is_cached(), is_cached(learning_rate=1)] == [False, True, True] and tokens(path) == tokens(
+        ROWS
+    )
+    (file,) = cache.iterdir()
+    planted = pickle.dumps(Planted())
+    for content in (file.read_bytes()[:-9], planted + b"".join(n.to_bytes(8, "little") for n in (0, len(planted), 0))):
+        file.write_bytes(content)
+        assert not is_cached() and not (cache / "ran").exists()
+    assert not is_cached(max_length=30) and not is_cached(tokenizer=tiny.tokenizer(adds_bos=True))
+    path.write_text(lines(ROWS[::-1]), encoding="utf-8")
+    assert not is_cached()
+
+
+@pytest.fixture
+def inspect(tmp_path, capsys):
+    tiny.save(tmp_path / "model")
+    (tmp_path / "model" / "model.safetensors").unlink()
+
+    def run(job, rows, *flags):
+        (tmp_path / "a.jsonl").write_text(lines(rows), encoding="utf-8")
+        places = ["--model_name_or_path", str(tmp_path / "model"), "--dataset_name", str(tmp_path / "a.jsonl")]
+        assert main(["data", job, *places, *flags]) == 0
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in flags else out
+
+    return run
+
+
+def test_data_shows_what_is_trained_with_control_characters_spelt_out(inspect):
+    out = inspect("sft", [{"prompt": "a\x1b[2J\u200b\tb:", "completion": "c"}])
+    assert r"a\x1b[2J\u200b\tb:[[c<eos>]]" in out and "\x1b" not in out and "Warning" not in out
+
+
+def test_data_counts_cuts_duplicates_and_overlap(inspect, tmp_path):
+    rows = [{"prompt": "ask:", "completion": "x" * 20}] * 2 + [{"prompt": "new:", "completion": "y" * 9}]
+    (tmp_path / "held.jsonl").write_text(lines([rows[0], {"prompt": "new:", "completion": "z"}]), encoding="utf-8")
+    report = inspect("sft", rows, "--max_length", "10", "--eval_dataset_name", str(tmp_path / "held.jsonl"), "--json")
+    assert (report["truncated_rows"], report["truncated_tokens"], report["duplicates"]) == (3, 34, 1)
+    assert report["overlap"] == {"eval_dataset": {"rows": 2, "also_trained": 1, "same_prompt": 2}}
+    assert report["lengths"]["histogram"] == [{"from": 10, "to": 10, "count": 3}]
+    assert "An end token is never trained" in report["warnings"][0]
+
+
+@pytest.mark.parametrize("job", ["dpo", "kto", "reward", "grpo", "rloo", "online-dpo", "distill"])
+def test_data_takes_every_job(job, inspect):
+    assert tiny.preference_rows()[0]["prompt"] in inspect(job, tiny.preference_rows(), "--num_rows", "16")

@@ -1,0 +1,114 @@
+"""What everyday TRL scripts do, with only the name changed."""
+
+import datasets
+import pytest
+import safetensors.torch
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM
+
+import burnish
+from burnish.cli import main
+from burnish.rewards import accuracy_reward
+
+import plain
+import tiny
+from stand_in import FakeHub
+
+_ANSWERS = [tiny.chat(row["prompt"], row["chosen"]) for row in tiny.preference_rows()]
+_PAIRS = [{"chosen": each, "rejected": tiny.chat(each[0]["content"], "no"), "score_chosen": 5.0} for each in _ANSWERS]
+# Rows in the forms of the datasets that TRL's README names.
+QUICK_START = {
+    "SFT": [{"source": "a", "messages": each, "num_turns": 2} for each in _ANSWERS],
+    "GRPO": [{"prompt": tiny.chat("1 + 1?"), "solution": "$2$"}],
+    "DPO": _PAIRS,
+    "KTO": [{"prompt": each[:1], "completion": each[1:], "label": at % 2 == 0} for at, each in enumerate(_ANSWERS)],
+    "Reward": _PAIRS,
+}
+
+
+@pytest.mark.parametrize("name", QUICK_START)
+def test_a_quick_start_script(name, llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    extra = {"reward_funcs": accuracy_reward} if name == "GRPO" else {}
+    dataset = datasets.Dataset.from_list(QUICK_START[name])
+    assert getattr(burnish, f"{name}Trainer")(model=llama, train_dataset=dataset, **extra).train().global_step == 3
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "KTO"])
+def test_a_quick_start_command(name, llama, tmp_path):
+    rows = [row | {"prompt": "as text"} for row in _PAIRS] if name == "DPO" else QUICK_START[name]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "set" / "data" / "train-00000-of-00001.parquet")
+    flags = [
+        "--model_name_or_path",
+        llama,
+        "--dataset_name",
+        str(tmp_path / "set"),
+        "--output_dir",
+        str(tmp_path / "out"),
+    ]
+    assert main([name.lower(), *flags]) == 0 and AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+
+
+def trainer_of(model, folder, peft_config=None, **fields):
+    args = burnish.SFTConfig(**tiny.settings(folder, **{"max_steps": 2, "learning_rate": 1e-2} | fields))
+    rows, tokenizer = tiny.completion_rows(), tiny.tokenizer()
+    return burnish.SFTTrainer(model, args, train_dataset=rows, processing_class=tokenizer, peft_config=peft_config)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adafactor"])
+def test_other_optimizers_move_the_weights_as_transformers_does(name, tmp_path):
+    from transformers.optimization import Adafactor
+
+    model, copy = tiny.model(), plain.copy_of(tiny.model())
+    options = {} if name == "sgd" else {"scale_parameter": False, "relative_step": False}
+    rule = (torch.optim.SGD if name == "sgd" else Adafactor)(copy.parameters(), lr=1e-2, **options)
+    for _ in range(2):
+        rule.zero_grad()
+        plain.sft_loss(copy, tiny.completion_rows()).backward()
+        rule.step()
+    trainer_of(model, tmp_path, optim=name, max_grad_norm=0, lr_scheduler_type="constant").train()
+    torch.testing.assert_close(model.state_dict(), copy.state_dict(), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_an_adapter_can_also_be_saved_merged(by_name, llama, tmp_path):
+    trainer = trainer_of(llama if by_name else tiny.model(), tmp_path, LoraConfig(r=2), merge_adapter=True)
+    trainer.train()
+    trainer.save_model()
+    ids, merged = torch.arange(9)[None], AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(ids).logits, trainer.model(ids).logits)
+    assert (tmp_path / "adapter_config.json").exists() and not torch.allclose(
+        merged(ids).logits, tiny.model()(ids).logits
+    )
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with FakeHub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        yield hub
+
+
+def test_push_to_hub_uploads_the_model_and_nothing_else(hub, llama, tmp_path):
+    fields = {"push_to_hub": True, "hub_token": "hf_secret", "hub_private_repo": True, "save_strategy": "steps"}
+    trainer = trainer_of(llama, tmp_path / "tuned", **fields)
+    trainer.train()
+    assert "model.safetensors" in hub.files and "README.md" not in hub.files
+    (tmp_path / "tuned" / "notes.txt").write_text("private", encoding="utf-8")
+    trainer.save_model()
+    assert trainer.push_to_hub(dataset_name="rows").startswith(hub.url)
+    assert hub.created[0]["name"] == "tuned" and "private" in str(hub.created[0])
+    assert "README.md" in hub.files and not {"notes.txt", "checkpoint.json", "run.json"} & hub.files.keys()
+    saved = safetensors.torch.load_file(tmp_path / "tuned" / "model.safetensors")
+    torch.testing.assert_close(safetensors.torch.load(hub.files["model.safetensors"]), saved)
+    written = [each.read_bytes() for each in tmp_path.rglob("*") if each.is_file()]
+    assert not any(b"hf_secret" in each for each in (*written, *hub.files.values(), repr(trainer.args).encode()))
+
+
+def test_a_refusal_by_the_hub_comes_before_training(hub, llama, tmp_path):
+    hub.answer = lambda *request: (401, {"error": "Invalid token"})
+    trainer = trainer_of(llama, tmp_path, push_to_hub=True, hub_token="wrong")
+    with pytest.raises(burnish.BurnishError, match="Cannot push to the Hub"):
+        trainer.train()
+    assert trainer.state.global_step == 0
