@@ -155,3 +155,12 @@ def distillation(model, teacher, sequences, beta=1.0, temperature=1.0):
         return kl(p, q) if beta else kl(q, p)
     mixture = beta * q + (1 - beta) * p
     return beta * kl(q, mixture) + (1 - beta) * kl(p, mixture)
+
+
+def orpo(model, rows, beta=0.1):
+    chosen, rejected = ([plain.encode(row["prompt"], row[side]) for row in rows] for side in ("chosen", "rejected"))
+    scores, aux = plain.logprobs(model, chosen + rejected)
+    chances = torch.stack([each.mean() for each in scores]).exp().view(2, -1)
+    odds = chances / (1 - chances)
+    whole, _ = plain.logprobs(model, [(ids, 1) for ids, _ in chosen])
+    return -torch.cat(whole).mean() - beta * (odds[0] / odds[1]).log().sigmoid().log().mean() + aux

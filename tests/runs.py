@@ -1,6 +1,7 @@
 """A short run of each method, with dropout and two shuffled epochs, that can be stopped and resumed."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -27,6 +28,7 @@ RUNS = {
     "dpo": ("DPO", tiny.preference_rows, {"disable_dropout": False}),
     "dpo with lora": ("DPO", tiny.preference_rows, {"precompute_ref_log_probs": True}),
     "kto": ("KTO", lambda: tiny.preference_rows(4), {}),
+    "orpo": ("ORPO", tiny.preference_rows, {}),
     "reward": ("Reward", tiny.preference_rows, {}),
     "grpo": ("GRPO", lambda: tiny.prompt_rows(2), _SAMPLING | {"beta": 0.1, "num_generations": 2, "num_iterations": 2}),
     "rloo": ("RLOO", lambda: tiny.prompt_rows(4), _SAMPLING | {"dynamic_sampling": True}),
@@ -81,9 +83,8 @@ def weights(trainer):
 
 
 def metrics(folder):
-    """The lines of `metrics.jsonl`, without the times."""
+    """The lines of `metrics.jsonl`, without time and memory."""
     lines = map(json.loads, Path(folder, "metrics.jsonl").read_text(encoding="utf-8").splitlines())
     return [
-        {name: value for name, value in line.items() if "runtime" not in name and "second" not in name}
-        for line in lines
+        {name: value for name, value in line.items() if not re.search("runtime|second|memory", name)} for line in lines
     ]

@@ -74,6 +74,11 @@ def kto(model, folder, switch, **options):
     return trainer, copy, plain_losses.kto(copy, reference, rows, **options)
 
 
+def orpo(model, folder, switch, **options):
+    rows, copy = tiny.preference_rows(), plain.copy_of(model)
+    return make("ORPO", model, folder, rows, switch | options), copy, plain_losses.orpo(copy, rows, **options)
+
+
 def reward(model, folder, switch, **options):
     rows = [row | {"margin": index / 4} for index, row in enumerate(tiny.preference_rows())]
     copy = plain.copy_of(model)
@@ -146,6 +151,7 @@ METHODS = {
     "sft": sft,
     "dpo": dpo,
     "kto": kto,
+    "orpo": orpo,
     "reward": reward,
     "grpo": partial(grouped, "GRPO", plain_losses.grpo),
     "rloo": partial(grouped, "RLOO", plain_losses.rloo),

@@ -93,7 +93,7 @@ def test_mixed_layouts_give_the_plain_gradient(method, layout, four, tmp_path):
     four.call(one_step, method, "qwen3" if method == "dpo" else "llama", False, MIXED[layout], tmp_path)
 
 
-OTHERS = ("kto", "reward", "rloo", "online_dpo", "distillation")
+OTHERS = ("kto", "orpo", "reward", "rloo", "online_dpo", "distillation")
 
 
 @pytest.mark.parametrize(("method", "layout"), cases(*((m, each) for m in OTHERS for each in ("fsdp", "context"))))

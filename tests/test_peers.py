@@ -2,6 +2,7 @@
 
 from dataclasses import fields
 from importlib import import_module
+from inspect import signature
 from typing import get_args
 
 import datasets
@@ -11,7 +12,9 @@ from transformers import AutoModelForSequenceClassification
 
 import burnish
 from burnish.config.preference import DPOLoss
+from burnish.config.registry import METHODS
 from burnish.config.script import ModelConfig, ScriptArguments
+from burnish.trainers.base import _REFUSED_ARGUMENTS
 
 import tiny
 
@@ -23,8 +26,13 @@ OWN_DEFAULTS = {"use_cpu", "bf16", "gradient_checkpointing", "activation_checkpo
 OWN_DEFAULTS |= {"activation_offloading", "generation_batch_size", "steps_per_generation", "generation_kwargs"}
 
 
+def of_trl(name):
+    experimental = {"Onli": ".experimental.online_dpo", "ORPO": ".experimental.orpo"}
+    return getattr(import_module("trl" + experimental.get(name[:4], "")), name)
+
+
 def history(library, method, model, rows, folder, arguments=None, **settings):
-    module = import_module(library)
+    module = import_module("trl.experimental.orpo" if (library, method) == ("trl", "ORPO") else library)
     settings = tiny.settings(folder / library, max_steps=3, learning_rate=1e-3, **settings)
     trainer = getattr(module, f"{method}Trainer")(
         model,
@@ -102,7 +110,7 @@ def test_distillation_of_greedy_samples(llama, tmp_path):
 
 @pytest.mark.parametrize("name", [name for name in burnish.__all__ if name.endswith("Config") and name != "SAEConfig"])
 def test_every_field_of_trls_is_built_accepted_or_refused(name):
-    theirs = getattr(import_module("trl.experimental.online_dpo" if "Online" in name else "trl"), name)
+    theirs = of_trl(name)
     assert {each.name for each in fields(theirs) if each.init} <= set(getattr(burnish, name).names())
     ours, theirs = getattr(burnish, name)(), theirs(use_cpu=True)
     for field in {each.name for each in fields(ours)} & {each.name for each in fields(theirs)} - OWN_DEFAULTS:
@@ -114,3 +122,27 @@ def test_every_flag_of_trls_scripts_is_known():
     trl = import_module("trl")
     theirs = {each.name for kind in (trl.ModelConfig, trl.ScriptArguments) for each in fields(kind)}
     assert theirs <= {*ModelConfig.names(), *ScriptArguments.names(), *burnish.SFTConfig.names()}
+
+
+def test_orpo(llama, tmp_path):
+    names = ("nll_loss", "log_odds_ratio", "log_odds_chosen", "rewards/margins", "logps/chosen")
+    assert_same_logs(
+        "ORPO",
+        llama,
+        tiny.preference_rows(),
+        tmp_path,
+        {"processing_class": tiny.tokenizer(adds_bos=True)},
+        names=names,
+    )
+
+
+@pytest.mark.parametrize("entry", METHODS.values(), ids=METHODS)
+def test_every_argument_of_trls_trainers_is_built_or_refused(entry):
+    ours, theirs = (
+        getattr(burnish, f"{entry.name}Trainer"),
+        signature(of_trl(f"{entry.name}Trainer").__init__).parameters,
+    )
+    own = signature(ours.__init__).parameters
+    known = {*own, *getattr(ours, "_encoder_arguments", ()), *_REFUSED_ARGUMENTS, "quantization_config"}
+    positional = [name for name, each in own.items() if each.kind == each.POSITIONAL_OR_KEYWORD]
+    assert theirs.keys() <= known and list(theirs)[: len(positional)] == positional

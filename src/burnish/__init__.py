@@ -3,72 +3,52 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from burnish.config import (
-    DistillationConfig,
-    DPOConfig,
-    GRPOConfig,
-    KTOConfig,
-    OnlineDPOConfig,
-    RewardConfig,
-    RLOOConfig,
-    SAEConfig,
-    SFTConfig,
-)
-from burnish.core.errors import BurnishError
-from burnish.core.versions import require_torch
+from burnish.config.registry import METHODS as _METHODS
+from burnish.core.errors import BurnishError as BurnishError
+from burnish.core.versions import require_torch as _require_torch
 
 if TYPE_CHECKING:
-    from burnish.sae.autoencoder import SAE
-    from burnish.trainers.online import DistillationTrainer, GRPOTrainer, OnlineDPOTrainer, RLOOTrainer
-    from burnish.trainers.preference import DPOTrainer, KTOTrainer, RewardTrainer
-    from burnish.trainers.sae import SAETrainer
-    from burnish.trainers.sft import SFTTrainer
+    from burnish.config import *  # noqa: F403
+    from burnish.inspect.diff import diff as diff
+    from burnish.inspect.report import report as report
+    from burnish.sae.autoencoder import SAE as SAE
+    from burnish.trainers.offline import RewardTrainer as RewardTrainer
+    from burnish.trainers.offline import SFTTrainer as SFTTrainer
+    from burnish.trainers.online import DistillationTrainer as DistillationTrainer
+    from burnish.trainers.online import GRPOTrainer as GRPOTrainer
+    from burnish.trainers.online import OnlineDPOTrainer as OnlineDPOTrainer
+    from burnish.trainers.online import RLOOTrainer as RLOOTrainer
+    from burnish.trainers.preference import DPOTrainer as DPOTrainer
+    from burnish.trainers.preference import KTOTrainer as KTOTrainer
+    from burnish.trainers.sae import SAETrainer as SAETrainer
 
 __version__ = "0.1.0"
-__all__ = [
-    "SAE",
-    "BurnishError",
-    "DPOConfig",
-    "DPOTrainer",
-    "DistillationConfig",
-    "DistillationTrainer",
-    "GRPOConfig",
-    "GRPOTrainer",
-    "KTOConfig",
-    "KTOTrainer",
-    "OnlineDPOConfig",
-    "OnlineDPOTrainer",
-    "RLOOConfig",
-    "RLOOTrainer",
-    "RewardConfig",
-    "RewardTrainer",
-    "SAEConfig",
-    "SAETrainer",
-    "SFTConfig",
-    "SFTTrainer",
-]
 
-# These import torch, which takes seconds that `burnish --help` must not spend.
-_LAZY = {
-    "SAE": "burnish.sae.autoencoder",
-    "SAETrainer": "burnish.trainers.sae",
-    "SFTTrainer": "burnish.trainers.sft",
-    "DPOTrainer": "burnish.trainers.preference",
-    "KTOTrainer": "burnish.trainers.preference",
-    "RewardTrainer": "burnish.trainers.preference",
-    "GRPOTrainer": "burnish.trainers.online",
-    "RLOOTrainer": "burnish.trainers.online",
-    "OnlineDPOTrainer": "burnish.trainers.online",
-    "DistillationTrainer": "burnish.trainers.online",
+# All is imported when it is first used, since torch takes seconds that `burnish --help` must not spend.
+_HOMES = {
+    "inspect.diff": ["diff"],
+    "inspect.report": ["report"],
+    "config": ["SAEConfig"],
+    "sae.autoencoder": ["SAE"],
+    "trainers.sae": ["SAETrainer"],
+    "trainers.offline": ["SFTTrainer", "RewardTrainer"],
+    "trainers.preference": ["DPOTrainer", "KTOTrainer"],
+    "trainers.online": ["GRPOTrainer", "RLOOTrainer", "OnlineDPOTrainer", "DistillationTrainer"],
 }
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+_ENTRY_OF = {entry.name + kind: entry for entry in _METHODS.values() for kind in ("Config", "Trainer")}
+__all__ = sorted({"BurnishError", *_HOME_OF, *_ENTRY_OF})  # noqa: PLE0605
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name not in __all__:
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")
-    require_torch()
-    return getattr(import_module(_LAZY[name]), name)
+    _require_torch()
+    if name in _HOME_OF:
+        return getattr(import_module(f"burnish.{_HOME_OF[name]}"), name)
+    entry = _ENTRY_OF[name]
+    return entry.config if name.endswith("Config") else import_module("burnish.trainers.offline").trainer_of(entry)
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return list(__all__)

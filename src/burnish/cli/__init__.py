@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from burnish import __version__
-from burnish.cli.jobs import JOBS
+from burnish.cli import jobs
+from burnish.config.registry import METHODS
 from burnish.core.console import say as say
 from burnish.core.console import show
 from burnish.core.errors import BurnishError, InputError, suggest
@@ -18,6 +19,8 @@ _TOOLS = {
     "sae": ("sae", "train", "Train sparse autoencoders on a model's activations."),
     "sae-eval": ("sae", "evaluate", "Evaluate a saved SAE on text."),
     "cache-activations": ("sae", "cache", "Store a model's activations for later SAE runs."),
+    "diff": ("reports", "diff", "Show what changed between two models: tokens, passages, layers and features."),
+    "report": ("reports", "report", "Draw one run, or several side by side, as a page."),
     "data": ("data", "main", "Show the rows of a run as the model will see them, without loading weights."),
     "plan": ("plan", "main", "Show what a run would need of memory, without loading weights."),
     "verify": ("verify", "main", "Check that each switch of a run gives the plain gradient on this machine."),
@@ -47,20 +50,20 @@ def _dispatch(arguments: list[str]) -> None:
         show(_overview())
     elif name == "--version":
         show(f"burnish {__version__}")
-    elif name in JOBS:
+    elif name in METHODS:
         require_torch()
-        JOBS[name].main(name, arguments[1:])
+        jobs.main(name, arguments[1:])
     elif name in _TOOLS:
         module, function, summary = _TOOLS[name]
         if name != "env":
             require_torch()
         getattr(import_module(f"burnish.cli.{module}"), function)(name, summary, arguments[1:])
     else:
-        raise InputError(f"There is no command {name!r}.{suggest(name, [*JOBS, *_TOOLS])} See `burnish --help`.")
+        raise InputError(f"There is no command {name!r}.{suggest(name, [*METHODS, *_TOOLS])} See `burnish --help`.")
 
 
 def _overview() -> str:
-    summaries = {name: job.summary for name, job in JOBS.items()} | {name: tool[-1] for name, tool in _TOOLS.items()}
+    summaries = {name: job.summary for name, job in METHODS.items()} | {name: tool[-1] for name, tool in _TOOLS.items()}
     width = max(map(len, summaries))
     lines = "\n".join(f"  {name:{width}}  {summary}" for name, summary in summaries.items())
     return f"usage: burnish COMMAND [flags]\n\n{lines}\n\n`burnish COMMAND --help` lists a command's flags."

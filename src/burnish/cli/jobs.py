@@ -6,12 +6,12 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import burnish
-from burnish import config
 from burnish.cli.flags import parse, require
 from burnish.cli.launch import Launch
 from burnish.cli.reward_names import find_reward
 from burnish.config.online import SamplingConfig
-from burnish.config.script import ModelConfig, ReferenceArguments, RewardArguments, ScriptArguments
+from burnish.config.registry import METHODS, Entry
+from burnish.config.script import ModelConfig, RewardArguments, ScriptArguments
 from burnish.config.settings import Settings
 from burnish.config.training import LoopConfig
 from burnish.core.console import say, show
@@ -31,46 +31,38 @@ class Recipe:
         return getattr(burnish, self.trainer)(args=args or self.args, **self.arguments | changes)
 
 
-@dataclass(frozen=True)
-class Job:
-    summary: str
-    config: type[LoopConfig]
-    extras: tuple[type[Settings], ...] = ()  # flags that become arguments of the trainer
+def main(name: str, arguments: Sequence[str]) -> None:
+    run(_recipe(METHODS[name], name, arguments, Launch))
 
-    def main(self, name: str, arguments: Sequence[str]) -> None:
-        run(self.parse(name, arguments, Launch))
 
-    def parse(self, name: str, arguments: Sequence[str], *own: type[Settings]) -> Recipe:
-        found = parse(name, self.summary, [*own, ModelConfig, ScriptArguments, *self.extras, self.config], arguments)
-        model, script, *extras, args = found[len(own) :]
-        require(model, "model_name_or_path")
-        require(script, "datasets" if script.datasets else "dataset_name")
-        args.eval_fraction = args.eval_fraction or script.test_split_size or None
-        given: dict[str, Any] = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
-        given |= {"quantization_config": _quantization(model)}
-        if options := {key: value for key, value in given.items() if value is not None}:
-            args.model_init_kwargs = options | (args.model_init_kwargs or {})
-        evaluates = args.eval_strategy != "no" or args.eval_on_start
-        keywords = _adapter(model) | datasets_of(script, evaluates and not args.eval_fraction)
-        for extra in extras:
-            keywords |= (
-                _rewards(extra, args)
-                if isinstance(extra, RewardArguments)
-                else {"ref_model": extra.ref_model_name_or_path}
-            )
-        trainer_name = self.config.__name__.replace("Config", "Trainer")
-        return Recipe(trainer_name, args, {"model": model.model_name_or_path} | keywords, found[: len(own)])
+def _recipe(entry: Entry, command: str, arguments: Sequence[str], *own: type[Settings]) -> Recipe:
+    found = parse(command, entry.summary, [*own, ModelConfig, ScriptArguments, *entry.flags, entry.config], arguments)
+    model, script, *extras, args = found[len(own) :]
+    require(model, "model_name_or_path")
+    require(script, "datasets" if script.datasets else "dataset_name")
+    args.eval_fraction = args.eval_fraction or script.test_split_size or None
+    given: dict[str, Any] = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
+    given |= {"quantization_config": _quantization(model)}
+    if options := {key: value for key, value in given.items() if value is not None}:
+        args.model_init_kwargs = options | (args.model_init_kwargs or {})
+    evaluates = args.eval_strategy != "no" or args.eval_on_start
+    keywords = _adapter(model) | datasets_of(script, evaluates and not args.eval_fraction)
+    for extra in extras:
+        keywords |= (
+            _rewards(extra, args) if isinstance(extra, RewardArguments) else {"ref_model": extra.ref_model_name_or_path}
+        )
+    return Recipe(f"{entry.name}Trainer", args, {"model": model.model_name_or_path} | keywords, found[: len(own)])
 
 
 def parse_any(command: str, summary: str, arguments: Sequence[str], *own: type[Settings]) -> Recipe:
     """For a command that takes a job's name and that job's flags."""
-    usage = f"usage: burnish {command} {'|'.join(JOBS)} [that command's flags]"
+    usage = f"usage: burnish {command} {'|'.join(METHODS)} [that command's flags]"
     if not arguments or arguments[0] in ("-h", "--help"):
         show(f"{usage}\n\n{summary}")
         raise SystemExit(0)
-    if arguments[0] not in JOBS:
+    if arguments[0] not in METHODS:
         raise InputError(f"burnish {command} does not take {arguments[0]!r}; {usage}.")
-    return JOBS[arguments[0]].parse(f"{command} {arguments[0]}", arguments[1:], *own)
+    return _recipe(METHODS[arguments[0]], f"{command} {arguments[0]}", arguments[1:], *own)
 
 
 def run(recipe: Recipe) -> None:
@@ -146,15 +138,3 @@ def _adapter(model: ModelConfig) -> dict[str, Any]:
         use_dora=model.use_dora,
     )
     return {"peft_config": config}
-
-
-JOBS = {
-    "sft": Job("Supervised fine-tuning.", config.SFTConfig),
-    "dpo": Job("Direct preference optimization on pairs of answers.", config.DPOConfig, (ReferenceArguments,)),
-    "kto": Job("Kahneman-Tversky optimization on labelled answers.", config.KTOConfig, (ReferenceArguments,)),
-    "reward": Job("Train a reward model on pairs of answers.", config.RewardConfig),
-    "grpo": Job("Group relative policy optimization on rewarded samples.", config.GRPOConfig, (RewardArguments,)),
-    "rloo": Job("REINFORCE with a leave-one-out baseline.", config.RLOOConfig, (RewardArguments,)),
-    "online-dpo": Job("DPO on two rewarded samples.", config.OnlineDPOConfig, (ReferenceArguments, RewardArguments)),
-    "distill": Job("Teach a model a teacher's distribution.", config.DistillationConfig),
-}

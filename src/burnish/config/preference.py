@@ -31,12 +31,16 @@ _LOSSES_OF_LOG_RATIOS = {"nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_d
 
 
 @dataclass(kw_only=True)
-class ReferenceConfig(LanguageModelConfig):
-    foreign = trl_fields.TRAINING | trl_fields.PREFERENCE
-
+class PairConfig(LanguageModelConfig):
     learning_rate: NonNegative = option(1e-6, "Peak learning rate.")
     max_length: Count | None = option(1024, "Longest prompt and answer in tokens; none keeps every token.")
     disable_dropout: bool = option(True, "Train with dropout off.")
+
+
+@dataclass(kw_only=True)
+class ReferenceConfig(PairConfig):
+    foreign = trl_fields.TRAINING | trl_fields.PREFERENCE
+
     beta: Positive = option(0.1, "How firmly the model is held to the reference.")
     precompute_ref_log_probs: bool = option(False, "Score every row first, and hold no reference while training.")
 
@@ -92,11 +96,10 @@ class KTOConfig(ReferenceConfig):
 
 
 @dataclass(kw_only=True)
-class RewardConfig(LanguageModelConfig):
+class RewardConfig(PairConfig):
     """Settings of reward modelling."""
 
     learning_rate: NonNegative = option(1e-4, "Peak learning rate.")
     max_length: Count | None = option(1024, "Pairs with a longer text are dropped; none keeps them all.")
-    disable_dropout: bool = option(True, "Train with dropout off.")
     center_rewards_coefficient: NonNegative | None = option(None, "Weight of a term that centres rewards on 0.")
     router_aux_loss_coef: NonNegative | None = option(0.0, "Weight of the experts' balancing loss.")

@@ -20,7 +20,7 @@ def visible(text: str) -> str:
 
 def show(text: str, stream: TextIO | None = None, on_any_rank: bool = False) -> None:
     """Print a result. Of several processes, only the first does."""
-    if not (on_any_rank or is_first()):
+    if _is_quiet.get() or not (on_any_rank or is_first()):
         return
     _write(visible(text), stream or sys.stdout)
 
@@ -38,8 +38,7 @@ def _write(text: str, stream: TextIO) -> None:
 
 def say(message: str) -> None:
     """Tell the user what burnish decided or noticed."""
-    if not _is_quiet.get():
-        show(f"burnish: {message}", sys.stderr)
+    show(f"burnish: {message}", sys.stderr)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Measuring the most memory that a block of code holds."""
 
+import sys
 import threading
 from typing import Self
 
@@ -35,3 +36,14 @@ class Peak:
         process = psutil.Process()
         while not (self.bytes and self._is_over.wait(_SECONDS_BETWEEN_LOOKS)):
             self.bytes = max(self.bytes, process.memory_info().rss)
+
+
+def peak_memory(device: torch.device) -> int:
+    """So far. On a device that keeps no count, that of the process."""
+    if hasattr(module := torch.get_device_module(device), "max_memory_allocated"):
+        return module.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

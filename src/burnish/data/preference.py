@@ -105,7 +105,7 @@ class DPOEncoder(PairEncoder):
     def encode(self, row: Row, census: Census, training: bool) -> Work[Pair]:
         prompt, *answers = prompt_and_answers(row)
         whole = yield from _answered(self.text, prompt, answers, row)
-        pair = Pair(_within(whole, self.args.max_length, self.args.truncation_mode))
+        pair = Pair(_within(whole, self.args.max_length, getattr(self.args, "truncation_mode", "keep_start")))
         census.keep(*pair.sequences, together=pair.size)
         census.truncate(whole, pair.sequences)
         if pair.is_identical:
@@ -114,6 +114,9 @@ class DPOEncoder(PairEncoder):
 
 
 class RewardEncoder(PairEncoder):
+    def __init__(self, processing_class: Any, args: Any) -> None:
+        super().__init__(getattr(processing_class, "tokenizer", processing_class), args)  # it takes no images
+
     def sequences(self, item: Pair) -> dict[str, TokenSequence]:
         """A text is scored whole, and none of its tokens is predicted."""
         return {name: each.training(len(each)) for name, each in super().sequences(item).items()}

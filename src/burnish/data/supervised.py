@@ -33,10 +33,10 @@ class SupervisedEncoder(Encoder[Example]):
     settings = ("max_length", "truncation_mode", "completion_only_loss", "assistant_only_loss", "packing_strategy")
     args: SFTConfig
 
-    def __init__(self, processing_class: Any, args: SFTConfig, formatter: Formatter | None = None) -> None:
+    def __init__(self, processing_class: Any, args: SFTConfig, formatting_func: Formatter | None = None) -> None:
         super().__init__(processing_class, args)
-        self._formatter = formatter
-        if formatter is not None:  # it reads the columns as they are written
+        self._formatter = formatting_func
+        if formatting_func is not None:  # it reads the columns as they are written
             self.layouts.is_on = False
 
     def encode(self, row: Row, census: Census, training: bool) -> Work[Example]:

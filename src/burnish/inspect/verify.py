@@ -139,8 +139,12 @@ def _survey(trainer: Any, args: LanguageModelConfig) -> tuple[list[Switch], list
         exact = _together("all but precision", switches)
         switches += [exact, precision]
         together = _together("all together", switches)
-    rows = sorted((trainer._rows[each] for each in range(min(len(trainer._rows), _CANDIDATES))), key=method.size_of)
-    long = max(bisect_right(rows, _LONG_ROW, key=method.size_of) - 1, 0)
+
+    def size(row: Any) -> int:
+        return sum(map(len, trainer._encoder.sequences(row).values()))
+
+    rows = sorted(trainer._rows[:_CANDIDATES], key=size)
+    long = max(bisect_right(rows, _LONG_ROW, key=size) - 1, 0)
     return [*switches, together], [rows[each % len(rows)] for each in (long, 0, 1, 1)]
 
 

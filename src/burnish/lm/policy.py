@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import nn
-from transformers import set_seed
+from transformers import AutoModelForSequenceClassification, set_seed
 
 from burnish.config.training import LanguageModelConfig, dtype_setting
 from burnish.core.console import say
@@ -76,8 +76,11 @@ class Policy:
         self.new_tokens = configure_tokenizer(self.tokenizer, args)
         tokenizer.chat_template = self.tokenizer.chat_template
 
-    def load(self, peft_config: Any, auto: Any = None, task: str = "CAUSAL_LM", **extra: Any) -> None:
-        self._opening = auto, extra
+    def load(self, peft_config: Any, task: str = "CAUSAL_LM") -> None:
+        is_classifier = task == "SEQ_CLS"
+        self._opening = auto, extra = (
+            (AutoModelForSequenceClassification, {"num_labels": 1}) if is_classifier else (None, {})
+        )
         set_seed(self.args.seed % 2**32)
         model = load_for(self.mesh, self.source, self.options | extra, auto)
         source_dtype = model.get_input_embeddings().weight.dtype

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from tokenizers.decoders import DecodeStream
+
 from burnish.config.settings import listed
 from burnish.config.training import LanguageModelConfig
 from burnish.core.errors import InputError
@@ -81,3 +83,17 @@ def check_same_vocabulary(role: str, model: Any, other: Any, tokenizer: Any, oth
         differing = {index for _, index in tokenizer.get_vocab().items() ^ other_tokenizer.get_vocab().items()} - added
         if differing:
             raise InputError(f"The {role} has another vocabulary: {len(differing):,} of its ids mean other tokens.")
+
+
+def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
+    """What each token adds to the text. A character that takes several belongs to the last."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return [tokenizer.decode([each]) for each in ids]
+    stream = DecodeStream(skip_special_tokens=False)
+    return [stream.step(tokenizer.backend_tokenizer, each) or "" for each in ids]
+
+
+def token_name(tokenizer: Any, token: int) -> str:
+    """Its text in the middle of a line, or for a part of a character its entry in the vocabulary."""
+    before = tokenizer.encode("a", add_special_tokens=False)
+    return token_texts(tokenizer, [*before, token])[-1] or str(tokenizer.convert_ids_to_tokens(token))

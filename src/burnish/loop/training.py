@@ -11,6 +11,7 @@ from burnish.config.training import LoopConfig
 from burnish.core.console import say
 from burnish.core.errors import RunError
 from burnish.core.method import Method, Round, Step
+from burnish.core.peak import peak_memory
 from burnish.core.seeds import seed_everything
 from burnish.loop.cadence import Cadence
 from burnish.loop.evaluation import in_mode
@@ -58,6 +59,7 @@ class Training:
     def run(self) -> dict[str, float]:
         state, journal = self.state, self.journal
         started, first_step = time.perf_counter(), state.global_step
+        self._logged = started, state.num_input_tokens_seen
         try:
             with (
                 self.weights.computing(),
@@ -175,7 +177,10 @@ class Training:
         self.window.sums.clear()
         rate = self.optimizer.learning_rate(state.global_step - 1)
         head = {"loss": means["loss"], "grad_norm": self.last_norm, "learning_rate": rate}
-        self.journal.log(head | means | {"num_tokens": state.num_input_tokens_seen})
+        (then, seen), self._logged = self._logged, (time.perf_counter(), state.num_input_tokens_seen)
+        speed = (state.num_input_tokens_seen - seen) / (self._logged[0] - then)
+        cost = {"tokens_per_second": round(speed, 1), "memory_gb": round(peak_memory(self.weights.device) / 1e9, 3)}
+        self.journal.log(head | means | {"num_tokens": state.num_input_tokens_seen} | cost)
 
     def _save(self) -> None:
         self.journal.control.should_save = False

@@ -37,9 +37,6 @@ class AnchoredMethod(PolicyMethod[Pair]):
     def batches(self, rows: list[Pair]) -> list[TokenBatch]:
         """Micro-batches of the rows, made with `with_reference`."""
 
-    def size_of(self, row: Pair) -> int:
-        return row.size
-
     def weighted(self, batch: TokenBatch, logprobs: Tensor) -> Tensor:
         """Each token's share of its sequence's log-probability."""
         return logprobs

@@ -1,17 +1,18 @@
 """What the methods that train a transformers model share."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import astuple
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from burnish.core.console import say
 from burnish.core.method import Method, Pace, Row, Step, Term
 from burnish.core.tokens import TokenSequence
+from burnish.data.encoder import Encoder
 from burnish.kernels.scores import TokenScores
 from burnish.lm.adapters import adapter_settings
 from burnish.lm.batch import TokenBatch
@@ -25,6 +26,9 @@ _LAYOUT = ("micro-batch tokens", "token limit", "cached tokens")
 
 
 class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
+    encoder: ClassVar[type[Encoder[Any]]]
+    task = "CAUSAL_LM"  # peft's name for the kind of model
+
     def __init__(self, policy: Policy, model: Model) -> None:
         args = policy.args
         self.policy, self.model, self.module, self.dtype = policy, model, policy.model, policy.dtype
@@ -38,6 +42,10 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
         if self.balancing is not None:
             counts = counts | self.balancing.survey(batches)
         return Step(batches, counts, metrics or {}, sum(each.is_filler for each in batches))
+
+    def column(self, parts: Sequence[np.ndarray]) -> Tensor:
+        """Values for a batch's `columns`, end to end."""
+        return torch.from_numpy(np.concatenate(parts).astype(np.float32)).to(self.policy.device)
 
     def forward(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Term]]:
         """What the model reads from a batch, and the terms that it adds to any loss."""
@@ -55,10 +63,6 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
 
     def identity(self) -> dict[str, str]:
         return {"frozen weights": self.policy.frozen_fingerprint} | adapter_settings(self.module)
-
-    @abstractmethod
-    def size_of(self, row: Row) -> int:
-        """In tokens."""
 
     def load(self, largest: int) -> Load:
         """From the tokens of the largest row."""

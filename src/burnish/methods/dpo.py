@@ -8,7 +8,7 @@ from torch import Tensor
 from burnish.config.preference import SMOOTHED_LOSSES, DPOConfig
 from burnish.core.console import say
 from burnish.core.method import Round, Step, Term, logged
-from burnish.data.preference import Pair
+from burnish.data.preference import DPOEncoder, Pair
 from burnish.lm.batch import TokenBatch
 from burnish.lm.loading import ModelSource
 from burnish.lm.policy import Policy
@@ -18,6 +18,8 @@ from burnish.methods.dpo_losses import LOSSES, Pairs, divergence_slope
 
 
 class DPO(AnchoredMethod):
+    encoder = DPOEncoder
+
     def __init__(self, policy: Policy, args: DPOConfig, ref_model: ModelSource | None, rows: Sequence[Pair]) -> None:
         super().__init__(policy, args, ref_model, rows)
         self.args = args

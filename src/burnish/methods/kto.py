@@ -6,7 +6,7 @@ import torch
 
 from burnish.config.preference import KTOConfig
 from burnish.core.method import Round, Step, Term, logged
-from burnish.data.preference import Pair
+from burnish.data.preference import KTOEncoder, Pair
 from burnish.lm.batch import TokenBatch
 from burnish.lm.loading import ModelSource
 from burnish.lm.policy import Policy
@@ -17,6 +17,8 @@ _OWN, _MISMATCHED = slice(0, 1), slice(1, 2)
 
 
 class KTO(AnchoredMethod):
+    encoder = KTOEncoder
+
     def __init__(self, policy: Policy, args: KTOConfig, ref_model: ModelSource | None, rows: Sequence[Pair]) -> None:
         super().__init__(policy, args, ref_model, rows)
         self.args = args

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,9 +53,6 @@ class OnlineMethod(PolicyMethod[Prompt]):
                 "so there is no importance correction."
             )
 
-    def column(self, parts: Sequence[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.concatenate(parts).astype(np.float32)).to(self.policy.device)
-
     def weights(self, batch: TokenBatch, hidden: Tensor) -> tuple[Tensor, dict[str, Term]]:
         """For a loss that does not score samples as the sampler does: each token's weight, and the metrics."""
         if self._sampling_args.server_url is None:
@@ -68,9 +64,6 @@ class OnlineMethod(PolicyMethod[Prompt]):
     @property
     def group_size(self) -> int:
         return 1
-
-    def size_of(self, row: Prompt) -> int:
-        return len(row.ids)
 
     def load(self, largest: int) -> Load:
         group = largest + self.group_size * self._new_tokens

@@ -7,7 +7,7 @@ from torch.nn.functional import logsigmoid
 
 from burnish.config.preference import RewardConfig
 from burnish.core.method import HIGHEST, LOWEST, Round, Step, Term, logged
-from burnish.data.preference import Pair
+from burnish.data.preference import Pair, RewardEncoder
 from burnish.lm.batch import TokenBatch
 from burnish.lm.policy import Policy
 from burnish.lm.reward_model import RewardModel
@@ -15,14 +15,14 @@ from burnish.methods.base import ModelMethod
 
 
 class RewardModelling(ModelMethod[Pair, RewardModel]):
+    encoder = RewardEncoder
+    task = "SEQ_CLS"
+
     def __init__(self, policy: Policy, args: RewardConfig) -> None:
         super().__init__(
             policy, RewardModel(policy.model, policy.dtype, policy.tokenizer.pad_token_id, args, policy.spread)
         )
         self.args, self.uses_dropout = args, not args.disable_dropout
-
-    def size_of(self, row: Pair) -> int:
-        return row.size
 
     def prepare(self, rows: list[Pair], round: Round) -> Iterator[Step[TokenBatch]]:
         parts = self.model.deal([self.model.trimmed(row.sequences) for row in rows])

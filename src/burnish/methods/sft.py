@@ -4,23 +4,18 @@ from collections.abc import Iterator
 
 from burnish.config.sft import SFTConfig
 from burnish.core.method import Round, Step, Term, logged
-from burnish.data.supervised import Example
+from burnish.data.supervised import Example, SupervisedEncoder
 from burnish.lm.batch import TokenBatch
-from burnish.lm.budget import Load
 from burnish.lm.policy import Policy
 from burnish.methods.base import PolicyMethod, token_counts
 
 
 class SFT(PolicyMethod[Example]):
+    encoder = SupervisedEncoder
+
     def __init__(self, policy: Policy, args: SFTConfig) -> None:
         super().__init__(policy)
         self.args = args
-
-    def size_of(self, row: Example) -> int:
-        return sum(map(len, row))
-
-    def load(self, largest: int) -> Load:
-        return Load(largest, self.pace.rows * (self.args.max_length or largest if self.args.packing else largest))
 
     def prepare(self, rows: list[Example], round: Round) -> Iterator[Step[TokenBatch]]:
         # In this order, neighbours share the longest prefixes.

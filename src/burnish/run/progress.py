@@ -10,7 +10,7 @@ from rich.console import Console
 
 from burnish.core.console import show
 
-_UNSHOWN = ("num_tokens", "runtime", "per_second")
+_UNSHOWN = ("num_tokens", "runtime", "per_second", "memory_gb")
 _DETAILS = ("completions/", "clip_ratio", "logits/", "logps/", "/std", "sampling/")  # in metrics.jsonl
 
 

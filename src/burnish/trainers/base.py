@@ -47,6 +47,7 @@ _REFUSED_ARGUMENTS = {
     "preprocess_logits_for_metrics": "Full logits are never formed.",
     "optimizers": "Use the learning_rate, adam_* and lr_scheduler_* fields.",
     "optimizer_cls_and_kwargs": "Use the learning_rate and adam_* fields.",
+    "model_init": "Pass the model, or its name.",
     "tools": "Samples are a single turn.",
     "rollout_func": "Samples come from the built-in sampler.",
     "environment_factory": "Samples are a single turn.",
@@ -73,7 +74,7 @@ class Trainer:
         quantization = others.pop("quantization_config", None)
         for argument, value in others.items():
             if argument not in _REFUSED_ARGUMENTS:
-                known = self.__init__.__code__.co_varnames  # type: ignore[misc]
+                known = [*self.__init__.__code__.co_varnames, "formatting_func"]  # type: ignore[misc]
                 raise InputError(f"{type(self).__name__} has no argument {argument!r}.{suggest(argument, known)}")
             if value is not None and value != (None, None):
                 raise InputError(f"burnish does not support {argument}. {_REFUSED_ARGUMENTS[argument]}")

@@ -1,3 +1,4 @@
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -6,19 +7,23 @@ from torch import Tensor
 
 from burnish.config.sae import CaptureConfig, SAEConfig
 from burnish.config.settings import listed
+from burnish.core import storage
 from burnish.core.console import say
 from burnish.core.errors import InputError
 from burnish.core.hardware import compute_dtype, find_device
+from burnish.core.process import is_first
 from burnish.lm.loading import ModelSource, name_of
 from burnish.lm.sites import middle_site
 from burnish.methods.sae import Autoencoding
 from burnish.sae.autoencoder import SAE
 from burnish.sae.cache import CacheSource
+from burnish.sae.profile import profile
 from burnish.sae.sources import Source, TensorSource, TextSource
 from burnish.sae.subject import Subject
 from burnish.trainers.base import Trainer, TrainOutput
 
 _HELD_OUT_TOKENS = 1 << 14
+_PROFILED_TOKENS = 1 << 16
 _HELD_OUT_SHARE = 0.05
 _TOLERATED_L0_ERROR = 0.2
 
@@ -85,12 +90,23 @@ class SAETrainer(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None) -> TrainOutput:
         output = super().train(resume_from_checkpoint)
+        self._write_profiles()
         last = {name: value for entry in self.state.log_history for name, value in entry.items()}
         for spec in (each.spec for each in self._method.learners if self.args.l1_coefficient is None):
             l0 = last.get(f"eval_{spec.name}/l0" if spec.name else "eval_l0", spec.k)
             if abs(l0 / spec.k - 1) > _TOLERATED_L0_ERROR:
                 say(f"{spec.name or 'The SAE'} missed its target: held-out L0 is {l0:.3g}, not {spec.k}.")
         return output
+
+    def _write_profiles(self) -> None:
+        """For `burnish report`."""
+        source, folder = next(iter(self._eval_sets.values())).split(_PROFILED_TOKENS)[0], self._folder.path / "latents"
+        for name, sae in self.saes.items():
+            text = json.dumps(profile(sae, source), separators=(",", ":"))
+            if is_first():
+                with storage.writing(str(folder)):
+                    folder.mkdir(exist_ok=True)
+                    (folder / f"{name or 'sae'}.json").write_text(text, encoding="utf-8")
 
     @property
     def _all_hooks(self) -> list[str]:

@@ -1,0 +1,60 @@
+"""Charts as SVG images that a page can hold. Their text is ours; a user's goes into the page, where it is escaped."""
+
+from base64 import b64encode
+from collections.abc import Collection, Mapping, Sequence
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+_MOST_POINTS = 600
+
+Series = tuple[Sequence[float], Sequence[float]]
+
+
+def lines(series: Sequence[Series], x_label: str, y_label: str = "", joined: bool = True) -> str:
+    axes = _axes(x_label, y_label)
+    for index, (x, y) in enumerate(series):
+        if len(x) > _MOST_POINTS:
+            x, y = ([float(part.mean()) for part in np.array_split(np.array(each), _MOST_POINTS)] for each in (x, y))
+        style = {
+            "marker": "o" if len(x) <= 40 else "",
+            "linestyle": "-" if joined else "",
+            "markersize": 3 if joined else 6,
+        }
+        axes.plot(x, y, color=COLOURS[index % len(COLOURS)], linewidth=1.4, **style)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=joined, min_n_ticks=1))
+    return _image(axes)
+
+
+def bars(values: Mapping[str, float], x_label: str, marked: Collection[int] = ()) -> str:
+    axes = _axes(x_label, "")
+    colours = [COLOURS[0] if index in marked else "#b4bcc4" for index in range(len(values))]
+    axes.bar_label(axes.barh(list(values), list(values.values()), color=colours), fmt="%.0f", padding=3)
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.grid(False)
+    return _image(axes)
+
+
+def histogram(values: Sequence[float], x_label: str, y_label: str) -> str:
+    axes = _axes(x_label, y_label)
+    axes.hist(values, bins=40, color=COLOURS[0])
+    return _image(axes)
+
+
+def _axes(x_label: str, y_label: str) -> Any:
+    axes = Figure(figsize=(4.4, 2.6), layout="constrained").add_subplot(xlabel=x_label, ylabel=y_label, axisbelow=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#e8ebee")
+    return axes
+
+
+def _image(axes: Any) -> str:
+    with rc_context({"svg.hashsalt": "burnish"}):
+        axes.figure.savefig(file := BytesIO(), format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + b64encode(file.getvalue()).decode()

@@ -1,0 +1,166 @@
+"""Latents that describe the difference in activations, judged by how much of the KL they close on held-out text.
+
+To judge a description of the difference, it is added to the base model's stream at the site, and the KL from the
+tuned model is measured again.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.config.sae import SAEConfig
+from burnish.core.console import quietly
+from burnish.core.errors import InputError
+from burnish.core.seeds import derive_seed
+from burnish.inspect.behaviour import Comparison
+from burnish.lm.sites import find_site, rewriting
+from burnish.lm.vocabulary import token_name, token_texts
+from burnish.sae.autoencoder import SAE
+from burnish.sae.profile import Strongest
+from burnish.trainers.sae import SAETrainer
+
+FEWEST_TOKENS = 2000
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 6000
+_LATENTS, _K, _BATCH, _STEPS = 512, 8, 512, 800
+_SHOWN, _PROMOTED, _BEFORE, _AFTER = 12, 8, 14, 5
+_PATH = (0.21, 0.79)  # Gauss-Legendre points, from no latents to all of them
+
+
+class Features:
+    def __init__(self, comparison: Comparison, sae: SAE | None) -> None:
+        self._comparison, self._pair, starts = comparison, comparison.pair, comparison.starts
+        self._base, tuned = comparison.streams
+        self._change = tuned.sub_(self._base)
+        count = min(max(bisect_left(starts, min(_HELD_OUT_SHARE * starts[-1], _MOST_HELD_OUT)), 1), len(starts) - 2)
+        self._held_out, self._batches = slice(0, starts[count]), list(self._pair.batches(comparison.contexts[:count]))
+        # A first position's norm is often far above all others, so there no description is judged: it is left as it is.
+        self._is_inner = torch.ones(starts[-1], dtype=torch.bool).index_fill_(0, torch.tensor(starts[:-1]), False)
+        self._taught = [self._pair.tuned.trunk.read(batch, [self._pair.tuned.tap])[0] for _, batch in self._batches]
+        self._total = comparison.kl[self._held_out].sum().item()
+        fitted = self._change[starts[count] :][self._is_inner[starts[count] :]]
+        self._mean = fitted.mean(0)
+        self._axes = torch.linalg.eigh(fitted.sub_(self._mean).T @ fitted).eigenvectors.flip(1)
+        self.sae = sae or self._train(fitted.add_(self._mean))
+        self._reads_change = self.sae.form.metadata.get("input") == "difference"
+        if self.sae.d_in != self._base.shape[1]:
+            raise InputError(f"The SAE has width {self.sae.d_in}, but {comparison.site} has {self._base.shape[1]}.")
+
+    def explain(self) -> dict[str, Any]:
+        sae, change, width = self.sae, self._change[self._held_out], self._change.shape[1]
+        latents = torch.cat([self._latents(place).to_sparse() for place, _ in self._batches]).coalesce()
+        offset = sae.b_dec if self._reads_change else torch.zeros(width)
+        decoded, k = latents @ sae.W_dec, min(max(round(len(latents.values()) / len(change)), 1), width)
+        shares = self._shares(latents, offset, decoded)
+        shown = [each for each in shares.topk(min(_SHOWN, len(shares))).indices.tolist() if shares[each] > 0]
+        random = torch.randn(
+            width, k, generator=torch.Generator().manual_seed(derive_seed(self._pair.args.seed, "axes"))
+        )
+
+        def along(axes: Tensor) -> Tensor:
+            return self._mean + (change - self._mean) @ axes @ axes.T
+
+        only_shown = torch.zeros(sae.d_sae, 1).index_fill_(0, torch.tensor(shown, dtype=torch.long), 1)
+        descriptions = {
+            "mean_difference": self._mean.expand_as(change),
+            "random_directions": along(torch.linalg.qr(random).Q),
+            "pca": along(self._axes[:, :k]),
+            "shown_latents": offset + latents @ (sae.W_dec * only_shown),
+            "latents": offset + decoded,
+            "whole_difference": change,
+        }
+        strongest = Strongest(sae.d_sae)
+        for start in range(0, len(self._change), 1024):
+            strongest.add(self._latents(slice(start, start + 1024)))
+        return {
+            "site": self._comparison.site,
+            "d_sae": sae.d_sae,
+            "directions": k,
+            "held_out_tokens": len(change),
+            "kl_closed": {name: 1 - self._kl(each) / self._total for name, each in descriptions.items()},
+            "latents": [self._described(each, shares[each].item(), strongest, latents) for each in shown],
+        }
+
+    def _train(self, change: Tensor) -> SAE:
+        args = self._pair.args
+        sizes: dict[str, Any] = {
+            "d_sae": min(_LATENTS, max(len(change) // 64, 4 * _K)),
+            "train_batch_size_tokens": min(_BATCH, len(change) // 2),
+        }
+        with TemporaryDirectory(prefix="burnish-diff-") as folder, quietly(), torch.enable_grad():
+            config = SAEConfig(folder, architecture="batchtopk", hook_name=self._comparison.site, k=_K, **sizes)
+            config = replace(
+                config, max_steps=_STEPS, seed=args.seed, use_cpu=args.use_cpu, save_strategy="no", disable_tqdm=True
+            )
+            trainer = SAETrainer(args=config, activations=change)
+            trainer.train()
+        sae = trainer.sae.cpu()
+        sae.form = replace(sae.form, metadata=sae.form.metadata | {"input": "difference"})
+        return sae
+
+    def _latents(self, place: slice) -> Tensor:
+        """For an SAE of the stream itself, how each latent changes."""
+        base, change, encode = self._base[place], self._change[place], self.sae.encode
+        return (encode(change) if self._reads_change else encode(base + change) - encode(base)) * self._is_inner[
+            place, None
+        ]
+
+    def _kl(self, description: Tensor, then: Callable[[Tensor], None] = lambda kl: None) -> float:
+        base, total = self._pair.base, 0.0
+        assert self._comparison.site is not None
+        site = find_site(base.trunk, self._comparison.site)
+        for (place, batch), taught in zip(self._batches, self._taught, strict=True):
+            added = (description[place] * self._is_inner[place, None]).to(self._pair.device)
+            with rewriting(site, partial(_plus, added)):
+                (hidden,) = base.trunk.read(batch, [base.tap])
+            kl = base.divergence(hidden, taught, self._pair.tuned.head, beta=0.0)[0].sum()
+            then(kl)
+            total += kl.item()
+        return total
+
+    def _shares(self, latents: Tensor, offset: Tensor, decoded: Tensor) -> Tensor:
+        """Integrated gradients: each latent's part of the fall in KL as all of them are turned up together."""
+        slopes = torch.zeros_like(decoded)
+        for point in _PATH:
+            with torch.enable_grad():
+                self._kl(description := (offset + point * decoded).requires_grad_(), Tensor.backward)
+            assert description.grad is not None
+            slopes += description.grad / len(_PATH)
+        return -((latents.t() @ slopes) * self.sae.W_dec).sum(1) / self._total
+
+    def _described(self, latent: int, share: float, strongest: Strongest, latents: Tensor) -> dict[str, Any]:
+        comparison, tokenizer, contexts = self._comparison, self._pair.tokenizer, []
+        for place, value in strongest.of(latent):
+            index = bisect_right(comparison.starts, place) - 1
+            texts, at = (
+                token_texts(tokenizer, comparison.contexts[index].ids.tolist()),
+                place - comparison.starts[index],
+            )
+            before, after = "".join(texts[max(at - _BEFORE, 0) : at]), "".join(texts[at + 1 : at + 1 + _AFTER])
+            contexts.append({"before": before, "token": texts[at], "after": after, "activation": value})
+        sign = latents.values()[latents.indices()[1] == latent].sum().sign()
+        promoted = self._lens(sign * self.sae.W_dec[latent])[: len(tokenizer)].topk(_PROMOTED).indices.tolist()
+        return {
+            "latent": latent,
+            "kl_share": share,
+            "density": strongest.firings[latent].item() / strongest.tokens,
+            "promotes": [token_name(tokenizer, each) for each in promoted],
+            "contexts": contexts,
+        }
+
+    def _lens(self, direction: Tensor) -> Tensor:
+        """What a direction adds to the logits if it reaches the last norm unchanged."""
+        trunk = self._pair.base.trunk
+        head = trunk.network.get_output_embeddings().weight
+        norms = [each for each in trunk.network.get_decoder().children() if "Norm" in type(each).__name__]
+        direction = direction.to(head)[None]
+        return (head @ (norms[-1](direction) - norms[-1](0 * direction) if norms else direction)[0]).float()
+
+
+def _plus(added: Tensor, values: Tensor) -> Tensor:
+    return values + added.view(values.shape).to(values.dtype)

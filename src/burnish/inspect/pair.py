@@ -1,0 +1,133 @@
+"""Two models of one shape, and a sample of text on which to compare them."""
+
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+
+from burnish.config.diff import DiffConfig
+from burnish.config.sae import CaptureConfig
+from burnish.core.errors import InputError
+from burnish.core.hardware import find_device
+from burnish.core.seeds import permutation
+from burnish.core.tokens import TokenSequence
+from burnish.data.contexts import ContextEncoder
+from burnish.data.loading import load
+from burnish.lm.batch import TokenBatch
+from burnish.lm.cutting import TokenBudget
+from burnish.lm.loading import ModelSource, cast_weights, freeze, load_model, load_tokenizer, name_of, position_limit
+from burnish.lm.model import LanguageModel
+from burnish.lm.taps import Tap
+from burnish.lm.vocabulary import check_same_vocabulary
+
+_PROBE_TOKENS = 4096
+
+
+class ModelPair:
+    """The tokenizers open at once, so that bad data is found before `load` spends time on weights."""
+
+    base: LanguageModel
+    tuned: LanguageModel
+
+    def __init__(self, base: ModelSource, tuned: ModelSource, tokenizer: Any, args: DiffConfig) -> None:
+        self._sources, self.args, self.device = (base, tuned), args, find_device(args.use_cpu)
+        self._options = {"trust_remote_code": args.trust_remote_code}
+        self.tokenizer = tokenizer or load_tokenizer(tuned if name_of(tuned) else base, self._options)
+        self._base_tokenizer = load_tokenizer(base, self._options) if tokenizer is None and name_of(base) else None
+
+    def sample(self, dataset: Any, role: str, tokens: int) -> list[TokenSequence]:
+        """Contexts in a random order, each with all its tokens as targets."""
+        names = ("context_size", "dataset_text_field", "columns", "skip_bad_rows")
+        adds_start = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
+        capture = CaptureConfig(prepend_bos=adds_start, **{name: getattr(self.args, name) for name in names})
+        contexts, found = load(dataset, role, ContextEncoder(self.tokenizer, capture), training=False).items, []
+        for index in permutation(len(contexts), self.args.seed, role).tolist():
+            found.append(contexts[index].training(1))
+            if (tokens := tokens - len(found[-1])) <= 0:
+                break
+        return found
+
+    def load(self, longest: int) -> None:
+        dtype = torch.bfloat16 if self.args.bf16 else torch.float32
+        base, tuned = (freeze(self._whole(each), self.device, dtype) for each in self._sources)
+        check_same_vocabulary("base model", tuned, base, self.tokenizer, self._base_tokenizer)
+        shapes = [{name: [*each.shape] for name, each in model.state_dict().items()} for model in (base, tuned)]
+        for name in sorted(shapes[0].keys() | shapes[1].keys()):
+            if (own := shapes[0].get(name, "missing")) != (other := shapes[1].get(name, "missing")):
+                raise InputError(
+                    f"The models have different shapes: {name} is {own} in the base and {other} in the other."
+                )
+        if (limit := position_limit(base)) is not None and longest > limit:
+            raise InputError(
+                f"A context has {longest:,} tokens, but the models have {limit:,} positions. Lower context_size."
+            )
+        self.base, self.tuned = LanguageModel(base, dtype), LanguageModel(tuned, dtype)
+        tokens = 512 if self.device.type == "cpu" else 4096
+        if not self.base.trunk.packs or longest > (self.base.trunk.packed_limit or longest):
+            tokens = 1  # a context at a time, so that a batch is still one pass without padding
+        for model in (self.base, self.tuned):
+            model.budget, model.trunk.shares = TokenBudget(tokens, tokens), False  # so a row is its contexts end to end
+
+    def batches(self, contexts: Sequence[TokenSequence]) -> Iterator[tuple[slice, TokenBatch]]:
+        """Each with its place among the contexts' tokens."""
+        start = 0
+        for _, batch in self.base.cut([[each] for each in contexts]):
+            yield slice(start, start := start + len(batch)), batch
+
+    def loss(self, contexts: Sequence[TokenSequence]) -> tuple[float, float]:
+        """The base's and the tuned model's, a token."""
+        batches, count = [batch for _, batch in self.batches(contexts)], sum(each.trained_count for each in contexts)
+        base, tuned = (
+            -sum(model.score(each).logprobs.sum().item() for each in batches) for model in (self.base, self.tuned)
+        )
+        return base / count, tuned / count
+
+    def layers(self, contexts: Sequence[TokenSequence]) -> list[dict[str, Any]]:
+        """Each layer's change in weights and in its output, relative to the base's size, on the first contexts."""
+        pairs = list(zip(self.base.trunk.layers, self.tuned.trunk.layers, strict=True))
+        sums, enough = torch.zeros(len(pairs), 2), np.searchsorted(np.cumsum(list(map(len, contexts))), _PROBE_TOKENS)
+        for _, batch in self.batches(contexts[: int(enough) + 1] if pairs else []):
+            kept = batch.positions > 0  # in most models the first position's norm is far above all others
+            base, tuned = (
+                m.trunk.read(batch, [Tap(each, "output") for each in m.trunk.layers]) for m in (self.base, self.tuned)
+            )
+            sums += torch.stack([_squares(own[kept], other[kept]) for own, other in zip(base, tuned, strict=True)])
+        return [
+            {"layer": index, "weights": _relative(_weight_squares(*pair)), "stream": _relative(sums[index])}
+            for index, pair in enumerate(pairs)
+        ]
+
+    def embedding_change(self) -> float:
+        return _relative(
+            _weight_squares(*(each.trunk.network.get_input_embeddings() for each in (self.base, self.tuned)))
+        )
+
+    def _whole(self, source: ModelSource) -> Any:
+        """A model of our own, with any adapter merged in."""
+        model = deepcopy(source) if isinstance(source, nn.Module) else load_model(source, self._options)
+        if not isinstance(model, PeftModel):
+            return model
+        cast_weights(model.parameters(), torch.float32)
+        return model.merge_and_unload()
+
+
+def _squares(base: Tensor, tuned: Tensor) -> Tensor:
+    """Of the difference, and of the base."""
+    parts = zip(base.flatten().split(1 << 20), tuned.flatten().split(1 << 20), strict=True)
+    return (
+        torch.stack([torch.stack([(b.float() - a).square().sum(), a.float().square().sum()]) for a, b in parts])
+        .sum(0)
+        .cpu()
+    )
+
+
+def _weight_squares(base: nn.Module, tuned: nn.Module) -> Tensor:
+    return torch.stack([_squares(*each) for each in zip(base.parameters(), tuned.parameters(), strict=True)]).sum(0)
+
+
+def _relative(squares: Tensor) -> float:
+    return (squares[0] / squares[1].clamp(min=1e-30)).sqrt().item()
