@@ -80,6 +80,8 @@ class FaultyVLLM(Loopback):
             return 200, {"tokens": [1, 2] if fault == "another tokenizer" else tiny.tokenizer().encode(body["prompt"])}
         if path == "/collective_rpc":
             return (404, "Not Found") if fault == "no dev mode" else (200, self._reload(body["kwargs"]["weights_path"]))
+        if path == "/v1/chat/completions":
+            return 200, self.chat(body)
         if path != "/v1/completions":
             return 200, None
         if fault == "slow":

@@ -153,7 +153,7 @@ def test_a_transcoder_of_an_mlp(tmp_path):
         ({"hook_name": "blocks.0.hook_resid_pst"}, "Did you mean 'blocks.0.hook_resid_post'"),
         ({"hook_name": "model.layers.7"}, "Did you mean 'model.layers.1'"),
         ({"train_batch_size_tokens": 4096}, "less than one batch"),
-        ({"rows": [{"question": "q"}]}, "row 1: it needs 'text'"),
+        ({"rows": [{"topic": "q"}]}, "row 1: it needs 'text'"),
     ],
 )
 def test_bad_input(fields, message, tmp_path):

@@ -24,8 +24,8 @@ def test_inductor_gives_the_plain_gradient(tmp_path):
     ("method", "architecture", "adapter", "switch"),
     [
         ("dpo", "llama", False, {"activation_checkpointing": "selective", "activation_offloading": True}),
-        ("grpo", "llama", True, {"activation_checkpointing": True}),
-        ("sft", "gemma2", False, {"activation_offloading": True}),
+        pytest.param("grpo", "llama", True, {"activation_checkpointing": True}, marks=pytest.mark.slow),
+        pytest.param("sft", "gemma2", False, {"activation_offloading": True}, marks=pytest.mark.slow),
         pytest.param("sft", "experts", False, {}, marks=pytest.mark.slow),
         pytest.param("sft", "hybrid", False, {}, marks=pytest.mark.slow),
         *(pytest.param(method, "llama", False, {}, marks=pytest.mark.slow) for method in steps.METHODS),

@@ -24,7 +24,7 @@ from burnish.data import store
 from burnish.data.loading import load
 from burnish.data.preference import DPOEncoder
 from burnish.data.rows import DEEPEST, LONGEST_ROW
-from burnish.data.sources import read_rows
+from burnish.data.sources import Split, read_rows
 from burnish.data.supervised import SupervisedEncoder
 
 import runs
@@ -229,6 +229,9 @@ def calling(call):
             {"messages": [{"role": "system", "content": "s"}, *tiny.chat("q", "a")]},
             {},
         ),
+        ({"instruction": "q", "input": float("nan"), "output": "a"}, ASKED, {}),
+        ({"question": "this", "context": "do", "answer": "a"}, ASKED | {"prompt": tiny.chat("do\n\nthis")}, {}),
+        ({"messages": [{"role": "developer", "content": "s"}]}, {"messages": [{"role": "system", "content": "s"}]}, {}),
         (calling(CALL | {"arguments": '{"x": 1}'}), calling(CALL), {}),
         ({"conversations": [*tiny.chat("q"), {"from": "function_call", "value": json.dumps(CALL)}]}, calling(CALL), {}),
         (
@@ -242,7 +245,7 @@ def calling(call):
             {},
         ),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_layout_gives_the_tokens_of_the_usual_one(row, usual, fields):
     assert tokens([row], **fields) == tokens([usual], **fields)
@@ -254,11 +257,40 @@ def test_a_layout_gives_the_tokens_of_the_usual_one(row, usual, fields):
         {"conversations": [{"from": "human", "value": "q"}]}
         | {"chosen": {"from": "gpt", "value": "a"}, "rejected": {"from": "gpt", "value": "b"}},
         {"question": "q", "chosen": "a", "rejected": "b"},
+        {"system": "", "input": "q", "chosen": "a", "rejected": "b"},
     ],
 )
 def test_layouts_of_pairs(row):
     usual, options = {"chosen": tiny.chat("q", "a"), "rejected": tiny.chat("q", "b")}, {"config": burnish.DPOConfig}
     assert tokens([row], encoder=DPOEncoder, **options) == tokens([usual], encoder=DPOEncoder, **options)
+
+
+USUAL_ROLES = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}<end>{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("row", "fields", "message"),
+    [
+        (calling(CALL), {"tokenizer": tiny.tokenizer(USUAL_ROLES)}, "leaves out its tool_calls"),
+        ({"messages": [{"role": "critic", "content": "no"}]}, {"tokenizer": tiny.tokenizer(USUAL_ROLES)}, "'critic'"),
+        ({"question": "q", "answer": "a", "text": "passage"}, {}, "Choose with --columns"),
+        ({"prompt": "p", "completion": "c", "fixed": "f"}, {"columns": "completion=fixd"}, "Did you mean 'fixed'"),
+    ],
+    ids=range(4),
+)
+def test_nothing_is_left_out_unsaid(row, fields, message):
+    with pytest.raises(burnish.BurnishError, match=message):
+        loaded([row], **fields)
+
+
+def test_a_template_gets_text_in_the_form_that_it_reads():
+    parts = USUAL_ROLES.replace("m.content", "m.content[0].text")
+    assert tokens([ASKED], tokenizer=tiny.tokenizer(parts)) == tokens([ASKED], tokenizer=tiny.tokenizer(USUAL_ROLES))
+
+
+def test_data_files_under_a_builders_name_stay_text(tmp_path):
+    (tmp_path / "a.csv").write_text(table(delimiter=";"), encoding="utf-8")
+    assert tokens(Split("csv", data_files={"train": str(tmp_path / "*.csv")})) == tokens(ROWS)
 
 
 @pytest.fixture

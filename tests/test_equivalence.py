@@ -52,8 +52,15 @@ VARIANTS = [
 MODELS = [(method, each) for method in METHODS for each in tiny.ARCHITECTURES if (method, each) != ("reward", "hybrid")]
 
 
-@pytest.mark.parametrize("switch", SWITCHES)
-@pytest.mark.parametrize(("method", "architecture"), MODELS)
+# The quick tests have every two of method, architecture and switch together, and the slow ones every three.
+COMBINATIONS = [
+    pytest.param(*model, switch, marks=[pytest.mark.slow] * (model[1] != "llama" and (row // 6 + row + column) % 4 > 0))
+    for row, model in enumerate(MODELS)
+    for column, switch in enumerate(SWITCHES)
+]
+
+
+@pytest.mark.parametrize(("method", "architecture", "switch"), COMBINATIONS)
 def test_a_switch_gives_the_plain_gradient(method, architecture, switch, tmp_path):
     plain.assert_same_step(*METHODS[method](build(method, architecture), tmp_path, SWITCHES[switch]))
 

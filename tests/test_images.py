@@ -180,6 +180,15 @@ def test_every_way_to_give_an_image_gives_the_processors_tokens(tmp_path):
     assert found[0].trained.any() and not found[0].trained[found[0].ids == IMAGE].any()
 
 
+def test_llavas_marker_places_an_image_for_any_model():
+    processor = seeing.processor("qwen2_5_vl")
+    processor.tokenizer.add_tokens(["<seen>"], special_tokens=True)
+    processor.tokenizer.chat_template = seeing.TEMPLATE.replace("<image>", "<seen>")
+    processor.image_token, processor.image_token_id = "<seen>", processor.tokenizer.convert_tokens_to_ids("<seen>")
+    (found,), _ = encoded([{"messages": tiny.chat("q", "a", "<image>?", "b"), "image": picture(0)}], processor)
+    assert IMAGE not in found.ids and processor.decode(found.ids[: found.images[0].start]).count("user") == 2
+
+
 def test_images_are_upright_and_rgb():
     upright, exif = picture(0), Image.Exif()
     exif[0x0112] = 6

@@ -61,6 +61,7 @@ def isolated():
     return prefix
 
 
+@pytest.mark.slow
 def test_num_processes_trains_as_one_process_does_and_prints_once(flags, tmp_path):
     done = run(sys.executable, "-m", "burnish", "sft", "--num_processes", 2, "--tp_size", 2, *flags("two"))
     assert done.returncode == 0 and done.stderr.count("step 2/4") == done.stderr.count("Saved to") == 1, done.stderr

@@ -212,9 +212,9 @@ def test_streams_whose_copies_complete_late(monkeypatch):
     expected = gradients(model)
     assert_same(gradients(model, offloading), expected)
     (store,) = offloading._stores.values()
-    buffers = {id(each) for free in store._free.values() for each in free}
+    buffers = set(map(id, store._free))
     assert_same(gradients(model, offloading), expected)
-    assert buffers == {id(each) for free in store._free.values() for each in free}
+    assert buffers == set(map(id, store._free))
     assert 3 <= streams.most_pending <= 8
 
 
@@ -255,5 +255,6 @@ def test_an_exception_in_a_step_leaves_nothing_behind(failing_call, tmp_path):
         pytest.raises(KeyError),
     ):
         trainer.train()
-    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None and all(sdpa_flags())
+    with torch.autograd.graph.disable_saved_tensors_hooks("a hook is left"):  # which raises if there is one
+        assert all(sdpa_flags())
     plain.assert_same_step(*steps.sft(model, tmp_path, {}))

@@ -155,7 +155,7 @@ def test_log_completions_saves_every_sample_and_shows_some_as_text(tmp_path, cap
         ({"generation_batch_size": 20}, "Draw 16 or 24"),
         ({"num_generations": 1}, "greater than or equal to 2"),
         ({"generation_kwargs": {"num_beams": 2}}, "cannot hold 'num_beams'"),
-        ({"use_vllm": True, "vllm_mode": "server"}, "does not support vllm_mode"),
+        ({"use_vllm": True, "vllm_server_base_url": "localhost"}, "must begin with http"),
     ],
 )
 def test_bad_settings(fields, message):

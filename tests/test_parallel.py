@@ -88,6 +88,7 @@ def test_each_layout_gives_the_plain_gradient(method, layout, two, tmp_path):
     two.call(one_step, method, "llama", False, LAYOUTS[layout], tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "layout"), cases(*((m, each) for m in ("sft", "dpo", "grpo") for each in MIXED)))
 def test_mixed_layouts_give_the_plain_gradient(method, layout, four, tmp_path):
     four.call(one_step, method, "qwen3" if method == "dpo" else "llama", False, MIXED[layout], tmp_path)
@@ -139,7 +140,7 @@ def test_a_rank_without_rows_and_sizes_that_do_not_divide(layout, two, tmp_path)
 
 def step_with_images(folder):
     """Only the first rank's row has one."""
-    rows = [seeing.completion_rows()[1], {"prompt": "z" * 30, "completion": "no picture"}]
+    rows = [seeing.completion_rows()[1], {"prompt": "z" * 30, "completion": "no picture", "images": []}]
     model = seeing.model("idefics3")
     copy = plain.copy_of(model)
     trainer = seeing.trainer("SFT", "idefics3", model, folder, rows, FSDP)

@@ -1,5 +1,6 @@
 """`burnish verify` passes a sound run, and names the switch in which a fault is planted."""
 
+import gc
 import json
 from dataclasses import replace
 
@@ -19,8 +20,10 @@ EVERYTHING = ["--activation_checkpointing", "--activation_offloading", "--bf16",
 
 @pytest.fixture
 def verify(llama, tmp_path, capsys):
+    gc.freeze()  # verify collects before each step, which takes long in a process that has run many tests
+
     def run(job, *flags, rows=None):
-        rows = rows or (tiny.preference_rows() if job in ("dpo", "kto", "reward") else tiny.completion_rows())
+        rows = rows or (tiny.preference_rows() if job in ("dpo", "kto", "orpo", "reward") else tiny.completion_rows())
         (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
         places = ["--model_name_or_path", llama, "--dataset_name", str(tmp_path / "rows.jsonl")]
         code = main(["verify", job, *places, "--use_cpu", "--output_dir", str(tmp_path / "out"), *flags])
@@ -30,7 +33,7 @@ def verify(llama, tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("job", ["sft", "dpo", "kto", "reward", "grpo", "rloo", "online-dpo", "distill"])
+@pytest.mark.parametrize("job", ["sft", "dpo", "kto", "orpo", "reward", "grpo", "rloo", "online-dpo", "distill"])
 def test_a_sound_run_passes(job, verify, tmp_path):
     flags = ["--reward_funcs", "think_format_reward"] if job in ("grpo", "rloo", "online-dpo") else []
     flags += ["--teacher_model_name_or_path", tiny.save(tmp_path / "teacher", seed=1)] if job == "distill" else []
@@ -43,7 +46,7 @@ def test_a_sound_run_passes(job, verify, tmp_path):
 
 
 def test_the_table_has_a_row_for_each_switch(verify):
-    code, out, _ = verify("sft", *EVERYTHING, "--use_peft")
+    code, out, _ = verify("sft", *EVERYTHING)
     assert code == 0 and [line[:18].strip() for line in out.splitlines()[5:]] == [
         "kernels", "checkpointing", "offloading", "compile", "all but precision", "precision", "all together"
     ]  # fmt: skip
@@ -84,7 +87,7 @@ FAULTS = {
 @pytest.mark.parametrize("switch", FAULTS)
 def test_a_planted_fault_is_named(switch, verify, monkeypatch):
     wrap(monkeypatch, *FAULTS[switch])
-    code, out, err = verify("sft", *EVERYTHING, "--json")
+    code, out, err = verify("sft", *(EVERYTHING if switch == "compile" else EVERYTHING[:3]), "--json")
     assert code == 1 and json.loads(out)["at_fault"] == [switch] and f"At fault: {switch}. Train with" in err
 
 

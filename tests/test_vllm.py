@@ -14,9 +14,10 @@ import burnish
 from burnish.core.tokens import TokenSequence
 from burnish.lm.batch import TokenBatch
 from burnish.methods.importance import importance
-from burnish.rollout import server
+from burnish.rollout import remote, server
 
 import plain
+import seeing
 import steps
 import tiny
 from stand_in import FaultyVLLM
@@ -156,3 +157,30 @@ def test_the_other_methods_sample_from_a_real_server(name, real_server, tmp_path
     trainer = trainer_on(real_server, tmp_path, name, tiny.model(**_SERVED))
     trainer.train()
     assert max(tiny.logged(trainer, "sampling/sampling_logp_difference/mean")) < 0.05
+
+
+def test_a_prompt_with_images_goes_to_the_server_as_a_chat(tmp_path, monkeypatch):
+    def chat(body):
+        bodies.append(body)
+        choices = [
+            {"index": n, "token_ids": [9], "logprobs": {"content": [{"logprob": -5.0}]}} for n in range(body["n"])
+        ]
+        return {
+            "prompt_token_ids": trainer._rows[0].ids.tolist()[: None if len(bodies) == 1 else -1],
+            "choices": choices,
+        }
+
+    monkeypatch.setattr(remote.RemoteSampler, "_check", lambda *arguments: None)
+    bodies, rows = [], [{"prompt": tiny.chat("what?"), "image": seeing.picture(0)}]
+    with (
+        FaultyVLLM() as faulty,
+        pytest.raises(burnish.BurnishError, match="makes other tokens of a prompt with images"),
+    ):
+        faulty.chat, faulty._reload = chat, lambda folder: None
+        settings = {"use_vllm": True, "vllm_server_base_url": faulty.url, "max_steps": 2}
+        trainer = seeing.trainer(
+            "GRPO", "idefics3", seeing.model("idefics3"), tmp_path, rows, settings, reward_funcs=low_ids
+        )
+        trainer.train()
+    assert trainer.state.global_step == 1 and bodies[0]["logit_bias"] == {str(seeing.IMAGE): -100}
+    assert bodies[0]["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,")

@@ -43,7 +43,8 @@ def parse(
     path = given.pop("config", None)
     values = dict(defaults or {}) | ({} if path is None else _read_yaml(Path(path), known))
     values |= {name: _value(known[name], name, text) for name, text in given.items()}
-    if Launch in kinds:  # before the others are made, since a batch size may depend on the number of processes
+    # Before the others are made, since a batch size may depend on the processes. A command about a job starts none.
+    if Launch in kinds and " " not in command:
         launch_if_asked(Launch(num_processes=values.get("num_processes")).num_processes, [command, *arguments])
     return [kind(**{name: value for name, value in values.items() if known[name] is kind}) for kind in kinds]
 

@@ -32,12 +32,14 @@ class Recipe:
 
 
 def main(name: str, arguments: Sequence[str]) -> None:
-    run(_recipe(METHODS[name], name, arguments, Launch))
+    run(_recipe(METHODS[name], name, arguments))
 
 
 def _recipe(entry: Entry, command: str, arguments: Sequence[str], *own: type[Settings]) -> Recipe:
-    found = parse(command, entry.summary, [*own, ModelConfig, ScriptArguments, *entry.flags, entry.config], arguments)
-    model, script, *extras, args = found[len(own) :]
+    found = parse(
+        command, entry.summary, [*own, Launch, ModelConfig, ScriptArguments, *entry.flags, entry.config], arguments
+    )
+    _, model, script, *extras, args = found[len(own) :]
     require(model, "model_name_or_path")
     require(script, "datasets" if script.datasets else "dataset_name")
     args.eval_fraction = args.eval_fraction or script.test_split_size or None

@@ -1,6 +1,7 @@
 """Finding a row's images, checking them, and giving each its place in the text."""
 
 import base64
+import re
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -34,6 +35,8 @@ def with_pictures(row: Row, placeholder: str | None, fetches: bool, text_field: 
     loose = [_picture(each, row, fetches) for each in listed]
     values = dict(row.values) | ({"images": loose} if "images" in row else {"image": loose[0]} if loose else {})
     if not any(_marks(row[name], placeholder) for name in columns):
+        values |= {name: _with_marked(row[name]) for name in columns}
+    if not any(_marks(values[name], placeholder) for name in columns):
         for name in columns[:1] if columns[:1] != ["chosen"] else columns:
             values[name] = _with_leading(values[name], len(loose))
 
@@ -49,6 +52,7 @@ def with_pictures(row: Row, placeholder: str | None, fetches: bool, text_field: 
     pictures = pictures_of([name for name in columns if name != "rejected"])
     if "rejected" in row and pictures_of([name for name in columns if name != "chosen"]) != pictures:
         raise BadRow("'chosen' and 'rejected' must have the same images")
+    values |= {} if loose else {"images": list(pictures)}  # for a reward function
     return replace(row, values=values | {name: _bare(values[name]) for name in columns}, pictures=pictures)
 
 
@@ -78,6 +82,21 @@ def _marks(text: Any, placeholder: str | None) -> list[Any]:
         elif placeholder and isinstance(words := piece.get("text") if isinstance(piece, Mapping) else piece, str):
             found += [None] * words.count(placeholder)
     return found
+
+
+def _with_marked(chat: Any) -> Any:
+    """LLaVA's files mark an image with `<image>`, whatever the model's own token is."""
+
+    def message(each: Any) -> Any:
+        if not isinstance(each, Mapping) or not isinstance(each.get("content"), str):
+            return each
+        pieces = filter(None, re.split("(<image>)", each["content"]))
+        return {
+            **each,
+            "content": [{"type": "image"} if p == "<image>" else {"type": "text", "text": p} for p in pieces],
+        }
+
+    return list(map(message, chat)) if isinstance(chat, list) else chat
 
 
 def _with_leading(chat: Any, count: int) -> Any:

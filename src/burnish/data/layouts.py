@@ -3,16 +3,22 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from math import isnan
 from typing import Any
 
 from burnish.data.rows import BadRow, Row
 
 _KNOWN = """
     text messages conversations prompt completion chosen rejected label margin instruction input output question
-    answer system solution tools chat_template_kwargs image images input_ids labels
+    context response    answer system solution tools chat_template_kwargs image images input_ids labels
 """
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
-_QUESTIONS = {"instruction": "output", "question": "answer"}
+_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
+    ("gpt", "chatgpt", "model", "bot", "bing", "bard"), "assistant"
+)
+_QUESTIONS, _ANSWERS = (
+    ("instruction", "context", "input", "question"),
+    ("output", "answer", "response"),
+)  # in this order
 _FORMS = (
     ("prompt", "completion"),
     ("messages",),
@@ -26,6 +32,7 @@ class Layouts:
     def __init__(self, columns: Mapping[str, str] | None, text_field: str, has_template: bool) -> None:
         self._columns, self._text_field, self._has_template = columns or {}, text_field, has_template
         self._spellings = {name.lower(): name for name in (*_KNOWN.split(), text_field, *self._columns.values())}
+        self._has_seen = dict.fromkeys(self._columns.values(), False)
         self.names, self.is_on = frozenset(self._spellings), True
 
     def __call__(self, row: Row) -> Row:
@@ -41,6 +48,8 @@ class Layouts:
             values["messages"] = values.pop("conversations")
         if values.get("prompt") is None:
             self._find_prompt(values)
+        elif isinstance(values["prompt"], list):
+            values["prompt"] = _with_system(values["prompt"], values)
         return replace(row, values=values)
 
     def _named(self, row: Row) -> dict[str, Any]:
@@ -51,12 +60,14 @@ class Layouts:
             name = name if usual != name and usual in row.values else usual
             if values.get(name) is not None:
                 raise BadRow(f"two of its columns are named {name!r}, apart from case and spaces")
-            values[name] = value
+            values[name] = None if isinstance(value, float) and isnan(value) else value  # as pandas marks a gap
+            values.setdefault(written, values[name])  # for a reward function
         return values
 
     def _mapped(self, row: Row, values: dict[str, Any]) -> dict[str, Any]:
         for name, source in self._columns.items():
-            if source not in values and name not in values:
+            self._has_seen[source] |= source in values
+            if source not in values and (name not in values or not self._has_seen[source]):
                 raise replace(row, values=values).lacks(f"the column {source!r}", source)
         return values | {name: values[source] for name, source in self._columns.items() if source in values}
 
@@ -69,26 +80,29 @@ class Layouts:
 
     def _find_prompt(self, values: dict[str, Any]) -> None:
         chosen, chat = values.get("chosen"), values.get("messages")
-        is_answer = isinstance(chosen, str) or (isinstance(chosen, list) and _roles(chosen) == {"assistant"})
-        asking = next((name for name in _QUESTIONS if isinstance(values.get(name), str)), None)
+        has_answers = isinstance(chosen, str) or (isinstance(chosen, list) and _roles(chosen[:1]) == {"assistant"})
         if isinstance(chat, list):
             values["messages"] = chat = _with_system(chat, values)
-            if is_answer and _roles(chat[-1:]) != {"assistant"}:
+            if has_answers and _roles(chat[-1:]) != {"assistant"}:
                 values["prompt"] = values.pop("messages")
                 _answer_in_chat(values, "chosen", "rejected")
-        elif (
-            asking is not None and chat is None and (is_answer or (chosen is None and not values.get(self._text_field)))
-        ):
-            parts = values[asking], values.get("input") if asking == "instruction" else None
-            question, answer = "\n\n".join(str(each) for each in parts if each), values.get(_QUESTIONS[asking])
-            if values.get("completion") is None and type(answer) in (str, int, float):
-                values["completion"] = str(answer)
-            if self._has_template:
-                values["prompt"] = _with_system([*_history(values), {"role": "user", "content": question}], values)
-                _answer_in_chat(values, "completion", "chosen", "rejected")
-            else:
-                earlier = [each["content"] for each in _with_system(_history(values), values)]
-                values["prompt"] = "".join(f"{each}\n\n" for each in (*earlier, question))
+        elif chat is None and (has_answers or chosen is None):
+            self._join_question(values, None if has_answers else values.get(self._text_field))
+
+    def _join_question(self, values: dict[str, Any], text: Any) -> None:
+        parts = [str(values[name]) for name in _QUESTIONS if type(values.get(name)) in (str, int, float)]
+        answer = next((str(values[name]) for name in _ANSWERS if type(values.get(name)) in (str, int, float)), None)
+        # In Alpaca's own files, the text is the other columns put together.
+        if text and answer and not self._columns and not all(each.strip() in str(text) for each in parts):
+            raise BadRow(f"it has a question with its answer, and another {self._text_field!r}. Choose with --columns")
+        if text or not parts:
+            return
+        chat = _with_system([*_history(values), {"role": "user", "content": "\n\n".join(filter(None, parts))}], values)
+        if values.get("completion") is None:
+            values["completion"] = answer
+        values["prompt"] = chat if self._has_template else "".join(f"{each['content']}\n\n" for each in chat)
+        if self._has_template:
+            _answer_in_chat(values, "completion", "chosen", "rejected")
 
 
 def _is_blank(value: Any) -> bool:

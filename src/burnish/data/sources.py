@@ -11,13 +11,17 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from burnish.config.settings import listed
+from burnish.core.console import plural, say
 from burnish.core.errors import InputError, first_line
 from burnish.data.decoding import ending
 from burnish.data.files import READERS, as_row, as_table_row, read_file
 from burnish.data.layouts import Layouts
 from burnish.data.rows import Row
 
-_SPLIT_WORDS = {"train": "train", "test": "test", "eval": "test", "validation": "validation", "valid": "validation"}
+_SPLITS = {"train": "train training", "test": "test testing eval", "validation": "validation valid val dev"}
+_SPLIT_WORDS = {word: split for split, words in _SPLITS.items() for word in words.split()}
+_NOT_DATA = ("readme", "license", "licence", "requirements", "dataset_info", "dataset_infos")
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?")
 
 
@@ -136,9 +140,10 @@ def _undecoded(dataset: Any) -> Any:
 def _named(source: Split, names: Collection[str]) -> Source:
     path = Path(source.name).expanduser()
     if source.data_dir is not None or source.data_files is not None:
-        return _from_library(source, "load_dataset")
-    if not path.exists() and set(source.name) & set("*?["):
-        files = [Path(each) for each in sorted(glob(str(path), recursive=True)) if Path(each).is_file()]  # noqa: PTH207
+        if not (files := _local_files(source)):
+            return _from_library(source, "load_dataset")
+    elif not path.exists() and set(source.name) & set("*?["):
+        files = _matching(path)
         if not files or source.required:
             raise _no_split(source, []) if files else InputError(f"No file matches {source.name}.")
     elif not path.exists():
@@ -162,6 +167,23 @@ def _named(source: Split, names: Collection[str]) -> Source:
     return Source(source.name, rows, key=repr(facts))
 
 
+def _local_files(source: Split) -> list[Path]:
+    """For `path: csv` with `data_files`, which `datasets` would read with types guessed from the cells."""
+    patterns = source.data_files.get(source.split, []) if isinstance(source.data_files, Mapping) else source.data_files
+    if source.name not in ("json", "csv", "parquet", "arrow", "text") or (
+        source.required and patterns is source.data_files
+    ):
+        return []
+    if patterns is None:
+        return _files_of_split(Path(source.data_dir or ""), source)
+    found = [_matching(Path(source.data_dir or "", each)) for each in listed(patterns)]
+    return [file for files in found for file in files] if all(found) else []
+
+
+def _matching(pattern: Path) -> list[Path]:
+    return [Path(each) for each in sorted(glob(str(pattern), recursive=True)) if Path(each).is_file()]  # noqa: PTH207
+
+
 def _files_of_split(path: Path, source: Split) -> list[Path]:
     """A file belongs to the split that its name or its subfolder mentions."""
     if path.is_file():
@@ -171,15 +193,18 @@ def _files_of_split(path: Path, source: Split) -> list[Path]:
     splits: dict[str | None, list[Path]] = {}
     for file in sorted(path.rglob("*")):
         inner = file.relative_to(path)
+        if file.stem.lower() in _NOT_DATA:
+            continue
         if ending(file) in READERS and file.is_file() and not any(part[0] == "." for part in inner.parts):
             splits.setdefault(_split_of(inner, source.split), []).append(file)
     if not splits:
         raise InputError(f"{path} holds no file whose name ends in one of {', '.join(READERS)}.")
-    if source.split in splits:
-        return splits[source.split]
-    if None in splits and not source.required:
-        return splits[None]
-    raise _no_split(source, filter(None, splits))
+    if not (files := splits.pop(source.split, None) or (not source.required and splits.pop(None, None))):
+        raise _no_split(source, filter(None, splits))
+    if others := sorted(str(each.relative_to(path)) for own in splits.values() for each in own):
+        more = f" and {len(others) - 5} more" * (len(others) > 5)
+        say(f"{path}: {source.split!r} is {plural(len(files), 'file')}, without {', '.join(others[:5])}{more}.")
+    return files
 
 
 def _split_of(file: Path, wanted: str) -> str | None:

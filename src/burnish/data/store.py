@@ -71,7 +71,10 @@ class Table(Sequence[Any]):
 
 
 def stored(entries: Iterable[Any], census: Census, key: str | None = None) -> Table:
-    """With a key it also goes into the cache, if it is large enough to be worth that and holds only plain data."""
+    """With a key it also goes into the cache, if it is large enough to be worth that and holds only plain data.
+
+    An image's file may change or turn up, so rows that have or may have had one are not cached.
+    """
     folder, ends = _folder(), array("q", [0])
     with storage.writing(f"tokenized rows to {folder}", "Set BURNISH_CACHE to another folder."):
         descriptor, name = tempfile.mkstemp(".partial", "rows-", folder)
@@ -84,7 +87,7 @@ def stored(entries: Iterable[Any], census: Census, key: str | None = None) -> Ta
                 file.write(np.asarray(ends, "<i8").tobytes())
                 file.write((len(ends) - 2).to_bytes(8, "little"))
                 file.flush()
-                if key is not None and len(ends) > _FEWEST_CACHED and not census.images:  # their files may change
+                if key is not None and len(ends) > _FEWEST_CACHED and not (census.images or census.skipped):
                     os.fsync(descriptor)
                     Path(name).replace(_path(key))
                     _prune(folder)

@@ -44,7 +44,7 @@ class SupervisedEncoder(Encoder[Example]):
         limit = None if self.rearranges(training) and args.packing_strategy != "bfd" else args.max_length
         if row.pictures and limit != args.max_length:
             raise BadRow(f"packing_strategy={args.packing_strategy!r} would cut through its images. Use bfd")
-        whole = [each for each in (yield from self._whole(row)) if each.trained_count]
+        whole = [each for each in (yield from self._whole(row, census)) if each.trained_count]
         kept = (truncated(each, limit, args.truncation_mode) for each in whole)
         if not (example := [each for each in kept if each.trained_count]):
             raise Dropped("with no token to train" + f" within max_length={limit}" * bool(whole))
@@ -76,7 +76,7 @@ class SupervisedEncoder(Encoder[Example]):
     def key(self, training: bool) -> str | None:
         return super().key(training) if self._formatter is None else None
 
-    def _whole(self, row: Row) -> Work[list[TokenSequence]]:
+    def _whole(self, row: Row, census: Census) -> Work[list[TokenSequence]]:
         args, text = self.args, self.text
         if "input_ids" in row:
             if self._formatter is not None:
@@ -87,6 +87,7 @@ class SupervisedEncoder(Encoder[Example]):
 
         if "prompt" in row and "completion" in row:
             prompt, completion = text_in(row, "prompt"), text_in(row, "completion")
+            census.notes["with an empty prompt or completion"] += not (prompt and completion)
             whole_row = args.completion_only_loss is False
             if args.assistant_only_loss or is_weighted(completion):
                 if isinstance(prompt, str) or isinstance(completion, str):

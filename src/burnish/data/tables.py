@@ -20,6 +20,10 @@ Record = tuple[int, list[str]]  # its first line, and its cells
 _MOST_TITLE_LINES = 10
 
 
+class _Failed(str):
+    """The text of a cell whose formula failed."""
+
+
 def read_csv(path: Path, names: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     with open_text(path) as text:
@@ -94,6 +98,8 @@ def _rows(records: Iterator[Record], names: Collection[str], where: str) -> Iter
     for line, cells in chain(first[above + 1 :], records):
         if len(cells) < needed or any(map(str.strip, cells[len(header) :])):
             yield Row({}, f"{where} {line}", f"it has {plural(len(cells), 'cell')}, but the header has {len(header)}")
+        elif wrong := next((each for each in cells if isinstance(each, _Failed)), None):
+            yield Row({}, f"{where} {line}", f"it has the spreadsheet error {wrong}")
         else:
             yield Row({name: cell for name, cell in zip(header, cells, strict=False) if name}, f"{where} {line}")
 
@@ -135,6 +141,8 @@ def _cells(sheet: Any) -> Iterator[Record]:
 
 def _as_typed(cell: Any) -> str:
     value = cell.value
+    if cell.data_type == "e":
+        return _Failed(value)
     if isinstance(value, str):
         return re.sub(r"_x(00[01][0-9A-F]|005F)_", lambda match: chr(int(match[1], 16)), value).replace("\r\n", "\n")
     if isinstance(value, bool):

@@ -1,29 +1,24 @@
 """From strings and chats to token ids."""
 
-import json
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
-from jinja2 import TemplateError
 
 from burnish.core.errors import first_line
 from burnish.core.fingerprint import fingerprint
 from burnish.core.pictures import Framing, Picture
 from burnish.core.tokens import Span, TokenSequence, common_prefix
 from burnish.data.rows import LONGEST_ROW, TOO_LONG, BadRow, Row, kind_of
+from burnish.data.templates import IMAGE, MARK, Chat, Template
 
-Chat = list[dict[str, Any]]
 Text = str | Chat
 _Sequence = TypeVar("_Sequence", bound=Text)
 Result = TypeVar("Result")
 Work = Generator[tuple[str, bool], list[int], Result]  # asks for the ids of a text, with special tokens or without
-_IMAGE = {"type": "image"}
-_PLACEHOLDER = "\ue000"  # a private-use character, which no template writes itself
 
 
 def text_in(row: Row, column: str) -> Text:
@@ -61,12 +56,12 @@ def _content(content: Any) -> Any:
     """One string, unless it has images."""
     if not isinstance(content, list):
         return content or ""
-    parts = [each if each == _IMAGE else each.get("text") if isinstance(each, Mapping) else None for each in content]
-    if not all(isinstance(each, str) or each == _IMAGE for each in parts):
+    parts = [each if each == IMAGE else each.get("text") if isinstance(each, Mapping) else None for each in content]
+    if not all(isinstance(each, str) or each == IMAGE for each in parts):
         raise BadRow("a message has a part that is neither text nor an image")
-    if _IMAGE not in parts:
+    if IMAGE not in parts:
         return "".join(map(str, parts))
-    return [each if each == _IMAGE else {"type": "text", "text": each} for each in parts]
+    return [each if each == IMAGE else {"type": "text", "text": each} for each in parts]
 
 
 class TextEncoder:
@@ -74,13 +69,13 @@ class TextEncoder:
 
     def __init__(self, processing_class: Any, template_options: Mapping[str, Any] | None = None) -> None:
         self.tokenizer = tokenizer = getattr(processing_class, "tokenizer", processing_class)
-        self._template_options = template_options or {}
         self._framing = (
             Framing(processing_class)
             if hasattr(processing_class, "image_token") and processing_class is not tokenizer
             else None
         )
         self.placeholder = None if self._framing is None else self._framing.placeholder
+        self.render = Template(tokenizer, template_options, self.placeholder).render
         self._start, self._end, self._end_text = (
             tokenizer.bos_token_id,
             tokenizer.eos_token_id,
@@ -125,6 +120,9 @@ class TextEncoder:
             raise BadRow(TOO_LONG)
         if self._video is not None and self._video in text:
             raise BadRow(f"it holds {self._video}, but videos are not supported")
+        if self.placeholder and row.pictures:
+            before, _, after = self._frame(row.pictures[0])
+            text = text.replace(self.placeholder, before + self.placeholder + after)
         ids = yield text, not rendered
         if not rendered and ids[:2] == [self._start] * 2:
             del ids[0]
@@ -143,7 +141,7 @@ class TextEncoder:
             if each == token:
                 if len(spans) == len(row.pictures):
                     raise BadRow(f"it has more placeholders ({self.placeholder}) than its {len(spans)} images")
-                part = self._frame(row.pictures[len(spans)])
+                part = self._frame(row.pictures[len(spans)])[1]
                 spans.append(Span(len(grown), len(grown) + len(part), row.pictures[len(spans)]))
             grown += part
             mask += [is_trained] * len(part)
@@ -151,23 +149,6 @@ class TextEncoder:
 
     def ended(self, text: str) -> str:
         return text if text.endswith(self._end_text) else text + self._end_text
-
-    def render(self, chat: Chat, row: Row, **options: Any) -> Any:
-        if self.tokenizer.chat_template is None:
-            raise BadRow("it is a chat, but the tokenizer has no chat template. Set chat_template_path")
-        if not chat:
-            raise BadRow("it has a chat with no messages")
-        own = _json_column(row, "chat_template_kwargs", dict) or {}
-        options = {"tokenize": False, **self._template_options, **own, **options}
-        chat = list(map(self._for_template, chat))
-        try:
-            found = self.tokenizer.apply_chat_template(chat, tools=_json_column(row, "tools", list), **options)
-        except (TemplateError, TypeError, ValueError, KeyError, AttributeError) as error:
-            raise BadRow(f"the chat template refuses it: {first_line(error)}") from None
-        parts = sum(each["content"].count(_IMAGE) for each in chat if isinstance(each["content"], list))
-        if parts and isinstance(found, str) and found.count(self.placeholder or "") < parts:
-            raise BadRow("the chat template leaves out its images")
-        return found
 
     def prompt(self, prompt: Text, row: Row) -> Work[TokenSequence]:
         """The tokens after which a model is to write."""
@@ -221,41 +202,22 @@ class TextEncoder:
             if after.startswith(history):
                 return before, after
         # The template rewrites the prompt once an answer follows, so find the answer by standing in for it.
-        stand_in = self.render([*prompt, {"role": chat[start]["role"], "content": _PLACEHOLDER}], row)
-        lead = shared_start(stand_in.rpartition(_PLACEHOLDER)[0], after)
+        stand_in = self.render([*prompt, {"role": chat[start]["role"], "content": MARK}], row)
+        lead = shared_start(stand_in.rpartition(MARK)[0], after)
         before = before if prompt else lead
         return before, before + after[len(lead) :]
 
-    def _frame(self, picture: Picture) -> list[int]:
+    def _frame(self, picture: Picture) -> tuple[str, list[int], str]:
+        """The ids from its first special token to its last, and the text around, which may merge with the row's."""
         assert self._framing is not None
         try:
-            return self._framing.frame(picture.size).ids
+            ids = self._framing.frame(picture.size).ids
         except (ValueError, TypeError, ZeroDivisionError) as error:
             raise BadRow(f"the processor refuses its image of {picture.size}: {first_line(error)}") from None
+        special = [index for index, each in enumerate(ids) if each in self._special] or [0, len(ids) - 1]
+        first, stop = special[0], special[-1] + 1
+        return self.tokenizer.decode(ids[:first]), ids[first:stop], self.tokenizer.decode(ids[stop:])
 
-    def _for_template(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Templates for images want parts. OpenAI's tool arguments are JSON text, which `tojson` would quote again."""
-        if self._framing is not None and isinstance(message["content"], str):
-            message = message | {"content": [{"type": "text", "text": message["content"]}]}
-        if isinstance(message.get("tool_calls"), list) and "tojson" in str(self.tokenizer.chat_template):
-            message = message | {"tool_calls": list(map(_with_parsed_arguments, message["tool_calls"]))}
-        return message
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    with suppress(TypeError, KeyError, ValueError):
-        if isinstance(arguments := json.loads(call["function"]["arguments"]), dict):
-            return call | {"function": call["function"] | {"arguments": arguments}}
-    return call
-
-
-def _json_column(row: Row, column: str, kind: type) -> Any:
-    value = row.get(column)
-    if isinstance(value, str) and value:
-        try:
-            value = json.loads(value)
-        except ValueError:
-            raise BadRow(f"{column!r} is text that is not valid JSON") from None
-    if value and not isinstance(value, kind):
-        raise BadRow(f"{column!r} must be {kind_of(kind())}, not {kind_of(value)}")
-    return value or None
+    @cached_property
+    def _special(self) -> set[int]:
+        return {index for index, each in self.tokenizer.added_tokens_decoder.items() if each.content.strip()}

@@ -7,7 +7,8 @@ import numpy as np
 
 from burnish.core.tokens import TokenSequence, common_prefix
 from burnish.data.rows import BadRow, Row
-from burnish.data.text import Chat, Text, TextEncoder, Work
+from burnish.data.templates import Chat
+from burnish.data.text import Text, TextEncoder, Work
 
 _MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 

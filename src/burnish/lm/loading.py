@@ -48,8 +48,7 @@ def load_model(source: ModelSource, options: dict[str, Any], auto: Any = None) -
             return _empty_model(name, base, options, auto)
         if base is None:
             return auto.from_pretrained(name, **{"dtype": "auto", **options})
-        own = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
-        model = load_model(base, own, auto)
+        model = load_model(base, _for_base(options), auto)
         tokens = len(load_tokenizer(name, options))
         if tokens > model.get_input_embeddings().weight.shape[0]:
             model.resize_token_embeddings(tokens, mean_resizing=False)  # the adapter holds the new rows
@@ -117,14 +116,15 @@ def load_processor(source: ModelSource, options: dict[str, Any]) -> Any:
         return None
     with _opening("model", name):
         base = None if isinstance(source, nn.Module) else _base_of_adapter(name, options)
-        config = source.config if isinstance(source, nn.Module) else _config(base or name, {} if base else options)
+        own = options if base is None else _for_base(options)
+        config = source.config if isinstance(source, nn.Module) else _config(base or name, own)
     if _auto_class(config) is AutoModelForCausalLM:
         return None
     from transformers import AutoProcessor
 
     for each in filter(None, (name, base)):
         try:
-            found = AutoProcessor.from_pretrained(each, **_code_and_hub_options(options if each is name else {}))
+            found = AutoProcessor.from_pretrained(each, **_code_and_hub_options(options if each is name else own))
             if hasattr(found, "image_processor"):
                 return found
             reason = "there is none beside it"
@@ -132,6 +132,10 @@ def load_processor(source: ModelSource, options: dict[str, Any]) -> Any:
             reason = first_line(error)
     say(f"The processor of {name} cannot be opened, so rows can hold only text: {reason}")
     return None
+
+
+def _for_base(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
 
 
 def _config(name: str, options: dict[str, Any]) -> Any:

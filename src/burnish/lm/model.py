@@ -50,6 +50,8 @@ class Backbone(ABC):
         if framing is not None:
             if getattr(trunk.network.config, "image_token_id", None) is None:
                 raise InputError(f"{type(trunk.network).__name__} takes no images. Give a tokenizer, not a processor.")
+            if trunk.network.config.model_type == "paligemma":
+                raise InputError("PaliGemma reads its prompt in both directions, which burnish does not support.")
             recomputes = args is None or args.checkpoints_activations is not False
             trunk.vision = Vision(model, framing, trunk.device, recomputes)
         # Weights in mixed precisions, such as a new head on a bf16 base, run only once they are cast.

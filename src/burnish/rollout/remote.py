@@ -20,6 +20,7 @@ from burnish.core.fingerprint import weights_fingerprint
 from burnish.core.pictures import Picture
 from burnish.core.storage import writing
 from burnish.core.tokens import TokenSequence
+from burnish.data.templates import template_arguments
 from burnish.lm.check import without_dropout
 from burnish.lm.model import LanguageModel
 from burnish.lm.policy import Policy
@@ -168,7 +169,7 @@ class RemoteSampler:
         return samples
 
     def _as_chat(self, request: Request) -> dict[str, Any]:
-        if isinstance(request.text, str):
+        if request.source is None or isinstance(chat := request.source.text, str):
             raise InputError("A vLLM server takes images only inside a chat, but a row has them in plain text.")
         urls = (_data_url(each.picture) for each in request.images)
 
@@ -177,14 +178,13 @@ class RemoteSampler:
 
         messages = [
             each if isinstance(each["content"], str) else each | {"content": list(map(part, each["content"]))}
-            for each in request.text
+            for each in chat
         ]
-        return {
-            "messages": messages,
-            "logprobs": True,
-            "top_logprobs": 0,
-            "chat_template_kwargs": self._template_options,
-        }
+        (tools, own), is_begun = template_arguments(request.source.row), chat[-1]["role"] == "assistant"
+        found: dict[str, Any] = {"messages": messages, "logprobs": True, "top_logprobs": 0}
+        found |= {"continue_final_message": is_begun, "add_generation_prompt": not is_begun}
+        found |= {"chat_template_kwargs": (self._template_options or {}) | own}
+        return found | ({"tools": tools, "tool_choice": "none"} if tools else {})
 
 
 def _data_url(picture: Picture) -> str:

@@ -54,7 +54,7 @@ class Rollouts:
             seeds = [derive_seed(self._args.seed, purpose, round.index, attempt, row, each) for each in range(size)]
             room = self._args.max_completion_length if self._positions is None else self._positions - len(prompt.ids)
             requests.append(
-                Request(prompt.ids, seeds, min(self._args.max_completion_length, room), prompt.images, prompt.text)
+                Request(prompt.ids, seeds, min(self._args.max_completion_length, room), prompt.images, prompt)
             )
         drawn = zip(prompts, self.sampler.sample(requests, self.sampling), strict=True)
         groups = [Group(prompt, samples, [self._decoded(each) for each in samples]) for prompt, samples in drawn]

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.core.tokens import Span
+from burnish.data.prompts import Prompt
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Request:
     seeds: Sequence[int]  # one a sample, which depends on nothing else
     max_tokens: int
     images: Sequence[Span] = ()
-    text: Any = None  # for a server, which takes images only inside a chat
+    source: Prompt | None = None  # for a server, which takes images only inside a chat
 
 
 @dataclass(frozen=True)

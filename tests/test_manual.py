@@ -1,0 +1,64 @@
+"""Every command, config and link in the manual and the examples is a real one."""
+
+import ast
+import re
+import shlex
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import burnish
+from burnish.cli import _TOOLS, flags, main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TEXTS = [each.read_text(encoding="utf-8") for each in (*PAGES, *ROOT.glob("examples/*.yaml"))]
+COMMANDS = [
+    line for text in TEXTS for line in re.findall(r"^(?:# |.*\.venv/bin/)?burnish ([a-z-]+(?: .*--.*)?)$", text, re.M)
+]
+SCRIPTS = [code for text in TEXTS for code in re.findall(r"```python\n(.*?)```", text, re.S)]
+SCRIPTS += [each.read_text(encoding="utf-8") for each in sorted(ROOT.glob("examples/*.py"))]
+
+
+class Parsed(Exception):
+    pass
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_parses(command, monkeypatch):
+    def parse(*arguments):
+        flags.parse(*arguments)
+        raise Parsed
+
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(flags, "launch_if_asked", lambda *arguments: None)
+    for module in (import_module(f"burnish.cli.{name}") for name in ("jobs", *(each[0] for each in _TOOLS.values()))):
+        monkeypatch.setattr(module, "parse", parse, raising=False)
+    with pytest.raises(Parsed):
+        main(shlex.split(command))
+
+
+def test_every_command_is_in_the_manual():
+    named = set(re.findall(r"(?:burnish |`)([a-z-]+)", "".join(TEXTS)))
+    assert len(COMMANDS) > 10 and {*_TOOLS, *burnish._METHODS} <= named
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=range(len(SCRIPTS)))
+def test_a_script_imports_and_sets_what_exists(script):
+    for node in ast.walk(ast.parse(script)):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("burnish"):
+            assert {each.name for each in node.names} <= set(import_module(node.module).__all__)
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in burnish.__all__ and "Config" in node.func.id:
+            config = getattr(burnish, node.func.id)
+            assert {each.arg for each in node.keywords} <= {*config.names(), None}
+            config(**{each.arg: each.value.value for each in node.keywords if isinstance(each.value, ast.Constant)})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text(encoding="utf-8").lower(), link
