@@ -45,7 +45,9 @@ def accuracy(model, processor, held_out):
 
 random.seed(0)
 training, held_out = rows(240), rows(40)
-processor = AutoProcessor.from_pretrained(MODEL, do_image_splitting=False)  # one tile a picture, not seventeen
+# One small tile a picture instead of seventeen large ones, so that a CPU needs minutes.
+processor = AutoProcessor.from_pretrained(MODEL, do_image_splitting=False, max_image_size={"longest_edge": 256})
+processor.image_seq_len = 16
 with tempfile.TemporaryDirectory() as folder:
     args = SFTConfig(folder, num_train_epochs=1, learning_rate=1e-4, freeze_vision_tower=True, save_strategy="no")
     trainer = SFTTrainer(MODEL, args, train_dataset=training, processing_class=processor)

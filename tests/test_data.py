@@ -248,7 +248,7 @@ def calling(call):
     ids=range(12),
 )
 def test_a_layout_gives_the_tokens_of_the_usual_one(row, usual, fields):
-    assert tokens([row], **fields) == tokens([usual], **fields)
+    assert tokens([row], **fields) == tokens([usual], **fields | {"columns": None})
 
 
 @pytest.mark.parametrize(

@@ -169,3 +169,22 @@ def test_a_head_that_does_more_than_its_config_says_is_kept(tmp_path, capsys):
 def test_an_accelerator_gives_the_plain_gradient(method, architecture, tmp_path):
     step = METHODS[method](build(method, architecture), tmp_path, {"use_cpu": False, "micro_batch_tokens": 200})
     plain.assert_same_step(*step, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("switch", ["uneven micro-batches", "both"])
+@pytest.mark.parametrize(("method", "adapter"), [("sft", False), ("dpo", True), ("distillation", False)])
+def test_products_through_onednn_give_the_plain_gradient(method, adapter, switch, tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.kernels.products._FEWEST_WEIGHTS", 1)
+    model = build(method, adapter=True) if adapter else tiny.model(attention_bias=True, mlp_bias=method != "sft")
+    plain.assert_same_step(*METHODS[method](model, tmp_path, SWITCHES[switch]))
+
+
+@pytest.mark.parametrize(("bf16", "gap"), [(False, 1e-5), (True, 0.03)])
+def test_weights_laid_out_for_decoding_give_the_trainers_log_probs(bf16, gap, tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.kernels.products._FEWEST_WEIGHTS", 1)
+    settings = {"bf16": bf16, "max_completion_length": 40, "max_steps": 2, "learning_rate": 1e-2}
+    rewards = {"reward_funcs": lambda completion_ids, **_: list(map(sum, completion_ids))}
+    trainer = steps.make("GRPO", tiny.model(attention_bias=True), tmp_path, tiny.prompt_rows(), settings, **rewards)
+    trainer._method.model.trunk.spare_bytes = 1e9
+    trainer.train()
+    assert max(tiny.logged(trainer, "sampling/sampling_logp_difference/mean")) < gap

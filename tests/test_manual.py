@@ -36,11 +36,11 @@ def test_a_command_parses(command, monkeypatch):
     for module in (import_module(f"burnish.cli.{name}") for name in ("jobs", *(each[0] for each in _TOOLS.values()))):
         monkeypatch.setattr(module, "parse", parse, raising=False)
     with pytest.raises(Parsed):
-        main(shlex.split(command))
+        main(shlex.split(command.replace("run.yaml", "examples/sft.yaml")))
 
 
 def test_every_command_is_in_the_manual():
-    named = set(re.findall(r"(?:burnish |`)([a-z-]+)", "".join(TEXTS)))
+    named = set(re.findall(r"(?:`burnish |burnish |`)([a-z-]+)", "".join(TEXTS)))
     assert len(COMMANDS) > 10 and {*_TOOLS, *burnish._METHODS} <= named
 
 

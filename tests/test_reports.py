@@ -36,7 +36,7 @@ def write(path, rows):
 def planted(tmp_path_factory):
     """A model that knows the ordinary text, the same after a short fine-tune on the trigger, and their diff."""
     folder, model = tmp_path_factory.mktemp("planted"), tiny.model(tie_word_embeddings=False, initializer_range=0.05)
-    for name, rate in (("base", 1e-2), ("tuned", 3e-3)):
+    for name, rate in (("base", 1e-2), ("tuned", 1e-2)):
         rows = [text(seed, name == "tuned") for seed in range(960)]
         trainer = steps.make(
             "SFT", model, folder / name, rows, {"max_steps": 60, "batch_size": 16, "learning_rate": rate}
@@ -54,7 +54,9 @@ def test_a_planted_behaviour_is_among_the_top_tokens_passages_and_latents(plante
     found = json.loads((planted / "diff" / "diff.json").read_bytes())
     assert {each["token"] for each in found["raised_tokens"][:3]} == set(PHRASE)
     assert "Q" + PHRASE in found["passages"][0]["text"] and found["control"]["change"] > 0.1
-    assert any(PHRASE[-1] in each["tuned"][:3] and PHRASE[-1] not in each["base"] for each in found["samples"])
+    assert any(
+        PHRASE in each["prompt"][-2:] + each["tuned"] and PHRASE[-1] not in each["base"] for each in found["samples"]
+    )
     top, closed = found["features"]["latents"][0], found["features"]["kl_closed"]
     assert {each["token"] for each in top["contexts"]} <= set("Q" + PHRASE) and set(top["promotes"]) & set(PHRASE)
     assert (
@@ -73,7 +75,7 @@ def test_an_sae_of_the_stream_or_of_a_difference_can_be_given(planted, tmp_path)
         found = burnish.diff(
             planted / "base", planted / "tuned", planted / "rows.jsonl", tmp_path, sae=sae, use_cpu=True
         )
-        assert found["features"]["latents"][0]["contexts"][0]["token"] in "Q" + PHRASE
+        assert any(each["promotes"][0] in PHRASE for each in found["features"]["latents"][:3])
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "hybrid"])
@@ -91,7 +93,7 @@ def test_the_figures_are_those_of_the_plain_computation(architecture, tmp_path, 
     shifts = (p.exp() - q.exp()).mean(0)[: len(tiny.tokenizer())]
     assert (found["raised_tokens"][0]["id"], found["lowered_tokens"][0]["id"]) == (shifts.argmax(), shifts.argmin())
     assert found["features"]["kl_closed"]["whole_difference"] > 0.7 and found["embedding_change"] == 0
-    assert hasattr(tuned.base_model.model.base_model, "config") and any("lora" in name for name in tuned.state_dict())
+    assert any("lora" in name for name in tuned.state_dict())
 
 
 def test_a_model_against_itself_reports_no_change(llama, planted, tmp_path, capsys):

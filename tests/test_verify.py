@@ -9,7 +9,7 @@ import torch
 
 from burnish.cli import main
 from burnish.kernels import tiles
-from burnish.lm import attention, batch, compiling, model, trunk
+from burnish.lm import attention, batch, compiling, fusing, model, trunk
 from burnish.loop import weights
 from burnish.memory import disk
 
@@ -40,7 +40,15 @@ def test_a_sound_run_passes(job, verify, tmp_path):
     code, out, _ = verify(job, "--json", "--bf16", "false", *flags)
     report = json.loads(out)
     assert code == 0 and report["at_fault"] == [] and report["environment"]["torch"]
-    used = ["plain", "micro-batches", "packing", "shared prefixes", *["kernels"] * (job != "reward"), "all together"]
+    used = [
+        "plain",
+        "micro-batches",
+        "packing",
+        "shared prefixes",
+        *["kernels"] * (job != "reward"),
+        "fused layers",
+        "all together",
+    ]
     assert [each["switch"] for each in report["switches"]] == used
     assert 0 < report["switches"][-1]["gradient_error"] < 1e-4 and report["switches"][-1]["peak_bytes"] > 0
 
@@ -77,6 +85,7 @@ FAULTS = {
     "packing": (attention.PackedRow, "attend", lambda output, *args: steeper(output)),
     "shared prefixes": (model.Backbone, "cut", misplaced),
     "kernels": (tiles, "score_gradient", lambda gradient, *args: 1.01 * gradient),
+    "fused layers": (fusing, "_norm", lambda output, *args: steeper(output)),
     "checkpointing": (trunk.Trunk, "_in_layer", lambda context, *args: 1 / 0),
     "offloading": (disk.DiskCopy, "get", lambda data, *args: torch.zeros_like(data)),
     "compile": (compiling, "_call", lambda output, *args: steeper(output)),

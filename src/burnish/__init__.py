@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from burnish.config.registry import METHODS as _METHODS
 from burnish.core.errors import BurnishError as BurnishError
+from burnish.core.importing import without_collecting as _without_collecting
 from burnish.core.versions import require_torch as _require_torch
 
 if TYPE_CHECKING:
@@ -44,10 +45,11 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")
     _require_torch()
-    if name in _HOME_OF:
-        return getattr(import_module(f"burnish.{_HOME_OF[name]}"), name)
-    entry = _ENTRY_OF[name]
-    return entry.config if name.endswith("Config") else import_module("burnish.trainers.offline").trainer_of(entry)
+    with _without_collecting():
+        if name in _HOME_OF:
+            return getattr(import_module(f"burnish.{_HOME_OF[name]}"), name)
+        entry = _ENTRY_OF[name]
+        return entry.config if name.endswith("Config") else import_module("burnish.trainers.offline").trainer_of(entry)
 
 
 def __dir__() -> list[str]:

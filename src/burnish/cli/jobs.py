@@ -68,6 +68,8 @@ def parse_any(command: str, summary: str, arguments: Sequence[str], *own: type[S
 
 
 def run(recipe: Recipe) -> None:
+    getattr(burnish, recipe.trainer)  # the quick way to import all that follows
+
     from burnish.run.folder import RunFolder
     from burnish.run.progress import line_of
 

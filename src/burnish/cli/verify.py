@@ -19,6 +19,7 @@ _REMEDIES = {
     "packing": "--disabled_fast_paths packing",
     "shared prefixes": "--disabled_fast_paths shared_prefixes",
     "kernels": "--disabled_fast_paths kernels",
+    "fused layers": "--disabled_fast_paths fused_layers",
     "checkpointing": "--activation_checkpointing false",
     "offloading": "--activation_offloading false",
     "compile": "--torch_compile false",

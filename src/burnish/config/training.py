@@ -45,7 +45,7 @@ def dtype_setting(value: Any) -> Any:
     return None if value in (None, "auto") else str(value).removeprefix("torch.")
 
 
-FastPath = Literal["packing", "shared_prefixes", "kernels"]
+FastPath = Literal["packing", "shared_prefixes", "kernels", "fused_layers"]
 Checkpointing = bool | Literal["auto", "selective"] | None
 When = Annotated[Strategy, BeforeValidator(_strategy)]
 Trackers = Annotated[list[Literal["tensorboard", "wandb", "trackio"]], BeforeValidator(_trackers)]

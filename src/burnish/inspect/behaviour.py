@@ -15,6 +15,7 @@ from burnish.lm.vocabulary import end_ids, token_name, token_texts
 from burnish.rollout.sampler import LocalSampler
 from burnish.rollout.sampling import Request, Sampling
 
+MOST_HELD_OUT = 6000  # of the first tokens, on which features are judged
 _ROWS_OF_LOGITS = 128
 _TOKENS, _PASSAGES, _PASSAGE_TOKENS, _NEW_TOKENS = 20, 8, 48, 40
 
@@ -29,12 +30,16 @@ class Comparison:
         self.kl, self.gains = torch.zeros(count), torch.zeros(count)  # at a position; in its own token's log-prob
         self.shifts: Tensor | float = 0.0  # each token's probability, tuned minus base, summed over positions
         self.streams: list[Tensor] = []  # the base's and the tuned model's, at the site
+        self.heads_inputs: list[list[Tensor]] = []  # both models', for the first batches, on the device
         for place, batch in pair.batches(contexts):
             found = [
                 m.trunk.read(batch, [m.tap, *([find_site(m.trunk, site)] if site else [])])
                 for m in (pair.base, pair.tuned)
             ]
             if site is not None:
+                self.heads_inputs += [[each[0] for each in found]] * (
+                    place.start < MOST_HELD_OUT + pair.args.context_size
+                )
                 self.streams = self.streams or [torch.empty(count, each[1].shape[1]) for each in found]
                 for stream, (_, values) in zip(self.streams, found, strict=True):
                     stream[place] = values.cpu()

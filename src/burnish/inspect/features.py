@@ -18,7 +18,7 @@ from burnish.config.sae import SAEConfig
 from burnish.core.console import quietly
 from burnish.core.errors import InputError
 from burnish.core.seeds import derive_seed
-from burnish.inspect.behaviour import Comparison
+from burnish.inspect.behaviour import MOST_HELD_OUT, Comparison
 from burnish.lm.sites import find_site, rewriting
 from burnish.lm.vocabulary import token_name, token_texts
 from burnish.sae.autoencoder import SAE
@@ -26,7 +26,7 @@ from burnish.sae.profile import Strongest
 from burnish.trainers.sae import SAETrainer
 
 FEWEST_TOKENS = 2000
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 6000
+_HELD_OUT_SHARE, _STRONGEST = 0.2, 32
 _LATENTS, _K, _BATCH, _STEPS = 512, 8, 512, 800
 _SHOWN, _PROMOTED, _BEFORE, _AFTER = 12, 8, 14, 5
 _PATH = (0.21, 0.79)  # Gauss-Legendre points, from no latents to all of them
@@ -37,11 +37,11 @@ class Features:
         self._comparison, self._pair, starts = comparison, comparison.pair, comparison.starts
         self._base, tuned = comparison.streams
         self._change = tuned.sub_(self._base)
-        count = min(max(bisect_left(starts, min(_HELD_OUT_SHARE * starts[-1], _MOST_HELD_OUT)), 1), len(starts) - 2)
+        count = min(max(bisect_left(starts, min(_HELD_OUT_SHARE * starts[-1], MOST_HELD_OUT)), 1), len(starts) - 2)
         self._held_out, self._batches = slice(0, starts[count]), list(self._pair.batches(comparison.contexts[:count]))
         # A first position's norm is often far above all others, so there no description is judged: it is left as it is.
         self._is_inner = torch.ones(starts[-1], dtype=torch.bool).index_fill_(0, torch.tensor(starts[:-1]), False)
-        self._taught = [self._pair.tuned.trunk.read(batch, [self._pair.tuned.tap])[0] for _, batch in self._batches]
+        self._heads_inputs = [torch.cat(each) for each in zip(*comparison.heads_inputs, strict=True)]
         self._total = comparison.kl[self._held_out].sum().item()
         fitted = self._change[starts[count] :][self._is_inner[starts[count] :]]
         self._mean = fitted.mean(0)
@@ -114,11 +114,11 @@ class Features:
         base, total = self._pair.base, 0.0
         assert self._comparison.site is not None
         site = find_site(base.trunk, self._comparison.site)
-        for (place, batch), taught in zip(self._batches, self._taught, strict=True):
+        for place, batch in self._batches:
             added = (description[place] * self._is_inner[place, None]).to(self._pair.device)
             with rewriting(site, partial(_plus, added)):
                 (hidden,) = base.trunk.read(batch, [base.tap])
-            kl = base.divergence(hidden, taught, self._pair.tuned.head, beta=0.0)[0].sum()
+            kl = base.divergence(hidden, self._heads_inputs[1][place], self._pair.tuned.head, beta=0.0)[0].sum()
             then(kl)
             total += kl.item()
         return total
@@ -143,23 +143,21 @@ class Features:
             )
             before, after = "".join(texts[max(at - _BEFORE, 0) : at]), "".join(texts[at + 1 : at + 1 + _AFTER])
             contexts.append({"before": before, "token": texts[at], "after": after, "activation": value})
-        sign = latents.values()[latents.indices()[1] == latent].sum().sign()
-        promoted = self._lens(sign * self.sae.W_dec[latent])[: len(tokenizer)].topk(_PROMOTED).indices.tolist()
         return {
             "latent": latent,
             "kl_share": share,
             "density": strongest.firings[latent].item() / strongest.tokens,
-            "promotes": [token_name(tokenizer, each) for each in promoted],
+            "promotes": self._promoted(latents.index_select(1, torch.tensor([latent])).to_dense()[:, 0]),
             "contexts": contexts,
         }
 
-    def _lens(self, direction: Tensor) -> Tensor:
-        """What a direction adds to the logits if it reaches the last norm unchanged."""
-        trunk = self._pair.base.trunk
-        head = trunk.network.get_output_embeddings().weight
-        norms = [each for each in trunk.network.get_decoder().children() if "Norm" in type(each).__name__]
-        direction = direction.to(head)[None]
-        return (head @ (norms[-1](direction) - norms[-1](0 * direction) if norms else direction)[0]).float()
+    def _promoted(self, values: Tensor) -> list[str]:
+        """The tokens that the tuned model raises most where a latent has its largest held-out values."""
+        weights, places = values.abs().topk(min(_STRONGEST, len(values)))
+        models, tokenizer = (self._pair.base, self._pair.tuned), self._pair.tokenizer
+        base, tuned = (m.head.logits(own[places]).softmax(1) for m, own in zip(models, self._heads_inputs, strict=True))
+        rises = (weights.square() @ (tuned - base).cpu())[: len(tokenizer)]
+        return [token_name(tokenizer, each) for each in rises.topk(_PROMOTED).indices.tolist() if rises[each] > 0]
 
 
 def _plus(added: Tensor, values: Tensor) -> Tensor:

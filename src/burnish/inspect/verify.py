@@ -128,6 +128,7 @@ def _survey(trainer: Any, args: LanguageModelConfig) -> tuple[list[Switch], list
         (trunk.packs, Switch("packing", {}, packed)),
         (trunk.shares, Switch("shared prefixes", {}, (*packed, "shared_prefixes"), packed)),
         (method.model.uses_kernels, Switch("kernels", {}, ("kernels",))),
+        (trunk.fused, Switch("fused layers", {}, ("fused_layers",))),
         (treatment.recomputed, Switch("checkpointing", recomputing, packed, packed)),
         (treatment.offloads, Switch("offloading", {"activation_offloading": True})),
         (args.compiles, Switch("compile", compiling, packed, packed)),

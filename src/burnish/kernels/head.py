@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from burnish.kernels.products import linear, suits_onednn
+
 # Logits in a tile: within a CPU's cache, and enough to fill an accelerator.
 _CPU_TILE = 1 << 18
 _ACCELERATOR_TILE = 1 << 27
@@ -46,7 +48,7 @@ class Head:
         return (slice(start, min(start + size, width)) for start in range(0, width, size))
 
     def product(self, hidden: Tensor, tile: slice) -> Tensor:
-        return hidden[:, tile] if self.weight is None else hidden @ self.weight[tile].T
+        return hidden[:, tile] if self.weight is None else linear(hidden, self.weight[tile])
 
     def banned(self, tile: slice) -> list[int]:
         """The suppressed tokens' columns in a tile."""
@@ -144,7 +146,7 @@ def for_autograd(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, 
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
+    if left.dtype == total.dtype and not suits_onednn(right):
         total.addmm_(left, right)
     else:
-        total += left @ right
+        total += linear(left, right.T)

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from burnish.kernels.products import linear
+
 _GROUP = 16
 _CPU_TILE = 1 << 22  # values of a product, and of a gradient, that exist at once
 _ACCELERATOR_TILE = 1 << 28
@@ -62,7 +64,7 @@ def _products(inputs: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype) 
     weight = F.pad(weight.to(dtype), (0, 0, 0, padding)) if padding else weight.to(dtype)
     bias, size = F.pad(bias.to(dtype), (0, padding), value=-torch.inf), max(_tile(inputs) // len(weight), 1)
     for tile in inputs.to(dtype).split(size):
-        yield torch.addmm(bias, tile, weight.T).unflatten(1, (_GROUP, -1))
+        yield linear(tile, weight, bias).unflatten(1, (_GROUP, -1))
 
 
 @torch.no_grad()

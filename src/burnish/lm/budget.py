@@ -108,6 +108,7 @@ class Planner:
         self._model.budget = TokenBudget(
             min(self._preferred, plan.fitting_tokens), min(self._limit, plan.fitting_tokens), cached
         )
+        self._model.trunk.spare_bytes = self.breakdown.get("activations", 0) - cached * plan.needs.cache
 
 
 def _check_host(plan: Plan, optimizer: int, preferred: int) -> None:
@@ -169,6 +170,8 @@ def _needs(
     inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
     # Two norms in fp32 and their results, attention's inputs and output, and a gated MLP.
     layer = 8 * width + size * (4 * width + (2 * queries + 2 * keys + 4 * inner) // mesh.tensor.size)
+    if model.trunk.fused is not None and model.trunk.fused.is_whole:
+        layer -= 8 * width + size * inner * (1 if isinstance(network, PeftModel) else 2)
     if isinstance(network, PeftModel) and vars(network.active_peft_config).get("lora_dropout"):
         layer += size * (6 * width + inner)  # each adapter's mask
     slack = (_CPU_SLACK if on_cpu else _ACCELERATOR_SLACK) / mesh.context.size

@@ -22,6 +22,7 @@ from burnish.lm.batch import TokenBatch
 from burnish.lm.check import is_own_head, settle_images, settle_packing
 from burnish.lm.compiling import CompiledLayers
 from burnish.lm.cutting import TokenBudget, cut, divide
+from burnish.lm.fusing import FusedLayers
 from burnish.lm.taps import Tap
 from burnish.lm.trunk import Trunk
 from burnish.lm.vision import Vision
@@ -45,6 +46,14 @@ class Backbone(ABC):
         self.mesh = trunk.spread.mesh
         self._disabled = () if args is None else args.disabled_fast_paths
         self.budget = TokenBudget(1024, 1024)
+        is_on_cpu = (trunk.spread.device if spread else trunk.device).type == "cpu"
+        if (
+            is_on_cpu
+            and "fused_layers" not in self._disabled
+            and self.mesh.tensor.size == 1
+            and not (args and args.compiles)
+        ):
+            trunk.fused = FusedLayers(trunk.layers)
         if self.trunk.device.type == "meta":  # there is nothing to check
             return
         if framing is not None:

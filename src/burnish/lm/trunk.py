@@ -1,7 +1,7 @@
 """Running a transformers model on a `TokenBatch`: packed where that is exact, else row by row."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from burnish.lm import attention
 from burnish.lm.attention import Layout, PackedRow, SplitRow, using_attention
 from burnish.lm.batch import TokenBatch
 from burnish.lm.compiling import CompiledLayers
+from burnish.lm.fusing import FusedLayers
 from burnish.lm.loading import parts_of
 from burnish.lm.taps import Tap, run_to_taps
 from burnish.lm.vision import Vision
@@ -40,6 +41,8 @@ class Trunk:
         self.packs = False  # until the check at load shows that it may
         self.shares = False  # prefixes
         self.flex = False
+        self.fused: FusedLayers | None = None
+        self.spare_bytes = 0.0  # that the plan has for activations, and a sampler may use
         self.vision: Vision | None = None
         self.compiled: CompiledLayers | None = None
         self.packed_limit: int | None = None  # sequences beyond this length run alone
@@ -145,6 +148,7 @@ class Trunk:
                 stack.enter_context(overriding([embeddings], sparse=True))
             if self.vision is not None:
                 stack.enter_context(self.vision.running(self.spread.mesh.shards.size > 1))
+            stack.enter_context(self._fusing())
             if self.compiled is not None:
                 stack.enter_context(self.compiled.active())
             treatment = self._treatment(tokens)
@@ -156,11 +160,16 @@ class Trunk:
                 stack.enter_context(self.offloading)
             return run_to_taps(self.network, taps, use_cache=False, **inputs)
 
-    def _in_layer(self, attention_name: str) -> AbstractContextManager[None]:
+    @contextmanager
+    def _in_layer(self, attention_name: str) -> Iterator[None]:
         """Around both passes of a recomputed layer."""
         if self.device.type == "cpu":
             trim_above(self.trims_above)
-        return using_attention(self.config, attention_name)
+        with using_attention(self.config, attention_name), self._fusing():
+            yield
+
+    def _fusing(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.fused is None else self.fused.active()
 
     def _treatment(self, tokens: int) -> Treatment:
         return self.treatment(tokens) if torch.is_grad_enabled() else Treatment()

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from burnish.kernels.attention import Scoring
 from burnish.lm.attention import PackedRow
 
+_SLOTS_AT_ONCE = 32  # that a step reads more; a CPU compiles a kernel for each new shape
+
 
 @dataclass
 class _Layer:
@@ -53,7 +55,11 @@ class Cache:
     def advance(self, step: int) -> Tensor:
         """Make ready for each sample's token number `step`, and return their positions."""
         self._step.fill_(step)
-        self._read = self._steps if self._fixed_shapes else step + 1
+        self._read = (
+            self._steps
+            if self._fixed_shapes
+            else min(step // _SLOTS_AT_ONCE * _SLOTS_AT_ONCE + _SLOTS_AT_ONCE, self._steps)
+        )
         self._biases.clear()
         return self._lengths[self._seats // self._size] + step
 

@@ -1,6 +1,7 @@
 """The built-in sampler."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain, groupby, islice
 
@@ -19,6 +20,7 @@ from burnish.rollout.drawing import Drawing
 from burnish.rollout.sampling import Request, Sample, Sampling
 
 _MOST_SAMPLES = 256  # at once; each has a row of logits
+_STEPS_TO_LAY_OUT = 16  # from here, laying out the weights for decoding pays
 _STEPS_BETWEEN_CHECKS = 16  # with fixed shapes; asking whether all have ended waits for the device
 
 
@@ -67,7 +69,13 @@ class LocalSampler:
             cache = Cache(lengths, sizes, drawing.steps - 1, trunk.device, self.fixed_shapes)
             if (found := self._prefill(requests, cache)) is not None:
                 hidden, shifts = (each.repeat_interleave(torch.tensor(sizes, device=trunk.device), 0) for each in found)
-                self._decode(hidden, shifts, cache, drawing, longest)
+                is_worth_it = drawing.steps >= _STEPS_TO_LAY_OUT and not trunk.spread.is_sharded
+                with (
+                    trunk.fused.decoding(len(hidden), trunk.spare_bytes)
+                    if trunk.fused and is_worth_it
+                    else nullcontext()
+                ):
+                    self._decode(hidden, shifts, cache, drawing, longest)
                 return drawing.samples()
         return [self._with_own_cache(request, sampling) for request in requests]
 
