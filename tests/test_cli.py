@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from burnish import BurnishError, SFTConfig
-from burnish.cli import main
+from burnish.cli import _TOOLS, main
 from burnish.cli.flags import parse
 from burnish.config.registry import METHODS
 from burnish.config.script import ModelConfig
@@ -63,10 +63,11 @@ def test_bad_fields(fields, message):
 
 def test_help_does_not_import_torch():
     """Except for a method whose config is in its own file."""
+    commands = [[], *([name] for name in (*_TOOLS, *METHODS) if name != "orpo")]
     script = f"""
 import contextlib, sys
 from burnish.cli import main
-for command in {[[], ["demo"], ["env"], ["sae"], ["sae-eval"], ["cache-activations"], *([name] for name in METHODS if name != "orpo")]}:
+for command in {commands}:
     with contextlib.suppress(SystemExit):
         main([*command, "--help"])
 assert "torch" not in sys.modules

@@ -88,6 +88,7 @@ TEXTS = {
     "commas.csv": table(),
     "semicolons.csv": table(delimiter=";"),
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "spaced.csv": table(delimiter=";", quoting=csv.QUOTE_ALL).replace('";"', '"; "'),
     "tabs.tsv": table(delimiter="\t"),
     "shouted.csv": table(SHOUTED),
     "title.csv": "Export of March, 2024\n\n" + table(),

@@ -24,6 +24,7 @@ TEXTS = [{"text": row["prompt"] + row["completion"]} for row in tiny.completion_
 # Precision, memory and display, which burnish chooses itself, and values that TRL derives from others.
 OWN_DEFAULTS = {"use_cpu", "bf16", "gradient_checkpointing", "activation_checkpointing", "disable_tqdm", "run_name"}
 OWN_DEFAULTS |= {"activation_offloading", "generation_batch_size", "steps_per_generation", "generation_kwargs"}
+OWN_DEFAULTS |= {"fsdp", "vllm_server_host"}  # the same, spelt otherwise: False for None, 127.0.0.1 for 0.0.0.0
 
 
 def of_trl(name):

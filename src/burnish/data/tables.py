@@ -27,17 +27,26 @@ class _Failed(str):
 def read_csv(path: Path, names: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     with open_text(path) as text:
-        delimiter = _delimiter(text.read(1 << 16), "\t,;" if ending(path) == ".tsv" else ",;\t", names)
+        delimiter = _delimiter(start := text.read(1 << 16), "\t,;" if ending(path) == ".tsv" else ",;\t", names)
+    first = [line for line in start.splitlines()[:_MOST_TITLE_LINES] if delimiter in line]
+    if is_spaced := len(first) > 1 and all(line.count(delimiter) == line.count(f"{delimiter} ") for line in first):
+        say(f"{path} has a space after each separator, which is taken to be no part of the cells.")
     # Programs that write tabs seldom quote, and their cells may begin with a quotation mark.
     is_quoted = delimiter != "\t" or _is_valid(path, delimiter)
     with open_text(path) as text:
         lines = iter(lambda: text.readline(LONGEST_ROW + 1), "")
-        yield from _rows(_records(lines, delimiter, is_quoted, path), names, f"{path}, line")
+        yield from _rows(_records(lines, delimiter, is_quoted, path, is_spaced), names, f"{path}, line")
 
 
-def _records(lines: Iterable[str], delimiter: str, is_quoted: bool, path: Path | None) -> Iterator[Record]:
+def _records(
+    lines: Iterable[str], delimiter: str, is_quoted: bool, path: Path | None, is_spaced: bool = False
+) -> Iterator[Record]:
     reader = csv.reader(
-        lines, delimiter=delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+        lines,
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=is_spaced,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
     )
     line = 1
     try:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from burnish.core.gradients import total_of
 from burnish.core.versions import Integers
 from burnish.kernels.head import Head, HeadGradient, Side, for_autograd, gradient_shapes, row_parts
 from burnish.kernels.paths import path_for
@@ -69,7 +70,7 @@ def _shapes(hidden: Tensor, *others: Any) -> tuple[Tensor, ...]:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.options, ctx.total = (inputs[3:7], inputs[10:]), getattr(inputs[1], "main_grad", None)
+    ctx.options, ctx.total = (inputs[3:7], inputs[10:]), total_of(inputs[1])
     ctx.save_for_backward(*inputs[:3], *inputs[7:10], output[1])
     ctx.mark_non_differentiable(output[1])
 

@@ -95,7 +95,7 @@ def row_parts(hidden: Tensor) -> list[slice]:
 class HeadGradient:
     """Collects the gradients of a head's inputs from those of its linear layer's output, tile by tile.
 
-    The weight's is added to `total` if there is one, as to Megatron's `main_grad`, and never held whole.
+    The weight's is added to `total` if there is one, and never held whole.
     """
 
     def __init__(self, head: Head, hidden: Tensor, needs_weight: bool, total: Tensor | None = None) -> None:

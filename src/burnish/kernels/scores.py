@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.errors import InputError
+from burnish.core.gradients import total_of
 from burnish.core.versions import Integers
 from burnish.kernels.head import Head, HeadGradient, Side, for_autograd, gradient_shapes, row_parts
 from burnish.kernels.paths import path_for
@@ -78,7 +79,7 @@ def _shapes(hidden: Tensor, *others: Any) -> tuple[Tensor, ...]:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     hidden, weight, bias, *ctx.options, targets = inputs
-    ctx.total = getattr(weight, "main_grad", None)
+    ctx.total = total_of(weight)
     ctx.save_for_backward(hidden, weight, bias, targets, *output[1:])
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)

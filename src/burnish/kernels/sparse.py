@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from burnish.core.gradients import total_of
 from burnish.kernels.products import linear
 
 _GROUP = 16
@@ -32,11 +33,11 @@ class Selection:
     def sum_by_latent(self, weights: Tensor, by_row: Tensor, weight: Tensor) -> Tensor | None:
         """For each latent, its entries' `weights` times their rows of `by_row`: the gradient of `weight`.
 
-        If that has a `main_grad`, the gradient is added there in tiles and None is returned.
+        If the loop has a sum for that, the gradient is added there in tiles and None is returned.
         """
         order, offsets = self._by_latent
         rows, weights, by_row = self.rows[order], weights[order], by_row.contiguous()
-        total = getattr(weight, "main_grad", None)
+        total = total_of(weight)
         if total is None:
             return F.embedding_bag(rows, by_row, offsets[:-1], mode="sum", per_sample_weights=weights)
         size = max(_tile(by_row) // 8 // by_row.shape[1], 1)

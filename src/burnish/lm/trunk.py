@@ -143,7 +143,7 @@ class Trunk:
             stack.enter_context(overriding(self.layers, gradient_checkpointing=False))
             embeddings = self.network.get_input_embeddings()
             table = embeddings.weight
-            if table.is_cpu and table.dtype != torch.float16 and hasattr(table, "main_grad"):
+            if table.is_cpu and table.dtype != torch.float16 and hasattr(table, "gradient_sum"):
                 # A dense gradient would be a whole table of zeros for each micro-batch.
                 stack.enter_context(overriding([embeddings], sparse=True))
             if self.vision is not None:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from burnish.core.attributes import replacing
 from burnish.core.errors import InputError
+from burnish.core.gradients import GradientSum
 from burnish.core.precision import computing_in, dither_into
 from burnish.parallel.mesh import Mesh
 from burnish.parallel.parts import Part
@@ -73,13 +73,16 @@ class Weights:
     @contextmanager
     def collecting(self) -> Iterator[None]:
         """Sum the gradients of the block's backward passes, on all ranks, into those of the masters."""
+        sums = list(map(GradientSum, self.gradients))
         with ExitStack() as stack:
-            for weight, total in zip(self._trained.values(), self.gradients, strict=True):
-                stack.enter_context(weight.register_post_accumulate_grad_hook(partial(_collect, total.zero_())))
+            for weight, own in zip(self._trained.values(), sums, strict=True):
+                stack.enter_context(weight.register_post_accumulate_grad_hook(own.collect))
                 if self.home == self.device:
-                    weight.main_grad = total  # type: ignore[attr-defined]  # a kernel may add to it directly
-                    stack.callback(delattr, weight, "main_grad")
+                    weight.gradient_sum = own  # type: ignore[attr-defined]
+                    stack.callback(delattr, weight, "gradient_sum")
             yield
+        for own in sums:
+            own.total()  # which is 0 for a weight that got no gradient
         self.mesh.peers.add_up(self.gradients)
 
     def after_backward(self) -> None:
@@ -136,14 +139,3 @@ def squared_norm(gradients: list[Tensor]) -> float:
     # On a CPU, `norm` runs on one thread and loses digits over millions of values.
     flat = (part for each in gradients for part in each.reshape(-1).split(1 << 20))
     return sum(torch.dot(part, part).item() for part in flat)
-
-
-def _collect(total: Tensor, weight: Tensor) -> None:
-    gradient, weight.grad = weight.grad, None
-    if gradient is None:
-        return
-    gradient = gradient.to(total.device)
-    if gradient.is_sparse:
-        total.index_add_(0, gradient._indices()[0], gradient._values().float())
-    else:
-        total.add_(gradient)
