@@ -135,15 +135,14 @@ def _scored(folder, contexts):
 
     import burnish
     from burnish.config.sae import CaptureConfig
-    from burnish.data.census import Census
-    from burnish.data.sources import read_rows
+    from burnish.data.loading import load
     from burnish.sae.evaluation import Scores
     from burnish.sae.sources import TextSource
     from burnish.sae.subject import Subject
 
     subject, scores = Subject(MODEL, None, CaptureConfig()), Scores(burnish.SAE.from_pretrained(folder))
     subject.load(torch.device(_device()), torch.float32)
-    encoded = subject.encoder(read_rows([{"input_ids": each} for each in contexts], "test"), Census("test"), False)
+    encoded = load([{"input_ids": each} for each in contexts], "test", subject.encoder, training=False).items
     for piece in TextSource(subject, encoded, [HOOK]).pieces(1024):
         activations = piece.read(piece.chunks)[HOOK]
         scores.add(activations, activations)

@@ -24,7 +24,7 @@ from burnish.data import store
 from burnish.data.loading import load
 from burnish.data.preference import DPOEncoder
 from burnish.data.rows import DEEPEST, LONGEST_ROW
-from burnish.data.sources import Split, read_rows
+from burnish.data.sources import Split
 from burnish.data.supervised import SupervisedEncoder
 
 import runs
@@ -141,7 +141,7 @@ def test_a_workbooks_cells_are_text_as_typed(tmp_path):
         book.active.append([value])
         book.active.cell(book.active.max_row, 1).number_format = form
     book.save(tmp_path / "a.xlsx")
-    assert [row["text"] for row in read_rows(tmp_path / "a.xlsx", "rows")] == ["42", "0.1", "007", "25%", "TRUE"]
+    assert [row["text"] for row in tiny.read_rows(tmp_path / "a.xlsx", "rows")] == ["42", "0.1", "007", "25%", "TRUE"]
 
 
 cells = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n\t",;'), min_size=1).filter(
@@ -162,13 +162,13 @@ def test_any_rows_come_back_as_they_were_written(tmp_path_factory, rows, delimit
         ("a.json", json.dumps(rows)),
     ]:
         (folder / name).write_bytes(text.encode())
-        assert [row.values for row in read_rows(folder / name, "rows")] == rows
+        assert [row.values for row in tiny.read_rows(folder / name, "rows")] == rows
 
 
 def test_an_array_is_read_across_its_windows(tmp_path):
     rows = [{"text": "é\\" * (index % 300), "n": [index, 1.5e10, None, True]} for index in range(3000)]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1), encoding="utf-8")
-    assert [row.values for row in read_rows(tmp_path / "a.json", "rows")] == rows
+    assert [row.values for row in tiny.read_rows(tmp_path / "a.json", "rows")] == rows
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import burnish
 from burnish.cli import main
 from burnish.data.census import Census
-from burnish.data.sources import read_rows
 from burnish.data.supervised import SupervisedEncoder
 from burnish.lm.vision import tower_weights
 
@@ -145,7 +144,7 @@ def test_an_adapter_on_a_frozen_tower_leaves_it_alone(saved, tmp_path):
 def encoded(rows, processing_class=None, **fields):
     census = Census("rows")
     encoder = SupervisedEncoder(processing_class or seeing.processor("idefics3"), burnish.SFTConfig(**fields))
-    return [each for (each,) in encoder(read_rows(rows, "rows"), census, True)], census
+    return [each for (each,) in tiny.encoded(encoder, rows, census)], census
 
 
 def as_bytes(image, form="PNG", **options):

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from burnish import BurnishError, SFTConfig
 from burnish.data.census import Census
-from burnish.data.sources import read_rows
 from burnish.data.supervised import SupervisedEncoder
 
 import tiny
@@ -30,7 +29,7 @@ SYSTEM_IN_LAST_TURN = (
 def encode(rows, tokenizer=None, formatter=None, **fields):
     census = Census("rows")
     encoder = SupervisedEncoder(tokenizer or tiny.tokenizer(), SFTConfig(**fields), formatter)
-    examples = encoder(read_rows(rows, "rows"), census, True)
+    examples = tiny.encoded(encoder, rows, census)
     census.report()
     return examples
 

@@ -3,15 +3,19 @@ import json
 import datasets
 import pytest
 
-from burnish import BurnishError
-from burnish.data.sources import Split, read_rows
+from burnish import BurnishError, SFTConfig
+from burnish.data.loading import load
+from burnish.data.sources import Split
+from burnish.data.supervised import SupervisedEncoder
+
+import tiny
 
 ROWS = [{"text": 'naïve, "quoted"'}, {"text": "007"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def values(source, split="train"):
-    return [dict(row.values) for row in read_rows(source, "dataset", split)]
+    return [dict(row.values) for row in tiny.read_rows(source, "dataset", split)]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +95,7 @@ def test_tools_with_different_parameters_stay_as_written(tmp_path):
 def test_a_bad_file_is_named_with_its_line(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(BurnishError, match=message):
-        values(tmp_path / name)
+        load(tmp_path / name, "dataset", SupervisedEncoder(tiny.tokenizer(), SFTConfig()), True)
 
 
 def test_other_bad_sources():

@@ -6,6 +6,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from burnish.data.layouts import Layouts
+from burnish.data.sources import open_source
+
 CHATML = (
     "{% if tools %}<start>tools\n{{ tools | tojson }}<end>\n{% endif %}"
     "{% for message in messages %}<start>{{ message.role }}\n{{ message.content }}"
@@ -123,3 +126,15 @@ class At(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **context):
         if state.global_step == self.step:
             self.action(control)
+
+
+def read_rows(dataset, role, split="train"):
+    """As they are written, before any layout is applied."""
+    source = open_source(dataset, role, split, Layouts(None, "text", False).names)
+    rows = list(source.rows)
+    assert rows and not any(row.fault for row in rows)
+    return rows
+
+
+def encoded(encoder, rows, census):
+    return list(encoder.arrange(list(encoder.entries(read_rows(rows, "rows"), census, True)), True))

@@ -71,10 +71,6 @@ class Encoder(ABC, Generic[Entry]):
                 else:
                     raise row.error(result) from result.__cause__
 
-    def __call__(self, rows: Iterable[Row], census: Census, training: bool) -> list[Any]:
-        """All at once, in memory."""
-        return list(self.arrange(list(self.entries(rows, census, training)), training))
-
     def _attempt(self, row: Row, census: Census, training: bool) -> Work[Entry | BadRow | Dropped]:
         try:
             if row.fault is not None:

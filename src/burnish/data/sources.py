@@ -16,7 +16,6 @@ from burnish.core.console import plural, say
 from burnish.core.errors import InputError, first_line
 from burnish.data.decoding import ending
 from burnish.data.files import READERS, as_row, as_table_row, read_file
-from burnish.data.layouts import Layouts
 from burnish.data.rows import Row
 
 _SPLITS = {"train": "train training", "test": "test testing eval", "validation": "validation valid val dev"}
@@ -92,16 +91,6 @@ def open_source(dataset: Any, role: str, split: str, names: Collection[str]) -> 
         return source
     rows = (replace(row, values={name: row.get(name) for name in kept}) for row in source.rows)
     return replace(source, rows=rows, key=source.key and f"{source.key}{kept}")
-
-
-def read_rows(dataset: Any, role: str, split: str = "train") -> list[Row]:
-    """All at once, as they are written."""
-    source = open_source(dataset, role, split, Layouts(None, "text", False).names)
-    if not (rows := list(source.rows)):
-        raise InputError(f"{source.name} has no rows.")
-    if faulty := next((row for row in rows if row.fault is not None), None):
-        raise faulty.error(faulty.fault or "")
-    return rows
 
 
 def _given(source: Any, role: str) -> Source:

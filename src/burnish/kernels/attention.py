@@ -39,6 +39,14 @@ class Segment(NamedTuple):
         return row.index_select(dim, self.path)
 
 
+def whole_sequences(segments: Sequence[Segment], device: torch.device) -> tuple[Tensor, Tensor]:
+    """For the tokens of the segments' sequences, end to end: each one's place in the row, and its segment."""
+    row = torch.arange(segments[-1].stop, device=device)
+    places = torch.cat([row[each.start : each.stop] if each.path is None else each.path for each in segments])
+    reaches = torch.tensor([each.reach for each in segments], device=device)
+    return places, torch.repeat_interleave(reaches, output_size=len(places))
+
+
 @dataclass(frozen=True)
 class Scoring:
     scale: float

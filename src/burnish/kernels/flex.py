@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from burnish.core.versions import recompile_limit_name
-from burnish.kernels.attention import Scoring, Segment
+from burnish.kernels.attention import Scoring, Segment, whole_sequences
 
 _BLOCK = 128
 
@@ -34,8 +34,9 @@ class FlexRow:
         self._padding = -len(positions) % _BLOCK
         self._positions = F.pad(positions, (0, self._padding))
         self._reach = torch.arange(1, len(self._positions) + 1, device=positions.device)
-        for segment in segments:
-            self._reach[slice(segment.start, segment.stop) if segment.path is None else segment.path] = segment.stop
+        places, owners = whole_sequences(segments, positions.device)
+        stops = torch.tensor([each.stop for each in segments], device=positions.device)
+        self._reach.scatter_reduce_(0, places, stops[owners], "amax")
         self._masks: dict[int | None, BlockMask] = {}
 
     def mask(self, window: int | None) -> BlockMask:

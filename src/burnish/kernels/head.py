@@ -7,6 +7,7 @@ gradient one product that is written once.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -50,9 +51,10 @@ class Head:
     def product(self, hidden: Tensor, tile: slice) -> Tensor:
         return hidden[:, tile] if self.weight is None else linear(hidden, self.weight[tile])
 
-    def banned(self, tile: slice) -> list[int]:
-        """The suppressed tokens' columns in a tile."""
-        return [token - tile.start for token in self.suppressed if tile.start <= token < tile.stop]
+    def ban(self, values: Tensor, tile: slice, fill: float) -> Tensor:
+        """Overwrite the suppressed tokens' columns of a tile."""
+        columns = tuple(token - tile.start for token in self.suppressed if tile.start <= token < tile.stop)
+        return values.index_fill_(-1, _placed(columns, values.device), fill) if columns else values
 
     def logits(self, hidden: Tensor, tile: slice | None = None) -> Tensor:
         """A new fp32 tensor of logits. It is made in place, so autograd cannot follow it."""
@@ -66,9 +68,7 @@ class Head:
             logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / self.temperature)
         elif self.scale != self.temperature:
             logits *= self.scale / self.temperature
-        if banned := self.banned(tile):
-            logits[:, banned] = IMPOSSIBLE
-        return logits
+        return self.ban(logits, tile, IMPOSSIBLE)
 
     def slope(self, logits: Tensor) -> Tensor | float:
         """The derivative of the logits by the linear layer's output."""
@@ -140,9 +140,14 @@ def for_autograd(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, 
     """One for each input of an operator that begins with the hidden states, the weight and the bias."""
     needs_hidden, needs_weight, needs_bias, *others = ctx.needs_input_grad
     wanted = (needs_hidden, needs_weight and ctx.total is None, needs_bias)
-    return *(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True)), *[None] * len(
-        others
-    )
+    own = (each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
+    return *own, *(None for _ in others)
+
+
+@lru_cache(maxsize=256)
+def _placed(columns: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, because a copy to an accelerator waits for all its work."""
+    return torch.tensor(columns, device=device)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -40,8 +40,7 @@ def score_gradient(
         factor = factor - of_entropy[:, None] * (logprobs + entropy[:, None])
     column, inside = _locate(targets, tile)
     gradient = logprobs.exp_().mul_(factor).scatter_add_(1, column, (of_logprobs * inside)[:, None])
-    if banned := side.head.banned(tile):
-        gradient[:, banned] = 0
+    side.head.ban(gradient, tile, 0)
     return gradient.mul_(slope) if torch.is_tensor(slope) or slope != 1 else gradient
 
 

@@ -55,8 +55,7 @@ def _arguments(head: Head, hidden: Tensor, tile: slice) -> tuple[Any, ...]:
     shift = product.new_zeros(product.shape[1], dtype=torch.float32)
     if head.bias is not None:
         shift.copy_(head.bias[tile]).clamp_(min=IMPOSSIBLE)
-    if banned := head.banned(tile):
-        shift[banned] = -torch.inf
+    head.ban(shift, tile, -torch.inf)
     cap = head.softcap or 1.0
     return product, product.stride(0), shift, head.scale / cap, cap / head.temperature, head.softcap is not None
 

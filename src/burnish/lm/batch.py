@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from burnish.core.pictures import Picture
 from burnish.core.tokens import Span, TokenSequence, common_prefix
-from burnish.kernels.attention import Segment
+from burnish.kernels.attention import Segment, whole_sequences
 
 
 @dataclass(frozen=True)
@@ -39,26 +40,28 @@ class TokenBatch:
 
     @classmethod
     def of(cls, sequences: Sequence[TokenSequence], device: torch.device, share: bool = True) -> Self:
+        tokens, positions, paths, sources, targets, stops = [], [], [], [], [], [0]
+        path = np.arange(0)
+        for index, sequence in enumerate(sequences):
+            shared = shared_tokens(sequences[index - 1], sequence) if share and index else 0
+            stops.append(stops[-1] + len(sequence) - shared)
+            path = np.concatenate([path[:shared], np.arange(*stops[-2:])])
+            tokens.append(sequence.ids[shared:])
+            positions.append(np.arange(shared, len(sequence)))
+            paths.append(path if shared else path[:0])
+            sources.append(path[:-1][sequence.trained[1:]])
+            targets.append(sequence.ids[sequence.trained])
+        lengths = np.array([len(each) for each in targets])
+        owners = np.repeat(np.arange(len(sequences)), lengths)
+
         def placed(parts: Sequence[np.ndarray]) -> Tensor:
             return torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device)
 
-        tokens, positions, segments, sources, targets = [], [], [], [], []
-        path, start = np.arange(0), 0
-        for index, sequence in enumerate(sequences):
-            shared = shared_tokens(sequences[index - 1], sequence) if share and index else 0
-            stop = start + len(sequence) - shared
-            path = np.concatenate([path[:shared], np.arange(start, stop)])
-            tokens.append(sequence.ids[shared:])
-            positions.append(np.arange(shared, len(sequence)))
-            segments.append(Segment(start, stop, placed([path]) if shared else None))
-            sources.append(path[:-1][sequence.trained[1:]])
-            targets.append(sequence.ids[sequence.trained])
-            start = stop
-        lengths = np.array([len(each) for each in targets])
-        owners = np.repeat(np.arange(len(sequences)), lengths)
-        row = placed(tokens), placed(positions), tuple(segments)
+        spans = zip(pairwise(stops), placed(paths).split(list(map(len, paths))), strict=True)  # in one copy
         return cls(
-            *row,
+            placed(tokens),
+            placed(positions),
+            tuple(Segment(*ends, own if len(own) else None) for ends, own in spans),
             placed(sources),
             placed(targets),
             placed([owners]),
@@ -81,7 +84,7 @@ class TokenBatch:
 
     def unshared(self, values: Tensor) -> Tensor:
         """Values along the row, with those of a shared token repeated for each sequence that has it."""
-        return torch.cat([segment.sequence(values) for segment in self.segments])
+        return values.index_select(0, whole_sequences(self.segments, values.device)[0])
 
     def sum_by_sequence(self, values: Tensor) -> Tensor:
         """Add up one value a target into one a sequence."""

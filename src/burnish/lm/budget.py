@@ -80,9 +80,8 @@ class Planner:
         plan, needs, budget = self.plan, self.plan.needs, self._model.budget
         longest = plan.treatment(needs.row_tokens).describe(needs.layers)
         host = "; the optimizer is in host memory" * self.offloads_optimizer
-        sampler = f"; the sampler holds {min(needs.most_cached, budget.cached):,} tokens at once" * bool(
-            needs.most_cached
-        )
+        cached = min(needs.most_cached, budget.cached)
+        sampler = f"; the sampler holds {cached:,} tokens at once" if cached else ""
         return (
             f"Memory: about {gigabytes(sum(self.breakdown.values()))} of {gigabytes(plan.budget)}, in micro-batches of "
             f"about {budget.preferred:,} tokens; for the longest row ({needs.row_tokens:,}), {longest}{sampler}{host}."

@@ -1,12 +1,12 @@
 """Keys and values for decoding: one copy of each prompt's, and room for each sample's own, allocated once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from burnish.kernels.attention import Scoring
+from burnish.kernels.attention import Scoring, whole_sequences
 from burnish.lm.attention import PackedRow
 
 _SLOTS_AT_ONCE = 32  # that a step reads more; a CPU compiles a kernel for each new shape
@@ -39,8 +39,8 @@ class Cache:
         self._read = 0  # how many of a sample's own slots a step reads
         self._biases: dict[int | None, Tensor] = {}
 
-    def store(self, layer: nn.Module, prompt: int, keys_and_values: Sequence[Tensor]) -> None:
-        """Keep a prompt's keys and values, each as [tokens, key heads, width]."""
+    def store(self, layer: nn.Module, prompts: Tensor, slots: Tensor, keys_and_values: Sequence[Tensor]) -> None:
+        """Keep keys and values, each as [tokens, key heads, width], at each token's prompt and slot."""
         if layer not in self._layers:
             key, value = keys_and_values
 
@@ -50,7 +50,7 @@ class Cache:
 
             self._layers[layer] = _Layer(pair(len(self._lengths), self._longest), pair(len(self._seats), self._steps))
         for kept, new in zip(self._layers[layer].prompts, keys_and_values, strict=True):
-            kept[prompt, :, : len(new)] = new.transpose(0, 1)
+            kept[prompts, :, slots] = new
 
     def advance(self, step: int) -> Tensor:
         """Make ready for each sample's token number `step`, and return their positions."""
@@ -108,17 +108,17 @@ class Cache:
         return self._biases[window]
 
 
-@dataclass
 class Prefill:
     """The layout of a packed row of prompts, which leaves their keys and values in a cache."""
 
-    row: PackedRow
-    cache: Cache
-    first: int  # the cache's number for the row's first prompt
-    layers: list[nn.Module] = field(default_factory=list)
+    def __init__(self, row: PackedRow, cache: Cache, first: int) -> None:
+        """`first` is the cache's number for the row's first prompt."""
+        self._row, self._cache = row, cache
+        self._places, owners = whole_sequences(row.batch.segments, row.batch.tokens.device)
+        self._prompts, self._slots = owners + first, row.batch.positions[self._places]
+        self.layers: list[nn.Module] = []
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self.layers.append(layer)
-        for prompt, segment in enumerate(self.row.batch.segments, start=self.first):
-            self.cache.store(layer, prompt, (segment.sequence(key), segment.sequence(value)))
-        return self.row.attend(layer, query, key, value, scoring)
+        self._cache.store(layer, self._prompts, self._slots, (key[self._places], value[self._places]))
+        return self._row.attend(layer, query, key, value, scoring)

@@ -25,6 +25,7 @@ class Drawing:
         self._logprobs, self._entropies = torch.zeros_like(self._uniforms), torch.zeros_like(self._uniforms)
         self._lengths = torch.tensor([each.max_tokens for each in self._owners], device=device)
         self._end_ids = torch.tensor(sampling.end_ids, dtype=torch.long, device=device)
+        self._suppressed = torch.tensor(sampling.suppressed, dtype=torch.long, device=device)
         self._seen: Tensor | None = None
 
     def draw(self, logits: Tensor, rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
@@ -32,7 +33,7 @@ class Drawing:
         sampling = self._sampling
         logits /= sampling.temperature
         if sampling.suppressed:
-            logits[:, list(sampling.suppressed)] = torch.finfo(logits.dtype).min / 1e4
+            logits.index_fill_(1, self._suppressed, torch.finfo(logits.dtype).min / 1e4)
         logprobs = logits.log_softmax(1)
         weights = logprobs.exp()
         self._entropies[rows, step] = -(weights * logprobs).nan_to_num_(nan=0.0).sum(1)

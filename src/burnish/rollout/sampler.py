@@ -12,6 +12,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 from burnish.core.attributes import overriding
 from burnish.core.tokens import TokenSequence
 from burnish.lm.attention import using_attention
+from burnish.lm.batch import TokenBatch
 from burnish.lm.check import without_dropout
 from burnish.lm.model import LanguageModel
 from burnish.parallel.world import everyone
@@ -91,9 +92,14 @@ class LocalSampler:
             if len(set(layout.layers)) < len(layout.layers):
                 return None
             found.append(hidden[[segment.stop - 1 for segment in batch.segments]])
-            furthest = trunk.positions(batch).view(-1, len(batch)).amax(0)
-            shifts += [each.sequence(furthest).max() + 1 - each.reach for each in batch.segments]
-        return torch.cat(found), torch.stack(shifts)
+            shifts.append(self._shifts(batch))
+        return torch.cat(found), torch.cat(shifts)
+
+    def _shifts(self, batch: TokenBatch) -> Tensor:
+        if not any(batch.images):
+            return torch.zeros_like(batch.lengths)
+        furthest = self._trunk.positions(batch).view(-1, len(batch)).amax(0)
+        return torch.stack([each.sequence(furthest).max() + 1 - each.reach for each in batch.segments])
 
     def _decode(self, hidden: Tensor, shifts: Tensor, cache: Cache, drawing: Drawing, longest: int) -> None:
         head, rows = self._model.head, torch.arange(len(hidden), device=hidden.device)

@@ -59,10 +59,9 @@ class Subject:
         found: dict[str, Tensor] = {}
         with self._running():
             for run, batch in self._batches(contexts):
-                kept = torch.from_numpy(np.concatenate([each.trained for each in contexts[run]])).to(
-                    batch.tokens.device
-                )
-                places = batch.unshared(torch.arange(len(batch), device=kept.device))[kept]
+                kept = np.flatnonzero(np.concatenate([each.trained for each in contexts[run]]))
+                places = batch.unshared(torch.arange(len(batch), device=batch.tokens.device))
+                places = places[torch.from_numpy(kept).to(places.device)]
                 try:
                     read = self.model.trunk.read(batch, taps)
                 except (LookupError, TypeError) as error:
