@@ -75,6 +75,7 @@ assert "torch" not in sys.modules
     assert "--learning_rate" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
+@pytest.mark.slow
 def test_a_run_in_an_ascii_locale_leaves_a_model(llama, data, tmp_path):
     environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     (tmp_path / "run.yaml").write_text("run_name: grüße\nmax_steps: 2\n", encoding="utf-8")

@@ -165,9 +165,19 @@ def test_a_head_that_does_more_than_its_config_says_is_kept(tmp_path, capsys):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
-@pytest.mark.parametrize(("method", "architecture"), MODELS)
-def test_an_accelerator_gives_the_plain_gradient(method, architecture, tmp_path):
-    step = METHODS[method](build(method, architecture), tmp_path, {"use_cpu": False, "micro_batch_tokens": 200})
+@pytest.mark.parametrize(
+    ("method", "architecture", "adapter", "switch"),
+    [(*model, False, SWITCHES["uneven micro-batches"]) for model in MODELS]
+    + [
+        (method, "llama", adapter, switch)
+        for method in METHODS
+        for adapter in (False, True)
+        for switch in (*SWITCHES.values(), {"optimizer_offloading": True})
+    ],
+    ids=str,
+)
+def test_an_accelerator_gives_the_plain_gradient(method, architecture, adapter, switch, tmp_path):
+    step = METHODS[method](build(method, architecture, adapter), tmp_path, switch | {"use_cpu": False})
     plain.assert_same_step(*step, tolerance=1e-3)
 
 

@@ -41,7 +41,7 @@ SWITCHES = {
 
 @pytest.mark.parametrize("switch", SWITCHES)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", tiny.quick(METHODS, "SFT", "DPO", "GRPO"))
 def test_a_switch_gives_the_plain_gradient(method, architecture, switch, tmp_path):
     step = METHODS[method](architecture, tmp_path, SWITCHES[switch])
     assert step[0]._method.model.trunk.vision.packs == (switch != "separate rows")
@@ -77,6 +77,18 @@ def test_a_model_biased_to_its_image_token_never_samples_it(name, architecture, 
     assert not {IMAGE, 9} & {token for groups in drawn for group in groups for each in group for token in each.ids}
     # So the sampler's positions after an image, in all their axes, are those of training.
     assert max(tiny.logged(trainer, "sampling/sampling_logp_difference/mean") or [0]) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["KTO", "ORPO"])
+def test_the_other_methods_on_pairs_train_the_tower_alike_packed_and_alone(name, tmp_path):
+    def towers(switch):
+        model, settings = seeing.model("idefics3"), SWITCHES[switch] | {"optim": "sgd", "learning_rate": 0.1}
+        seeing.trainer(name, "idefics3", model, tmp_path / switch, seeing.preference_rows(), settings).train()
+        return tower_weights(model)
+
+    packed = towers("one micro-batch")
+    torch.testing.assert_close(packed, towers("separate rows"))
+    assert not all(map(torch.equal, packed, tower_weights(seeing.model("idefics3"))))
 
 
 @pytest.mark.parametrize(("frozen", "passes"), [(False, 3), (True, 1)])

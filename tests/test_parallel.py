@@ -24,6 +24,8 @@ import seeing
 import steps
 import tiny
 from ranks import Ranks
+from stand_in import FaultyVLLM
+from test_vllm import trainer_on
 
 pytestmark = pytest.mark.xdist_group("ranks")
 FSDP = {"fsdp": True}
@@ -43,11 +45,12 @@ MIXED = {
 needs_fsdp = pytest.mark.xfail(torch_version() < (2, 7), reason="torch 2.6's FSDP2 fails on a CPU", strict=True)
 
 
-def cases(*rows):
+def cases(*rows, slow=False):
     """Marked where any of their values asks for FSDP."""
     rows = [each if isinstance(each, tuple) else (each,) for each in rows]
     is_fsdp = [any(word in str(row) for word in ("fsdp", "hybrid and")) for row in rows]
-    return [pytest.param(*row, marks=[needs_fsdp] * marked) for row, marked in zip(rows, is_fsdp, strict=True)]
+    marks = [pytest.mark.slow] * slow
+    return [pytest.param(*row, marks=marks + [needs_fsdp] * marked) for row, marked in zip(rows, is_fsdp, strict=True)]
 
 
 def pool(count, per_machine=None):
@@ -191,10 +194,9 @@ def alone(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    cases(
-        *(("grpo", each) for each in ("replicated", "fsdp", "tensor", "context")),
-        *((each, "fsdp") for each in ("dpo with lora", "kto", "rloo", "online dpo", "distillation")),
-    ),
+    cases(("grpo", "fsdp"), ("grpo", "tensor"), ("dpo with lora", "fsdp"))
+    + cases(("grpo", "replicated"), ("grpo", "context"), slow=True)
+    + cases(*((each, "fsdp") for each in ("kto", "rloo", "online dpo", "distillation")), slow=True),
 )
 def test_a_whole_run_follows_the_one_process_curve(name, layout, two, alone, tmp_path):
     first, second = two.call(curve, name, tmp_path / "ranks", LAYOUTS[layout])
@@ -308,3 +310,27 @@ def test_ranks_are_balanced_by_tokens(lengths, ranks):
     shares = divide(groups, ranks)
     assert len(shares) == ranks and [each for share in shares for each in lengths[share]] == lengths
     assert max(sum(lengths[each]) for each in shares) <= sum(lengths) / ranks + max(lengths, default=0)
+
+
+def rewards_through_a_server(url, folder, settings):
+    trainer = trainer_on(url, folder, **settings)
+    trainer.train()
+    assert max(tiny.logged(trainer, "sampling/sampling_logp_difference/mean")) < 1e-3
+    return tiny.logged(trainer, "reward")
+
+
+@pytest.mark.parametrize("layout", cases("replicated", "fsdp"))
+def test_ranks_share_a_server(layout, two, tmp_path):
+    with FaultyVLLM() as healthy:
+        first, second = two.call(rewards_through_a_server, healthy.url, tmp_path, LAYOUTS[layout])
+    assert first == second and len(first) == 3
+
+
+def test_accelerates_settings_turn_on_fsdp_or_are_refused(monkeypatch):
+    monkeypatch.setattr("burnish.config.scaling.place", lambda: (0, 2, 0, 2))
+    plain_layout, sharded = burnish.SFTConfig().layout(), burnish.SFTConfig(fsdp=True).layout()
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    assert burnish.SFTConfig().layout() == sharded != plain_layout
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    with pytest.raises(burnish.BurnishError, match="does not use DeepSpeed"):
+        burnish.SFTConfig().layout()

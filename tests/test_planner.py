@@ -1,11 +1,14 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 from burnish import BurnishError, SFTConfig
 from burnish.cli import main
+from burnish.core import hardware
 from burnish.memory.plan import Needs, Plan, Treatment
 
 import plain
@@ -155,3 +158,14 @@ def test_the_plan_command_needs_no_weights_and_tells_the_runs_plan(flags, tmp_pa
     assert main(["plan", *flags]) == 0
     shown = capsys.readouterr()
     assert line in shown.err and "optimizer" in shown.out
+
+
+@pytest.mark.parametrize(("limit", "free", "budget"), [("max", 100, 85), ("20000000000", 100, 17), ("max", 30.2, 30)])
+def test_the_default_budget_is_most_of_what_the_container_has_and_is_free(limit, free, budget, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(f"{limit}\n", encoding="utf-8")
+    monkeypatch.setattr(hardware, "_CONTAINER_LIMITS", [tmp_path / "memory.max", tmp_path / "missing"])
+    own = psutil.Process().memory_info().rss
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100e9, available=free * 1e9 - own))
+    assert hardware.default_budget(torch.device("cpu")) == budget * 1e9
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 10e9)
+    assert hardware.default_budget(torch.device("mps")) == 8.5e9

@@ -1,5 +1,8 @@
 """What everyday TRL scripts do, with only the name changed."""
 
+import json
+from pathlib import Path
+
 import datasets
 import pytest
 import safetensors.torch
@@ -96,7 +99,8 @@ def test_push_to_hub_uploads_the_model_and_nothing_else(hub, llama, tmp_path):
     trainer.train()
     assert "model.safetensors" in hub.files and "README.md" not in hub.files
     (tmp_path / "tuned" / "notes.txt").write_text("private", encoding="utf-8")
-    trainer.save_model()
+    trainer.save_model(trainer.args.output_dir)
+    assert "README.md" in hub.files
     assert trainer.push_to_hub(dataset_name="rows").startswith(hub.url)
     assert hub.created[0]["name"] == "tuned" and "private" in str(hub.created[0])
     assert "README.md" in hub.files and not {"notes.txt", "checkpoint.json", "run.json"} & hub.files.keys()
@@ -112,3 +116,42 @@ def test_a_refusal_by_the_hub_comes_before_training(hub, llama, tmp_path):
     with pytest.raises(burnish.BurnishError, match="Cannot push to the Hub"):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+def test_model_init_kwargs_and_eos_token_reach_the_model_and_do_not_round_the_result(llama, tmp_path):
+    options = {"dtype": "bfloat16", "attention_dropout": 0.25}
+    trainer = trainer_of(llama, tmp_path, model_init_kwargs=options, eos_token="<end>", learning_rate=1e-5)
+    trainer.train()
+    trainer.save_model()
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert saved.config.attention_dropout == 0.25 and saved.dtype == torch.float32
+    assert trainer._rows[0][0].ids[-1] == trainer.processing_class.convert_tokens_to_ids("<end>")
+
+
+def test_a_models_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder, mark = Path(tiny.save(tmp_path / "model")), tmp_path / "ran"
+    code = f"""
+import pathlib, transformers
+pathlib.Path({str(mark)!r}).touch()
+class Config(transformers.LlamaConfig): model_type = "own"
+class Model(transformers.LlamaForCausalLM): config_class = Config
+"""
+    (folder / "own.py").write_text(code, encoding="utf-8")
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    config = json.loads((folder / "config.json").read_bytes()) | own
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    with pytest.raises(burnish.BurnishError, match="custom code"):
+        trainer_of(folder, tmp_path / "out")
+    assert not mark.exists()
+    assert trainer_of(folder, tmp_path / "out", trust_remote_code=True).train().global_step == 2 and mark.exists()
+
+
+@pytest.mark.parametrize(
+    ("strategy", "folders"),
+    [("end", set()), ("checkpoint", {"last-checkpoint"}), ("all_checkpoints", {"checkpoint-2"})],
+)
+def test_hub_strategy_chooses_which_checkpoints_are_pushed(strategy, folders, hub, llama, tmp_path):
+    trainer_of(llama, tmp_path, push_to_hub=True, hub_token="a", save_strategy="steps", hub_strategy=strategy).train()
+    assert {name.partition("/")[0] for name in hub.files if "/" in name} == folders
+    assert bool(hub.files) == (strategy != "end")

@@ -1,5 +1,6 @@
 """`burnish diff` and `burnish report`, and their pages in a browser."""
 
+import itertools
 import json
 import random
 import shutil
@@ -17,6 +18,7 @@ import runs
 import steps
 import tiny
 
+pytestmark = pytest.mark.xdist_group("reports")  # so that the fixtures are made once
 HOSTILE = '</script><img src=x onerror="console.error(1)"><!--'
 PHRASE = "XYZ"
 
@@ -64,6 +66,7 @@ def test_a_planted_behaviour_is_among_the_top_tokens_passages_and_latents(plante
     )
 
 
+@pytest.mark.slow
 def test_an_sae_of_the_stream_or_of_a_difference_can_be_given(planted, tmp_path):
     settings = tiny.settings(tmp_path / "sae", hook_name="model.layers.1", d_sae=128, k=8, train_batch_size_tokens=256)
     trainer = burnish.SAETrainer(
@@ -78,7 +81,7 @@ def test_an_sae_of_the_stream_or_of_a_difference_can_be_given(planted, tmp_path)
         assert any(each["promotes"][0] in PHRASE for each in found["features"]["latents"][:3])
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "hybrid"])
+@pytest.mark.parametrize("architecture", tiny.quick(["llama", "gpt2", "gemma2", "hybrid"], "gemma2", "hybrid"))
 def test_the_figures_are_those_of_the_plain_computation(architecture, tmp_path, monkeypatch):
     monkeypatch.setattr("burnish.inspect.diff.FEWEST_TOKENS", 10)
     monkeypatch.setattr(features, "_STEPS", 5)
@@ -158,7 +161,6 @@ def opened():
         browser.close()
 
 
-@pytest.mark.xdist_group("browser")
 def test_the_pages_work_offline_wide_and_narrow_and_text_stays_text(opened, llama, planted, tmp_path):
     rows = [{"prompt": HOSTILE + str(each), "completion": "abc"} for each in range(2)]
     runs.make("grpo", tmp_path / "<b>grpo", rows, log_completions=True).train()
@@ -175,3 +177,46 @@ def test_the_pages_work_offline_wide_and_narrow_and_text_stays_text(opened, llam
     assert "</script>" in page.locator("#latents .card").first.inner_text()
     page.fill("#search", "nowhere")
     assert page.inner_text("#count") == "0 of 0 latents" and not problems
+
+
+def test_a_shared_start_counts_once_and_is_not_held_out(planted, tmp_path, monkeypatch):
+    monkeypatch.setattr(features, "_STEPS", 20)
+    rows = [{"text": "aQ" + PHRASE + "b" * 20 + tiny.words(25, each)} for each in range(100)]
+    found = burnish.diff(planted / "base", planted / "tuned", rows + rows, tmp_path, use_cpu=True)
+    assert found["tokens"] == sum(len(tiny.tokenizer().encode(each["text"])) for each in rows)
+    assert len(found["passages"]) == 8 and found["features"]["held_out_tokens"] < 0.13 * found["tokens"]
+    for latent in found["features"]["latents"]:
+        assert sum(each["before"].endswith("aQ") and len(each["before"]) < 9 for each in latent["contexts"]) <= 1
+
+
+def test_diff_reads_pairs_streams_and_a_control_with_other_columns(llama, tmp_path):
+    other, control = tiny.save(tmp_path / "other", seed=1), write(tmp_path / "a.jsonl", [{"text": "abc def"}])
+    endless = ({"a": f"{each} is good", "b": f"{each} is bad"} for each in itertools.count())
+    found = burnish.diff(llama, other, endless, tmp_path, columns="chosen=a,rejected=b", control=control, max_tokens=99)
+    assert 99 <= found["tokens"] < 130 and found["control"]["tokens"] >= 7
+    assert all("good" in each["text"] for each in found["passages"])
+
+
+@pytest.mark.parametrize("name", ["diff.json", "report.html", "difference-sae"])
+def test_diff_leaves_a_users_file_alone(name, llama, tmp_path):
+    (tmp_path / name).write_text("mine", encoding="utf-8")
+    with pytest.raises(burnish.BurnishError, match="so it stays"):
+        burnish.diff(llama, llama, tiny.completion_rows(), tmp_path)
+
+
+def test_a_report_has_each_reward_and_nothing_of_a_replaced_run(tmp_path):
+    runs.make("grpo", tmp_path, log_completions=True).train()
+    earlier = len(list(tmp_path.glob("completions/*")))
+    runs.make("grpo", tmp_path, log_completions=True, max_steps=1, overwrite_output_dir=True).train()
+    assert len(list(tmp_path.glob("completions/*"))) == 1 < earlier
+    with (tmp_path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        file.write('{"step": 1, "rewards/reasoning_steps/mean": 1, "eval_pretrain_loss": 2}')
+    shown = burnish.report(tmp_path).read_text(encoding="utf-8").partition("More metrics")[0]
+    assert "rewards/reasoning_steps/mean" in shown and "eval_pretrain_loss" in shown
+
+
+def test_a_report_finds_saes_that_have_named_evaluation_sets(llama, tmp_path):
+    settings = tiny.settings(tmp_path, d_sae=64, k=[2, 4], train_batch_size_tokens=64, max_steps=2)
+    rows = tiny.completion_rows()
+    burnish.SAETrainer(llama, burnish.SAEConfig(**settings), rows, {"some_code": rows, "prose": rows}).train()
+    assert burnish.report(tmp_path).read_text(encoding="utf-8").count("never fire") == 2

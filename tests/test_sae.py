@@ -101,7 +101,7 @@ def test_the_auxiliary_loss_revives_latents(tmp_path):
     assert dead(0) == 32 and dead(1 / 32) < 16
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.quick(ARCHITECTURES, "batchtopk", "standard"))
 def test_a_planted_dictionary_is_recovered(architecture, tmp_path):
     trainer = make(
         tmp_path, DATA * 30 + 5, architecture=architecture, k=4, d_sae=128, max_steps=1200, learning_rate=0.01
@@ -112,7 +112,7 @@ def test_a_planted_dictionary_is_recovered(architecture, tmp_path):
     assert tiny.logged(trainer, "eval_explained_variance")[-1] > 0.75
 
 
-@pytest.mark.parametrize("k", [4, 16])
+@pytest.mark.parametrize("k", tiny.quick([4, 16], 4))
 @pytest.mark.parametrize("architecture", ["jumprelu", "batchtopk", "gated", "standard"])
 def test_the_target_l0_is_met(architecture, k, tmp_path):
     trainer = make(tmp_path, planted(active=20)[0], architecture=architecture, k=k, max_steps=400)

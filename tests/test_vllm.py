@@ -60,6 +60,11 @@ def test_a_faulty_server_gets_a_clear_error(fault, message, no_pauses, tmp_path)
     assert ("/collective_rpc" in faulty.asked) == (fault not in ("not vllm", "another tokenizer"))
 
 
+def test_colocate_uses_the_built_in_sampler_and_says_so(tmp_path, capsys):
+    assert trainer_on(None, tmp_path, vllm_mode="colocate").train().global_step == 3
+    assert "built-in sampler" in capsys.readouterr().err
+
+
 def test_stale_weights_show_long_before_the_gap_is_large(tmp_path):
     with FaultyVLLM("stale") as faulty, pytest.raises(burnish.BurnishError, match="has stale weights"):
         trainer_on(faulty.url, tmp_path, learning_rate=1e-4, max_steps=20).train()

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -138,3 +139,8 @@ def read_rows(dataset, role, split="train"):
 
 def encoded(encoder, rows, census):
     return list(encoder.arrange(list(encoder.entries(read_rows(rows, "rows"), census, True)), True))
+
+
+def quick(values, *chosen):
+    """Parameters of which all but the chosen ones are marked as slow."""
+    return [pytest.param(each, marks=[pytest.mark.slow] * (each not in chosen)) for each in values]

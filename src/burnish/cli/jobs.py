@@ -101,7 +101,7 @@ def datasets_of(script: ScriptArguments, needs_test_split: bool) -> dict[str, An
     if parts:
         found["train_dataset"] = Mixture(parts, script.dataset_weights or fractions or weights or None, not fractions)
     if script.eval_dataset_name is not None:
-        found["eval_dataset"] = Split(script.eval_dataset_name, script.dataset_test_split)
+        found["eval_dataset"] = Split(script.eval_dataset_name, script.dataset_test_split, script.eval_dataset_config)
     elif parts and (needs_test_split or script.dataset_test_split != "test"):
         found["eval_dataset"] = Mixture(
             [replace(each, split=script.dataset_test_split, required=True) for each in parts]

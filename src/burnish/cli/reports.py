@@ -69,4 +69,5 @@ def _summary(found: dict[str, Any]) -> Iterator[str]:
     yield f"KL closed at {features['site']}: {closed}."
     for each in features["latents"][:3]:
         fires, promotes = [c["token"] for c in each["contexts"]], each["promotes"][:4]
-        yield f"Latent {each['latent']} closes {each['kl_share']:.1%}; it fires on {fires} and promotes {promotes}."
+        verb = "falls" if fires and each["contexts"][0]["activation"] < 0 else "fires"
+        yield f"Latent {each['latent']} closes {each['kl_share']:.1%}; it {verb} on {fires} and promotes {promotes}."

@@ -82,6 +82,8 @@ def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
     from burnish.sae.evaluation import evaluate_saes, hooks_of
 
     sae = burnish.SAE.from_pretrained(flags.sae)
+    if sae.form.metadata.get("input") == "difference":
+        raise InputError("This SAE describes the difference between two models. Give it to `burnish diff` as --sae.")
     recorded: dict[str, Any] = sae.form.metadata | {"model_name_or_path": sae.form.metadata.get("model_name") or None}
     if flags.model_name_or_path is None:  # of a file's own options, only those that name a version are trusted
         options = recorded.get("model_from_pretrained_kwargs") or {}
@@ -122,7 +124,7 @@ def _text_source(flags: Reading, capture: CaptureConfig, hooks: list[str]) -> "T
     assert flags.model_name_or_path is not None and flags.dataset_name is not None
     subject, device = Subject(flags.model_name_or_path, None, capture), find_device(flags.use_cpu)
     dataset = Split(flags.dataset_name, flags.dataset_split, flags.dataset_config)
-    contexts = load(dataset, "dataset", subject.encoder, training=False).items
+    contexts = load(dataset, "dataset", subject.encoder, training=False, enough=flags.max_tokens).items
     subject.load(device, compute_dtype(device, flags.bf16, False))
     source = TextSource(subject, contexts, hooks or [middle_site(subject.model.trunk)])
     return source.split(flags.max_tokens)[0] if flags.max_tokens else source

@@ -13,6 +13,8 @@ from burnish.core.errors import InputError
 @dataclass(kw_only=True)
 class DiffConfig(DataConfig):
     control: Location | Any = option(None, "Unrelated text, on which a rise in loss shows forgetting.")
+    control_config: str | None = option(None, "The configuration of a control from the Hub.")
+    control_split: str = option("train", "The control's split.")
     sae: Location | None = option(None, "Explain the change with this SAE, and train none.")
     layer: Annotated[int, Field(ge=0)] | None = option(
         None, "Look for features here. Unset: where the change is largest."

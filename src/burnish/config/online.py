@@ -73,6 +73,8 @@ class SamplingConfig(LanguageModelConfig):
 
     def check(self) -> None:
         super().check()
+        if (url := self.server_url) is not None and not url.startswith(("http://", "https://")):
+            raise InputError(f"vllm_server_base_url must begin with http:// or https://, not {url!r}.")
         for name, value in (self.generation_kwargs or {}).items():
             if name in _GENERATION_KEYS:
                 setattr(self, name, value)

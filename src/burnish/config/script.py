@@ -61,6 +61,7 @@ class ScriptArguments(Settings):
     dataset_train_split: str = option("train", "The split to train on.")
     dataset_test_split: str = option("test", "The split to evaluate on.")
     eval_dataset_name: Location | None = option(None, "Evaluate on this instead of dataset_name's test split.")
+    eval_dataset_config: str | None = option(None, "The configuration of that dataset.")
 
 
 @dataclass(kw_only=True)

@@ -18,7 +18,7 @@ class SFTConfig(LanguageModelConfig):
     truncation_mode: Literal["keep_start", "keep_end"] = option("keep_start", "Which end of a long row stays.")
     completion_only_loss: bool | None = option(None, "Train on completions only. Unset: where a row has one.")
     assistant_only_loss: bool = option(False, "Train on the assistant's turns only.")
-    loss_type: Literal["nll", "dft"] = option("nll", "dft weights each token's loss by its probability.")
+    loss_type: Literal["nll", "chunked_nll", "dft"] = option("nll", "dft weights each token's loss by its probability.")
     packing: bool = option(False, "Count the batch size in sequences filled to max_length.")
     packing_strategy: Literal["bfd", "bfd_split", "wrapped"] = option(
         "bfd", "bfd truncates long rows, bfd_split splits them, wrapped cuts one stream of tokens."

@@ -41,7 +41,7 @@ def _strategy(value: Any) -> Any:
     return "no" if value is False else getattr(value, "value", value)  # YAML reads a bare `no` as false
 
 
-def dtype_setting(value: Any) -> Any:
+def _dtype_name(value: Any) -> Any:
     return None if value in (None, "auto") else str(value).removeprefix("torch.")
 
 
@@ -49,7 +49,7 @@ FastPath = Literal["packing", "shared_prefixes", "kernels", "fused_layers"]
 Checkpointing = bool | Literal["auto", "selective"] | None
 When = Annotated[Strategy, BeforeValidator(_strategy)]
 Trackers = Annotated[list[Literal["tensorboard", "wandb", "trackio"]], BeforeValidator(_trackers)]
-Dtype = Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(dtype_setting)]
+Dtype = Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_dtype_name)]
 
 # The three batch sizes are here because their product is compared instead.
 _NEUTRAL = """

@@ -29,7 +29,6 @@ def refused(advice: str, **defaults: Any) -> dict[str, Foreign]:
     return {name: Foreign(default, advice) for name, default in defaults.items()}
 
 
-LEAVE_OUT = "Leave it out."
 _NOT_FOR_SAES = "It is for the methods that train a language model."
 
 TRAINING = {
@@ -63,7 +62,8 @@ TRAINING = {
     **refused("Use fsdp, tp_size and cp_size.", deepspeed=None, accelerator_config=None, parallelism_config=None),
     **refused(_NOT_FOR_SAES, activation_offloading=False, fsdp=None, fsdp_config=None),
     **refused(_NOT_FOR_SAES, torch_compile=False, torch_compile_backend=None, torch_compile_mode=None),
-    **refused(LEAVE_OUT, label_smoothing_factor=0.0, neftune_noise_alpha=None, debug=""),
+    **refused("To regularise, use weight_decay or an adapter.", label_smoothing_factor=0.0, neftune_noise_alpha=None),
+    **refused("Use `burnish verify`.", debug=""),
 }
 
 SFT = refused("Rows that hold input_ids are used as they are.", dataset_kwargs=None)
@@ -75,7 +75,7 @@ _FIXED_REFERENCE = {
 
 PREFERENCE = _FIXED_REFERENCE | harmless(precompute_ref_batch_size=None)
 
-DPO = refused(LEAVE_OUT, use_weighting=False)
+DPO = refused("For pairs that suit the model as it is now, use online DPO.", use_weighting=False)
 
 # The settings of a feature that is refused, or of a vLLM that is not started, have nothing to act on.
 SAMPLING = {
@@ -85,14 +85,15 @@ SAMPLING = {
     **harmless(use_transformers_paged=False, max_tool_calling_iterations=None),
     **harmless(vllm_model_impl="vllm", vllm_enable_sleep_mode=False, vllm_gpu_memory_utilization=0.3),
     **harmless(vllm_max_model_length=None, vllm_tensor_parallel_size=1, vllm_group_port=51216),
-    **refused(LEAVE_OUT, vllm_structured_outputs_regex=None),
+    **refused("Reward the format instead.", vllm_structured_outputs_regex=None),
 }
 
 GRPO = {
-    **refused(LEAVE_OUT, top_entropy_quantile=1.0, off_policy_mask_threshold=None, log_completions_hub_repo=None),
-    **refused(
-        LEAVE_OUT, multi_objective_aggregation="sum_then_normalize", entropy_coef=0.0, use_adaptive_entropy=False
-    ),
+    **refused("Every token is trained; mask_truncated_completions leaves out samples.", top_entropy_quantile=1.0),
+    **refused("Use epsilon, delta or vllm_importance_sampling_mode.", off_policy_mask_threshold=None),
+    **refused("log_completions saves them in output_dir.", log_completions_hub_repo=None),
+    **refused("Balance the rewards with reward_weights.", multi_objective_aggregation="sum_then_normalize"),
+    **refused("To keep entropy up, raise epsilon_high or temperature.", entropy_coef=0.0, use_adaptive_entropy=False),
     **refused("Set bf16=False for fp32 logits.", cast_lm_head_to_fp32=False),
     **harmless(entropy_coef_min=0.0, entropy_coef_max=1.0, entropy_coef_delta=0.005, entropy_target=0.2),
     **harmless(sapo_temperature_neg=1.05, sapo_temperature_pos=1.0),

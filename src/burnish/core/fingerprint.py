@@ -10,13 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_SAMPLE = 2048
 
-def sample_of(tensor: Tensor, size: int = 2048) -> Tensor:
+
+def sample_of(tensor: Tensor) -> Tensor:
     """Evenly spread values, as a new fp32 tensor on the host."""
     if tensor.is_meta:
         return torch.zeros(1)
     flat = tensor.detach().reshape(-1)
-    return flat[:: len(flat) // size | 1].to("cpu", torch.float32, copy=True)
+    return flat[:: len(flat) // _SAMPLE | 1].to("cpu", torch.float32, copy=True)
 
 
 def weights_fingerprint(weights: Iterable[Tensor]) -> str:

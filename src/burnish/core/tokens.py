@@ -1,6 +1,6 @@
 """A tokenized sequence: what `data` produces and `lm` consumes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -70,3 +70,20 @@ def common_prefix(first: Ids, second: Ids) -> int:
     length = min(len(first), len(second))
     differs = np.flatnonzero(np.asarray(first[:length]) != np.asarray(second[:length]))
     return int(differs[0]) if len(differs) else length
+
+
+def prefix_numbers(sequences: Iterable[TokenSequence]) -> np.ndarray:
+    """A number for each token of all sequences. Two are equal if all up to them is, so a model sees them alike."""
+    known: dict[tuple[int, int], int] = {}
+    numbers = []
+    for sequence in sequences:
+        number = -1
+        for token in sequence.ids.tolist():
+            numbers.append(number := known.setdefault((number, token), len(known)))
+    return np.array(numbers)
+
+
+def is_first_of_its_kind(numbers: np.ndarray) -> np.ndarray:
+    found = np.zeros(len(numbers), bool)
+    found[np.unique(numbers, return_index=True)[1]] = True
+    return found

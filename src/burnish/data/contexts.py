@@ -10,6 +10,7 @@ from burnish.config.sae import CaptureConfig
 from burnish.core.tokens import TokenSequence
 from burnish.data.census import Census
 from burnish.data.encoder import Encoder
+from burnish.data.preference import prompt_and_answers
 from burnish.data.rows import Dropped, Row
 from burnish.data.supervised import token_ids_in
 from burnish.data.text import Work, text_in
@@ -58,6 +59,9 @@ class ContextEncoder(Encoder[list[TokenSequence]]):
             return token_ids_in(row, "input_ids", text.tokenizer).tolist()
         if column := next((name for name in (field, "messages") if name in row), None):
             content = text_in(row, column)
+        elif "chosen" in row and "rejected" in row:
+            prompt, chosen, _ = prompt_and_answers(row)
+            return (yield from text.joined(prompt, chosen, row))[0].ids.tolist()
         elif "prompt" not in row:
             raise row.lacks(f"{field!r}, 'messages', 'prompt' or 'input_ids'", field, "messages")
         elif answer := next((name for name in ("completion", "chosen") if name in row), None):

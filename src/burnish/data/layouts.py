@@ -9,16 +9,15 @@ from typing import Any
 from burnish.data.rows import BadRow, Row
 
 _KNOWN = """
-    text messages conversations prompt completion chosen rejected label margin instruction input output question
-    context response    answer system solution tools chat_template_kwargs image images input_ids labels
+    text messages conversations prompt completion chosen rejected label margin instruction input output history
+    question context response answer system solution tools chat_template_kwargs image images
+    input_ids labels attention_mask completion_mask assistant_masks
 """
 _ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
     ("gpt", "chatgpt", "model", "bot", "bing", "bard"), "assistant"
 )
-_QUESTIONS, _ANSWERS = (
-    ("instruction", "context", "input", "question"),
-    ("output", "answer", "response"),
-)  # in this order
+_QUESTIONS = ("instruction", "context", "input", "question")  # in this order
+_ANSWERS = ("output", "answer", "response")
 _FORMS = (
     ("prompt", "completion"),
     ("messages",),

@@ -48,18 +48,19 @@ class Picked(Sequence[Any]):
         return self._tables[table][int(self._numbers[index] - self._starts[table])]
 
 
-def load(dataset: Any, role: str, encoder: Encoder[Any], training: bool) -> Loaded:
-    """`role` is the argument that the dataset was passed as."""
+def load(
+    dataset: Any, role: str, encoder: Encoder[Any], training: bool, split: str = "", enough: float | None = None
+) -> Loaded:
+    """`role` is the argument that the dataset was passed as. A stream is read until its entries are worth `enough`."""
     mixture, args = as_mixture(dataset), encoder.args
     names = [role] if len(mixture.datasets) == 1 else [f"{role}, {describe(each)}" for each in mixture.datasets]
-    sources = [
-        open_source(each, role, "train" if training else "test", encoder.layouts.names) for each in mixture.datasets
-    ]
+    split = split or ("train" if training else "test")
+    sources = [open_source(each, role, split, encoder.layouts.names) for each in mixture.datasets]
     fraction = getattr(args, "eval_fraction", None) if training else None
-    if training and any(each.is_stream for each in sources) and (args.rows_needed is None or fraction):
+    if training and any(each.is_stream for each in sources) and ((enough := args.rows_needed) is None or fraction):
         raise InputError(f"{role} is a stream, which has no length. Set max_steps, and leave out eval_fraction.")
     tables, censuses = zip(
-        *(_encoded(*each, encoder, training) for each in zip(sources, names, strict=True)), strict=True
+        *(_encoded(*each, encoder, training, enough) for each in zip(sources, names, strict=True)), strict=True
     )
     census = Census.of_all(role, censuses)
     note = "; ".join(f"{own}, from {describe(each)}" for own, each in zip(censuses, mixture.datasets, strict=True))
@@ -80,7 +81,9 @@ def load(dataset: Any, role: str, encoder: Encoder[Any], training: bool) -> Load
     return Loaded(items, census, note, arranged(Picked(tables, held_out), False) if fraction else None)
 
 
-def _encoded(source: Source, name: str, encoder: Encoder[Any], training: bool) -> tuple[Sequence[Any], Census]:
+def _encoded(
+    source: Source, name: str, encoder: Encoder[Any], training: bool, enough: float | None
+) -> tuple[Sequence[Any], Census]:
     own = encoder.key(training) if source.key else None
     key, census = own and f"{source.key}\n{own}", Census(name)
     entries: Sequence[Any]
@@ -88,7 +91,7 @@ def _encoded(source: Source, name: str, encoder: Encoder[Any], training: bool) -
         entries, census = table, replace(table.census, name=name)
     else:
         found = encoder.entries(_watched(source, name), census, training)
-        found = _enough(found, encoder) if source.is_stream and training else found
+        found = _until(enough, found, encoder) if source.is_stream and enough is not None else found
         entries = list(found) if source.is_in_memory else stored(found, census, key)
     if not census.kept + census.dropped.total() + census.skipped:
         raise InputError(f"{source.name} has no rows.")
@@ -96,13 +99,13 @@ def _encoded(source: Source, name: str, encoder: Encoder[Any], training: bool) -
     return entries, census
 
 
-def _enough(entries: Iterable[Any], encoder: Encoder[Any]) -> Iterator[Any]:
+def _until(enough: float, entries: Iterable[Any], encoder: Encoder[Any]) -> Iterator[Any]:
     """Of a stream, which may have no end."""
     worth = 0.0
     for number, entry in enumerate(entries, start=1):
         yield entry
         worth += encoder.worth(entry)
-        if worth >= encoder.args.rows_needed and number % _STREAM_WINDOW == 0:
+        if worth >= enough and number % _STREAM_WINDOW == 0:
             return
 
 

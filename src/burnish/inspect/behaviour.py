@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.core.tokens import TokenSequence
+from burnish.core.tokens import TokenSequence, is_first_of_its_kind, prefix_numbers
 from burnish.inspect.pair import ModelPair
 from burnish.lm.loading import position_limit
 from burnish.lm.sites import find_site
@@ -26,7 +26,8 @@ class Comparison:
     def __init__(self, pair: ModelPair, contexts: Sequence[TokenSequence], site: str | None) -> None:
         self.pair, self.contexts, self.site = pair, contexts, site
         self.starts = np.cumsum([0, *map(len, contexts)]).tolist()
-        count = self.starts[-1]
+        self.prefixes, count = prefix_numbers(contexts), self.starts[-1]
+        self.is_new = is_first_of_its_kind(self.prefixes)  # and not, say, a system prompt once more
         self.kl, self.gains = torch.zeros(count), torch.zeros(count)  # at a position; in its own token's log-prob
         self.shifts: Tensor | float = 0.0  # each token's probability, tuned minus base, summed over positions
         self.streams: list[Tensor] = []  # the base's and the tuned model's, at the site
@@ -37,9 +38,8 @@ class Comparison:
                 for m in (pair.base, pair.tuned)
             ]
             if site is not None:
-                self.heads_inputs += [[each[0] for each in found]] * (
-                    place.start < MOST_HELD_OUT + pair.args.context_size
-                )
+                if place.start < MOST_HELD_OUT + pair.args.context_size:
+                    self.heads_inputs.append([each[0] for each in found])
                 self.streams = self.streams or [torch.empty(count, each[1].shape[1]) for each in found]
                 for stream, (_, values) in zip(self.streams, found, strict=True):
                     stream[place] = values.cpu()
@@ -58,7 +58,8 @@ class Comparison:
 
     def peaks(self) -> list[tuple[int, int]]:
         """The contexts with the largest KL at one position, and that position. One that repeats is left out."""
-        tops = [each.max(0) for each in self.kl.split(list(map(len, self.contexts)))]
+        new = self.kl * torch.from_numpy(self.is_new)
+        tops = [each.max(0) for each in new.split(list(map(len, self.contexts)))]
         found: dict[bytes, tuple[int, int]] = {}
         for index in sorted(range(len(tops)), key=lambda index: -tops[index].values.item()):
             at = int(tops[index].indices)

@@ -3,6 +3,7 @@
 from base64 import b64encode
 from collections.abc import Collection, Mapping, Sequence
 from io import BytesIO
+from itertools import count, cycle
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,24 @@ _MOST_POINTS = 600
 Series = tuple[Sequence[float], Sequence[float]]
 
 
-def lines(series: Sequence[Series], x_label: str, y_label: str = "", joined: bool = True) -> str:
+def lines(series: Sequence[Series], x_label: str, y_label: str = "") -> str:
     axes = _axes(x_label, y_label)
-    for index, (x, y) in enumerate(series):
+    for (x, y), colour in zip(series, cycle(COLOURS)):
         if len(x) > _MOST_POINTS:
             x, y = ([float(part.mean()) for part in np.array_split(np.array(each), _MOST_POINTS)] for each in (x, y))
-        style = {
-            "marker": "o" if len(x) <= 40 else "",
-            "linestyle": "-" if joined else "",
-            "markersize": 3 if joined else 6,
-        }
-        axes.plot(x, y, color=COLOURS[index % len(COLOURS)], linewidth=1.4, **style)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=joined, min_n_ticks=1))
+        axes.plot(x, y, color=colour, linewidth=1.4, marker="o" if len(x) <= 40 else "", markersize=3)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    return _image(axes)
+
+
+def points(series: Sequence[Series], x_label: str, y_label: str) -> str:
+    """Numbered from 1, through all series."""
+    axes, numbers = _axes(x_label, y_label), count(1)
+    for (x, y), colour in zip(series, cycle(COLOURS)):
+        axes.scatter(x, y, color=colour)
+        for place in zip(x, y, strict=True):
+            axes.annotate(str(next(numbers)), place, xytext=(5, -3), textcoords="offset points")
+    axes.margins(0.12)
     return _image(axes)
 
 

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from itertools import islice
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,13 @@ from burnish.core import storage
 from burnish.core.console import say
 from burnish.core.errors import InputError
 from burnish.core.heap import limit_kernel_caches
+from burnish.core.tokens import TokenSequence
 from burnish.data.census import Census
 from burnish.data.prompts import PromptEncoder
-from burnish.data.sources import as_mixture, describe, open_source
+from burnish.data.sources import Split, as_mixture, describe, open_source
 from burnish.inspect import charts
 from burnish.inspect.behaviour import Comparison
-from burnish.inspect.features import FEWEST_TOKENS, Features
+from burnish.inspect.features import FEWEST_TOKENS, Features, held_out
 from burnish.inspect.pages import check_page, write_page
 from burnish.inspect.pair import ModelPair
 from burnish.lm.loading import ModelSource, name_of
@@ -39,6 +40,7 @@ DESCRIPTIONS = {
     "whole_difference": "The whole difference",
 }
 _CONTROL_TOKENS, _PROMPTS = 10_000, 3
+_SAE_FOLDER = "difference-sae"
 
 
 @torch.no_grad()
@@ -57,23 +59,23 @@ def diff(
     """
     limit_kernel_caches()
     args, folder = DiffConfig(**settings), Path(output_dir)
-    check_page(folder / "report.html", "diff")
+    _check_folder(folder)
     sae = None if args.sae is None else SAE.from_pretrained(args.sae)
     if sae is not None and sae.form.is_transcoder:
         raise InputError("A transcoder does not describe one stream. Give an SAE.")
     pair = ModelPair(base, tuned, processing_class, args)
     contexts = pair.sample(dataset, "dataset", args.max_tokens)
-    control = (
-        [] if args.control is None else pair.sample(args.control, "control", min(args.max_tokens, _CONTROL_TOKENS))
-    )
+    control = _control(pair)
     pair.load(max(map(len, contexts + control)))
 
+    if sae is not None and (width := Comparison(pair, contexts[:1], hooks_of(sae)[0]).streams[0].shape[1]) != sae.d_in:
+        raise InputError(f"The SAE has width {sae.d_in}, but {hooks_of(sae)[0]} has {width}.")
     layers = pair.layers(contexts)
     say(f"Comparing the models on {sum(map(len, contexts)):,} tokens.")
     comparison = Comparison(pair, contexts, _site(layers, sae, args.layer))
     if not comparison.kl.isfinite().all():
         raise InputError("A model's logits are not finite, so the two cannot be compared.")
-    found = {
+    found: dict[str, Any] = {
         "format": FORMAT,
         "base": describe(name_of(base)) or "the base model",
         "tuned": describe(name_of(tuned)) or "the tuned model",
@@ -85,7 +87,7 @@ def diff(
         "samples": comparison.samples(_prompts(dataset, pair)),
         "control": None,
         "layers": layers,
-        "embedding_change": pair.embedding_change(),
+        **pair.changes_outside_layers(),
         "features": None,
         "why_no_features": _why_no_features(comparison),
     }
@@ -97,17 +99,51 @@ def diff(
             "tuned_loss": after,
             "change": after - before,
         }
-    with storage.writing(str(folder)):
-        folder.mkdir(parents=True, exist_ok=True)
-        if found["why_no_features"] is None:
-            say(f"Looking for features at {comparison.site}.")
+    trained = None
+    if found["why_no_features"] is None:
+        say(f"Looking for features at {comparison.site}.")
+        try:
             features = Features(comparison, sae)
-            found["features"] = features.explain()
-            if sae is None:
-                write_sae(folder / "difference-sae", features.sae.form, features.sae.state_dict())
-        (folder / "diff.json").write_text(json.dumps(found, indent=1) + "\n", encoding="utf-8")
+            found["features"], trained = features.explain(), features.sae if sae is None else None
+        except torch.OutOfMemoryError:
+            found["why_no_features"] = "The search for them ran out of memory. Try bf16 or a lower context_size."
+    _write_results(folder, found, trained, args.sae)
     _write_report(folder / "report.html", found)
     return found
+
+
+def _check_folder(folder: Path) -> None:
+    """Only an earlier diff's files are replaced."""
+    check_page(folder / "report.html", "diff")
+    for name, marked, mark in (("diff.json", "", b'"mean_kl"'), (_SAE_FOLDER, "cfg.json", b'"input": "difference"')):
+        path = folder / name
+        if path.exists() and not ((path / marked).is_file() and mark in (path / marked).read_bytes()):
+            raise InputError(f"{path} was not written by `burnish diff`, so it stays. Choose another output_dir.")
+
+
+def _write_results(folder: Path, found: dict[str, Any], trained: SAE | None, given: str | None) -> None:
+    sae_folder = folder / _SAE_FOLDER
+    with storage.writing(str(folder)), storage.staging(folder / "diff") as staged:
+        (staged / "diff.json").write_text(json.dumps(found, indent=1) + "\n", encoding="utf-8")
+        if trained is not None:
+            write_sae(staged / _SAE_FOLDER, trained.form, trained.state_dict())
+            storage.publish(staged / _SAE_FOLDER, sae_folder)
+        elif sae_folder.exists() and (given is None or Path(given).resolve() != sae_folder.resolve()):
+            say(f"{sae_folder} is from an earlier diff, and does not belong to this one.")
+        (staged / "diff.json").replace(folder / "diff.json")
+
+
+def _control(pair: ModelPair) -> list[TokenSequence]:
+    args, control = pair.args, pair.args.control
+    if control is None:
+        return []
+    if isinstance(control, str | PathLike):
+        control = Split(fspath(control), args.control_split, args.control_config)
+    tokens = min(args.max_tokens, _CONTROL_TOKENS)
+    if args.columns or args.dataset_text_field != "text":  # which may be meant for the dataset alone
+        with suppress(InputError):
+            return pair.sample(control, "control", tokens, has_own_columns=True)
+    return pair.sample(control, "control", tokens)
 
 
 def _site(layers: list[dict[str, Any]], sae: SAE | None, asked: int | None) -> str | None:
@@ -121,7 +157,7 @@ def _site(layers: list[dict[str, Any]], sae: SAE | None, asked: int | None) -> s
 
 
 def _why_no_features(comparison: Comparison) -> str | None:
-    inner = len(comparison.kl) - len(comparison.contexts)
+    inner = int(comparison.is_new.sum() - comparison.is_new[comparison.starts[:-1]].sum())
     if not comparison.kl.any():
         return "The models predict exactly the same."
     if comparison.site is None:
@@ -129,7 +165,10 @@ def _why_no_features(comparison: Comparison) -> str | None:
     if torch.equal(*comparison.streams):
         return f"The models do not differ at {comparison.site}."
     if inner < FEWEST_TOKENS or len(comparison.contexts) < 5:
-        return f"There is too little text: {inner:,} tokens, and features need {FEWEST_TOKENS:,} in 5 contexts."
+        return f"There is too little text: {inner:,} new tokens, and features need {FEWEST_TOKENS:,} in 5 contexts."
+    is_judged = held_out(comparison)[1]
+    if not comparison.kl[: len(is_judged)][is_judged].any():
+        return "The models do not differ on the held-out text."
     return None
 
 
@@ -137,7 +176,7 @@ def _prompts(dataset: Any, pair: ModelPair) -> list[np.ndarray]:
     """Of the first rows, if they have any."""
     encoder = PromptEncoder(pair.tokenizer, SamplingConfig(columns=pair.args.columns, skip_bad_rows=True))
     with suppress(InputError):
-        source = open_source(as_mixture(dataset).datasets[0], "dataset", "test", encoder.layouts.names)
+        source = open_source(as_mixture(dataset).datasets[0], "dataset", "train", encoder.layouts.names)
         found = encoder.entries(islice(source.rows, _PROMPTS), Census("prompts"), False)
         return [each.ids for each in found if len(each.ids) <= pair.args.context_size]
     return []

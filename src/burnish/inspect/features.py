@@ -4,6 +4,7 @@ To judge a description of the difference, it is added to the base model's stream
 tuned model is measured again.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,12 +12,12 @@ from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from burnish.config.sae import SAEConfig
 from burnish.core.console import quietly
-from burnish.core.errors import InputError
 from burnish.core.seeds import derive_seed
 from burnish.inspect.behaviour import MOST_HELD_OUT, Comparison
 from burnish.lm.sites import find_site, rewriting
@@ -32,24 +33,31 @@ _SHOWN, _PROMOTED, _BEFORE, _AFTER = 12, 8, 14, 5
 _PATH = (0.21, 0.79)  # Gauss-Legendre points, from no latents to all of them
 
 
+def held_out(comparison: Comparison) -> tuple[int, Tensor]:
+    """How many of the first contexts are kept from the SAE, and which of their tokens it has not seen in others."""
+    starts = comparison.starts
+    count = min(max(bisect_left(starts, min(_HELD_OUT_SHARE * starts[-1], MOST_HELD_OUT)), 1), len(starts) - 2)
+    is_judged = ~np.isin(comparison.prefixes[: starts[count]], comparison.prefixes[starts[count] :])
+    is_judged[starts[:count]] = False
+    return count, torch.from_numpy(is_judged)
+
+
 class Features:
     def __init__(self, comparison: Comparison, sae: SAE | None) -> None:
         self._comparison, self._pair, starts = comparison, comparison.pair, comparison.starts
         self._base, tuned = comparison.streams
         self._change = tuned.sub_(self._base)
-        count = min(max(bisect_left(starts, min(_HELD_OUT_SHARE * starts[-1], MOST_HELD_OUT)), 1), len(starts) - 2)
+        count, self._is_judged = held_out(comparison)
         self._held_out, self._batches = slice(0, starts[count]), list(self._pair.batches(comparison.contexts[:count]))
         # A first position's norm is often far above all others, so there no description is judged: it is left as it is.
         self._is_inner = torch.ones(starts[-1], dtype=torch.bool).index_fill_(0, torch.tensor(starts[:-1]), False)
         self._heads_inputs = [torch.cat(each) for each in zip(*comparison.heads_inputs, strict=True)]
-        self._total = comparison.kl[self._held_out].sum().item()
+        self._total = comparison.kl[self._held_out][self._is_judged].sum().item()
         fitted = self._change[starts[count] :][self._is_inner[starts[count] :]]
         self._mean = fitted.mean(0)
         self._axes = torch.linalg.eigh(fitted.sub_(self._mean).T @ fitted).eigenvectors.flip(1)
-        self.sae = sae or self._train(fitted.add_(self._mean))
+        self.sae, self._was_given = sae or self._train(fitted.add_(self._mean)), sae is not None
         self._reads_change = self.sae.form.metadata.get("input") == "difference"
-        if self.sae.d_in != self._base.shape[1]:
-            raise InputError(f"The SAE has width {self.sae.d_in}, but {comparison.site} has {self._base.shape[1]}.")
 
     def explain(self) -> dict[str, Any]:
         sae, change, width = self.sae, self._change[self._held_out], self._change.shape[1]
@@ -74,14 +82,15 @@ class Features:
             "latents": offset + decoded,
             "whole_difference": change,
         }
-        strongest = Strongest(sae.d_sae)
+        strongest = Strongest(sae.d_sae, self._comparison.is_new)
         for start in range(0, len(self._change), 1024):
             strongest.add(self._latents(slice(start, start + 1024)))
         return {
             "site": self._comparison.site,
             "d_sae": sae.d_sae,
             "directions": k,
-            "held_out_tokens": len(change),
+            "held_out_tokens": int(self._is_judged.sum()),
+            "sae_was_given": self._was_given,
             "kl_closed": {name: 1 - self._kl(each) / self._total for name, each in descriptions.items()},
             "latents": [self._described(each, shares[each].item(), strongest, latents) for each in shown],
         }
@@ -106,9 +115,8 @@ class Features:
     def _latents(self, place: slice) -> Tensor:
         """For an SAE of the stream itself, how each latent changes."""
         base, change, encode = self._base[place], self._change[place], self.sae.encode
-        return (encode(change) if self._reads_change else encode(base + change) - encode(base)) * self._is_inner[
-            place, None
-        ]
+        latents = encode(change) if self._reads_change else encode(base + change) - encode(base)
+        return latents * self._is_inner[place, None]
 
     def _kl(self, description: Tensor, then: Callable[[Tensor], None] = lambda kl: None) -> float:
         base, total = self._pair.base, 0.0
@@ -118,7 +126,8 @@ class Features:
             added = (description[place] * self._is_inner[place, None]).to(self._pair.device)
             with rewriting(site, partial(_plus, added)):
                 (hidden,) = base.trunk.read(batch, [base.tap])
-            kl = base.divergence(hidden, self._heads_inputs[1][place], self._pair.tuned.head, beta=0.0)[0].sum()
+            judged, tuned = self._is_judged[place].to(hidden.device), self._heads_inputs[1][place]
+            kl = base.divergence(hidden[judged], tuned[judged], self._pair.tuned.head, beta=0.0)[0].sum()
             then(kl)
             total += kl.item()
         return total
@@ -135,7 +144,8 @@ class Features:
 
     def _described(self, latent: int, share: float, strongest: Strongest, latents: Tensor) -> dict[str, Any]:
         comparison, tokenizer, contexts = self._comparison, self._pair.tokenizer, []
-        for place, value in strongest.of(latent):
+        for place, size in strongest.of(latent):
+            value = math.copysign(size, self._latents(slice(place, place + 1))[0, latent].item())
             index = bisect_right(comparison.starts, place) - 1
             texts, at = (
                 token_texts(tokenizer, comparison.contexts[index].ids.tolist()),

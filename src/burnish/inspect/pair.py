@@ -19,7 +19,16 @@ from burnish.data.contexts import ContextEncoder
 from burnish.data.loading import load
 from burnish.lm.batch import TokenBatch
 from burnish.lm.cutting import TokenBudget
-from burnish.lm.loading import ModelSource, cast_weights, freeze, load_model, load_tokenizer, name_of, position_limit
+from burnish.lm.loading import (
+    ModelSource,
+    cast_weights,
+    freeze,
+    load_model,
+    load_tokenizer,
+    name_of,
+    position_limit,
+    tokenizer_if_any,
+)
 from burnish.lm.model import LanguageModel
 from burnish.lm.taps import Tap
 from burnish.lm.vocabulary import check_same_vocabulary
@@ -37,19 +46,21 @@ class ModelPair:
         self._sources, self.args, self.device = (base, tuned), args, find_device(args.use_cpu)
         self._options = {"trust_remote_code": args.trust_remote_code}
         self.tokenizer = tokenizer or load_tokenizer(tuned if name_of(tuned) else base, self._options)
-        self._base_tokenizer = load_tokenizer(base, self._options) if tokenizer is None and name_of(base) else None
+        self._base_tokenizer = tokenizer_if_any(base, self._options)
 
-    def sample(self, dataset: Any, role: str, tokens: int) -> list[TokenSequence]:
-        """Contexts in a random order, each with all its tokens as targets."""
-        names = ("context_size", "dataset_text_field", "columns", "skip_bad_rows")
+    def sample(self, dataset: Any, role: str, tokens: int, has_own_columns: bool = False) -> list[TokenSequence]:
+        """Distinct contexts in a random order, each with all its tokens as targets."""
+        names = ("context_size", "skip_bad_rows", *(() if has_own_columns else ("dataset_text_field", "columns")))
         adds_start = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
         capture = CaptureConfig(prepend_bos=adds_start, **{name: getattr(self.args, name) for name in names})
-        contexts, found = load(dataset, role, ContextEncoder(self.tokenizer, capture), training=False).items, []
-        for index in permutation(len(contexts), self.args.seed, role).tolist():
-            found.append(contexts[index].training(1))
-            if (tokens := tokens - len(found[-1])) <= 0:
-                break
-        return found
+        contexts = load(dataset, role, ContextEncoder(self.tokenizer, capture), False, "train", tokens).items
+        found: dict[bytes, TokenSequence] = {}
+        for context in (contexts[each] for each in permutation(len(contexts), self.args.seed, role).tolist()):
+            if (key := context.ids.tobytes()) not in found:
+                found[key] = context.training(1)
+                if (tokens := tokens - len(context)) <= 0:
+                    break
+        return list(found.values())
 
     def load(self, longest: int) -> None:
         dtype = torch.bfloat16 if self.args.bf16 else torch.float32
@@ -66,7 +77,7 @@ class ModelPair:
                 f"A context has {longest:,} tokens, but the models have {limit:,} positions. Lower context_size."
             )
         self.base, self.tuned = LanguageModel(base, dtype), LanguageModel(tuned, dtype)
-        tokens = 512 if self.device.type == "cpu" else 4096
+        tokens = 512 if self.device.type == "cpu" else 1024  # features are judged with a backward pass, in fp32
         if not self.base.trunk.packs or longest > (self.base.trunk.packed_limit or longest):
             tokens = 1  # a context at a time, so that a batch is still one pass without padding
         for model in (self.base, self.tuned):
@@ -101,10 +112,19 @@ class ModelPair:
             for index, pair in enumerate(pairs)
         ]
 
-    def embedding_change(self) -> float:
-        return _relative(
-            _weight_squares(*(each.trunk.network.get_input_embeddings() for each in (self.base, self.tuned)))
-        )
+    def changes_outside_layers(self) -> dict[str, float]:
+        """Of the embeddings, and of the rest, such as the last norm and a head of its own."""
+        trunk = self.base.trunk
+        embeddings = set(map(id, trunk.network.get_input_embeddings().parameters()))
+        in_layers = {id(each) for layer in trunk.layers for each in layer.parameters()}
+        sums = {"embedding_change": torch.zeros(2), "other_change": torch.zeros(2)}
+        tuned = dict(self.tuned.trunk.network.named_parameters(remove_duplicate=False))
+        for name, weight in trunk.network.named_parameters():
+            if id(weight) not in in_layers:
+                sums["embedding_change" if id(weight) in embeddings else "other_change"] += _squares(
+                    weight, tuned[name]
+                )
+        return {name: _relative(each) for name, each in sums.items()}
 
     def _whole(self, source: ModelSource) -> Any:
         """A model of our own, with any adapter merged in."""
@@ -118,11 +138,8 @@ class ModelPair:
 def _squares(base: Tensor, tuned: Tensor) -> Tensor:
     """Of the difference, and of the base."""
     parts = zip(base.flatten().split(1 << 20), tuned.flatten().split(1 << 20), strict=True)
-    return (
-        torch.stack([torch.stack([(b.float() - a).square().sum(), a.float().square().sum()]) for a, b in parts])
-        .sum(0)
-        .cpu()
-    )
+    squares = [torch.stack([(b.float() - a).square().sum(), a.float().square().sum()]) for a, b in parts]
+    return torch.stack(squares).sum(0).cpu()
 
 
 def _weight_squares(base: nn.Module, tuned: nn.Module) -> Tensor:

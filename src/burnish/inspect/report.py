@@ -29,7 +29,9 @@ _TITLES = {
     "tokens_per_second": "Tokens a second",
     "memory_gb": "Memory, GB",
 }
-_UNDRAWN = ("step", "epoch", "num_tokens", "runtime", "samples_per_second", "train_")
+_UNDRAWN = re.compile(r"step|epoch|train_.*|(eval_(.*_)?)?(num_tokens|runtime|(samples|steps)_per_second)")
+_MAIN = re.compile(r"kl|eval_[^/]*_loss|rewards/.*/mean")
+_MOST_OTHERS = 60
 _SAMPLED_STEPS, _SAMPLES, _PROMPT_END = 6, 2, 300
 
 
@@ -60,9 +62,10 @@ def report(*runs: str | PathLike[str], output: str | PathLike[str] | None = None
         _open(Path(each), name if names.count(name) == 1 else str(each)) for each, name in zip(runs, names, strict=True)
     ]
     check_page(path, "report")
-    metrics = sorted({name for run in opened for name in run.last if not any(part in name for part in _UNDRAWN)})
+    metrics = sorted({name for run in opened for name in run.last if not _UNDRAWN.fullmatch(name)})
     main = [name for name in _TITLES if name in metrics]
-    main += [name for name in metrics if name not in main and name.startswith("eval_") and name.endswith("_loss")]
+    main += [name for name in metrics if name not in main and _MAIN.fullmatch(name)]
+    others = sorted((name for name in metrics if name not in main), key=lambda name: name.startswith("eval_"))
 
     def drawn(names: Sequence[str]) -> list[tuple[str, str]]:
         return [(_TITLES.get(name, name), charts.lines([run.series(name) for run in opened], "step")) for name in names]
@@ -77,13 +80,12 @@ def report(*runs: str | PathLike[str], output: str | PathLike[str] | None = None
         runs=opened,
         colours=charts.COLOURS,
         main=drawn(main),
-        others=drawn([name for name in metrics if name not in main][:24]),
+        others=drawn(others[:_MOST_OTHERS]),
+        undrawn=others[_MOST_OTHERS:],
         differing=[key for key in keys if len({json.dumps(run.settings.get(key)) for run in opened}) > 1],
         samples=[(run, list(_samples(run))) for run in opened if "num_completions_to_print" in run.settings],
         saes=[each for _, each in saes],
-        sweep=charts.lines(points, "active latents a token (L0)", "explained variance", joined=False)
-        if any(scored)
-        else None,
+        sweep=charts.points(points, "active latents a token (L0)", "explained variance") if saes else None,
     )
     return path
 
@@ -121,10 +123,9 @@ def _samples(run: Run) -> Iterator[dict[str, Any]]:
     for file in dict.fromkeys(
         files[round(n * (len(files) - 1) / (_SAMPLED_STEPS - 1))] for n in range(_SAMPLED_STEPS) if files
     ):
-        records = [
-            each | {"reward": each["reward"] if _is_number(each.get("reward")) else None} for each in _objects(file)
-        ]
-        records.sort(key=lambda each: math.inf if each["reward"] is None else -each["reward"])
+        records: list[dict[str, Any]] = list(_objects(file))
+        scored = sorted((each for each in records if _is_number(each.get("reward"))), key=lambda each: -each["reward"])
+        records = scored or [each | {"reward": None} for each in records]
         for each in records[:: max(len(records) - 1, 1)][:_SAMPLES]:
             prompt = each.get("prompt")
             asked = (
@@ -144,8 +145,10 @@ def _samples(run: Run) -> Iterator[dict[str, Any]]:
 def _saes(run: Run) -> Iterator[dict[str, Any]]:
     """Those that have been evaluated. A profile is written when training ends."""
     last = run.last
-    for name in (match[1] or "" for key in last if (match := re.fullmatch("eval_(?:(.+)/)?l0", key))):
-        prefix = f"eval_{name}/" if name else "eval_"
+    for own in (key.removesuffix("mse_loss") for key in last if re.fullmatch("(.+/)?mse_loss", key)):
+        name, pattern = own.removesuffix("/"), f"eval_(.+_)?{re.escape(own)}l0"  # of the first evaluation set
+        if (prefix := next((key.removesuffix("l0") for key in last if re.fullmatch(pattern, key)), None)) is None:
+            continue
         found = {
             "name": f"{run.name} {name}".strip(),
             "l0": last[f"{prefix}l0"],

@@ -36,6 +36,7 @@ _PLAIN = {
     "activation_checkpointing": False,
     "gradient_checkpointing": None,
     "activation_offloading": False,
+    "optimizer_offloading": False,
     "torch_compile": False,
     "torch_compile_backend": None,
     "torch_compile_mode": None,
@@ -47,14 +48,12 @@ _PLAIN = {
 _SMALL = {
     "batch_size": _ROWS,
     "packing": False,
-    "precompute_ref_log_probs": False,
     "generation_batch_size": None,
     "steps_per_generation": None,
     "dynamic_sampling": False,
     "mask_truncated_completions": False,
     "log_completions": False,
     "reward_weights": None,
-    "use_vllm": False,
 }
 _ALONE = {"fsdp": False, "fsdp_cpu_offload": False, "fsdp_config": None, "tp_size": 1, "cp_size": 1}
 _ALWAYS = _ALONE | {
@@ -131,6 +130,7 @@ def _survey(trainer: Any, args: LanguageModelConfig) -> tuple[list[Switch], list
         (trunk.fused, Switch("fused layers", {}, ("fused_layers",))),
         (treatment.recomputed, Switch("checkpointing", recomputing, packed, packed)),
         (treatment.offloads, Switch("offloading", {"activation_offloading": True})),
+        (method.planner.offloads_optimizer, Switch("optimizer on the host", {"optimizer_offloading": True})),
         (args.compiles, Switch("compile", compiling, packed, packed)),
     ]
     switches = [switch for is_used, switch in candidates if is_used]

@@ -9,13 +9,19 @@ from torch import Tensor
 from burnish.kernels.products import linear, linear_gradients
 
 
+def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Without a gradient: the result, and each row's scale."""
+    wide = inputs.to(torch.float32, copy=True)
+    scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+    return wide.mul_(scale).to(inputs.dtype).mul_(weight), scale
+
+
 class RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        wide = inputs.to(torch.float32, copy=True)
-        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        output, scale = rms_norm(inputs, weight, epsilon)
         ctx.save_for_backward(inputs, weight, scale)
-        return wide.mul_(scale).to(inputs.dtype).mul_(weight)
+        return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

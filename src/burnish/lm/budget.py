@@ -89,11 +89,10 @@ class Planner:
 
     def tighten(self) -> bool:
         """Plan for less than was just tried, and return whether that changes anything."""
-        plan, row = self.plan, self.plan.needs.row_tokens
-        before = sum(self.breakdown.values()), plan.treatment(row)
+        plan, before = self.plan, sum(self.breakdown.values())
         fixed = plan.budget - plan.room
-        self._follow(replace(plan, budget=fixed + int(_TIGHTENING * (before[0] - fixed))))
-        return sum(self.breakdown.values()) < before[0]
+        self._follow(replace(plan, budget=fixed + int(_TIGHTENING * (before - fixed))))
+        return sum(self.breakdown.values()) < before
 
     def keep(self, preferred: int, limit: int, cached: int) -> None:
         """Cut as a saved run did, if that still fits and the user has not asked for another cut."""

@@ -67,16 +67,16 @@ class Exporter:
         self._tokenizer.save_pretrained(folder)
 
     def _dtype(self) -> torch.dtype:
-        if self._asked is not None:
-            return getattr(torch, self._asked)
-        if isinstance(self._model, PeftModel):
+        if self._asked is None and isinstance(self._model, PeftModel):
             return torch.float32
-        now = self._sample()
-        rounding = (now.to(self._source_dtype).float() - now).norm()
-        if rounding <= _TOLERATED_ROUNDING * (now - self._start).norm():
-            return self._source_dtype
-        source = dtype_name(self._source_dtype)
-        say(f"Saving in float32, because {source} would round away much of the training. dtype overrides this.")
+        dtype, now = self._source_dtype if self._asked is None else getattr(torch, self._asked), self._sample()
+        if (now.to(dtype).float() - now).norm() <= _TOLERATED_ROUNDING * (now - self._start).norm():
+            return dtype
+        name = dtype_name(dtype)
+        if self._asked is not None:
+            say(f"Saving in {name}, as dtype asks. That rounds away much of the training; float32 would keep it.")
+            return dtype
+        say(f"Saving in float32, because {name} would round away much of the training. dtype overrides this.")
         return torch.float32
 
     def _sample(self) -> Tensor:

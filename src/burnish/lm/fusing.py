@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from burnish.kernels.layers import GatedOutput, RMSNorm
+from burnish.kernels.layers import GatedOutput, RMSNorm, rms_norm
 from burnish.kernels.products import Linear, linear, packed, suits_onednn
 
 
@@ -43,13 +43,17 @@ class FusedLayers:
                 del vars(module)["forward"]
 
     @contextmanager
-    def decoding(self, rows: int, spare_bytes: float) -> Iterator[None]:
-        """For many passes over few rows without a gradient, where laying out the weights is much of the work."""
-        if sum(each.weight.nbytes for each in self._linears) <= spare_bytes:
+    def decoding(self, rows: int, spare_bytes: float, head: Tensor | None) -> Iterator[Tensor | None]:
+        """For many passes over few rows without a gradient, where laying out the weights is much of the work.
+
+        Gives the weight of the output head, for `linear`.
+        """
+        spare_bytes -= sum(each.weight.nbytes for each in self._linears)
+        if spare_bytes >= 0:
             self._packed = {each: packed(each.weight, rows) for each in self._linears}
         try:
             with self.active():
-                yield
+                yield packed(head, rows) if head is not None and head.nbytes <= spare_bytes else head
         finally:
             self._packed = {}
 
@@ -63,8 +67,10 @@ class FusedLayers:
 
 
 def _norm(module: Any, inputs: Tensor) -> Tensor:
-    if inputs.dtype != module.weight.dtype or not torch.is_grad_enabled():
+    if inputs.dtype != module.weight.dtype:
         return type(module).forward(module, inputs)
+    if not torch.is_grad_enabled():  # rounded alike, so that a policy equals its reference at the start
+        return rms_norm(inputs, module.weight, module.variance_epsilon)[0]
     return RMSNorm.apply(inputs.contiguous(), module.weight, module.variance_epsilon)
 
 

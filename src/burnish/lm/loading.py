@@ -110,6 +110,13 @@ def load_tokenizer(source: ModelSource, options: dict[str, Any]) -> Any:
     return tokenizer
 
 
+def tokenizer_if_any(source: ModelSource, options: dict[str, Any]) -> Any:
+    try:
+        return load_tokenizer(source, options)
+    except InputError:
+        return None
+
+
 def load_processor(source: ModelSource, options: dict[str, Any]) -> Any:
     """That of a model that sees images; None for any other, or if it cannot be opened."""
     if not (name := name_of(source)):

@@ -9,7 +9,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import AutoModelForSequenceClassification, set_seed
 
-from burnish.config.training import LanguageModelConfig, dtype_setting
+from burnish.config.training import LanguageModelConfig
 from burnish.core.console import say
 from burnish.core.errors import InputError
 from burnish.core.fingerprint import weights_fingerprint
@@ -105,8 +105,7 @@ class Policy:
         self.is_blank_adapter = on_first(lambda: is_blank_adapter(model))
         if not isinstance(self.source, nn.Module) and self.mesh.devices is None:
             self._set_precision(model)
-        asked = self.args.dtype or dtype_setting(self.options.get("dtype"))
-        self.exporter = Exporter(model, self.processing_class, source_dtype, asked)
+        self.exporter = Exporter(model, self.processing_class, source_dtype, self.args.dtype)
         self.model, self.spread = model, spread(model, self.mesh, self.device, self.dtype)
 
     def export_merged(self, adapter: Path, folder: Path) -> None:

@@ -8,12 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from burnish.core.errors import InputError
 from burnish.core.fingerprint import weights_fingerprint
 from burnish.core.precision import substituting
 from burnish.lm.batch import TokenBatch
 from burnish.lm.check import without_dropout
-from burnish.lm.loading import ModelSource, freeze, load_tokenizer
+from burnish.lm.loading import ModelSource, freeze, tokenizer_if_any
 from burnish.lm.model import LanguageModel
 from burnish.lm.policy import Policy
 from burnish.lm.splitting import load_for, spread
@@ -45,7 +44,7 @@ class Reference:
     def separate(cls, policy: Policy, source: ModelSource, role: str, options: dict[str, Any]) -> Self:
         options, dtype = {"trust_remote_code": policy.args.trust_remote_code, **options}, policy.dtype
         network = load_for(policy.mesh, source, options, None)
-        check_same_vocabulary(role, policy.model, network, policy.tokenizer, _tokenizer_if_any(source, options))
+        check_same_vocabulary(role, policy.model, network, policy.tokenizer, tokenizer_if_any(source, options))
         fingerprint = weights_fingerprint(network.parameters())
         if policy.spread.is_sharded:
             network.requires_grad_(False).eval()
@@ -89,10 +88,3 @@ def _without_adapter(model: Any) -> Iterator[None]:
     finally:  # peft makes the whole adapter trainable when it switches it on again
         for weight, flag in flags:
             weight.requires_grad_(flag)
-
-
-def _tokenizer_if_any(source: ModelSource, options: dict[str, Any]) -> Any:
-    try:
-        return load_tokenizer(source, options)
-    except InputError:
-        return None

@@ -22,7 +22,8 @@ class ORPOConfig(PairConfig):
     """Settings of odds ratio preference optimization."""
 
     foreign = trl_fields.TRAINING | trl_fields.harmless(padding_value=None, max_completion_length=None)
-    foreign |= trl_fields.refused(trl_fields.LEAVE_OUT, generate_during_eval=False, is_encoder_decoder=None)
+    foreign |= trl_fields.refused("Sample in a callback's on_evaluate.", generate_during_eval=False)
+    foreign |= trl_fields.refused("Use a causal model.", is_encoder_decoder=None)
 
     beta: NonNegative = option(0.1, "Weight of the odds ratio.")
 

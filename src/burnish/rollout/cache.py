@@ -35,6 +35,7 @@ class Cache:
         # A prompt's samples attend to it in one product, for which each has a seat in a [prompts, size] grid.
         seats = [prompt * self._size + sample for prompt, size in enumerate(sizes) for sample in range(size)]
         self._seats = torch.tensor(seats, device=device)
+        self._is_full = min(sizes) == self._size  # every seat is taken, in order
         self._step = torch.zeros(1, dtype=torch.long, device=device)
         self._read = 0  # how many of a sample's own slots a step reads
         self._biases: dict[int | None, Tensor] = {}
@@ -55,11 +56,8 @@ class Cache:
     def advance(self, step: int) -> Tensor:
         """Make ready for each sample's token number `step`, and return their positions."""
         self._step.fill_(step)
-        self._read = (
-            self._steps
-            if self._fixed_shapes
-            else min(step // _SLOTS_AT_ONCE * _SLOTS_AT_ONCE + _SLOTS_AT_ONCE, self._steps)
-        )
+        filled = (step // _SLOTS_AT_ONCE + 1) * _SLOTS_AT_ONCE
+        self._read = self._steps if self._fixed_shapes else min(filled, self._steps)
         self._biases.clear()
         return self._lengths[self._seats // self._size] + step
 
@@ -71,7 +69,7 @@ class Cache:
             for own in layer.samples:
                 own[holes, :, : self._read] = own[movers, :, : self._read]
         order = torch.arange(count, device=goes_on.device).index_copy_(0, holes, movers)
-        self._seats = self._seats[order]
+        self._seats, self._is_full = self._seats[order], False
         return order
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -83,17 +81,18 @@ class Cache:
         scores = torch.cat([self._by_prompt(query, kept.prompts[0].mT), query @ own_keys.mT], dim=3)
         if scoring.softcap is not None:
             scores = scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
-        on_prompt, on_own = (
-            scores.add_(self._bias(scoring.window, scores.dtype)).softmax(3).split([self._longest, self._read], 3)
-        )
+        weights = scores.add_(self._bias(scoring.window, scores.dtype)).softmax(3)
+        on_prompt, on_own = weights.split_with_sizes([self._longest, self._read], 3)
         return (self._by_prompt(on_prompt, kept.prompts[1]) + on_own @ own_values).flatten(1, 2)
 
     def _by_prompt(self, values: Tensor, matrices: Tensor) -> Tensor:
         """Each sample's [key heads, group, n] times its prompt's [key heads, n, m]."""
-        prompts = len(self._lengths)
-        grid = values.new_zeros(prompts * self._size, *values.shape[1:]).index_copy_(0, self._seats, values)
-        product = grid.unflatten(0, (prompts, -1)).transpose(1, 2).flatten(2, 3) @ matrices
-        return product.unflatten(2, (self._size, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._seats)
+        (_, heads, group, width), prompts, size = values.shape, len(matrices), self._size
+        if not self._is_full:
+            values = values.new_zeros(prompts * size, heads, group, width).index_copy_(0, self._seats, values)
+        grid = values.view(prompts, size, heads, group, width).transpose(1, 2).reshape(prompts, heads, -1, width)
+        product = (grid @ matrices).view(prompts, heads, size, group, -1).transpose(1, 2).flatten(0, 1)
+        return product if self._is_full else product.index_select(0, self._seats)
 
     def _bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
         """-inf at the slots that a sample does not see: the unfilled ones and those beyond its window."""

@@ -1,7 +1,7 @@
 """The built-in sampler."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain, groupby, islice
 
@@ -11,6 +11,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from burnish.core.attributes import overriding
 from burnish.core.tokens import TokenSequence
+from burnish.kernels.products import linear
 from burnish.lm.attention import using_attention
 from burnish.lm.batch import TokenBatch
 from burnish.lm.check import without_dropout
@@ -20,6 +21,7 @@ from burnish.rollout.cache import Cache, Prefill
 from burnish.rollout.drawing import Drawing
 from burnish.rollout.sampling import Request, Sample, Sampling
 
+Logits = Callable[[Tensor], Tensor]
 _MOST_SAMPLES = 256  # at once; each has a row of logits
 _STEPS_TO_LAY_OUT = 16  # from here, laying out the weights for decoding pays
 _STEPS_BETWEEN_CHECKS = 16  # with fixed shapes; asking whether all have ended waits for the device
@@ -70,13 +72,8 @@ class LocalSampler:
             cache = Cache(lengths, sizes, drawing.steps - 1, trunk.device, self.fixed_shapes)
             if (found := self._prefill(requests, cache)) is not None:
                 hidden, shifts = (each.repeat_interleave(torch.tensor(sizes, device=trunk.device), 0) for each in found)
-                is_worth_it = drawing.steps >= _STEPS_TO_LAY_OUT and not trunk.spread.is_sharded
-                with (
-                    trunk.fused.decoding(len(hidden), trunk.spare_bytes)
-                    if trunk.fused and is_worth_it
-                    else nullcontext()
-                ):
-                    self._decode(hidden, shifts, cache, drawing, longest)
+                with self._decoding(len(hidden), drawing.steps) as logits_of:
+                    self._decode(logits_of, hidden, shifts, cache, drawing, longest)
                 return drawing.samples()
         return [self._with_own_cache(request, sampling) for request in requests]
 
@@ -101,10 +98,25 @@ class LocalSampler:
         furthest = self._trunk.positions(batch).view(-1, len(batch)).amax(0)
         return torch.stack([each.sequence(furthest).max() + 1 - each.reach for each in batch.segments])
 
-    def _decode(self, hidden: Tensor, shifts: Tensor, cache: Cache, drawing: Drawing, longest: int) -> None:
-        head, rows = self._model.head, torch.arange(len(hidden), device=hidden.device)
+    @contextmanager
+    def _decoding(self, rows: int, steps: int) -> Iterator[Logits]:
+        """Makes each step cheap on a CPU, and gives the function from hidden states to logits."""
+        trunk, head = self._trunk, self._model.head
+        if trunk.fused is None or trunk.spread.is_sharded or steps < _STEPS_TO_LAY_OUT:
+            yield head.logits
+            return
+        # A quantized layer may keep tensors for later passes, which autograd could then not use.
+        mode = nullcontext() if getattr(trunk.network, "is_quantized", False) else torch.inference_mode()
+        with mode, trunk.fused.decoding(rows, trunk.spare_bytes, head.weight) as weight:
+            rest = replace(head, weight=None)
+            yield head.logits if weight is None else lambda hidden: rest.logits(linear(hidden, weight))
+
+    def _decode(
+        self, logits_of: Logits, hidden: Tensor, shifts: Tensor, cache: Cache, drawing: Drawing, longest: int
+    ) -> None:
+        rows = torch.arange(len(hidden), device=hidden.device)
         for step in range(drawing.steps):
-            tokens, goes_on = drawing.draw(head.logits(hidden), rows, step)
+            tokens, goes_on = drawing.draw(logits_of(hidden), rows, step)
             is_checked = not self.fixed_shapes or step % _STEPS_BETWEEN_CHECKS == 0
             if step == drawing.steps - 1 or (is_checked and not goes_on.any()):
                 return

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
-from burnish.core.errors import InputError, RunError, first_line
+from burnish.core.errors import RunError, first_line
 
 _ATTEMPTS = 3
 _SECONDS_BETWEEN_ATTEMPTS = 1.0
@@ -21,8 +21,6 @@ _ADVICE_IF_MISSING = {
 
 class Server:
     def __init__(self, url: str, timeout: float) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise InputError(f"vllm_server_base_url must begin with http:// or https://, not {url!r}.")
         self.url, self._timeout = url.rstrip("/").removesuffix("/v1"), timeout
         self._opener = build_opener(ProxyHandler({}))
 

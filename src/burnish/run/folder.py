@@ -73,6 +73,8 @@ class RunFolder:
                 self._set_aside(step)
             for path in replaced:
                 storage.remove(path)
+            for path in self._outdated(step):
+                path.unlink()
             text = json.dumps({"format": FORMAT, **description}, indent=2)
             (self.path / "run.json").write_text(text + "\n", encoding="utf-8")
         self._is_ours = True
@@ -96,6 +98,14 @@ class RunFolder:
 
     def _holds_model(self) -> bool:
         return bool(_results_in(self.path))
+
+    def _outdated(self, step: int) -> list[Path]:
+        """What an earlier run left for `burnish report` of the steps that are now to come."""
+        if not (self.path / "run.json").exists():
+            return []
+        samples = ((each, each.stem.removeprefix("step-")) for each in self.path.glob("completions/step-*.jsonl"))
+        later = [each for each, number in samples if number.isdecimal() and int(number) > step]
+        return later + [each for each in self.path.glob("latents/*.json") if _is_profile(each)]
 
     def _set_aside(self, step: int) -> None:
         """A run that goes on from an earlier checkpoint must not be resumed from the ones that it left behind."""
@@ -137,6 +147,11 @@ def save_into(folder: Path, export: Callable[[Path], None], replaces_all: bool) 
         for old in _results_in(folder) if replaces_all else [each for pattern in own for each in folder.glob(pattern)]:
             if old.relative_to(folder) not in new:
                 old.unlink()
+
+
+def _is_profile(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'"firings":[' in file.read(100)
 
 
 def _results_in(folder: Path) -> list[Path]:

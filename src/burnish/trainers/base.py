@@ -52,8 +52,6 @@ _REFUSED_ARGUMENTS = {
     "rollout_func": "Samples come from the built-in sampler.",
     "environment_factory": "Samples are a single turn.",
 }
-
-
 _CARD_ARGUMENTS = {"blocking", "dataset_name", "model_name", "tags"}
 
 
@@ -192,7 +190,7 @@ class Trainer:
         if keeps_readme:
             say(f"{target / 'README.md'} is not a card of burnish's, so it stays as it is.")
         self._with_whole_model(lambda: save_into(target, partial(self._export, card=not keeps_readme), replaces_all))
-        if self.args.push_to_hub and output_dir is None:
+        if self.args.push_to_hub and is_run_folder:
             self._push("End of training")
 
     def push_to_hub(
