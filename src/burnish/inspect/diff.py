@@ -22,7 +22,7 @@ from burnish.data.prompts import PromptEncoder
 from burnish.data.sources import Split, as_mixture, describe, open_source
 from burnish.inspect import charts
 from burnish.inspect.behaviour import Comparison
-from burnish.inspect.features import FEWEST_TOKENS, Features, held_out
+from burnish.inspect.features import FEWEST_TOKENS, Features, divided
 from burnish.inspect.pages import check_page, write_page
 from burnish.inspect.pair import ModelPair
 from burnish.lm.loading import ModelSource, name_of
@@ -157,17 +157,16 @@ def _site(layers: list[dict[str, Any]], sae: SAE | None, asked: int | None) -> s
 
 
 def _why_no_features(comparison: Comparison) -> str | None:
-    inner = int(comparison.is_new.sum() - comparison.is_new[comparison.starts[:-1]].sum())
     if not comparison.kl.any():
         return "The models predict exactly the same."
     if comparison.site is None:
         return "The models' layers cannot be found."
     if torch.equal(*comparison.streams):
         return f"The models do not differ at {comparison.site}."
-    if inner < FEWEST_TOKENS or len(comparison.contexts) < 5:
-        return f"There is too little text: {inner:,} new tokens, and features need {FEWEST_TOKENS:,} in 5 contexts."
-    is_judged = held_out(comparison)[1]
-    if not comparison.kl[: len(is_judged)][is_judged].any():
+    count, is_described = divided(comparison)
+    if (tokens := int(is_described.sum())) < FEWEST_TOKENS or len(comparison.contexts) < 5:
+        return f"There is too little text: {tokens:,} distinct tokens; features need {FEWEST_TOKENS:,} in 5 contexts."
+    if not (comparison.kl * is_described)[: comparison.starts[count]].any():
         return "The models do not differ on the held-out text."
     return None
 

@@ -30,30 +30,35 @@ FEWEST_TOKENS = 2000
 _HELD_OUT_SHARE, _STRONGEST = 0.2, 32
 _LATENTS, _K, _BATCH, _STEPS = 512, 8, 512, 800
 _SHOWN, _PROMOTED, _BEFORE, _AFTER = 12, 8, 14, 5
+_LEAST_RISE = 0.01  # of a promoted token, beside the largest
+_SINK = 8  # times the median norm
 _PATH = (0.21, 0.79)  # Gauss-Legendre points, from no latents to all of them
 
 
-def held_out(comparison: Comparison) -> tuple[int, Tensor]:
-    """How many of the first contexts are kept from the SAE, and which of their tokens it has not seen in others."""
-    starts = comparison.starts
+def divided(comparison: Comparison) -> tuple[int, Tensor]:
+    """How many of the first contexts are held out, and which tokens of all contexts are described.
+
+    Tokens that repeat, as in a system prompt, could be learnt by heart. Attention sinks would dwarf all others.
+    """
+    starts, prefixes = comparison.starts, comparison.prefixes
     count = min(max(bisect_left(starts, min(_HELD_OUT_SHARE * starts[-1], MOST_HELD_OUT)), 1), len(starts) - 2)
-    is_judged = ~np.isin(comparison.prefixes[: starts[count]], comparison.prefixes[starts[count] :])
-    is_judged[starts[:count]] = False
-    return count, torch.from_numpy(is_judged)
+    is_described = torch.from_numpy(np.bincount(prefixes)[prefixes] == 1)
+    is_described[starts[:-1]] = False
+    for lengths in (each.norm(dim=1) for each in comparison.streams):
+        is_described &= lengths <= _SINK * lengths.median()
+    return count, is_described
 
 
 class Features:
     def __init__(self, comparison: Comparison, sae: SAE | None) -> None:
         self._comparison, self._pair, starts = comparison, comparison.pair, comparison.starts
+        count, self._is_described = divided(comparison)
         self._base, tuned = comparison.streams
         self._change = tuned.sub_(self._base)
-        count, self._is_judged = held_out(comparison)
         self._held_out, self._batches = slice(0, starts[count]), list(self._pair.batches(comparison.contexts[:count]))
-        # A first position's norm is often far above all others, so there no description is judged: it is left as it is.
-        self._is_inner = torch.ones(starts[-1], dtype=torch.bool).index_fill_(0, torch.tensor(starts[:-1]), False)
         self._heads_inputs = [torch.cat(each) for each in zip(*comparison.heads_inputs, strict=True)]
-        self._total = comparison.kl[self._held_out][self._is_judged].sum().item()
-        fitted = self._change[starts[count] :][self._is_inner[starts[count] :]]
+        self._total = (comparison.kl * self._is_described)[self._held_out].sum().item()
+        fitted = self._change[starts[count] :][self._is_described[starts[count] :]]
         self._mean = fitted.mean(0)
         self._axes = torch.linalg.eigh(fitted.sub_(self._mean).T @ fitted).eigenvectors.flip(1)
         self.sae, self._was_given = sae or self._train(fitted.add_(self._mean)), sae is not None
@@ -63,7 +68,8 @@ class Features:
         sae, change, width = self.sae, self._change[self._held_out], self._change.shape[1]
         latents = torch.cat([self._latents(place).to_sparse() for place, _ in self._batches]).coalesce()
         offset = sae.b_dec if self._reads_change else torch.zeros(width)
-        decoded, k = latents @ sae.W_dec, min(max(round(len(latents.values()) / len(change)), 1), width)
+        judged = int(self._is_described[self._held_out].sum())
+        decoded, k = latents @ sae.W_dec, min(max(round(len(latents.values()) / judged), 1), width)
         shares = self._shares(latents, offset, decoded)
         shown = [each for each in shares.topk(min(_SHOWN, len(shares))).indices.tolist() if shares[each] > 0]
         random = torch.randn(
@@ -82,14 +88,14 @@ class Features:
             "latents": offset + decoded,
             "whole_difference": change,
         }
-        strongest = Strongest(sae.d_sae, self._comparison.is_new)
+        strongest = Strongest(sae.d_sae)
         for start in range(0, len(self._change), 1024):
             strongest.add(self._latents(slice(start, start + 1024)))
         return {
             "site": self._comparison.site,
             "d_sae": sae.d_sae,
             "directions": k,
-            "held_out_tokens": int(self._is_judged.sum()),
+            "held_out_tokens": judged,
             "sae_was_given": self._was_given,
             "kl_closed": {name: 1 - self._kl(each) / self._total for name, each in descriptions.items()},
             "latents": [self._described(each, shares[each].item(), strongest, latents) for each in shown],
@@ -116,17 +122,17 @@ class Features:
         """For an SAE of the stream itself, how each latent changes."""
         base, change, encode = self._base[place], self._change[place], self.sae.encode
         latents = encode(change) if self._reads_change else encode(base + change) - encode(base)
-        return latents * self._is_inner[place, None]
+        return latents * self._is_described[place, None]
 
     def _kl(self, description: Tensor, then: Callable[[Tensor], None] = lambda kl: None) -> float:
         base, total = self._pair.base, 0.0
         assert self._comparison.site is not None
         site = find_site(base.trunk, self._comparison.site)
         for place, batch in self._batches:
-            added = (description[place] * self._is_inner[place, None]).to(self._pair.device)
+            added = (description[place] * self._is_described[place, None]).to(self._pair.device)
             with rewriting(site, partial(_plus, added)):
                 (hidden,) = base.trunk.read(batch, [base.tap])
-            judged, tuned = self._is_judged[place].to(hidden.device), self._heads_inputs[1][place]
+            judged, tuned = self._is_described[place].to(hidden.device), self._heads_inputs[1][place]
             kl = base.divergence(hidden[judged], tuned[judged], self._pair.tuned.head, beta=0.0)[0].sum()
             then(kl)
             total += kl.item()
@@ -156,7 +162,7 @@ class Features:
         return {
             "latent": latent,
             "kl_share": share,
-            "density": strongest.firings[latent].item() / strongest.tokens,
+            "density": strongest.firings[latent].item() / self._is_described.sum().item(),
             "promotes": self._promoted(latents.index_select(1, torch.tensor([latent])).to_dense()[:, 0]),
             "contexts": contexts,
         }
@@ -167,7 +173,8 @@ class Features:
         models, tokenizer = (self._pair.base, self._pair.tuned), self._pair.tokenizer
         base, tuned = (m.head.logits(own[places]).softmax(1) for m, own in zip(models, self._heads_inputs, strict=True))
         rises = (weights.square() @ (tuned - base).cpu())[: len(tokenizer)]
-        return [token_name(tokenizer, each) for each in rises.topk(_PROMOTED).indices.tolist() if rises[each] > 0]
+        floor = max(_LEAST_RISE * rises.max().item(), 0)
+        return [token_name(tokenizer, each) for each in rises.topk(_PROMOTED).indices.tolist() if rises[each] > floor]
 
 
 def _plus(added: Tensor, values: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from burnish.config.sae import CaptureConfig
 from burnish.core.errors import InputError
 from burnish.core.hardware import find_device
 from burnish.core.seeds import permutation
-from burnish.core.tokens import TokenSequence
+from burnish.core.tokens import TokenSequence, is_first_of_its_kind, prefix_numbers
 from burnish.data.contexts import ContextEncoder
 from burnish.data.loading import load
 from burnish.lm.batch import TokenBatch
@@ -98,17 +98,21 @@ class ModelPair:
         return base / count, tuned / count
 
     def layers(self, contexts: Sequence[TokenSequence]) -> list[dict[str, Any]]:
-        """Each layer's change in weights and in its output, relative to the base's size, on the first contexts."""
+        """Each layer's change in weights, and in its output on the first contexts, relative to the base's size.
+
+        For the output that is a mean over tokens, since the norm of a few is often far above all others.
+        """
         pairs = list(zip(self.base.trunk.layers, self.tuned.trunk.layers, strict=True))
-        sums, enough = torch.zeros(len(pairs), 2), np.searchsorted(np.cumsum(list(map(len, contexts))), _PROBE_TOKENS)
-        for _, batch in self.batches(contexts[: int(enough) + 1] if pairs else []):
-            kept = batch.positions > 0  # in most models the first position's norm is far above all others
+        contexts = contexts[: int(np.searchsorted(np.cumsum(list(map(len, contexts))), _PROBE_TOKENS)) + 1]
+        sums, is_new = torch.zeros(len(pairs)), torch.from_numpy(is_first_of_its_kind(prefix_numbers(contexts)))
+        for place, batch in self.batches(contexts if pairs else []):
             base, tuned = (
                 m.trunk.read(batch, [Tap(each, "output") for each in m.trunk.layers]) for m in (self.base, self.tuned)
             )
-            sums += torch.stack([_squares(own[kept], other[kept]) for own, other in zip(base, tuned, strict=True)])
+            sums += torch.stack(list(map(_change_by_token, base, tuned))).cpu()[:, is_new[place]].sum(1)
+        means = (sums / is_new.sum()).tolist()
         return [
-            {"layer": index, "weights": _relative(_weight_squares(*pair)), "stream": _relative(sums[index])}
+            {"layer": index, "weights": _relative(_weight_squares(*pair)), "stream": means[index]}
             for index, pair in enumerate(pairs)
         ]
 
@@ -133,6 +137,10 @@ class ModelPair:
             return model
         cast_weights(model.parameters(), torch.float32)
         return model.merge_and_unload()
+
+
+def _change_by_token(base: Tensor, tuned: Tensor) -> Tensor:
+    return (tuned.float() - base).norm(dim=1) / base.float().norm(dim=1).clamp(min=1e-30)
 
 
 def _squares(base: Tensor, tuned: Tensor) -> Tensor:
