@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from workloads import WORKLOADS
 
-BUDGETS = {"sft": ("3.5GB", "3.8GB", "8GB"), "dpo": ("3.8GB", "4.1GB", "8GB"), "grpo": ("3.5GB", "3.8GB", "8GB")}
+BUDGETS = {"sft": ("3.5GB", "3.7GB", "8GB"), "dpo": ("3.8GB", "4GB", "8GB"), "grpo": ("3.5GB", "3.7GB", "8GB")}
 
 
 def main():

@@ -168,8 +168,9 @@ def _needs(
     inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
     # Two norms in fp32 and their results, attention's inputs and output, and a gated MLP.
     layer = 8 * width + size * (4 * width + (2 * queries + 2 * keys + 4 * inner) // mesh.tensor.size)
-    if model.trunk.fused is not None and model.trunk.fused.is_whole:
-        layer -= 8 * width + size * inner * (1 if isinstance(network, PeftModel) else 2)
+    is_fused = model.trunk.fused is not None and model.trunk.fused.is_whole
+    remade = 8 * width + size * inner * (1 if isinstance(network, PeftModel) else 2) if is_fused else 0
+    layer -= remade
     if isinstance(network, PeftModel) and vars(network.active_peft_config).get("lora_dropout"):
         layer += size * (6 * width + inner)  # each adapter's mask
     slack = (_CPU_SLACK if on_cpu else _ACCELERATOR_SLACK) / mesh.context.size
@@ -189,4 +190,4 @@ def _needs(
         fixed["gathered weights"] = _gathered_bytes(model, size)
     layers = len(model.trunk.layers) or config.num_hidden_layers
     sizes = int(slack * layer), int(slack * size * max(width, queries)), 2 * layers * keys * size // mesh.tensor.size
-    return Needs(fixed, layers, *sizes, load.row, likely, load.least_cached, load.most_cached)
+    return Needs(fixed, layers, *sizes, load.row, likely, load.least_cached, load.most_cached, int(slack * remade))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
+from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from burnish.kernels.layers import GatedOutput, RMSNorm, rms_norm
@@ -23,7 +23,8 @@ class FusedLayers:
         self._mlps = [each for each in mlps if type(each.act_fn) in (SiLUActivation, nn.SiLU)]
         self._packed: dict[nn.Module, Tensor] = {}
         self._forwards: dict[nn.Module, Callable[..., Tensor]] = {}
-        for kind, forward in ((self._linears, self._linear), (self._norms, _norm), (self._mlps, _mlp)):
+        gelus = [each for each in modules if type(each) is NewGELUActivation]
+        for kind, forward in ((self._linears, self._linear), (self._norms, _norm), (self._mlps, _mlp), (gelus, _gelu)):
             self._forwards |= {each: partial(forward, each) for each in kind}
 
     @property
@@ -82,6 +83,10 @@ def _mlp(module: Any, inputs: Tensor) -> Tensor:
     if type(down) is nn.Linear and down.bias is None and not _is_watched(down):
         return GatedOutput.apply(gate, up, down.weight)
     return down(GatedOutput.apply(gate, up, None))
+
+
+def _gelu(module: nn.Module, inputs: Tensor) -> Tensor:
+    return nn.functional.gelu(inputs, approximate="tanh")
 
 
 def _is_watched(module: nn.Module) -> bool:

@@ -19,6 +19,7 @@ class Needs:
     likely_tokens: int  # the most in a micro-batch when memory is no concern
     least_cached: int = 0  # tokens in the sampler's cache for one prompt, and for a whole round
     most_cached: int = 0
+    remade: int = 0  # bytes for a token that a fused layer does not keep, but makes again in backward
 
 
 class Treatment(NamedTuple):
@@ -64,7 +65,7 @@ class Plan:
         needs = self.needs
         saved = (needs.layers - treatment.recomputed) * needs.layer + treatment.recomputed * needs.stream
         saved += treatment.recomputed * needs.stream * treatment.keeps_attention
-        return tokens * (saved * (not treatment.offloads) + _LAYERS_AT_WORK * needs.layer)
+        return tokens * (saved * (not treatment.offloads) + _LAYERS_AT_WORK * (needs.layer + needs.remade))
 
     def breakdown(self, micro_batch_tokens: int) -> dict[str, int]:
         """Bytes at the peak. The sampler's cache and the activations never exist together."""
