@@ -61,5 +61,5 @@ def test_links_lead_somewhere(page):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
         assert target.exists(), link
-        text = target.read_text(encoding="utf-8").lower().replace(",", "") if anchor else ""
+        text = target.read_text(encoding="utf-8").lower().replace(",", "").replace("-", " ") if anchor else ""
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text, link
