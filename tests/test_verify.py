@@ -53,6 +53,7 @@ def test_a_sound_run_passes(job, verify, tmp_path):
     assert 0 < report["switches"][-1]["gradient_error"] < 1e-4 and report["switches"][-1]["peak_bytes"] > 0
 
 
+@pytest.mark.slow
 def test_the_table_has_a_row_for_each_switch(verify):
     code, out, _ = verify("sft", *EVERYTHING)
     assert code == 0 and [line[:18].strip() for line in out.splitlines()[5:]] == [

@@ -173,4 +173,5 @@ class Learner(nn.Module, ABC):
         output = decoded(selection.values.relu(), self.decoder, selection)
         gain = ((output * targets).sum() / output.square().sum()).nan_to_num(1.0).clamp(min=1e-3)
         self.encoder.mul_(gain)
-        self.start_at((gain * selection.values.view(len(inputs), -1).amin(1).median()).clamp(min=1e-6))
+        level = gain * selection.values.view(len(inputs), -1).amin(1).median()
+        self.start_at((0.999 * level).clamp(min=1e-6))  # not exactly at an activation, where rounding would decide
