@@ -23,6 +23,7 @@ def dpo(
     beta=0.1,
     ld_alpha=1.0,
     f_divergence_type="reverse_kl",
+    discopop_tau=0.05,
 ):
     sequences = [plain.encode(row["prompt"], row[side]) for row in rows for side in ("chosen", "rejected")]
     (ours, aux), (theirs, _) = plain.logprobs(model, sequences), plain.logprobs(reference, sequences)
@@ -58,7 +59,7 @@ def dpo(
                 "sppo_hard": lambda: (w - 0.5 / beta) ** 2 + (r + 0.5 / beta) ** 2,
                 "apo_zero": lambda: 1 - (beta * w).sigmoid() + (beta * r).sigmoid(),
                 "apo_down": lambda: (beta * w).sigmoid() + 1 - p,
-                "discopop": lambda: torch.lerp(softplus(-h), (-h).exp(), (h / 0.05).sigmoid()),
+                "discopop": lambda: torch.lerp(softplus(-h), (-h).exp(), (h / discopop_tau).sigmoid()),
             }[name]()
             total += weight * loss / len(rows)
     return total + aux

@@ -27,7 +27,8 @@ SWITCHES = {
 
 VARIANTS = [
     ("sft", {"loss_type": "dft"}),
-    *(("dpo", {"loss_type": name, "label_smoothing": 0.1}) for name in get_args(DPOLoss)),
+    # At its default tau, DiscoPOP's gate magnifies fp32's own rounding up to the tolerance, with every switch off too.
+    *(("dpo", {"loss_type": name, "label_smoothing": 0.1, "discopop_tau": 0.2}) for name in get_args(DPOLoss)),
     *(("dpo", {"f_divergence_type": name}) for name in ("forward_kl", "js_divergence", "alpha_divergence")),
     ("dpo", {"loss_type": ["sigmoid", "bco_pair", "sft"], "loss_weights": [0.8, 0.2, 1.5], "beta": 0.3}),
     ("dpo", {"ld_alpha": 0.25}),

@@ -148,7 +148,7 @@ def opened():
     def open_page(path, width):
         page, problems = browser.new_page(viewport={"width": width, "height": 800}), []
         page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", problems.append)
+        page.on("pageerror", lambda error: problems.append(error))
         page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
         page.goto(path.as_uri())
         assert not problems and page.evaluate("document.documentElement.scrollWidth") <= width
