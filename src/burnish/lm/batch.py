@@ -11,7 +11,7 @@ from torch import Tensor
 
 from burnish.core.pictures import Picture
 from burnish.core.tokens import Span, TokenSequence, common_prefix
-from burnish.kernels.attention import Segment, whole_sequences
+from burnish.kernels.attention import Segment
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class TokenBatch:
 
     def unshared(self, values: Tensor) -> Tensor:
         """Values along the row, with those of a shared token repeated for each sequence that has it."""
-        return values.index_select(0, whole_sequences(self.segments, values.device)[0])
+        return torch.cat([segment.sequence(values) for segment in self.segments])
 
     def sum_by_sequence(self, values: Tensor) -> Tensor:
         """Add up one value a target into one a sequence."""
