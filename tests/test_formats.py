@@ -1,6 +1,8 @@
 """What version 1 of each format wrote must open in every later release. Never write these fixtures again.
 
 Each run in `fixtures/v1` was stopped after its first step. `expected.json` has the losses of its unbroken run.
+`more` has the other methods, SAEs, optimizers and kinds of data, a cache and two diffs, as 0.1.0 wrote them. Its
+`expected.json` also has gradient norms, since an on-policy loss is 0 whatever was sampled.
 """
 
 import json
@@ -11,11 +13,37 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from burnish import SAE
+from burnish import SAE, SAEConfig, SAETrainer
 from burnish.cli import main
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text(encoding="utf-8"))
+MORE = json.loads((FIXTURES / "more" / "expected.json").read_text(encoding="utf-8"))
+# CPUs round fp16 differently, by 1e-3 an operation, and a moment on the edge of two 8-bit codes may take either.
+TOLERANCES = {"fp16": 5e-3, "adamw-8bit": 2e-3}
+SAES = sorted(each.parent.relative_to(FIXTURES).as_posix() for each in FIXTURES.rglob("cfg.json"))
+DIFF = ["diff", "../base", "../sft/checkpoint-1", "--use_cpu", "--dataset_name", "long.jsonl"]
+
+
+@pytest.fixture
+def in_more(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy") / "more")
+
+
+def read(*path):
+    return json.loads(Path(*path).read_text(encoding="utf-8"))
+
+
+def logged(run, name):
+    lines = map(json.loads, Path(run, "metrics.jsonl").read_text(encoding="utf-8").splitlines())
+    return [line[name] for line in lines if name in line]
+
+
+def leaves(value, path=""):
+    if not value or not isinstance(value, dict | list):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {name: leaf for key, each in items for name, leaf in leaves(each, f"{path}/{key}").items()}
 
 
 def draws_other_masks():
@@ -37,8 +65,95 @@ def test_a_version_1_run_goes_on(command, tmp_path, monkeypatch, capsys):
     )
 
 
-def test_a_version_1_sae_opens():
-    folder = FIXTURES / "sae" / "checkpoint-1"
+@pytest.mark.parametrize("run", MORE)
+def test_a_version_1_run_of_any_kind_goes_on_and_is_described_as_before(run, in_more, capsys):
+    if run == "adamw-8bit":
+        pytest.importorskip("bitsandbytes")
+    expected, old = MORE[run], read(run, "checkpoint-1", "checkpoint.json")
+    assert main([expected["command"], *expected["flags"], "--resume_from_checkpoint", "true"]) == 0
+    assert "checkpoint-1, after step 1" in capsys.readouterr().err
+    tolerance = TOLERANCES.get(run, 1e-4)
+    assert logged(run, "loss") == pytest.approx(expected["losses"], rel=tolerance, abs=1e-6)
+    assert logged(run, "grad_norm") == pytest.approx(expected["grad_norms"], rel=10 * tolerance)
+
+    # Resuming compares only the keys that both sides have, so a renamed key would end its check in silence.
+    new = read(run, "checkpoint-2", "checkpoint.json")
+    assert new["identity"] == old["identity"]
+    assert new["layout"].keys() == old["layout"].keys()
+    assert new["settings"].keys() >= old["settings"].keys()
+    assert new["tensors"].keys() == old["tensors"].keys()
+    assert new["optimizer"]["updates"] == 2
+    if run == "fp16":  # a forgotten scale would be found again, but its count would not
+        assert new["optimizer"]["loss_scale"] == old["optimizer"]["loss_scale"]
+        assert new["optimizer"]["steps_at_scale"] == 2
+
+
+def test_a_version_1_checkpoint_stays_the_best(in_more):
+    """The run seeks the highest loss, which is that of its first step."""
+    assert main(["sft", *MORE["best"]["flags"], "--resume_from_checkpoint", "true"]) == 0
+    assert logged("best", "eval_loss") == pytest.approx(MORE["best"]["eval_losses"], rel=1e-4)
+    torch.testing.assert_close(
+        load_file("best/adapter_model.safetensors"), load_file("best/checkpoint-1/adapter_model.safetensors")
+    )
+
+
+@pytest.mark.parametrize("name", SAES)
+def test_a_version_1_sae_opens(name):
+    folder = FIXTURES / name
     torch.testing.assert_close(
         dict(SAE.from_pretrained(folder).state_dict()), load_file(folder / "sae_weights.safetensors")
     )
+
+
+def test_a_version_1_cache_is_written_and_read_as_before(in_more):
+    hooks = read("cache", "activations.json")["hooks"]
+    usual = ["--use_cpu", "--bf16", "false", "--hook_name", *hooks]
+    text = ["--model_name_or_path", "../base", "--dataset_name", "text.jsonl"]
+    assert main(["cache-activations", *usual, *text, "--output_dir", "fresh"]) == 0
+    assert leaves(read("fresh", "activations.json")).items() >= leaves(read("cache", "activations.json")).items()
+    stored = load_file("cache/shard-00000.safetensors")
+    torch.testing.assert_close(load_file("fresh/shard-00000.safetensors"), stored)
+
+    # A batch holds every stored token, so equal losses show that all were read.
+    def losses(folder, activations=None, **source):
+        settings = {"use_cpu": True, "bf16": False, "max_steps": 2, "logging_steps": 1, "save_strategy": "no"}
+        settings |= {"d_sae": 16, "k": 2, "hook_name": hooks, "n_batches_in_buffer": 1, "warmup_steps": 0}
+        settings |= {"train_batch_size_tokens": len(stored[hooks[0]]), "train_sampling_strategy": "sequential"}
+        args = SAEConfig(folder, **settings, **source)
+        SAETrainer(args=args, activations=activations, eval_dataset=stored).train()
+        return logged(folder, "loss")
+
+    given = losses("from-tensors", activations=stored)
+    assert len(given) == 2
+    assert losses("from-cache", cached_activations_path="cache") == pytest.approx(given, rel=1e-4)
+
+
+@pytest.mark.parametrize("folder", ["diff", "diff-by-sae"])
+def test_a_version_1_diff_is_found_again_and_replaced(folder, in_more):
+    """Both are explained by the stored SAE: training another is slow, and would differ between CPUs."""
+    old = read(folder, "diff.json")
+    assert main([*DIFF, "--control", "text.jsonl", "--sae", "diff/difference-sae", "--output_dir", folder]) == 0
+    new = read(folder, "diff.json")
+    assert new.keys() == old.keys()
+    assert new["features"].keys() == old["features"].keys()
+    if folder == "diff":
+        del old["features"], new["features"]
+    assert leaves(new) == {  # activations are stored rounded to 1e-4
+        name: pytest.approx(each, rel=1e-3, abs=2e-4) if isinstance(each, float) else each
+        for name, each in leaves(old).items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("runs", "shown"),
+    [
+        (["../sft", "best"], "Evaluation loss"),
+        (["grpo-chats"], "bbhggd"),
+        (["finished-saes"], "k4"),
+        pytest.param([*(f"../{each}" for each in EXPECTED), *MORE], "Reward margin", marks=pytest.mark.slow),
+    ],
+)
+def test_version_1_runs_are_reported(runs, shown, in_more):
+    assert main(["report", *runs, "--output", "page.html"]) == 0
+    page = Path("page.html").read_text(encoding="utf-8")
+    assert [each for each in [shown, *runs] if Path(each).name not in page] == []
