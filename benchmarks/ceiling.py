@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from burnish.core.hardware import compute_dtype, find_device
+from burnish.utils.hardware import compute_dtype, find_device
 
 device = find_device()
 size = 2048 if device.type == "cpu" else 8192

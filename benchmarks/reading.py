@@ -17,11 +17,11 @@ def read(path):
     from transformers import AutoTokenizer
 
     from burnish import SFTConfig
-    from burnish.data.loading import load
-    from burnish.data.supervised import SupervisedEncoder
+    from burnish.data.loading import load_examples
+    from burnish.data.sft import SFTPreprocessor
 
-    encoder, started = SupervisedEncoder(AutoTokenizer.from_pretrained(SMALL), SFTConfig()), time.perf_counter()
-    items = load(path, "rows", encoder, training=True).items
+    preprocessor, started = SFTPreprocessor(AutoTokenizer.from_pretrained(SMALL), SFTConfig()), time.perf_counter()
+    items = load_examples(path, "rows", preprocessor, training=True).items
     seconds = time.perf_counter() - started
     tokens = sum(len(items[index][0]) for index in random.sample(range(len(items)), len(items)))
     print(f"{seconds:.1f} s, {peak():.2f} GB, {tokens:,} tokens")

@@ -24,7 +24,7 @@ def _clock(tick, every):
 
 
 def _device():
-    from burnish.core.hardware import find_device
+    from burnish.utils.hardware import find_device
 
     return str(find_device())
 
@@ -135,15 +135,16 @@ def _scored(folder, contexts):
 
     import burnish
     from burnish.config.sae import CaptureConfig
-    from burnish.data.loading import load
+    from burnish.data.loading import load_examples
+    from burnish.sae.activations import ActivationExtractor, TextActivations
     from burnish.sae.evaluation import Scores
-    from burnish.sae.sources import TextSource
-    from burnish.sae.subject import Subject
 
-    subject, scores = Subject(MODEL, None, CaptureConfig()), Scores(burnish.SAE.from_pretrained(folder))
-    subject.load(torch.device(_device()), torch.float32)
-    encoded = load([{"input_ids": each} for each in contexts], "test", subject.encoder, training=False).items
-    for piece in TextSource(subject, encoded, [HOOK]).pieces(1024):
+    extractor, scores = ActivationExtractor(MODEL, None, CaptureConfig()), Scores(burnish.SAE.from_pretrained(folder))
+    extractor.load(torch.device(_device()), torch.float32)
+    encoded = load_examples(
+        [{"input_ids": each} for each in contexts], "test", extractor.preprocessor, training=False
+    ).items
+    for piece in TextActivations(extractor, encoded, [HOOK]).pieces(1024):
         activations = piece.read(piece.chunks)[HOOK]
         scores.add(activations, activations)
     return "explained variance {explained_variance:.3f} at L0 {l0:.0f}".format(**scores.metrics())

@@ -6,7 +6,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from burnish.kernels import tiles_triton
-from burnish.kernels.head import Head, Side
+from burnish.kernels.head import LMHead, Side
 
 _TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int64: "*i64", int: "i32", float: "fp32"}
 
@@ -29,7 +29,7 @@ tiles_triton._launch = build
 tile, row, targets = slice(0, 9), torch.zeros(2), torch.arange(2)
 plain, capped = (
     Side(head, torch.zeros(2, 9, dtype=dtype), torch.zeros(2, 2))
-    for head, dtype in ((Head(), torch.bfloat16), (Head(softcap=2.0), torch.float32))
+    for head, dtype in ((LMHead(), torch.bfloat16), (LMHead(softcap=2.0), torch.float32))
 )
 for side in (plain, capped):
     tiles_triton.statistics(side.head, side.hidden, tile, targets)

@@ -63,7 +63,7 @@ def trained_gradients(trainer):
     class Watch(TrainerCallback):
         def on_optimizer_step(self, *args, **kwargs):
             parts = ((name, trainer._weights.part(name, each.grad)) for name, each in trainer._weights.masters.items())
-            found.update({name: each.whole().to("cpu", copy=True) for name, each in parts})
+            found.update({name: each.full_tensor().to("cpu", copy=True) for name, each in parts})
 
     trainer.add_callback(Watch())
     trainer.train()

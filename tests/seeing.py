@@ -160,7 +160,7 @@ def sampled(name, architecture, folder, switch):
         {"teacher_model": teacher} if size == 1 else {"reward_funcs": lambda row, **_: rewards[row[::size]].flatten()}
     )
     made = trainer(name, architecture, own, folder, rows, settings | switch, **extra)
-    made._method.rollouts.sampler = sampler = steps.FixedSampler([{"prompt": "a"}] * 4, size)
+    made._method.generator.sampler = sampler = steps.FixedSampler([{"prompt": "a"}] * 4, size)
     answers = [(row, each.ids.tolist()) for row, group in zip(rows, sampler.samples, strict=True) for each in group]
     banned = (IMAGE, VIDEO) if architecture == "qwen2_5_vl" else (IMAGE,)
     full = [distribution(copy, architecture, *each, banned) for each in answers]

@@ -11,8 +11,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification
 
 import burnish
-from burnish.parallel.parts import local, part_of
-from burnish.rollout.sampling import Sample
+from burnish.distributed.sharding import shard_of, to_local
+from burnish.rollout.sampling import Completion
 
 import plain
 import plain_losses
@@ -48,7 +48,7 @@ def drift(model, reference):
     for weight, moved in zip(model.parameters(), copy.parameters(), strict=True):
         if weight.requires_grad:
             moved.data += 0.01 * torch.randn(moved.shape, generator=noise).to(moved.device)
-            local(weight).copy_(part_of(moved.data, weight))
+            to_local(weight).copy_(shard_of(moved.data, weight))
     return copy, reference.requires_grad_(False)
 
 
@@ -93,7 +93,7 @@ class FixedSampler:
         ids = np.random.default_rng(0).integers(5, 260, (len(prompts), size, LIMIT), dtype=np.int32)
         self.samples = [
             [
-                Sample(each[:n], np.zeros(n, np.float32), np.ones(n, np.float32), n == LIMIT)
+                Completion(each[:n], np.zeros(n, np.float32), np.ones(n, np.float32), n == LIMIT)
                 for each, n in zip(*group, strict=True)
             ]
             for group in zip(ids, lengths, strict=True)
@@ -116,7 +116,7 @@ def on_fixed_samples(name, model, folder, settings, rewards, **arguments):
         arguments["reward_funcs"] = lambda row, **_: rewards[row[:: rewards.shape[1]]].flatten()
     settings = {"shuffle_dataset": False, "max_completion_length": LIMIT} | settings
     trainer = make(name, model, folder, rows, settings, **arguments)
-    trainer._method.rollouts.sampler = sampler = FixedSampler(rows, rewards.shape[1])
+    trainer._method.generator.sampler = sampler = FixedSampler(rows, rewards.shape[1])
     return trainer, sampler.sequences
 
 

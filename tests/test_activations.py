@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, Gemma3Config
 
 from burnish import SAE, BurnishError, SAEConfig, SAETrainer
 from burnish.cli import main
-from burnish.lm.cutting import TokenBudget
-from burnish.lm.sites import find_site
-from burnish.lm.trunk import Trunk
-from burnish.sae.sources import Stream, TensorSource
+from burnish.models.batch import TokenBudget
+from burnish.models.hooks import find_hook_point
+from burnish.models.runner import ModelRunner
+from burnish.sae.activations import ActivationStream, TensorActivations
 
 import plain
 import tiny
@@ -70,7 +70,7 @@ def test_a_hook_gives_the_models_own_values_however_contexts_are_batched(archite
     assert all(each.ids[0] == 1 and len(each) <= 24 for each in source.contexts)
     expected = outputs(model, model.get_submodule(path), source.contexts)
     for tokens in (1, 100, 9999):
-        source.subject.model.budget = TokenBudget(tokens, tokens)
+        source.extractor.model.budget = TokenBudget(tokens, tokens)
         torch.testing.assert_close(read(source)[hook], expected, atol=1e-4, rtol=1e-4)
 
 
@@ -78,14 +78,14 @@ def test_blocks_are_the_language_models_when_it_also_has_a_vision_tower():
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     text = shape | {"vocab_size": tiny.VOCABULARY, "num_key_value_heads": 1, "head_dim": 8}
     model = AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=shape))
-    assert find_site(Trunk(model), HOOK).module is model.model.language_model.layers[0]
+    assert find_hook_point(ModelRunner(model), HOOK).module is model.model.language_model.layers[0]
 
 
 def test_padding_and_start_tokens_are_left_out_unless_asked_for(tmp_path):
     rows = [{"input_ids": [1, 9, 0, 0, 1, 10]}, {"messages": tiny.chat("q", "r")}] * 2
     for excludes, kept in ((True, [0, 1, 0, 0, 0, 1]), (False, [1] * 6)):
         trainer = make(tmp_path, rows=rows, train_batch_size_tokens=8, context_size=64, exclude_special_tokens=excludes)
-        assert trainer._rows.contexts[-2].trained.tolist() == kept
+        assert trainer._rows.contexts[-2].loss_mask.tolist() == kept
 
 
 def test_one_pass_feeds_several_hooks_and_ends_at_the_last(tmp_path):
@@ -104,8 +104,8 @@ def test_an_adapter_is_part_of_the_model(tmp_path):
 
 
 def test_a_stream_gives_each_token_once_an_epoch_wherever_it_is_cut(tmp_path):
-    for source in (make(tmp_path)._rows, TensorSource({HOOK: torch.randn(50, 3)})):
-        stream, size = Stream(source, 0, True), len(source)
+    for source in (make(tmp_path)._rows, TensorActivations({HOOK: torch.randn(50, 3)})):
+        stream, size = ActivationStream(source, 0, True), len(source)
         whole = stream.read(0, 3 * size)[HOOK]
         for epoch in whole.split(size):
             torch.testing.assert_close(

@@ -3,11 +3,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.core.tokens import TokenSequence
-from burnish.kernels import flex
-from burnish.kernels.attention import Scoring, segment_attention
-from burnish.lm.batch import TokenBatch
-from burnish.lm.cutting import TokenBudget, cut
+from burnish.data.sequence import TokenSequence
+from burnish.kernels import attention as flex
+from burnish.kernels.attention import AttentionParams, segment_attention
+from burnish.models.batch import TokenBatch, TokenBudget, split_into_micro_batches
 
 CPU = torch.device("cpu")
 token_lists = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=8)
@@ -21,7 +20,7 @@ def several_tiles(monkeypatch):
 def forest():
     prompt = list(range(150))
     lists = [[7] * 30, prompt + [1] * 120, prompt + [2] * 5, [*prompt[:60], 9], [5], [8] * 140]
-    return TokenBatch.of([TokenSequence.trained_from(ids, 1) for ids in lists], CPU)
+    return TokenBatch.of([TokenSequence.from_ids(ids, 1) for ids in lists], CPU)
 
 
 def dense(batch, query, key, value, scoring):
@@ -44,7 +43,12 @@ def inputs(batch):
     return [torch.randn(len(batch), heads, 16, requires_grad=True) for heads in (6, 2, 2)]
 
 
-SCORINGS = [Scoring(0.3), Scoring(0.3, window=50), Scoring(0.3, window=1), Scoring(0.5, window=130, softcap=1.5)]
+SCORINGS = [
+    AttentionParams(0.3),
+    AttentionParams(0.3, window=50),
+    AttentionParams(0.3, window=1),
+    AttentionParams(0.5, window=130, softcap=1.5),
+]
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)
@@ -59,14 +63,14 @@ def test_segments_equal_dense_attention(scoring):
 
 
 def test_dropout_has_the_gradient_of_the_mask_it_drew():
-    batch = TokenBatch.of([TokenSequence.trained_from(ids, 1) for ids in ([1, 2, 3, 4], [1, 2, 5])], CPU)
+    batch = TokenBatch.of([TokenSequence.from_ids(ids, 1) for ids in ([1, 2, 3, 4], [1, 2, 5])], CPU)
     tensors = inputs(batch)
 
     def attend(*tensors):
         torch.manual_seed(1)
-        return segment_attention(*tensors, batch.segments, Scoring(0.3, dropout=0.4))
+        return segment_attention(*tensors, batch.segments, AttentionParams(0.3, dropout=0.4))
 
-    assert not torch.allclose(attend(*tensors), dense(batch, *tensors, Scoring(0.3)), atol=0.1)
+    assert not torch.allclose(attend(*tensors), dense(batch, *tensors, AttentionParams(0.3)), atol=0.1)
     assert torch.autograd.gradcheck(attend, [each.double() for each in tensors], atol=1e-4, fast_mode=True)
 
 
@@ -76,7 +80,7 @@ def test_flex_attention_equals_dense_attention(scoring, monkeypatch):
     monkeypatch.setattr(flex, "_compiled", lambda: flex.flex_attention)
     batch = forest()
     tensors = [each.detach() for each in inputs(batch)]
-    row = flex.FlexRow(batch.segments, batch.positions)
+    row = flex.FlexAttention(batch.segments, batch.positions)
     torch.testing.assert_close(row.attend(*tensors, scoring), dense(batch, *tensors, scoring))
 
     # Uncompiled, FlexAttention reads the mask function alone; a kernel trusts the block lists.
@@ -91,18 +95,18 @@ def test_flex_attention_equals_dense_attention(scoring, monkeypatch):
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(token_lists)
 def test_a_batch_holds_each_sequence_and_each_target(lists):
-    batch = TokenBatch.of([TokenSequence.trained_from(ids, 2) for ids in lists], CPU)
-    assert [segment.sequence(batch.tokens).tolist() for segment in batch.segments] == lists
+    batch = TokenBatch.of([TokenSequence.from_ids(ids, 2) for ids in lists], CPU)
+    assert [segment.sequence(batch.input_ids).tolist() for segment in batch.segments] == lists
     assert batch.targets.tolist() == [token for ids in lists for token in ids[2:]]
-    assert batch.tokens[batch.sources].tolist() == [token for ids in lists for token in ids[1:-1]]
-    assert batch.positions[batch.sources].tolist() == [place for ids in lists for place in range(1, len(ids) - 1)]
+    assert batch.input_ids[batch.logit_indices].tolist() == [token for ids in lists for token in ids[1:-1]]
+    assert batch.positions[batch.logit_indices].tolist() == [place for ids in lists for place in range(1, len(ids) - 1)]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(token_lists, st.integers(1, 20))
 def test_a_cut_keeps_every_group_and_the_limit(lists, limit):
-    groups = [[TokenSequence.trained_from(ids, 1)] for ids in lists]
-    runs = cut(groups, TokenBudget(limit, limit))
+    groups = [[TokenSequence.from_ids(ids, 1)] for ids in lists]
+    runs = split_into_micro_batches(groups, TokenBudget(limit, limit))
     assert [group for run in runs for group in groups[run]] == groups
     for run in runs:
         assert len(groups[run]) == 1 or len(TokenBatch.of([group[0] for group in groups[run]], CPU)) <= limit

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from burnish import BurnishError, SFTConfig
 from burnish.cli import _TOOLS, main
-from burnish.cli.flags import parse
+from burnish.cli.parser import parse
 from burnish.config.registry import METHODS
 from burnish.config.script import ModelConfig
 

@@ -20,12 +20,12 @@ from hypothesis import strategies as st
 
 import burnish
 from burnish.cli import main
-from burnish.data import store
-from burnish.data.loading import load
-from burnish.data.preference import DPOEncoder
+from burnish.data import cache as store
+from burnish.data.loading import load_examples
+from burnish.data.preference import DPOPreprocessor
 from burnish.data.rows import DEEPEST, LONGEST_ROW
+from burnish.data.sft import SFTPreprocessor
 from burnish.data.sources import Split
-from burnish.data.supervised import SupervisedEncoder
 
 import runs
 import steps
@@ -39,13 +39,13 @@ ROWS = [
 TOKENIZER = tiny.tokenizer()
 
 
-def loaded(source, encoder=SupervisedEncoder, config=burnish.SFTConfig, tokenizer=TOKENIZER, **fields):
-    return load(source, "rows", encoder(tokenizer, config(**fields)), True)
+def loaded(source, preprocessor=SFTPreprocessor, config=burnish.SFTConfig, tokenizer=TOKENIZER, **fields):
+    return load_examples(source, "rows", preprocessor(tokenizer, config(**fields)), True)
 
 
 def tokens(source, **options):
     found = loaded(source, **options).items
-    return [(each.ids.tolist(), each.trained.tolist()) for item in found for each in getattr(item, "sequences", item)]
+    return [(each.ids.tolist(), each.loss_mask.tolist()) for item in found for each in getattr(item, "sequences", item)]
 
 
 def texts(items):
@@ -263,7 +263,9 @@ def test_a_layout_gives_the_tokens_of_the_usual_one(row, usual, fields):
 )
 def test_layouts_of_pairs(row):
     usual, options = {"chosen": tiny.chat("q", "a"), "rejected": tiny.chat("q", "b")}, {"config": burnish.DPOConfig}
-    assert tokens([row], encoder=DPOEncoder, **options) == tokens([usual], encoder=DPOEncoder, **options)
+    assert tokens([row], preprocessor=DPOPreprocessor, **options) == tokens(
+        [usual], preprocessor=DPOPreprocessor, **options
+    )
 
 
 USUAL_ROLES = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}<end>{% endfor %}"
@@ -355,8 +357,8 @@ class Planted:
 def test_the_cache_is_used_until_anything_changes_and_never_runs_code(tmp_path, monkeypatch):
     monkeypatch.setenv("BURNISH_CACHE", str(cache := tmp_path / "cache"))
     monkeypatch.setattr(store, "_FEWEST_CACHED", 2)
-    encode, calls, path = SupervisedEncoder.encode, [], tmp_path / "a.jsonl"
-    monkeypatch.setattr(SupervisedEncoder, "encode", lambda *inputs: calls.append(1) or encode(*inputs))
+    encode, calls, path = SFTPreprocessor.encode, [], tmp_path / "a.jsonl"
+    monkeypatch.setattr(SFTPreprocessor, "encode", lambda *inputs: calls.append(1) or encode(*inputs))
 
     def is_cached(**options):
         calls.clear()

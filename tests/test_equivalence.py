@@ -154,7 +154,7 @@ def test_other_architectures_are_exact_or_fall_back(architecture, changes, notic
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_only_the_hybrid_model_falls_back(architecture, tmp_path):
     trainer, *_ = sft(tiny.model(architecture), tmp_path, {})
-    assert trainer._method.model.trunk.packs == (architecture != "hybrid")
+    assert trainer._method.model.runner.can_pack == (architecture != "hybrid")
 
 
 def test_a_head_that_does_more_than_its_config_says_is_kept(tmp_path, capsys):
@@ -185,17 +185,17 @@ def test_an_accelerator_gives_the_plain_gradient(method, architecture, adapter, 
 @pytest.mark.parametrize("switch", ["uneven micro-batches", "both"])
 @pytest.mark.parametrize(("method", "adapter"), [("sft", False), ("dpo", True), ("distillation", False)])
 def test_products_through_onednn_give_the_plain_gradient(method, adapter, switch, tmp_path, monkeypatch):
-    monkeypatch.setattr("burnish.kernels.products._FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr("burnish.kernels.layers._FEWEST_WEIGHTS", 1)
     model = build(method, adapter=True) if adapter else tiny.model(attention_bias=True, mlp_bias=method != "sft")
     plain.assert_same_step(*METHODS[method](model, tmp_path, SWITCHES[switch]))
 
 
 @pytest.mark.parametrize(("bf16", "gap"), [(False, 1e-5), (True, 0.03)])
 def test_weights_laid_out_for_decoding_give_the_trainers_log_probs(bf16, gap, tmp_path, monkeypatch):
-    monkeypatch.setattr("burnish.kernels.products._FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr("burnish.kernels.layers._FEWEST_WEIGHTS", 1)
     settings = {"bf16": bf16, "max_completion_length": 40, "max_steps": 2, "learning_rate": 1e-2}
     rewards = {"reward_funcs": lambda completion_ids, **_: list(map(sum, completion_ids))}
     trainer = steps.make("GRPO", tiny.model(attention_bias=True), tmp_path, tiny.prompt_rows(), settings, **rewards)
-    trainer._method.model.trunk.spare_bytes = 1e9
+    trainer._method.model.runner.spare_bytes = 1e9
     trainer.train()
     assert max(tiny.logged(trainer, "sampling/sampling_logp_difference/mean")) < gap

@@ -15,9 +15,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import burnish
 from burnish.cli import main
-from burnish.data.census import Census
-from burnish.data.supervised import SupervisedEncoder
-from burnish.lm.vision import tower_weights
+from burnish.data.sft import SFTPreprocessor
+from burnish.data.stats import DatasetStats
+from burnish.models.vision import vision_parameters
 
 import plain
 import runs
@@ -44,7 +44,7 @@ SWITCHES = {
 @pytest.mark.parametrize("method", tiny.quick(METHODS, "SFT", "DPO", "GRPO"))
 def test_a_switch_gives_the_plain_gradient(method, architecture, switch, tmp_path):
     step = METHODS[method](architecture, tmp_path, SWITCHES[switch])
-    assert step[0]._method.model.trunk.vision.packs == (switch != "separate rows")
+    assert step[0]._method.model.runner.vision.can_pack == (switch != "separate rows")
     plain.assert_same_step(*step)
 
 
@@ -71,8 +71,8 @@ def test_a_model_biased_to_its_image_token_never_samples_it(name, architecture, 
     trainer = online(
         name, architecture, model, tmp_path, max_steps=3, suppress_tokens=[9], disabled_fast_paths=disabled
     )
-    sample = trainer._method.rollouts.sampler.sample
-    trainer._method.rollouts.sampler.sample = lambda *asked: drawn.append(sample(*asked)) or drawn[-1]
+    sample = trainer._method.generator.sampler.sample
+    trainer._method.generator.sampler.sample = lambda *asked: drawn.append(sample(*asked)) or drawn[-1]
     trainer.train()
     assert not {IMAGE, 9} & {token for groups in drawn for group in groups for each in group for token in each.ids}
     # So the sampler's positions after an image, in all their axes, are those of training.
@@ -84,23 +84,23 @@ def test_the_other_methods_on_pairs_train_the_tower_alike_packed_and_alone(name,
     def towers(switch):
         model, settings = seeing.model("idefics3"), SWITCHES[switch] | {"optim": "sgd", "learning_rate": 0.1}
         seeing.trainer(name, "idefics3", model, tmp_path / switch, seeing.preference_rows(), settings).train()
-        return tower_weights(model)
+        return vision_parameters(model)
 
     packed = towers("one micro-batch")
     torch.testing.assert_close(packed, towers("separate rows"))
-    assert not all(map(torch.equal, packed, tower_weights(seeing.model("idefics3"))))
+    assert not all(map(torch.equal, packed, vision_parameters(seeing.model("idefics3"))))
 
 
 @pytest.mark.parametrize(("frozen", "passes"), [(False, 3), (True, 1)])
 def test_the_tower_runs_once_a_prompt_and_can_be_frozen(frozen, passes, tmp_path):
     """Once each for the sampler, the reference and the policy; a frozen one once for all."""
     model, calls = seeing.model("idefics3"), []
-    before = [each.detach().clone() for each in tower_weights(model)]
+    before = [each.detach().clone() for each in vision_parameters(model)]
     settings = {"beta": 0.1, "freeze_vision_tower": frozen, "learning_rate": 1e-2}
     trainer = online("GRPO", "idefics3", model, tmp_path, seeing.completion_rows()[1:2], **settings)
     model.model.vision_model.register_forward_hook(lambda *_: calls.append(1))
     trainer.train()
-    assert len(calls) == passes and all(map(torch.equal, before, tower_weights(model))) == frozen
+    assert len(calls) == passes and all(map(torch.equal, before, vision_parameters(model))) == frozen
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -154,9 +154,9 @@ def test_an_adapter_on_a_frozen_tower_leaves_it_alone(saved, tmp_path):
 
 
 def encoded(rows, processing_class=None, **fields):
-    census = Census("rows")
-    encoder = SupervisedEncoder(processing_class or seeing.processor("idefics3"), burnish.SFTConfig(**fields))
-    return [each for (each,) in tiny.encoded(encoder, rows, census)], census
+    stats = DatasetStats("rows")
+    encoder = SFTPreprocessor(processing_class or seeing.processor("idefics3"), burnish.SFTConfig(**fields))
+    return [each for (each,) in tiny.encoded(encoder, rows, stats)], stats
 
 
 def as_bytes(image, form="PNG", **options):
@@ -188,7 +188,7 @@ def test_every_way_to_give_an_image_gives_the_processors_tokens(tmp_path):
     ][0]
     found = encoded(rows)[0] + encoded(table)[0]
     assert all(each.ids.tolist() == list(expected) and each.images == found[0].images for each in found)
-    assert found[0].trained.any() and not found[0].trained[found[0].ids == IMAGE].any()
+    assert found[0].loss_mask.any() and not found[0].loss_mask[found[0].ids == IMAGE].any()
 
 
 def test_llavas_marker_places_an_image_for_any_model():
@@ -206,15 +206,15 @@ def test_images_are_upright_and_rgb():
     clear, deep = Image.new("RGBA", (8, 8), (9, 9, 9, 0)), Image.fromarray(np.full((8, 8), 128 * 257, np.uint16))
     images = [as_bytes(upright.rotate(90, expand=True), exif=exif), *map(as_bytes, (clear, clear.convert("LA"), deep))]
     images += [as_bytes(upright.convert(mode)) for mode in ("L", "P")]
-    found = [each.images[0].picture.open() for each in encoded([{"text": "<image>a", "image": i} for i in images])[0]]
+    found = [each.images[0].image.open() for each in encoded([{"text": "<image>a", "image": i} for i in images])[0]]
     assert found[0].tobytes() == upright.tobytes() and {each.mode for each in found} == {"RGB"}
     assert [each.getpixel((0, 0)) for each in found[1:4]] == [(255,) * 3, (255,) * 3, (128,) * 3]
 
 
 def test_truncation_never_cuts_through_an_image():
     rows = [{"text": lead + "<image>ab", "image": picture(0)} for lead in ("xy", "x" * 20)]
-    kept, census = encoded(rows, max_length=10)
-    assert [each.images for each in kept] == [()] and census.dropped == {
+    kept, stats = encoded(rows, max_length=10)
+    assert [each.images for each in kept] == [()] and stats.dropped == {
         "with an image across the limit of max_length=10": 1
     }
 
@@ -256,4 +256,4 @@ def test_a_url_is_fetched_only_when_asked():
         with pytest.raises(burnish.BurnishError, match="fetched only with fetch_image_urls"):
             encoded(rows)
         assert not server.asked
-        assert encoded(rows, fetch_image_urls=True)[0][0].images[0].picture.open().tobytes() == picture(0).tobytes()
+        assert encoded(rows, fetch_image_urls=True)[0][0].images[0].image.open().tobytes() == picture(0).tobytes()

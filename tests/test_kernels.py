@@ -18,7 +18,7 @@ from burnish.kernels import (
     paths,
     selective_log_softmax_and_entropy,
 )
-from burnish.kernels.scores import score_tokens
+from burnish.kernels.lm_head import score_tokens
 
 import plain
 import steps
@@ -100,7 +100,7 @@ def test_strided_logits(view, options, device):
 
 def test_the_first_of_equal_logits_is_the_likeliest(device):
     logits = torch.zeros(5, WIDTH, device=device).index_fill_(1, torch.tensor([9, 11, 1100, 1290], device=device), 2)
-    scores = score_tokens(logits, torch.tensor([9, 11, 1100, 1290, 0], device=device), head.Head())
+    scores = score_tokens(logits, torch.tensor([9, 11, 1100, 1290, 0], device=device), head.LMHead())
     assert scores.correct.tolist() == [1, 0, 0, 0, 0]
     close(scores.mean_logit, logits.mean(1))
 

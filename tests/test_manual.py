@@ -33,7 +33,7 @@ def test_a_command_parses(command, monkeypatch):
 
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(flags, "launch_if_asked", lambda *arguments: None)
-    for module in (import_module(f"burnish.cli.{name}") for name in ("jobs", *(each[0] for each in _TOOLS.values()))):
+    for module in (import_module(f"burnish.cli.{name}") for name in ("train", *(each[0] for each in _TOOLS.values()))):
         monkeypatch.setattr(module, "parse", parse, raising=False)
     with pytest.raises(Parsed):
         main(shlex.split(command.replace("run.yaml", "examples/sft.yaml")))

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from burnish import BurnishError, SFTConfig
-from burnish.data.census import Census
-from burnish.data.supervised import SupervisedEncoder
+from burnish.data.sft import SFTPreprocessor
+from burnish.data.stats import DatasetStats
 
 import tiny
 
@@ -27,10 +27,10 @@ SYSTEM_IN_LAST_TURN = (
 
 
 def encode(rows, tokenizer=None, formatter=None, **fields):
-    census = Census("rows")
-    encoder = SupervisedEncoder(tokenizer or tiny.tokenizer(), SFTConfig(**fields), formatter)
-    examples = tiny.encoded(encoder, rows, census)
-    census.report()
+    stats = DatasetStats("rows")
+    preprocessor = SFTPreprocessor(tokenizer or tiny.tokenizer(), SFTConfig(**fields), formatter)
+    examples = tiny.encoded(preprocessor, rows, stats)
+    stats.report()
     return examples
 
 
@@ -38,7 +38,7 @@ def shown(row, tokenizer=None, **fields):
     tokenizer = tokenizer or tiny.tokenizer()
 
     def text(sequence):
-        runs = groupby(zip(sequence.ids.tolist(), sequence.trained, strict=True), key=lambda pair: pair[1])
+        runs = groupby(zip(sequence.ids.tolist(), sequence.loss_mask, strict=True), key=lambda pair: pair[1])
         return "".join(("[{}]" if on else "{}").format(tokenizer.decode([t for t, _ in run])) for on, run in runs)
 
     (example,) = encode([row], tokenizer, **fields)
@@ -72,7 +72,7 @@ def test_ready_ids_are_used_as_they_are():
 
 def test_the_end_token_is_trained_when_it_is_also_the_pad_token():
     examples = encode([{"text": "b"}, {"text": "bcdef"}], tiny.tokenizer(pad="<eos>"))
-    assert [(each.ids[each.trained] == 2).sum() for (each,) in examples] == [1, 1]
+    assert [(each.ids[each.loss_mask] == 2).sum() for (each,) in examples] == [1, 1]
 
 
 def test_there_is_one_start_token_when_template_and_tokenizer_both_add_it():
@@ -139,7 +139,7 @@ def test_tools_reach_the_template():
 def test_the_trained_text_is_the_assistants_and_nothing_else(contents):
     tokenizer = tiny.tokenizer()
     ((sequence,),) = encode([{"messages": tiny.chat(*contents)}], tokenizer, assistant_only_loss=True)
-    assert tokenizer.decode(sequence.ids[sequence.trained]) == "".join(f"{text}<end>\n" for text in contents[1::2])
+    assert tokenizer.decode(sequence.ids[sequence.loss_mask]) == "".join(f"{text}<end>\n" for text in contents[1::2])
 
 
 @pytest.mark.parametrize(

@@ -165,4 +165,4 @@ def test_bad_settings(fields, message):
 
 def test_steps_per_generation_counts_per_device_batches_as_in_trl():
     args = GRPOConfig(per_device_train_batch_size=4, gradient_accumulation_steps=2, steps_per_generation=6)
-    assert (args.rows_per_step, args.samples_per_round) == (8, 24)
+    assert (args.examples_per_step, args.completions_per_round) == (8, 24)

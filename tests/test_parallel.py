@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel
 
 import burnish
-from burnish.core.process import place
-from burnish.core.tokens import TokenSequence
-from burnish.core.versions import torch_version
-from burnish.lm.cutting import divide
-from burnish.parallel.world import join
+from burnish.data.sequence import TokenSequence
+from burnish.distributed.world import init_distributed
+from burnish.models.batch import split_across_ranks
+from burnish.utils.imports import torch_version
+from burnish.utils.process import process_info
 
 import plain
 import runs
@@ -69,7 +69,7 @@ two, four = pool(2), pool(4, per_machine=2)
 def shard_a_layer():
     from torch.distributed.fsdp import fully_shard
 
-    join(torch.device("cpu"), 60)
+    init_distributed(torch.device("cpu"), 60)
     layer = fully_shard(torch.nn.Linear(4, 4), mesh=torch.distributed.init_device_mesh("cpu", (2,)))
     layer(torch.ones(4)).sum().backward()
 
@@ -246,7 +246,7 @@ def from_a_folder(source, folder, switch, adapter):
         trainer = burnish.DPOTrainer(source, reference, args, train_dataset=tiny.preference_rows(), peft_config=config)
     trainer.train()
     trainer.save_model()
-    models = trainer.model, trainer._method.reference.model.trunk.model
+    models = trainer.model, trainer._method.reference.model.runner.model
     return len(read), [sum(getattr(w, "_local_tensor", w).numel() for w in each.parameters()) for each in models]
 
 
@@ -265,7 +265,7 @@ def test_one_rank_reads_the_weights_and_the_saved_model_is_whole(layout, adapter
 
 
 def signalled(folder):
-    callback = tiny.At(3, lambda control: place().rank == 1 and os.kill(os.getpid(), signal.SIGTERM))
+    callback = tiny.At(3, lambda control: process_info().rank == 1 and os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(SystemExit):
         runs.make("sft", folder, callbacks=[callback], save_steps=100).train()
 
@@ -296,7 +296,7 @@ def test_what_cannot_work_is_refused_on_every_rank(architecture, switch, reason,
 
 
 def step_size(switch):
-    return burnish.SFTConfig(per_device_train_batch_size=3, gradient_accumulation_steps=2, **switch).rows_per_step
+    return burnish.SFTConfig(per_device_train_batch_size=3, gradient_accumulation_steps=2, **switch).examples_per_step
 
 
 def test_the_batch_size_counts_data_parallel_processes(two):
@@ -306,8 +306,8 @@ def test_the_batch_size_counts_data_parallel_processes(two):
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 50), max_size=12), st.integers(1, 5))
 def test_ranks_are_balanced_by_tokens(lengths, ranks):
-    groups = [[TokenSequence.trained_from([index] * length, 1)] for index, length in enumerate(lengths)]
-    shares = divide(groups, ranks)
+    groups = [[TokenSequence.from_ids([index] * length, 1)] for index, length in enumerate(lengths)]
+    shares = split_across_ranks(groups, ranks)
     assert len(shares) == ranks and [each for share in shares for each in lengths[share]] == lengths
     assert max(sum(lengths[each]) for each in shares) <= sum(lengths) / ranks + max(lengths, default=0)
 
@@ -327,7 +327,7 @@ def test_ranks_share_a_server(layout, two, tmp_path):
 
 
 def test_accelerates_settings_turn_on_fsdp_or_are_refused(monkeypatch):
-    monkeypatch.setattr("burnish.config.scaling.place", lambda: (0, 2, 0, 2))
+    monkeypatch.setattr("burnish.config.scaling.process_info", lambda: (0, 2, 0, 2))
     plain_layout, sharded = burnish.SFTConfig().layout(), burnish.SFTConfig(fsdp=True).layout()
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     assert burnish.SFTConfig().layout() == sharded != plain_layout

@@ -8,15 +8,15 @@ import torch
 
 from burnish import BurnishError, SFTConfig
 from burnish.cli import main
-from burnish.core import hardware
-from burnish.memory.plan import Needs, Plan, Treatment
+from burnish.memory.plan import ActivationPlan, ActivationPolicy, MemoryNeeds
+from burnish.utils import hardware
 
 import plain
 import runs
 import steps
 import tiny
 
-NEEDS = Needs(
+NEEDS = MemoryNeeds(
     {"weights": 100, "optimizer": 900}, layers=10, layer=30, stream=1, cache=2, row_tokens=10, likely_tokens=50
 )
 
@@ -24,29 +24,29 @@ NEEDS = Needs(
 @pytest.mark.parametrize(
     ("room", "expected"),
     [
-        (3600, Treatment()),
-        (3599, Treatment(1, True)),
-        (800, Treatment(10, True)),
-        (700, Treatment(10)),
-        (600, Treatment(10, True, True)),
+        (3600, ActivationPolicy()),
+        (3599, ActivationPolicy(1, True)),
+        (800, ActivationPolicy(10, True)),
+        (700, ActivationPolicy(10)),
+        (600, ActivationPolicy(10, True, True)),
     ],
 )
 def test_the_fastest_treatment_that_fits_is_chosen(room, expected):
-    plan = Plan(NEEDS, 1000 + room)
+    plan = ActivationPlan(NEEDS, 1000 + room)
     plan.check()
-    assert plan.treatment(10) == expected and plan.treatment(1) == Treatment()
+    assert plan.activation_policy(10) == expected and plan.activation_policy(1) == ActivationPolicy()
     assert sum(plan.breakdown(plan.fitting_tokens).values()) <= plan.budget
 
 
 def test_the_users_choices_are_kept():
-    assert Plan(NEEDS, 10**6, "selective").treatment(1) == Treatment(10, True)
-    assert Plan(NEEDS, 1600, False).treatment(10) == Treatment(0, False, True)
+    assert ActivationPlan(NEEDS, 10**6, "selective").activation_policy(1) == ActivationPolicy(10, True)
+    assert ActivationPlan(NEEDS, 1600, False).activation_policy(10) == ActivationPolicy(0, False, True)
     with pytest.raises(
         BurnishError, match=r"leave activation_checkpointing on auto; allow activation_offloading; train a LoRA"
     ):
-        Plan(NEEDS, 1600, False, False).check()
+        ActivationPlan(NEEDS, 1600, False, False).check()
     with pytest.raises(BurnishError, match="sampler's cache"):
-        Plan(replace(NEEDS, least_cached=5000), 4000).check()
+        ActivationPlan(replace(NEEDS, least_cached=5000), 4000).check()
 
 
 @pytest.mark.parametrize(("text", "size"), [("4GB", 4e9), ("1.5 GiB", 1.5 * 2**30), ("500mb", 5e8), (4e9, 4e9)])
@@ -60,20 +60,20 @@ def test_a_size_needs_a_unit(text):
         SFTConfig(memory_budget=text)
 
 
-def budget_for(method, folder, treatment):
+def budget_for(method, folder, activation_policy):
     """The least under which the longest row gets this treatment."""
     plan = steps.METHODS[method](steps.build(method), folder, {})[0]._method.planner.plan
-    return plan.budget - plan.room + plan.activation_bytes(plan.needs.row_tokens, treatment)
+    return plan.budget - plan.room + plan.activation_bytes(plan.needs.row_tokens, activation_policy)
 
 
-@pytest.mark.parametrize("treatment", [Treatment(1, True), Treatment(2, True, True)], ids=str)
+@pytest.mark.parametrize("treatment", [ActivationPolicy(1, True), ActivationPolicy(2, True, True)], ids=str)
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
-def test_a_tight_budget_gives_the_plain_gradient(method, treatment, tmp_path, capsys):
+def test_a_tight_budget_gives_the_plain_gradient(method, activation_policy, tmp_path, capsys):
     step = steps.METHODS[method](
-        steps.build(method), tmp_path, {"memory_budget": budget_for(method, tmp_path, treatment)}
+        steps.build(method), tmp_path, {"memory_budget": budget_for(method, tmp_path, activation_policy)}
     )
     plain.assert_same_step(*step)
-    assert treatment.describe(2) in capsys.readouterr().err
+    assert activation_policy.describe(2) in capsys.readouterr().err
 
 
 def test_if_nothing_fits_the_run_does_not_start(tmp_path):
@@ -110,7 +110,7 @@ def test_running_out_of_memory_with_the_smallest_plan_is_a_clear_error(tmp_path)
 
 
 def test_a_resumed_run_keeps_its_cut_where_that_still_fits(tmp_path, capsys):
-    budget = budget_for("sft", tmp_path, Treatment(1, True))
+    budget = budget_for("sft", tmp_path, ActivationPolicy(1, True))
     unbroken = runs.make("sft with lora", tmp_path / "unbroken", memory_budget=budget, batch_size=8)
     unbroken.train()
     with pytest.raises(runs.Crash):
@@ -166,6 +166,6 @@ def test_the_default_budget_is_most_of_what_the_container_has_and_is_free(limit,
     monkeypatch.setattr(hardware, "_CONTAINER_LIMITS", [tmp_path / "memory.max", tmp_path / "missing"])
     own = psutil.Process().memory_info().rss
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100e9, available=free * 1e9 - own))
-    assert hardware.default_budget(torch.device("cpu")) == budget * 1e9
+    assert hardware.default_memory_budget(torch.device("cpu")) == budget * 1e9
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 10e9)
-    assert hardware.default_budget(torch.device("mps")) == 8.5e9
+    assert hardware.default_memory_budget(torch.device("mps")) == 8.5e9

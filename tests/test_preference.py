@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from burnish import BurnishError, DPOConfig, KTOConfig, RewardConfig, RewardTrainer
 from burnish.data.preference import prompt_and_answers
 from burnish.data.rows import Row
-from burnish.lm.reference import Reference
+from burnish.models.reference import Reference
 
 import plain
 import plain_losses
@@ -109,7 +109,7 @@ def test_under_a_new_adapter_the_reference_is_the_base_and_costs_no_memory(tmp_p
     model = tiny.model()
     base = plain.copy_of(model).requires_grad_(False)
     trainer = make("DPO", tmp_path, model=model, peft_config=LoraConfig(r=4))
-    assert not trainer._method.reference.stand_ins
+    assert not trainer._method.reference.swapped_weights
     copy, _ = steps.drift(trainer.model, plain.copy_of(trainer.model))
     plain.assert_same_step(trainer, copy, plain_losses.dpo(copy, base, ROWS))
 

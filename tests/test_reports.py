@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 
 import burnish
 from burnish.cli import main
-from burnish.inspect import features
+from burnish.tools.diff import features
 
 import plain
 import runs
@@ -83,7 +83,7 @@ def test_an_sae_of_the_stream_or_of_a_difference_can_be_given(planted, tmp_path)
 
 @pytest.mark.parametrize("architecture", tiny.quick(["llama", "gpt2", "gemma2", "hybrid"], "gemma2", "hybrid"))
 def test_the_figures_are_those_of_the_plain_computation(architecture, tmp_path, monkeypatch):
-    monkeypatch.setattr("burnish.inspect.diff.FEWEST_TOKENS", 10)
+    monkeypatch.setattr("burnish.tools.diff.run.FEWEST_TOKENS", 10)
     monkeypatch.setattr(features, "_STEPS", 5)
     base = tiny.model(architecture)
     tuned = get_peft_model(tiny.model(architecture), LoraConfig(target_modules="all-linear", init_lora_weights=False))

@@ -13,7 +13,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, EarlyStoppingCallback
 
 from burnish import BurnishError
-from burnish.run import checkpoint
+from burnish.training import checkpoint
 
 import runs
 import tiny
@@ -37,7 +37,7 @@ def assert_same_bits(first, second):
 
 
 def saved_steps(folder):
-    return [int(each.name.split("-")[1]) for each in checkpoint.checkpoints_in(folder)]
+    return [int(each.name.split("-")[1]) for each in checkpoint.list_checkpoints(folder)]
 
 
 def script(name, *arguments):

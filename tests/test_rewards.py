@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from burnish import BurnishError, rewards
-from burnish.cli.reward_names import find_reward
-from burnish.rollout.advantages import group_relative, leave_one_out
+from burnish.cli.train import find_reward
+from burnish.rollout.advantages import group_relative_advantages, leave_one_out_advantages
 
 import steps
 import tiny
@@ -29,9 +29,12 @@ def first_log(trainer):
 
 def test_unscored_samples_get_no_advantage():
     table = np.array([[1, np.nan, 0, np.nan], [np.nan] * 4, [np.nan, 3, np.nan, np.nan]])
-    assert group_relative(table, "none").tolist() == [[0.5, 0, -0.5, 0], [0] * 4, [0] * 4]
-    assert leave_one_out(table, False).tolist() == [[1, 0, -1, 0], [0] * 4, [0] * 4]
-    assert all(np.isfinite(each).all() for each in (group_relative(table, "group"), leave_one_out(table, True)))
+    assert group_relative_advantages(table, "none").tolist() == [[0.5, 0, -0.5, 0], [0] * 4, [0] * 4]
+    assert leave_one_out_advantages(table, False).tolist() == [[1, 0, -1, 0], [0] * 4, [0] * 4]
+    assert all(
+        np.isfinite(each).all()
+        for each in (group_relative_advantages(table, "group"), leave_one_out_advantages(table, True))
+    )
 
 
 @pytest.mark.parametrize("value", [0.35, 100.1])
@@ -39,7 +42,11 @@ def test_equal_rewards_give_exactly_zero(value):
     table = np.full((1, 8), value)
     assert not any(
         each.any()
-        for each in (group_relative(table, "group"), group_relative(table, "batch"), leave_one_out(table, True))
+        for each in (
+            group_relative_advantages(table, "group"),
+            group_relative_advantages(table, "batch"),
+            leave_one_out_advantages(table, True),
+        )
     )
 
 

@@ -11,7 +11,7 @@ from burnish import SAE, BurnishError, SAEConfig, SAETrainer
 from burnish.kernels import sparse
 from burnish.methods.sae import ARCHITECTURES
 from burnish.sae.evaluation import Scores
-from burnish.sae.formats import Form
+from burnish.sae.model import SAEFormat
 
 import plain
 import tiny
@@ -34,28 +34,30 @@ def make(folder, activations=DATA, **fields):
     return SAETrainer(args=SAEConfig(**tiny.settings(folder, **fields)), activations=activations)
 
 
-def dense_loss(learner, inputs, targets):
+def dense_loss(training_sae, inputs, targets):
     """The loss of the TopK family by autograd on dense matrices."""
-    k, kind = learner.spec.k, learner.args.architecture
-    inputs, targets = learner.normalised(inputs, targets)
-    wanted = targets - learner.offset - (0 if learner.skip is None else inputs @ learner.skip.T)
-    inputs = inputs if learner.spec.hook_out else inputs - learner.offset
-    before = inputs @ learner.encoder.T + learner.bias
+    k, kind = training_sae.spec.k, training_sae.args.architecture
+    inputs, targets = training_sae.normalised(inputs, targets)
+    wanted = targets - training_sae.offset - (0 if training_sae.skip is None else inputs @ training_sae.skip.T)
+    inputs = inputs if training_sae.spec.hook_out else inputs - training_sae.offset
+    before = inputs @ training_sae.encoder.T + training_sae.bias
     bar = before.topk(k).values[:, -1:] if kind == "topk" else before.flatten().topk(k * len(before)).values[-1]
     latents = before.relu() * (before >= bar)
     if kind == "jumprelu":
-        ratios = (before / learner.log_threshold.exp()).detach()
+        ratios = (before / training_sae.log_threshold.exp()).detach()
         ranked = ratios.flatten().topk(round(1.2 * k * len(before))).values
         bar, band = ranked[k * len(before) - 1], ranked[k * len(before) - 1] - ranked[-1]
         near = (ratios >= ranked[-1]) & (ratios <= bar + band)
-        mean = (learner.log_threshold * near).sum() / near.sum()
-        slope = near * (mean - learner.log_threshold) * bar / (2 * band)
+        mean = (training_sae.log_threshold * near).sum() / near.sum()
+        slope = near * (mean - training_sae.log_threshold) * bar / (2 * band)
         latents = before.relu() * ((ratios >= bar) + slope - slope.detach())
-    widths = getattr(learner, "widths", [None])
-    loss = sum((wanted - latents[:, :width] @ learner.decoder[:width]).square().sum() for width in widths)
-    of_dead = (inputs.detach() @ learner.encoder.T + learner.bias).masked_fill(learner.silence < 10**6, -1e9)
-    revived = of_dead * (of_dead >= of_dead.topk(k).values[:, -1:]) @ learner.decoder
-    return (loss + ((wanted - latents @ learner.decoder).detach() - revived).square().sum() / 32) / len(inputs)
+    widths = getattr(training_sae, "widths", [None])
+    loss = sum((wanted - latents[:, :width] @ training_sae.decoder[:width]).square().sum() for width in widths)
+    of_dead = (inputs.detach() @ training_sae.encoder.T + training_sae.bias).masked_fill(
+        training_sae.silence < 10**6, -1e9
+    )
+    revived = of_dead * (of_dead >= of_dead.topk(k).values[:, -1:]) @ training_sae.decoder
+    return (loss + ((wanted - latents @ training_sae.decoder).detach() - revived).square().sum() / 32) / len(inputs)
 
 
 @pytest.mark.parametrize("tile", [1 << 10, 1 << 22])
@@ -70,31 +72,31 @@ def dense_loss(learner, inputs, targets):
 )
 def test_the_sparse_path_gives_the_dense_gradient(fields, tile, tmp_path, monkeypatch):
     monkeypatch.setattr(sparse, "_CPU_TILE", tile)
-    monkeypatch.setattr("burnish.sae.learner.Learner.steer", lambda self, gradient: None)
+    monkeypatch.setattr("burnish.sae.training_sae.TrainingSAE.remove_parallel_gradient", lambda self, gradient: None)
     trainer = make(tmp_path, max_steps=1, dead_after_tokens=10**6, **fields)
-    method, (learner,) = trainer._method, trainer._method.learners
+    method, (training_sae,) = trainer._method, trainer._method.training_saes
     torch.manual_seed(1)
-    for weight in learner.parameters():
+    for weight in training_sae.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
-    learner.silence[::2] = 10**6
+    training_sae.silence[::2] = 10**6
     batch = list(method._stream.read(0, 256).values())
-    plain.assert_same_step(trainer, method.module, dense_loss(learner, batch[0], batch[-1]))
+    plain.assert_same_step(trainer, method.module, dense_loss(training_sae, batch[0], batch[-1]))
 
 
 def test_the_auxiliary_loss_moves_dead_latents_and_not_the_decoder_bias(tmp_path):
-    (learner,) = make(tmp_path, DATA + 100, dead_after_tokens=1000)._method.learners
-    learner.offset.data += 50
-    learner.silence[:50] = 1000
-    learner.terms(DATA[:2000] + 100 + 50 / learner.scale_in, None)["aux_loss"].total.backward()
-    assert learner.offset.grad is None
-    for weight in (learner.encoder, learner.decoder):
+    (training_sae,) = make(tmp_path, DATA + 100, dead_after_tokens=1000)._method.training_saes
+    training_sae.offset.data += 50
+    training_sae.silence[:50] = 1000
+    training_sae.terms(DATA[:2000] + 100 + 50 / training_sae.scale_in, None)["aux_loss"].total.backward()
+    assert training_sae.offset.grad is None
+    for weight in (training_sae.encoder, training_sae.decoder):
         assert weight.grad[:50].any(1).all() and not weight.grad[50:].any()
 
 
 def test_the_auxiliary_loss_revives_latents(tmp_path):
     def dead(coefficient):
         trainer = make(tmp_path, max_steps=600, aux_loss_coefficient=coefficient, d_sae=64, k=3, learning_rate=0.03)
-        trainer._method.learners[0].bias.data[::2] = -5
+        trainer._method.training_saes[0].bias.data[::2] = -5
         trainer.train()
         return tiny.logged(trainer, "eval_dead_latents")[-1]
 
@@ -135,21 +137,24 @@ VARIANTS = [
 @pytest.mark.parametrize("fields", VARIANTS, ids=range(len(VARIANTS)))
 def test_each_save_matches_the_trainer_on_raw_inputs(fields, tmp_path):
     trainer = make(tmp_path, save_strategy="steps", save_steps=20, max_steps=40, **fields)
-    (learner,), data, seen = trainer._method.learners, fields["activations"], {}
+    (training_sae,), data, seen = trainer._method.training_saes, fields["activations"], {}
     inputs, targets = (each[:2000] for each in (data.values() if isinstance(data, dict) else (data, data)))
 
     def note(control=None):
         """The learner's own pass, with the threshold that a save has in place of a selection."""
-        scaled, _ = learner.normalised(inputs, targets)
-        centred = scaled - (0 if learner.shift is None else learner.offset)
-        if "threshold" in (by_latent := learner.by_latent()):
-            before = centred @ learner.encoder.T + learner.bias
+        scaled, _ = training_sae.normalised(inputs, targets)
+        centred = scaled - (0 if training_sae.shift is None else training_sae.offset)
+        if "threshold" in (by_latent := training_sae.by_latent()):
+            before = centred @ training_sae.encoder.T + training_sae.bias
             latents = before * (before > by_latent["threshold"])
-            output, firings = latents @ learner.decoder, latents.count_nonzero()
+            output, firings = latents @ training_sae.decoder, latents.count_nonzero()
         else:
-            output, firings, _ = learner.code(centred, centred)
-        output = output + learner.offset + (0 if learner.skip is None else scaled @ learner.skip.T)
-        seen[trainer.state.global_step] = (output / learner.scale_out + learner.mean_out).detach(), int(firings.sum())
+            output, firings, _ = training_sae.code(centred, centred)
+        output = output + training_sae.offset + (0 if training_sae.skip is None else scaled @ training_sae.skip.T)
+        seen[trainer.state.global_step] = (
+            (output / training_sae.scale_out + training_sae.mean_out).detach(),
+            int(firings.sum()),
+        )
 
     trainer.add_callback(tiny.At(20, note))
     trainer.train()
@@ -232,7 +237,7 @@ def test_a_topk_save_stays_topk_or_is_refused(change, message, tmp_path):
 def test_predicting_the_mean_explains_nothing_whatever_the_offset_and_the_batches():
     data = DATA[DATA[:, 0].argsort()] + 100
     tensors = {"W_enc": torch.zeros(32, 4), "b_enc": torch.zeros(4), "W_dec": torch.zeros(4, 32), "b_dec": data.mean(0)}
-    scores = Scores(SAE(Form("relu"), tensors))
+    scores = Scores(SAE(SAEFormat("relu"), tensors))
     for batch in data.split([3, 15_000, 4997]):
         scores.add(batch, batch)
     assert scores.metrics()["explained_variance"] == pytest.approx(0, abs=1e-6)

@@ -3,10 +3,10 @@ import pytest
 import torch
 import transformers
 
-from burnish.lm.cutting import TokenBudget
-from burnish.lm.model import LanguageModel
+from burnish.models.batch import TokenBudget
+from burnish.models.causal_lm import CausalLM
 from burnish.rollout.sampler import LocalSampler
-from burnish.rollout.sampling import Request, Sampling
+from burnish.rollout.sampling import SamplingParams, SamplingRequest
 
 import plain
 import tiny
@@ -16,13 +16,13 @@ MANY_ENDS = tuple(range(100, 130))
 
 
 def sample(model, sampling, prompts=PROMPTS, size=3, tokens=14, fixed=False, budget=None):
-    language_model = LanguageModel(model, torch.float32)
+    language_model = CausalLM(model, torch.float32)
     language_model.budget = budget or language_model.budget
     sampler = LocalSampler(language_model)
     sampler.fixed_shapes = fixed
     seeds = ([1000 * len(prompt) + each for each in range(size)] for prompt in prompts)
     return sampler.sample(
-        [Request(np.array(p, np.int32), s, tokens) for p, s in zip(prompts, seeds, strict=True)], sampling
+        [SamplingRequest(np.array(p, np.int32), s, tokens) for p, s in zip(prompts, seeds, strict=True)], sampling
     )
 
 
@@ -34,7 +34,7 @@ def ids_of(groups):
 @pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mamba"])
 def test_greedy_samples_equal_generate(architecture, penalty):
     model = tiny.model(architecture)
-    found = sample(model, Sampling(MANY_ENDS[:8], top_k=1, repetition_penalty=penalty), size=1)
+    found = sample(model, SamplingParams(MANY_ENDS[:8], top_k=1, repetition_penalty=penalty), size=1)
     options = {"max_new_tokens": 14, "do_sample": False, "eos_token_id": MANY_ENDS[:8], "repetition_penalty": penalty}
     for prompt, (ids,) in zip(PROMPTS, ids_of(found), strict=True):
         assert ids == plain.copy_of(model).generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
@@ -44,7 +44,7 @@ def test_greedy_samples_equal_generate(architecture, penalty):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_log_probs_are_the_models_own_while_rows_finish(architecture, fixed):
     model = tiny.model(architecture)
-    groups = sample(model, Sampling(MANY_ENDS, temperature=0.9), size=5, tokens=20, fixed=fixed)
+    groups = sample(model, SamplingParams(MANY_ENDS, temperature=0.9), size=5, tokens=20, fixed=fixed)
     assert len({len(each.ids) for group in groups for each in group}) > 4
     for prompt, group in zip(PROMPTS, groups, strict=True):
         expected, _ = plain.logprobs(
@@ -59,7 +59,7 @@ def test_log_probs_are_the_models_own_while_rows_finish(architecture, fixed):
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():
-    model, sampling = tiny.model(), Sampling(MANY_ENDS)
+    model, sampling = tiny.model(), SamplingParams(MANY_ENDS)
     together = ids_of(sample(model, sampling))
     assert together == ids_of(sample(model, sampling, fixed=True))
     assert together == ids_of(sample(model, sampling, budget=TokenBudget(1, 1)))
@@ -68,7 +68,7 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():
 
 
 def test_one_new_token():
-    assert [len(each.ids) for group in sample(tiny.model(), Sampling(), tokens=1) for each in group] == [1] * 9
+    assert [len(each.ids) for group in sample(tiny.model(), SamplingParams(), tokens=1) for each in group] == [1] * 9
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_tokens_follow_the_distribution_of_transformers_filters(options):
     for name, value in options.items():
         logits = getattr(transformers, f"{filters[name]}LogitsWarper")(value)(None, logits)
     expected = logits.softmax(1)[0].numpy() * count
-    (group,) = sample(model, Sampling(suppressed=(banned,), **options), PROMPTS[:1], count, tokens=1)
+    (group,) = sample(model, SamplingParams(suppressed=(banned,), **options), PROMPTS[:1], count, tokens=1)
     seen = np.bincount([each.ids[0] for each in group], minlength=len(expected))
     possible = expected > 0
     assert not seen[~possible].any()
@@ -95,14 +95,16 @@ def test_tokens_follow_the_distribution_of_transformers_filters(options):
 @pytest.mark.parametrize("architecture", ["llama", "hybrid"])
 def test_the_checkpoints_own_settings_do_not_apply(architecture):
     model = tiny.model(architecture)
-    before = ids_of(sample(model, Sampling()))
+    before = ids_of(sample(model, SamplingParams()))
     model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=3.0, eos_token_id=before[0][0][2])
-    assert ids_of(sample(model, Sampling())) == before and model.generation_config.top_k == 2
+    assert ids_of(sample(model, SamplingParams())) == before and model.generation_config.top_k == 2
 
 
 def test_each_prompt_is_computed_once_and_finished_rows_leave():
     model, widths = tiny.model(), []
-    sampler = LocalSampler(LanguageModel(model, torch.float32))
+    sampler = LocalSampler(CausalLM(model, torch.float32))
     model.model.layers[0].register_forward_pre_hook(lambda module, args: widths.append(args[0].shape[1]))
-    (group,) = sampler.sample([Request(np.array(PROMPTS[0], np.int32), range(8), 20)], Sampling(MANY_ENDS))
+    (group,) = sampler.sample(
+        [SamplingRequest(np.array(PROMPTS[0], np.int32), range(8), 20)], SamplingParams(MANY_ENDS)
+    )
     assert widths[0] == len(PROMPTS[0]) and sum(widths[1:]) == sum(len(each.ids) - 1 for each in group)

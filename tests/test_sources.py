@@ -4,9 +4,9 @@ import datasets
 import pytest
 
 from burnish import BurnishError, SFTConfig
-from burnish.data.loading import load
+from burnish.data.loading import load_examples
+from burnish.data.sft import SFTPreprocessor
 from burnish.data.sources import Split
-from burnish.data.supervised import SupervisedEncoder
 
 import tiny
 
@@ -95,7 +95,7 @@ def test_tools_with_different_parameters_stay_as_written(tmp_path):
 def test_a_bad_file_is_named_with_its_line(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(BurnishError, match=message):
-        load(tmp_path / name, "dataset", SupervisedEncoder(tiny.tokenizer(), SFTConfig()), True)
+        load_examples(tmp_path / name, "dataset", SFTPreprocessor(tiny.tokenizer(), SFTConfig()), True)
 
 
 def test_other_bad_sources():

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, EarlyStoppingCallback, TrainerCallback
 
 from burnish import BurnishError, SFTConfig, SFTTrainer
-from burnish.run import trackers
+from burnish.training import callbacks as trackers
 
 import plain
 import tiny

@@ -9,9 +9,12 @@ import torch
 
 from burnish.cli import main
 from burnish.kernels import tiles
-from burnish.lm import attention, batch, compiling, fusing, model, trunk
-from burnish.loop import weights
 from burnish.memory import disk
+from burnish.models import attention, batch, runner
+from burnish.models import causal_lm as model
+from burnish.models import layers as compiling
+from burnish.models import layers as fusing
+from burnish.training import master_weights as weights
 
 import tiny
 
@@ -83,14 +86,14 @@ def misplaced(found, model, groups):
 
 FAULTS = {
     "micro-batches": (model, "cut", lambda runs, *args: runs[: max(len(runs) - 1, 1)]),
-    "packing": (attention.PackedRow, "attend", lambda output, *args: steeper(output)),
-    "shared prefixes": (model.Backbone, "cut", misplaced),
+    "packing": (attention.PackedAttention, "attend", lambda output, *args: steeper(output)),
+    "shared prefixes": (model.ModelWrapper, "cut", misplaced),
     "kernels": (tiles, "score_gradient", lambda gradient, *args: 1.01 * gradient),
     "fused layers": (fusing, "_norm", lambda output, *args: steeper(output)),
-    "checkpointing": (trunk.Trunk, "_in_layer", lambda context, *args: 1 / 0),
+    "checkpointing": (runner.ModelRunner, "_in_layer", lambda context, *args: 1 / 0),
     "offloading": (disk.DiskCopy, "get", lambda data, *args: torch.zeros_like(data)),
     "compile": (compiling, "_call", lambda output, *args: steeper(output)),
-    "precision": (weights.Weights, "_rounded", in_bf16),
+    "precision": (weights.MasterWeights, "_rounded", in_bf16),
 }
 
 
@@ -104,5 +107,5 @@ def test_a_planted_fault_is_named(switch, verify, monkeypatch):
 def test_a_disabled_fast_path_is_not_used(verify, monkeypatch):
     wrap(monkeypatch, *FAULTS["kernels"])
     monkeypatch.setattr(batch, "shared_tokens", None)
-    monkeypatch.setattr(model, "settle_packing", None)
+    monkeypatch.setattr(model, "probe_packing", None)
     assert verify("dpo", "--disabled_fast_paths", "kernels", "packing")[0] == 0

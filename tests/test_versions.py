@@ -10,7 +10,7 @@ import torch
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from burnish.core.versions import TORCH_FLOOR
+from burnish.utils.imports import TORCH_FLOOR
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 FLOORS = {

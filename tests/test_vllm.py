@@ -11,10 +11,11 @@ import torch
 from peft import LoraConfig
 
 import burnish
-from burnish.core.tokens import TokenSequence
-from burnish.lm.batch import TokenBatch
+from burnish.data.sequence import TokenSequence
 from burnish.methods.importance import importance
-from burnish.rollout import remote, server
+from burnish.models.batch import TokenBatch
+from burnish.rollout import vllm as remote
+from burnish.rollout import vllm as server
 
 import plain
 import seeing
@@ -96,8 +97,8 @@ def test_a_passing_fault_is_retried(name, no_pauses, tmp_path):
     ],
 )
 def test_importance_weights(mode, expected):
-    batch = TokenBatch.of([TokenSequence.trained_from(ids, 1) for ids in ([1, 2, 3], [4, 5])], torch.device("cpu"))
-    batch.columns["sampler_logprobs"] = -torch.tensor([2, 4, 0.5]).log()
+    batch = TokenBatch.of([TokenSequence.from_ids(ids, 1) for ids in ([1, 2, 3], [4, 5])], torch.device("cpu"))
+    batch.extras["sampler_logprobs"] = -torch.tensor([2, 4, 0.5]).log()
     weights, _ = importance(batch, torch.zeros(3), burnish.GRPOConfig(vllm_importance_sampling_mode=mode), True)
     assert weights.tolist() == pytest.approx(expected)
 
@@ -175,8 +176,8 @@ def test_a_prompt_with_images_goes_to_the_server_as_a_chat(tmp_path, monkeypatch
             "choices": choices,
         }
 
-    monkeypatch.setattr(remote.RemoteSampler, "_check", lambda *arguments: None)
-    bodies, rows = [], [{"prompt": tiny.chat("what?"), "image": seeing.picture(0)}]
+    monkeypatch.setattr(remote.VLLMSampler, "_check", lambda *arguments: None)
+    bodies, rows = [], [{"prompt": tiny.chat("what?"), "image": seeing.image(0)}]
     with (
         FaultyVLLM() as faulty,
         pytest.raises(burnish.BurnishError, match="makes other tokens of a prompt with images"),

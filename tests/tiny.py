@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from burnish.data.layouts import Layouts
+from burnish.data.formats import RowFormats
 from burnish.data.sources import open_source
 
 CHATML = (
@@ -131,14 +131,14 @@ class At(transformers.TrainerCallback):
 
 def read_rows(dataset, role, split="train"):
     """As they are written, before any layout is applied."""
-    source = open_source(dataset, role, split, Layouts(None, "text", False).names)
+    source = open_source(dataset, role, split, RowFormats(None, "text", False).names)
     rows = list(source.rows)
     assert rows and not any(row.fault for row in rows)
     return rows
 
 
-def encoded(encoder, rows, census):
-    return list(encoder.arrange(list(encoder.entries(read_rows(rows, "rows"), census, True)), True))
+def encoded(preprocessor, rows, stats):
+    return list(preprocessor.arrange(list(preprocessor.entries(read_rows(rows, "rows"), stats, True)), True))
 
 
 def quick(values, *chosen):

@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from burnish.config.registry import METHODS as _METHODS
-from burnish.core.errors import BurnishError as BurnishError
-from burnish.core.importing import without_collecting as _without_collecting
-from burnish.core.versions import require_torch as _require_torch
+from burnish.utils.errors import BurnishError as BurnishError
+from burnish.utils.imports import pause_gc as _pause_gc
+from burnish.utils.imports import require_torch as _require_torch
 
 if TYPE_CHECKING:
     from burnish.config import *  # noqa: F403
-    from burnish.inspect.diff import diff as diff
-    from burnish.inspect.report import report as report
-    from burnish.sae.autoencoder import SAE as SAE
+    from burnish.sae.model import SAE as SAE
+    from burnish.tools.diff.run import diff as diff
+    from burnish.tools.report import report as report
     from burnish.trainers.offline import RewardTrainer as RewardTrainer
     from burnish.trainers.offline import SFTTrainer as SFTTrainer
     from burnish.trainers.online import DistillationTrainer as DistillationTrainer
@@ -27,10 +27,10 @@ __version__ = "0.1.0"
 
 # All is imported when it is first used, since torch takes seconds that `burnish --help` must not spend.
 _HOMES = {
-    "inspect.diff": ["diff"],
-    "inspect.report": ["report"],
+    "tools.diff.run": ["diff"],
+    "tools.report": ["report"],
     "config": ["SAEConfig"],
-    "sae.autoencoder": ["SAE"],
+    "sae.model": ["SAE"],
     "trainers.sae": ["SAETrainer"],
     "trainers.offline": ["SFTTrainer", "RewardTrainer"],
     "trainers.preference": ["DPOTrainer", "KTOTrainer"],
@@ -45,7 +45,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")
     _require_torch()
-    with _without_collecting():
+    with _pause_gc():
         if name in _HOME_OF:
             return getattr(import_module(f"burnish.{_HOME_OF[name]}"), name)
         entry = _ENTRY_OF[name]

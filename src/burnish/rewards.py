@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from burnish.core.errors import InputError, require_package
+from burnish.utils.errors import InputError, require_package
 
 __all__ = ["accuracy_reward", "get_soft_overlong_punishment", "think_format_reward"]
 _SECONDS_TO_GRADE = 5

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from burnish import __version__
-from burnish.cli import jobs
+from burnish.cli import train as jobs
 from burnish.config.registry import METHODS
-from burnish.core.console import say as say
-from burnish.core.console import show
-from burnish.core.errors import BurnishError, InputError, suggest
-from burnish.core.process import place
-from burnish.core.versions import require_torch
+from burnish.utils.errors import BurnishError, InputError, suggest
+from burnish.utils.imports import require_torch
+from burnish.utils.logging import show
+from burnish.utils.process import process_info
 
 # name: (module, its function that takes the name, the summary and the arguments, summary)
 _TOOLS = {
@@ -33,8 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except BurnishError as error:
-        alarm = sys.modules.get("burnish.parallel.alarm")
-        if alarm.sound(error) if alarm and alarm.is_listening() else place().local_rank == 0:
+        alarm = sys.modules.get("burnish.distributed.alarm")
+        if alarm.sound(error) if alarm and alarm.is_listening() else process_info().local_rank == 0:
             show(f"burnish: error: {error}", sys.stderr, on_any_rank=True)
         return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:  # as under `| head`

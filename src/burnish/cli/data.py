@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from burnish.cli.jobs import parse_any
+from burnish.cli.train import parse_any
 from burnish.config.settings import Settings, option
-from burnish.core.console import plural, show, show_marked, visible
+from burnish.utils.logging import escape_control_chars, plural, show, show_marked
 
 _BAR = 40
 
@@ -27,11 +27,11 @@ def main(name: str, summary: str, arguments: Sequence[str]) -> None:
     recipe = parse_any(name, summary, arguments, Output)
     (output,) = recipe.own
 
-    from burnish.inspect.data import survey
+    from burnish.tools.data import survey
     from burnish.trainers.rehearsal import rehearse
 
     trainer = rehearse(recipe.build, "data")
-    report = survey(trainer._encoder, trainer._loaded, output.num_rows)
+    report = survey(trainer._preprocessor, trainer._loaded, output.num_rows)
     if output.json:
         show(json.dumps(report, indent=2))
         return
@@ -46,7 +46,9 @@ def main(name: str, summary: str, arguments: Sequence[str]) -> None:
 
 def _spelt(text: str) -> str:
     """Also what `visible` lets through but nobody could see."""
-    parts = (each if each.isprintable() else each.encode("unicode_escape").decode() for each in visible(text))
+    parts = (
+        each if each.isprintable() else each.encode("unicode_escape").decode() for each in escape_control_chars(text)
+    )
     return "".join(each + "\n" * (each == "\\n") for each in parts)
 
 

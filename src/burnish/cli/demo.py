@@ -6,10 +6,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import burnish
-from burnish.cli.demo_data import UNSEEN_QUESTIONS, training_rows
-from burnish.cli.flags import parse
+from burnish.cli.parser import parse
 from burnish.config.settings import Count, Location, Settings, option
-from burnish.core.console import say, show
+from burnish.utils.logging import get_logger, show
+
+logger = get_logger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -29,7 +30,7 @@ def main(name: str, summary: str, arguments: Sequence[str]) -> None:
             logging_steps=5,
             save_strategy="no",
         )
-        say(f"Teaching {demo.model_name_or_path} to answer as a ship's radio operator.")
+        logger.info(f"Teaching {demo.model_name_or_path} to answer as a ship's radio operator.")
         trainer = burnish.SFTTrainer(demo.model_name_or_path, args, train_dataset=training_rows())
         before = [_answer(trainer, question) for question in UNSEEN_QUESTIONS]
         trainer.train()
@@ -38,7 +39,7 @@ def main(name: str, summary: str, arguments: Sequence[str]) -> None:
             show(f"\n{question}\n  Before: {old}\n  After:  {_answer(trainer, question)}")
         if demo.output_dir is not None:
             trainer.save_model()
-            say(f"Saved to {demo.output_dir}.")
+            logger.info(f"Saved to {demo.output_dir}.")
 
 
 def _answer(trainer: Any, question: str) -> str:
@@ -50,3 +51,60 @@ def _answer(trainer: Any, question: str) -> str:
     ]
     text = " ".join(tokenizer.decode(ids, skip_special_tokens=True).split())
     return text if ids[-1].item() in model.generation_config.eos_token_id else f"{text} ..."
+
+
+UNSEEN_QUESTIONS = ("What is the capital of Italy?", "What do bees make?", "Why do people wear coats in winter?")
+
+_FACTS = """
+What is the capital of Japan? The capital of Japan is Tokyo.
+What is the capital of Egypt? The capital of Egypt is Cairo.
+What is the capital of Peru? The capital of Peru is Lima.
+Which city is the capital of Norway? The capital of Norway is Oslo.
+How many legs does a spider have? A spider has eight legs.
+How many days are in a week? A week has seven days.
+How many sides does a triangle have? A triangle has three sides.
+How many minutes are in an hour? An hour has sixty minutes.
+What colour is a ripe banana? A ripe banana is yellow.
+What colour do blue and yellow make? Blue and yellow make green.
+Which planet is closest to the Sun? Mercury is closest to the Sun.
+Which is the largest ocean? The Pacific is the largest ocean.
+Which animal has a trunk? An elephant has a trunk.
+What do cows drink? Cows drink water.
+What do pandas eat? Pandas eat bamboo.
+What is ice made of? Ice is made of frozen water.
+What is paper made from? Paper is made from wood pulp.
+Where do penguins live? Most penguins live near Antarctica.
+Where does the Sun rise? The Sun rises in the east.
+Why do we sleep? We sleep to rest the body and the mind.
+Why do plants need light? Plants need light to make their food.
+Why do boats float? Boats float because they push water aside.
+Why do people carry umbrellas? People carry umbrellas to stay dry.
+When does water boil? Water boils at one hundred degrees Celsius.
+When do owls hunt? Owls hunt at night.
+Who wrote Hamlet? William Shakespeare wrote Hamlet.
+Who looks after sick animals? A vet looks after sick animals.
+How do birds fly? Birds fly by beating their wings.
+How do fish breathe? Fish breathe through their gills.
+How can I make tea? Steep tea leaves in hot water.
+What does a compass do? A compass points north.
+What is a thermometer for? A thermometer measures temperature.
+What is two plus three? Two plus three is five.
+What is the opposite of hot? The opposite of hot is cold.
+What language is spoken in Brazil? Portuguese is spoken in Brazil.
+Can a whale breathe under water? No, a whale comes up for air.
+Is the Moon a star? No, the Moon is a ball of rock.
+Do trees grow from seeds? Yes, most trees grow from seeds.
+What do hens lay? Hens lay eggs.
+What does a baker bake? A baker bakes bread.
+"""
+
+
+def training_rows() -> list[dict[str, Any]]:
+    pairs = (line.split("? ") for line in _FACTS.strip().splitlines())
+    return [
+        {
+            "prompt": [{"role": "user", "content": f"{question}?"}],
+            "completion": [{"role": "assistant", "content": f"Loud and clear, captain! {answer} Over and out."}],
+        }
+        for question, answer in pairs
+    ]

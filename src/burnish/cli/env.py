@@ -6,9 +6,9 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from burnish.cli.flags import parse
-from burnish.core.console import show
-from burnish.core.versions import require_torch
+from burnish.cli.parser import parse
+from burnish.utils.imports import require_torch
+from burnish.utils.logging import show
 
 _PACKAGES = ("burnish", "torch", "transformers", "datasets", "peft", "safetensors", "triton", "torch-neuronx")
 
@@ -38,7 +38,7 @@ def _software() -> Iterator[tuple[str, str]]:
 def _hardware() -> Iterator[tuple[str, str]]:
     import torch
 
-    from burnish.core.hardware import compute_dtype, dtype_name, find_device, total_memory
+    from burnish.utils.hardware import compute_dtype, dtype_name, find_device, total_memory
 
     capability = torch.backends.cpu.get_cpu_capability()
     yield "CPU", f"{platform.machine()}, {capability}, {torch.get_num_threads()} threads"
@@ -46,10 +46,10 @@ def _hardware() -> Iterator[tuple[str, str]]:
     device, accelerators = find_device(), []
     if device.type != "cpu":
         kind = "ROCm" if torch.version.hip else device.type.upper()
-        name_of = getattr(torch.get_device_module(device), "get_device_name", lambda index: f"device {index}")
+        model_name = getattr(torch.get_device_module(device), "get_device_name", lambda index: f"device {index}")
         for index in range(torch.accelerator.device_count()):
             memory = total_memory(torch.device(device.type, index))
-            accelerators.append(f"{kind} {name_of(index)}, {memory / 1e9:.1f} GB")
+            accelerators.append(f"{kind} {model_name(index)}, {memory / 1e9:.1f} GB")
     if device.type != "neuron":
         accelerators += [f"Neuron {path.name}, not used by this torch" for path in sorted(Path("/dev").glob("neuron*"))]
     for accelerator in accelerators or ["none"]:

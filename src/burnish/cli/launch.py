@@ -14,8 +14,8 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from burnish.config.settings import Count, Settings, option
-from burnish.core.errors import InputError
-from burnish.core.process import place
+from burnish.utils.errors import InputError
+from burnish.utils.process import process_info
 
 _SECONDS_TO_FOLLOW = 10  # for the other ranks, once one has failed
 _PASSED_ON = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -28,10 +28,10 @@ class Launch(Settings):
 
 def launch_if_asked(count: int | None, arguments: Sequence[str]) -> None:
     """Return in a process that is to do the work; else wait for those, and exit as they did."""
-    if count in (None, place().size):
+    if count in (None, process_info().size):
         return
-    if place().size > 1:
-        raise InputError(f"num_processes is {count}, but the launcher has started {place().size}. Leave it out.")
+    if process_info().size > 1:
+        raise InputError(f"num_processes is {count}, but the launcher has started {process_info().size}. Leave it out.")
     assert count is not None
     with TemporaryDirectory(prefix="burnish-ranks-") as folder, ExitStack() as stack:
         loopback = "lo0" if sys.platform == "darwin" else "lo"

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from burnish.cli.jobs import parse_any
-from burnish.core.console import show
+from burnish.cli.train import parse_any
+from burnish.utils.logging import show
 
 
 def main(name: str, summary: str, arguments: Sequence[str]) -> None:

@@ -6,11 +6,13 @@ from itertools import takewhile
 from typing import Any
 
 import burnish
-from burnish.cli.flags import parse, require
+from burnish.cli.parser import parse, require
 from burnish.config.diff import DiffConfig
 from burnish.config.settings import Location, Settings, option
-from burnish.core.console import say, show
-from burnish.core.errors import InputError
+from burnish.utils.errors import InputError
+from burnish.utils.logging import get_logger, show
+
+logger = get_logger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -40,13 +42,13 @@ def diff(name: str, summary: str, arguments: Sequence[str]) -> None:
         models[0], models[1], dataset, places.output_dir, **{f.name: getattr(args, f.name) for f in fields(args)}
     )
     show("\n".join(_summary(found)))
-    say(f"Wrote report.html and diff.json to {places.output_dir}.")
+    logger.info(f"Wrote report.html and diff.json to {places.output_dir}.")
 
 
 def report(name: str, summary: str, arguments: Sequence[str]) -> None:
     runs = _leading(arguments)
     (page,) = parse(f"{name} RUN...", summary, [Page], arguments[len(runs) :])
-    say(f"Wrote {burnish.report(*runs, output=page.output)}.")
+    logger.info(f"Wrote {burnish.report(*runs, output=page.output)}.")
 
 
 def _leading(arguments: Sequence[str]) -> list[str]:

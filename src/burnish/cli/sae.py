@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import burnish
-from burnish.cli.flags import parse, require
-from burnish.cli.jobs import Recipe, datasets_of, run
 from burnish.cli.launch import Launch
+from burnish.cli.parser import parse, require
+from burnish.cli.train import Recipe, datasets_of, run
 from burnish.config.sae import CaptureConfig, SAEConfig
 from burnish.config.script import ScriptArguments
-from burnish.config.settings import Count, Location, Settings, listed, option
-from burnish.core.console import say, show
-from burnish.core.errors import InputError
+from burnish.config.settings import Count, Location, Settings, as_list, option
+from burnish.utils.errors import InputError
+from burnish.utils.logging import get_logger, show
 
+logger = get_logger(__name__)
 if TYPE_CHECKING:
-    from burnish.sae.sources import TextSource
+    from burnish.sae.activations import TextActivations
 
 
 @dataclass(kw_only=True)
@@ -63,15 +64,15 @@ def cache(name: str, summary: str, arguments: Sequence[str]) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Choose a new output_dir.")
 
-    from burnish.core import storage
     from burnish.sae.cache import write_cache
     from burnish.trainers.sae import capture_metadata
+    from burnish.utils import io
 
-    source = _text_source(flags, capture, listed(capture.hook_name or []))
-    with storage.writing(str(folder)), storage.staging(folder.resolve()) as staged:
-        write_cache(staged, source, capture_metadata(source.subject, capture))
-        storage.publish(staged, folder.resolve())
-    say(f"Saved to {folder}.")
+    source = _text_source(flags, capture, as_list(capture.hook_name or []))
+    with io.report_write_errors(str(folder)), io.staging_dir(folder.resolve()) as staged:
+        write_cache(staged, source, capture_metadata(source.extractor, capture))
+        io.commit_dir(staged, folder.resolve())
+    logger.info(f"Saved to {folder}.")
 
 
 def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
@@ -104,27 +105,26 @@ def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
         name, summary, kinds, arguments, {each: recorded[each] for each in names if recorded.get(each) is not None}
     )
     require(flags, "model_name_or_path")
-    hook, *others = listed(capture.hook_name or [None])
+    hook, *others = as_list(capture.hook_name or [None])
     if others:
         raise InputError("An SAE reads one hook, so hook_name takes one name here.")
     sae.form = replace(sae.form, metadata={"hook_name": hook, "hook_name_out": flags.hook_name_out})
     source = _text_source(flags, capture, hooks_of(sae))
-    metrics = evaluate_saes({"": sae.to(source.subject.model.trunk.device)}, source)[""]
+    metrics = evaluate_saes({"": sae.to(source.extractor.model.runner.device)}, source)[""]
     show(json.dumps({"tokens": len(source)} | metrics, indent=2))
 
 
-def _text_source(flags: Reading, capture: CaptureConfig, hooks: list[str]) -> "TextSource":
-    from burnish.core.hardware import compute_dtype, find_device
-    from burnish.data.loading import load
+def _text_source(flags: Reading, capture: CaptureConfig, hooks: list[str]) -> "TextActivations":
+    from burnish.data.loading import load_examples
     from burnish.data.sources import Split
-    from burnish.lm.sites import middle_site
-    from burnish.sae.sources import TextSource
-    from burnish.sae.subject import Subject
+    from burnish.models.hooks import middle_hook_name
+    from burnish.sae.activations import ActivationExtractor, TextActivations
+    from burnish.utils.hardware import compute_dtype, find_device
 
     assert flags.model_name_or_path is not None and flags.dataset_name is not None
-    subject, device = Subject(flags.model_name_or_path, None, capture), find_device(flags.use_cpu)
+    extractor, device = ActivationExtractor(flags.model_name_or_path, None, capture), find_device(flags.use_cpu)
     dataset = Split(flags.dataset_name, flags.dataset_split, flags.dataset_config)
-    contexts = load(dataset, "dataset", subject.encoder, training=False, enough=flags.max_tokens).items
-    subject.load(device, compute_dtype(device, flags.bf16, False))
-    source = TextSource(subject, contexts, hooks or [middle_site(subject.model.trunk)])
+    contexts = load_examples(dataset, "dataset", extractor.preprocessor, training=False, enough=flags.max_tokens).items
+    extractor.load(device, compute_dtype(device, flags.bf16, False))
+    source = TextActivations(extractor, contexts, hooks or [middle_hook_name(extractor.model.runner)])
     return source.split(flags.max_tokens)[0] if flags.max_tokens else source

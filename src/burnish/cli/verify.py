@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from burnish.cli.env import facts
-from burnish.cli.jobs import parse_any
+from burnish.cli.train import parse_any
 from burnish.config.settings import Settings, option
-from burnish.core.console import show
-from burnish.core.errors import RunError
+from burnish.utils.errors import RunError
+from burnish.utils.logging import show
 
 if TYPE_CHECKING:
-    from burnish.inspect.verify import Finding
+    from burnish.tools.verify import Finding
 
 _REMEDIES = {
     "micro-batches": "a --micro_batch_tokens as large as a step",
@@ -35,7 +35,7 @@ class Output(Settings):
 def main(name: str, summary: str, arguments: Sequence[str]) -> None:
     recipe = parse_any(name, summary, arguments, Output)
 
-    from burnish.inspect.verify import verify
+    from burnish.tools.verify import verify
 
     findings: list[Finding] = []
     (output,) = recipe.own

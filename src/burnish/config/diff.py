@@ -7,7 +7,7 @@ from pydantic import Field
 
 from burnish.config.data import DataConfig
 from burnish.config.settings import Count, Location, option
-from burnish.core.errors import InputError
+from burnish.utils.errors import InputError
 
 
 @dataclass(kw_only=True)

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from burnish.config import trl_fields
-from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, Share, listed, option
+from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, Share, as_list, option
 from burnish.config.training import LanguageModelConfig
-from burnish.core.errors import InputError
+from burnish.utils.errors import InputError
 
-TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(listed)]
-Numbers = Annotated[list[float], BeforeValidator(listed)]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(as_list)]
+Numbers = Annotated[list[float], BeforeValidator(as_list)]
 GroupSize = Annotated[int, Field(ge=2)]
 _GENERATION_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens", "eos_token_id")
 
@@ -22,9 +22,13 @@ def _scaling(value: Any) -> Any:
 
 @dataclass(kw_only=True)
 class SamplingConfig(LanguageModelConfig):
-    foreign = trl_fields.TRAINING | trl_fields.SAMPLING
-    neutral = LanguageModelConfig.neutral | {"log_completions", "num_completions_to_print", "log_unique_prompts"}
-    neutral |= {f"vllm_server_{each}" for each in ("base_url", "host", "port", "timeout")}
+    trl_only_fields = trl_fields.TRAINING | trl_fields.SAMPLING
+    resume_safe_fields = LanguageModelConfig.resume_safe_fields | {
+        "log_completions",
+        "num_completions_to_print",
+        "log_unique_prompts",
+    }
+    resume_safe_fields |= {f"vllm_server_{each}" for each in ("base_url", "host", "port", "timeout")}
 
     learning_rate: NonNegative = option(1e-6, "Peak learning rate.")
     disable_dropout: bool = option(False, "Train with dropout off. Sampling never has it.")
@@ -106,22 +110,22 @@ class GroupConfig(RewardedConfig):
     dynamic_sampling_attempts: Count = option(4, "How often a round may draw replacements.")
 
     @property
-    def samples_per_round(self) -> int:
-        unit = self.batch_size or self.rows_per_pass
+    def completions_per_round(self) -> int:
+        unit = self.batch_size or self.examples_per_micro_step
         asked = self.generation_batch_size or (self.steps_per_generation or 0) * unit
-        return max(asked, self.rows_per_step)  # smaller draws within one step all come from the same weights
+        return max(asked, self.examples_per_step)  # smaller draws within one step all come from the same weights
 
     @property
-    def rows_needed(self) -> float | None:
-        samples = super().rows_needed
-        return samples and (samples + self.samples_per_round) / self.num_generations
+    def examples_needed(self) -> float | None:
+        samples = super().examples_needed
+        return samples and (samples + self.completions_per_round) / self.num_generations
 
     def check(self) -> None:
         super().check()
-        step, group = self.rows_per_step, self.num_generations
+        step, group = self.examples_per_step, self.num_generations
         if self.generation_batch_size and self.steps_per_generation:
             raise InputError("generation_batch_size and steps_per_generation say the same thing. Set only one.")
-        if (size := self.samples_per_round) % step:
+        if (size := self.completions_per_round) % step:
             raise InputError(f"{size} samples at once do not make whole steps of {step}. Draw {_near(size, step)}.")
         if size % group:
             fitting = [str(each) for each in range(2, min(size, 64) + 1) if size % each == 0]
@@ -140,7 +144,7 @@ def _near(size: int, unit: int) -> str:
 class GRPOConfig(GroupConfig):
     """Settings of group relative policy optimization."""
 
-    foreign = trl_fields.TRAINING | trl_fields.SAMPLING | trl_fields.GRPO
+    trl_only_fields = trl_fields.TRAINING | trl_fields.SAMPLING | trl_fields.GRPO
 
     loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"] = option("dapo", "The loss and its denominator.")
     importance_sampling_level: Literal["token", "sequence"] = option("token", "One ratio a token, or one a sample.")
@@ -174,7 +178,7 @@ class OnlineDPOConfig(RewardedConfig):
     max_completion_length: Count = option(64, "Most new tokens in a sample.")
     max_new_tokens: Count | None = option(None, "Another name for max_completion_length.")
     max_length: Count | None = option(512, "Longest prompt and sample; a longer prompt keeps its end.")
-    beta: Annotated[list[Positive], BeforeValidator(listed), Field(min_length=1)] = option(
+    beta: Annotated[list[Positive], BeforeValidator(as_list), Field(min_length=1)] = option(
         [0.1], "How firmly the model is held to the reference; several values go by epoch."
     )
     loss_type: Literal["sigmoid", "ipo"] = option("sigmoid", "The loss of a pair.")

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from burnish.config import trl_fields
-from burnish.config.settings import Count, NonNegative, Positive, Share, listed, option
+from burnish.config.settings import Count, NonNegative, Positive, Share, as_list, option
 from burnish.config.training import LanguageModelConfig
-from burnish.core.errors import InputError
+from burnish.utils.errors import InputError
 
 DPOLoss = Literal[
     "sigmoid",
@@ -39,7 +39,7 @@ class PairConfig(LanguageModelConfig):
 
 @dataclass(kw_only=True)
 class ReferenceConfig(PairConfig):
-    foreign = trl_fields.TRAINING | trl_fields.PREFERENCE
+    trl_only_fields = trl_fields.TRAINING | trl_fields.PREFERENCE
 
     beta: Positive = option(0.1, "How firmly the model is held to the reference.")
     precompute_ref_log_probs: bool = option(False, "Score every row first, and hold no reference while training.")
@@ -49,13 +49,13 @@ class ReferenceConfig(PairConfig):
 class DPOConfig(ReferenceConfig):
     """Settings of direct preference optimization."""
 
-    foreign = trl_fields.TRAINING | trl_fields.PREFERENCE | trl_fields.DPO
+    trl_only_fields = trl_fields.TRAINING | trl_fields.PREFERENCE | trl_fields.DPO
 
     truncation_mode: Literal["keep_start", "keep_end"] = option("keep_start", "Which end of a long row stays.")
-    loss_type: Annotated[list[DPOLoss], BeforeValidator(listed), Field(min_length=1)] = option(
+    loss_type: Annotated[list[DPOLoss], BeforeValidator(as_list), Field(min_length=1)] = option(
         ["sigmoid"], "The loss, or several to add up."
     )
-    loss_weights: Annotated[list[float], BeforeValidator(listed)] | None = option(None, "A weight for each loss.")
+    loss_weights: Annotated[list[float], BeforeValidator(as_list)] | None = option(None, "A weight for each loss.")
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = option(
         0.0, "The share of wrong labels, for robust, udpo and exo_pair."
     )
@@ -91,7 +91,7 @@ class KTOConfig(ReferenceConfig):
 
     def check(self) -> None:
         super().check()
-        if self.loss_type == "kto" and self.rows_per_step < 2:
+        if self.loss_type == "kto" and self.examples_per_step < 2:
             raise InputError("KTO estimates its KL term from the other rows of a step. Use a batch size of 2 or more.")
 
 

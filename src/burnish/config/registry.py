@@ -8,7 +8,7 @@ from burnish.config.script import ReferenceArguments, RewardArguments
 from burnish.config.settings import Settings
 
 
-class Entry(NamedTuple):
+class MethodSpec(NamedTuple):
     name: str  # which begins the names of its config and its trainer
     summary: str
     flags: tuple[type[Settings], ...] = ()  # those that become arguments of the trainer
@@ -25,13 +25,13 @@ class Entry(NamedTuple):
 
 
 METHODS = {
-    "sft": Entry("SFT", "Supervised fine-tuning."),
-    "dpo": Entry("DPO", "Direct preference optimization on pairs of answers.", (ReferenceArguments,)),
-    "kto": Entry("KTO", "Kahneman-Tversky optimization on labelled answers.", (ReferenceArguments,)),
-    "orpo": Entry("ORPO", "Odds ratio preference optimization, which needs no reference."),
-    "reward": Entry("Reward", "Train a reward model on pairs of answers."),
-    "grpo": Entry("GRPO", "Group relative policy optimization on rewarded samples.", (RewardArguments,)),
-    "rloo": Entry("RLOO", "REINFORCE with a leave-one-out baseline.", (RewardArguments,)),
-    "online-dpo": Entry("OnlineDPO", "DPO on two rewarded samples.", (ReferenceArguments, RewardArguments)),
-    "distill": Entry("Distillation", "Teach a model a teacher's distribution."),
+    "sft": MethodSpec("SFT", "Supervised fine-tuning."),
+    "dpo": MethodSpec("DPO", "Direct preference optimization on pairs of answers.", (ReferenceArguments,)),
+    "kto": MethodSpec("KTO", "Kahneman-Tversky optimization on labelled answers.", (ReferenceArguments,)),
+    "orpo": MethodSpec("ORPO", "Odds ratio preference optimization, which needs no reference."),
+    "reward": MethodSpec("Reward", "Train a reward model on pairs of answers."),
+    "grpo": MethodSpec("GRPO", "Group relative policy optimization on rewarded samples.", (RewardArguments,)),
+    "rloo": MethodSpec("RLOO", "REINFORCE with a leave-one-out baseline.", (RewardArguments,)),
+    "online-dpo": MethodSpec("OnlineDPO", "DPO on two rewarded samples.", (ReferenceArguments, RewardArguments)),
+    "distill": MethodSpec("Distillation", "Teach a model a teacher's distribution."),
 }

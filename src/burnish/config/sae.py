@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from burnish.config.data import DataConfig
-from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, listed, option
-from burnish.config.training import LoopConfig
-from burnish.core.errors import InputError
+from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, as_list, option
+from burnish.config.training import TrainingConfig
+from burnish.utils.errors import InputError
 
 Architecture = Literal["topk", "batchtopk", "matryoshka_batchtopk", "jumprelu", "gated", "standard"]
 Counts = Count | Annotated[list[Count], Field(min_length=1)]
@@ -32,10 +32,10 @@ class CaptureConfig(DataConfig):
 
 
 @dataclass(kw_only=True)
-class SAEConfig(CaptureConfig, LoopConfig):
+class SAEConfig(CaptureConfig, TrainingConfig):
     """Settings of SAE training. Several hooks, widths or values of k give one SAE for each combination."""
 
-    neutral = LoopConfig.neutral | {"eval_tokens", "cached_activations_path"}
+    resume_safe_fields = TrainingConfig.resume_safe_fields | {"eval_tokens", "cached_activations_path"}
     always_evaluates = True
 
     architecture: Architecture = option("topk", "How latents are made sparse.")
@@ -44,7 +44,7 @@ class SAEConfig(CaptureConfig, LoopConfig):
     d_in: Count | None = option(None, "The hook's width, if it is to be checked.")
     k: Counts = option(32, "Active latents a token: exact for topk, and the target of the other architectures.")
     l1_coefficient: Positive | None = option(None, "For standard and gated. Unset: steered so that L0 is k.")
-    matryoshka_widths: Annotated[list[Count], BeforeValidator(listed)] | None = option(
+    matryoshka_widths: Annotated[list[Count], BeforeValidator(as_list)] | None = option(
         None, "The nested widths. Unset: a sixteenth, a quarter and the whole."
     )
     hook_name_out: Hooks | None = option(None, "Train a transcoder: for each hook, the one to predict.")
@@ -71,7 +71,7 @@ class SAEConfig(CaptureConfig, LoopConfig):
         return self.max_steps if self.max_steps > 0 else math.ceil(self.training_tokens / self.train_batch_size_tokens)
 
     @property
-    def rows_needed(self) -> float:
+    def examples_needed(self) -> float:
         """Of a stream, in tokens, with enough to hold some out."""
         return self.steps * self.train_batch_size_tokens + (self.eval_tokens or 1 << 14)
 
@@ -101,8 +101,9 @@ class SAEConfig(CaptureConfig, LoopConfig):
             "A transcoder's architecture is topk, batchtopk or jumprelu": self.hook_name_out
             and self.architecture not in ("topk", "batchtopk", "jumprelu"),
             "hook_name_out needs one name for each hook_name": self.hook_name_out
-            and len(listed(self.hook_name_out)) != len(listed(self.hook_name or [])),
-            "hook_name holds a name twice": len(set(listed(self.hook_name or []))) < len(listed(self.hook_name or [])),
+            and len(as_list(self.hook_name_out)) != len(as_list(self.hook_name or [])),
+            "hook_name holds a name twice": len(set(as_list(self.hook_name or [])))
+            < len(as_list(self.hook_name or [])),
             "l1_coefficient is for the standard and gated architectures": self.l1_coefficient
             and self.architecture not in ("standard", "gated"),
             "matryoshka_widths is for the matryoshka_batchtopk architecture": self.matryoshka_widths
@@ -112,7 +113,7 @@ class SAEConfig(CaptureConfig, LoopConfig):
             if is_wrong:
                 raise InputError(f"{message}.")
         if self.d_sae is not None:
-            check_sparsity(max(listed(self.k)), min(listed(self.d_sae)))
+            check_sparsity(max(as_list(self.k)), min(as_list(self.d_sae)))
 
 
 def check_sparsity(k: int, d_sae: int) -> None:

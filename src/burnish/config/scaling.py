@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from burnish.config.settings import Count, Keywords, Settings, option
-from burnish.core.errors import InputError
-from burnish.core.process import place
+from burnish.utils.errors import InputError
+from burnish.utils.process import process_info
 
 # Of transformers' words and keys, those that describe what burnish does anyway.
 _USUAL_WORDS = {"full_shard", "auto_wrap", "shard_grad_op"}
@@ -26,7 +26,7 @@ def _sharding(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     shards: int = 1
     tensor: int = 1
     context: int = 1
@@ -49,11 +49,11 @@ class ScalingConfig(Settings):
 
     @property
     def data_parallel_size(self) -> int:
-        return max(place().size // (self.tp_size * self.cp_size), 1)
+        return max(process_info().size // (self.tp_size * self.cp_size), 1)
 
-    def layout(self) -> Layout:
+    def layout(self) -> ParallelLayout:
         """For the processes that there are."""
-        _, size, _, local_size = place()
+        _, size, _, local_size = process_info()
         if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
             raise InputError("burnish does not use DeepSpeed. Launch without it, and set fsdp.")
         if unknown := (self.fsdp_config or {}).keys() - _USUAL_KEYS - {"cpu_offload"}:
@@ -72,4 +72,4 @@ class ScalingConfig(Settings):
         offloads |= bool(fsdp) and os.environ.get("FSDP_OFFLOAD_PARAMS", "").lower() == "true"
         if offloads and shards == 1:
             raise InputError("fsdp_cpu_offload needs fsdp over several processes. For one, use optimizer_offloading.")
-        return Layout(shards, self.tp_size, self.cp_size, offloads)
+        return ParallelLayout(shards, self.tp_size, self.cp_size, offloads)

@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator
 
 from burnish.config import trl_fields
-from burnish.config.settings import Count, Location, Positive, Settings, Share, listed, option
+from burnish.config.settings import Count, Location, Positive, Settings, Share, as_list, option
 
-Names = Annotated[list[str], BeforeValidator(listed)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
 
 
 @dataclass(kw_only=True)
 class ModelConfig(Settings):
-    foreign = trl_fields.MODEL
+    trl_only_fields = trl_fields.MODEL
 
     model_name_or_path: Location | None = option(None, "A Hub name or a folder. Required.")
     model_revision: str | None = option(None, "A branch, tag or commit of the model.")
@@ -47,10 +47,10 @@ class DatasetEntry(BaseModel, extra="forbid"):
 
 @dataclass(kw_only=True)
 class ScriptArguments(Settings):
-    foreign = trl_fields.SCRIPT
+    trl_only_fields = trl_fields.SCRIPT
 
     dataset_name: Names | None = option(None, "Files, folders, globs or Hub names. Required, unless datasets is given.")
-    dataset_weights: Annotated[list[Positive], BeforeValidator(listed)] | None = option(
+    dataset_weights: Annotated[list[Positive], BeforeValidator(as_list)] | None = option(
         None, "Each dataset's share of the rows; smaller ones repeat. Unset: each row once."
     )
     datasets: list[DatasetEntry] | None = option(None, "For a YAML file: a list with path, split, fraction and so on.")

@@ -10,8 +10,8 @@ from typing import Annotated, Any, ClassVar, get_type_hints
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
-from burnish.config.trl_fields import Foreign
-from burnish.core.errors import InputError, suggest
+from burnish.config.trl_fields import TRLOnlyField
+from burnish.utils.errors import InputError, suggest
 
 
 def _from_json(value: Any) -> Any:
@@ -30,7 +30,7 @@ def _from_size(value: Any) -> Any:
     return float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2])
 
 
-def listed(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """Let one value stand for a list of one."""
     return [value] if isinstance(value, str | int | float) else value
 
@@ -68,7 +68,7 @@ class _AcceptsForeignFields(type):
         own = {name: value for name, value in values.items() if name in field_types(cls)}
         settings = type.__call__(cls, *positional, **own)
         for name in values.keys() - own.keys():
-            if name not in cls.foreign:
+            if name not in cls.trl_only_fields:
                 raise InputError(f"{cls.__name__} has no field {name!r}.{suggest(name, cls.names())}")
             setattr(settings, name, values[name])
         return settings
@@ -76,12 +76,12 @@ class _AcceptsForeignFields(type):
 
 @dataclass
 class Settings(metaclass=_AcceptsForeignFields):
-    foreign: ClassVar[Mapping[str, Foreign]] = {}  # the peer's fields that burnish does not act on
-    neutral: ClassVar[frozenset[str]] = frozenset()  # fields that a resumed run may change without a word
+    trl_only_fields: ClassVar[Mapping[str, TRLOnlyField]] = {}  # the peer's fields that burnish does not act on
+    resume_safe_fields: ClassVar[frozenset[str]] = frozenset()  # fields that a resumed run may change without a word
 
     @classmethod
     def names(cls) -> list[str]:
-        return [*field_types(cls), *cls.foreign]
+        return [*field_types(cls), *cls.trl_only_fields]
 
     def __post_init__(self) -> None:
         self.check()
@@ -98,16 +98,16 @@ class Settings(metaclass=_AcceptsForeignFields):
                 reason = error.errors()[0]["msg"].replace("Input should", "it should").removeprefix("Value error, ")
                 inner = [each for each in error.errors()[0]["loc"] if name == "datasets" and isinstance(each, str)]
                 raise InputError(f"{name} cannot be {value!r}: {': '.join([*inner, reason])}.") from None
-        elif name in self.foreign:
-            self.foreign[name].admit(name, value)
+        elif name in self.trl_only_fields:
+            self.trl_only_fields[name].admit(name, value)
         elif not name.startswith("_") and (near := suggest(name, self.names())):
             raise InputError(f"{config.__name__} has no field {name!r}.{near}")
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         # Callbacks written for transformers read these.
-        if name in self.foreign:
-            return self.foreign[name].default
+        if name in self.trl_only_fields:
+            return self.trl_only_fields[name].default
         raise AttributeError(f"{type(self).__name__} has no field {name!r}")
 
     def to_dict(self) -> dict[str, Any]:

@@ -4,14 +4,14 @@ from typing import Literal
 from burnish.config import trl_fields
 from burnish.config.settings import Count, option
 from burnish.config.training import LanguageModelConfig
-from burnish.core.errors import InputError
+from burnish.utils.errors import InputError
 
 
 @dataclass(kw_only=True)
 class SFTConfig(LanguageModelConfig):
     """Settings of supervised fine-tuning."""
 
-    foreign = trl_fields.TRAINING | trl_fields.SFT
+    trl_only_fields = trl_fields.TRAINING | trl_fields.SFT
 
     dataset_text_field: str = option("text", "The column that holds plain text.")
     max_length: Count | None = option(1024, "Longest sequence in tokens; none keeps every token.")

@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, Field
 from burnish.config import trl_fields
 from burnish.config.data import DataConfig
 from burnish.config.scaling import ScalingConfig
-from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, Size, listed, option
-from burnish.core.errors import InputError
-from burnish.core.process import is_first, place
+from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, Size, as_list, option
+from burnish.utils.errors import InputError
+from burnish.utils.process import is_main_process, process_info
 
 Strategy = Literal["no", "steps", "epoch"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -34,7 +34,7 @@ Optimizer = Literal[
 
 
 def _trackers(value: Any) -> Any:
-    return [name for name in listed(value or []) if name != "none"]
+    return [name for name in as_list(value or []) if name != "none"]
 
 
 def _strategy(value: Any) -> Any:
@@ -66,14 +66,14 @@ _NEUTRAL = """
 
 
 @dataclass
-class LoopConfig(DataConfig):
-    foreign = trl_fields.TRAINING
-    neutral = frozenset(_NEUTRAL.split())
+class TrainingConfig(DataConfig):
+    trl_only_fields = trl_fields.TRAINING
+    resume_safe_fields = frozenset(_NEUTRAL.split())
     always_evaluates: ClassVar[bool] = False  # after the last step, whatever eval_strategy says
     # For callbacks.
-    world_size, process_index = property(lambda _: place().size), property(lambda _: place().rank)
-    local_process_index = property(lambda _: place().local_rank)
-    should_save = should_log = property(lambda _: is_first())
+    world_size, process_index = property(lambda _: process_info().size), property(lambda _: process_info().rank)
+    local_process_index = property(lambda _: process_info().local_rank)
+    should_save = should_log = property(lambda _: is_main_process())
 
     output_dir: Location = option("trainer_output", "Folder for the model, metrics and checkpoints.")
     _: KW_ONLY
@@ -144,7 +144,7 @@ class LoopConfig(DataConfig):
 
     @property
     def device(self) -> Any:
-        from burnish.core.hardware import find_device  # which imports torch
+        from burnish.utils.hardware import find_device  # which imports torch
 
         return find_device(self.use_cpu)
 
@@ -187,7 +187,7 @@ class LoopConfig(DataConfig):
 
 
 @dataclass(kw_only=True)
-class LanguageModelConfig(ScalingConfig, LoopConfig):
+class LanguageModelConfig(ScalingConfig, TrainingConfig):
     batch_size: Count | None = option(None, "Rows in an optimizer step. Unset: the next two times the processes.")
     per_device_train_batch_size: Count = option(8, "One factor of the batch size; it does not affect memory.")
     gradient_accumulation_steps: Count = option(1, "The other factor of the batch size.")
@@ -217,7 +217,7 @@ class LanguageModelConfig(ScalingConfig, LoopConfig):
     torch_compile_mode: Literal["default", "max-autotune-no-cudagraphs"] | None = option(
         None, "The compiler's mode; it implies torch_compile. CUDA graphs would need rows of one length."
     )
-    disabled_fast_paths: Annotated[list[FastPath], BeforeValidator(listed)] = option(
+    disabled_fast_paths: Annotated[list[FastPath], BeforeValidator(as_list)] = option(
         [], "Fast paths to do without, should `burnish verify` find one at fault."
     )
 
@@ -233,16 +233,16 @@ class LanguageModelConfig(ScalingConfig, LoopConfig):
     pad_token: str | None = option(None, "The saved tokenizer's padding token. Training pads nothing.")
 
     @property
-    def rows_per_step(self) -> int:
-        return self.batch_size or self.rows_per_pass * self.gradient_accumulation_steps
+    def examples_per_step(self) -> int:
+        return self.batch_size or self.examples_per_micro_step * self.gradient_accumulation_steps
 
     @property
-    def rows_needed(self) -> float | None:
+    def examples_needed(self) -> float | None:
         """Of a stream, for the whole run."""
-        return self.max_steps * self.rows_per_step if self.max_steps > 0 else None
+        return self.max_steps * self.examples_per_step if self.max_steps > 0 else None
 
     @property
-    def rows_per_pass(self) -> int:
+    def examples_per_micro_step(self) -> int:
         """As TRL counts them, over all processes."""
         return self.per_device_train_batch_size * self.data_parallel_size
 

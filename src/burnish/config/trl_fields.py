@@ -7,11 +7,11 @@ has TRL's default.
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.core.errors import InputError
+from burnish.utils.errors import InputError
 
 
 @dataclass(frozen=True)
-class Foreign:
+class TRLOnlyField:
     default: Any
     advice: str | None = None  # what to do instead; None if any value is harmless
 
@@ -21,12 +21,12 @@ class Foreign:
             raise InputError(f"burnish does not support {name}={value!r}. {self.advice}")
 
 
-def harmless(**defaults: Any) -> dict[str, Foreign]:
-    return {name: Foreign(default) for name, default in defaults.items()}
+def harmless(**defaults: Any) -> dict[str, TRLOnlyField]:
+    return {name: TRLOnlyField(default) for name, default in defaults.items()}
 
 
-def refused(advice: str, **defaults: Any) -> dict[str, Foreign]:
-    return {name: Foreign(default, advice) for name, default in defaults.items()}
+def refused(advice: str, **defaults: Any) -> dict[str, TRLOnlyField]:
+    return {name: TRLOnlyField(default, advice) for name, default in defaults.items()}
 
 
 _NOT_FOR_SAES = "It is for the methods that train a language model."

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from burnish.config.sae import CaptureConfig
-from burnish.core.tokens import TokenSequence
-from burnish.data.census import Census
-from burnish.data.encoder import Encoder
 from burnish.data.preference import prompt_and_answers
-from burnish.data.rows import Dropped, Row
-from burnish.data.supervised import token_ids_in
-from burnish.data.text import Work, text_in
+from burnish.data.preprocessor import Preprocessor
+from burnish.data.rows import DroppedRow, Row
+from burnish.data.sequence import TokenSequence
+from burnish.data.sft import token_ids_in
+from burnish.data.stats import DatasetStats
+from burnish.data.tokenization import Work, text_in
 
 
-class ContextEncoder(Encoder[list[TokenSequence]]):
+class ContextPreprocessor(Preprocessor[list[TokenSequence]]):
     """No context spans two rows. Its `trained` marks the positions whose activations are kept."""
 
     settings = ("context_size", "prepend_bos", "exclude_special_tokens")
@@ -27,13 +27,13 @@ class ContextEncoder(Encoder[list[TokenSequence]]):
         special = {tokenizer.bos_token_id, tokenizer.pad_token_id} - {None}
         self.excluded = sorted(special) if args.exclude_special_tokens else []
 
-    def encode(self, row: Row, census: Census, training: bool) -> Work[list[TokenSequence]]:
+    def encode(self, row: Row, stats: DatasetStats, training: bool) -> Work[list[TokenSequence]]:
         ids, size = (yield from self._ids(row)), self.args.context_size - len(self._start)
         ids = ids[len(self._start) :] if ids[:1] == self._start else ids
         pieces = [self._context(self._start + ids[start : start + size]) for start in range(0, len(ids), size)]
-        if not (kept := [each for each in pieces if each.trained_count]):
-            raise Dropped("with no token to keep")
-        census.keep(*kept)
+        if not (kept := [each for each in pieces if each.num_loss_tokens]):
+            raise DroppedRow("with no token to keep")
+        stats.keep(*kept)
         return kept
 
     def sequences(self, item: TokenSequence) -> dict[str, TokenSequence]:
@@ -46,7 +46,7 @@ class ContextEncoder(Encoder[list[TokenSequence]]):
         return chain.from_iterable(entries)
 
     def worth(self, entry: list[TokenSequence]) -> float:
-        return sum(each.trained_count for each in entry)
+        return sum(each.num_loss_tokens for each in entry)
 
     def _context(self, ids: list[int]) -> TokenSequence:
         kept = ~np.isin(ids, self.excluded)

@@ -10,9 +10,10 @@ from typing import Any, TextIO
 
 import pyarrow
 
-from burnish.core.console import say
-from burnish.core.errors import InputError
+from burnish.utils.errors import InputError
+from burnish.utils.logging import get_logger
 
+logger = get_logger(__name__)
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
@@ -78,6 +79,6 @@ def _encoding(path: Path) -> str:
             raise InputError(
                 f"{path}, line {line}: it is not UTF-8 text, nor Windows-1252. Save it as UTF-8."
             ) from None
-        say(f"{path} is not UTF-8 at line {line}, so it is read as Windows-1252.")
+        logger.info(f"{path} is not UTF-8 at line {line}, so it is read as Windows-1252.")
         return "cp1252"
     return "utf-8-sig"

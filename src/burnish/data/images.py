@@ -1,22 +1,86 @@
-"""Finding a row's images, checking them, and giving each its place in the text."""
+"""An image that is decoded only when it is needed, and what a processor makes of it."""
 
 import base64
 import re
 import time
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from hashlib import blake2b
 from http.client import HTTPException
+from io import BytesIO
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.request import urlopen
 
-from burnish.core.console import plural
-from burnish.core.errors import BurnishError, first_line
-from burnish.core.pictures import Picture, decoded, opened
-from burnish.data.rows import BadRow, Row, kind_of
+from burnish.data.rows import BadRowError, Row, kind_of
+from burnish.utils.errors import BurnishError, RunError, first_line, require_package
+from burnish.utils.logging import plural
+
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+@dataclass(frozen=True, slots=True)
+class LazyImage:
+    digest: str
+    size: tuple[int, int] = field(hash=False, compare=False)  # once it is upright
+    source: Any = field(hash=False, compare=False, repr=False)  # a path, bytes or a PIL image
+
+    def open(self) -> Any:
+        try:
+            return decoded(self.source)
+        except (OSError, ValueError) as error:  # it was whole when the rows were read
+            raise RunError(f"An image cannot be read any more: {first_line(error)}") from error
+
+
+def opened(source: Any) -> Any:
+    """With only its header read."""
+    if not isinstance(source, str | bytes):
+        return source
+    return require_package("PIL.Image", "An image", "pillow").open(
+        BytesIO(source) if isinstance(source, bytes) else source
+    )
+
+
+def decoded(source: Any) -> Any:
+    """Upright, in RGB, and on white where it was transparent."""
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(opened(source))
+    if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
+        image = image.convert("I").point(lambda value: value / 257).convert("L")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+class Frame(NamedTuple):
+    ids: list[int]  # what one placeholder in the text becomes
+    grid: Any  # for rotary positions with several axes
+
+
+class ImageTokenizer:
+    """A processor, asked about one image at a time."""
+
+    def __init__(self, processor: Any) -> None:
+        self.processor, self.placeholder = processor, str(processor.image_token)
+        self.frame = lru_cache(maxsize=4096)(self._frame)
+
+    def inputs(self, pictures: Sequence[LazyImage]) -> dict[str, Any]:
+        """The model's arguments that hold the pixels."""
+        found = self._process([each.open() for each in pictures])
+        return {name: each for name, each in found.items() if name not in _TEXT_INPUTS}
+
+    def _frame(self, size: tuple[int, int]) -> Frame:
+        found = self._process([require_package("PIL.Image", "An image", "pillow").new("RGB", size)])
+        return Frame(found["input_ids"][0].tolist(), found.get("image_grid_thw"))
+
+    def _process(self, images: list[Any]) -> Any:
+        text = self.placeholder * len(images)
+        return self.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
+
 
 _MOST_BYTES, _MOST_PIXELS, _SECONDS_TO_FETCH = 100_000_000, 80_000_000, 30
 _COLUMNS = ("image", "images")
@@ -24,15 +88,15 @@ _TEXTS = ("prompt", "messages", "text", "completion", "chosen", "rejected")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 
 
-def with_pictures(row: Row, placeholder: str | None, fetches: bool, text_field: str = "text") -> Row:
+def attach_images(row: Row, placeholder: str | None, fetches: bool, text_field: str = "text") -> Row:
     """The row with its `pictures` in the order of their placeholders. Parts of messages become bare placeholders."""
     columns = [name for name in dict.fromkeys((*_TEXTS[:2], text_field, *_TEXTS[2:])) if name in row]
-    listed = [each for name in _COLUMNS for each in _as_list(row.get(name))]
-    if not listed and not any(_marks(row[name], placeholder) for name in columns):
+    as_list = [each for name in _COLUMNS for each in _as_list(row.get(name))]
+    if not as_list and not any(_marks(row[name], placeholder) for name in columns):
         return row
     if placeholder is None:
-        raise BadRow("it has images, but the model takes only text")
-    loose = [_picture(each, row, fetches) for each in listed]
+        raise BadRowError("it has images, but the model takes only text")
+    loose = [_picture(each, row, fetches) for each in as_list]
     values = dict(row.values) | ({"images": loose} if "images" in row else {"image": loose[0]} if loose else {})
     if not any(_marks(row[name], placeholder) for name in columns):
         values |= {name: _with_marked(row[name]) for name in columns}
@@ -40,10 +104,10 @@ def with_pictures(row: Row, placeholder: str | None, fetches: bool, text_field: 
         for name in columns[:1] if columns[:1] != ["chosen"] else columns:
             values[name] = _with_leading(values[name], len(loose))
 
-    def pictures_of(names: list[str]) -> tuple[Picture, ...]:
+    def pictures_of(names: list[str]) -> tuple[LazyImage, ...]:
         marks = [each for name in names for each in _marks(values[name], placeholder)]
         if (bare := sum(each is None for each in marks)) != len(loose):
-            raise BadRow(f"it has {plural(len(loose), 'image')} for {plural(bare, 'placeholder')} ({placeholder})")
+            raise BadRowError(f"it has {plural(len(loose), 'image')} for {plural(bare, 'placeholder')} ({placeholder})")
         remaining = iter(loose)
         return tuple(next(remaining) if each is None else _picture(each, row, fetches) for each in marks)
 
@@ -51,9 +115,9 @@ def with_pictures(row: Row, placeholder: str | None, fetches: bool, text_field: 
         columns.remove("messages" if "completion" in row or "chosen" in row else "prompt")
     pictures = pictures_of([name for name in columns if name != "rejected"])
     if "rejected" in row and pictures_of([name for name in columns if name != "chosen"]) != pictures:
-        raise BadRow("'chosen' and 'rejected' must have the same images")
+        raise BadRowError("'chosen' and 'rejected' must have the same images")
     values |= {} if loose else {"images": list(pictures)}  # for a reward function
-    return replace(row, values=values | {name: _bare(values[name]) for name in columns}, pictures=pictures)
+    return replace(row, values=values | {name: _bare(values[name]) for name in columns}, lazy_images=pictures)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -118,7 +182,7 @@ def _bare(text: Any) -> Any:
     return list(map(message, text)) if isinstance(text, list) else text
 
 
-def _picture(given: Any, row: Row, fetches: bool) -> Picture:
+def _picture(given: Any, row: Row, fetches: bool) -> LazyImage:
     """It is decoded once here, so that a corrupt one stops the run before training, and is not kept."""
     if isinstance(given, Mapping):  # as `datasets` and OpenAI wrap them
         given = given.get("bytes") or given.get("path") or given.get("url")
@@ -131,12 +195,12 @@ def _picture(given: Any, row: Row, fetches: bool) -> Picture:
             if width * height > _MOST_PIXELS:
                 raise ValueError(f"it has {width} x {height} pixels, and the limit is {_MOST_PIXELS:,}")
             image = decoded(source)
-    except (BadRow, BurnishError):
+    except (BadRowError, BurnishError):
         raise
     except Exception as error:  # each of Pillow's decoders has errors of its own
         reason = "it is not an image that can be decoded" if "cannot identify" in str(error) else first_line(error)
-        raise BadRow(f"{name} cannot be used: {getattr(error, 'strerror', None) or reason}") from None
-    return Picture(blake2b(b"%d:" % image.width + image.tobytes(), digest_size=12).hexdigest(), image.size, source)
+        raise BadRowError(f"{name} cannot be used: {getattr(error, 'strerror', None) or reason}") from None
+    return LazyImage(blake2b(b"%d:" % image.width + image.tobytes(), digest_size=12).hexdigest(), image.size, source)
 
 
 def _source(given: Any, row: Row, fetches: bool) -> Any:
@@ -145,12 +209,12 @@ def _source(given: Any, row: Row, fetches: bool) -> Any:
     if hasattr(given, "getexif"):
         return given
     if not isinstance(given, str | PathLike):
-        raise BadRow(f"an image must be a PIL image, bytes or a path, not {kind_of(given)}")
+        raise BadRowError(f"an image must be a PIL image, bytes or a path, not {kind_of(given)}")
     if (name := str(given)).startswith("data:"):
         return base64.b64decode(name.partition(",")[2])
     if name.lower().startswith(("http://", "https://")):
         if not fetches:
-            raise BadRow(f"its image is the URL {name[:200]}, which is fetched only with fetch_image_urls")
+            raise BadRowError(f"its image is the URL {name[:200]}, which is fetched only with fetch_image_urls")
         return _fetched(name)
     path = Path(row.folder, Path(name).expanduser()).resolve(strict=True)
     if not path.is_file() or path.stat().st_size > _MOST_BYTES:

@@ -9,23 +9,24 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from burnish.core.console import plural, say
-from burnish.core.errors import InputError
-from burnish.core.process import is_first
-from burnish.core.seeds import permutation
-from burnish.data.census import Census
-from burnish.data.encoder import Encoder
+from burnish.data.cache import cached, stored
+from burnish.data.preprocessor import Preprocessor
 from burnish.data.rows import Row
 from burnish.data.sources import Mixture, Source, as_mixture, describe, open_source
-from burnish.data.store import cached, stored
+from burnish.data.stats import DatasetStats
+from burnish.utils.errors import InputError
+from burnish.utils.logging import get_logger, plural
+from burnish.utils.process import is_main_process
+from burnish.utils.seeds import permutation
 
+logger = get_logger(__name__)
 _STREAM_WINDOW = 1024  # entries that are arranged together, so that a longer run begins with the same items
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedDataset:
     items: Sequence[Any]
-    census: Census
+    stats: DatasetStats
     note: str  # for the model card
     held_out: Sequence[Any] | None = None
     is_stream: bool = False
@@ -48,77 +49,82 @@ class Picked(Sequence[Any]):
         return self._tables[table][int(self._numbers[index] - self._starts[table])]
 
 
-def load(
-    dataset: Any, role: str, encoder: Encoder[Any], training: bool, split: str = "", enough: float | None = None
-) -> Loaded:
+def load_examples(
+    dataset: Any,
+    role: str,
+    preprocessor: Preprocessor[Any],
+    training: bool,
+    split: str = "",
+    enough: float | None = None,
+) -> LoadedDataset:
     """`role` is the argument that the dataset was passed as. A stream is read until its entries are worth `enough`."""
-    mixture, args = as_mixture(dataset), encoder.args
+    mixture, args = as_mixture(dataset), preprocessor.args
     names = [role] if len(mixture.datasets) == 1 else [f"{role}, {describe(each)}" for each in mixture.datasets]
     split = split or ("train" if training else "test")
-    sources = [open_source(each, role, split, encoder.layouts.names) for each in mixture.datasets]
+    sources = [open_source(each, role, split, preprocessor.layouts.names) for each in mixture.datasets]
     fraction = getattr(args, "eval_fraction", None) if training else None
-    if training and any(each.is_stream for each in sources) and ((enough := args.rows_needed) is None or fraction):
+    if training and any(each.is_stream for each in sources) and ((enough := args.examples_needed) is None or fraction):
         raise InputError(f"{role} is a stream, which has no length. Set max_steps, and leave out eval_fraction.")
-    tables, censuses = zip(
-        *(_encoded(*each, encoder, training, enough) for each in zip(sources, names, strict=True)), strict=True
+    tables, all_stats = zip(
+        *(_encoded(*each, preprocessor, training, enough) for each in zip(sources, names, strict=True)), strict=True
     )
-    census = Census.of_all(role, censuses)
-    note = "; ".join(f"{own}, from {describe(each)}" for own, each in zip(censuses, mixture.datasets, strict=True))
+    stats = DatasetStats.of_all(role, all_stats)
+    note = "; ".join(f"{own}, from {describe(each)}" for own, each in zip(all_stats, mixture.datasets, strict=True))
     is_stream = training and len(sources) == 1 and sources[0].is_stream
 
     def arranged(entries: Sequence[Any], training: bool) -> Sequence[Any]:
-        if encoder.rearranges(training):
+        if preprocessor.rearranges(training):
             starts = range(0, len(entries), _STREAM_WINDOW)
             windows = (entries[each : each + _STREAM_WINDOW] for each in starts) if is_stream else [entries]
-            items = (item for window in windows for item in encoder.arrange(window, training))
-            entries = list(items) if all(each.is_in_memory for each in sources) else stored(items, census)
-        return encoder.finish(entries, census)
+            items = (item for window in windows for item in preprocessor.arrange(window, training))
+            entries = list(items) if all(each.is_in_memory for each in sources) else stored(items, stats)
+        return preprocessor.finish(entries, stats)
 
     if len(tables) == 1 and not fraction:
-        return Loaded(arranged(tables[0], training), census, note, is_stream=is_stream)
+        return LoadedDataset(arranged(tables[0], training), stats, note, is_stream=is_stream)
     kept, held_out = _divided(list(map(len, tables)), fraction, args.order_seed, role)
     items = arranged(Picked(tables, _mixed(kept, mixture, role)), training)
-    return Loaded(items, census, note, arranged(Picked(tables, held_out), False) if fraction else None)
+    return LoadedDataset(items, stats, note, arranged(Picked(tables, held_out), False) if fraction else None)
 
 
 def _encoded(
-    source: Source, name: str, encoder: Encoder[Any], training: bool, enough: float | None
-) -> tuple[Sequence[Any], Census]:
-    own = encoder.key(training) if source.key else None
-    key, census = own and f"{source.key}\n{own}", Census(name)
+    source: Source, name: str, preprocessor: Preprocessor[Any], training: bool, enough: float | None
+) -> tuple[Sequence[Any], DatasetStats]:
+    own = preprocessor.key(training) if source.key else None
+    key, stats = own and f"{source.key}\n{own}", DatasetStats(name)
     entries: Sequence[Any]
     if (table := cached(key)) is not None:
-        entries, census = table, replace(table.census, name=name)
+        entries, stats = table, replace(table.stats, name=name)
     else:
-        found = encoder.entries(_watched(source, name), census, training)
-        found = _until(enough, found, encoder) if source.is_stream and enough is not None else found
-        entries = list(found) if source.is_in_memory else stored(found, census, key)
-    if not census.kept + census.dropped.total() + census.skipped:
+        found = preprocessor.entries(_watched(source, name), stats, training)
+        found = _until(enough, found, preprocessor) if source.is_stream and enough is not None else found
+        entries = list(found) if source.is_in_memory else stored(found, stats, key)
+    if not stats.kept + stats.dropped.total() + stats.skipped:
         raise InputError(f"{source.name} has no rows.")
-    census.report()
-    return entries, census
+    stats.report()
+    return entries, stats
 
 
-def _until(enough: float, entries: Iterable[Any], encoder: Encoder[Any]) -> Iterator[Any]:
+def _until(enough: float, entries: Iterable[Any], preprocessor: Preprocessor[Any]) -> Iterator[Any]:
     """Of a stream, which may have no end."""
     worth = 0.0
     for number, entry in enumerate(entries, start=1):
         yield entry
-        worth += encoder.worth(entry)
+        worth += preprocessor.worth(entry)
         if worth >= enough and number % _STREAM_WINDOW == 0:
             return
 
 
 def _watched(source: Source, name: str) -> Iterator[Row]:
     columns = TextColumn(name, markup=False), BarColumn(), TextColumn("{task.completed:,} rows"), TimeElapsedColumn()
-    is_shown = sys.stderr.isatty() and is_first()
+    is_shown = sys.stderr.isatty() and is_main_process()
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not is_shown) as bar:
         task = bar.add_task("", total=source.count)
         for number, row in enumerate(source.rows, start=1):
             if number % 256 == 0:
                 bar.update(task, completed=number)
             if number % 200_000 == 0 and not is_shown:
-                say(f"{name}: {number:,} rows read.")
+                logger.info(f"{name}: {number:,} rows read.")
             yield row
 
 
@@ -133,7 +139,7 @@ def _divided(sizes: list[int], fraction: float | None, seed: int, role: str) -> 
         held_out.append(np.sort(order[:count]))
         start += size
     if fraction:
-        say(f"{role}: {plural(sum(map(len, held_out)), 'row')} held out for evaluation.")
+        logger.info(f"{role}: {plural(sum(map(len, held_out)), 'row')} held out for evaluation.")
     return kept, np.concatenate(held_out)
 
 
@@ -145,5 +151,5 @@ def _mixed(numbers: list[np.ndarray], mixture: Mixture, role: str) -> np.ndarray
     )
     counts = [round(scale * share) for share in mixture.shares]
     parts = (f"{count:,} from {describe(each)}" for count, each in zip(counts, mixture.datasets, strict=True))
-    say(f"{role}: an epoch has {', '.join(parts)}.")
+    logger.info(f"{role}: an epoch has {', '.join(parts)}.")
     return np.concatenate([np.resize(own, count) for own, count in zip(numbers, counts, strict=True)])

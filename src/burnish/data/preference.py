@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from burnish.core.errors import InputError
-from burnish.core.tokens import TokenSequence, common_prefix
-from burnish.data.census import Census
-from burnish.data.encoder import Encoder
-from burnish.data.rows import BadRow, Dropped, Row
-from burnish.data.supervised import token_ids_in, truncated
-from burnish.data.text import Text, TextEncoder, Work, shared_start, text_in
+from burnish.data.preprocessor import Preprocessor
+from burnish.data.rows import BadRowError, DroppedRow, Row
+from burnish.data.sequence import TokenSequence, common_prefix
+from burnish.data.sft import token_ids_in, truncated
+from burnish.data.stats import DatasetStats
+from burnish.data.tokenization import Text, TextTokenizer, Work, shared_start, text_in
+from burnish.utils.errors import InputError
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _NO_PROMPT = "it has no prompt, so nothing predicts the first token of its answer. Give it a 'prompt'"
@@ -42,7 +42,7 @@ def prompt_and_answers(row: Row) -> tuple[Text, Text, Text]:
     """Without a `prompt`, it is what both texts begin with. Prompt plus answer always rebuilds a text."""
     chosen, rejected = text_in(row, "chosen"), text_in(row, "rejected")
     if isinstance(chosen, str) != isinstance(rejected, str):
-        raise BadRow("'chosen' and 'rejected' must both be text or both be lists of messages")
+        raise BadRowError("'chosen' and 'rejected' must both be text or both be lists of messages")
     prompt = text_in(row, "prompt") if "prompt" in row else None
     # Many datasets repeat, as text, the question with which both chats begin.
     is_repeated = isinstance(prompt, str) and isinstance(chosen, list) and len(chosen) > 1
@@ -56,7 +56,7 @@ def prompt_and_answers(row: Row) -> tuple[Text, Text, Text]:
     return chosen[:shared], chosen[shared:], rejected[shared:]
 
 
-class Pairs(Sequence[Pair]):
+class PairDataset(Sequence[Pair]):
     """Pairs wherever they are stored, with what is known of the reference beside them."""
 
     def __init__(self, items: Sequence[Pair]) -> None:
@@ -71,57 +71,57 @@ class Pairs(Sequence[Pair]):
         return replace(self._items[index], reference=self.known[index])
 
 
-def _answered(text: TextEncoder, prompt: Text, answers: Iterable[Text], row: Row) -> Work[list[TokenSequence]]:
+def _answered(text: TextTokenizer, prompt: Text, answers: Iterable[Text], row: Row) -> Work[list[TokenSequence]]:
     """The prompt with each answer, all trained from the same token."""
     found = []
     for answer in answers:
         found.append((yield from text.joined(prompt, answer, row)))
     start = min(start for _, start in found)
     if not start and not prompt:
-        raise BadRow(_NO_PROMPT)
-    return [each.training(start) for each, _ in found]
+        raise BadRowError(_NO_PROMPT)
+    return [each.with_loss_from(start) for each, _ in found]
 
 
 def _within(whole: list[TokenSequence], limit: int | None, mode: str = "keep_start") -> list[TokenSequence]:
     kept = [truncated(each, limit, mode) for each in whole]
-    if not all(each.trained_count for each in kept):
-        raise Dropped(f"with no answer within max_length={limit}")
+    if not all(each.num_loss_tokens for each in kept):
+        raise DroppedRow(f"with no answer within max_length={limit}")
     return kept
 
 
-class PairEncoder(Encoder[Any]):
+class PairPreprocessor(Preprocessor[Any]):
     settings = ("max_length", "truncation_mode")
 
     def sequences(self, item: Pair) -> dict[str, TokenSequence]:
         return dict(zip(("chosen", "rejected"), item.sequences, strict=True))
 
-    def finish(self, items: Sequence[Pair], census: Census) -> Pairs:
-        if census.notes["identical"] + census.notes["identical once truncated"] == census.kept:
-            raise InputError(f"Every pair is identical, so there is no preference to learn. {census}.")
-        return Pairs(items)
+    def finish(self, items: Sequence[Pair], stats: DatasetStats) -> PairDataset:
+        if stats.notes["identical"] + stats.notes["identical once truncated"] == stats.kept:
+            raise InputError(f"Every pair is identical, so there is no preference to learn. {stats}.")
+        return PairDataset(items)
 
 
-class DPOEncoder(PairEncoder):
-    def encode(self, row: Row, census: Census, training: bool) -> Work[Pair]:
+class DPOPreprocessor(PairPreprocessor):
+    def encode(self, row: Row, stats: DatasetStats, training: bool) -> Work[Pair]:
         prompt, *answers = prompt_and_answers(row)
         whole = yield from _answered(self.text, prompt, answers, row)
         pair = Pair(_within(whole, self.args.max_length, getattr(self.args, "truncation_mode", "keep_start")))
-        census.keep(*pair.sequences, together=pair.size)
-        census.truncate(whole, pair.sequences)
+        stats.keep(*pair.sequences, together=pair.size)
+        stats.truncate(whole, pair.sequences)
         if pair.is_identical:
-            census.notes["identical" if Pair(whole).is_identical else "identical once truncated"] += 1
+            stats.notes["identical" if Pair(whole).is_identical else "identical once truncated"] += 1
         return pair
 
 
-class RewardEncoder(PairEncoder):
+class RewardPreprocessor(PairPreprocessor):
     def __init__(self, processing_class: Any, args: Any) -> None:
         super().__init__(getattr(processing_class, "tokenizer", processing_class), args)  # it takes no images
 
     def sequences(self, item: Pair) -> dict[str, TokenSequence]:
         """A text is scored whole, and none of its tokens is predicted."""
-        return {name: each.training(len(each)) for name, each in super().sequences(item).items()}
+        return {name: each.with_loss_from(len(each)) for name, each in super().sequences(item).items()}
 
-    def encode(self, row: Row, census: Census, training: bool) -> Work[Pair]:
+    def encode(self, row: Row, stats: DatasetStats, training: bool) -> Work[Pair]:
         ids: list[Any] = []
         if "chosen_ids" in row:
             ids = [token_ids_in(row, name, self.text.tokenizer) for name in ("chosen_ids", "rejected_ids")]
@@ -130,12 +130,12 @@ class RewardEncoder(PairEncoder):
             for answer in answers:
                 ids.append((yield from self.text.whole(self.text.concatenated(prompt, answer), row)).ids)
         if not all(map(len, ids)):
-            raise BadRow("one of its texts has no tokens")
-        pair, limit = Pair([TokenSequence.trained_from(each, 0) for each in ids], _margin(row)), self.args.max_length
+            raise BadRowError("one of its texts has no tokens")
+        pair, limit = Pair([TokenSequence.from_ids(each, 0) for each in ids], _margin(row)), self.args.max_length
         if limit is not None and max(map(len, ids)) > limit:
-            raise Dropped(f"longer than max_length={limit}")
-        census.keep(*pair.sequences, together=pair.size)
-        census.notes["identical"] += pair.is_identical
+            raise DroppedRow(f"longer than max_length={limit}")
+        stats.keep(*pair.sequences, together=pair.size)
+        stats.notes["identical"] += pair.is_identical
         return pair
 
 
@@ -145,22 +145,22 @@ def _margin(row: Row) -> float:
     except (TypeError, ValueError):
         margin = np.nan
     if not isfinite(margin):
-        raise BadRow(f"'margin' must be a finite number, not {row['margin']!r}")
+        raise BadRowError(f"'margin' must be a finite number, not {row['margin']!r}")
     return margin
 
 
-class KTOEncoder(PairEncoder):
+class KTOPreprocessor(PairPreprocessor):
     """Rows with a `label`, or pairs, each of which gives one item of either label."""
 
-    def encode(self, row: Row, census: Census, training: bool) -> Work[list[tuple[TokenSequence, bool]]]:
+    def encode(self, row: Row, stats: DatasetStats, training: bool) -> Work[list[tuple[TokenSequence, bool]]]:
         prompt, answers, labels = self._labelled(row)
         whole = []
         for answer in answers:
             whole += yield from _answered(self.text, prompt, [answer], row)
         for own, kept, label in zip(whole, _within(whole, self.args.max_length), labels, strict=True):
-            census.keep(kept)
-            census.truncate([own], [kept])
-            census.notes["desirable" if label else "undesirable"] += 1
+            stats.keep(kept)
+            stats.truncate([own], [kept])
+            stats.notes["desirable" if label else "undesirable"] += 1
         return list(zip(whole, labels, strict=True))
 
     def sequences(self, item: Pair) -> dict[str, TokenSequence]:
@@ -176,12 +176,12 @@ class KTOEncoder(PairEncoder):
         for index, (side, entry) in enumerate(places):
             (own, label), (other_side, other) = entries[int(entry)][side], places[self._partner(index, len(places))]
             answer = entries[int(other)][other_side][0]
-            mismatched = own[: int(own.trained.argmax())].followed_by(answer.ids[answer.trained])
+            mismatched = own[: int(own.loss_mask.argmax())].with_completion(answer.ids[answer.loss_mask])
             yield Pair([truncated(each, self.args.max_length) for each in (own, mismatched)], label)
 
     def _partner(self, index: int, count: int) -> int:
         """The row before, going round within the rows of one step."""
-        size = self.args.rows_per_step
+        size = self.args.examples_per_step
         last = min(index + size, count) - 1
         return last if index % size == 0 and last > index else index - 1
 
@@ -191,5 +191,5 @@ class KTOEncoder(PairEncoder):
             return prompt, answers, [True, False]
         label = _LABELS.get(str(row["label"]).strip().lower())
         if label is None:
-            raise BadRow(f"'label' must be true or false, not {row['label']!r}")
+            raise BadRowError(f"'label' must be true or false, not {row['label']!r}")
         return text_in(row, "prompt"), [text_in(row, "completion")], [label]

@@ -2,21 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from burnish.core.errors import InputError, suggest
-from burnish.core.pictures import Picture
+from burnish.utils.errors import InputError, suggest
 
 LONGEST_ROW, DEEPEST = 32_000_000, 100
+if TYPE_CHECKING:
+    from burnish.data.images import LazyImage
+
 TOO_LONG = f"it is longer than {LONGEST_ROW:,} characters, the limit for a row"
 TOO_DEEP = f"it is nested too deeply; the limit is {DEEPEST} levels"
 
 
-class BadRow(Exception):
+class BadRowError(Exception):
     """Why a row cannot be used. `Row.error` adds where it stands."""
 
 
-class Dropped(Exception):
+class DroppedRow(Exception):
     """A row that is sound but gives nothing to train on. The reason goes on from "5 rows"."""
 
 
@@ -26,7 +28,7 @@ class Row:
     place: str = field(hash=False)  # "train.jsonl, line 7"
     fault: str | None = field(default=None, hash=False)  # why it could not be read
     folder: str = field(default=".", hash=False)  # where its relative paths start
-    pictures: tuple[Picture, ...] = field(default=(), hash=False)
+    lazy_images: tuple["LazyImage", ...] = field(default=(), hash=False)
 
     def __contains__(self, column: str) -> bool:
         return self.values.get(column) is not None
@@ -39,16 +41,16 @@ class Row:
     def get(self, column: str) -> Any:
         return self.values.get(column)
 
-    def lacks(self, needed: str, *columns: str) -> BadRow:
+    def lacks(self, needed: str, *columns: str) -> BadRowError:
         present = [str(name) for name in self.values if name in self]
         near = next(filter(None, (suggest(name, present) for name in columns)), "")
         has = f"its columns are {', '.join(map(repr, present))}" if present else "it is empty"
-        return BadRow(f"it needs {needed}, but {has}.{near}".removesuffix("."))
+        return BadRowError(f"it needs {needed}, but {has}.{near}".removesuffix("."))
 
-    def message(self, reason: BadRow | str) -> str:
+    def message(self, reason: BadRowError | str) -> str:
         return f"{self.place}: {reason}{'' if str(reason).endswith(('.', '?')) else '.'}"
 
-    def error(self, reason: BadRow | str) -> InputError:
+    def error(self, reason: BadRowError | str) -> InputError:
         return InputError(self.message(reason))
 
 

@@ -11,13 +11,14 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from burnish.config.settings import listed
-from burnish.core.console import plural, say
-from burnish.core.errors import InputError, first_line
+from burnish.config.settings import as_list
 from burnish.data.decoding import ending
-from burnish.data.files import READERS, as_row, as_table_row, read_file
+from burnish.data.readers import READERS, as_row, as_table_row, read_file
 from burnish.data.rows import Row
+from burnish.utils.errors import InputError, first_line
+from burnish.utils.logging import get_logger, plural
 
+logger = get_logger(__name__)
 _SPLITS = {"train": "train training", "test": "test testing eval", "validation": "validation valid val dev"}
 _SPLIT_WORDS = {word: split for split, words in _SPLITS.items() for word in words.split()}
 _NOT_DATA = ("readme", "license", "licence", "requirements", "dataset_info", "dataset_infos")
@@ -165,7 +166,7 @@ def _local_files(source: Split) -> list[Path]:
         return []
     if patterns is None:
         return _files_of_split(Path(source.data_dir or ""), source)
-    found = [_matching(Path(source.data_dir or "", each)) for each in listed(patterns)]
+    found = [_matching(Path(source.data_dir or "", each)) for each in as_list(patterns)]
     return [file for files in found for file in files] if all(found) else []
 
 
@@ -192,7 +193,7 @@ def _files_of_split(path: Path, source: Split) -> list[Path]:
         raise _no_split(source, filter(None, splits))
     if others := sorted(str(each.relative_to(path)) for own in splits.values() for each in own):
         more = f" and {len(others) - 5} more" * (len(others) > 5)
-        say(f"{path}: {source.split!r} is {plural(len(files), 'file')}, without {', '.join(others[:5])}{more}.")
+        logger.info(f"{path}: {source.split!r} is {plural(len(files), 'file')}, without {', '.join(others[:5])}{more}.")
     return files
 
 

@@ -11,11 +11,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from burnish.core.console import plural, say
-from burnish.core.errors import BurnishError, InputError, first_line
 from burnish.data.decoding import ending, open_bytes, open_text
 from burnish.data.rows import LONGEST_ROW, TOO_LONG, Row
+from burnish.utils.errors import BurnishError, InputError, first_line
+from burnish.utils.logging import get_logger, plural
 
+logger = get_logger(__name__)
 Record = tuple[int, list[str]]  # its first line, and its cells
 _MOST_TITLE_LINES = 10
 
@@ -30,7 +31,7 @@ def read_csv(path: Path, names: Collection[str]) -> Iterator[Row]:
         delimiter = _delimiter(start := text.read(1 << 16), "\t,;" if ending(path) == ".tsv" else ",;\t", names)
     first = [line for line in start.splitlines()[:_MOST_TITLE_LINES] if delimiter in line]
     if is_spaced := len(first) > 1 and all(line.count(delimiter) == line.count(f"{delimiter} ") for line in first):
-        say(f"{path} has a space after each separator, which is taken to be no part of the cells.")
+        logger.info(f"{path} has a space after each separator, which is taken to be no part of the cells.")
     # Programs that write tabs seldom quote, and their cells may begin with a quotation mark.
     is_quoted = delimiter != "\t" or _is_valid(path, delimiter)
     with open_text(path) as text:
@@ -100,7 +101,7 @@ def _rows(records: Iterator[Record], names: Collection[str], where: str) -> Iter
     above = _header_among(first, names)
     line, header = first[above][0], [name.strip() for name in first[above][1]]
     if above:
-        say(f"{where} {line} is the header, and the {plural(above, 'line')} above it left out.")
+        logger.info(f"{where} {line} is the header, and the {plural(above, 'line')} above it left out.")
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise InputError(f"{where} {line}: two columns are named {repeated[0]!r}.")
     needed = max(index for index, name in enumerate(header) if name) + 1

@@ -1,6 +1,6 @@
 """Log-probabilities, entropies and divergences that never hold all logits. They need torch alone."""
 
-from burnish.core.versions import require_torch
+from burnish.utils.imports import require_torch
 
 require_torch()
 

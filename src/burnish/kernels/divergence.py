@@ -5,13 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.core.gradients import total_of
-from burnish.core.versions import Integers
-from burnish.kernels.head import Head, HeadGradient, Side, for_autograd, gradient_shapes, row_parts
+from burnish.kernels.head import HeadGradient, LMHead, Side, for_autograd, gradient_shapes, row_parts
 from burnish.kernels.paths import path_for
+from burnish.utils.imports import Integers
+from burnish.utils.modules import total_of
 
 
-def divergence(hidden: Tensor, head: Head, teacher_hidden: Tensor, teacher: Head, beta: float) -> tuple[Tensor, Tensor]:
+def divergence(
+    hidden: Tensor, head: LMHead, teacher_hidden: Tensor, teacher: LMHead, beta: float
+) -> tuple[Tensor, Tensor]:
     """For each position the divergence, which is differentiable by the student, and the student's entropy.
 
     `beta` 0 is KL(teacher, student), 1 is KL(student, teacher), and between them lies the generalised JSD.
@@ -28,8 +30,8 @@ def divergences(
     beta: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The divergences, and [6, positions]: the pull, the entropy and both normalisers. The teacher is the second."""
-    head, path = Head(weight, bias, scale, softcap, temperature, suppressed), path_for(hidden.device, hidden.dtype)
-    head_2 = Head(weight_2, bias_2, scale_2, softcap_2, temperature, suppressed)
+    head, path = LMHead(weight, bias, scale, softcap, temperature, suppressed), path_for(hidden.device, hidden.dtype)
+    head_2 = LMHead(weight_2, bias_2, scale_2, softcap_2, temperature, suppressed)
     found = hidden.new_empty(7, len(hidden), dtype=torch.float32)
     for rows in row_parts(hidden):
         student, teacher = _normalised(path, head, hidden[rows]), _normalised(path, head_2, hidden_2[rows])
@@ -38,7 +40,7 @@ def divergences(
     return found[0].clone(), found[1:].clone()
 
 
-def _normalised(path: Any, head: Head, hidden: Tensor) -> Side:
+def _normalised(path: Any, head: LMHead, hidden: Tensor) -> Side:
     peaks, masses = torch.stack([path.masses(head, hidden, tile) for tile in head.tiles(hidden)], dim=1)
     peak = peaks.amax(0)
     return Side(head, hidden, torch.stack([peak, (masses * (peaks - peak).exp()).sum(0).log()]))
@@ -50,8 +52,8 @@ def _gradients(
     hidden_2: Tensor, weight_2: Tensor | None, bias_2: Tensor | None, scale_2: float, softcap_2: float | None,
     beta: float, others: Tensor, upstream: Tensor, needs_weight: bool, total: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    head, path = Head(weight, bias, scale, softcap, temperature, suppressed), path_for(hidden.device, hidden.dtype)
-    head_2 = Head(weight_2, bias_2, scale_2, softcap_2, temperature, suppressed)
+    head, path = LMHead(weight, bias, scale, softcap, temperature, suppressed), path_for(hidden.device, hidden.dtype)
+    head_2 = LMHead(weight_2, bias_2, scale_2, softcap_2, temperature, suppressed)
     gradients = HeadGradient(head, hidden, needs_weight, total)
     for rows in row_parts(hidden):
         sides = Side(head, hidden[rows], others[2:4, rows]), Side(head_2, hidden_2[rows], others[4:, rows])

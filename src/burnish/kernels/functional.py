@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from burnish.core.errors import InputError
 from burnish.kernels.divergence import divergences
-from burnish.kernels.scores import scores
+from burnish.kernels.lm_head import scores
+from burnish.utils.errors import InputError
 
 
 def selective_log_softmax_and_entropy(

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from burnish.kernels.products import linear, suits_onednn
+from burnish.kernels.layers import linear, suits_onednn
+from burnish.utils.modules import GradientBuffer
 
 # Logits in a tile: within a CPU's cache, and enough to fill an accelerator.
 _CPU_TILE = 1 << 18
@@ -23,7 +24,7 @@ IMPOSSIBLE = -1e30  # finite, so that a probability of zero times its logit is z
 
 
 @dataclass(frozen=True)
-class Head:
+class LMHead:
     """logits = softcap(scale * (hidden @ weight.T + bias)) / temperature
 
     Without a weight, the hidden states stand for that product.
@@ -35,6 +36,7 @@ class Head:
     softcap: float | None = None
     temperature: float = 1.0
     suppressed: Sequence[int] = ()  # tokens that get no probability
+    weight_grad: GradientBuffer | None = None
 
     def flat(self) -> tuple[Any, ...]:
         """The fields, as an operator takes them."""
@@ -81,7 +83,7 @@ class Head:
 class Side(NamedTuple):
     """A model's logits at some positions, with their log-sum-exp."""
 
-    head: Head
+    head: LMHead
     hidden: Tensor
     normaliser: Tensor  # [2, positions]: the largest logit and the rest, which added would lose digits
 
@@ -98,7 +100,7 @@ class HeadGradient:
     The weight's is added to `total` if there is one, and never held whole.
     """
 
-    def __init__(self, head: Head, hidden: Tensor, needs_weight: bool, total: Tensor | None = None) -> None:
+    def __init__(self, head: LMHead, hidden: Tensor, needs_weight: bool, total: Tensor | None = None) -> None:
         self._head, self._hidden, self._is_returned = head, hidden, needs_weight and total is None
         self._of_hidden = hidden.new_zeros(hidden.shape, dtype=hidden.dtype if head.weight is None else torch.float32)
         self._of_weight = total if needs_weight else None

@@ -10,9 +10,9 @@ from warnings import warn
 import torch
 from torch import Tensor
 
-from burnish.core.errors import first_line
 from burnish.kernels import tiles
-from burnish.kernels.head import Head, Side
+from burnish.kernels.head import LMHead, Side
+from burnish.utils.errors import first_line
 
 _TRITON_DEVICES = ("cuda", "xpu")
 
@@ -42,13 +42,13 @@ def _trials(path: Any, device: torch.device, dtype: torch.dtype) -> Iterator[Ten
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(device)
 
-    def side(head: Head) -> Side:
+    def side(head: LMHead) -> Side:
         hidden = (3 * random(5, width)).to(dtype)
         peak, mass = tiles.masses(head, hidden, tile)
         return Side(head, hidden, torch.stack([peak, mass.log()]))
 
     tile = slice(0, width)
-    for head in (Head(temperature=0.8), Head(None, random(width), 1.2, 4.0, 0.9, [7])):
+    for head in (LMHead(temperature=0.8), LMHead(None, random(width), 1.2, 4.0, 0.9, [7])):
         student, teacher = side(head), side(head)
         targets = head.logits(student.hidden).argmax(1).index_fill_(0, torch.tensor([0], device=device), 1)
         yield path.statistics(head, student.hidden, tile, targets)

@@ -6,17 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.kernels.head import IMPOSSIBLE, Head
-from burnish.kernels.scores import TokenScores
+from burnish.kernels.head import IMPOSSIBLE, LMHead
+from burnish.kernels.lm_head import TokenScores
 
 
-def score_tokens(hidden: Tensor, targets: Tensor, head: Head) -> TokenScores:
+def score_tokens(hidden: Tensor, targets: Tensor, head: LMHead) -> TokenScores:
     logits = _logits(hidden, head)
     logprobs, correct = logits.log_softmax(1), (logits.argmax(1) == targets).float()
     return TokenScores(logprobs.gather(1, targets[:, None])[:, 0], _entropy(logprobs), correct, logits.detach().mean(1))
 
 
-def divergence(hidden: Tensor, head: Head, teacher_hidden: Tensor, teacher: Head, beta: float) -> tuple[Tensor, Tensor]:
+def divergence(
+    hidden: Tensor, head: LMHead, teacher_hidden: Tensor, teacher: LMHead, beta: float
+) -> tuple[Tensor, Tensor]:
     own, taught = _logits(hidden, head).log_softmax(1), _logits(teacher_hidden, teacher).detach().log_softmax(1)
     if beta in (0, 1):
         total = _kl(own, taught) if beta else _kl(taught, own)
@@ -26,7 +28,7 @@ def divergence(hidden: Tensor, head: Head, teacher_hidden: Tensor, teacher: Head
     return total, _entropy(own.detach())
 
 
-def _logits(hidden: Tensor, head: Head) -> Tensor:
+def _logits(hidden: Tensor, head: LMHead) -> Tensor:
     logits = head.scale * (hidden if head.weight is None else F.linear(hidden, head.weight, head.bias)).float()
     if head.softcap is not None:
         logits = head.softcap * (logits / head.softcap).tanh()

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.core.gradients import total_of
-from burnish.kernels.products import linear
+from burnish.kernels.layers import linear
+from burnish.utils.modules import total_of
 
 _GROUP = 16
 _CPU_TILE = 1 << 22  # values of a product, and of a gradient, that exist at once

@@ -5,17 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from burnish.kernels.head import Head, Side
+from burnish.kernels.head import LMHead, Side
 
 
-def masses(head: Head, hidden: Tensor, tile: slice) -> Tensor:
+def masses(head: LMHead, hidden: Tensor, tile: slice) -> Tensor:
     """[2, positions]: the largest logit, and the sum of exponentials measured from it."""
     logits = head.logits(hidden, tile)
     peak = logits.amax(1)
     return torch.stack([peak, logits.sub_(peak[:, None]).exp_().sum(1)])
 
 
-def statistics(head: Head, hidden: Tensor, tile: slice, targets: Tensor) -> Tensor:
+def statistics(head: LMHead, hidden: Tensor, tile: slice, targets: Tensor) -> Tensor:
     """[6, positions]: `masses`, that sum weighted by the exponents, the sum of the logits, the target's logit
     (0 in another tile) and whether the target is the tile's first largest."""
     logits = head.logits(hidden, tile)

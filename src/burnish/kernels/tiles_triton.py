@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from burnish.kernels import programs
-from burnish.kernels.head import IMPOSSIBLE, Head, Side
+from burnish.kernels.head import IMPOSSIBLE, LMHead, Side
 
 _BLOCK = 1024
 
 
-def masses(head: Head, hidden: Tensor, tile: slice) -> Tensor:
+def masses(head: LMHead, hidden: Tensor, tile: slice) -> Tensor:
     return statistics(head, hidden, tile, hidden.new_zeros(len(hidden), dtype=torch.long))[:2]
 
 
-def statistics(head: Head, hidden: Tensor, tile: slice, targets: Tensor) -> Tensor:
+def statistics(head: LMHead, hidden: Tensor, tile: slice, targets: Tensor) -> Tensor:
     out = hidden.new_empty(len(hidden), 6, dtype=torch.float32)
     return _launch(programs.statistics, out, tile, targets - tile.start, *_arguments(head, hidden, tile)).T
 
@@ -49,7 +49,7 @@ def _divergence(out: Tensor, student: Side, teacher: Side, tile: slice, beta: fl
     return _launch(programs.divergence, out, tile, float(beta), values, *heads, kind, bool(backward))
 
 
-def _arguments(head: Head, hidden: Tensor, tile: slice) -> tuple[Any, ...]:
+def _arguments(head: LMHead, hidden: Tensor, tile: slice) -> tuple[Any, ...]:
     product = head.product(hidden, tile)
     product = product if product.stride(1) == 1 else product.contiguous()
     shift = product.new_zeros(product.shape[1], dtype=torch.float32)

@@ -1,6 +1,6 @@
 """Trading time for memory in any PyTorch training loop, without changing the gradient."""
 
-from burnish.core.versions import require_torch
+from burnish.utils.imports import require_torch
 
 require_torch()
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.core.errors import RunError
+from burnish.utils.errors import RunError
 
 
 class DiskStore:

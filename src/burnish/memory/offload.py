@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from burnish.core.errors import InputError
 from burnish.memory.disk import DiskStore
 from burnish.memory.host import HostStore
+from burnish.utils.errors import InputError
 
 _SHARED_WITH_HOST = ("cpu", "mps")  # where only a disk frees any memory
 _HEAD_NAMES = ("lm_head", "output", "head", "score")

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from burnish.core.errors import InputError
+from burnish.utils.errors import InputError
 
 _LAYERS_AT_WORK = 2  # a layer in backward holds its activations, and as much again in gradients and temporaries
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryNeeds:
     fixed: dict[str, int]  # bytes, by what they hold
     layers: int
     layer: int  # bytes that a layer keeps for a token
@@ -22,7 +22,7 @@ class Needs:
     remade: int = 0  # bytes for a token that a fused layer does not keep, but makes again in backward
 
 
-class Treatment(NamedTuple):
+class ActivationPolicy(NamedTuple):
     """What a forward pass does with its activations."""
 
     recomputed: int = 0  # the first layers
@@ -37,8 +37,8 @@ class Treatment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
-    needs: Needs
+class ActivationPlan:
+    needs: MemoryNeeds
     budget: int
     recomputes: bool | str | None = None  # true, false or "selective"; None leaves it to the plan
     offloads: bool | None = None
@@ -56,22 +56,24 @@ class Plan:
     def cached_tokens(self) -> int:
         return max(self.room // 2 // self.needs.cache, 1)  # the other half is for the prefill
 
-    def treatment(self, tokens: int) -> Treatment:
+    def activation_policy(self, tokens: int) -> ActivationPolicy:
         """The fastest that fits, or else the smallest."""
         ladder = self._ladder()
         return next((each for each in ladder if self.activation_bytes(tokens, each) <= self.room), ladder[-1])
 
-    def activation_bytes(self, tokens: int, treatment: Treatment) -> int:
+    def activation_bytes(self, tokens: int, activation_policy: ActivationPolicy) -> int:
         needs = self.needs
-        saved = (needs.layers - treatment.recomputed) * needs.layer + treatment.recomputed * needs.stream
-        saved += treatment.recomputed * needs.stream * treatment.keeps_attention
-        return tokens * (saved * (not treatment.offloads) + _LAYERS_AT_WORK * (needs.layer + needs.remade))
+        saved = (
+            needs.layers - activation_policy.recomputed
+        ) * needs.layer + activation_policy.recomputed * needs.stream
+        saved += activation_policy.recomputed * needs.stream * activation_policy.keeps_attention
+        return tokens * (saved * (not activation_policy.offloads) + _LAYERS_AT_WORK * (needs.layer + needs.remade))
 
     def breakdown(self, micro_batch_tokens: int) -> dict[str, int]:
         """Bytes at the peak. The sampler's cache and the activations never exist together."""
         needs = self.needs
         passes = (min(micro_batch_tokens, needs.likely_tokens), needs.row_tokens)
-        activations = max(self.activation_bytes(tokens, self.treatment(tokens)) for tokens in passes)
+        activations = max(self.activation_bytes(tokens, self.activation_policy(tokens)) for tokens in passes)
         cache = needs.cache * max(min(needs.most_cached, self.cached_tokens), needs.least_cached)
         return needs.fixed | ({"activations": activations} if activations >= cache else {"sampler's cache": cache})
 
@@ -90,21 +92,23 @@ class Plan:
             advice += ["allow activation_offloading"] * (self.offloads is False)
         if parts.get("optimizer", 0) > parts.get("weights", 0):
             advice.append("train a LoRA adapter")
-        listed = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items() if size)
+        as_list = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items() if size)
         raise InputError(
-            f"The run needs at least {gigabytes(sum(parts.values()))} ({listed}), but the budget is "
+            f"The run needs at least {gigabytes(sum(parts.values()))} ({as_list}), but the budget is "
             f"{gigabytes(self.budget)}. What would help: {'; '.join(advice)}; use a smaller model."
         )
 
-    def _ladder(self) -> list[Treatment]:
+    def _ladder(self) -> list[ActivationPolicy]:
         """The treatments that the settings allow, from the fastest to the smallest."""
         layers, offloads = self.needs.layers, bool(self.offloads)
         if self.recomputes is None:
-            ladder = [Treatment(count, count > 0, offloads) for count in range(layers + 1)]
-            ladder += [Treatment(layers)] * (not offloads)
+            ladder = [ActivationPolicy(count, count > 0, offloads) for count in range(layers + 1)]
+            ladder += [ActivationPolicy(layers)] * (not offloads)
         else:
-            ladder = [Treatment(layers * bool(self.recomputes), self.recomputes == "selective", offloads)]
-        smallest = Treatment(layers, True, True) if self.recomputes is None else ladder[0]._replace(offloads=True)
+            ladder = [ActivationPolicy(layers * bool(self.recomputes), self.recomputes == "selective", offloads)]
+        smallest = (
+            ActivationPolicy(layers, True, True) if self.recomputes is None else ladder[0]._replace(offloads=True)
+        )
         return ladder + [smallest] * (self.offloads is None)
 
 

@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from burnish.core.attributes import overriding
+from burnish.utils.modules import override_attributes
 
 ContextMaker = Callable[[], AbstractContextManager[Any]]
 _ATTENTION_OPS = (
@@ -59,7 +59,7 @@ def checkpointing(
 
     with ExitStack() as stack:
         for layer in layers:
-            stack.enter_context(overriding([layer], forward=partial(call, layer.forward)))
+            stack.enter_context(override_attributes([layer], forward=partial(call, layer.forward)))
         yield
 
 

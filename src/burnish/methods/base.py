@@ -9,39 +9,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.core.console import say
-from burnish.core.method import Method, Pace, Row, Step, Term
-from burnish.core.tokens import TokenSequence
-from burnish.data.encoder import Encoder
-from burnish.kernels.scores import TokenScores
-from burnish.lm.adapters import adapter_settings
-from burnish.lm.batch import TokenBatch
-from burnish.lm.budget import Load, Planner
-from burnish.lm.experts import Balancing
-from burnish.lm.model import Backbone, LanguageModel
-from burnish.lm.policy import Policy
+from burnish.data.preprocessor import Preprocessor
+from burnish.data.sequence import TokenSequence
+from burnish.kernels.lm_head import TokenScores
+from burnish.models.adapters import adapter_settings
+from burnish.models.batch import TokenBatch
+from burnish.models.causal_lm import CausalLM, ModelWrapper
+from burnish.models.moe import LoadBalancingLoss
+from burnish.models.planner import MemoryPlanner, Workload
+from burnish.models.policy import Policy
+from burnish.utils.logging import get_logger
+from burnish.utils.terms import BatchSchedule, Method, Row, Step, Term
 
-Model = TypeVar("Model", bound=Backbone)
+logger = get_logger(__name__)
+Model = TypeVar("Model", bound=ModelWrapper)
 _LAYOUT = ("micro-batch tokens", "token limit", "cached tokens")
 
 
 class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
-    encoder: ClassVar[type[Encoder[Any]]]
+    preprocessor: ClassVar[type[Preprocessor[Any]]]
     task = "CAUSAL_LM"  # peft's name for the kind of model
 
     def __init__(self, policy: Policy, model: Model) -> None:
         args = policy.args
         self.policy, self.model, self.module, self.dtype = policy, model, policy.model, policy.dtype
-        self.pace = Pace(args.rows_per_step, drop_last=args.dataloader_drop_last)
-        self.balancing = Balancing.of(model.trunk, args.router_aux_loss_coef)
+        self.gradient_buffers = model.gradient_buffers
+        self.batch_schedule = BatchSchedule(args.examples_per_step, drop_last=args.dataloader_drop_last)
+        self.load_balancing = LoadBalancingLoss.of(model.runner, args.router_aux_loss_coef)
 
     def step(
         self, batches: list[TokenBatch], counts: dict[str, float], metrics: dict[str, float] | None = None
     ) -> Step[TokenBatch]:
         """A step to be taken at once, with the weights as they are now."""
-        if self.balancing is not None:
-            counts = counts | self.balancing.survey(batches)
-        return Step(batches, counts, metrics or {}, sum(each.is_filler for each in batches))
+        if self.load_balancing is not None:
+            counts = counts | self.load_balancing.count_routing(batches)
+        return Step(batches, counts, metrics or {}, sum(each.is_dummy for each in batches))
 
     def column(self, parts: Sequence[np.ndarray]) -> Tensor:
         """Values for a batch's `columns`, end to end."""
@@ -49,14 +51,14 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
 
     def forward(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Term]]:
         """What the model reads from a batch, and the terms that it adds to any loss."""
-        if self.balancing is None:
+        if self.load_balancing is None:
             return self.model.read(batch)[0], {}
-        output, router_logits = self.model.read(batch, self.balancing.tap)
-        return output, {"aux_loss": self.balancing.term(batch, router_logits)}
+        output, router_logits = self.model.read(batch, self.load_balancing.hook_point)
+        return output, {"aux_loss": self.load_balancing.term(batch, router_logits)}
 
     def after_update(self) -> None:
-        if self.model.trunk.vision is not None:
-            self.model.trunk.vision.forget()
+        if self.model.runner.vision is not None:
+            self.model.runner.vision.clear_cache()
 
     def export(self, folder: Path, exact: bool = False) -> None:
         self.policy.exporter.export(folder, exact)
@@ -64,9 +66,9 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
     def identity(self) -> dict[str, str]:
         return {"frozen weights": self.policy.frozen_fingerprint} | adapter_settings(self.module)
 
-    def load(self, largest: int) -> Load:
+    def load(self, largest: int) -> Workload:
         """From the tokens of the largest row."""
-        return Load(largest, largest * self.pace.rows)
+        return Workload(largest, largest * self.batch_schedule.examples)
 
     def other_weights(self) -> list[Tensor]:
         """Of the models that are held beside the trained one."""
@@ -74,14 +76,14 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
 
     def plan(self, largest: int) -> None:
         policy = self.policy
-        self.planner = Planner(
+        self.planner = MemoryPlanner(
             self.model, policy.device, policy.dtype, policy.args, self.load(largest), self.other_weights()
         )
-        say(str(self.planner))
+        logger.info(str(self.planner))
 
-    def tighten(self) -> bool:
-        if is_tighter := self.planner.tighten():
-            say(str(self.planner))
+    def reduce_memory(self) -> bool:
+        if is_tighter := self.planner.reduce_memory():
+            logger.info(str(self.planner))
         return is_tighter
 
     def layout(self) -> dict[str, int]:
@@ -91,9 +93,11 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
         self.planner.keep(*(saved.get(name, now) for name, now in self.layout().items()))
 
 
-class PolicyMethod(ModelMethod[Row, LanguageModel]):
+class PolicyMethod(ModelMethod[Row, CausalLM]):
     def __init__(self, policy: Policy) -> None:
-        super().__init__(policy, LanguageModel(policy.model, policy.dtype, policy.args, policy.spread, policy.framing))
+        super().__init__(
+            policy, CausalLM(policy.model, policy.dtype, policy.args, policy.sharded, policy.image_tokenizer)
+        )
 
     def score(self, batch: TokenBatch, **head_options: Any) -> tuple[TokenScores, dict[str, Term]]:
         hidden, terms = self.forward(batch)
@@ -105,4 +109,4 @@ class PolicyMethod(ModelMethod[Row, LanguageModel]):
 
 
 def token_counts(sequences: Sequence[TokenSequence]) -> dict[str, float]:
-    return {"tokens": sum(map(len, sequences)), "trained_tokens": sum(each.trained_count for each in sequences)}
+    return {"tokens": sum(map(len, sequences)), "trained_tokens": sum(each.num_loss_tokens for each in sequences)}

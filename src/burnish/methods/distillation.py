@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from burnish.config.online import DistillationConfig
-from burnish.core.method import Round, Step, Term, logged
-from burnish.core.seeds import derive_seed
 from burnish.data.prompts import Prompt
-from burnish.kernels.head import Head
-from burnish.lm.batch import TokenBatch
-from burnish.lm.policy import Policy
-from burnish.lm.reference import Reference
+from burnish.kernels.head import LMHead
 from burnish.methods.base import token_counts
 from burnish.methods.online import OnlineMethod, Setting
-from burnish.rollout.rollouts import sequence_of
+from burnish.models.batch import TokenBatch
+from burnish.models.policy import Policy
+from burnish.models.reference import Reference
+from burnish.rollout.generator import join_completion
+from burnish.utils.seeds import derive_seed
+from burnish.utils.terms import Round, Step, Term, metric
 
 
 class Distillation(OnlineMethod):
@@ -33,21 +33,21 @@ class Distillation(OnlineMethod):
         metrics: dict[str, float] = {}
         for number, row in enumerate(rows):
             if (
-                row.answered is None
+                row.with_answer is None
                 or derive_seed(self.args.seed, "source", round.index, number) < self.args.lmbda * 2**63
             ):
                 to_sample.append(row)
             else:
-                sequences.append(row.answered)
-        drawn = [np.full(each.trained_count, np.nan, np.float32) for each in sequences]
+                sequences.append(row.with_answer)
+        drawn = [np.full(each.num_loss_tokens, np.nan, np.float32) for each in sequences]
         if to_sample:
-            groups, metrics = self.rollouts.collect(to_sample, round, 1)
-            self.rollouts.report(groups, round)
-            sequences += [sequence_of(group.prompt, group.samples[0]) for group in groups]
-            drawn += [group.samples[0].logprobs for group in groups]
-        parts, counts = self.model.deal([[each] for each in sequences]), token_counts(sequences)
+            groups, metrics = self.generator.generate(to_sample, round, 1)
+            self.generator.report(groups, round)
+            sequences += [join_completion(group.prompt, group.completions[0]) for group in groups]
+            drawn += [group.completions[0].logprobs for group in groups]
+        parts, counts = self.model.local_micro_batches([[each] for each in sequences]), token_counts(sequences)
         for run, batch in parts:
-            batch.columns["sampler_logprobs"] = self.column(drawn[run])
+            batch.extras["sampler_logprobs"] = self.column(drawn[run])
         yield self.step([batch for _, batch in parts], counts | {"computed_tokens": counts["trained_tokens"]}, metrics)
 
     def loss(self, batch: TokenBatch) -> dict[str, Term]:
@@ -63,12 +63,12 @@ class Distillation(OnlineMethod):
             | gaps
             | {
                 "loss": Term((weights * divergences).sum(), per="trained_tokens"),
-                "entropy": logged(entropy, per="trained_tokens"),
+                "entropy": metric(entropy, per="trained_tokens"),
             }
         )
 
 
-def _detached(head: Head) -> Head:
+def _detached(head: LMHead) -> LMHead:
     """With the values that its weights have now, which it keeps when the teacher's own come back."""
     weight, bias = (None if each is None else each.data for each in (head.weight, head.bias))
     return replace(head, weight=weight, bias=bias)

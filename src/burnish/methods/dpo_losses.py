@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 
 
 @dataclass(frozen=True)
-class Pairs:
+class PairLogRatios:
     """Tensors are [pairs, 2], the chosen answer first."""
 
     log_ratios: Tensor  # of the policy to the reference, passed through the f-divergence's slope
@@ -36,12 +36,12 @@ class Pairs:
         return chosen - rejected
 
 
-def robust(pairs: Pairs) -> Tensor:
+def robust(pairs: PairLogRatios) -> Tensor:
     flipped = pairs.smoothing
     return (flipped * logsigmoid(-pairs.margin) - (1 - flipped) * logsigmoid(pairs.margin)) / (1 - 2 * flipped)
 
 
-def udpo(pairs: Pairs) -> Tensor:
+def udpo(pairs: PairLogRatios) -> Tensor:
     odds = pairs.smoothing / (1 - pairs.smoothing)
     likelihood = logsigmoid(pairs.margin)
     if odds:
@@ -49,19 +49,19 @@ def udpo(pairs: Pairs) -> Tensor:
     return -(1 + odds**0.5) / (1 - odds**0.5) * likelihood
 
 
-def exo_pair(pairs: Pairs) -> Tensor:
+def exo_pair(pairs: PairLogRatios) -> Tensor:
     """The KL from the model's preference to the smoothed label."""
     right, wrong = logsigmoid(pairs.margin), logsigmoid(-pairs.margin)
     return right.exp() * (right - math.log1p(-pairs.smoothing)) + wrong.exp() * (wrong - math.log(pairs.smoothing))
 
 
-def discopop(pairs: Pairs) -> Tensor:
+def discopop(pairs: PairLogRatios) -> Tensor:
     # In log space, because a gate near 0 meets an exponential that overflows.
     margin, gate = pairs.margin, pairs.margin / pairs.tau
     return (logsigmoid(gate) - margin).exp() - (-gate).sigmoid() * logsigmoid(margin)
 
 
-LOSSES: dict[str, Callable[[Pairs], Tensor]] = {
+LOSSES: dict[str, Callable[[PairLogRatios], Tensor]] = {
     "sigmoid": lambda p: -logsigmoid(p.margin),
     "sigmoid_norm": lambda p: -logsigmoid(p.beta * p.gap_per_token),
     "hinge": lambda p: (1 - p.margin).relu(),

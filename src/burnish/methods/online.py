@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 
 from burnish.config.online import SamplingConfig
-from burnish.core.console import say
-from burnish.core.method import Term
 from burnish.data.prompts import Prompt
-from burnish.lm.batch import TokenBatch
-from burnish.lm.budget import Load
-from burnish.lm.loading import ModelSource
-from burnish.lm.policy import Policy
-from burnish.lm.reference import Reference
 from burnish.methods.base import PolicyMethod
 from burnish.methods.importance import importance
-from burnish.rollout.judging import Judges
-from burnish.rollout.reward_models import ModelReward
-from burnish.rollout.rollouts import Rollouts
+from burnish.models.batch import TokenBatch
+from burnish.models.loading import ModelSource
+from burnish.models.planner import Workload
+from burnish.models.policy import Policy
+from burnish.models.reference import Reference
+from burnish.rollout.generator import RolloutGenerator
+from burnish.rollout.rewards import RewardFunctions, RewardModelFunction
+from burnish.utils.logging import get_logger
+from burnish.utils.terms import Term
+
+logger = get_logger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Setting:
 
     state: Any
     rows: Sequence[Prompt]
-    judges: Judges | None = None
+    reward_functions: RewardFunctions | None = None
     reference: ModelSource | None = None  # or teacher
 
 
@@ -39,16 +40,18 @@ class OnlineMethod(PolicyMethod[Prompt]):
     def __init__(self, policy: Policy, args: SamplingConfig, setting: Setting) -> None:
         super().__init__(policy)
         self.uses_dropout = not args.disable_dropout
-        self.rollouts = Rollouts(policy, self.model, args, setting.state, setting.judges, setting.rows)
+        self.generator = RolloutGenerator(
+            policy, self.model, args, setting.state, setting.reward_functions, setting.rows
+        )
         self._new_tokens, self._functions = (
             args.max_completion_length,
-            setting.judges.functions if setting.judges else (),
+            setting.reward_functions.functions if setting.reward_functions else (),
         )
-        self.head_options, self._sampling_args = self.rollouts.sampling.head_options, args
+        self.head_options, self._sampling_args = self.generator.sampling.head_options, args
         self.corrects = args.server_url is not None and args.vllm_importance_sampling_correction
-        if self.corrects and self.rollouts.sampling.is_narrowed:
+        if self.corrects and self.generator.sampling.truncates_distribution:
             self.corrects = False
-            say(
+            logger.info(
                 "With top_k, top_p, min_p or repetition_penalty, the server's log-probs are not the policy's, "
                 "so there is no importance correction."
             )
@@ -58,21 +61,23 @@ class OnlineMethod(PolicyMethod[Prompt]):
         if self._sampling_args.server_url is None:
             return torch.ones_like(batch.targets, dtype=torch.float32), {}
         with torch.no_grad():
-            logprobs = self.model.score_hidden(batch, hidden, **self.rollouts.sampling.head_options).logprobs
+            logprobs = self.model.score_hidden(batch, hidden, **self.generator.sampling.head_options).logprobs
         return importance(batch, logprobs, self._sampling_args, self.corrects)
 
     @property
     def group_size(self) -> int:
         return 1
 
-    def load(self, largest: int) -> Load:
+    def load(self, largest: int) -> Workload:
         group = largest + self.group_size * self._new_tokens
-        cached = (0, 0) if self._sampling_args.server_url else (group, group * self.pace.rows)
-        return Load(largest + self._new_tokens, group * self.pace.rows, group, *cached)
+        cached = (0, 0) if self._sampling_args.server_url else (group, group * self.batch_schedule.examples)
+        return Workload(largest + self._new_tokens, group * self.batch_schedule.examples, group, *cached)
 
     def other_weights(self) -> list[Tensor]:
-        judging = [weight for each in self._functions if isinstance(each, ModelReward) for weight in each.weights]
-        return judging + ([] if self.reference is None else self.reference.own_weights())
+        judging = [
+            weight for each in self._functions if isinstance(each, RewardModelFunction) for weight in each.weights
+        ]
+        return judging + ([] if self.reference is None else self.reference.extra_weights())
 
     def identity(self) -> dict[str, str]:
         return super().identity() | ({} if self.reference is None else {"reference": self.reference.fingerprint})

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from burnish.config.online import RLOOConfig
-from burnish.core.method import Term, logged
-from burnish.lm.batch import TokenBatch
-from burnish.lm.policy import Policy
 from burnish.methods.groups import GroupMethod, Placed
 from burnish.methods.online import Setting
-from burnish.rollout.advantages import Table, leave_one_out
+from burnish.models.batch import TokenBatch
+from burnish.models.policy import Policy
+from burnish.rollout.advantages import RewardArray, leave_one_out_advantages
+from burnish.utils.terms import Term, metric
 
 
 class RLOO(GroupMethod):
@@ -18,23 +18,23 @@ class RLOO(GroupMethod):
         self.args = args
         self.needs_old_logprobs |= bool(args.beta)  # the KL is part of the reward
 
-    def advantages(self, rewards: Table, placed: list[Placed]) -> Table:
+    def advantages(self, rewards: RewardArray, placed: list[Placed]) -> RewardArray:
         args, kl = self.args, np.zeros(rewards.size)
         if args.reward_clip_range is not None:
             rewards = rewards.clip(args.reward_clip_range[0], args.reward_clip_range[1])
-        for each in (each for each in placed if args.beta and not each.batch.is_filler):
-            columns = each.batch.columns
+        for each in (each for each in placed if args.beta and not each.batch.is_dummy):
+            columns = each.batch.extras
             kl[each.samples] = each.batch.sum_by_sequence(columns["old_logprobs"] - columns["ref_logprobs"]).tolist()
-        kl = self.model.mesh.data.sum(torch.from_numpy(kl)).numpy()
-        return leave_one_out(rewards - args.beta * kl.reshape(rewards.shape), args.normalize_advantages)
+        kl = self.model.mesh.data.all_sum(torch.from_numpy(kl)).numpy()
+        return leave_one_out_advantages(rewards - args.beta * kl.reshape(rewards.shape), args.normalize_advantages)
 
     def loss(self, batch: TokenBatch) -> dict[str, Term]:
         _, log_ratios, weights, terms = self.log_ratios(batch)
         losses, clipping = self.clipped(
-            batch.sum_by_sequence(log_ratios).exp(), batch.columns["advantages"], 1, "samples"
+            batch.sum_by_sequence(log_ratios).exp(), batch.extras["advantages"], 1, "samples"
         )
         if self.args.beta:
-            terms["kl"] = logged(batch.columns["old_logprobs"] - batch.columns["ref_logprobs"], per="trained_tokens")
+            terms["kl"] = metric(batch.extras["old_logprobs"] - batch.extras["ref_logprobs"], per="trained_tokens")
         return (
             terms
             | clipping

@@ -3,25 +3,26 @@
 from collections.abc import Iterator
 
 from burnish.config.sft import SFTConfig
-from burnish.core.method import Round, Step, Term, logged
-from burnish.data.supervised import Example, SupervisedEncoder
-from burnish.lm.batch import TokenBatch
-from burnish.lm.policy import Policy
+from burnish.data.sft import SFTExample, SFTPreprocessor
 from burnish.methods.base import PolicyMethod, token_counts
+from burnish.models.batch import TokenBatch
+from burnish.models.policy import Policy
+from burnish.utils.terms import Round, Step, Term, metric
 
 
-class SFT(PolicyMethod[Example]):
-    encoder = SupervisedEncoder
+class SFT(PolicyMethod[SFTExample]):
+    preprocessor = SFTPreprocessor
 
     def __init__(self, policy: Policy, args: SFTConfig) -> None:
         super().__init__(policy)
         self.args = args
 
-    def prepare(self, rows: list[Example], round: Round) -> Iterator[Step[TokenBatch]]:
+    def prepare(self, rows: list[SFTExample], round: Round) -> Iterator[Step[TokenBatch]]:
         # In this order, neighbours share the longest prefixes.
         sequences = sorted((each for row in rows for each in row), key=lambda each: each.ids.tobytes())
         yield self.step(
-            [batch for _, batch in self.model.deal([[each] for each in sequences])], token_counts(sequences)
+            [batch for _, batch in self.model.local_micro_batches([[each] for each in sequences])],
+            token_counts(sequences),
         )
 
     def loss(self, batch: TokenBatch) -> dict[str, Term]:
@@ -31,6 +32,6 @@ class SFT(PolicyMethod[Example]):
             losses = losses * scores.logprobs.detach().exp()
         return terms | {
             "loss": Term(losses.sum(), per="trained_tokens"),
-            "entropy": logged(scores.entropy, per="trained_tokens"),
-            "mean_token_accuracy": logged(scores.correct, per="trained_tokens"),
+            "entropy": metric(scores.entropy, per="trained_tokens"),
+            "mean_token_accuracy": metric(scores.correct, per="trained_tokens"),
         }

@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from burnish.core.attributes import overriding
-from burnish.core.tokens import TokenSequence
-from burnish.kernels.products import linear
-from burnish.lm.attention import using_attention
-from burnish.lm.batch import TokenBatch
-from burnish.lm.check import without_dropout
-from burnish.lm.model import LanguageModel
-from burnish.parallel.world import everyone
-from burnish.rollout.cache import Cache, Prefill
-from burnish.rollout.drawing import Drawing
-from burnish.rollout.sampling import Request, Sample, Sampling
+from burnish.data.sequence import TokenSequence
+from burnish.distributed.world import world_group
+from burnish.kernels.layers import linear
+from burnish.models.attention import use_attn_implementation
+from burnish.models.batch import TokenBatch
+from burnish.models.causal_lm import CausalLM
+from burnish.models.probes import eval_mode
+from burnish.rollout.kv_cache import KVCache, Prefill
+from burnish.rollout.sampling import Completion, SamplingParams, SamplingRequest, TokenSampler
+from burnish.utils.modules import override_attributes
 
 Logits = Callable[[Tensor], Tensor]
 _MOST_SAMPLES = 256  # at once; each has a row of logits
@@ -30,28 +29,28 @@ _STEPS_BETWEEN_CHECKS = 16  # with fixed shapes; asking whether all have ended w
 class LocalSampler:
     """Samples from the model that is being trained, in its own process."""
 
-    def __init__(self, model: LanguageModel) -> None:
-        self._model, self._trunk = model, model.trunk
-        self.fixed_shapes = self._trunk.device.type == "cuda"
+    def __init__(self, model: CausalLM) -> None:
+        self._model, self._runner = model, model.runner
+        self.fixed_shapes = self._runner.device.type == "cuda"
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
+    def sample(self, requests: Sequence[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:
         """Each rank draws its share of all the samples."""
-        trunk, mesh = self._trunk, self._model.mesh
+        runner, mesh = self._runner, self._model.mesh
         seeds = [(index, seed) for index, request in enumerate(requests) for seed in request.seeds]
-        by_request = groupby(seeds[mesh.peers.share(len(seeds))], key=lambda each: each[0])
+        by_request = groupby(seeds[mesh.peers.local_slice(len(seeds))], key=lambda each: each[0])
         own = [replace(requests[index], seeds=[seed for _, seed in some]) for index, some in by_request]
         with (
             torch.no_grad(),
-            without_dropout(trunk.model),
-            trunk.spread.in_step(lambda: trunk.idle_pass([self._model.tap])),
+            eval_mode(runner.model),
+            runner.sharded.synchronized_passes(lambda: runner.idle_pass([self._model.hook_point])),
         ):
             drawn = [each for wave in self._waves(own) for group in self._wave(wave, sampling) for each in group]
-        remaining = chain.from_iterable(everyone().objects(drawn if mesh.tensor.rank == 0 else []))
+        remaining = chain.from_iterable(world_group().all_gather_object(drawn if mesh.tensor.rank == 0 else []))
         return [list(islice(remaining, len(request.seeds))) for request in requests]
 
-    def _waves(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
+    def _waves(self, requests: Sequence[SamplingRequest]) -> Iterator[list[SamplingRequest]]:
         """As many requests at a time as the cache has room for."""
-        wave: list[Request] = []
+        wave: list[SamplingRequest] = []
         for request in requests:
             grown = [*wave, request]
             samples = sum(len(each.seeds) for each in grown)
@@ -63,29 +62,33 @@ class LocalSampler:
         if wave:
             yield wave
 
-    def _wave(self, requests: list[Request], sampling: Sampling) -> list[list[Sample]]:
-        trunk, longest = self._trunk, max(len(each.prompt) + each.max_tokens for each in requests)
-        packs = trunk.packs and trunk.packs_images(any(each.images for each in requests))
-        if packs and longest <= (trunk.packed_limit or longest):
-            drawing = Drawing(requests, sampling, trunk.device, self._model.mesh.tensor)
+    def _wave(self, requests: list[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:
+        runner, longest = self._runner, max(len(each.prompt) + each.max_tokens for each in requests)
+        packs = runner.can_pack and runner.can_pack_images(any(each.images for each in requests))
+        if packs and longest <= (runner.packed_limit or longest):
+            drawing = TokenSampler(requests, sampling, runner.device, self._model.mesh.tensor)
             lengths, sizes = [len(each.prompt) for each in requests], [len(each.seeds) for each in requests]
-            cache = Cache(lengths, sizes, drawing.steps - 1, trunk.device, self.fixed_shapes)
+            cache = KVCache(lengths, sizes, drawing.steps - 1, runner.device, self.fixed_shapes)
             if (found := self._prefill(requests, cache)) is not None:
-                hidden, shifts = (each.repeat_interleave(torch.tensor(sizes, device=trunk.device), 0) for each in found)
+                hidden, shifts = (
+                    each.repeat_interleave(torch.tensor(sizes, device=runner.device), 0) for each in found
+                )
                 with self._decoding(len(hidden), drawing.steps) as logits_of:
                     self._decode(logits_of, hidden, shifts, cache, drawing, longest)
                 return drawing.samples()
         return [self._with_own_cache(request, sampling) for request in requests]
 
-    def _prefill(self, requests: list[Request], cache: Cache) -> tuple[Tensor, Tensor] | None:
+    def _prefill(self, requests: list[SamplingRequest], cache: KVCache) -> tuple[Tensor, Tensor] | None:
         """Each prompt's last hidden state, and by how much its images shift the positions that follow.
 
         None if the model runs a layer twice, which the cache cannot hold.
         """
-        found, shifts, trunk = [], [], self._trunk
-        for run, batch in self._model.cut([[TokenSequence.trained_from(r.prompt, 0, r.images)] for r in requests]):
-            layout = Prefill(trunk.row(batch), cache, run.start)
-            (hidden,) = trunk.run_batch(batch, layout, [self._model.tap])
+        found, shifts, runner = [], [], self._runner
+        for run, batch in self._model.make_micro_batches(
+            [[TokenSequence.from_ids(r.prompt, 0, r.images)] for r in requests]
+        ):
+            layout = Prefill(runner.row(batch), cache, run.start)
+            (hidden,) = runner.run_batch(batch, layout, [self._model.hook_point])
             if len(set(layout.layers)) < len(layout.layers):
                 return None
             found.append(hidden[[segment.stop - 1 for segment in batch.segments]])
@@ -95,24 +98,24 @@ class LocalSampler:
     def _shifts(self, batch: TokenBatch) -> Tensor:
         if not any(batch.images):
             return torch.zeros_like(batch.lengths)
-        furthest = self._trunk.positions(batch).view(-1, len(batch)).amax(0)
+        furthest = self._runner.positions(batch).view(-1, len(batch)).amax(0)
         return torch.stack([each.sequence(furthest).max() + 1 - each.reach for each in batch.segments])
 
     @contextmanager
     def _decoding(self, rows: int, steps: int) -> Iterator[Logits]:
         """Makes each step cheap on a CPU, and gives the function from hidden states to logits."""
-        trunk, head = self._trunk, self._model.head
-        if trunk.fused is None or trunk.spread.is_sharded or steps < _STEPS_TO_LAY_OUT:
+        runner, head = self._runner, self._model.head
+        if runner.fused is None or runner.sharded.is_sharded or steps < _STEPS_TO_LAY_OUT:
             yield head.logits
             return
         # A quantized layer may keep tensors for later passes, which autograd could then not use.
-        mode = nullcontext() if getattr(trunk.network, "is_quantized", False) else torch.inference_mode()
-        with mode, trunk.fused.decoding(rows, trunk.spare_bytes, head.weight) as weight:
+        mode = nullcontext() if getattr(runner.base_model, "is_quantized", False) else torch.inference_mode()
+        with mode, runner.fused.decoding(rows, runner.spare_bytes, head.weight) as weight:
             rest = replace(head, weight=None)
             yield head.logits if weight is None else lambda hidden: rest.logits(linear(hidden, weight))
 
     def _decode(
-        self, logits_of: Logits, hidden: Tensor, shifts: Tensor, cache: Cache, drawing: Drawing, longest: int
+        self, logits_of: Logits, hidden: Tensor, shifts: Tensor, cache: KVCache, drawing: TokenSampler, longest: int
     ) -> None:
         rows = torch.arange(len(hidden), device=hidden.device)
         for step in range(drawing.steps):
@@ -124,12 +127,12 @@ class LocalSampler:
                 order = cache.keep(goes_on)
                 rows, tokens = rows[order], tokens[order]
             positions = cache.advance(step).clamp_(max=longest - 1)  # a finished row that stays may run past
-            (hidden,) = self._trunk.run(tokens, positions + shifts[rows], cache, [self._model.tap])
+            (hidden,) = self._runner.run(tokens, positions + shifts[rows], cache, [self._model.hook_point])
 
-    def _with_own_cache(self, request: Request, sampling: Sampling) -> list[Sample]:
+    def _with_own_cache(self, request: SamplingRequest, sampling: SamplingParams) -> list[Completion]:
         """Through `generate`, which is made to take the tokens that `Drawing` draws."""
-        network, device = self._trunk.network, self._trunk.device
-        drawing = Drawing([request], sampling, device, self._model.mesh.tensor)
+        network, device = self._runner.base_model, self._runner.device
+        drawing = TokenSampler([request], sampling, device, self._model.mesh.tensor)
         rows = torch.arange(len(request.seeds), device=device)
         ids = torch.tensor(request.prompt, dtype=torch.long, device=device).repeat(len(rows), 1)
 
@@ -137,16 +140,16 @@ class LocalSampler:
             tokens, _ = drawing.draw(logits.float(), rows, so_far.shape[1] - ids.shape[1])
             return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
 
-        ends = list(sampling.end_ids) or None
+        ends = list(sampling.eos_token_ids) or None
         config = GenerationConfig(max_new_tokens=request.max_tokens, eos_token_id=ends, pad_token_id=0, use_cache=True)
         # `generate` fills what is unset from the settings that the checkpoint came with.
         with (
-            overriding([network], generation_config=config),
-            using_attention(self._trunk.config, self._trunk.own_attention),
+            override_attributes([network], generation_config=config),
+            use_attn_implementation(self._runner.config, self._runner.default_attention),
         ):
             forcing = LogitsProcessorList([force])
-            vision = self._trunk.vision
-            inputs = vision.own_inputs(ids, request.images) if vision is not None and request.images else {}
+            vision = self._runner.vision
+            inputs = vision.model_inputs(ids, request.images) if vision is not None and request.images else {}
             network.generate(
                 ids, attention_mask=torch.ones_like(ids), logits_processor=forcing, synced_gpus=False, **inputs
             )

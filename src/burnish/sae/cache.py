@@ -10,29 +10,30 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from burnish.core.console import say
-from burnish.core.errors import InputError, first_line, suggest
-from burnish.sae.sources import Indices, Source
+from burnish.sae.activations import ActivationSource, Indices
+from burnish.utils.errors import InputError, first_line, suggest
+from burnish.utils.logging import get_logger
 
+logger = get_logger(__name__)
 FORMAT = 1
 RECORD = "activations.json"
 _SHARD_TOKENS = 1 << 16
 _CHUNK_TOKENS = 64  # read together, as the tokens of a context would be
 
 
-def write_cache(folder: Path, source: Source, metadata: dict[str, Any]) -> None:
+def write_cache(folder: Path, source: ActivationSource, metadata: dict[str, Any]) -> None:
     shards: list[dict[str, Any]] = []
     total = len(source)
     for number, piece in enumerate(source.pieces(_SHARD_TOKENS)):
         found = piece.read(piece.chunks)
         shards.append({"file": f"shard-{number:05}.safetensors", "tokens": len(piece)})
         save_file({hook: values.cpu() for hook, values in found.items()}, folder / shards[-1]["file"])
-        say(f"Stored {sum(each['tokens'] for each in shards):,} of {total:,} tokens.")
+        logger.info(f"Stored {sum(each['tokens'] for each in shards):,} of {total:,} tokens.")
     record = {"format": FORMAT, "hooks": list(found), "digest": source.digest(), "metadata": metadata, "shards": shards}
     (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
-class CacheSource(Source):
+class CachedActivations(ActivationSource):
     def __init__(self, folder: Path, hooks: list[str] | None) -> None:
         """Without `hooks`, all that the cache has."""
         self._places: list[tuple[Path, slice]] = []

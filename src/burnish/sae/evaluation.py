@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.core.errors import InputError
-from burnish.sae.autoencoder import SAE
-from burnish.sae.sources import Source, TextSource
+from burnish.data.sequence import first_occurrences, prefix_ids
+from burnish.models.tokenizer import token_texts
+from burnish.sae.activations import ActivationSource, TextActivations
+from burnish.sae.model import SAE
+from burnish.utils.errors import InputError
 
 _PIECE_TOKENS = 2048
 _DENSE_SHARE = 0.1  # of the tokens, on which a dense latent fires
@@ -59,7 +63,7 @@ class Scores:
 
 
 @torch.no_grad()
-def evaluate_saes(saes: Mapping[str, SAE], source: Source) -> dict[str, dict[str, float]]:
+def evaluate_saes(saes: Mapping[str, SAE], source: ActivationSource) -> dict[str, dict[str, float]]:
     """Metrics by name. On text they include the model's loss with each SAE spliced in."""
     scores = {name: Scores(sae) for name, sae in saes.items()}
     for piece in source.pieces(_PIECE_TOKENS):
@@ -67,14 +71,14 @@ def evaluate_saes(saes: Mapping[str, SAE], source: Source) -> dict[str, dict[str
         for name, sae in saes.items():
             scores[name].add(found[hooks_of(sae)[0]], found[hooks_of(sae)[-1]])
     metrics = {name: each.metrics() for name, each in scores.items()}
-    if not isinstance(source, TextSource):
+    if not isinstance(source, TextActivations):
         return metrics
 
-    subject, contexts = source.subject, source.contexts
-    clean = subject.cross_entropy(contexts)
-    ablated = cache(lambda hook: subject.cross_entropy(contexts, [hook], torch.zeros_like))
+    extractor, contexts = source.extractor, source.contexts
+    clean = extractor.cross_entropy(contexts)
+    ablated = cache(lambda hook: extractor.cross_entropy(contexts, [hook], torch.zeros_like))
     for name, sae in saes.items():
-        spliced, worst = subject.cross_entropy(contexts, hooks_of(sae), sae), ablated(hooks_of(sae)[-1])
+        spliced, worst = extractor.cross_entropy(contexts, hooks_of(sae), sae), ablated(hooks_of(sae)[-1])
         metrics[name] |= {
             "ce_loss_without_sae": clean,
             "ce_loss_with_sae": spliced,
@@ -83,3 +87,52 @@ def evaluate_saes(saes: Mapping[str, SAE], source: Source) -> dict[str, dict[str
             "ce_loss_score": (worst - spliced) / (worst - clean) if worst != clean else 0.0,
         }
     return metrics
+
+
+FORMAT = 1
+_CONTEXTS = 4
+
+
+class Strongest:
+    """For each latent, the few largest values that it has had, and the numbers of their tokens."""
+
+    def __init__(self, latents: int, candidates: np.ndarray | None = None) -> None:
+        """Only the tokens that `candidates` marks are listed, but all are counted."""
+        self._candidates = None if candidates is None else torch.from_numpy(candidates)
+        self.firings, self.tokens = torch.zeros(latents, dtype=torch.long), 0
+        self._values, self._places = torch.zeros(0, latents), torch.zeros(0, latents, dtype=torch.long)
+
+    def add(self, values: Tensor) -> None:
+        """The next tokens' latents, as [tokens, latents]."""
+        sizes = values.abs()
+        if self._candidates is not None:
+            sizes *= self._candidates[self.tokens : self.tokens + len(values), None].to(sizes.device)
+        top = sizes.topk(min(_CONTEXTS, len(values)), dim=0)
+        both = torch.cat([self._values, top.values.cpu()]).topk(min(_CONTEXTS, self.tokens + len(values)), dim=0)
+        places = torch.cat([self._places, top.indices.cpu() + self.tokens])
+        self._values, self._places = both.values, places.gather(0, both.indices)
+        self.firings += values.count_nonzero(0).cpu()
+        self.tokens += len(values)
+
+    def of(self, latent: int) -> list[tuple[int, float]]:
+        pairs = zip(self._places[:, latent].tolist(), self._values[:, latent].tolist(), strict=True)
+        return [(place, float(f"{value:.3g}")) for place, value in pairs if value]
+
+
+@torch.no_grad()
+def profile_latents(sae: SAE, source: ActivationSource) -> dict[str, Any]:
+    """As plain values. On text, a latent's `top` holds [context, token, value]."""
+    contexts, candidates = source.contexts if isinstance(source, TextActivations) else [], None
+    if contexts:  # a system prompt would fill a latent's list with copies
+        candidates = first_occurrences(prefix_ids(contexts))[np.concatenate([each.loss_mask for each in contexts])]
+    strongest = Strongest(sae.d_sae, candidates)
+    for piece in source.pieces(1024):
+        strongest.add(sae.encode(piece.read(piece.chunks)[hooks_of(sae)[0]].to(sae.W_enc.device)))
+    found = {"format": FORMAT, "tokens": strongest.tokens, "firings": strongest.firings.tolist()}
+    if not isinstance(source, TextActivations):
+        return found
+    places = [(number, at) for number, each in enumerate(contexts) for at in each.loss_mask.nonzero()[0].tolist()]
+    return found | {
+        "contexts": [token_texts(source.extractor.tokenizer, each.ids.tolist()) for each in contexts],
+        "top": [[[*places[place], value] for place, value in strongest.of(each)] for each in range(sae.d_sae)],
+    }

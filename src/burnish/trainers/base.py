@@ -11,34 +11,31 @@ from typing import Any, NamedTuple, TypeVar
 
 from transformers import TrainerState
 
-from burnish.config.scaling import Layout
-from burnish.config.training import LoopConfig
-from burnish.core import storage
-from burnish.core.console import say
-from burnish.core.errors import InputError, suggest
-from burnish.core.heap import limit_kernel_caches, reusing_memory
-from burnish.core.method import Method
-from burnish.core.process import is_first
-from burnish.data.encoder import Encoder
-from burnish.data.loading import Loaded, load
-from burnish.lm.policy import Policy
-from burnish.loop.evaluation import evaluate
-from burnish.loop.sharded import ShardedWeights
-from burnish.loop.training import Training
-from burnish.loop.weights import Weights
+from burnish.config.scaling import ParallelLayout
+from burnish.config.training import TrainingConfig
+from burnish.data.loading import LoadedDataset, load_examples
+from burnish.data.preprocessor import Preprocessor
+from burnish.distributed.mesh import build_mesh
+from burnish.distributed.world import init_distributed, launch_identity, run_on_main, world_group
 from burnish.methods.base import ModelMethod
-from burnish.parallel.mesh import mesh_of
-from burnish.parallel.world import everyone, join, launch_marks, on_first
-from burnish.run.callbacks import Callbacks
-from burnish.run.card import holds_other_readme, write_card
-from burnish.run.checkpoint import checkpoints_in
-from burnish.run.folder import RunFolder, save_into
-from burnish.run.hub import Hub
-from burnish.run.journal import Journal
-from burnish.run.progress import line_of
+from burnish.models.policy import Policy
 from burnish.trainers.rehearsal import reach
+from burnish.training.callbacks import Callbacks, Journal
+from burnish.training.checkpoint import list_checkpoints
+from burnish.training.hub import Hub, holds_other_readme, write_card
+from burnish.training.loop import Training, evaluate
+from burnish.training.master_weights import MasterWeights, ShardedMasterWeights
+from burnish.training.output_dir import OutputDir, save_into
+from burnish.training.progress import format_metrics
+from burnish.utils import io
+from burnish.utils.errors import InputError, suggest
+from burnish.utils.hardware import limit_kernel_caches, reusing_memory
+from burnish.utils.logging import get_logger
+from burnish.utils.process import is_main_process
+from burnish.utils.terms import Method
 
-Config = TypeVar("Config", bound=LoopConfig)
+logger = get_logger(__name__)
+Config = TypeVar("Config", bound=TrainingConfig)
 
 _REFUSED_ARGUMENTS = {
     "data_collator": "Nothing is padded or collated; for your own masks, give rows with input_ids and labels.",
@@ -82,23 +79,23 @@ class Trainer:
             given = f"{type(args).__module__}.{type(args).__name__}"
             raise InputError(f"args must be a burnish.{kind.__name__}, not a {given}.")
         args.check()
-        join(args.device, args.ddp_timeout)
+        init_distributed(args.device, args.ddp_timeout)
         self.args: Any = args
         if quantization is not None:
             self.args.model_init_kwargs = (self.args.model_init_kwargs or {}) | {"quantization_config": quantization}
-        self.state, self._folder = TrainerState(), RunFolder(args)
+        self.state, self._folder = TrainerState(), OutputDir(args)
         self._data_notes: dict[str, str] = {}
         self._eval_sets: dict[str, Any] = {}
-        self._loaded: dict[str, Loaded] = {}
+        self._loaded: dict[str, LoadedDataset] = {}
         return args
 
-    def _read(self, encoder: Encoder[Any], train_dataset: Any, eval_dataset: Any) -> None:
+    def _read(self, preprocessor: Preprocessor[Any], train_dataset: Any, eval_dataset: Any) -> None:
         args = self.args
         if args.eval_fraction and eval_dataset is not None:
             raise InputError("There is an eval_dataset, so leave out eval_fraction.")
         if eval_dataset is None and not args.eval_fraction and (args.eval_strategy != "no" or args.eval_on_start):
             raise InputError("The settings ask for evaluations, but there is no eval_dataset or eval_fraction.")
-        self.train_dataset, self.eval_dataset, self._encoder = train_dataset, eval_dataset, encoder
+        self.train_dataset, self.eval_dataset, self._preprocessor = train_dataset, eval_dataset, preprocessor
         self._rows: Any = [] if train_dataset is None else self._encoded(train_dataset, "train_dataset", True)
         if eval_dataset is not None:
             self._eval_sets = self._encoded_sets(eval_dataset)
@@ -108,14 +105,14 @@ class Trainer:
 
     @property
     def _longest(self) -> int:
-        return max((each.census.longest for each in self._loaded.values()), default=0)
+        return max((each.stats.longest for each in self._loaded.values()), default=0)
 
     def _start(self, method: Method[Any, Any], callbacks: Iterable[Any] | None, policy: Policy | None = None) -> None:
         if policy is not None:
             policy.check_length(self._longest)
             self.model, self.processing_class = policy.model, policy.processing_class
         if isinstance(method, ModelMethod):
-            method.plan(self._loaded["train_dataset"].census.largest if len(self._rows) else 0)
+            method.plan(self._loaded["train_dataset"].stats.largest if len(self._rows) else 0)
         self._method = method
         reach("plan", self)
         best = (self.args.metric_for_best_model or "").removeprefix("eval_")
@@ -124,12 +121,12 @@ class Trainer:
             raise InputError(f"With several evaluation sets, metric_for_best_model names one, as in {example!r}.")
         self._policy = policy
         on_host = isinstance(method, ModelMethod) and method.planner.offloads_optimizer
-        self._is_sharded = policy is not None and policy.spread.is_sharded
+        self._is_sharded = policy is not None and policy.sharded.is_sharded
         if policy is not None and self._is_sharded:
-            self._weights: Weights = ShardedWeights(policy.spread, method.dtype, on_host)
+            self._weights: MasterWeights = ShardedMasterWeights(policy.sharded, method.dtype, on_host)
         else:
-            mesh = mesh_of(Layout(), self.args.device) if policy is None else policy.mesh
-            self._weights = Weights(method.module, method.dtype, on_host, mesh)
+            mesh = build_mesh(ParallelLayout(), self.args.device) if policy is None else policy.mesh
+            self._weights = MasterWeights(method.module, method.dtype, on_host, mesh, method.gradient_buffers)
         if on_host and policy is not None:
             policy.leave_masters_to_the_host()
         self._callbacks = Callbacks(callbacks, model=self.model, processing_class=self.processing_class)
@@ -147,16 +144,16 @@ class Trainer:
         is_stream = any(each.is_stream for each in self._loaded.values())
         training = Training(self._method, self._weights, args, self._rows, self.evaluate, self._journal, is_stream)
         if args.push_to_hub:
-            on_first(lambda: setattr(training.saver, "on_saved", Hub(args).push_checkpoint))
+            run_on_main(lambda: setattr(training.saver, "on_saved", Hub(args).push_checkpoint))
         description = {"method": self._title, "model": self._base, "settings": args.to_dict()}
-        if (launch := launch_marks()) is not None:
+        if (launch := launch_identity()) is not None:
             description["launch"] = launch
-            if on_first(lambda: self._folder.is_restarted(launch) and bool(checkpoints_in(self._folder.path))):
+            if run_on_main(lambda: self._folder.is_restarted(launch) and bool(list_checkpoints(self._folder.path))):
                 resume = True
         with ExitStack() as stack, reusing_memory(self._weights.device):
-            if checkpoint := on_first(lambda: stack.enter_context(self._folder.claimed(resume))):
+            if checkpoint := run_on_main(lambda: stack.enter_context(self._folder.claimed(resume))):
                 training.saver.resume(checkpoint)
-            on_first(lambda: self._folder.begin(resume, self.state.global_step, description))
+            run_on_main(lambda: self._folder.begin(resume, self.state.global_step, description))
             metrics = training.run()
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
@@ -181,14 +178,14 @@ class Trainer:
     def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
         """Write the model with its card, by default into the run's `output_dir`. If it is sharded, on all ranks."""
         target = Path(self.args.output_dir if output_dir is None else output_dir)
-        if output_dir is None and is_first():
+        if output_dir is None and is_main_process():
             self._folder.check_model()
         is_run_folder = target.resolve() == self._folder.path.resolve()
         is_source = bool(self._base) and target.resolve() == Path(self._base).resolve()  # which an adapter needs
         replaces_all = self.args.overwrite_output_dir and is_run_folder and not is_source
         keeps_readme = holds_other_readme(target) and not self.args.overwrite_output_dir
         if keeps_readme:
-            say(f"{target / 'README.md'} is not a card of burnish's, so it stays as it is.")
+            logger.info(f"{target / 'README.md'} is not a card of burnish's, so it stays as it is.")
         self._with_whole_model(lambda: save_into(target, partial(self._export, card=not keeps_readme), replaces_all))
         if self.args.push_to_hub and is_run_folder:
             self._push("End of training")
@@ -209,7 +206,7 @@ class Trainer:
         """From a folder of its own, so that nothing else in `output_dir` is published."""
 
         def push() -> str:
-            with storage.writing(str(self._folder.path)), storage.staging(self._folder.path / "hub") as folder:
+            with io.report_write_errors(str(self._folder.path)), io.staging_dir(self._folder.path / "hub") as folder:
                 self._export(folder)
                 return Hub(self.args, token, revision).push(folder, message)
 
@@ -225,14 +222,14 @@ class Trainer:
     def _with_whole_model(self, action: Callable[[], Any]) -> Any:
         with self._weights.exact():
             if self._is_sharded:
-                return on_first(action)
-            return action() if is_first() else None  # scripts often save on the first rank alone
+                return run_on_main(action)
+            return action() if is_main_process() else None  # scripts often save on the first rank alone
 
     def log(self, logs: dict[str, Any]) -> None:
         self._journal.log(logs)
 
     def log_metrics(self, split: str, metrics: dict[str, Any]) -> None:
-        say(f"{split}: {line_of(metrics)}")
+        logger.info(f"{split}: {format_metrics(metrics)}")
 
     def save_metrics(self, split: str, metrics: dict[str, Any]) -> None:
         self._write_json(f"{split}_results.json", metrics)
@@ -241,18 +238,18 @@ class Trainer:
         self._write_json("trainer_state.json", vars(self.state))
 
     def is_world_process_zero(self) -> bool:
-        return is_first()
+        return is_main_process()
 
     @property
     def accelerator(self) -> SimpleNamespace:
         """The parts of accelerate's object that scripts use around a run."""
         return SimpleNamespace(
-            print=print if is_first() else lambda *args, **kwargs: None,
-            is_main_process=is_first(),
-            process_index=everyone().rank,
-            num_processes=everyone().size,
+            print=print if is_main_process() else lambda *args, **kwargs: None,
+            is_main_process=is_main_process(),
+            process_index=world_group().rank,
+            num_processes=world_group().size,
             device=self._weights.device,
-            wait_for_everyone=lambda: everyone().highest(0),
+            wait_for_everyone=lambda: world_group().all_reduce_max(0),
         )
 
     def add_callback(self, callback: Any) -> None:
@@ -262,7 +259,7 @@ class Trainer:
         self._callbacks.remove(callback)
 
     def _write_json(self, name: str, values: dict[str, Any]) -> None:
-        if not is_first():
+        if not is_main_process():
             return
         self._folder.path.mkdir(parents=True, exist_ok=True)
         (self._folder.path / name).write_text(json.dumps(values, indent=2, default=str) + "\n", encoding="utf-8")
@@ -273,6 +270,6 @@ class Trainer:
         return {name: self._encoded(each, f"eval_dataset[{name!r}]", False) for name, each in dataset.items()}
 
     def _encoded(self, dataset: Any, role: str, training: bool) -> Any:
-        self._loaded[role] = loaded = load(dataset, role, self._encoder, training)
+        self._loaded[role] = loaded = load_examples(dataset, role, self._preprocessor, training)
         self._data_notes[role] = loaded.note
         return loaded.items

@@ -5,12 +5,12 @@ from functools import cache
 from typing import Any, ClassVar
 
 from burnish.config.preference import RewardConfig
-from burnish.config.registry import Entry
+from burnish.config.registry import MethodSpec
 from burnish.config.sft import SFTConfig
-from burnish.lm.loading import ModelSource, name_of
-from burnish.lm.policy import Policy
 from burnish.methods.reward import RewardModelling
 from burnish.methods.sft import SFT
+from burnish.models.loading import ModelSource, model_name
+from burnish.models.policy import Policy
 from burnish.trainers.base import Trainer
 
 
@@ -33,9 +33,9 @@ class OfflineTrainer(Trainer):
     ) -> None:
         config, kind = self._parts
         own = {name: others.pop(name) for name in self._encoder_arguments if name in others}
-        args = self._configure(config, args, name_of(model), data_collator=data_collator, **others)
+        args = self._configure(config, args, model_name(model), data_collator=data_collator, **others)
         policy = Policy(model, processing_class, args)
-        self._read(kind.encoder(policy.processing_class, args, **own), train_dataset, eval_dataset)
+        self._read(kind.preprocessor(policy.processing_class, args, **own), train_dataset, eval_dataset)
         policy.load(peft_config, kind.task)
         self._start(kind(policy, args), callbacks, policy)
 
@@ -56,7 +56,7 @@ class RewardTrainer(OfflineTrainer):
 
 
 @cache
-def trainer_of(entry: Entry) -> type[OfflineTrainer]:
+def trainer_of(entry: MethodSpec) -> type[OfflineTrainer]:
     """For a method that is one file."""
     members = {
         "__doc__": entry.summary,

@@ -4,18 +4,17 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from burnish.config.online import DistillationConfig, GRPOConfig, OnlineDPOConfig, RLOOConfig
-from burnish.core.errors import InputError
-from burnish.data.prompts import PromptEncoder
-from burnish.lm.loading import ModelSource, name_of
-from burnish.lm.policy import Policy
+from burnish.data.prompts import PromptPreprocessor
 from burnish.methods.distillation import Distillation
 from burnish.methods.grpo import GRPO
 from burnish.methods.online import Setting
 from burnish.methods.online_dpo import OnlineDPO
 from burnish.methods.rloo import RLOO
-from burnish.rollout.judging import Judges
-from burnish.rollout.reward_models import reward_functions
+from burnish.models.loading import ModelSource, model_name
+from burnish.models.policy import Policy
+from burnish.rollout.rewards import RewardFunctions, resolve_reward_funcs
 from burnish.trainers.base import Trainer
+from burnish.utils.errors import InputError
 
 
 class _GroupTrainer(Trainer):
@@ -36,14 +35,14 @@ class _GroupTrainer(Trainer):
         **unsupported: Any,
     ) -> None:
         config, kind = self._parts
-        args = self._configure(config, args, name_of(model), **unsupported)
+        args = self._configure(config, args, model_name(model), **unsupported)
         policy = Policy(model, processing_class, args)
-        self._read(PromptEncoder(policy.processing_class, args), train_dataset, eval_dataset)
-        judges = Judges(
-            reward_functions(reward_funcs, reward_processing_classes, policy), args.reward_weights, self.state
+        self._read(PromptPreprocessor(policy.processing_class, args), train_dataset, eval_dataset)
+        reward_functions = RewardFunctions(
+            resolve_reward_funcs(reward_funcs, reward_processing_classes, policy), args.reward_weights, self.state
         )
         policy.load(peft_config)
-        self._start(kind(policy, args, Setting(self.state, self._rows, judges)), callbacks, policy)
+        self._start(kind(policy, args, Setting(self.state, self._rows, reward_functions)), callbacks, policy)
 
 
 class GRPOTrainer(_GroupTrainer):
@@ -77,13 +76,15 @@ class OnlineDPOTrainer(Trainer):
         callbacks: Iterable[Any] | None = None,
         **unsupported: Any,
     ) -> None:
-        args = self._configure(OnlineDPOConfig, args, name_of(model), data_collator=data_collator, **unsupported)
+        args = self._configure(OnlineDPOConfig, args, model_name(model), data_collator=data_collator, **unsupported)
         policy = Policy(model, processing_class, args)
-        self._read(PromptEncoder(policy.processing_class, args), train_dataset, eval_dataset)
-        functions = reward_functions(reward_funcs or args.reward_model_path, reward_processing_classes, policy)
-        judges = Judges(functions, args.reward_weights, self.state)
+        self._read(PromptPreprocessor(policy.processing_class, args), train_dataset, eval_dataset)
+        functions = resolve_reward_funcs(reward_funcs or args.reward_model_path, reward_processing_classes, policy)
+        reward_functions = RewardFunctions(functions, args.reward_weights, self.state)
         policy.load(peft_config)
-        self._start(OnlineDPO(policy, args, Setting(self.state, self._rows, judges, ref_model)), callbacks, policy)
+        self._start(
+            OnlineDPO(policy, args, Setting(self.state, self._rows, reward_functions, ref_model)), callbacks, policy
+        )
 
 
 class DistillationTrainer(Trainer):
@@ -102,10 +103,10 @@ class DistillationTrainer(Trainer):
         peft_config: Any = None,
         **unsupported: Any,
     ) -> None:
-        args = self._configure(DistillationConfig, args, name_of(model), **unsupported)
+        args = self._configure(DistillationConfig, args, model_name(model), **unsupported)
         teacher = args.teacher_model_name_or_path if teacher_model is None else teacher_model
         policy = Policy(model, processing_class, args)
-        self._read(PromptEncoder(policy.processing_class, args), train_dataset, eval_dataset)
+        self._read(PromptPreprocessor(policy.processing_class, args), train_dataset, eval_dataset)
         if teacher is None:
             raise InputError("Distillation needs a teacher_model (--teacher_model_name_or_path).")
         policy.load(peft_config)

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from burnish.config.preference import DPOConfig, KTOConfig
-from burnish.lm.loading import ModelSource, name_of
-from burnish.lm.policy import Policy
 from burnish.methods.dpo import DPO
 from burnish.methods.kto import KTO
+from burnish.models.loading import ModelSource, model_name
+from burnish.models.policy import Policy
 from burnish.trainers.base import Trainer
 
 
@@ -29,9 +29,9 @@ class _AnchoredTrainer(Trainer):
         **unsupported: Any,
     ) -> None:
         config, kind = self._parts
-        args = self._configure(config, args, name_of(model), data_collator=data_collator, **unsupported)
+        args = self._configure(config, args, model_name(model), data_collator=data_collator, **unsupported)
         policy = Policy(model, processing_class, args)
-        self._read(kind.encoder(policy.processing_class, args), train_dataset, eval_dataset)
+        self._read(kind.preprocessor(policy.processing_class, args), train_dataset, eval_dataset)
         policy.load(peft_config)
         method = kind(policy, args, ref_model, self._rows)
         self._start(method, callbacks, policy)

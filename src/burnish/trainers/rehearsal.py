@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Literal
 
-from burnish.lm.loading import without_weights
+from burnish.models.loading import without_weights
 
 Stage = Literal["data", "plan"]
 _last_stage: ContextVar[Stage | None] = ContextVar("last_stage", default=None)

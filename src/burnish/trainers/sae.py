@@ -6,22 +6,22 @@ from typing import Any
 from torch import Tensor
 
 from burnish.config.sae import CaptureConfig, SAEConfig
-from burnish.config.settings import listed
-from burnish.core import storage
-from burnish.core.console import say
-from burnish.core.errors import InputError
-from burnish.core.hardware import compute_dtype, find_device
-from burnish.core.process import is_first
-from burnish.lm.loading import ModelSource, name_of
-from burnish.lm.sites import middle_site
+from burnish.config.settings import as_list
 from burnish.methods.sae import Autoencoding
-from burnish.sae.autoencoder import SAE
-from burnish.sae.cache import CacheSource
-from burnish.sae.profile import profile
-from burnish.sae.sources import Source, TensorSource, TextSource
-from burnish.sae.subject import Subject
+from burnish.models.hooks import middle_hook_name
+from burnish.models.loading import ModelSource, model_name
+from burnish.sae.activations import ActivationExtractor, ActivationSource, TensorActivations, TextActivations
+from burnish.sae.cache import CachedActivations
+from burnish.sae.evaluation import profile_latents
+from burnish.sae.model import SAE
 from burnish.trainers.base import Trainer, TrainOutput
+from burnish.utils import io
+from burnish.utils.errors import InputError
+from burnish.utils.hardware import compute_dtype, find_device
+from burnish.utils.logging import get_logger
+from burnish.utils.process import is_main_process
 
+logger = get_logger(__name__)
 _HELD_OUT_TOKENS = 1 << 14
 _PROFILED_TOKENS = 1 << 16
 _HELD_OUT_SHARE = 0.05
@@ -44,7 +44,7 @@ class SAETrainer(Trainer):
         activations: Tensor | Mapping[str, Tensor] | None = None,
         callbacks: Iterable[Any] | None = None,
     ) -> None:
-        args = self._configure(SAEConfig, args, "" if model is None else name_of(model))
+        args = self._configure(SAEConfig, args, "" if model is None else model_name(model))
         given = [train_dataset, activations, args.cached_activations_path]
         if sum(each is not None for each in given) != 1 or (model is None and train_dataset is not None):
             raise InputError(
@@ -52,25 +52,25 @@ class SAETrainer(Trainer):
             )
         device = find_device(args.use_cpu)
         dtype = compute_dtype(device, args.bf16, args.fp16)
-        self._hooks: list[str] = listed(args.hook_name or [])
-        self._subject = subject = None if model is None else Subject(model, processing_class, args)
+        self._hooks: list[str] = as_list(args.hook_name or [])
+        self._extractor = extractor = None if model is None else ActivationExtractor(model, processing_class, args)
         self.train_dataset, self.eval_dataset, metadata = train_dataset, eval_dataset, {}
-        if subject is not None:
-            self._encoder, metadata = subject.encoder, capture_metadata(subject, args)
+        if extractor is not None:
+            self._preprocessor, metadata = extractor.preprocessor, capture_metadata(extractor, args)
         contexts = None if train_dataset is None else super()._encoded(train_dataset, "train_dataset", True)
-        if subject is not None:
-            subject.load(device, dtype)
-            self.model, self.processing_class = subject.model.trunk.model, subject.tokenizer
+        if extractor is not None:
+            extractor.load(device, dtype)
+            self.model, self.processing_class = extractor.model.runner.model, extractor.tokenizer
 
-        source: Source
+        source: ActivationSource
         if args.cached_activations_path is not None:
-            source = cache = CacheSource(Path(args.cached_activations_path), self._all_hooks)
+            source = cache = CachedActivations(Path(args.cached_activations_path), self._all_hooks)
             self._hooks, metadata = self._hooks or cache.hooks, metadata | cache.metadata
-        elif contexts is None or subject is None:
+        elif contexts is None or extractor is None:
             source = self._ready(activations)
         else:
-            self._hooks = self._hooks or [middle_site(subject.model.trunk)]
-            source = TextSource(subject, contexts, self._all_hooks)
+            self._hooks = self._hooks or [middle_hook_name(extractor.model.runner)]
+            source = TextActivations(extractor, contexts, self._all_hooks)
         self._divide(source)
         self._start(Autoencoding(args, self._rows, self._hooks, device, dtype, metadata), callbacks)
         for held_out in self._eval_sets.values():  # a trial, so that no run is spent before a fault shows
@@ -84,7 +84,7 @@ class SAETrainer(Trainer):
     @property
     def sae(self) -> SAE:
         """The run's only SAE."""
-        if len(self._method.learners) > 1:
+        if len(self._method.training_saes) > 1:
             raise InputError("The run has several SAEs. Pick one from `saes`.")
         return self.saes[""]
 
@@ -92,27 +92,27 @@ class SAETrainer(Trainer):
         output = super().train(resume_from_checkpoint)
         self._write_profiles()
         last = {name: value for entry in self.state.log_history for name, value in entry.items()}
-        for spec in (each.spec for each in self._method.learners if self.args.l1_coefficient is None):
+        for spec in (each.spec for each in self._method.training_saes if self.args.l1_coefficient is None):
             l0 = last.get(f"eval_{spec.name}/l0" if spec.name else "eval_l0", spec.k)
             if abs(l0 / spec.k - 1) > _TOLERATED_L0_ERROR:
-                say(f"{spec.name or 'The SAE'} missed its target: held-out L0 is {l0:.3g}, not {spec.k}.")
+                logger.info(f"{spec.name or 'The SAE'} missed its target: held-out L0 is {l0:.3g}, not {spec.k}.")
         return output
 
     def _write_profiles(self) -> None:
         """For `burnish report`."""
         source, folder = next(iter(self._eval_sets.values())).split(_PROFILED_TOKENS)[0], self._folder.path / "latents"
         for name, sae in self.saes.items():
-            text = json.dumps(profile(sae, source), separators=(",", ":"))
-            if is_first():
-                with storage.writing(str(folder)):
+            text = json.dumps(profile_latents(sae, source), separators=(",", ":"))
+            if is_main_process():
+                with io.report_write_errors(str(folder)):
                     folder.mkdir(exist_ok=True)
                     (folder / f"{name or 'sae'}.json").write_text(text, encoding="utf-8")
 
     @property
     def _all_hooks(self) -> list[str]:
-        return list(dict.fromkeys([*self._hooks, *listed(self.args.hook_name_out or [])]))
+        return list(dict.fromkeys([*self._hooks, *as_list(self.args.hook_name_out or [])]))
 
-    def _divide(self, source: Source) -> None:
+    def _divide(self, source: ActivationSource) -> None:
         """Into tokens to train on and tokens to evaluate on."""
         args, size = self.args, self.args.train_batch_size_tokens
         if self.eval_dataset is None:
@@ -130,9 +130,9 @@ class SAETrainer(Trainer):
             f"{args.steps * size:,} training tokens go {args.steps * size / len(source):.2f} times over the data's "
             f"{len(source):,}; {sum(map(len, self._eval_sets.values())):,} more are held out"
         )
-        say(f"{note}.")
+        logger.info(f"{note}.")
 
-    def _ready(self, activations: Any) -> Source:
+    def _ready(self, activations: Any) -> ActivationSource:
         if not isinstance(activations, Mapping):
             if len(self._all_hooks) > 1:
                 raise InputError("For several hooks, give activations as a dict of tensors by hook name.")
@@ -140,28 +140,28 @@ class SAETrainer(Trainer):
         self._hooks = self._hooks or list(activations)
         if missing := set(self._all_hooks) - set(activations):
             raise InputError(f"activations has {', '.join(activations)}, but not {min(missing)}.")
-        return TensorSource({name: activations[name] for name in self._all_hooks})
+        return TensorActivations({name: activations[name] for name in self._all_hooks})
 
     def _encoded_sets(self, dataset: Any) -> dict[str, Any]:
         is_by_hook = isinstance(dataset, Mapping) and set(self._hooks) <= set(dataset)
         return super()._encoded_sets({"": dataset} if is_by_hook else dataset)
 
-    def _encoded(self, dataset: Any, role: str, training: bool) -> Source:
+    def _encoded(self, dataset: Any, role: str, training: bool) -> ActivationSource:
         if isinstance(dataset, Tensor | Mapping):
             source = self._ready(dataset)
-        elif self._subject is None:
+        elif self._extractor is None:
             raise InputError(f"Without a model, {role} must be a tensor of activations.")
         else:
-            source = TextSource(self._subject, super()._encoded(dataset, role, training), self._all_hooks)
+            source = TextActivations(self._extractor, super()._encoded(dataset, role, training), self._all_hooks)
         return source.split(self.args.eval_tokens)[0] if self.args.eval_tokens else source
 
 
-def capture_metadata(subject: Subject, args: CaptureConfig) -> dict[str, Any]:
+def capture_metadata(extractor: ActivationExtractor, args: CaptureConfig) -> dict[str, Any]:
     """What a saved SAE or a cache records of how its activations were taken."""
     version = {key: value for key, value in (args.model_init_kwargs or {}).items() if key in ("revision", "subfolder")}
     names = ("context_size", "prepend_bos", "exclude_special_tokens")
     return {
-        "model_name": subject.name,
+        "model_name": extractor.name,
         "model_class_name": "AutoModelForCausalLM",
         "model_from_pretrained_kwargs": version,
     } | {each: getattr(args, each) for each in names}

@@ -1,0 +1,116 @@
+"""The one attention function that burnish registers with transformers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from burnish.distributed.world import RankGroup
+from burnish.kernels.attention import AttentionParams, FlexAttention, segment_attention
+from burnish.models.batch import TokenBatch
+
+NAME = "burnish"
+_UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi", "head_mask")
+
+
+class UnpackableError(Exception):
+    """The model's attention does something that burnish's does not."""
+
+
+class AttentionBackend(Protocol):
+    """Knows which tokens of a forward pass see which. Tensors are [tokens, heads, width]."""
+
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor: ...
+
+
+@dataclass
+class PackedAttention:
+    batch: TokenBatch
+    flex: FlexAttention | None = None
+    keep: Callable[[Tensor], Callable[[], Tensor]] | None = None  # holds an output for the layer's recomputation
+    outputs: dict[nn.Module, Callable[[], Tensor]] = field(default_factory=dict)
+    windows: set[int | None] = field(default_factory=set)  # those that the layers asked for
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        self.windows.add(params.window)
+        if self.flex is not None and not params.dropout:
+            return self.flex.attend(query, key, value, params)
+        if self.keep is None or params.dropout:
+            return segment_attention(query, key, value, self.batch.segments, params)
+        is_recomputation = torch._C._current_graph_task_id() != -1
+        known = self.outputs.pop(layer)() if is_recomputation and layer in self.outputs else None
+        output = segment_attention(query, key, value, self.batch.segments, params, known)
+        if not is_recomputation:
+            self.outputs[layer] = self.keep(output.detach())
+        return output
+
+
+@dataclass
+class ContextParallelAttention:
+    """Context parallelism. A rank has some tokens of all heads, and trades them for all tokens of some heads."""
+
+    row: PackedAttention
+    ranks: RankGroup
+
+    def own(self, values: Tensor) -> Tensor:
+        """This rank's stretch of values along the row, which is padded so that all are as long."""
+        padded = F.pad(values, (0, -values.shape[-1] % self.ranks.size))
+        return padded.chunk(self.ranks.size, dim=-1)[self.ranks.rank]
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        size, tokens, heads = self.ranks.size, len(self.row.batch), query.shape[1]
+        inputs = [query, key, value]
+        if key.shape[1] % size:
+            inputs = [each.repeat_interleave(heads // each.shape[1], 1) for each in inputs]
+            inputs = [F.pad(each, (0, 0, 0, -heads % size)) for each in inputs]
+        query, key, value = (
+            self.ranks.all_to_all(each.unflatten(1, (size, -1)).transpose(0, 1)).flatten(0, 1)[:tokens]
+            for each in inputs
+        )
+        output = F.pad(self.row.attend(layer, query, key, value, params), (0, 0, 0, 0, 0, -tokens % size))
+        return self.ranks.all_to_all(output.unflatten(0, (size, -1))).transpose(0, 1).flatten(1, 2)[:, :heads]
+
+
+@torch.compiler.disable  # its layout is another for each batch
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    layout: AttentionBackend | None = kwargs.get("burnish_layout")
+    if layout is None:
+        raise UnpackableError("it does not pass keyword arguments on to its attention")
+    if attention_mask is not None or any(kwargs.get(name) is not None for name in _UNSUPPORTED_ARGUMENTS):
+        raise UnpackableError("its attention has masks, biases or sinks of its own")
+    if not getattr(module, "is_causal", True):
+        raise UnpackableError("its attention is not causal")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    params = AttentionParams(scale, kwargs.get("sliding_window"), kwargs.get("softcap"), dropout)
+    query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    return layout.attend(module, query, key, value, params)[None], None
+
+
+AttentionInterface.register(NAME, _attention)
+
+
+@contextmanager
+def use_attn_implementation(config: Any, name: str) -> Iterator[None]:
+    """Switch a model's attention for the length of a block, so that `generate` works outside it."""
+    before = config._attn_implementation_internal
+    config._attn_implementation_internal = name
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before

@@ -1,1 +1,0 @@
-"""What a run leaves behind and shows: its folder, checkpoints, metrics and progress."""
