@@ -30,12 +30,12 @@ class LocalSampler:
     """Samples from the model that is being trained, in its own process."""
 
     def __init__(self, model: CausalLM) -> None:
-        self._model, self._runner = model, model.runner
-        self.fixed_shapes = self._runner.device.type == "cuda"
+        self._model = model
+        self.fixed_shapes = self._model.runner.device.type == "cuda"
 
     def sample(self, requests: Sequence[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:
         """Each rank draws its share of all the samples."""
-        runner, mesh = self._runner, self._model.mesh
+        runner, mesh = self._model.runner, self._model.mesh
         seeds = [(index, seed) for index, request in enumerate(requests) for seed in request.seeds]
         by_request = groupby(seeds[mesh.peers.local_slice(len(seeds))], key=lambda each: each[0])
         own = [replace(requests[index], seeds=[seed for _, seed in some]) for index, some in by_request]
@@ -63,7 +63,7 @@ class LocalSampler:
             yield wave
 
     def _wave(self, requests: list[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:
-        runner, longest = self._runner, max(len(each.prompt) + each.max_tokens for each in requests)
+        runner, longest = self._model.runner, max(len(each.prompt) + each.max_tokens for each in requests)
         packs = runner.can_pack and runner.can_pack_images(any(each.images for each in requests))
         if packs and longest <= (runner.packed_limit or longest):
             drawing = TokenSampler(requests, sampling, runner.device, self._model.mesh.tensor)
@@ -83,7 +83,7 @@ class LocalSampler:
 
         None if the model runs a layer twice, which the cache cannot hold.
         """
-        found, shifts, runner = [], [], self._runner
+        found, shifts, runner = [], [], self._model.runner
         for run, batch in self._model.make_micro_batches(
             [[TokenSequence.from_ids(r.prompt, 0, r.images)] for r in requests]
         ):
@@ -98,13 +98,13 @@ class LocalSampler:
     def _shifts(self, batch: TokenBatch) -> Tensor:
         if not any(batch.images):
             return torch.zeros_like(batch.lengths)
-        furthest = self._runner.positions(batch).view(-1, len(batch)).amax(0)
+        furthest = self._model.runner.positions(batch).view(-1, len(batch)).amax(0)
         return torch.stack([each.sequence(furthest).max() + 1 - each.reach for each in batch.segments])
 
     @contextmanager
     def _decoding(self, rows: int, steps: int) -> Iterator[Logits]:
         """Makes each step cheap on a CPU, and gives the function from hidden states to logits."""
-        runner, head = self._runner, self._model.head
+        runner, head = self._model.runner, self._model.head
         if runner.fused is None or runner.sharded.is_sharded or steps < _STEPS_TO_LAY_OUT:
             yield head.logits
             return
@@ -127,11 +127,11 @@ class LocalSampler:
                 order = cache.keep(goes_on)
                 rows, tokens = rows[order], tokens[order]
             positions = cache.advance(step).clamp_(max=longest - 1)  # a finished row that stays may run past
-            (hidden,) = self._runner.run(tokens, positions + shifts[rows], cache, [self._model.hook_point])
+            (hidden,) = self._model.runner.run(tokens, positions + shifts[rows], cache, [self._model.hook_point])
 
     def _with_own_cache(self, request: SamplingRequest, sampling: SamplingParams) -> list[Completion]:
         """Through `generate`, which is made to take the tokens that `Drawing` draws."""
-        network, device = self._runner.base_model, self._runner.device
+        network, device = self._model.runner.base_model, self._model.runner.device
         drawing = TokenSampler([request], sampling, device, self._model.mesh.tensor)
         rows = torch.arange(len(request.seeds), device=device)
         ids = torch.tensor(request.prompt, dtype=torch.long, device=device).repeat(len(rows), 1)
@@ -145,10 +145,10 @@ class LocalSampler:
         # `generate` fills what is unset from the settings that the checkpoint came with.
         with (
             override_attributes([network], generation_config=config),
-            use_attn_implementation(self._runner.config, self._runner.default_attention),
+            use_attn_implementation(self._model.runner.config, self._model.runner.default_attention),
         ):
             forcing = LogitsProcessorList([force])
-            vision = self._runner.vision
+            vision = self._model.runner.vision
             inputs = vision.model_inputs(ids, request.images) if vision is not None and request.images else {}
             network.generate(
                 ids, attention_mask=torch.ones_like(ids), logits_processor=forcing, synced_gpus=False, **inputs
