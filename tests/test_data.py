@@ -22,10 +22,12 @@ import burnish
 from burnish.cli import main
 from burnish.data import cache as store
 from burnish.data.loading import load_examples
-from burnish.data.preference import DPOPreprocessor
+from burnish.data.preference import DPOPreprocessor, KTOPreprocessor, RewardPreprocessor
+from burnish.data.prompts import PromptPreprocessor
 from burnish.data.rows import DEEPEST, LONGEST_ROW
 from burnish.data.sft import SFTPreprocessor
 from burnish.data.sources import Split
+from burnish.utils.fingerprint import fingerprint
 
 import runs
 import steps
@@ -412,3 +414,34 @@ def test_data_counts_cuts_duplicates_and_overlap(inspect, tmp_path):
 @pytest.mark.parametrize("job", ["dpo", "kto", "reward", "grpo", "rloo", "online-dpo", "distill"])
 def test_data_takes_every_job(job, inspect):
     assert tiny.preference_rows()[0]["prompt"] in inspect(job, tiny.preference_rows(), "--num_rows", "16")
+
+
+@pytest.mark.parametrize(
+    ("preprocessor_class", "args", "row"),
+    [
+        (SFTPreprocessor, burnish.SFTConfig(max_length=9), {"Question": "q", "answer": "a"} | {"text": "q a"}),
+        (SFTPreprocessor, burnish.SFTConfig(assistant_only_loss=True), {"messages": tiny.chat(*"qaqb")}),
+        (
+            SFTPreprocessor,
+            burnish.SFTConfig(packing=True, packing_strategy="wrapped", max_length=4),
+            {"input_ids": [9] * 7},
+        ),
+        (DPOPreprocessor, burnish.DPOConfig(max_length=4), {"prompt": "q", "chosen": "bbbb", "rejected": "c"}),
+        (KTOPreprocessor, burnish.KTOConfig(), {"prompt": "q", "completion": "b", "label": "true"}),
+        (RewardPreprocessor, burnish.RewardConfig(), {"chosen": "b", "rejected": "c"}),
+        (PromptPreprocessor, burnish.GRPOConfig(), {"prompt": "q"}),
+    ],
+)
+def test_keep_columns_attaches_the_source_row_to_every_sequence(preprocessor_class, args, row, tmp_path):
+    rows = [row | {"id": index} for index in range(3)]
+    (tmp_path / "a.jsonl").write_text(lines(rows), encoding="utf-8")
+    for dataset in (rows, datasets.Dataset.from_list(rows), tmp_path / "a.jsonl"):
+        preprocessor = preprocessor_class(TOKENIZER, args, keep_columns=True)
+        examples = load_examples(dataset, "rows", preprocessor, True).items
+        parts = [
+            getattr(example, "sequences", None) or preprocessor.sequences(example).values() for example in examples
+        ]
+        columns = [sequence.columns for sequences in parts for sequence in sequences]
+        assert all(row in rows for row in columns) and all(row in columns for row in rows)
+        plain = load_examples(dataset, "rows", preprocessor_class(TOKENIZER, args), True).items
+        assert fingerprint(list(examples)) == fingerprint(list(plain))

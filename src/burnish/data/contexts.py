@@ -21,8 +21,8 @@ class ContextPreprocessor(Preprocessor[list[TokenSequence]]):
 
     settings = ("context_size", "prepend_bos", "exclude_special_tokens")
 
-    def __init__(self, tokenizer: Any, args: CaptureConfig) -> None:
-        super().__init__(tokenizer, args)
+    def __init__(self, tokenizer: Any, args: CaptureConfig, keep_columns: bool = False) -> None:
+        super().__init__(tokenizer, args, keep_columns)
         self._start = [tokenizer.bos_token_id] if args.prepend_bos and tokenizer.bos_token_id is not None else []
         special = {tokenizer.bos_token_id, tokenizer.pad_token_id} - {None}
         self.excluded = sorted(special) if args.exclude_special_tokens else []
@@ -30,7 +30,7 @@ class ContextPreprocessor(Preprocessor[list[TokenSequence]]):
     def encode(self, row: Row, stats: DatasetStats, training: bool) -> Work[list[TokenSequence]]:
         ids, size = (yield from self._ids(row)), self.args.context_size - len(self._start)
         ids = ids[len(self._start) :] if ids[:1] == self._start else ids
-        pieces = [self._context(self._start + ids[start : start + size]) for start in range(0, len(ids), size)]
+        pieces = [self._context(self._start + ids[start : start + size], row) for start in range(0, len(ids), size)]
         if not (kept := [each for each in pieces if each.num_loss_tokens]):
             raise DroppedRow("with no token to keep")
         stats.keep(*kept)
@@ -48,10 +48,10 @@ class ContextPreprocessor(Preprocessor[list[TokenSequence]]):
     def worth(self, entry: list[TokenSequence]) -> float:
         return sum(each.num_loss_tokens for each in entry)
 
-    def _context(self, ids: list[int]) -> TokenSequence:
+    def _context(self, ids: list[int], row: Row) -> TokenSequence:
         kept = ~np.isin(ids, self.excluded)
         kept[0] = not self.args.exclude_special_tokens  # in most models its norm is far above all others
-        return TokenSequence(np.array(ids, np.int32), kept)
+        return TokenSequence(np.array(ids, np.int32), kept, columns=row.source_columns)
 
     def _ids(self, row: Row) -> Work[list[int]]:
         text, field = self.text, self.args.dataset_text_field

@@ -61,7 +61,10 @@ def load_examples(
     mixture, args = as_mixture(dataset), preprocessor.args
     names = [role] if len(mixture.datasets) == 1 else [f"{role}, {describe(each)}" for each in mixture.datasets]
     split = split or ("train" if training else "test")
-    sources = [open_source(each, role, split, preprocessor.layouts.names) for each in mixture.datasets]
+    sources = [
+        open_source(each, role, split, preprocessor.layouts.names, preprocessor.keep_columns)
+        for each in mixture.datasets
+    ]
     fraction = getattr(args, "eval_fraction", None) if training else None
     if training and any(each.is_stream for each in sources) and ((enough := args.examples_needed) is None or fraction):
         raise InputError(f"{role} is a stream, which has no length. Set max_steps, and leave out eval_fraction.")

@@ -114,8 +114,10 @@ class DPOPreprocessor(PairPreprocessor):
 
 
 class RewardPreprocessor(PairPreprocessor):
-    def __init__(self, processing_class: Any, args: Any) -> None:
-        super().__init__(getattr(processing_class, "tokenizer", processing_class), args)  # it takes no images
+    def __init__(self, processing_class: Any, args: Any, keep_columns: bool = False) -> None:
+        super().__init__(
+            getattr(processing_class, "tokenizer", processing_class), args, keep_columns
+        )  # it takes no images
 
     def sequences(self, item: Pair) -> dict[str, TokenSequence]:
         """A text is scored whole, and none of its tokens is predicted."""
@@ -131,7 +133,10 @@ class RewardPreprocessor(PairPreprocessor):
                 ids.append((yield from self.text.whole(self.text.concatenated(prompt, answer), row)).ids)
         if not all(map(len, ids)):
             raise BadRowError("one of its texts has no tokens")
-        pair, limit = Pair([TokenSequence.from_ids(each, 0) for each in ids], _margin(row)), self.args.max_length
+        pair, limit = (
+            Pair([TokenSequence.from_ids(each, 0, columns=row.source_columns) for each in ids], _margin(row)),
+            self.args.max_length,
+        )
         if limit is not None and max(map(len, ids)) > limit:
             raise DroppedRow(f"longer than max_length={limit}")
         stats.keep(*pair.sequences, together=pair.size)

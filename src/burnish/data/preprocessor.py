@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -22,7 +23,8 @@ class Preprocessor(ABC, Generic[Entry]):
 
     settings: ClassVar[tuple[str, ...]] = ()  # those that an entry depends on
 
-    def __init__(self, processing_class: Any, args: Any) -> None:
+    def __init__(self, processing_class: Any, args: Any, keep_columns: bool = False) -> None:
+        self.keep_columns = keep_columns
         self.text, self.args = TextTokenizer(processing_class, getattr(args, "chat_template_kwargs", None)), args
         self._text_field = getattr(args, "dataset_text_field", "text")
         self.layouts = RowFormats(args.columns, self._text_field, self.text.tokenizer.chat_template is not None)
@@ -75,6 +77,8 @@ class Preprocessor(ABC, Generic[Entry]):
         try:
             if row.fault is not None:
                 raise BadRowError(row.fault)
+            if self.keep_columns and row.source_columns is None:
+                row = replace(row, source_columns=row.values)
             fetches = getattr(self.args, "fetch_image_urls", False)
             row = attach_images(self.layouts(row), self.text.placeholder, fetches, self._text_field)
             stats.images += len(row.lazy_images)

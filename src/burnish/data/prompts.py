@@ -25,7 +25,7 @@ class Prompt:
 
     @property
     def sequence(self) -> TokenSequence:
-        return TokenSequence.from_ids(self.ids, len(self.ids), self.images)
+        return TokenSequence.from_ids(self.ids, len(self.ids), self.images, self.row.source_columns)
 
 
 class PromptPreprocessor(Preprocessor[Prompt]):
@@ -33,8 +33,8 @@ class PromptPreprocessor(Preprocessor[Prompt]):
 
     settings = ("max_completion_length", "max_length", "lmbda")
 
-    def __init__(self, processing_class: Any, args: SamplingConfig) -> None:
-        super().__init__(processing_class, args)
+    def __init__(self, processing_class: Any, args: SamplingConfig, keep_columns: bool = False) -> None:
+        super().__init__(processing_class, args, keep_columns)
         longest = getattr(args, "max_length", None)
         self._limit = None if longest is None else longest - args.max_completion_length
         self._needs_answers = getattr(args, "lmbda", 1) < 1

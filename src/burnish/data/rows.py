@@ -29,6 +29,7 @@ class Row:
     fault: str | None = field(default=None, hash=False)  # why it could not be read
     folder: str = field(default=".", hash=False)  # where its relative paths start
     lazy_images: tuple["LazyImage", ...] = field(default=(), hash=False)
+    source_columns: Mapping[str, object] | None = field(default=None, hash=False)  # as given, with `keep_columns`
 
     def __contains__(self, column: str) -> bool:
         return self.values.get(column) is not None

@@ -1,6 +1,6 @@
 """A tokenized sequence: what `data` produces and `lm` consumes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -29,26 +29,35 @@ class TokenSequence:
     ids: NDArray[np.int32]
     loss_mask: NDArray[np.bool_]  # the tokens to predict; never the first, which nothing precedes, nor an image's
     images: tuple[ImageSpan, ...] = field(default=(), metadata={"if_any": True})
+    columns: Mapping[str, object] | None = field(default=None, hash=False, repr=False)  # with `keep_columns`
 
     @classmethod
-    def of(cls, ids: Ids, loss_mask: Sequence[int] | NDArray[np.bool_], images: Sequence[ImageSpan] = ()) -> Self:
+    def of(
+        cls,
+        ids: Ids,
+        loss_mask: Sequence[int] | NDArray[np.bool_],
+        images: Sequence[ImageSpan] = (),
+        columns: Mapping[str, object] | None = None,
+    ) -> Self:
         mask = np.array(loss_mask, dtype=np.bool_)
         mask[:1] = False
         for start, stop, _ in images:
             mask[start:stop] = False
-        return cls(np.asarray(ids, dtype=np.int32), mask, tuple(images))
+        return cls(np.asarray(ids, dtype=np.int32), mask, tuple(images), columns)
 
     @classmethod
-    def from_ids(cls, ids: Ids, start: int, images: Sequence[ImageSpan] = ()) -> Self:
-        return cls.of(ids, np.arange(len(ids)) >= start, images)
+    def from_ids(
+        cls, ids: Ids, start: int, images: Sequence[ImageSpan] = (), columns: Mapping[str, object] | None = None
+    ) -> Self:
+        return cls.of(ids, np.arange(len(ids)) >= start, images, columns)
 
     def with_loss_from(self, start: int) -> Self:
         """The same tokens, trained from `start` on."""
-        return self.from_ids(self.ids, start, self.images)
+        return self.from_ids(self.ids, start, self.images, self.columns)
 
     def with_completion(self, answer: Ids) -> Self:
         """With an answer, which alone is trained."""
-        return self.from_ids(np.concatenate([self.ids, answer]), len(self), self.images)
+        return self.from_ids(np.concatenate([self.ids, answer]), len(self), self.images, self.columns)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -58,7 +67,7 @@ class TokenSequence:
         if any(each.start < end < each.stop for each in self.images for end in (first, last)):
             raise ImageSplitError
         images = [ImageSpan(a - first, b - first, picture) for a, b, picture in self.images if first <= a < last]
-        return self.of(self.ids[part], self.loss_mask[part], images)
+        return self.of(self.ids[part], self.loss_mask[part], images, self.columns)
 
     @property
     def num_loss_tokens(self) -> int:

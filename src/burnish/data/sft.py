@@ -33,8 +33,14 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
     settings = ("max_length", "truncation_mode", "completion_only_loss", "assistant_only_loss", "packing_strategy")
     args: SFTConfig
 
-    def __init__(self, processing_class: Any, args: SFTConfig, formatting_func: Formatter | None = None) -> None:
-        super().__init__(processing_class, args)
+    def __init__(
+        self,
+        processing_class: Any,
+        args: SFTConfig,
+        formatting_func: Formatter | None = None,
+        keep_columns: bool = False,
+    ) -> None:
+        super().__init__(processing_class, args, keep_columns)
         self._formatter = formatting_func
         if formatting_func is not None:  # it reads the columns as they are written
             self.layouts.is_on = False
@@ -139,7 +145,7 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
         if "attention_mask" in row:
             real = integers_in(row, "attention_mask", len(ids)) != 0
             ids, trained = ids[real], trained[real]
-        return TokenSequence.of(ids, trained)
+        return TokenSequence.of(ids, trained, columns=row.source_columns)
 
     def _packed(self, sequences: list[TokenSequence]) -> list[SFTExample]:
         args, size = self.args, self.args.max_length

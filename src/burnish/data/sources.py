@@ -81,8 +81,14 @@ def describe(source: Any) -> str:
     return str(getattr(getattr(source, "info", None), "dataset_name", None) or "rows given in Python")
 
 
-def open_source(dataset: Any, role: str, split: str, names: Collection[str]) -> Source:
+def open_source(dataset: Any, role: str, split: str, names: Collection[str], keep_columns: bool = False) -> Source:
     """`role` is the argument that it was passed as, and `names` are the columns that a header may have."""
+    if keep_columns:
+        source = open_source(dataset, role, split, names)
+        rows = source.rows
+        if hasattr(dataset, "features") and source.count is not None:  # its images are decoded, and its format applies
+            rows = (replace(row, source_columns=columns) for row, columns in zip(rows, dataset, strict=True))
+        return replace(source, rows=rows, key=None, is_in_memory=True)
     if isinstance(dataset, str | PathLike):
         dataset = Split(fspath(dataset), split)
     if not isinstance(dataset, Split):

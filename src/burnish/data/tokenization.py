@@ -133,7 +133,7 @@ class TextTokenizer:
     def framed(self, ids: Sequence[int], trained: Any, row: Row) -> TokenSequence:
         """With each placeholder grown to the tokens of its image. A text may end before the row's last images."""
         if self._framing is None:
-            return TokenSequence.of(ids, trained)
+            return TokenSequence.of(ids, trained, columns=row.source_columns)
         token = self.tokenizer.convert_tokens_to_ids(self.placeholder)
         grown, mask, spans = list[int](), list[bool](), list[ImageSpan]()
         for each, is_trained in zip(ids, trained, strict=True):
@@ -145,7 +145,7 @@ class TextTokenizer:
                 spans.append(ImageSpan(len(grown), len(grown) + len(part), row.lazy_images[len(spans)]))
             grown += part
             mask += [is_trained] * len(part)
-        return TokenSequence.of(grown, mask, spans)
+        return TokenSequence.of(grown, mask, spans, row.source_columns)
 
     def ended(self, text: str) -> str:
         return text if text.endswith(self._end_text) else text + self._end_text
