@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import burnish
-from burnish.cli import _TOOLS, flags, main
+from burnish.cli import _TOOLS, main, parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,11 +28,11 @@ class Parsed(Exception):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_parses(command, monkeypatch):
     def parse(*arguments):
-        flags.parse(*arguments)
+        parser.parse(*arguments)
         raise Parsed
 
     monkeypatch.chdir(ROOT)
-    monkeypatch.setattr(flags, "launch_if_asked", lambda *arguments: None)
+    monkeypatch.setattr(parser, "launch_if_asked", lambda *arguments: None)
     for module in (import_module(f"burnish.cli.{name}") for name in ("train", *(each[0] for each in _TOOLS.values()))):
         monkeypatch.setattr(module, "parse", parse, raising=False)
     with pytest.raises(Parsed):

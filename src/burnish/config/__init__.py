@@ -1,7 +1,7 @@
 """Settings, under TRL's names. Nothing here imports torch."""
 
 from burnish.config.online import DistillationConfig, GRPOConfig, OnlineDPOConfig, RLOOConfig
-from burnish.config.preference import DPOConfig, KTOConfig, RewardConfig
+from burnish.config.preference import DPOConfig, KTOConfig, ORPOConfig, RewardConfig
 from burnish.config.sae import SAEConfig
 from burnish.config.sft import SFTConfig
 
@@ -10,6 +10,7 @@ __all__ = [
     "DistillationConfig",
     "GRPOConfig",
     "KTOConfig",
+    "ORPOConfig",
     "OnlineDPOConfig",
     "RLOOConfig",
     "RewardConfig",

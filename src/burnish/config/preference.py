@@ -96,6 +96,17 @@ class KTOConfig(ReferenceConfig):
 
 
 @dataclass(kw_only=True)
+class ORPOConfig(PairConfig):
+    """Settings of odds ratio preference optimization."""
+
+    trl_only_fields = trl_fields.TRAINING | trl_fields.harmless(padding_value=None, max_completion_length=None)
+    trl_only_fields |= trl_fields.refused("Sample in a callback's on_evaluate.", generate_during_eval=False)
+    trl_only_fields |= trl_fields.refused("Use a causal model.", is_encoder_decoder=None)
+
+    beta: NonNegative = option(0.1, "Weight of the odds ratio.")
+
+
+@dataclass(kw_only=True)
 class RewardConfig(PairConfig):
     """Settings of reward modelling."""
 

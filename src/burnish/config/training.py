@@ -48,6 +48,10 @@ def _dtype_name(value: Any) -> Any:
 FastPath = Literal["packing", "shared_prefixes", "kernels", "fused_layers"]
 Checkpointing = bool | Literal["auto", "selective"] | None
 When = Annotated[Strategy, BeforeValidator(_strategy)]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error", "critical", "passive"],
+    BeforeValidator(lambda level: "debug" if level == "detail" else level),  # transformers' alias
+]
 Trackers = Annotated[list[Literal["tensorboard", "wandb", "trackio"]], BeforeValidator(_trackers)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_dtype_name)]
 
@@ -62,6 +66,7 @@ _NEUTRAL = """
     optimizer_offloading torch_compile torch_compile_backend torch_compile_mode disabled_fast_paths
     fsdp fsdp_cpu_offload fsdp_config tp_size cp_size ddp_timeout merge_adapter
     push_to_hub hub_model_id hub_strategy hub_private_repo hub_revision hub_token
+    log_level tune_cpu_allocator per_device_eval_batch_size remove_unused_columns encoding
 """
 
 
@@ -100,8 +105,10 @@ class TrainingConfig(DataConfig):
     bf16: bool | None = option(None, "Compute in bf16. Unset: where the hardware is fast at it, else fp32.")
     fp16: bool = option(False, "Compute in fp16, with loss scaling.")
 
+    tune_cpu_allocator: bool = option(True, "On a CPU, keep freed memory in glibc and limit oneDNN's kernel cache.")
     ddp_timeout: Count = option(1800, "Seconds that a process waits for the others.")
 
+    log_level: LogLevel = option("passive", "The lowest level that burnish logs; passive keeps the current level.")
     logging_strategy: When = option("steps", "When to log. The last step is always logged.")
     logging_steps: Positive = option(10, "Steps between logs; below 1, a share of the run.")
     logging_first_step: bool = option(False, "Also log the first step.")
@@ -191,6 +198,8 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
     batch_size: Count | None = option(None, "Rows in an optimizer step. Unset: the next two times the processes.")
     per_device_train_batch_size: Count = option(8, "One factor of the batch size; it does not affect memory.")
     gradient_accumulation_steps: Count = option(1, "The other factor of the batch size.")
+    per_device_eval_batch_size: Count = option(8, "Examples in an evaluation batch, on the padded path only.")
+    remove_unused_columns: bool | None = option(True, "If false, the padded path gives the collator every column.")
     dataloader_drop_last: bool = option(False, "Leave out an epoch's last step if it is short of rows.")
 
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = option(None, "Hold this share of the rows out.")
