@@ -22,6 +22,7 @@ from burnish.kernels.lm_head import score_tokens
 
 import plain
 import steps
+import tiny
 
 OPTIONS = [{}, {"temperature": 0.7, "logit_scale": 1.3}, {"softcap": 2.0, "temperature": 0.9}, {"suppressed": (3, 700)}]
 ROWS, WIDTH = 7, 1301
@@ -230,3 +231,47 @@ def test_each_program_compiles_for_sm_80_and_sm_90():
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("sm_80") == done.stdout.count("sm_90") == 10
+
+
+def head_trainer(method, tied, folder):
+    """Return a trainer, its LM head's weight and name, and the plain gradients of its one step."""
+    model = tiny.model("llama", tie_word_embeddings=tied)
+    trainer, copy, loss = steps.METHODS[method](model, folder, {})
+    name = "model.embed_tokens.weight" if tied else "lm_head.weight"
+    return trainer, model.lm_head.weight, name, plain.gradients(copy, loss)
+
+
+@pytest.fixture
+def direct_writes(monkeypatch):
+    """Record, for every backward pass of the head, whether it adds straight to the loop's gradient buffer."""
+    calls, initialize = [], head.HeadGradient.__init__
+
+    def record(self, *arguments):
+        calls.append(arguments[-1] is not None)
+        initialize(self, *arguments)
+
+    monkeypatch.setattr(head.HeadGradient, "__init__", record)
+    return calls
+
+
+@pytest.mark.parametrize("hook", [None, "register_hook", "register_post_accumulate_grad_hook"])
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize("method", ["sft", "distillation"])
+def test_the_head_bypasses_autograd_unless_its_weight_has_hooks(method, tied, hook, direct_writes, tmp_path):
+    trainer, weight, name, expected = head_trainer(method, tied, tmp_path)
+    seen = []
+
+    def triple(gradient):
+        seen.append(gradient.clone())
+        return 3 * gradient
+
+    if hook == "register_hook":
+        weight.register_hook(triple)
+    elif hook:
+        weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", triple(weight.grad)))
+    _, gradients = plain.trained_gradients(trainer)
+    assert set(direct_writes) == {hook is None}
+    if hook:
+        close(sum(seen), expected[name])
+        expected[name] = 3 * expected[name]
+    close(gradients, expected)

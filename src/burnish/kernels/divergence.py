@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.kernels.head import HeadGradient, LMHead, Side, for_autograd, gradient_shapes, row_parts
+from burnish.kernels.head import HeadGradient, LMHead, Side, register_backward, row_parts
 from burnish.kernels.paths import path_for
 from burnish.utils.imports import Integers
-from burnish.utils.modules import total_of
 
 
 def divergence(
@@ -18,7 +17,9 @@ def divergence(
 
     `beta` 0 is KL(teacher, student), 1 is KL(student, teacher), and between them lies the generalised JSD.
     """
-    total, others = divergences(hidden, *head.flat(), teacher_hidden, *teacher.flat()[:4], beta)
+    total, others = _divergences_with_buffer(
+        hidden, *head.flat(), teacher_hidden, *teacher.flat()[:4], beta, head.weight_grad
+    )
     return total, others[1]
 
 
@@ -62,26 +63,9 @@ def _gradients(
     return gradients.result()
 
 
-_gradients_operator = torch.library.custom_op("burnish::divergences_backward", _gradients, mutates_args=())
-_gradients_operator.register_fake(lambda *inputs: gradient_shapes(inputs[0], inputs[1], inputs[2], inputs[-2]))
-
-
 @divergences.register_fake
 def _shapes(hidden: Tensor, *others: Any) -> tuple[Tensor, ...]:
     return tuple(hidden.new_empty((*rows, hidden.shape[0]), dtype=torch.float32) for rows in ((), (6,)))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.options, ctx.total = (inputs[3:7], inputs[10:]), total_of(inputs[1])
-    ctx.save_for_backward(*inputs[:3], *inputs[7:10], output[1])
-    ctx.mark_non_differentiable(output[1])
-
-
-def _backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    *tensors, others = ctx.saved_tensors
-    run: Any = _gradients_operator if ctx.total is None else _gradients  # an operator may not write to its input
-    inputs = *tensors[:3], *ctx.options[0], *tensors[3:], *ctx.options[1]
-    return for_autograd(ctx, run(*inputs, others, upstream, ctx.needs_input_grad[1], ctx.total))
-
-
-divergences.register_autograd(_backward, setup_context=_remember)
+_divergences_with_buffer = register_backward(divergences, "burnish::divergences_backward", _gradients)

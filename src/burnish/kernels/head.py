@@ -5,13 +5,15 @@ backward pass computes it again. Tiling the vocabulary, not the tokens, makes ea
 gradient one product that is written once.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.library import CustomOpDef
 
 from burnish.kernels.layers import linear, suits_onednn
 from burnish.utils.modules import GradientBuffer
@@ -130,20 +132,59 @@ class HeadGradient:
         return self._of_hidden.to(hidden.dtype), of_weight, self._of_bias.to((hidden if bias is None else bias).dtype)
 
 
-def gradient_shapes(
-    hidden: Tensor, weight: Tensor | None, bias: Tensor | None, needs_weight: bool
-) -> tuple[Tensor, ...]:
-    """What `HeadGradient.result` gives, for a compiler."""
-    present = (hidden, weight if needs_weight else None, bias)
-    return tuple(hidden.new_empty(0) if each is None else each.new_empty(each.shape) for each in present)
+def register_backward(
+    operator: CustomOpDef, name: str, compute_gradients: Callable[..., tuple[Tensor, Tensor, Tensor]]
+) -> Callable[..., tuple[Tensor, ...]]:
+    """Make a head operator differentiable, and return a version of it that takes `LMHead.weight_grad` last.
 
+    The operator's inputs begin with the hidden states, the weight and the bias. Its outputs are differentiable vectors
+    [positions] and then a matrix of statistics. `compute_gradients` takes those inputs, the statistics, the vectors'
+    gradients and the last two arguments of `HeadGradient`.
+    """
+    backward_operator = torch.library.custom_op(name, compute_gradients, mutates_args=())
 
-def for_autograd(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-    """One for each input of an operator that begins with the hidden states, the weight and the bias."""
-    needs_hidden, needs_weight, needs_bias, *others = ctx.needs_input_grad
-    wanted = (needs_hidden, needs_weight and ctx.total is None, needs_bias)
-    own = (each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
-    return *own, *(None for _ in others)
+    @backward_operator.register_fake
+    def gradient_shapes(
+        hidden: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: object
+    ) -> tuple[Tensor, ...]:
+        *_, needs_weight_grad, _ = rest
+        inputs = hidden, weight if needs_weight_grad else None, bias
+        return tuple(hidden.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape) for tensor in inputs)
+
+    def setup_context(ctx: Any, inputs: Sequence[object], output: Sequence[Tensor]) -> None:
+        ctx.save_for_backward(*(value if torch.is_tensor(value) else None for value in inputs), output[-1])
+        ctx.options = {index: value for index, value in enumerate(inputs) if not torch.is_tensor(value)}
+        ctx.weight_grad = None
+        ctx.mark_non_differentiable(output[-1])
+        ctx.set_materialize_grads(False)
+
+    def backward(ctx: Any, grad_output: Tensor | None, *other_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = [ctx.options.get(index, tensor) for index, tensor in enumerate(ctx.saved_tensors)]
+        arguments = *saved, torch.zeros_like(saved[-1][0]) if grad_output is None else grad_output, *other_grads[:-1]
+        is_needed = list(ctx.needs_input_grad)
+        if is_needed[1] and ctx.weight_grad is not None:  # An operator may not write to its input, so bypass it.
+            gradients = compute_gradients(*arguments, True, ctx.weight_grad.total())
+            is_needed[1] = False
+        else:
+            gradients = backward_operator(*arguments, is_needed[1], None)
+        return tuple(gradient if needed else None for gradient, needed in zip_longest(gradients, is_needed))
+
+    class WithBuffer(torch.autograd.Function):
+        """The same formula outside the operator, whose schema has no type for a `GradientBuffer`."""
+
+        @staticmethod
+        def forward(ctx: Any, *inputs: object) -> tuple[Tensor, ...]:
+            output = operator(*inputs[:-1])
+            setup_context(ctx, inputs[:-1], output)
+            ctx.weight_grad = inputs[-1]
+            return output
+
+        @staticmethod
+        def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+            return backward(ctx, *grad_outputs)
+
+    operator.register_autograd(backward, setup_context=setup_context)
+    return lambda *inputs: operator(*inputs[:-1]) if inputs[-1] is None else WithBuffer.apply(*inputs)
 
 
 @lru_cache(maxsize=256)

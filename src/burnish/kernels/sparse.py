@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from burnish.kernels.layers import linear
-from burnish.utils.modules import total_of
+from burnish.utils.modules import GradientBuffer
 
 _GROUP = 16
 _CPU_TILE = 1 << 22  # values of a product, and of a gradient, that exist at once
@@ -30,19 +30,18 @@ class Selection:
     def _by_latent(self) -> tuple[Tensor, Tensor]:
         return self.latents.int().argsort(stable=True), _offsets(self.latents, self.shape[1])
 
-    def sum_by_latent(self, weights: Tensor, by_row: Tensor, weight: Tensor) -> Tensor | None:
+    def sum_by_latent(self, weights: Tensor, by_row: Tensor, buffer: GradientBuffer | None) -> Tensor | None:
         """For each latent, its entries' `weights` times their rows of `by_row`: the gradient of `weight`.
 
         If the loop has a sum for that, the gradient is added there in tiles and None is returned.
         """
         order, offsets = self._by_latent
         rows, weights, by_row = self.rows[order], weights[order], by_row.contiguous()
-        total = total_of(weight)
-        if total is None:
+        if buffer is None:
             return F.embedding_bag(rows, by_row, offsets[:-1], mode="sum", per_sample_weights=weights)
         size = max(_tile(by_row) // 8 // by_row.shape[1], 1)
         bounds = [*offsets[:-1:size].tolist(), len(rows)]
-        for index, tile in enumerate(total.split(size)):
+        for index, tile in enumerate(buffer.total().split(size)):
             part, starts = slice(bounds[index], bounds[index + 1]), offsets[index * size :][: len(tile)] - bounds[index]
             tile += F.embedding_bag(rows[part], by_row, starts, mode="sum", per_sample_weights=weights[part])
         return None
@@ -104,9 +103,15 @@ def top_of_batch(inputs: Tensor, weight: Tensor, bias: Tensor, count: int, dtype
 class _Encoded(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, shift: Tensor | None, weight: Tensor, bias: Tensor, selection: Selection
+        ctx: Any,
+        inputs: Tensor,
+        shift: Tensor | None,
+        weight: Tensor,
+        bias: Tensor,
+        selection: Selection,
+        weight_grad: GradientBuffer | None,
     ) -> Tensor:
-        ctx.selection, ctx.weight = selection, weight
+        ctx.selection, ctx.weight, ctx.weight_grad = selection, weight, weight_grad
         ctx.save_for_backward(inputs)
         return selection.values.clone()
 
@@ -115,28 +120,49 @@ class _Encoded(torch.autograd.Function):
         selection, weight = ctx.selection, ctx.weight
         of_bias = upstream.new_zeros(len(weight)).index_add_(0, selection.latents, upstream)
         of_shift = -(of_bias @ weight) if ctx.needs_input_grad[1] else None
-        return None, of_shift, selection.sum_by_latent(upstream, *ctx.saved_tensors, weight), of_bias, None
+        return (
+            None,
+            of_shift,
+            selection.sum_by_latent(upstream, *ctx.saved_tensors, ctx.weight_grad),
+            of_bias,
+            None,
+            None,
+        )
 
 
-def encoded(inputs: Tensor, shift: Tensor | None, weight: Tensor, bias: Tensor, selection: Selection) -> Tensor:
+def encoded(
+    inputs: Tensor,
+    shift: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    selection: Selection,
+    weight_grad: GradientBuffer | None = None,
+) -> Tensor:
     """The selection's values, with the gradients of `inputs @ weight.T + bias`. `shift` was taken off the inputs."""
-    return _Encoded.apply(inputs.detach(), shift, weight, bias, selection)
+    return _Encoded.apply(inputs.detach(), shift, weight, bias, selection, weight_grad)
 
 
 class _DecoderGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, output: Tensor, weight: Tensor, values: Tensor, selection: Selection) -> Tensor:
-        ctx.selection, ctx.weight = selection, weight
+    def forward(
+        ctx: Any,
+        output: Tensor,
+        weight: Tensor,
+        values: Tensor,
+        selection: Selection,
+        weight_grad: GradientBuffer | None,
+    ) -> Tensor:
+        ctx.selection, ctx.weight, ctx.weight_grad = selection, weight, weight_grad
         ctx.save_for_backward(values)
         return output.view_as(output)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return upstream, ctx.selection.sum_by_latent(*ctx.saved_tensors, upstream, ctx.weight), None, None
+        return upstream, ctx.selection.sum_by_latent(*ctx.saved_tensors, upstream, ctx.weight_grad), None, None, None
 
 
-def decoded(values: Tensor, weight: Tensor, selection: Selection) -> Tensor:
+def decoded(values: Tensor, weight: Tensor, selection: Selection, weight_grad: GradientBuffer | None = None) -> Tensor:
     """The sparse matrix with these values at the selection's entries, times `weight`."""
     offsets = _offsets(selection.rows, selection.shape[0])[:-1]
     output = F.embedding_bag(selection.latents, weight.detach(), offsets, mode="sum", per_sample_weights=values)
-    return _DecoderGradient.apply(output, weight, values.detach(), selection)
+    return _DecoderGradient.apply(output, weight, values.detach(), selection, weight_grad)

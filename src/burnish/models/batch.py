@@ -35,7 +35,7 @@ class TokenBatch:
     targets: Tensor
     sequence_ids: Tensor
     lengths: Tensor  # trained tokens in each sequence
-    images: tuple[tuple[ImageSpan, ...], ...] = ()  # of each whole sequence, at its own positions
+    sequences: tuple[TokenSequence, ...] = ()  # the host-side sequences that the batch was built from
     extras: dict[str, Tensor] = field(default_factory=dict)  # a method's own values
     is_dummy: bool = False  # it is computed to keep in step with other ranks, and counts for nothing
 
@@ -67,11 +67,16 @@ class TokenBatch:
             placed(targets),
             placed([owners]),
             placed([lengths]),
-            tuple(each.images for each in sequences),
+            tuple(sequences),
         )
 
     def __len__(self) -> int:
         return len(self.input_ids)
+
+    @property
+    def images(self) -> tuple[tuple[ImageSpan, ...], ...]:
+        """Return the images of every whole sequence, at that sequence's own positions."""
+        return tuple(sequence.images for sequence in self.sequences)
 
     @property
     def longest(self) -> int:

@@ -33,11 +33,17 @@ class TopKSAE(TrainingSAE):
 
     def code(self, inputs: Tensor, wanted: Tensor) -> Pass:
         selection = self.select(inputs)
-        values = encoded(inputs, self.shift, self.encoder, self.bias, selection).relu()
+        values = encoded(
+            inputs, self.shift, self.encoder, self.bias, selection, self.gradient_buffers.get(self.encoder)
+        ).relu()
         return self.decode(values, selection, wanted)
 
     def decode(self, values: Tensor, selection: Selection, wanted: Tensor) -> Pass:
-        return Pass(decoded(values, self.decoder, selection), self._firings(values, selection), {})
+        return Pass(
+            decoded(values, self.decoder, selection, self.gradient_buffers.get(self.decoder)),
+            self._firings(values, selection),
+            {},
+        )
 
     def by_latent(self) -> dict[str, Tensor]:
         is_exact = type(self) is TopKSAE and self.spec.hook_out is None
@@ -90,7 +96,11 @@ class MatryoshkaSAE(BatchTopKSAE):
         bands = torch.bucketize(selection.latents, selection.latents.new_tensor(self.widths), right=True)
         banded = replace(selection, rows=selection.rows * count + bands, shape=(len(wanted) * count, self.spec.d_sae))
         output, inner = torch.zeros_like(wanted), wanted.new_zeros(())
-        for index, band in enumerate(decoded(values, self.decoder, banded).unflatten(0, (-1, count)).unbind(1)):
+        for index, band in enumerate(
+            decoded(values, self.decoder, banded, self.gradient_buffers.get(self.decoder))
+            .unflatten(0, (-1, count))
+            .unbind(1)
+        ):
             output = output + band
             inner = inner + (wanted - output).square().sum() if index < count - 1 else inner
         return Pass(output, self._firings(values, selection), {"inner_mse_loss": Term(inner, per="tokens")})
@@ -123,7 +133,12 @@ class JumpReLUSAE(TopKSAE):
         )
         slopes = slopes - is_near * world_group().all_sum(slopes.sum()) / world_group().all_sum(is_near.sum())
         gates = (ranked.values >= level) + (slopes - slopes.detach())
-        values = encoded(inputs, self.shift, self.encoder, self.bias, selection).relu() * gates
+        values = (
+            encoded(
+                inputs, self.shift, self.encoder, self.bias, selection, self.gradient_buffers.get(self.encoder)
+            ).relu()
+            * gates
+        )
         return self.decode(values, selection, wanted)
 
     def by_latent(self) -> dict[str, Tensor]:

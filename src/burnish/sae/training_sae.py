@@ -125,8 +125,10 @@ class TrainingSAE(nn.Module, ABC):
         with torch.no_grad():
             among = top_of_rows(inputs, self.encoder[dead], self.bias[dead], min(self.spec.k, len(dead)), self.dtype)
         selection = replace(among, latents=dead[among.latents], shape=(len(inputs), self.spec.d_sae))
-        values = encoded(inputs, None, self.encoder, self.bias, selection)
-        return (errors - decoded(values, self.decoder, selection)).square().sum()
+        values = encoded(inputs, None, self.encoder, self.bias, selection, self.gradient_buffers.get(self.encoder))
+        return (
+            (errors - decoded(values, self.decoder, selection, self.gradient_buffers.get(self.decoder))).square().sum()
+        )
 
     @torch.no_grad()
     def remove_parallel_gradient(self, gradient: Tensor) -> None:
