@@ -41,7 +41,7 @@ class ToyTensor(torch.Tensor):
         kwargs = dict(kwargs or {})
         checked = [args[0], *args[2:]] if function in _TAKE_CPU_INDICES else args
         on_cpu = [
-            each for each in tree_leaves((checked, kwargs)) if torch.is_tensor(each) and each.is_cpu and each.dim()
+            value for value in tree_leaves((checked, kwargs)) if torch.is_tensor(value) and value.is_cpu and value.dim()
         ]
         if on_cpu and function not in _TRANSFERS:
             raise RuntimeError(f"{function} got tensors on two devices")
@@ -49,7 +49,9 @@ class ToyTensor(torch.Tensor):
         result = function(*tree_map(_values, args), **tree_map(_values, kwargs))
         if function._schema.is_mutable:
             return kwargs.get("out", args[0]) if torch.is_tensor(result) else result
-        return result if leaves_device else tree_map(lambda each: cls(each) if torch.is_tensor(each) else each, result)
+        return (
+            result if leaves_device else tree_map(lambda value: cls(value) if torch.is_tensor(value) else value, result)
+        )
 
 
 def _values(tensor):
@@ -105,17 +107,19 @@ def main(folder):
             trainer = make(name, folder / name / "moved", callbacks=[runs.crash_after(last)], use_cpu=use_cpu, **host)
             with suppress(runs.Crash):
                 trainer.train(resume_from_checkpoint=True)
-            assert {each.device.type for each in trainer._method.module.state_dict().values()} == {
+            assert {value.device.type for value in trainer._method.module.state_dict().values()} == {
                 "cpu" if use_cpu else "toy"
             }
-        assert {each.device.type for each in trainer._weights.masters.values()} == {"cpu" if host else "toy"}
+        assert {value.device.type for value in trainer._weights.masters.values()} == {"cpu" if host else "toy"}
         torch.testing.assert_close(tiny.logged(trainer), tiny.logged(unbroken), atol=1e-5, rtol=1e-4)
         torch.testing.assert_close(runs.weights(trainer), runs.weights(unbroken), atol=2e-4, rtol=1e-4, equal_nan=True)
         print(name, flush=True)
 
     # With no room for the optimizer, the plan puts it on the host.
-    needed = make("sft", folder / "roomy", use_cpu=False, bf16=True)._method.planner.plan
-    budget = needed.budget - needed.room + needed.activation_bytes(needed.needs.row_tokens, needed._ladder()[-1]) - 1
+    needed = make("sft", folder / "roomy", use_cpu=False, bf16=True)._method.model.runner.plan.activations
+    budget = (
+        needed.budget - needed.free_bytes + needed.activation_bytes(needed.needs.row_tokens, needed._policies()[-1]) - 1
+    )
     tight, plain = (
         make("sft", folder / name, bf16=True, **more)
         for name, more in (("tight", {"use_cpu": False, "memory_budget": budget}), ("cpu", {}))

@@ -47,7 +47,7 @@ def test_a_new_length_compiles_nothing(tmp_path):
     trainer.add_callback(tiny.At(1, lambda control: graphs.append(counters["stats"]["unique_graphs"])))
     trainer.train()
     assert graphs == [counters["stats"]["unique_graphs"]] != [0]
-    assert not any("forward" in vars(each) for each in trainer.model.modules())
+    assert not any("forward" in vars(module) for module in trainer.model.modules())
 
 
 def test_an_unknown_backend_is_refused(tmp_path):

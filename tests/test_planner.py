@@ -1,4 +1,7 @@
+"""The memory plan, and the padded forward pass that follows it."""
+
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,6 +12,9 @@ import torch
 from burnish import BurnishError, SFTConfig
 from burnish.cli import main
 from burnish.memory.plan import ActivationPlan, ActivationPolicy, MemoryNeeds
+from burnish.models.causal_lm import CausalLM
+from burnish.models.planner import MemoryPlanner, Workload
+from burnish.models.policy import Policy, PolicySetup
 from burnish.utils import hardware
 
 import plain
@@ -17,7 +23,14 @@ import steps
 import tiny
 
 NEEDS = MemoryNeeds(
-    {"weights": 100, "optimizer": 900}, layers=10, layer=30, stream=1, cache=2, row_tokens=10, likely_tokens=50
+    {"weights": 100, "optimizer": 900},
+    layers=10,
+    saved_bytes=30,
+    working_bytes=30,
+    hidden_bytes=1,
+    cache_bytes=2,
+    row_tokens=10,
+    typical_tokens=50,
 )
 
 
@@ -31,11 +44,11 @@ NEEDS = MemoryNeeds(
         (600, ActivationPolicy(10, True, True)),
     ],
 )
-def test_the_fastest_treatment_that_fits_is_chosen(room, expected):
+def test_the_fastest_policy_that_fits_is_chosen(room, expected):
     plan = ActivationPlan(NEEDS, 1000 + room)
     plan.check()
     assert plan.activation_policy(10) == expected and plan.activation_policy(1) == ActivationPolicy()
-    assert sum(plan.breakdown(plan.fitting_tokens).values()) <= plan.budget
+    assert sum(plan.breakdown(plan.max_tokens).values()) <= plan.budget
 
 
 def test_the_users_choices_are_kept():
@@ -46,7 +59,7 @@ def test_the_users_choices_are_kept():
     ):
         ActivationPlan(NEEDS, 1600, False, False).check()
     with pytest.raises(BurnishError, match="sampler's cache"):
-        ActivationPlan(replace(NEEDS, least_cached=5000), 4000).check()
+        ActivationPlan(replace(NEEDS, min_cache_tokens=5000), 4000).check()
 
 
 @pytest.mark.parametrize(("text", "size"), [("4GB", 4e9), ("1.5 GiB", 1.5 * 2**30), ("500mb", 5e8), (4e9, 4e9)])
@@ -60,20 +73,18 @@ def test_a_size_needs_a_unit(text):
         SFTConfig(memory_budget=text)
 
 
-def budget_for(method, folder, activation_policy):
-    """The least under which the longest row gets this treatment."""
-    plan = steps.METHODS[method](steps.build(method), folder, {})[0]._method.planner.plan
-    return plan.budget - plan.room + plan.activation_bytes(plan.needs.row_tokens, activation_policy)
+def budget_for(method, folder, policy):
+    """Return the smallest budget under which the longest row gets this activation policy."""
+    plan = steps.METHODS[method](steps.build(method), folder, {})[0]._method.model.runner.plan.activations
+    return plan.budget - plan.free_bytes + plan.activation_bytes(plan.needs.row_tokens, policy)
 
 
-@pytest.mark.parametrize("treatment", [ActivationPolicy(1, True), ActivationPolicy(2, True, True)], ids=str)
+@pytest.mark.parametrize("policy", [ActivationPolicy(1, True), ActivationPolicy(2, True, True)], ids=str)
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
-def test_a_tight_budget_gives_the_plain_gradient(method, activation_policy, tmp_path, capsys):
-    step = steps.METHODS[method](
-        steps.build(method), tmp_path, {"memory_budget": budget_for(method, tmp_path, activation_policy)}
-    )
+def test_a_tight_budget_gives_the_plain_gradient(method, policy, tmp_path, capsys):
+    step = steps.METHODS[method](steps.build(method), tmp_path, {"memory_budget": budget_for(method, tmp_path, policy)})
     plain.assert_same_step(*step)
-    assert activation_policy.describe(2) in capsys.readouterr().err
+    assert policy.describe(2) in capsys.readouterr().err
 
 
 def test_if_nothing_fits_the_run_does_not_start(tmp_path):
@@ -86,7 +97,7 @@ def test_running_out_of_memory_retries_the_step_with_a_tighter_plan(method, tmp_
     model = steps.build(method)
     step = steps.METHODS[method](model, tmp_path, {})
 
-    longest = step[0]._method.planner.plan.needs.row_tokens
+    longest = step[0]._method.model.runner.plan.activations.needs.row_tokens
 
     def overflow(module, args):
         if args[0].shape[1] > longest and torch.is_grad_enabled():
@@ -109,7 +120,7 @@ def test_running_out_of_memory_with_the_smallest_plan_is_a_clear_error(tmp_path)
         trainer.train()
 
 
-def test_a_resumed_run_keeps_its_cut_where_that_still_fits(tmp_path, capsys):
+def test_a_resumed_run_keeps_its_token_budget_where_that_still_fits(tmp_path, capsys):
     budget = budget_for("sft", tmp_path, ActivationPolicy(1, True))
     unbroken = runs.make("sft with lora", tmp_path / "unbroken", memory_budget=budget, batch_size=8)
     unbroken.train()
@@ -153,19 +164,88 @@ def test_the_plan_command_needs_no_weights_and_tells_the_runs_plan(flags, tmp_pa
     ]
     flags += ["--max_completion_length", "4"] * (flags[0] in ("grpo", "distill"))
     assert main(flags) == 0
-    (line,) = (each for each in capsys.readouterr().err.splitlines() if "Memory: " in each)
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "Memory: " in line)
     (tmp_path / "model" / "model.safetensors").unlink()
     assert main(["plan", *flags]) == 0
     shown = capsys.readouterr()
     assert line in shown.err and "optimizer" in shown.out
 
 
+def planner_for(model, folder, workload, **settings):
+    args = SFTConfig(**tiny.settings(folder, **{"memory_budget": "2GB"} | settings))
+    return MemoryPlanner(CausalLM(model, torch.float32, args), torch.device("cpu"), torch.float32, args, workload)
+
+
+def test_planning_leaves_the_model_alone_until_the_plan_is_applied(tmp_path):
+    planner = planner_for(tiny.model(), tmp_path, Workload(50, 5000))
+    model, runner, budget = planner.model, planner.model.runner, planner.model.budget
+    plan = planner.plan()
+    smaller = planner.reduce(plan)
+    assert smaller.token_budget.limit < plan.token_budget.limit
+    assert planner.with_budget(plan, smaller.token_budget).token_budget == smaller.token_budget
+    assert planner.with_budget(smaller, plan.token_budget) == smaller
+    assert model.runner is runner and model.budget is budget
+    model.apply_memory_plan(plan)
+    assert model.runner.plan is plan and model.runner.can_pack and model.budget == plan.token_budget
+    assert runner.plan is None
+
+
+def test_padded_micro_batches_count_their_logits_and_are_not_split(tmp_path):
+    model, workload = tiny.model(), Workload(50, 5000, padded_tokens=4000)
+    plan = planner_for(model, tmp_path, workload).plan()
+    assert plan.breakdown["logits"] == 4000 * model.config.vocab_size * 8 and "padded" in str(plan)
+    tight = planner_for(model, tmp_path, workload, memory_budget=sum(plan.breakdown.values()) - 1).plan()
+    assert tight.activation_policy(4000).recomputed and not plan.activation_policy(4000).recomputed
+    with pytest.raises(BurnishError, match="lower per_device_train_batch_size"):
+        planner_for(model, tmp_path, replace(workload, padded_tokens=10**7)).plan()
+
+
+@pytest.mark.parametrize("backward_inside", [False, True])
+@pytest.mark.parametrize(
+    ("adapter", "settings"),
+    [
+        (False, {"activation_checkpointing": "selective"}),
+        (True, {"activation_checkpointing": True, "activation_offloading": True}),
+    ],
+    ids=["selective", "offloaded lora"],
+)
+def test_an_unpacked_forward_follows_the_plan_and_keeps_the_gradient(adapter, settings, backward_inside, tmp_path):
+    model = steps.build("sft", "llama", adapter).eval()
+    planner = planner_for(model, tmp_path, Workload(20, 40, padded_tokens=40), **settings)
+    planner.model.apply_memory_plan(planner.plan())
+    runner, calls = planner.model.runner, []
+    runner.base_model.register_forward_pre_hook(lambda *_: calls.append("model"))  # FSDP's root has such a hook
+    runner.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append("mlp"))
+    ids = torch.arange(10, 50).view(2, 20)
+    mask = (ids < 45).long()
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def gradients(context):
+        with context:
+            loss = sum(model(input_ids=rows, attention_mask=mask, labels=rows).loss for rows in (ids, ids + 1))
+            if backward_inside:
+                return torch.autograd.grad(loss, weights)
+        return torch.autograd.grad(loss, weights)
+
+    actual = gradients(runner.unpacked_forward(40))
+    assert calls == ["model", "mlp", "model", "mlp", "mlp", "mlp"]
+    assert (runner._offloading.offloaded_bytes > 0) == ("activation_offloading" in settings)
+    assert not any("forward" in vars(module) for module in model.modules())
+    torch.testing.assert_close(actual, gradients(nullcontext()))
+
+
+def test_a_loaded_model_without_weights_is_refused(tmp_path):
+    setup = PolicySetup(tiny.model().to("meta"), tiny.tokenizer(), SFTConfig(**tiny.settings(tmp_path)))
+    with pytest.raises(BurnishError, match="on the meta device"):
+        Policy(setup)
+
+
 @pytest.mark.parametrize(("limit", "free", "budget"), [("max", 100, 85), ("20000000000", 100, 17), ("max", 30.2, 30)])
 def test_the_default_budget_is_most_of_what_the_container_has_and_is_free(limit, free, budget, tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text(f"{limit}\n", encoding="utf-8")
     monkeypatch.setattr(hardware, "_CONTAINER_LIMITS", [tmp_path / "memory.max", tmp_path / "missing"])
-    own = psutil.Process().memory_info().rss
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100e9, available=free * 1e9 - own))
+    used = psutil.Process().memory_info().rss
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100e9, available=free * 1e9 - used))
     assert hardware.default_memory_budget(torch.device("cpu")) == budget * 1e9
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 10e9)
     assert hardware.default_memory_budget(torch.device("mps")) == 8.5e9

@@ -1,3 +1,5 @@
+"""4-bit weights under an adapter, and 8-bit optimizer moments."""
+
 import json
 
 import pytest
@@ -27,7 +29,7 @@ def test_an_adapter_on_a_4_bit_base_gets_the_gradient_of_the_dequantized_base(wi
     args = SFTConfig(**tiny.settings(tmp_path, max_steps=1, max_grad_norm=0, activation_checkpointing=True))
     adapter = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     trainer = SFTTrainer(wide, args, None, ROWS, ROWS, peft_config=adapter, quantization_config=four_bits())
-    assert sum(each.dtype == torch.uint8 for each in trainer.model.parameters()) == 14
+    assert sum(weight.dtype == torch.uint8 for weight in trainer.model.parameters()) == 14
     trainer.evaluate()
     trainer.save_model(tmp_path / "start")
     base = AutoModelForCausalLM.from_pretrained(wide, quantization_config=four_bits(), device_map="cpu").dequantize()

@@ -10,11 +10,8 @@ import torch
 from burnish.cli import main
 from burnish.kernels import tiles
 from burnish.memory import disk
-from burnish.models import attention, batch, runner
-from burnish.models import causal_lm as model
-from burnish.models import layers as compiling
-from burnish.models import layers as fusing
-from burnish.training import master_weights as weights
+from burnish.models import attention, batch, causal_lm, layers, runner
+from burnish.training import master_weights
 
 import tiny
 
@@ -52,7 +49,7 @@ def test_a_sound_run_passes(job, verify, tmp_path):
         "fused layers",
         "all together",
     ]
-    assert [each["switch"] for each in report["switches"]] == used
+    assert [finding["switch"] for finding in report["switches"]] == used
     assert 0 < report["switches"][-1]["gradient_error"] < 1e-4 and report["switches"][-1]["peak_bytes"] > 0
 
 
@@ -70,7 +67,7 @@ def wrap(monkeypatch, owner, name, change):
 
 
 def steeper(tensor):
-    """The same values with another gradient, which no check of a forward pass can see."""
+    """Return the same values with another gradient, which no check of a forward pass can see."""
     return tensor + 0.5 * (tensor - tensor.detach())
 
 
@@ -78,22 +75,24 @@ def in_bf16(values, *args):
     return values.mul_(1.5) if values.dtype == torch.bfloat16 else values
 
 
-def misplaced(found, model, groups):
-    """Positions that do not count the shared prefix."""
-    own = [(run, torch.cat([torch.arange(s.stop - s.start) for s in each.segments]), each) for run, each in found]
-    return [(run, replace(each, positions=positions)) for run, positions, each in own]
+def misplaced(micro_batches, model, groups):
+    """Give the micro-batches positions that do not count the shared prefix."""
+    return [
+        (part, replace(tokens, positions=torch.cat([torch.arange(s.stop - s.start) for s in tokens.segments])))
+        for part, tokens in micro_batches
+    ]
 
 
 FAULTS = {
-    "micro-batches": (model, "cut", lambda runs, *args: runs[: max(len(runs) - 1, 1)]),
+    "micro-batches": (causal_lm, "split_into_micro_batches", lambda runs, *args: runs[: max(len(runs) - 1, 1)]),
     "packing": (attention.PackedAttention, "attend", lambda output, *args: steeper(output)),
-    "shared prefixes": (model.ModelWrapper, "cut", misplaced),
+    "shared prefixes": (causal_lm.ModelWrapper, "make_micro_batches", misplaced),
     "kernels": (tiles, "score_gradient", lambda gradient, *args: 1.01 * gradient),
-    "fused layers": (fusing, "_norm", lambda output, *args: steeper(output)),
-    "checkpointing": (runner.ModelRunner, "_in_layer", lambda context, *args: 1 / 0),
+    "fused layers": (layers, "_norm", lambda output, *args: steeper(output)),
+    "checkpointing": (runner, "checkpointing", lambda context, recomputed, *args: 1 / 0 if recomputed else context),
     "offloading": (disk.DiskCopy, "get", lambda data, *args: torch.zeros_like(data)),
-    "compile": (compiling, "_call", lambda output, *args: steeper(output)),
-    "precision": (weights.MasterWeights, "_rounded", in_bf16),
+    "compile": (layers, "_call_compiled", lambda output, *args: steeper(output)),
+    "precision": (master_weights.MasterWeights, "_rounded", in_bf16),
 }
 
 
@@ -107,5 +106,5 @@ def test_a_planted_fault_is_named(switch, verify, monkeypatch):
 def test_a_disabled_fast_path_is_not_used(verify, monkeypatch):
     wrap(monkeypatch, *FAULTS["kernels"])
     monkeypatch.setattr(batch, "shared_tokens", None)
-    monkeypatch.setattr(model, "probe_packing", None)
+    monkeypatch.setattr(causal_lm, "probe_packing", None)
     assert verify("dpo", "--disabled_fast_paths", "kernels", "packing")[0] == 0

@@ -1,116 +1,122 @@
-"""The fastest way to run that fits a budget. It follows from sizes alone, so that runs are repeatable."""
+"""Choosing what to recompute and offload within a memory budget. Only sizes decide, so that runs are repeatable."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from burnish.utils.errors import InputError
 
-_LAYERS_AT_WORK = 2  # a layer in backward holds its activations, and as much again in gradients and temporaries
-
 
 @dataclass(frozen=True)
 class MemoryNeeds:
-    fixed: dict[str, int]  # bytes, by what they hold
+    """The sizes of a run. Fields that end in `_bytes` are for one token."""
+
+    fixed: dict[str, int]  # the bytes that do not depend on the plan, by what they hold
     layers: int
-    layer: int  # bytes that a layer keeps for a token
-    stream: int  # bytes of a token's input to a layer, and of its attention's output
-    cache: int  # bytes of a token's keys and values in all layers
-    row_tokens: int  # the most that cannot be cut
-    likely_tokens: int  # the most in a micro-batch when memory is no concern
-    least_cached: int = 0  # tokens in the sampler's cache for one prompt, and for a whole round
-    most_cached: int = 0
-    remade: int = 0  # bytes for a token that a fused layer does not keep, but makes again in backward
+    saved_bytes: int  # what a layer saves for backward
+    working_bytes: int  # a layer's activations during its backward; a fused layer saves less than this
+    hidden_bytes: int  # a layer's input, or its attention's output
+    cache_bytes: int  # the keys and values of all layers
+    row_tokens: int  # the longest input that cannot be split
+    typical_tokens: int  # the largest micro-batch when memory is plentiful
+    min_cache_tokens: int = 0
+    max_cache_tokens: int = 0
+    is_padded: bool = False
 
 
 class ActivationPolicy(NamedTuple):
     """What a forward pass does with its activations."""
 
-    recomputed: int = 0  # the first layers
+    recomputed: int = 0  # the number of layers, counted from the first
     keeps_attention: bool = False
     offloads: bool = False
 
     def describe(self, layers: int) -> str:
-        parts = [f"{self.recomputed} of {layers} layers recomputed" + " except attention" * self.keeps_attention]
-        return (
-            " and ".join(parts * bool(self.recomputed) + ["activations offloaded"] * self.offloads) or "all layers kept"
-        )
+        """Return the policy in words, for a model with this many layers."""
+        exception = " except attention" if self.keeps_attention else ""
+        parts = [f"{self.recomputed} of {layers} layers recomputed{exception}"] if self.recomputed else []
+        return " and ".join([*parts, "activations offloaded"] if self.offloads else parts) or "all layers kept"
 
 
 @dataclass(frozen=True)
 class ActivationPlan:
+    """Gives the fastest activation policy that fits `budget` bytes, for a pass of any length."""
+
     needs: MemoryNeeds
     budget: int
-    recomputes: bool | str | None = None  # true, false or "selective"; None leaves it to the plan
+    recomputes: bool | str | None = None  # True, False or "selective"; None leaves it to the plan
     offloads: bool | None = None
 
     @property
-    def room(self) -> int:
+    def free_bytes(self) -> int:
         return self.budget - sum(self.needs.fixed.values())
 
     @property
-    def fitting_tokens(self) -> int:
-        """In a micro-batch with the fastest treatment. More micro-batches cost less than recomputing does."""
-        return max(self.room // self.activation_bytes(1, self._ladder()[0]), 1)
+    def max_tokens(self) -> int:
+        """Return the tokens that fit with the fastest policy. More micro-batches cost less than recomputation does."""
+        return max(self.free_bytes // self.activation_bytes(1, self._policies()[0]), 1)
 
     @property
-    def cached_tokens(self) -> int:
-        return max(self.room // 2 // self.needs.cache, 1)  # the other half is for the prefill
-
-    def activation_policy(self, tokens: int) -> ActivationPolicy:
-        """The fastest that fits, or else the smallest."""
-        ladder = self._ladder()
-        return next((each for each in ladder if self.activation_bytes(tokens, each) <= self.room), ladder[-1])
-
-    def activation_bytes(self, tokens: int, activation_policy: ActivationPolicy) -> int:
-        needs = self.needs
-        saved = (
-            needs.layers - activation_policy.recomputed
-        ) * needs.layer + activation_policy.recomputed * needs.stream
-        saved += activation_policy.recomputed * needs.stream * activation_policy.keeps_attention
-        return tokens * (saved * (not activation_policy.offloads) + _LAYERS_AT_WORK * (needs.layer + needs.remade))
-
-    def breakdown(self, micro_batch_tokens: int) -> dict[str, int]:
-        """Bytes at the peak. The sampler's cache and the activations never exist together."""
-        needs = self.needs
-        passes = (min(micro_batch_tokens, needs.likely_tokens), needs.row_tokens)
-        activations = max(self.activation_bytes(tokens, self.activation_policy(tokens)) for tokens in passes)
-        cache = needs.cache * max(min(needs.most_cached, self.cached_tokens), needs.least_cached)
-        return needs.fixed | ({"activations": activations} if activations >= cache else {"sampler's cache": cache})
+    def cache_tokens(self) -> int:
+        return max(self.free_bytes // 2 // self.needs.cache_bytes, 1)  # the other half is for the prefill
 
     @property
     def fits(self) -> bool:
         return sum(self.breakdown(1).values()) <= self.budget
 
+    def activation_policy(self, tokens: int) -> ActivationPolicy:
+        """Return the fastest policy that fits, or else the smallest."""
+        policies = self._policies()
+        fitting = (policy for policy in policies if self.activation_bytes(tokens, policy) <= self.free_bytes)
+        return next(fitting, policies[-1])
+
+    def activation_bytes(self, tokens: int, policy: ActivationPolicy) -> int:
+        """Return the peak size of the activations in a pass over `tokens`."""
+        needs = self.needs
+        checkpoint_bytes = needs.hidden_bytes * (2 if policy.keeps_attention else 1)
+        saved = (needs.layers - policy.recomputed) * needs.saved_bytes + policy.recomputed * checkpoint_bytes
+        # A layer in backward holds its activations, and as much again in gradients and temporaries.
+        return tokens * ((0 if policy.offloads else saved) + 2 * needs.working_bytes)
+
+    def breakdown(self, micro_batch_tokens: int) -> dict[str, int]:
+        """Return the bytes at the peak, by use. The sampler's cache and the activations never exist together."""
+        needs = self.needs
+        passes = (min(micro_batch_tokens, needs.typical_tokens), needs.row_tokens)
+        activations = max(self.activation_bytes(tokens, self.activation_policy(tokens)) for tokens in passes)
+        cache = needs.cache_bytes * max(min(needs.max_cache_tokens, self.cache_tokens), needs.min_cache_tokens)
+        return needs.fixed | ({"activations": activations} if activations >= cache else {"sampler's cache": cache})
+
     def check(self) -> None:
+        """Raise an error that says what would help, unless the smallest plan fits."""
         if self.fits:
             return
         parts = self.breakdown(1)
-        advice = ["raise memory_budget if there is more memory"]
-        if self.room > 0:
-            advice.append("use shorter rows or samples")
-            advice += ["leave activation_checkpointing on auto"] * (self.recomputes not in (None, True))
-            advice += ["allow activation_offloading"] * (self.offloads is False)
-        if parts.get("optimizer", 0) > parts.get("weights", 0):
-            advice.append("train a LoRA adapter")
-        as_list = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items() if size)
+        advice = {
+            "raise memory_budget if there is more memory": True,
+            "lower per_device_train_batch_size": self.needs.is_padded,
+            "use shorter rows or samples": self.free_bytes > 0,
+            "leave activation_checkpointing on auto": self.free_bytes > 0 and self.recomputes not in (None, True),
+            "allow activation_offloading": self.free_bytes > 0 and self.offloads is False,
+            "train a LoRA adapter": parts.get("optimizer", 0) > parts.get("weights", 0),
+        }
+        sizes = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items() if size)
         raise InputError(
-            f"The run needs at least {gigabytes(sum(parts.values()))} ({as_list}), but the budget is "
-            f"{gigabytes(self.budget)}. What would help: {'; '.join(advice)}; use a smaller model."
+            f"The run needs at least {gigabytes(sum(parts.values()))} ({sizes}), but the budget is "
+            f"{gigabytes(self.budget)}. What would help: {'; '.join(filter(advice.get, advice))}; use a smaller model."
         )
 
-    def _ladder(self) -> list[ActivationPolicy]:
-        """The treatments that the settings allow, from the fastest to the smallest."""
+    def _policies(self) -> list[ActivationPolicy]:
+        """Return the policies that the settings allow, from the fastest to the smallest."""
         layers, offloads = self.needs.layers, bool(self.offloads)
         if self.recomputes is None:
-            ladder = [ActivationPolicy(count, count > 0, offloads) for count in range(layers + 1)]
-            ladder += [ActivationPolicy(layers)] * (not offloads)
+            policies = [ActivationPolicy(count, count > 0, offloads) for count in range(layers + 1)]
         else:
-            ladder = [ActivationPolicy(layers * bool(self.recomputes), self.recomputes == "selective", offloads)]
-        smallest = (
-            ActivationPolicy(layers, True, True) if self.recomputes is None else ladder[0]._replace(offloads=True)
-        )
-        return ladder + [smallest] * (self.offloads is None)
+            policies = [ActivationPolicy(layers if self.recomputes else 0, self.recomputes == "selective", offloads)]
+        offloaded = policies[-1]._replace(offloads=True)
+        if self.recomputes is None and not offloads:
+            policies.append(ActivationPolicy(layers))
+        return [*policies, offloaded] if self.offloads is None else policies
 
 
 def gigabytes(size: float) -> str:
+    """Format a number of bytes."""
     return f"{size / 1e9:.2f} GB"

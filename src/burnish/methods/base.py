@@ -13,10 +13,10 @@ from burnish.data.preprocessor import Preprocessor
 from burnish.data.sequence import TokenSequence
 from burnish.kernels.lm_head import TokenScores
 from burnish.models.adapters import adapter_settings
-from burnish.models.batch import TokenBatch
+from burnish.models.batch import TokenBatch, TokenBudget
 from burnish.models.causal_lm import CausalLM, ModelWrapper
 from burnish.models.moe import LoadBalancingLoss
-from burnish.models.planner import MemoryPlanner, Workload
+from burnish.models.planner import MemoryPlan, MemoryPlanner, Workload
 from burnish.models.policy import Policy
 from burnish.utils.logging import get_logger
 from burnish.utils.terms import BatchSchedule, Method, Row, Step, Term
@@ -76,21 +76,28 @@ class ModelMethod(Method[Row, TokenBatch], Generic[Row, Model]):
 
     def plan(self, largest: int) -> None:
         policy = self.policy
-        self.planner = MemoryPlanner(
+        self._planner = MemoryPlanner(
             self.model, policy.device, policy.dtype, policy.args, self.load(largest), self.other_weights()
         )
-        logger.info(str(self.planner))
+        self._apply(self._planner.plan())
+        logger.info(str(self.memory_plan))
+
+    def _apply(self, plan: MemoryPlan) -> None:
+        self.memory_plan = self.planner = plan  # cli/plan.py reads `planner.breakdown`
+        self.model.apply_memory_plan(plan)
 
     def reduce_memory(self) -> bool:
-        if is_tighter := self.planner.reduce_memory():
-            logger.info(str(self.planner))
-        return is_tighter
+        if (plan := self._planner.reduce(self.memory_plan)) is not None:
+            self._apply(plan)
+            logger.info(str(plan))
+        return plan is not None
 
     def layout(self) -> dict[str, int]:
         return dict(zip(_LAYOUT, astuple(self.model.budget), strict=True))
 
     def keep_layout(self, saved: dict[str, Any]) -> None:
-        self.planner.keep(*(saved.get(name, now) for name, now in self.layout().items()))
+        budget = TokenBudget(*(saved.get(name, now) for name, now in self.layout().items()))
+        self._apply(self._planner.with_budget(self.memory_plan, budget))
 
 
 class PolicyMethod(ModelMethod[Row, CausalLM]):

@@ -33,7 +33,7 @@ class OnlineDPO(OnlineMethod):
 
     def load(self, largest: int) -> Workload:
         load = super().load(largest)
-        return replace(load, row=load.together)  # a pair is never cut
+        return replace(load, row_tokens=load.group_tokens)  # a pair is never cut
 
     @property
     def beta(self) -> float:

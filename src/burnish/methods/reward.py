@@ -9,8 +9,8 @@ from burnish.config.preference import RewardConfig
 from burnish.data.preference import Pair, RewardPreprocessor
 from burnish.methods.base import ModelMethod
 from burnish.models.batch import TokenBatch
+from burnish.models.causal_lm import RewardModel
 from burnish.models.policy import Policy
-from burnish.models.reward_model import RewardModel
 from burnish.utils.terms import MAX, MIN, Round, Step, Term, metric
 
 

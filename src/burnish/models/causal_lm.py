@@ -1,10 +1,12 @@
-"""A transformers model as the methods see it."""
+"""The wrappers through which burnish uses a transformers model: `CausalLM`, `RewardModel` and their base class."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,175 +21,205 @@ from burnish.kernels.lm_head import TokenScores, score_tokens
 from burnish.models.batch import TokenBatch, TokenBudget, split_across_ranks, split_into_micro_batches
 from burnish.models.hooks import HookPoint
 from burnish.models.layers import CompiledLayers, FusedLayers
+from burnish.models.loading import Model
+from burnish.models.planner import MemoryPlan
 from burnish.models.probes import probe_images, probe_lm_head, probe_packing
-from burnish.models.runner import ModelRunner
+from burnish.models.runner import ModelRunner, pad_rows
 from burnish.models.vision import VisionTower
 from burnish.utils.errors import InputError
 from burnish.utils.logging import get_logger
-from burnish.utils.modules import GradientBuffers, cast_temporarily
+from burnish.utils.modules import cast_temporarily
 
 logger = get_logger(__name__)
+Groups = Sequence[Sequence[TokenSequence]]  # a group, such as a preference pair, is never split
+MicroBatches = list[tuple[slice, TokenBatch]]  # every micro-batch comes with the slice of the groups that it holds
 
 
 class ModelWrapper(ABC):
-    """Hides attention and the cut into micro-batches."""
+    """Probes a model, makes its `ModelRunner`, and splits sequences into micro-batches for it."""
 
     uses_kernels = False
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         dtype: torch.dtype,
         args: LanguageModelConfig | None = None,
         sharded: ShardedModel | None = None,
         image_tokenizer: ImageTokenizer | None = None,
+        budget: TokenBudget | None = None,
     ) -> None:
-        self.runner = runner = ModelRunner(model, sharded)
-        self.gradient_buffers = GradientBuffers()
-        self.mesh = runner.sharded.mesh
+        self.runner = ModelRunner(model, sharded)
+        self.mesh = self.runner.sharded.mesh
+        self.gradient_buffers = self.runner.gradient_buffers
+        self.budget = budget or TokenBudget(1024, 1024)
         self._disabled = () if args is None else args.disabled_fast_paths
-        self.budget = TokenBudget(1024, 1024)
-        is_on_cpu = (runner.sharded.device if sharded else runner.device).type == "cpu"
-        if (
-            is_on_cpu
-            and "fused_layers" not in self._disabled
-            and self.mesh.tensor.size == 1
-            and not (args and args.compiles)
-        ):
-            runner.fused = FusedLayers(runner.layers)
-        if self.runner.device.type == "meta":  # there is nothing to check
+        can_fuse = self.runner.sharded.device.type == "cpu" and self.mesh.tensor.size == 1
+        if can_fuse and "fused_layers" not in self._disabled and not (args and args.compiles):
+            self.runner = replace(self.runner, fused=FusedLayers(self.runner.layers))
+        if self.runner.device.type == "meta":  # there are no weights to probe
             return
-        if image_tokenizer is not None:
-            if getattr(runner.base_model.config, "image_token_id", None) is None:
-                raise InputError(
-                    f"{type(runner.base_model).__name__} takes no images. Give a tokenizer, not a processor."
-                )
-            if runner.base_model.config.model_type == "paligemma":
-                raise InputError("PaliGemma reads its prompt in both directions, which burnish does not support.")
-            recomputes = args is None or args.checkpoints_activations is not False
-            runner.vision = VisionTower(model, image_tokenizer, runner.device, recomputes)
-        # Weights in mixed precisions, such as a new head on a bf16 base, run only once they are cast.
-        is_mixed = len({each.dtype for each in model.parameters()}) > 1
+        recomputes = args is None or args.checkpoints_activations is not False
+        vision = VisionTower(model, image_tokenizer, self.runner.device, recomputes) if image_tokenizer else None
+        self.runner = replace(self.runner, vision=vision)
+        # Weights in mixed precisions, such as a new head on a bf16 base, can run only once they are cast.
+        is_mixed = len({weight.dtype for weight in model.parameters()}) > 1
         with cast_temporarily(model.parameters() if is_mixed else (), dtype):
             if (last := self._probe_head()) is not None and "packing" not in self._disabled:
-                probe_packing(runner, last)
-                probe_images(runner, last)
-        runner.can_share_prefixes = runner.can_pack and "shared_prefixes" not in self._disabled
-        if self.mesh.context.size > 1 and not runner.can_pack:
+                capabilities = probe_packing(self.runner, last, "shared_prefixes" not in self._disabled)
+                self.runner = replace(self.runner, capabilities=capabilities)
+                if vision is not None and capabilities.can_pack:
+                    vision = replace(vision, can_pack=probe_images(self.runner, vision, last))
+                    self.runner = replace(self.runner, vision=vision)
+        if self.mesh.context.size > 1 and not self.runner.can_pack:
             raise InputError("cp_size splits packed rows, but this model runs on separate ones. Use fsdp or tp_size.")
-        runner.context = self.mesh.context
         if args is not None and args.compiles:
-            runner.compiled = CompiledLayers(runner.layers, args.torch_compile_backend, args.torch_compile_mode)
+            compiled = CompiledLayers(self.runner.layers, args.torch_compile_backend, args.torch_compile_mode)
+            self.runner = replace(self.runner, compiled=compiled)
 
     @abstractmethod
     def _probe_head(self) -> HookPoint | None:
-        """Find where the model ends and our head takes over. None if only its own forward pass will do."""
+        """Return where burnish's head takes over from the model, or None if the model must run to its end."""
 
     @abstractmethod
-    def read(self, batch: TokenBatch, *others: HookPoint) -> list[Tensor]:
-        """What a method needs of the model, then the values at the other taps."""
+    def read(self, batch: TokenBatch, *hook_points: HookPoint) -> list[Tensor]:
+        """Return the output that a loss needs, followed by the activations [tokens, width] at `hook_points`."""
 
-    def make_micro_batches(self, groups: Sequence[Sequence[TokenSequence]]) -> list[tuple[slice, TokenBatch]]:
-        """Micro-batches, each with the run of groups that it holds."""
+    def apply_memory_plan(self, plan: MemoryPlan) -> None:
+        """Follow `plan` from now on. This replaces `runner` and `budget`, so read them at each use."""
+        self.runner = replace(self.runner, plan=plan)
+        self.budget = plan.token_budget
+
+    def make_micro_batches(self, groups: Groups) -> MicroBatches:
+        """Split the groups into micro-batches that fit the token budget."""
         share, device = self.runner.can_share_prefixes, self.runner.device
         return [
-            (run, TokenBatch.of([each for group in groups[run] for each in group], device, share))
-            for run in split_into_micro_batches(groups, self.budget, share)
+            (part, TokenBatch.of([sequence for group in groups[part] for sequence in group], device, share))
+            for part in split_into_micro_batches(groups, self.budget, share)
         ]
 
-    def local_micro_batches(self, groups: Sequence[Sequence[TokenSequence]]) -> list[tuple[slice, TokenBatch]]:
-        """This rank's micro-batches of groups that all ranks have. Ranks that share weights get equally many."""
-        ranks = self.mesh.data
+    def local_micro_batches(self, groups: Groups) -> MicroBatches:
+        """Return this rank's micro-batches of groups that all ranks have. Under FSDP, dummies even out their number."""
+        ranks, share = self.mesh.data, self.runner.can_share_prefixes
         if ranks.size == 1 or not groups:
             return self.make_micro_batches(groups)
-        shares = split_across_ranks(groups, ranks.size, self.runner.can_share_prefixes)
-        first = shares[ranks.rank].start
-        parts = [
-            (slice(first + run.start, first + run.stop), each)
-            for run, each in self.make_micro_batches(groups[shares[ranks.rank]])
+        by_rank = split_across_ranks(groups, ranks.size, share)
+        local = by_rank[ranks.rank]
+        batches = [
+            (slice(local.start + part.start, local.start + part.stop), batch)
+            for part, batch in self.make_micro_batches(groups[local])
         ]
         if self.mesh.shards.size > 1:
-            least = min(range(len(groups)), key=lambda index: sum(map(len, groups[index])))
-            for _ in range(
-                len(parts),
-                max(
-                    len(split_into_micro_batches(groups[each], self.budget, self.runner.can_share_prefixes))
-                    for each in shares
-                ),
-            ):
-                parts.append(
-                    (slice(least, least + 1), replace(self.make_micro_batches([groups[least]])[0][1], is_dummy=True))
-                )
-        return parts
+            count = max(len(split_into_micro_batches(groups[part], self.budget, share)) for part in by_rank)
+            shortest = min(range(len(groups)), key=lambda index: sum(map(len, groups[index])))
+            while len(batches) < count:
+                dummy = replace(TokenBatch.of(groups[shortest], self.runner.device, share), is_dummy=True)
+                batches.append((slice(shortest, shortest + 1), dummy))
+        return batches
 
-    def gather_values(
-        self, parts: Sequence[tuple[slice, TokenBatch]], values: Callable[[TokenBatch], Tensor]
-    ) -> Tensor:
-        """The values of all ranks' dealt micro-batches, in order, on the host."""
-        found = [(batch, values(batch)) for _, batch in parts]
-        by_rank = self.mesh.data.all_gather_object([each.cpu() for batch, each in found if not batch.is_dummy])
-        return torch.cat([each for own in by_rank for each in own])
+    def gather_values(self, batches: MicroBatches, compute: Callable[[TokenBatch], Tensor]) -> Tensor:
+        """Return `compute` of every rank's `local_micro_batches`, concatenated in order on the CPU."""
+        results = [(batch, compute(batch)) for _, batch in batches]
+        by_rank = self.mesh.data.all_gather_object([values.cpu() for batch, values in results if not batch.is_dummy])
+        return torch.cat([values for of_rank in by_rank for values in of_rank])
 
 
 class CausalLM(ModelWrapper):
-    """A causal model, whose output head runs in tiles and on trained positions alone."""
+    """A causal language model whose output head runs in tiles, and only at the positions that have a target."""
 
     def _probe_head(self) -> HookPoint:
-        runner, self.uses_kernels = self.runner, "kernels" not in self._disabled
-        layer = runner.base_model.get_output_embeddings()
+        self.uses_kernels = "kernels" not in self._disabled
+        layer = self.runner.base_model.get_output_embeddings()
         self._linear: nn.Linear | None = layer if type(layer) is nn.Linear and self.uses_kernels else None
-        if self.uses_kernels and (self._linear is None or not probe_lm_head(runner, self._linear, lambda: self.head)):
+        if self.uses_kernels and (self._linear is None or not probe_lm_head(self.runner, layer, lambda: self.head)):
             self._linear = None
-            logger.info(f"{type(runner.base_model).__name__} keeps its own output head, which takes more memory.")
+            logger.info(f"{type(self.runner.base_model).__name__} keeps its own output head, which takes more memory.")
         return self.hook_point
 
     @property
     def head(self) -> LMHead:
+        """Return the head that turns the values at `hook_point` into logits."""
         if self._linear is None:
             return LMHead()
-        config = self.runner.config
+        config, weight = self.runner.config, self._linear.weight
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         softcap = getattr(config, "final_logit_softcapping", None)
-        weight = self._linear.weight
         return LMHead(weight, self._linear.bias, scale, softcap, weight_grad=self.gradient_buffers.get(weight))
 
     @property
     def hook_point(self) -> HookPoint:
-        """Where the model ends and `head` takes over."""
-        if self._linear is None:
-            return HookPoint(self.runner.base_model, "output", lambda output: output.logits)
-        return HookPoint(self._linear, "input")
+        """Return where `head` takes over from the model."""
+        return self.runner.logits_hook_point if self._linear is None else HookPoint(self._linear, "input")
 
-    def read(self, batch: TokenBatch, *others: HookPoint) -> list[Tensor]:
-        """The input of `head` at each position that predicts a target, then the values at the other taps."""
-        hidden, *rest = self.runner.read(batch, [self.hook_point, *others])
-        return [hidden.index_select(0, batch.logit_indices), *rest]
+    def read(self, batch: TokenBatch, *hook_points: HookPoint) -> list[Tensor]:
+        """Return the input of `head` as [targets, width], followed by the activations at `hook_points`."""
+        hidden, *activations = self.runner.read(batch, [self.hook_point, *hook_points])
+        return [hidden.index_select(0, batch.logit_indices), *activations]
 
     def score(self, batch: TokenBatch, **head_options: Any) -> TokenScores:
-        """Log-probabilities of the batch's targets."""
+        """Return the scores of the batch's targets, as [targets]. `head_options` replace fields of `head`."""
         return self.score_hidden(batch, *self.read(batch), **head_options)
 
     def score_hidden(self, batch: TokenBatch, hidden: Tensor, **head_options: Any) -> TokenScores:
-        score: Any = score_tokens if self.uses_kernels else plain.score_tokens
-        head = replace(self.head, **head_options)
-        return TokenScores(*self._by_position(lambda *inputs: score(*inputs, head), hidden, batch.targets))
+        """Return what `score` does, given the `hidden` [targets, width] that `read` returned."""
+        score = partial(
+            score_tokens if self.uses_kernels else plain.score_tokens, head=replace(self.head, **head_options)
+        )
+        return TokenScores(*self._split_over_context(score, hidden, batch.targets))
 
     def divergence(
         self, hidden: Tensor, teacher_hidden: Tensor, teacher: LMHead, beta: float, **head_options: Any
-    ) -> tuple[Tensor, Tensor]:
-        """From a teacher at each position, and this model's entropy there."""
-        head, teacher = (replace(each, **head_options) for each in (self.head, teacher))
-        compare: Any = divergence if self.uses_kernels else plain.divergence
-        total, entropy = self._by_position(
-            lambda own, its: compare(own, head, its, teacher, beta), hidden, teacher_hidden
-        )
-        return total, entropy
-
-    def _by_position(
-        self, function: Callable[[Tensor, Tensor], Sequence[Tensor]], first: Tensor, second: Tensor
     ) -> Sequence[Tensor]:
-        """Ranks that split a row also split the work of its head."""
-        if (ranks := self.runner.context).size == 1:
-            return function(first, second)
-        own = ranks.local_slice(len(first))
-        return ranks.all_gather(torch.stack(list(function(first[own], second[own])), dim=1), len(first)).unbind(1)
+        """Return the divergence from the teacher and this model's entropy, both as [targets]."""
+        head, teacher = replace(self.head, **head_options), replace(teacher, **head_options)
+        compare = divergence if self.uses_kernels else plain.divergence
+        return self._split_over_context(lambda a, b: compare(a, head, b, teacher, beta), hidden, teacher_hidden)
+
+    def _split_over_context(self, function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Sequence[Tensor]:
+        """Apply a function of single positions. Under context parallelism, every rank computes a part of them."""
+        ranks, length = self.mesh.context, len(inputs[0])
+        if ranks.size == 1:
+            return function(*inputs)
+        outputs = function(*(tensor[ranks.local_slice(length)] for tensor in inputs))
+        return ranks.all_gather(torch.stack(list(outputs), dim=1), length).unbind(1)
+
+
+class RewardModel(ModelWrapper):
+    """Scores a sequence as `AutoModelForSequenceClassification` does: for a decoder, at its last unpadded token."""
+
+    def __init__(
+        self,
+        model: Model,
+        dtype: torch.dtype,
+        pad_id: int | None,
+        args: LanguageModelConfig | None = None,
+        sharded: ShardedModel | None = None,
+        budget: TokenBudget | None = None,
+    ) -> None:
+        if model.config.num_labels != 1:
+            raise InputError(f"A reward model has one output, but this one has num_labels={model.config.num_labels}.")
+        model.config.get_text_config().pad_token_id = self._pad_id = pad_id
+        super().__init__(model, dtype, args, sharded, budget=budget)
+
+    def _probe_head(self) -> HookPoint | None:
+        score = getattr(self.runner.base_model, "score", None)  # only decoders have one
+        self._score_hook = None if score is None else HookPoint(score, "output")
+        return self._score_hook
+
+    def trim_padding(self, sequences: Sequence[TokenSequence]) -> list[TokenSequence]:
+        """Cut off a decoder's trailing pad tokens, including an EOS token that is also the pad token."""
+        if self._score_hook is None:
+            return list(sequences)
+        return [tokens[: np.flatnonzero(tokens.ids != self._pad_id).max(initial=0) + 1] for tokens in sequences]
+
+    def read(self, batch: TokenBatch, *hook_points: HookPoint) -> list[Tensor]:
+        """Return the rewards as [sequences], followed by the activations at `hook_points`."""
+        runner = self.runner
+        if self._score_hook is not None:
+            scores, *activations = runner.read(batch, [self._score_hook, *hook_points])
+            return [scores[[segment.stop - 1 for segment in batch.segments], 0].float(), *activations]
+        inputs = pad_rows([segment.sequence(batch.input_ids) for segment in batch.segments], self._pad_id or 0)
+        (logits,) = runner.call(
+            runner.default_attention, [runner.logits_hook_point], inputs, inputs["input_ids"].numel()
+        )
+        return [logits[:, 0].float()]

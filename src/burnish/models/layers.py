@@ -1,9 +1,8 @@
-"""On a CPU, quicker forms of the modules whose code is known, for the length of a pass."""
+"""Faster `forward` methods for decoder layers, swapped in for one pass: fused ones on a CPU, or compiled ones."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,28 +15,28 @@ from burnish.utils.errors import InputError, RunError, first_line
 from burnish.utils.imports import recompile_limit_name
 from burnish.utils.modules import override_attributes
 
+_RECOMPILE_LIMIT = 64  # every kind of layer compiles with and without gradients, dropout and the adapter
+
 
 class FusedLayers:
-    def __init__(self, layers: Sequence[nn.Module]) -> None:
-        modules = [each for layer in layers for each in layer.modules() if "forward" not in vars(each)]
-        self._linears = [each for each in modules if type(each) is nn.Linear]
-        self._norms = [each for each in modules if _has_code_of(each, LlamaRMSNorm)]
-        mlps = (each for each in modules if _has_code_of(each, LlamaMLP))
-        self._mlps = [each for each in mlps if type(each.act_fn) in (SiLUActivation, nn.SiLU)]
-        self._packed: dict[nn.Module, Tensor] = {}
-        self._forwards: dict[nn.Module, Callable[..., Tensor]] = {}
-        gelus = [each for each in modules if type(each) is NewGELUActivation]
-        for kind, forward in ((self._linears, self._linear), (self._norms, _norm), (self._mlps, _mlp), (gelus, _gelu)):
-            self._forwards |= {each: partial(forward, each) for each in kind}
+    """Fused CPU kernels for the linear layers, norms, MLPs and activations whose code is known."""
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether both the norms and the MLPs are covered, as the memory plan would have to count."""
-        return bool(self._norms and self._mlps)
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        modules = [module for layer in layers for module in layer.modules() if "forward" not in vars(module)]
+        norms = [module for module in modules if _has_same_forward(module, LlamaRMSNorm)]
+        mlps = [m for m in modules if _has_same_forward(m, LlamaMLP) and type(m.act_fn) in (SiLUActivation, nn.SiLU)]
+        gelus = [module for module in modules if type(module) is NewGELUActivation]
+        self.covers_norms_and_mlps = bool(norms and mlps)
+        self._linears = [module for module in modules if type(module) is nn.Linear]
+        self._prepacked: dict[nn.Module, Tensor] = {}
+        self._forwards: dict[nn.Module, Callable[..., Tensor]] = {m: partial(self._linear, m) for m in self._linears}
+        for kind, forward in ((norms, _norm), (mlps, _mlp), (gelus, _gelu)):
+            self._forwards |= {module: partial(forward, module) for module in kind}
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        added = [each for each in self._forwards if "forward" not in vars(each)]
+        """Use the fused kernels inside the block, in every module whose `forward` is not already replaced."""
+        added = [module for module in self._forwards if "forward" not in vars(module)]
         for module in added:
             vars(module)["forward"] = self._forwards[module]
         try:
@@ -48,42 +47,37 @@ class FusedLayers:
 
     @contextmanager
     def decoding(self, rows: int, spare_bytes: float, head: Tensor | None) -> Iterator[Tensor | None]:
-        """For many passes over few rows without a gradient, where laying out the weights is much of the work.
-
-        Gives the weight of the output head, for `linear`.
-        """
-        spare_bytes -= sum(each.weight.nbytes for each in self._linears)
+        """Prepack the weights that fit `spare_bytes` for decoding `rows` sequences. Yield the head's, for `linear`."""
+        spare_bytes -= sum(module.weight.nbytes for module in self._linears)
         if spare_bytes >= 0:
-            self._packed = {each: packed(each.weight, rows) for each in self._linears}
+            self._prepacked = {module: packed(module.weight, rows) for module in self._linears}
         try:
             with self.active():
                 yield packed(head, rows) if head is not None and head.nbytes <= spare_bytes else head
         finally:
-            self._packed = {}
+            self._prepacked = {}
 
-    def _linear(self, module: Any, inputs: Tensor) -> Tensor:
-        if (weight := self._packed.get(module)) is not None:
+    def _linear(self, module: nn.Linear, inputs: Tensor) -> Tensor:
+        if (weight := self._prepacked.get(module)) is not None:
             return linear(inputs, weight, module.bias)
-        is_quicker = (
-            inputs.dtype == torch.float32 and suits_onednn(module.weight) and not torch.is_autocast_enabled("cpu")
-        )
-        return Linear.apply(inputs, module.weight, module.bias) if is_quicker else nn.Linear.forward(module, inputs)
+        if inputs.dtype == torch.float32 and suits_onednn(module.weight) and not torch.is_autocast_enabled("cpu"):
+            return Linear.apply(inputs, module.weight, module.bias)
+        return nn.Linear.forward(module, inputs)
 
 
-def _norm(module: Any, inputs: Tensor) -> Tensor:
+def _norm(module: LlamaRMSNorm, inputs: Tensor) -> Tensor:
     if inputs.dtype != module.weight.dtype:
         return type(module).forward(module, inputs)
-    if not torch.is_grad_enabled():  # rounded alike, so that a policy equals its reference at the start
+    if not torch.is_grad_enabled():  # this rounds as training does, so that a policy starts equal to its reference
         return rms_norm(inputs, module.weight, module.variance_epsilon)[0]
     return RMSNorm.apply(inputs.contiguous(), module.weight, module.variance_epsilon)
 
 
-def _mlp(module: Any, inputs: Tensor) -> Tensor:
-    down = module.down_proj
-    if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or _is_watched(module.act_fn):
+def _mlp(module: LlamaMLP, inputs: Tensor) -> Tensor:
+    if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or _has_hooks(module.act_fn):
         return type(module).forward(module, inputs)
-    gate, up = module.gate_proj(inputs), module.up_proj(inputs)
-    if type(down) is nn.Linear and down.bias is None and not _is_watched(down):
+    gate, up, down = module.gate_proj(inputs), module.up_proj(inputs), module.down_proj
+    if type(down) is nn.Linear and down.bias is None and not _has_hooks(down):
         return GatedOutput.apply(gate, up, down.weight)
     return down(GatedOutput.apply(gate, up, None))
 
@@ -92,47 +86,42 @@ def _gelu(module: nn.Module, inputs: Tensor) -> Tensor:
     return nn.functional.gelu(inputs, approximate="tanh")
 
 
-def _is_watched(module: nn.Module) -> bool:
+def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
-def _has_code_of(module: nn.Module, kind: Any) -> bool:
-    """Many models' classes are copies of Llama's under other names."""
-    own, known = getattr(type(module).forward, "__code__", None), kind.forward.__code__
-    return own is not None and all(
-        getattr(own, part) == getattr(known, part) for part in ("co_code", "co_names", "co_consts")
-    )
-
-
-_MOST_VARIANTS = 64  # with and without a gradient, dropout and the adapter, for each kind of layer
+def _has_same_forward(module: nn.Module, known: type[nn.Module]) -> bool:
+    """Compare bytecode, because many models' classes are copies of Llama's under other names."""
+    code = getattr(type(module).forward, "__code__", None)
+    parts = ("co_code", "co_names", "co_consts")
+    return all(getattr(code, part, None) == getattr(known.forward.__code__, part) for part in parts)
 
 
 class CompiledLayers:
-    """Layers of one class share their graphs, so the time to compile does not grow with the depth."""
+    """Decoder layers under `torch.compile`. Layers of one class share graphs, so depth adds no compile time."""
 
     def __init__(self, layers: Sequence[nn.Module], backend: str | None, mode: str | None) -> None:
         if not layers:
             raise InputError("torch_compile compiles decoder layers, but the model's cannot be found.")
         if (backend := backend or "inductor") not in torch.compiler.list_backends(exclude_tags=()):
             raise InputError(f"torch has no torch_compile_backend {backend!r}.")
-        options: dict[str, Any] = {"backend": backend, "mode": None if mode == "default" else mode, "dynamic": True}
-        self._forwards = {layer: partial(_call, torch.compile(layer.forward, **options)) for layer in layers}
+        compile_ = partial(torch.compile, backend=backend, mode=None if mode == "default" else mode, dynamic=True)
+        self._forwards = {layer: partial(_call_compiled, compile_(layer.forward)) for layer in layers}
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Use the compiled layers inside the block."""
         with ExitStack() as stack:
             for layer, forward in self._forwards.items():
                 stack.enter_context(override_attributes([layer], forward=forward))
             yield
 
 
-def _call(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _call_compiled(compiled: Callable[..., object], *args: object, **kwargs: object) -> object:
+    # With duck shapes, a first row that is as long as the model is wide would tie the two sizes together.
+    no_duck_shapes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
     try:
-        # With duck shapes, a first row that is as long as the model is wide would tie the two together.
-        with (
-            torch._dynamo.config.patch({recompile_limit_name(): _MOST_VARIANTS}),
-            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-        ):
+        with torch._dynamo.config.patch({recompile_limit_name(): _RECOMPILE_LIMIT}), no_duck_shapes:
             return compiled(*args, **kwargs)
     except torch._dynamo.exc.TorchDynamoException as error:
         raise RunError(f"torch.compile failed: {first_line(error)}. Leave out torch_compile.") from error

@@ -1,7 +1,8 @@
-"""What a run on a transformers model needs of memory, and the plan that it runs by."""
+"""`MemoryPlanner` estimates what a run on a transformers model needs, and returns a `MemoryPlan` that fits."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from peft import PeftModel
@@ -10,188 +11,201 @@ from torch import Tensor, nn
 from burnish.config.training import LanguageModelConfig
 from burnish.distributed.sharding import to_local
 from burnish.distributed.world import world_group
-from burnish.memory import OffloadActivations
-from burnish.memory.plan import ActivationPlan, MemoryNeeds, gigabytes
+from burnish.memory.plan import ActivationPlan, ActivationPolicy, MemoryNeeds, gigabytes
 from burnish.models.batch import TokenBudget
-from burnish.models.causal_lm import ModelWrapper
 from burnish.utils.errors import InputError
 from burnish.utils.hardware import default_memory_budget, total_memory
 from burnish.utils.process import process_info
 
-_CPU_TOKENS = 768
-_ACCELERATOR_TOKENS = 16_384
-_CPU_PROCESS = 850e6  # Python, torch, transformers, the tokenizer and the rows
-_ACCELERATOR_PROCESS = 3e9  # its context, workspaces and a tile of logits
-_CPU_SLACK, _ACCELERATOR_SLACK = 1.34, 1.2  # what an allocator holds for each byte in use
-_TIGHTENING = 0.6
+if TYPE_CHECKING:
+    from burnish.models.causal_lm import ModelWrapper
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What a method and its data put through the model, in tokens."""
+    """The numbers of tokens that a method and its data put through the model."""
 
-    row: int  # the most that cannot be cut
-    step: int
-    together: int = 0  # a run that shares a prompt, which is cut only if it must be
-    least_cached: int = 0
-    most_cached: int = 0
+    row_tokens: int  # the longest input that cannot be split, such as a preference pair
+    step_tokens: int
+    group_tokens: int = 0  # completions that share a prompt, which are split only if they must be
+    min_cache_tokens: int = 0  # in the sampler's KV cache, for one prompt
+    max_cache_tokens: int = 0  # likewise, for all prompts of a round
+    padded_tokens: int = 0  # if set, micro-batches have this size, cannot be split, and form full logits
 
 
-class MemoryPlanner:
-    def __init__(
-        self,
-        model: ModelWrapper,
-        device: torch.device,
-        dtype: torch.dtype,
-        args: LanguageModelConfig,
-        load: Workload,
-        others: Iterable[Tensor],
-    ) -> None:
-        """`others` are the weights of references, teachers and reward models."""
-        self._model, self._args = model, args
-        usual = _CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS
-        self._preferred = args.micro_batch_tokens or usual * model.mesh.context.size
-        self._limit = args.micro_batch_tokens or 4 * self._preferred
-        likely = min(max(self._preferred + load.row // 2, load.together), load.step)
-        needs = _needs(model, device.type == "cpu", dtype, args, load, likely, others)
-        budget = default_memory_budget(device) if args.memory_budget is None else int(args.memory_budget)
-        # Every rank must cut a step alike, so all plan with the first one's needs and the smallest budget.
-        needs, budget = world_group().all_gather_object(needs)[0], min(world_group().all_gather_object(budget))
-        if args.checkpoints_activations and not model.runner.layers:
-            raise InputError("activation_checkpointing recomputes decoder layers, but the model's cannot be found.")
-        recomputes = args.checkpoints_activations if model.runner.layers else False
-        plan = ActivationPlan(needs, budget, recomputes, args.activation_offloading)
-        is_forced = not plan.fits if args.optimizer_offloading is None else args.optimizer_offloading
-        self.offloads_optimizer = is_forced and device.type != "cpu"  # on a CPU it is in host memory already
-        if self.offloads_optimizer:
-            plan = replace(plan, needs=replace(needs, fixed=needs.fixed | {"optimizer": 0}))
-        plan.check()
-        if device.type not in ("cpu", "mps"):
-            _check_host(plan, needs.fixed["optimizer"] * self.offloads_optimizer, self._preferred)
-        # Beside the run, because a temporary folder is often in memory.
-        model.runner.offloading = OffloadActivations(directory=args.output_dir, model=model.runner.model)
-        self._follow(plan)
+@dataclass(frozen=True)
+class MemoryPlan:
+    """How a run splits its steps, what it recomputes and what it offloads."""
+
+    token_budget: TokenBudget
+    activations: ActivationPlan
+    offloads_optimizer: bool
+    offload_dir: str
+    spare_bytes: int  # what the sampler may use beside its cache, since no activations exist while it runs
 
     @property
     def breakdown(self) -> dict[str, int]:
-        return self.plan.breakdown(self._model.budget.limit)
+        """Return the estimated bytes at the peak, by use."""
+        return self.activations.breakdown(self.token_budget.limit)
+
+    def activation_policy(self, num_tokens: int) -> ActivationPolicy:
+        """Return what a pass over this many tokens recomputes and offloads."""
+        return self.activations.activation_policy(num_tokens)
 
     def __str__(self) -> str:
-        plan, needs, budget = self.plan, self.plan.needs, self._model.budget
-        longest = plan.activation_policy(needs.row_tokens).describe(needs.layers)
-        host = "; the optimizer is in host memory" * self.offloads_optimizer
-        cached = min(needs.most_cached, budget.cached)
+        needs = self.activations.needs
+        batches = f"micro-batches of about {self.token_budget.preferred:,} tokens; for the longest row"
+        cached = min(needs.max_cache_tokens, self.token_budget.cached)
         sampler = f"; the sampler holds {cached:,} tokens at once" if cached else ""
+        host = "; the optimizer is in host memory" if self.offloads_optimizer else ""
         return (
-            f"Memory: about {gigabytes(sum(self.breakdown.values()))} of {gigabytes(plan.budget)}, in micro-batches of "
-            f"about {budget.preferred:,} tokens; for the longest row ({needs.row_tokens:,}), {longest}{sampler}{host}."
-        )
-
-    def reduce_memory(self) -> bool:
-        """Plan for less than was just tried, and return whether that changes anything."""
-        plan, before = self.plan, sum(self.breakdown.values())
-        fixed = plan.budget - plan.room
-        self._follow(replace(plan, budget=fixed + int(_TIGHTENING * (before - fixed))))
-        return sum(self.breakdown.values()) < before
-
-    def keep(self, preferred: int, limit: int, cached: int) -> None:
-        """Cut as a saved run did, if that still fits and the user has not asked for another cut."""
-        if self._args.micro_batch_tokens is None and limit <= self.plan.fitting_tokens:
-            self._model.budget = TokenBudget(preferred, limit, min(cached, self.plan.cached_tokens))
-
-    def _follow(self, plan: ActivationPlan) -> None:
-        self.plan, self._model.runner.activation_policy = plan, plan.activation_policy
-        self._model.runner.trims_above = plan.budget - plan.room / 2
-        cached = min(plan.cached_tokens, max(plan.needs.most_cached, 1))
-        self._model.budget = TokenBudget(
-            min(self._preferred, plan.fitting_tokens), min(self._limit, plan.fitting_tokens), cached
-        )
-        self._model.runner.spare_bytes = self.breakdown.get("activations", 0) - cached * plan.needs.cache
-
-
-def _check_host(plan: ActivationPlan, optimizer: int, preferred: int) -> None:
-    """What leaves an accelerator has to fit somewhere else."""
-    needs = plan.needs
-    tokens = max(min(preferred, plan.fitting_tokens, needs.likely_tokens), needs.row_tokens)
-    activation_policy = plan.activation_policy(tokens)
-    moved = plan.activation_bytes(tokens, activation_policy._replace(offloads=False)) - plan.activation_bytes(
-        tokens, activation_policy
-    )
-    needed, total = (optimizer + moved) * process_info().local_size, total_memory(torch.device("cpu"))
-    if needed > total:
-        advice = (
-            "Use fsdp over several devices, or train a LoRA adapter"
-            if optimizer > moved
-            else "Lower micro_batch_tokens"
-        )
-        raise InputError(
-            f"Offloading needs {gigabytes(needed)} of host memory, but there are {gigabytes(total)}. {advice}."
+            f"Memory: about {gigabytes(sum(self.breakdown.values()))} of {gigabytes(self.activations.budget)}, in "
+            f"{'padded micro-batches; for the most tokens' if needs.is_padded else batches} ({needs.row_tokens:,}), "
+            f"{self.activation_policy(needs.row_tokens).describe(needs.layers)}{sampler}{host}."
         )
 
 
-def _weight_bytes(model: ModelWrapper, size: int, is_quantized: bool) -> int:
-    """A quantized weight takes half a byte and a share of its block's scale. Without weights, guess which are."""
-    in_layers = {id(each) for layer in model.runner.layers for each in layer.parameters()}
+@dataclass(frozen=True)
+class MemoryPlanner:
+    """Makes plans for a model. `ModelWrapper.apply_memory_plan` puts one into effect."""
 
-    def bytes_of(weight: Tensor) -> float:
-        if not weight.is_floating_point():
-            return 1.125 * weight.nbytes
-        would_be = weight.is_meta and is_quantized and id(weight) in in_layers and weight.dim() == 2
-        return to_local(weight).numel() * (0.5625 if would_be and not weight.requires_grad else size)
+    model: "ModelWrapper"
+    device: torch.device
+    dtype: torch.dtype
+    args: LanguageModelConfig
+    workload: Workload
+    other_weights: Sequence[Tensor] = ()  # of references, teachers and reward models
 
-    return int(sum(map(bytes_of, model.runner.model.parameters())))
+    def plan(self) -> MemoryPlan:
+        """Return the fastest plan that fits the budget, or raise an `InputError`. All ranks must call this together."""
+        args, layers = self.args, self.model.runner.layers
+        budget = default_memory_budget(self.device) if args.memory_budget is None else int(args.memory_budget)
+        # Every rank must split a step alike, so all plan with the main process's needs and the smallest budget.
+        needs = world_group().all_gather_object(self._estimate_needs())[0]
+        budget = min(world_group().all_gather_object(budget))
+        if args.checkpoints_activations and not layers:
+            raise InputError("activation_checkpointing recomputes decoder layers, but the model's cannot be found.")
+        recomputes = args.checkpoints_activations if layers else False
+        activations = ActivationPlan(needs, budget, recomputes, args.activation_offloading)
+        wants_offloading = not activations.fits if args.optimizer_offloading is None else args.optimizer_offloading
+        offloads_optimizer = wants_offloading and self.device.type != "cpu"
+        if offloads_optimizer:
+            activations = replace(activations, needs=replace(needs, fixed=needs.fixed | {"optimizer": 0}))
+        activations.check()
+        if self.device.type not in ("cpu", "mps"):
+            self._check_host_memory(activations, needs.fixed["optimizer"] if offloads_optimizer else 0)
+        return self._complete(activations, offloads_optimizer)
 
+    def reduce(self, plan: MemoryPlan) -> MemoryPlan | None:
+        """Return a smaller plan to try after `plan` ran out of memory, or None if there is none."""
+        before = sum(plan.breakdown.values())
+        fixed = sum(plan.activations.needs.fixed.values())
+        budget = fixed + int(0.6 * (before - fixed))
+        smaller = self._complete(replace(plan.activations, budget=budget), plan.offloads_optimizer)
+        return smaller if sum(smaller.breakdown.values()) < before else None
 
-def _gathered_bytes(model: ModelWrapper, size: int) -> int:
-    """FSDP holds all outside the layers whole, and two layers. A gradient is also reduced in fp32."""
+    def with_budget(self, plan: MemoryPlan, saved: TokenBudget) -> MemoryPlan:
+        """Return the plan with a checkpoint's token budget, if that fits and `micro_batch_tokens` is not set."""
+        if self.args.micro_batch_tokens is not None or saved.limit > plan.activations.max_tokens:
+            return plan
+        return replace(plan, token_budget=replace(saved, cached=min(saved.cached, plan.activations.cache_tokens)))
 
-    def bytes_in(module: nn.Module) -> int:
-        return sum(each.numel() * (size + (size + 4) * each.requires_grad) for each in module.parameters())
+    @property
+    def _preferred_tokens(self) -> int:
+        per_device = 768 if self.device.type == "cpu" else 16_384
+        return self.args.micro_batch_tokens or per_device * self.model.mesh.context.size
 
-    layers = list(map(bytes_in, model.runner.layers))
-    return bytes_in(model.runner.model) - sum(layers) + 2 * max(layers) // model.mesh.tensor.size
+    def _complete(self, activations: ActivationPlan, offloads_optimizer: bool) -> MemoryPlan:
+        limit = min(self.args.micro_batch_tokens or 4 * self._preferred_tokens, activations.max_tokens)
+        cached = min(activations.cache_tokens, max(activations.needs.max_cache_tokens, 1))
+        budget = TokenBudget(min(self._preferred_tokens, limit), limit, cached)
+        spare_bytes = activations.breakdown(limit).get("activations", 0) - cached * activations.needs.cache_bytes
+        # Activations are offloaded to `output_dir`, because a temporary folder is often in memory.
+        return MemoryPlan(budget, activations, offloads_optimizer, self.args.output_dir, spare_bytes)
 
+    def _check_host_memory(self, plan: ActivationPlan, optimizer_bytes: int) -> None:
+        tokens = max(min(self._preferred_tokens, plan.max_tokens, plan.needs.typical_tokens), plan.needs.row_tokens)
+        policy = plan.activation_policy(tokens)
+        moved = plan.activation_bytes(tokens, policy._replace(offloads=False)) - plan.activation_bytes(tokens, policy)
+        needed = (optimizer_bytes + moved) * process_info().local_size
+        if needed > (total := total_memory(torch.device("cpu"))):
+            problem = f"Offloading needs {gigabytes(needed)} of host memory, but there are {gigabytes(total)}."
+            if optimizer_bytes > moved:
+                raise InputError(f"{problem} Use fsdp over several devices, or train a LoRA adapter.")
+            raise InputError(f"{problem} Lower micro_batch_tokens.")
 
-def _needs(
-    model: ModelWrapper,
-    on_cpu: bool,
-    dtype: torch.dtype,
-    args: LanguageModelConfig,
-    load: Workload,
-    likely: int,
-    others: Iterable[Tensor],
-) -> MemoryNeeds:
-    config, network, size, mesh = model.runner.config, model.runner.model, dtype.itemsize, model.mesh
-    model.runner.sharded.reshard()
-    width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
-    head = getattr(config, "head_dim", None) or width // heads
-    queries, keys = heads * head, (getattr(config, "num_key_value_heads", None) or heads) * head
-    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-    inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
-    # Two norms in fp32 and their results, attention's inputs and output, and a gated MLP.
-    layer = 8 * width + size * (4 * width + (2 * queries + 2 * keys + 4 * inner) // mesh.tensor.size)
-    is_fused = model.runner.fused is not None and model.runner.fused.is_whole
-    remade = 8 * width + size * inner * (1 if isinstance(network, PeftModel) else 2) if is_fused else 0
-    layer -= remade
-    if isinstance(network, PeftModel) and vars(network.active_peft_config).get("lora_dropout"):
-        layer += size * (6 * width + inner)  # each adapter's mask
-    slack = (_CPU_SLACK if on_cpu else _ACCELERATOR_SLACK) / mesh.context.size
-    trained = sum(to_local(each).numel() for each in network.parameters() if each.requires_grad)
-    moments = {"32-bit": 8, "8-bit": 2}.get(args.optimizer_kind, 0)
-    fixed = {
-        "process": int(_CPU_PROCESS if on_cpu else _ACCELERATOR_PROCESS),
-        "weights": _weight_bytes(model, size, "quantization_config" in (args.model_init_kwargs or {})),
-        "optimizer": trained * (4 * (dtype != torch.float32) + 4 + moments),  # a master, a gradient and the moments
-        "other models": sum(each.nbytes for each in others),
-    }
-    if mesh.devices is not None:  # a micro-batch's gradient waits to be added, and a master is never the weight itself
-        fixed["optimizer"] = trained * (size + 8 + moments)
-    if mesh.offloads and not on_cpu:
-        fixed |= {"weights": 0, "optimizer": 0, "other models": 0}
-    if mesh.shards.size > 1:
-        fixed["gathered weights"] = _gathered_bytes(model, size)
-    layers = len(model.runner.layers) or config.num_hidden_layers
-    sizes = int(slack * layer), int(slack * size * max(width, queries)), 2 * layers * keys * size // mesh.tensor.size
-    return MemoryNeeds(
-        fixed, layers, *sizes, load.row, likely, load.least_cached, load.most_cached, int(slack * remade)
-    )
+    def _estimate_needs(self) -> MemoryNeeds:
+        """Estimate the sizes of the run, assuming Llama-like layers."""
+        runner, mesh, work, itemsize = self.model.runner, self.model.mesh, self.workload, self.dtype.itemsize
+        config, is_peft = runner.config, isinstance(runner.model, PeftModel)
+        width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+        head_dim = getattr(config, "head_dim", None) or width // heads
+        queries, keys = heads * head_dim, (getattr(config, "num_key_value_heads", None) or heads) * head_dim
+        inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+        inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
+
+        def layer_bytes(fp32_norms: int, mlp_tensors: int) -> int:
+            split = (2 * queries + 2 * keys + mlp_tensors * inner) // mesh.tensor.size
+            has_dropout = is_peft and vars(runner.model.active_peft_config).get("lora_dropout")
+            return 4 * fp32_norms * width + itemsize * (4 * width + split + (6 * width + inner if has_dropout else 0))
+
+        working = layer_bytes(fp32_norms=2, mlp_tensors=4)
+        is_fused = runner.fused is not None and runner.fused.covers_norms_and_mlps
+        saved = layer_bytes(fp32_norms=0, mlp_tensors=3 if is_peft else 2) if is_fused else working
+        # An allocator holds more than is in use. Context parallelism splits only packed rows.
+        scale = (1.34 if self.device.type == "cpu" else 1.2) / (1 if work.padded_tokens else mesh.context.size)
+        layers = len(runner.layers) or config.num_hidden_layers
+        typical = min(max(self._preferred_tokens + work.row_tokens // 2, work.group_tokens), work.step_tokens)
+        return MemoryNeeds(
+            self._fixed_bytes(),
+            layers,
+            saved_bytes=int(scale * saved),
+            working_bytes=int(scale * saved) + int(scale * (working - saved)),
+            hidden_bytes=int(scale * itemsize * max(width, queries)),
+            cache_bytes=2 * layers * keys * itemsize // mesh.tensor.size,
+            row_tokens=work.padded_tokens or work.row_tokens,
+            typical_tokens=work.padded_tokens or typical,
+            min_cache_tokens=work.min_cache_tokens,
+            max_cache_tokens=work.max_cache_tokens,
+            is_padded=work.padded_tokens > 0,
+        )
+
+    def _fixed_bytes(self) -> dict[str, int]:
+        runner, mesh, itemsize = self.model.runner, self.model.mesh, self.dtype.itemsize
+        runner.sharded.reshard()
+        is_quantized = "quantization_config" in (self.args.model_init_kwargs or {})
+        in_layers = {id(weight) for layer in runner.layers for weight in layer.parameters()}
+
+        def weight_bytes(weight: Tensor) -> float:
+            # A quantized weight takes half a byte and a share of its block's scale. Meta weights are not quantized.
+            if not weight.is_floating_point():
+                return 1.125 * weight.nbytes
+            is_frozen_matrix = id(weight) in in_layers and weight.dim() == 2 and not weight.requires_grad
+            return to_local(weight).numel() * (
+                0.5625 if weight.is_meta and is_quantized and is_frozen_matrix else itemsize
+            )
+
+        def gathered_bytes(module: nn.Module) -> int:
+            # A trained weight also has a gradient, which FSDP reduces in fp32.
+            return sum(p.numel() * (2 * itemsize + 4 if p.requires_grad else itemsize) for p in module.parameters())
+
+        trained = sum(to_local(weight).numel() for weight in runner.model.parameters() if weight.requires_grad)
+        moments = {"32-bit": 8, "8-bit": 2}.get(self.args.optimizer_kind, 0)
+        master = 0 if self.dtype == torch.float32 else 4
+        if runner.sharded.is_sharded:  # the master is always a copy, and a micro-batch's gradient waits to be added
+            master = 4 + itemsize
+        fixed = {
+            # On a CPU, this is Python, its libraries and the data. Otherwise it is the context and workspaces.
+            "process": 850_000_000 if self.device.type == "cpu" else 3_000_000_000,
+            "weights": int(sum(map(weight_bytes, runner.model.parameters()))),
+            "optimizer": trained * (master + 4 + moments),  # with the fp32 gradient
+            "other models": sum(weight.nbytes for weight in self.other_weights),
+        }
+        if mesh.offloads and self.device.type != "cpu":
+            fixed |= {"weights": 0, "optimizer": 0, "other models": 0}
+        if mesh.shards.size > 1:  # FSDP gathers everything outside the layers, and two layers at a time
+            layers = list(map(gathered_bytes, runner.layers))
+            fixed["gathered weights"] = gathered_bytes(runner.model) - sum(layers) + 2 * max(layers) // mesh.tensor.size
+        if self.workload.padded_tokens and runner.base_model.get_output_embeddings() is not None:
+            fixed["logits"] = self.workload.padded_tokens * runner.config.vocab_size * 8  # in fp32, with their gradient
+        return fixed

@@ -1,8 +1,8 @@
-"""Models that do not learn: a reference or a teacher, at the least cost in memory."""
+"""`Reference` is a frozen model, such as a reference model or a teacher, held in as little memory as possible."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from burnish.distributed.sharding import to_local
 from burnish.models.batch import TokenBatch
 from burnish.models.causal_lm import CausalLM
-from burnish.models.loading import ModelSource, freeze, try_load_tokenizer
+from burnish.models.loading import LoadOptions, ModelSource, freeze, try_load_tokenizer
 from burnish.models.policy import Policy
 from burnish.models.probes import eval_mode
 from burnish.models.sharding import load_for_mesh, shard_model
@@ -22,69 +22,66 @@ from burnish.utils.modules import swap_weights
 
 @dataclass(frozen=True)
 class Reference:
+    """A separate model, or the policy itself with its adapter disabled or its initial weights swapped in."""
+
     model: CausalLM
     fingerprint: str
-    swapped_weights: list[tuple[nn.Parameter, Tensor]] = field(default_factory=list)  # weights to use for the model's
-    switch: Callable[[], AbstractContextManager[Any]] = nullcontext
+    swapped_weights: Sequence[tuple[nn.Parameter, Tensor]] = ()  # parameters, with the values to use for them
+    disables_adapter: bool = False
     is_policy: bool = True  # whether it runs in the policy's own modules
 
     @classmethod
     def of(cls, policy: Policy, model: CausalLM, source: ModelSource | None, copy: bool = True) -> Self:
-        """`source`, or else the policy as it is now. Without `copy`, that holds only until it learns."""
-        if source is not None and source is not policy.model and source is not policy.source:
-            return cls.separate(policy, source, "reference model", policy.options if source == policy.name else {})
+        """Return `source`, or else the policy as it is now. Without `copy`, that is valid only until it is updated."""
+        setup = policy.setup
+        if source is not None and source is not policy.model and source is not setup.source:
+            return cls.separate(policy, source, "reference model", setup.options if source == setup.name else {})
         if policy.is_blank_adapter:
-            return cls(model, policy.frozen_fingerprint, switch=lambda: _without_adapter(policy.model))
+            return cls(model, policy.frozen_fingerprint, disables_adapter=True)
         policy.sharded.reshard()
-        trained = [each for each in policy.model.parameters() if each.requires_grad]
-        copies = [(each, to_local(each).to(policy.dtype, copy=True)) for each in trained] if copy else []
-        return cls(model, policy.trained_fingerprint, copies)
+        trained = [weight for weight in policy.model.parameters() if weight.requires_grad and copy]
+        return cls(model, policy.trained_fingerprint, [(p, to_local(p).to(policy.dtype, copy=True)) for p in trained])
 
     @classmethod
-    def separate(cls, policy: Policy, source: ModelSource, role: str, options: dict[str, Any]) -> Self:
-        options, dtype = {"trust_remote_code": policy.args.trust_remote_code, **options}, policy.dtype
-        network = load_for_mesh(policy.mesh, source, options, None)
-        check_same_vocabulary(role, policy.model, network, policy.tokenizer, try_load_tokenizer(source, options))
-        fingerprint = weights_fingerprint(network.parameters())
+    def separate(cls, policy: Policy, source: ModelSource, role: str, options: LoadOptions) -> Self:
+        """Load `source` as a model of its own, sharded like the policy. `role` names it in errors."""
+        options = {"trust_remote_code": policy.args.trust_remote_code, **options}
+        model = load_for_mesh(policy.mesh, source, options, None, policy.meta)
+        check_same_vocabulary(role, policy.model, model, policy.tokenizer, try_load_tokenizer(source, options))
+        fingerprint, dtype = weights_fingerprint(model.parameters()), policy.dtype
         if policy.sharded.is_sharded:
-            network.requires_grad_(False).eval()
-        elif network is not source:
-            freeze(network, policy.device, dtype)
-        model = CausalLM(
-            network, dtype, policy.args, shard_model(network, policy.mesh, policy.device, dtype), policy.image_tokenizer
-        )
-        # A user's own model keeps its precision.
-        others = (each for each in network.parameters() if each.is_floating_point() and each.dtype != dtype)
-        return cls(model, fingerprint, [(each, each.detach().to(dtype)) for each in others], is_policy=False)
+            model.requires_grad_(False).eval()
+        elif model is not source:
+            freeze(model, policy.device, dtype)
+        sharded = shard_model(model, policy.mesh, policy.device, dtype)
+        wrapper = CausalLM(model, dtype, policy.args, sharded, policy.image_tokenizer)
+        # A model that the user loaded keeps its precision, so it runs on cast copies.
+        copies = [(p, p.detach().to(dtype)) for p in model.parameters() if p.is_floating_point() and p.dtype != dtype]
+        return cls(wrapper, fingerprint, copies, is_policy=False)
 
     def extra_weights(self) -> list[Tensor]:
-        """What it holds beyond the policy's."""
+        """Return the tensors that this holds in addition to the policy's."""
         self.model.runner.sharded.reshard()
-        own = () if self.is_policy else map(to_local, self.model.runner.model.parameters())
-        return [*own, *(each for _, each in self.swapped_weights)]
+        weights = () if self.is_policy else map(to_local, self.model.runner.model.parameters())
+        return [*weights, *(values for _, values in self.swapped_weights)]
 
     @contextmanager
     def active(self) -> Iterator[CausalLM]:
+        """Yield the model with the reference's weights, in evaluation mode and without gradients."""
         runner = self.model.runner
         reshard = runner.sharded.reshard if self.is_policy else lambda: None
         reshard()
-        with torch.no_grad(), eval_mode(runner.model), swap_weights(self.swapped_weights), self.switch():
+        with torch.no_grad(), eval_mode(runner.model), swap_weights(self.swapped_weights), ExitStack() as stack:
+            if self.disables_adapter:
+                for weight in runner.model.parameters():  # peft makes the whole adapter trainable when it enables it
+                    stack.callback(weight.requires_grad_, weight.requires_grad)
+                stack.enter_context(runner.model.disable_adapter())
             yield self.model
             reshard()
 
     def logprobs(self, batch: TokenBatch, **head_options: Any) -> Tensor:
+        """Return the log-probabilities of the batch's targets, as [targets]."""
         with self.active() as model:
             logprobs = model.score(batch, **head_options).logprobs
         self.model.runner.sharded.reshard()
         return logprobs
-
-
-@contextmanager
-def _without_adapter(model: Any) -> Iterator[None]:
-    flags = [(each, each.requires_grad) for each in model.parameters()]
-    try:
-        with model.disable_adapter():
-            yield
-    finally:  # peft makes the whole adapter trainable when it switches it on again
-        for weight, flag in flags:
-            weight.requires_grad_(flag)

@@ -1,218 +1,247 @@
-"""Running a transformers model on a `TokenBatch`: packed where that is exact, else row by row."""
+"""`ModelRunner` runs a transformers model on a `TokenBatch`: packed where that is exact, and otherwise padded."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from burnish.distributed.mesh import Mesh
 from burnish.distributed.sharding import ShardedModel
-from burnish.distributed.world import RankGroup
 from burnish.kernels.attention import FlexAttention
 from burnish.memory import OffloadActivations, checkpointing
 from burnish.memory.plan import ActivationPolicy
 from burnish.models import attention
-from burnish.models.attention import (
-    AttentionBackend,
-    ContextParallelAttention,
-    PackedAttention,
-    use_attn_implementation,
-)
+from burnish.models.attention import AttentionBackend, ContextParallelAttention, PackedAttention
 from burnish.models.batch import TokenBatch
 from burnish.models.hooks import HookPoint, run_with_hook_points
 from burnish.models.layers import CompiledLayers, FusedLayers
-from burnish.models.loading import split_model
+from burnish.models.loading import Model, split_model
+from burnish.models.planner import MemoryPlan
 from burnish.models.vision import VisionTower
 from burnish.utils.hardware import trim_heap_above
-from burnish.utils.modules import override_attributes
+from burnish.utils.modules import GradientBuffers, override_attributes
 
-_MOST_PADDING = 0.25  # of the longest row, when rows that cannot be packed run side by side
+_MAX_PADDING = 0.25  # as a fraction of the longest row in a padded pass
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    """The fast paths that the probes found to be exact for a model."""
+
+    can_pack: bool = False
+    can_share_prefixes: bool = False
+    use_flex_attention: bool = False
+    packed_limit: int | None = None  # a longer sequence runs alone, with the model's own attention
+
+
+@dataclass(eq=False, repr=False)
 class ModelRunner:
-    """A model up to whichever tensors are tapped. Between calls the model is as its owner left it."""
+    """Runs a model as far as the requested hook points, and leaves it unchanged between calls."""
 
-    def __init__(self, model: Any, sharded: ShardedModel | None = None) -> None:
-        self.model = model  # as the user knows it, adapter and all
-        self.base_model, _, self.layers = split_model(model)
+    model: Model  # with its adapter, if it has one
+    sharded_model: ShardedModel | None = None
+    capabilities: Capabilities = Capabilities()
+    plan: MemoryPlan | None = None  # without one, nothing is recomputed or offloaded
+    vision: VisionTower | None = None
+    fused: FusedLayers | None = None
+    compiled: CompiledLayers | None = None
+    gradient_buffers: GradientBuffers = field(default_factory=GradientBuffers)
+
+    def __post_init__(self) -> None:
+        self.base_model, _, self.layers = split_model(self.model)
         self.config = self.base_model.config.get_text_config()
-        self.sharded = sharded or ShardedModel(model, Mesh(), self.base_model.get_input_embeddings().weight.device)
-        self.context = RankGroup()  # the ranks that split each packed row
-        self.can_pack = False  # until the check at load shows that it may
-        self.can_share_prefixes = False  # prefixes
-        self.flex = False
-        self.fused: FusedLayers | None = None
-        self.spare_bytes = 0.0  # that the plan has for activations, and a sampler may use
-        self.vision: VisionTower | None = None
-        self.compiled: CompiledLayers | None = None
-        self.packed_limit: int | None = None  # sequences beyond this length run alone
-        self.activation_policy: Callable[[int], ActivationPolicy] = lambda tokens: (
-            ActivationPolicy()
-        )  # of a pass over so many tokens
-        self.trims_above = float("inf")  # bytes of the process
-        self.offloading: OffloadActivations | None = None
+        self.sharded = self.sharded_model or ShardedModel(self.model, Mesh(), self.embeddings.weight.device)
+        self.logits_hook_point = HookPoint(self.base_model, "output", lambda output: output.logits)
+        self.can_pack = self.capabilities.can_pack
+        self.can_share_prefixes = self.capabilities.can_share_prefixes
+        self.packed_limit = self.capabilities.packed_limit
+        self.spare_bytes = self.plan.spare_bytes if self.plan else 0
+        self._offloading = OffloadActivations(directory=self.plan.offload_dir if self.plan else None, model=self.model)
+
+    @property
+    def embeddings(self) -> nn.Embedding:
+        return self.base_model.get_input_embeddings()
 
     @property
     def device(self) -> torch.device:
-        return self.sharded.device if self.sharded.is_sharded else self.base_model.get_input_embeddings().weight.device
+        return self.sharded.device if self.sharded.is_sharded else self.embeddings.weight.device
 
     @property
     def default_attention(self) -> str:
-        """transformers' implementations other than the eager one leave out a soft cap."""
+        """Return the model's own attention implementation. Only the eager one applies a soft cap."""
         return "eager" if getattr(self.config, "attn_logit_softcapping", None) else self.config._attn_implementation
 
+    def can_pack_images(self, has_images: bool) -> bool:
+        """Return False if there are images and the model cannot run them packed."""
+        return not has_images or self.vision is None or self.vision.can_pack
+
     def read(self, batch: TokenBatch, hook_points: Sequence[HookPoint]) -> list[Tensor]:
-        """For each tap, its values along the batch's row, as [tokens, width]."""
+        """Return the activations at each hook point, as [tokens, width]."""
         is_too_long = self.packed_limit is not None and batch.longest > self.packed_limit
         is_packed = self.can_pack and not is_too_long and self.can_pack_images(any(batch.images))
-        most_padding, idle = 0 if is_too_long else _MOST_PADDING, 0
+        max_padding = 0 if is_too_long else _MAX_PADDING
+        idle_passes = 0
         if not (self.can_pack and self.can_pack_images(True)) or self.packed_limit is not None:
-            passes = 1 if is_packed else len(_passes(batch, most_padding))  # ranks that share weights may differ
-            idle = self.sharded.mesh.shards.all_reduce_max(passes)[0] - passes
-        values = (
-            self.read_packed(self.row(batch), hook_points)
-            if is_packed
-            else self.read_rows(batch, hook_points, most_padding)
-        )
-        for _ in range(idle):
+            # Under FSDP, every rank must make the same number of forward passes.
+            passes = 1 if is_packed else len(_group_by_length(batch, max_padding))
+            idle_passes = self.sharded.mesh.shards.all_reduce_max(passes)[0] - passes
+        read = self._read_packed if is_packed else partial(self.read_padded, max_padding=max_padding)
+        values = read(batch, hook_points)
+        for _ in range(idle_passes):
             values[0] = values[0] + self.idle_pass(hook_points)[0][:0].sum()
         return values
 
     def idle_pass(self, hook_points: Sequence[HookPoint]) -> list[Tensor]:
+        """Run two dummy tokens, so that this rank takes part in FSDP's collectives."""
         ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
         return self.call(self.default_attention, hook_points, {"input_ids": ids}, 2)
 
     def row(self, batch: TokenBatch) -> PackedAttention:
-        row = PackedAttention(batch, FlexAttention(batch.segments, batch.positions) if self.flex else None)
-        if (activation_policy := self._activation_policy(len(batch))).keeps_attention:
-            row.keep = (
-                self.offloading.hold if activation_policy.offloads and self.offloading else lambda kept: lambda: kept
-            )
-        return row
+        """Return the attention backend for one packed pass over the batch."""
+        flex = FlexAttention(batch.segments, batch.positions) if self.capabilities.use_flex_attention else None
+        policy = self._activation_policy(len(batch))
+        keep = self._offloading.hold if policy.offloads else lambda output: lambda: output
+        return PackedAttention(batch, flex, keep if policy.keeps_attention else None)
 
-    def read_packed(self, row: PackedAttention, hook_points: Sequence[HookPoint]) -> list[Tensor]:
-        if self.context.size == 1:
-            return self.run_batch(row.batch, row, hook_points)
-        found = self.run_batch(row.batch, ContextParallelAttention(row, self.context), hook_points)
-        return [self.context.all_gather(each, len(each) * self.context.size)[: len(row.batch)] for each in found]
+    def _read_packed(self, batch: TokenBatch, hook_points: Sequence[HookPoint]) -> list[Tensor]:
+        ranks = self.sharded.mesh.context
+        if ranks.size == 1:
+            return self.run_batch(batch, self.row(batch), hook_points)
+        parts = self.run_batch(batch, ContextParallelAttention(self.row(batch), ranks), hook_points)
+        return [ranks.all_gather(part, len(part) * ranks.size)[: len(batch)] for part in parts]
 
-    def run_batch(self, batch: TokenBatch, layout: AttentionBackend, hook_points: Sequence[HookPoint]) -> list[Tensor]:
-        """With its images. Under a `SplitRow`, only this rank's stretch of it."""
-        tokens, positions, first = batch.input_ids, self.positions(batch), 0
-        if isinstance(layout, ContextParallelAttention):
-            tokens, positions = layout.own(tokens), layout.own(positions)
-            first = len(tokens) * self.context.rank
-        pictures = batch.lazy_images
-        with self.vision.embedding(batch.input_ids, pictures, first) if self.vision and pictures else nullcontext():
-            return self.run(tokens, positions, layout, hook_points, len(batch))
+    def run_batch(self, batch: TokenBatch, backend: AttentionBackend, hook_points: Sequence[HookPoint]) -> list[Tensor]:
+        """Run a packed batch with its images. Under context parallelism, run only this rank's tokens."""
+        ids, positions, start = batch.input_ids, self.positions(batch), 0
+        if isinstance(backend, ContextParallelAttention):
+            ids, positions = backend.own(ids), backend.own(positions)
+            start = len(ids) * backend.ranks.rank
+        images = batch.lazy_images
+        with self.vision.embed_images(batch.input_ids, images, start) if self.vision and images else nullcontext():
+            return self.run(ids, positions, backend, hook_points, len(batch))
 
     def positions(self, batch: TokenBatch) -> Tensor:
-        """[tokens], or [axes, tokens] where images have positions in several."""
+        """Return the position ids as [tokens], or as [axes, tokens] if the model gives images several axes."""
         if self.vision is None or not any(batch.images):
             return batch.positions
-        pairs = zip(batch.segments, batch.images, strict=True)
-        found = [self.vision.positions(own.sequence(batch.input_ids), spans)[:, own.context :] for own, spans in pairs]
-        return torch.cat([each.expand(max(map(len, found)), -1) for each in found], dim=1).squeeze(0)
-
-    def can_pack_images(self, has_any: bool) -> bool:
-        return not has_any or self.vision is None or self.vision.can_pack
+        parts = [
+            self.vision.positions(segment.sequence(batch.input_ids), spans)[:, segment.context :]
+            for segment, spans in zip(batch.segments, batch.images, strict=True)
+        ]
+        return torch.cat([part.expand(max(map(len, parts)), -1) for part in parts], dim=1).squeeze(0)
 
     def run(
         self,
-        tokens: Tensor,
+        ids: Tensor,
         positions: Tensor,
-        layout: AttentionBackend,
+        backend: AttentionBackend,
         hook_points: Sequence[HookPoint],
-        whole: int = 0,
+        total: int = 0,
     ) -> list[Tensor]:
-        """One flat row through the model, with attention left to `layout`. It may be a part of `whole` tokens."""
-        inputs = {"input_ids": tokens[None], "position_ids": positions.unsqueeze(-2), "burnish_layout": layout}
-        return [
-            each.reshape(len(tokens), -1)
-            for each in self.call(attention.NAME, hook_points, inputs, whole or len(tokens))
-        ]
+        """Run `ids` [tokens], which may be this rank's part of `total` tokens. Return [tokens, width] for each hook."""
+        inputs = {"input_ids": ids[None], "position_ids": positions.unsqueeze(-2), "burnish_layout": backend}
+        values = self.call(attention.NAME, hook_points, inputs, total or len(ids))
+        return [value.reshape(len(ids), -1) for value in values]
 
-    def read_rows(
+    def read_padded(
         self,
         batch: TokenBatch,
         hook_points: Sequence[HookPoint],
-        most_padding: float = _MOST_PADDING,
+        max_padding: float = _MAX_PADDING,
         eager: bool = False,
     ) -> list[Tensor]:
-        """The same values from the model's own attention, with each sequence in a row of its own."""
+        """Return what `read` does, but with the model's own attention and one padded row for each sequence."""
         rows = [segment.sequence(batch.input_ids) for segment in batch.segments]
-        parts: dict[int, list[Tensor]] = {}
-        for indices in _passes(batch, most_padding):
-            ids = pad_sequence([rows[index] for index in indices], batch_first=True)
-            mask = pad_sequence([torch.ones_like(rows[index]) for index in indices], batch_first=True)
-            name = "eager" if eager else self.default_attention
-            inputs = {"input_ids": ids, "attention_mask": mask}
-            if self.vision is not None and (spans := batch.images[indices[0]]):
-                inputs |= self.vision.model_inputs(ids, spans)
-            found = self.call(name, hook_points, inputs, ids.numel())
-            by_row = zip(*(each.reshape(*ids.shape, -1).unbind() for each in found), strict=True)
-            for index, values in zip(indices, by_row, strict=True):
-                parts[index] = [each[batch.segments[index].context : len(rows[index])] for each in values]
-        return [torch.cat(each) for each in zip(*(parts[index] for index in range(len(rows))), strict=True)]
+        by_row: dict[int, list[Tensor]] = {}
+        for indices in _group_by_length(batch, max_padding):
+            inputs = pad_rows([rows[index] for index in indices])
+            ids = inputs["input_ids"]
+            if self.vision is not None:
+                inputs |= self.vision.model_inputs(ids, batch.images[indices[0]])
+            outputs = self.call("eager" if eager else self.default_attention, hook_points, inputs, ids.numel())
+            for index, *values in zip(indices, *(out.reshape(*ids.shape, -1).unbind() for out in outputs), strict=True):
+                by_row[index] = [value[batch.segments[index].context : len(rows[index])] for value in values]
+        return [torch.cat(parts) for parts in zip(*(by_row[index] for index in range(len(rows))), strict=True)]
 
     def call(
-        self, attention_name: str, hook_points: Sequence[HookPoint], inputs: dict[str, Any], tokens: int
+        self, attention_name: str, hook_points: Sequence[HookPoint], inputs: Mapping[str, object], num_tokens: int
     ) -> list[Tensor]:
-        """One forward pass, compiled, recomputed and offloaded as a pass over so many tokens should be."""
-        with ExitStack() as stack:
-            stack.enter_context(use_attn_implementation(self.config, attention_name))
-            # transformers' own checkpointing would recompute with the model's own attention.
-            stack.enter_context(override_attributes(self.layers, gradient_checkpointing=False))
-            embeddings = self.base_model.get_input_embeddings()
-            table = embeddings.weight
-            if table.is_cpu and table.dtype != torch.float16 and hasattr(table, "gradient_sum"):
-                # A dense gradient would be a whole table of zeros for each micro-batch.
-                stack.enter_context(override_attributes([embeddings], sparse=True))
-            if self.vision is not None:
-                stack.enter_context(self.vision.running(self.sharded.mesh.shards.size > 1))
-            stack.enter_context(self._fusing())
-            if self.compiled is not None:
-                stack.enter_context(self.compiled.active())
-            activation_policy = self._activation_policy(tokens)
-            # Ours keeps them in the row, and torch's cannot be offloaded.
-            keeps = (
-                activation_policy.keeps_attention
-                and attention_name != attention.NAME
-                and not activation_policy.offloads
-            )
-            context = partial(self._in_layer, attention_name)
-            stack.enter_context(checkpointing(self.layers[: activation_policy.recomputed], keeps, context))
-            if activation_policy.offloads and self.offloading is not None:
-                stack.enter_context(self.offloading)
+        """Call the model with `inputs`, as the plan says for `num_tokens`, and return the hook points' values."""
+        with self._forward_context(attention_name, num_tokens):
             return run_with_hook_points(self.base_model, hook_points, use_cache=False, **inputs)
 
     @contextmanager
-    def _in_layer(self, attention_name: str) -> Iterator[None]:
-        """Around both passes of a recomputed layer."""
-        if self.device.type == "cpu":
-            trim_heap_above(self.trims_above)
-        with use_attn_implementation(self.config, attention_name), self._fusing():
+    def unpacked_forward(self, num_tokens: int) -> Iterator[None]:
+        """Let the caller run `model(input_ids, attention_mask)` on padded rows, as the plan says for `num_tokens`.
+
+        The block may call the model several times, and backward may run inside it or after it.
+        """
+
+        def disable_cache(module: nn.Module, args: object, kwargs: dict[str, object]) -> tuple[object, object] | None:
+            return (args, kwargs | {"use_cache": False}) if torch.is_grad_enabled() else None
+
+        with self._forward_context(self.default_attention, num_tokens), ExitStack() as stack:
+            if self.model is not self.base_model:  # peft calls `forward` directly, which skips hooks such as FSDP's
+                stack.enter_context(override_attributes([self.model.base_model], forward=self.base_model))
+            if self._activation_policy(num_tokens).recomputed:  # a recomputed layer would extend a KV cache twice
+                for module in (self.base_model, self.base_model.base_model):
+                    stack.enter_context(module.register_forward_pre_hook(disable_cache, with_kwargs=True))
             yield
 
-    def _fusing(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.fused is None else self.fused.active()
+    @contextmanager
+    def _forward_context(self, attention_name: str, num_tokens: int) -> Iterator[None]:
+        policy = self._activation_policy(num_tokens)
+        table = self.embeddings.weight
+        with ExitStack() as stack:
+            stack.enter_context(self._layer_context(attention_name))
+            # transformers' own checkpointing would recompute with the model's own attention.
+            stack.enter_context(override_attributes(self.layers, gradient_checkpointing=False))
+            if table.is_cpu and table.dtype != torch.float16 and self.gradient_buffers.get(table) is not None:
+                # A dense gradient would be a whole table of zeros for each micro-batch.
+                stack.enter_context(override_attributes([self.embeddings], sparse=True))
+            if self.vision is not None:
+                stack.enter_context(self.vision.active(self.sharded.mesh.shards.size > 1))
+            if self.compiled is not None:
+                stack.enter_context(self.compiled.active())
+            # Packed attention keeps its own outputs, and those that torch would keep cannot be offloaded.
+            keeps_attention = policy.keeps_attention and attention_name != attention.NAME and not policy.offloads
+            context = partial(self._layer_context, attention_name, trim_heap=True)
+            stack.enter_context(checkpointing(self.layers[: policy.recomputed], keeps_attention, context))
+            if policy.offloads:
+                stack.enter_context(self._offloading)
+            yield
 
-    def _activation_policy(self, tokens: int) -> ActivationPolicy:
-        return self.activation_policy(tokens) if torch.is_grad_enabled() else ActivationPolicy()
+    @contextmanager
+    def _layer_context(self, attention_name: str, trim_heap: bool = False) -> Iterator[None]:
+        """Set what a layer needs in the forward pass, and again when backward recomputes it."""
+        if trim_heap and self.plan is not None and self.device.type == "cpu":
+            trim_heap_above(self.plan.activations.budget - self.plan.activations.free_bytes / 2)
+        fused = self.fused.active() if self.fused else nullcontext()
+        with attention.use_attn_implementation(self.config, attention_name), fused:
+            yield
+
+    def _activation_policy(self, num_tokens: int) -> ActivationPolicy:
+        return self.plan.activation_policy(num_tokens) if self.plan and torch.is_grad_enabled() else ActivationPolicy()
 
 
-def _passes(batch: TokenBatch, most_padding: float) -> list[list[int]]:
-    """The sequences that run side by side: those of similar lengths, and none that has images."""
-    lengths = [each.reach for each in batch.segments]
+def pad_rows(rows: list[Tensor], pad_id: int = 0) -> dict[str, Tensor]:
+    """Return `input_ids` and `attention_mask` as [rows, longest], padded on the right."""
+    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+    return {"input_ids": pad_sequence(rows, batch_first=True, padding_value=pad_id), "attention_mask": mask}
+
+
+def _group_by_length(batch: TokenBatch, max_padding: float) -> list[list[int]]:
+    """Return the indices of the sequences in each padded pass. If the batch has images, every sequence runs alone."""
+    lengths = [segment.reach for segment in batch.segments]
     if any(batch.images):
         return [[index] for index in range(len(lengths))]
     groups: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        if groups and lengths[index] >= (1 - most_padding) * lengths[groups[-1][0]]:
+        if groups and lengths[index] >= (1 - max_padding) * lengths[groups[-1][0]]:
             groups[-1].append(index)
         else:
             groups.append([index])

@@ -1,10 +1,9 @@
-"""The part of a model that sees images, and the ways in which they reach its text."""
+"""`VisionTower` runs a model's image encoder and puts the features of images among the text's embeddings."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from inspect import signature
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,109 +12,118 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from burnish.data.images import ImageTokenizer, LazyImage
 from burnish.data.sequence import ImageSpan
 from burnish.memory import checkpointing
-from burnish.models.loading import split_model
+from burnish.models.loading import Model, split_model
 from burnish.utils.errors import InputError
 from burnish.utils.modules import override_attributes
 
-_CACHED_BYTES = 1 << 27
+_CACHE_BYTES = 1 << 27
 
 
-def media_token_ids(model: Any) -> set[int]:
-    """The tokens that stand for images and videos, which no policy may write."""
-    config = model.config
-    return {each for kind in ("image", "video") if (each := getattr(config, f"{kind}_token_id", None)) is not None}
+def media_token_ids(model: Model) -> set[int]:
+    """Return the placeholder tokens of images and videos, which a policy must never sample."""
+    ids = (getattr(model.config, name, None) for name in ("image_token_id", "video_token_id"))
+    return {token for token in ids if token is not None}
 
 
-def vision_parameters(model: Any) -> list[nn.Parameter]:
-    """Of the vision tower and its projector: all that is neither the decoder nor its head."""
-    network, decoder, _ = split_model(model)
-    own = {id(each) for part in (decoder, network.get_output_embeddings()) if part for each in part.parameters()}
-    return [each for each in network.parameters() if id(each) not in own]
+def vision_parameters(model: Model) -> list[nn.Parameter]:
+    """Return the weights of the vision tower and its projector, which are all but the decoder's and the head's."""
+    base, decoder, _ = split_model(model)
+    text = {id(weight) for part in (decoder, base.get_output_embeddings()) if part for weight in part.parameters()}
+    return [weight for weight in base.parameters() if id(weight) not in text]
 
 
+@dataclass(eq=False, repr=False)
 class VisionTower:
-    def __init__(self, model: Any, image_tokenizer: ImageTokenizer, device: torch.device, recomputes: bool) -> None:
-        self._model, self.image_tokenizer, self._device = model, image_tokenizer, device
-        self._base_model, _, text_layers = split_model(model)
-        layers = (each for each in self._base_model.modules() if isinstance(each, GradientCheckpointingLayer))
-        self._recomputed = [each for each in layers if each not in text_layers and recomputes]
-        self._is_frozen = not any(each.requires_grad for each in vision_parameters(model))
-        self._known: OrderedDict[tuple[LazyImage, torch.dtype], Tensor] = OrderedDict()
-        self.token: int = self._base_model.config.image_token_id
-        self.can_pack = False  # until the check at load shows that it may
+    """The image encoder of a vision-language model. If it is frozen, the features of recent images are cached."""
 
-    def model_inputs(self, ids: Tensor, images: Sequence[ImageSpan]) -> dict[str, Any]:
-        """For the model's own forward pass on rows that all have these images."""
-        kinds = signature(type(self._base_model).forward).parameters.keys() & {"mm_token_type_ids", "token_type_ids"}
-        pictures = [each.image for each in images] * len(ids)
-        return self._pixels(pictures) | dict.fromkeys(kinds, (ids == self.token).long())
+    model: Model
+    image_tokenizer: ImageTokenizer
+    device: torch.device
+    recomputes: bool  # whether its layers use activation checkpointing
+    can_pack: bool = False  # the result of `probe_images`
 
-    def positions(self, ids: Tensor, images: Sequence[ImageSpan]) -> Tensor:
-        """Of one sequence, as [axes, tokens]."""
-        find = getattr(self._base_model.base_model, "get_rope_index", None)
-        if find is None or not images:
+    def __post_init__(self) -> None:
+        self._base, _, text_layers = split_model(self.model)
+        if getattr(self._base.config, "image_token_id", None) is None:
+            raise InputError(f"{type(self._base).__name__} takes no images. Give a tokenizer, not a processor.")
+        if self._base.config.model_type == "paligemma":
+            raise InputError("PaliGemma reads its prompt in both directions, which burnish does not support.")
+        layers = (module for module in self._base.modules() if isinstance(module, GradientCheckpointingLayer))
+        self._recomputed = [layer for layer in layers if layer not in text_layers and self.recomputes]
+        self._is_frozen = not any(weight.requires_grad for weight in vision_parameters(self.model))
+        self._image_token: int = self._base.config.image_token_id
+        self._cache: dict[tuple[LazyImage, torch.dtype], Tensor] = {}
+
+    def padded_inputs(self, input_ids: Tensor, images: Sequence[LazyImage]) -> dict[str, Tensor]:
+        """Return the model's image arguments for `input_ids` [rows, tokens], whose rows hold `images` in order."""
+        if not images:
+            return {}
+        names = signature(type(self._base).forward).parameters.keys() & {"mm_token_type_ids", "token_type_ids"}
+        return self._pixels(images) | dict.fromkeys(names, (input_ids == self._image_token).long())
+
+    def model_inputs(self, input_ids: Tensor, spans: Sequence[ImageSpan]) -> dict[str, Tensor]:
+        """Return `padded_inputs` for rows that all hold the same images."""
+        return self.padded_inputs(input_ids, [span.image for span in spans] * len(input_ids))
+
+    def positions(self, ids: Tensor, spans: Sequence[ImageSpan]) -> Tensor:
+        """Return the position ids of one sequence, as [axes, tokens]."""
+        get_rope_index = getattr(self._base.base_model, "get_rope_index", None)
+        if get_rope_index is None or not spans:
             return torch.arange(len(ids), device=ids.device)[None]
-        grids, row = torch.cat([self.image_tokenizer.frame(each.image.size).grid for each in images]), ids.cpu()[None]
-        return find(row, mm_token_type_ids=(row == self.token).int(), image_grid_thw=grids)[0][:, 0].to(ids.device)
+        grids = torch.cat([self.image_tokenizer.frame(span.image.size).grid for span in spans])
+        row = ids.cpu()[None]
+        positions = get_rope_index(row, mm_token_type_ids=(row == self._image_token).int(), image_grid_thw=grids)[0]
+        return positions[:, 0].to(ids.device)
 
-    @contextmanager
-    def embedding(self, tokens: Tensor, pictures: Sequence[LazyImage], first: int = 0) -> Iterator[None]:
-        """In a pass over `tokens` from `first` on, the images' features take the place of their placeholders."""
+    def embed_images(self, ids: Tensor, images: Sequence[LazyImage], start: int = 0) -> AbstractContextManager[object]:
+        """Replace the placeholders' embeddings with the images' features, in a pass over `ids` from `start` on."""
 
-        def merge(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-            found = {each: self._features(each, output.dtype) for each in dict.fromkeys(pictures)}
-            features, places = (
-                torch.cat([found[each] for each in pictures]),
-                (tokens == self.token).nonzero()[:, 0] - first,
-            )
+        def merge(module: nn.Module, args: object, output: Tensor) -> Tensor:
+            by_image = {image: self._features(image, output.dtype) for image in dict.fromkeys(images)}
+            features = torch.cat([by_image[image] for image in images])
+            places = (ids == self._image_token).nonzero()[:, 0] - start
             if len(features) != len(places):
                 raise InputError(f"The model gives {len(features)} features where its processor makes {len(places)}.")
-            inside = (places >= 0) & (places < output.shape[1])
-            return output.index_copy(1, places[inside], features[inside][None].to(output.dtype))
+            is_local = (places >= 0) & (places < output.shape[1])
+            return output.index_copy(1, places[is_local], features[is_local][None].to(output.dtype))
 
-        with self._base_model.get_input_embeddings().register_forward_hook(merge):
-            yield
+        return self._base.get_input_embeddings().register_forward_hook(merge)
 
     @contextmanager
-    def running(self, is_sharded: bool) -> Iterator[None]:
-        """Around any pass. Under FSDP, a rank without images must still give the tower a gradient, if only of 0."""
+    def active(self, uses_fsdp: bool) -> Iterator[None]:
+        """Checkpoint the tower in the block. Under FSDP, also give it a zero gradient on a rank without images."""
 
-        def touch(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-            return output + sum(
-                each.flatten()[:0].sum() for each in vision_parameters(self._model) if each.requires_grad
-            )
+        def add_zero(module: nn.Module, args: object, output: Tensor) -> Tensor:
+            return output + sum(p.flatten()[:0].sum() for p in vision_parameters(self.model) if p.requires_grad)
 
-        if self._is_frozen or not torch.is_grad_enabled():
+        trains = not self._is_frozen and torch.is_grad_enabled()
+        with (
+            checkpointing(self._recomputed if trains else ()),
+            self._base.get_input_embeddings().register_forward_hook(add_zero)
+            if trains and uses_fsdp
+            else nullcontext(),
+        ):
             yield
-        elif is_sharded:
-            with checkpointing(self._recomputed), self._base_model.get_input_embeddings().register_forward_hook(touch):
-                yield
-        else:
-            with checkpointing(self._recomputed):
-                yield
 
     def clear_cache(self) -> None:
-        self._known.clear()
+        """Forget the cached features."""
+        self._cache.clear()
 
-    def _features(self, picture: LazyImage, dtype: torch.dtype) -> Tensor:
+    def _features(self, image: LazyImage, dtype: torch.dtype) -> Tensor:
         if not self._is_frozen:
-            return self._computed(picture)
-        if (key := (picture, dtype)) not in self._known:  # sampler, reference and policy then share one pass
-            while sum(each.nbytes for each in self._known.values()) > _CACHED_BYTES:
-                self._known.popitem(last=False)
-            with torch.no_grad(), override_attributes(list(self._base_model.modules()), training=False):
-                self._known[key] = self._computed(picture)
-        return self._known[key]
+            return self._encode(image)
+        if (image, dtype) not in self._cache:  # the sampler, the reference and the policy then share one pass
+            while sum(features.nbytes for features in self._cache.values()) > _CACHE_BYTES:
+                del self._cache[next(iter(self._cache))]
+            with torch.no_grad(), override_attributes(list(self._base.modules()), training=False):
+                self._cache[image, dtype] = self._encode(image)
+        return self._cache[image, dtype]
 
-    def _computed(self, picture: LazyImage) -> Tensor:
-        found = self._base_model.base_model.get_image_features(
-            **self._pixels([picture]), return_dict=True
-        ).pooler_output
-        return torch.cat([each.reshape(-1, each.shape[-1]) for each in found])
+    def _encode(self, image: LazyImage) -> Tensor:
+        tiles = self._base.base_model.get_image_features(**self._pixels([image]), return_dict=True).pooler_output
+        return torch.cat([tile.reshape(-1, tile.shape[-1]) for tile in tiles])
 
-    def _pixels(self, pictures: Sequence[LazyImage]) -> dict[str, Any]:
-        dtype, found = (
-            self._base_model.get_input_embeddings().weight.dtype,
-            self.image_tokenizer.inputs(pictures).items(),
-        )
-        return {name: each.to(self._device, dtype if each.is_floating_point() else None) for name, each in found}
+    def _pixels(self, images: Sequence[LazyImage]) -> dict[str, Tensor]:
+        dtype = self._base.get_input_embeddings().weight.dtype
+        inputs = self.image_tokenizer.inputs(images).items()
+        return {name: value.to(self.device, dtype if value.is_floating_point() else None) for name, value in inputs}

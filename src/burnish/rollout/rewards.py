@@ -219,7 +219,7 @@ class RewardModelFunction:
         self.__name__ = Path(model_name(source)).name or "reward_model"
         options = {"trust_remote_code": policy.args.trust_remote_code}
         tokenizer = load_tokenizer(source, options) if tokenizer is None else tokenizer
-        model = load_model(source, options | {"num_labels": 1}, AutoModelForSequenceClassification)
+        model = load_model(source, options | {"num_labels": 1}, AutoModelForSequenceClassification, meta=policy.meta)
         if model is source:
             model = move_to_device(model, policy.device)
         elif not _has_trained_head(model):

@@ -117,7 +117,7 @@ def verify(args: LanguageModelConfig, build: Build) -> Iterator[Finding]:
 def _survey(trainer: Any, args: LanguageModelConfig) -> tuple[list[Switch], list[Any]]:
     """The switches that the run's own plan uses, and four rows: one that spans tiles, and a short one twice."""
     method = trainer._method
-    runner, plan = method.model.runner, method.planner.plan
+    runner, plan = method.model.runner, method.memory_plan.activations
     activation_policy, packed = plan.activation_policy(plan.needs.row_tokens), ("packing",) * runner.can_pack
     compiling = {name: getattr(args, name) for name in _PLAIN if name.startswith("torch_compile")}
     recomputing = {"activation_checkpointing": "selective" if activation_policy.keeps_attention else True}
@@ -129,7 +129,7 @@ def _survey(trainer: Any, args: LanguageModelConfig) -> tuple[list[Switch], list
         (runner.fused, Switch("fused layers", {}, ("fused_layers",))),
         (activation_policy.recomputed, Switch("checkpointing", recomputing, packed, packed)),
         (activation_policy.offloads, Switch("offloading", {"activation_offloading": True})),
-        (method.planner.offloads_optimizer, Switch("optimizer on the host", {"optimizer_offloading": True})),
+        (method.memory_plan.offloads_optimizer, Switch("optimizer on the host", {"optimizer_offloading": True})),
         (args.compiles, Switch("compile", compiling, packed, packed)),
     ]
     switches = [switch for is_used, switch in candidates if is_used]

@@ -120,7 +120,7 @@ class Trainer:
             example = f"{next(iter(self._eval_sets))}_{best}"
             raise InputError(f"With several evaluation sets, metric_for_best_model names one, as in {example!r}.")
         self._policy = policy
-        on_host = isinstance(method, ModelMethod) and method.planner.offloads_optimizer
+        on_host = isinstance(method, ModelMethod) and method.memory_plan.offloads_optimizer
         self._is_sharded = policy is not None and policy.sharded.is_sharded
         if policy is not None and self._is_sharded:
             self._weights: MasterWeights = ShardedMasterWeights(policy.sharded, method.dtype, on_host)
@@ -128,7 +128,7 @@ class Trainer:
             mesh = build_mesh(ParallelLayout(), self.args.device) if policy is None else policy.mesh
             self._weights = MasterWeights(method.module, method.dtype, on_host, mesh, method.gradient_buffers)
         if on_host and policy is not None:
-            policy.leave_masters_to_the_host()
+            policy.cast_to_compute_dtype()
         self._callbacks = Callbacks(callbacks, model=self.model, processing_class=self.processing_class)
         self._journal = Journal(self.args, self.state, self._callbacks)
 

@@ -10,8 +10,9 @@ from burnish.config.sft import SFTConfig
 from burnish.methods.reward import RewardModelling
 from burnish.methods.sft import SFT
 from burnish.models.loading import ModelSource, model_name
-from burnish.models.policy import Policy
+from burnish.models.policy import Policy, PolicySetup
 from burnish.trainers.base import Trainer
+from burnish.trainers.rehearsal import is_rehearsal
 
 
 class OfflineTrainer(Trainer):
@@ -34,9 +35,9 @@ class OfflineTrainer(Trainer):
         config, kind = self._parts
         own = {name: others.pop(name) for name in self._encoder_arguments if name in others}
         args = self._configure(config, args, model_name(model), data_collator=data_collator, **others)
-        policy = Policy(model, processing_class, args)
-        self._read(kind.preprocessor(policy.processing_class, args, **own), train_dataset, eval_dataset)
-        policy.load(peft_config, kind.task)
+        setup = PolicySetup(model, processing_class, args)
+        self._read(kind.preprocessor(setup.processing_class, args, **own), train_dataset, eval_dataset)
+        policy = Policy(setup, peft_config, kind.task, meta=is_rehearsal())
         self._start(kind(policy, args), callbacks, policy)
 
 

@@ -11,9 +11,10 @@ from burnish.methods.online import Setting
 from burnish.methods.online_dpo import OnlineDPO
 from burnish.methods.rloo import RLOO
 from burnish.models.loading import ModelSource, model_name
-from burnish.models.policy import Policy
+from burnish.models.policy import Policy, PolicySetup
 from burnish.rollout.rewards import RewardFunctions, resolve_reward_funcs
 from burnish.trainers.base import Trainer
+from burnish.trainers.rehearsal import is_rehearsal
 from burnish.utils.errors import InputError
 
 
@@ -36,12 +37,12 @@ class _GroupTrainer(Trainer):
     ) -> None:
         config, kind = self._parts
         args = self._configure(config, args, model_name(model), **unsupported)
-        policy = Policy(model, processing_class, args)
-        self._read(PromptPreprocessor(policy.processing_class, args), train_dataset, eval_dataset)
+        setup = PolicySetup(model, processing_class, args)
+        self._read(PromptPreprocessor(setup.processing_class, args), train_dataset, eval_dataset)
+        policy = Policy(setup, peft_config, meta=is_rehearsal())
         reward_functions = RewardFunctions(
             resolve_reward_funcs(reward_funcs, reward_processing_classes, policy), args.reward_weights, self.state
         )
-        policy.load(peft_config)
         self._start(kind(policy, args, Setting(self.state, self._rows, reward_functions)), callbacks, policy)
 
 
@@ -77,11 +78,11 @@ class OnlineDPOTrainer(Trainer):
         **unsupported: Any,
     ) -> None:
         args = self._configure(OnlineDPOConfig, args, model_name(model), data_collator=data_collator, **unsupported)
-        policy = Policy(model, processing_class, args)
-        self._read(PromptPreprocessor(policy.processing_class, args), train_dataset, eval_dataset)
+        setup = PolicySetup(model, processing_class, args)
+        self._read(PromptPreprocessor(setup.processing_class, args), train_dataset, eval_dataset)
+        policy = Policy(setup, peft_config, meta=is_rehearsal())
         functions = resolve_reward_funcs(reward_funcs or args.reward_model_path, reward_processing_classes, policy)
         reward_functions = RewardFunctions(functions, args.reward_weights, self.state)
-        policy.load(peft_config)
         self._start(
             OnlineDPO(policy, args, Setting(self.state, self._rows, reward_functions, ref_model)), callbacks, policy
         )
@@ -105,9 +106,9 @@ class DistillationTrainer(Trainer):
     ) -> None:
         args = self._configure(DistillationConfig, args, model_name(model), **unsupported)
         teacher = args.teacher_model_name_or_path if teacher_model is None else teacher_model
-        policy = Policy(model, processing_class, args)
-        self._read(PromptPreprocessor(policy.processing_class, args), train_dataset, eval_dataset)
+        setup = PolicySetup(model, processing_class, args)
+        self._read(PromptPreprocessor(setup.processing_class, args), train_dataset, eval_dataset)
         if teacher is None:
             raise InputError("Distillation needs a teacher_model (--teacher_model_name_or_path).")
-        policy.load(peft_config)
+        policy = Policy(setup, peft_config, meta=is_rehearsal())
         self._start(Distillation(policy, args, Setting(self.state, self._rows, reference=teacher)), callbacks, policy)

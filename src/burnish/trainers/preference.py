@@ -7,8 +7,9 @@ from burnish.config.preference import DPOConfig, KTOConfig
 from burnish.methods.dpo import DPO
 from burnish.methods.kto import KTO
 from burnish.models.loading import ModelSource, model_name
-from burnish.models.policy import Policy
+from burnish.models.policy import Policy, PolicySetup
 from burnish.trainers.base import Trainer
+from burnish.trainers.rehearsal import is_rehearsal
 
 
 class _AnchoredTrainer(Trainer):
@@ -30,9 +31,9 @@ class _AnchoredTrainer(Trainer):
     ) -> None:
         config, kind = self._parts
         args = self._configure(config, args, model_name(model), data_collator=data_collator, **unsupported)
-        policy = Policy(model, processing_class, args)
-        self._read(kind.preprocessor(policy.processing_class, args), train_dataset, eval_dataset)
-        policy.load(peft_config)
+        setup = PolicySetup(model, processing_class, args)
+        self._read(kind.preprocessor(setup.processing_class, args), train_dataset, eval_dataset)
+        policy = Policy(setup, peft_config, meta=is_rehearsal())
         method = kind(policy, args, ref_model, self._rows)
         self._start(method, callbacks, policy)
         if args.precompute_ref_log_probs:

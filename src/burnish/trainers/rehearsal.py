@@ -4,8 +4,6 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Literal
 
-from burnish.models.loading import without_weights
-
 Stage = Literal["data", "plan"]
 _last_stage: ContextVar[Stage | None] = ContextVar("last_stage", default=None)
 
@@ -18,12 +16,15 @@ def rehearse(build: Callable[[], Any], stage: Stage) -> Any:
     """The unfinished trainer, whose models have no weights."""
     token = _last_stage.set(stage)
     try:
-        with without_weights():
-            return build()
+        return build()
     except _Reached as reached:
         return reached.args[0]
     finally:
         _last_stage.reset(token)
+
+
+def is_rehearsal() -> bool:
+    return _last_stage.get() is not None
 
 
 def reach(stage: Stage, trainer: Any) -> None:
