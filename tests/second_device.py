@@ -21,7 +21,7 @@ _TAKE_CPU_INDICES = (aten.index.Tensor, aten.index_put_.default, aten.index_put.
 
 
 class ToyTensor(torch.Tensor):
-    """Its values hang on its storage, so that they follow an assignment to `.data`."""
+    """A tensor whose values are attached to its storage, so that they follow an assignment to `.data`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 

@@ -11,14 +11,17 @@ import torch
 
 from burnish import BurnishError, SFTConfig
 from burnish.cli import main
+from burnish.data.images import ImageTokenizer, LazyImage
 from burnish.memory.plan import ActivationPlan, ActivationPolicy, MemoryNeeds
 from burnish.models.causal_lm import CausalLM
 from burnish.models.planner import MemoryPlanner, Workload
 from burnish.models.policy import Policy, PolicySetup
+from burnish.models.runner import pad_rows
 from burnish.utils import hardware
 
 import plain
 import runs
+import seeing
 import steps
 import tiny
 
@@ -232,6 +235,20 @@ def test_an_unpacked_forward_follows_the_plan_and_keeps_the_gradient(adapter, se
     assert (runner._offloading.offloaded_bytes > 0) == ("activation_offloading" in settings)
     assert not any("forward" in vars(module) for module in model.modules())
     torch.testing.assert_close(actual, gradients(nullcontext()))
+
+
+@pytest.mark.parametrize("architecture", seeing.ARCHITECTURES)
+def test_padded_rows_may_hold_different_images(architecture):
+    model, rows = seeing.model(architecture).eval(), seeing.completion_rows(3)  # with no image, one and two
+    runner = CausalLM(model, torch.float32, image_tokenizer=ImageTokenizer(seeing.processor(architecture))).runner
+    alone = [seeing.inputs(architecture, row) for row in rows]
+    inputs = pad_rows([row["input_ids"][0] for row in alone])
+    images = [LazyImage(str(id(image)), image.size, image) for row in rows for image in row["images"]]
+    with runner.unpacked_forward(inputs["input_ids"].numel()):
+        logits = model(**inputs, **runner.vision.padded_inputs(inputs["input_ids"], images)).logits
+    for padded, row in zip(logits[1:], alone[1:], strict=True):
+        expected = model(**row).logits[0]
+        torch.testing.assert_close(padded[: len(expected)], expected)
 
 
 def test_a_loaded_model_without_weights_is_refused(tmp_path):

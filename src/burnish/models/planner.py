@@ -137,7 +137,8 @@ class MemoryPlanner:
     def _estimate_needs(self) -> MemoryNeeds:
         """Estimate the sizes of the run, assuming Llama-like layers."""
         runner, mesh, work, itemsize = self.model.runner, self.model.mesh, self.workload, self.dtype.itemsize
-        config, is_peft = runner.config, isinstance(runner.model, PeftModel)
+        config = runner.config
+        is_peft = isinstance(runner.model, PeftModel)
         width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
         head_dim = getattr(config, "head_dim", None) or width // heads
         queries, keys = heads * head_dim, (getattr(config, "num_key_value_heads", None) or heads) * head_dim
@@ -145,6 +146,7 @@ class MemoryPlanner:
         inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
 
         def layer_bytes(fp32_norms: int, mlp_tensors: int) -> int:
+            # A layer holds its norms' inputs and outputs, attention's inputs and output, a gated MLP and dropout masks.
             split = (2 * queries + 2 * keys + mlp_tensors * inner) // mesh.tensor.size
             has_dropout = is_peft and vars(runner.model.active_peft_config).get("lora_dropout")
             return 4 * fp32_norms * width + itemsize * (4 * width + split + (6 * width + inner if has_dropout else 0))

@@ -36,7 +36,8 @@ class PolicySetup:
     ) -> None:
         if isinstance(source, nn.Module) and args.model_init_kwargs:
             raise InputError("model_init_kwargs and quantization_config need a model's name, not a loaded model.")
-        self.source, self.args = source, args
+        self.source = source
+        self.args = args
         self.name = loading.model_name(source)
         self.device = find_device(args.use_cpu)
         self.dtype = compute_dtype(self.device, args.bf16, args.fp16)
@@ -69,7 +70,9 @@ class Policy:
     def __init__(
         self, setup: PolicySetup, peft_config: PeftConfig | None = None, task: str = "CAUSAL_LM", meta: bool = False
     ) -> None:
-        self.setup, self.args, self.meta = setup, setup.args, meta
+        self.setup = setup
+        self.meta = meta
+        self.args = setup.args
         self.device, self.dtype, self.mesh = setup.device, setup.dtype, setup.mesh
         self.processing_class, self.tokenizer = setup.processing_class, setup.tokenizer
         self.image_tokenizer = setup.image_tokenizer
@@ -81,7 +84,9 @@ class Policy:
         model = load_for_mesh(self.mesh, setup.source, self._options, self._auto_class, meta)
         source_dtype = model.get_input_embeddings().weight.dtype
         align_model(model, self.tokenizer, setup.new_tokens)
-        self.model = model = model if peft_config is None else add_adapter(model, peft_config, task, setup.new_tokens)
+        if peft_config is not None:
+            model = add_adapter(model, peft_config, task, setup.new_tokens)
+        self.model = model
         self._prepare_for_training()
         self.frozen_fingerprint = weights_fingerprint(p for p in model.parameters() if not p.requires_grad)
         self.trained_fingerprint = weights_fingerprint(p for p in model.parameters() if p.requires_grad)
@@ -98,7 +103,7 @@ class Policy:
         model = self.model
         check_adapter(model)
         for module in model.modules():
-            # On some CPUs, bitsandbytes would repack its weights without gradients, into a form that has no backward.
+            # On some CPUs, bitsandbytes repacks weights in a no-grad pass, into a form that has no backward.
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 module.support_avx512bf16_for_cpu = False
         if self.args.merge_adapter and not isinstance(model, PeftModel):

@@ -48,7 +48,8 @@ class Reference:
         options = {"trust_remote_code": policy.args.trust_remote_code, **options}
         model = load_for_mesh(policy.mesh, source, options, None, policy.meta)
         check_same_vocabulary(role, policy.model, model, policy.tokenizer, try_load_tokenizer(source, options))
-        fingerprint, dtype = weights_fingerprint(model.parameters()), policy.dtype
+        fingerprint = weights_fingerprint(model.parameters())
+        dtype = policy.dtype
         if policy.sharded.is_sharded:
             model.requires_grad_(False).eval()
         elif model is not source:
