@@ -7,7 +7,7 @@ from typing import Any
 
 import burnish
 from burnish.cli.parser import parse
-from burnish.config.settings import Count, Location, Settings, option
+from burnish.config.settings import Count, PathStr, Settings, option
 from burnish.utils.logging import get_logger, show
 
 logger = get_logger(__name__)
@@ -15,8 +15,8 @@ logger = get_logger(__name__)
 
 @dataclass(kw_only=True)
 class DemoConfig(Settings):
-    model_name_or_path: Location = option("HuggingFaceTB/SmolLM2-135M-Instruct", "A chat model.")
-    output_dir: Location | None = option(None, "Keep the tuned model in this folder.")
+    model_name_or_path: PathStr = option("HuggingFaceTB/SmolLM2-135M-Instruct", "A chat model.")
+    output_dir: PathStr | None = option(None, "Keep the tuned model in this folder.")
     max_steps: Count = option(30, "Optimizer steps.")
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import burnish
 from burnish.cli.parser import parse, require
-from burnish.config.diff import DiffConfig
-from burnish.config.settings import Location, Settings, option
+from burnish.config.sae import DiffConfig
+from burnish.config.settings import PathStr, Settings, option
 from burnish.utils.errors import InputError
 from burnish.utils.logging import get_logger, show
 
@@ -17,15 +17,15 @@ logger = get_logger(__name__)
 
 @dataclass(kw_only=True)
 class Places(Settings):
-    dataset_name: Location | None = option(None, "The text to compare on: a file, a folder or a Hub name. Required.")
+    dataset_name: PathStr | None = option(None, "The text to compare on: a file, a folder or a Hub name. Required.")
     dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
     dataset_split: str = option("train", "The split to read.")
-    output_dir: Location | None = option(None, "The folder for report.html and diff.json. Required.")
+    output_dir: PathStr | None = option(None, "The folder for report.html and diff.json. Required.")
 
 
 @dataclass(kw_only=True)
 class Page(Settings):
-    output: Location | None = option(None, "The file to write. Unset: report.html in the only run's folder, or here.")
+    output: PathStr | None = option(None, "The file to write. Unset: report.html in the only run's folder, or here.")
 
 
 def diff(name: str, summary: str, arguments: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ from burnish.cli.parser import parse, require
 from burnish.cli.train import Recipe, datasets_of, run
 from burnish.config.sae import CaptureConfig, SAEConfig
 from burnish.config.script import ScriptArguments
-from burnish.config.settings import Count, Location, Settings, as_list, option
+from burnish.config.settings import Count, PathStr, Settings, as_list, option
 from burnish.utils.errors import InputError
 from burnish.utils.logging import get_logger, show
 
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class ModelName(Settings):
-    model_name_or_path: Location | None = option(None, "A Hub name, or the folder of a model or an adapter.")
+    model_name_or_path: PathStr | None = option(None, "A Hub name, or the folder of a model or an adapter.")
 
 
 @dataclass(kw_only=True)
 class Reading(ModelName):
-    dataset_name: Location | None = option(None, "A file, a folder or a Hub name. Required.")
+    dataset_name: PathStr | None = option(None, "A file, a folder or a Hub name. Required.")
     dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
     dataset_split: str = option("train", "The split to read.")
     max_tokens: Count | None = option(None, "Stop after about this many tokens.")
@@ -38,12 +38,12 @@ class Reading(ModelName):
 
 @dataclass(kw_only=True)
 class Caching(Reading):
-    output_dir: Location | None = option(None, "A new folder for the shards. Required.")
+    output_dir: PathStr | None = option(None, "A new folder for the shards. Required.")
 
 
 @dataclass(kw_only=True)
 class Evaluating(Reading):
-    sae: Location | None = option(None, "The SAE's folder. Required. What it records is the default of other flags.")
+    sae: PathStr | None = option(None, "The SAE's folder. Required. What it records is the default of other flags.")
     hook_name_out: str | None = option(None, "The hook that a transcoder predicts.")
 
 

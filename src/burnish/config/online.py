@@ -1,68 +1,75 @@
-"""Settings of the methods that learn from the model's own samples."""
+"""The settings of the methods that learn from completions that the model generates."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from burnish.config import trl_fields
-from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, Share, as_list, option
+from burnish.config.settings import (
+    AtLeastTwo,
+    Count,
+    Floats,
+    Index,
+    Kwargs,
+    NonNegative,
+    OneOrMore,
+    PathStr,
+    Positive,
+    Ratio,
+    option,
+)  # fmt: skip
 from burnish.config.training import LanguageModelConfig
 from burnish.utils.errors import InputError
 
-TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(as_list)]
-Numbers = Annotated[list[float], BeforeValidator(as_list)]
-GroupSize = Annotated[int, Field(ge=2)]
 _GENERATION_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens", "eos_token_id")
-
-
-def _scaling(value: Any) -> Any:
-    return {True: "group", "true": "group", False: "none", "false": "none"}.get(value, value)
+_SCALES = {True: "group", "true": "group", False: "none", "false": "none"}
+RewardScale = Annotated[Literal["group", "batch", "none"], BeforeValidator(lambda name: _SCALES.get(name, name))]
+TokenIds = Annotated[list[Index], OneOrMore]
+TopP = Annotated[float, Field(gt=0, le=1)]
+Range = Annotated[Floats, Field(min_length=2, max_length=2)]
+Betas = Annotated[list[Positive], OneOrMore, Field(min_length=1)]
+GRPOLoss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"]
 
 
 @dataclass(kw_only=True)
 class SamplingConfig(LanguageModelConfig):
     trl_only_fields = trl_fields.TRAINING | trl_fields.SAMPLING
-    resume_safe_fields = LanguageModelConfig.resume_safe_fields | {
-        "log_completions",
-        "num_completions_to_print",
-        "log_unique_prompts",
-    }
-    resume_safe_fields |= {f"vllm_server_{each}" for each in ("base_url", "host", "port", "timeout")}
-
-    learning_rate: NonNegative = option(1e-6, "Peak learning rate.")
-    disable_dropout: bool = option(False, "Train with dropout off. Sampling never has it.")
+    resume_safe_fields = LanguageModelConfig.resume_safe_fields.union(
+        ("log_completions", "num_completions_to_print", "log_unique_prompts"),
+        ("vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout"),
+    )
+    learning_rate: NonNegative = option(1e-6, "The peak learning rate.")
+    disable_dropout: bool = option(False, "Turn dropout off during training. It is always off during generation.")
     shuffle_dataset: bool = option(True, "Shuffle the prompts in each epoch.")
-    chat_template_kwargs: Keywords | None = option(None, "Arguments for the chat template, as JSON.")
+    chat_template_kwargs: Kwargs | None = option(None, "Extra arguments for the chat template, as JSON.")
 
-    max_completion_length: Count = option(512, "Most new tokens in a sample.")
-    temperature: Positive = option(1.0, "Divides the logits.")
-    top_p: Annotated[float, Field(gt=0, le=1)] = option(1.0, "Sample from the likeliest tokens up to this mass.")
-    top_k: Annotated[int, Field(ge=0)] | None = option(0, "Sample from this many tokens; 0 is all, 1 is greedy.")
-    min_p: Share | None = option(None, "Leave out tokens below this share of the likeliest one's probability.")
-    repetition_penalty: Positive = option(1.0, "Above 1, discourages the tokens of the prompt and the sample.")
-    suppress_tokens: TokenIds | None = option(None, "Ids that are never sampled.")
-    eos_token_id: TokenIds | None = option(None, "Ids that end a sample. Unset: the model's and the template's.")
-    generation_kwargs: Keywords | None = option(None, "The seven fields above, as JSON; these take precedence.")
+    max_completion_length: Count = option(512, "The most tokens to generate for a completion.")
+    temperature: Positive = option(1.0, "The sampling temperature, which divides the logits.")
+    top_p: TopP = option(1.0, "Sample from the likeliest tokens whose probabilities add up to this.")
+    top_k: Index | None = option(0, "Sample from this many of the likeliest tokens; 0 means all, and 1 is greedy.")
+    min_p: Ratio | None = option(None, "Skip tokens with less than this fraction of the top token's probability.")
+    repetition_penalty: Positive = option(1.0, "Above 1, discourage tokens already in the prompt or the completion.")
+    suppress_tokens: TokenIds | None = option(None, "The ids of tokens that are never sampled.")
+    eos_token_id: TokenIds | None = option(None, "The ids that end a completion. Defaults to the model's end tokens.")
+    generation_kwargs: Kwargs | None = option(None, "JSON that overrides the fields from temperature to eos_token_id.")
 
-    use_vllm: bool = option(
-        False, "Sample from a running `vllm serve`. Without a server, the built-in sampler is used."
-    )
-    vllm_mode: Literal["colocate", "server"] = option("colocate", "server is implied by vllm_server_base_url.")
-    vllm_server_base_url: str | None = option(None, "Such as http://127.0.0.1:8000. Unset: the next two.")
-    vllm_server_host: str = option("127.0.0.1", "The server's host.")
-    vllm_server_port: Count = option(8000, "The server's port.")
-    vllm_server_timeout: Positive = option(240.0, "Seconds to wait for the server to come up, and for each answer.")
-    vllm_importance_sampling_correction: bool = option(True, "Weight the loss by the ratio of trainer to server.")
+    use_vllm: bool = option(False, "Generate with a running `vllm serve`. Without a server, burnish generates itself.")
+    vllm_mode: Literal["colocate", "server"] = option("colocate", "Only server uses vLLM; a base URL implies it.")
+    vllm_server_base_url: str | None = option(None, "The vLLM server's URL, which overrides its host and port.")
+    vllm_server_host: str = option("127.0.0.1", "The vLLM server's host.")
+    vllm_server_port: Count = option(8000, "The vLLM server's port.")
+    vllm_server_timeout: Positive = option(240.0, "The seconds to wait for the server to start, and for each response.")
+    vllm_importance_sampling_correction: bool = option(True, "Weight the loss by the policy-to-vLLM probability ratio.")
     vllm_importance_sampling_mode: Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate"] = (
-        option("sequence_mask", "One ratio a sample or one a token; beyond the next two it becomes 0 or is clipped.")
+        option("sequence_mask", "Take that ratio per sequence or per token, and mask or clip it outside its bounds.")
     )
-    vllm_importance_sampling_clip_min: NonNegative | None = option(None, "The lowest such ratio.")
-    vllm_importance_sampling_clip_max: Positive | None = option(3.0, "The highest such ratio.")
+    vllm_importance_sampling_clip_min: NonNegative | None = option(None, "The lower bound of the policy-to-vLLM ratio.")
+    vllm_importance_sampling_clip_max: Positive | None = option(3.0, "The upper bound of the policy-to-vLLM ratio.")
 
-    log_completions: bool = option(False, "Save every sample, and show some at each log.")
-    num_completions_to_print: Annotated[int, Field(ge=0)] | None = option(None, "How many to show. Unset: 4.")
-    log_unique_prompts: bool = option(False, "Show one sample a prompt.")
+    log_completions: bool = option(False, "Save every completion in output_dir, and print some with each log.")
+    num_completions_to_print: Index | None = option(None, "The number of completions to print. Defaults to 4.")
+    log_unique_prompts: bool = option(False, "Print only one completion per prompt.")
 
     @property
     def shuffles(self) -> bool:
@@ -70,10 +77,9 @@ class SamplingConfig(LanguageModelConfig):
 
     @property
     def server_url(self) -> str | None:
-        if not self.use_vllm:
-            return None
-        by_parts = f"http://{self.vllm_server_host}:{self.vllm_server_port}"
-        return self.vllm_server_base_url or (by_parts if self.vllm_mode == "server" else None)
+        """Return the vLLM server's URL, or None if the built-in sampler generates."""
+        default = f"http://{self.vllm_server_host}:{self.vllm_server_port}" if self.vllm_mode == "server" else None
+        return (self.vllm_server_base_url or default) if self.use_vllm else None
 
     def check(self) -> None:
         super().check()
@@ -88,102 +94,95 @@ class SamplingConfig(LanguageModelConfig):
 
 @dataclass(kw_only=True)
 class RewardedConfig(SamplingConfig):
-    reward_weights: Numbers | None = option(None, "A weight for each reward function.")
+    reward_weights: Floats | None = option(None, "The weight of each reward function. Defaults to 1 for all.")
 
 
 @dataclass(kw_only=True)
 class GroupConfig(RewardedConfig):
-    """The batch size counts samples, and a group is one prompt's."""
+    """The settings that GRPO and RLOO share. The batch size counts completions, and one prompt's form a group."""
 
-    num_generations: GroupSize = option(8, "Samples of each prompt.")
-    num_generations_eval: Count | None = option(None, "Samples of each evaluation prompt. Unset: as in training.")
-    generation_batch_size: Count | None = option(None, "Samples drawn at once. Unset: one step's.")
+    num_generations: AtLeastTwo = option(8, "The number of completions to generate for each prompt.")
+    num_generations_eval: Count | None = option(None, "The completions per evaluation prompt, if not num_generations.")
+    generation_batch_size: Count | None = option(None, "The completions to generate at once. Defaults to one step's.")
     steps_per_generation: Count | None = option(
-        None, "The same, in units of batch_size, or without it of per_device_train_batch_size."
+        None, "Generate this many times batch_size at once, or without it per_device_train_batch_size per process."
     )
-    num_iterations: Count = option(1, "Passes over each batch of samples.")
-    beta: NonNegative = option(0.0, "Weight of the KL to the reference; 0 needs no reference.")
-    epsilon: NonNegative = option(0.2, "How far a ratio may fall before it is clipped.")
-    epsilon_high: NonNegative | None = option(None, "How far it may rise. Unset: epsilon, or 5 under cispo.")
-    mask_truncated_completions: bool = option(False, "Do not train on samples that hit the length limit.")
-    dynamic_sampling: bool = option(False, "Replace groups whose rewards tie with other prompts' groups.")
-    dynamic_sampling_attempts: Count = option(4, "How often a round may draw replacements.")
+    num_iterations: Count = option(1, "The number of training passes over each batch of generated completions.")
+    beta: NonNegative = option(0.0, "The weight of the KL penalty. At 0, no reference model is loaded.")
+    epsilon: NonNegative = option(0.2, "The probability ratio is clipped below 1 - epsilon.")
+    epsilon_high: NonNegative | None = option(None, "The upper clipping range. Defaults to epsilon, or 5 for cispo.")
+    mask_truncated_completions: bool = option(False, "Do not train on completions that reach max_completion_length.")
+    dynamic_sampling: bool = option(False, "Replace groups whose rewards are all equal with groups of other prompts.")
+    dynamic_sampling_attempts: Count = option(4, "How many times a generation batch may draw replacement groups.")
 
     @property
     def completions_per_round(self) -> int:
-        unit = self.batch_size or self.examples_per_micro_step
-        asked = self.generation_batch_size or (self.steps_per_generation or 0) * unit
-        return max(asked, self.examples_per_step)  # smaller draws within one step all come from the same weights
+        """Return how many completions are generated at once: at least a step's, which share their weights anyway."""
+        by_steps = (self.steps_per_generation or 0) * (self.batch_size or self.examples_per_micro_step)
+        return max(self.generation_batch_size or by_steps, self.examples_per_step)
 
     @property
     def examples_needed(self) -> float | None:
-        samples = super().examples_needed
-        return samples and (samples + self.completions_per_round) / self.num_generations
+        completions = super().examples_needed
+        return completions and (completions + self.completions_per_round) / self.num_generations
 
     def check(self) -> None:
         super().check()
-        step, group = self.examples_per_step, self.num_generations
         if self.generation_batch_size and self.steps_per_generation:
             raise InputError("generation_batch_size and steps_per_generation say the same thing. Set only one.")
-        if (size := self.completions_per_round) % step:
-            raise InputError(f"{size} samples at once do not make whole steps of {step}. Draw {_near(size, step)}.")
-        if size % group:
-            fitting = [str(each) for each in range(2, min(size, 64) + 1) if size % each == 0]
-            other = f", or set num_generations to one of {', '.join(fitting)}" if fitting else ""
+        size, step = self.completions_per_round, self.examples_per_step
+        if size % step:
+            raise InputError(f"{size} samples at once do not make whole steps of {step}. Draw {_nearest(size, step)}.")
+        if size % self.num_generations:
+            divisors = ", ".join(str(count) for count in range(2, min(size, 64) + 1) if size % count == 0)
+            alternative = f", or set num_generations to one of {divisors}" if divisors else ""
             raise InputError(
-                f"The batch size counts samples, and {size} do not make whole groups of num_generations={group}. "
-                f"Use a batch size of {_near(size, group)}{other}."
+                f"The batch size counts samples, and {size} do not make whole groups of num_generations="
+                f"{self.num_generations}. Use a batch size of {_nearest(size, self.num_generations)}{alternative}."
             )
 
 
-def _near(size: int, unit: int) -> str:
-    return " or ".join(str(unit * each) for each in (size // unit, size // unit + 1) if each)
+def _nearest(size: int, unit: int) -> str:
+    return " or ".join(str(unit * multiple) for multiple in (size // unit, size // unit + 1) if multiple)
 
 
 @dataclass(kw_only=True)
 class GRPOConfig(GroupConfig):
-    """Settings of group relative policy optimization."""
+    """The settings of group relative policy optimization."""
 
     trl_only_fields = trl_fields.TRAINING | trl_fields.SAMPLING | trl_fields.GRPO
-
-    loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"] = option("dapo", "The loss and its denominator.")
-    importance_sampling_level: Literal["token", "sequence"] = option("token", "One ratio a token, or one a sample.")
-    delta: Positive | None = option(None, "A cap on the ratio, also where the advantage is negative.")
-    scale_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling)] = option(
-        "group", "Whose standard deviation divides the advantages."
-    )
-    use_bias_correction_kl: bool = option(True, "Weight the KL by the ratio, which makes its gradient unbiased.")
+    loss_type: GRPOLoss = option("dapo", "The loss, which also decides how token losses are averaged.")
+    importance_sampling_level: Literal["token", "sequence"] = option("token", "Take ratios per token or per sequence.")
+    delta: Positive | None = option(None, "An upper bound on the probability ratio, even for negative advantages.")
+    scale_rewards: RewardScale = option("group", "Divide advantages by the reward deviation of the group or the batch.")
+    use_bias_correction_kl: bool = option(True, "Weight the KL penalty by the ratio, so that its gradient is unbiased.")
 
 
 @dataclass(kw_only=True)
 class RLOOConfig(GroupConfig):
-    """Settings of REINFORCE with a leave-one-out baseline."""
+    """The settings of REINFORCE with a leave-one-out baseline."""
 
-    num_generations: GroupSize = option(2, "Samples of each prompt.")
-    beta: NonNegative = option(0.05, "Weight of the KL that is taken off each reward; 0 needs no reference.")
+    num_generations: AtLeastTwo = option(2, "The number of completions to generate for each prompt.")
+    beta: NonNegative = option(0.05, "The weight of the KL penalty in the reward. At 0, no reference model is loaded.")
     normalize_advantages: bool = option(False, "Divide the advantages by their standard deviation.")
-    reward_clip_range: Annotated[Numbers, Field(min_length=2, max_length=2)] | None = option(
-        None, "The lowest and the highest reward."
-    )
+    reward_clip_range: Range | None = option(None, "Clip rewards to this minimum and maximum.")
 
 
 @dataclass(kw_only=True)
 class OnlineDPOConfig(RewardedConfig):
-    """Settings of online DPO. The batch size counts prompts, each of which gives one pair."""
+    """The settings of online DPO. The batch size counts prompts, and every prompt gives one pair."""
 
-    learning_rate: NonNegative = option(5e-7, "Peak learning rate.")
-    disable_dropout: bool = option(True, "Train with dropout off.")
-    router_aux_loss_coef: NonNegative | None = option(0.0, "Weight of the experts' balancing loss.")
-    temperature: Positive = option(0.9, "Divides the logits in sampling.")
-    max_completion_length: Count = option(64, "Most new tokens in a sample.")
+    learning_rate: NonNegative = option(5e-7, "The peak learning rate.")
+    disable_dropout: bool = option(True, "Turn dropout off during training.")
+    router_aux_loss_coef: NonNegative | None = option(0.0, "The weight of the MoE load-balancing loss.")
+    temperature: Positive = option(0.9, "The sampling temperature, which divides the logits in generation only.")
+    max_completion_length: Count = option(64, "The most tokens to generate for a completion.")
     max_new_tokens: Count | None = option(None, "Another name for max_completion_length.")
-    max_length: Count | None = option(512, "Longest prompt and sample; a longer prompt keeps its end.")
-    beta: Annotated[list[Positive], BeforeValidator(as_list), Field(min_length=1)] = option(
-        [0.1], "How firmly the model is held to the reference; several values go by epoch."
-    )
-    loss_type: Literal["sigmoid", "ipo"] = option("sigmoid", "The loss of a pair.")
-    missing_eos_penalty: NonNegative | None = option(None, "Taken off the reward of a sample that does not end.")
-    reward_model_path: Location | None = option(None, "The reward model, if no reward_funcs are given.")
+    max_length: Count | None = option(512, "The most tokens in prompt plus completion. A long prompt keeps its end.")
+    beta: Betas = option([0.1], "Higher values keep the policy closer to the reference. A list gives one per epoch.")
+    loss_type: Literal["sigmoid", "ipo"] = option("sigmoid", "The loss of a preference pair.")
+    missing_eos_penalty: NonNegative | None = option(None, "Subtract this from the reward of unfinished completions.")
+    reward_model_path: PathStr | None = option(None, "The reward model to use if no reward_funcs are given.")
 
     def check(self) -> None:
         super().check()
@@ -194,11 +193,11 @@ class OnlineDPOConfig(RewardedConfig):
 
 @dataclass(kw_only=True)
 class DistillationConfig(SamplingConfig):
-    """Settings of distillation."""
+    """The settings of distillation from a teacher model."""
 
-    router_aux_loss_coef: NonNegative | None = option(0.0, "Weight of the experts' balancing loss.")
-    teacher_model_name_or_path: Location | None = option(None, "The teacher, unless teacher_model is passed.")
-    teacher_model_revision: str | None = option(None, "A branch, tag or commit of the teacher.")
-    teacher_model_init_kwargs: Keywords | None = option(None, "Arguments for the teacher's from_pretrained, as JSON.")
-    beta: Share = option(1.0, "0 is the forward KL, 1 the reverse KL, and between them the generalised JSD.")
-    lmbda: Share = option(1.0, "The share of rows on the student's samples; the rest use the dataset's completions.")
+    router_aux_loss_coef: NonNegative | None = option(0.0, "The weight of the MoE load-balancing loss.")
+    teacher_model_name_or_path: PathStr | None = option(None, "The teacher model, as a Hub name or a folder.")
+    teacher_model_revision: str | None = option(None, "The branch, tag or commit of the teacher model.")
+    teacher_model_init_kwargs: Kwargs | None = option(None, "Arguments for the teacher's from_pretrained, as JSON.")
+    beta: Ratio = option(1.0, "The loss is the forward KL at 0, the reverse KL at 1, and a generalized JSD between.")
+    lmbda: Ratio = option(1.0, "The fraction of examples that use the student's completion instead of the dataset's.")

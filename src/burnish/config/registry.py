@@ -1,37 +1,38 @@
-"""Every method by its command. One line here gives it a config, a trainer and a command."""
+"""The training methods by command name. An entry here exports a method's config and trainer, and adds its command."""
 
 from importlib import import_module
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 from burnish import config
 from burnish.config.script import ReferenceArguments, RewardArguments
 from burnish.config.settings import Settings
+from burnish.config.training import LanguageModelConfig
 
 
 class MethodSpec(NamedTuple):
-    name: str  # which begins the names of its config and its trainer
+    name: str  # "DPO" stands for DPOConfig and DPOTrainer.
     summary: str
-    flags: tuple[type[Settings], ...] = ()  # those that become arguments of the trainer
+    flags: tuple[type[Settings], ...] = ()  # The groups of flags that become arguments of the trainer.
 
     @property
-    def config(self) -> Any:
-        """One of `burnish.config`, or the one in the method's own file."""
-        home = config if hasattr(config, f"{self.name}Config") else self.module
-        return getattr(home, f"{self.name}Config")
+    def config(self) -> type[LanguageModelConfig]:
+        """Return the config class, from `burnish.config` or else from the method's module."""
+        return getattr(config, f"{self.name}Config", None) or getattr(self.module, f"{self.name}Config")
 
     @property
-    def module(self) -> Any:
+    def module(self) -> ModuleType:
         return import_module(f"burnish.methods.{self.name.lower()}")
 
 
 METHODS = {
-    "sft": MethodSpec("SFT", "Supervised fine-tuning."),
-    "dpo": MethodSpec("DPO", "Direct preference optimization on pairs of answers.", (ReferenceArguments,)),
-    "kto": MethodSpec("KTO", "Kahneman-Tversky optimization on labelled answers.", (ReferenceArguments,)),
-    "orpo": MethodSpec("ORPO", "Odds ratio preference optimization, which needs no reference."),
-    "reward": MethodSpec("Reward", "Train a reward model on pairs of answers."),
-    "grpo": MethodSpec("GRPO", "Group relative policy optimization on rewarded samples.", (RewardArguments,)),
-    "rloo": MethodSpec("RLOO", "REINFORCE with a leave-one-out baseline.", (RewardArguments,)),
-    "online-dpo": MethodSpec("OnlineDPO", "DPO on two rewarded samples.", (ReferenceArguments, RewardArguments)),
-    "distill": MethodSpec("Distillation", "Teach a model a teacher's distribution."),
+    "sft": MethodSpec("SFT", "Fine-tune a model on texts or conversations."),
+    "dpo": MethodSpec("DPO", "Train on preference pairs with direct preference optimization.", (ReferenceArguments,)),
+    "kto": MethodSpec("KTO", "Train on completions labeled good or bad with KTO.", (ReferenceArguments,)),
+    "orpo": MethodSpec("ORPO", "Train on preference pairs with ORPO, which needs no reference model."),
+    "reward": MethodSpec("Reward", "Train a reward model on preference pairs."),
+    "grpo": MethodSpec("GRPO", "Maximize a reward with group relative policy optimization.", (RewardArguments,)),
+    "rloo": MethodSpec("RLOO", "Maximize a reward with REINFORCE and a leave-one-out baseline.", (RewardArguments,)),
+    "online-dpo": MethodSpec("OnlineDPO", "Run DPO on pairs that it generates.", (ReferenceArguments, RewardArguments)),
+    "distill": MethodSpec("Distillation", "Train a student model to match a teacher's token distribution."),
 }

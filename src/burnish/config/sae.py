@@ -1,69 +1,82 @@
-"""Settings of sparse autoencoders, under SAELens's names."""
+"""The settings of sparse autoencoders, with SAELens's field names, and of `burnish diff`, which trains one."""
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
+from typing_extensions import TypeAliasType
 
 from burnish.config.data import DataConfig
-from burnish.config.settings import Count, Keywords, Location, NonNegative, Positive, as_list, option
+from burnish.config.settings import (
+    AtLeastTwo,
+    Count,
+    Index,
+    Kwargs,
+    NonNegative,
+    OneOrMore,
+    PathStr,
+    Positive,
+    as_list,
+    option,
+)  # fmt: skip
 from burnish.config.training import TrainingConfig
 from burnish.utils.errors import InputError
 
 Architecture = Literal["topk", "batchtopk", "matryoshka_batchtopk", "jumprelu", "gated", "standard"]
-Counts = Count | Annotated[list[Count], Field(min_length=1)]
-Hooks = str | Annotated[list[str], Field(min_length=1)]
+Counts = TypeAliasType("Counts", Count | Annotated[list[Count], Field(min_length=1)])
+Hooks = TypeAliasType("Hooks", str | Annotated[list[str], Field(min_length=1)])
 
 
 @dataclass(kw_only=True)
 class CaptureConfig(DataConfig):
-    """How text becomes activations."""
+    """The settings that turn text into a model's activations."""
 
     hook_name: Hooks | None = option(
-        None, "Module paths, or names such as blocks.6.hook_resid_post. Unset: the middle block's output."
+        None, "The module paths or names such as blocks.6.hook_resid_post to read. Defaults to the middle block."
     )
-    context_size: Annotated[int, Field(ge=2)] = option(128, "Most tokens in a context; longer rows are split.")
-    prepend_bos: bool = option(True, "Begin each context with the start token, if the tokenizer has one.")
-    exclude_special_tokens: bool = option(True, "Leave out a context's first position, start tokens and padding.")
-    dataset_text_field: str = option("text", "The column that holds plain text.")
-    model_init_kwargs: Keywords | None = option(None, "Arguments for from_pretrained, as JSON.")
-    trust_remote_code: bool = option(False, "Let the model's repository run its own code.")
+    context_size: AtLeastTwo = option(128, "The most tokens in a context. Longer rows are split.")
+    prepend_bos: bool = option(True, "Begin each context with the BOS token, if the tokenizer has one.")
+    exclude_special_tokens: bool = option(True, "Skip activations at a context's first position, BOS and padding.")
+    dataset_text_field: str = option("text", "The dataset column that holds plain text.")
+    model_init_kwargs: Kwargs | None = option(None, "Extra arguments for the model's from_pretrained, as JSON.")
+    trust_remote_code: bool = option(False, "Allow the model's repository to run its own code.")
 
 
 @dataclass(kw_only=True)
 class SAEConfig(CaptureConfig, TrainingConfig):
-    """Settings of SAE training. Several hooks, widths or values of k give one SAE for each combination."""
+    """The settings of SAE training. Several hooks, widths or values of k give one SAE for every combination."""
 
     resume_safe_fields = TrainingConfig.resume_safe_fields | {"eval_tokens", "cached_activations_path"}
     always_evaluates = True
 
-    architecture: Architecture = option("topk", "How latents are made sparse.")
-    d_sae: Counts | None = option(None, "Latents. Unset: expansion_factor times the width of the hook.")
-    expansion_factor: Counts | None = option(None, "Latents for each input dimension. Unset: 16.")
-    d_in: Count | None = option(None, "The hook's width, if it is to be checked.")
-    k: Counts = option(32, "Active latents a token: exact for topk, and the target of the other architectures.")
-    l1_coefficient: Positive | None = option(None, "For standard and gated. Unset: steered so that L0 is k.")
-    matryoshka_widths: Annotated[list[Count], BeforeValidator(as_list)] | None = option(
-        None, "The nested widths. Unset: a sixteenth, a quarter and the whole."
+    architecture: Architecture = option("topk", "The SAE architecture, which decides how latents are made sparse.")
+    d_sae: Counts | None = option(None, "The number of latents. Defaults to expansion_factor times the input width.")
+    expansion_factor: Counts | None = option(None, "The number of latents per input dimension. Defaults to 16.")
+    d_in: Count | None = option(None, "If set, check that the activations have this width.")
+    k: Counts = option(32, "The active latents per token: exact for topk, and a target for the other architectures.")
+    l1_coefficient: Positive | None = option(None, "The L1 weight of standard and gated. If unset, it adapts to k.")
+    matryoshka_widths: Annotated[list[Count], OneOrMore] | None = option(
+        None, "The nested dictionary sizes. Defaults to a sixteenth, a quarter and all of d_sae."
     )
-    hook_name_out: Hooks | None = option(None, "Train a transcoder: for each hook, the one to predict.")
+    hook_name_out: Hooks | None = option(None, "Train transcoders that predict these hooks, one for each hook_name.")
     skip_connection: bool = option(False, "Give a transcoder a linear path from its input to its output.")
     normalize_activations: Literal["expected_average_only_in", "none"] = option(
-        "expected_average_only_in", "Train on inputs of unit variance. The saved SAE takes raw ones."
+        "expected_average_only_in", "Scale inputs to unit variance in training. The saved SAE takes raw activations."
     )
-    aux_loss_coefficient: NonNegative = option(1 / 32, "Weight of the loss that revives dead latents.")
-    dead_after_tokens: Count | None = option(None, "Silence that makes a latent dead. Unset: 5% of the run, up to 10M.")
+    aux_loss_coefficient: NonNegative = option(1 / 32, "The weight of the auxiliary loss that revives dead latents.")
+    dead_after_tokens: Count | None = option(
+        None, "A latent is dead after this many tokens without firing. Defaults to a twentieth of the run, up to 10M."
+    )
+    training_tokens: Count = option(2_000_000, "The number of tokens to train on. The data repeats if it has fewer.")
+    train_batch_size_tokens: Count = option(4096, "The number of tokens in an optimizer step.")
+    n_batches_in_buffer: Count = option(16, "The number of batches to shuffle together, up to 2 GB of activations.")
+    cached_activations_path: PathStr | None = option(None, "Train on a folder from `burnish cache-activations`.")
+    eval_tokens: Count | None = option(None, "The most tokens to evaluate on. Defaults to all, or 16,384 held out.")
 
-    training_tokens: Count = option(2_000_000, "Tokens to train on; the data repeats as needed.")
-    train_batch_size_tokens: Count = option(4096, "Tokens in an optimizer step.")
-    n_batches_in_buffer: Count = option(16, "Batches that are shuffled together; fewer if they exceed 2 GB.")
-    cached_activations_path: Location | None = option(None, "Train on a folder from `burnish cache-activations`.")
-    eval_tokens: Count | None = option(None, "Most tokens to evaluate on. Unset: all given, or 16,384 held out.")
-
-    learning_rate: NonNegative | None = option(None, "Peak learning rate. Unset: lower for a longer run.")  # type: ignore[assignment]
+    learning_rate: NonNegative | None = option(None, "The peak learning rate. If unset, longer runs get a lower one.")  # type: ignore[assignment]
     lr: NonNegative | None = option(None, "Another name for learning_rate.")
-    warmup_steps: NonNegative = option(0.02, "Steps of warm-up; below 1, a share of the run.")
+    warmup_steps: NonNegative = option(0.02, "The number of warmup steps, or a fraction of the run if below 1.")
     max_grad_norm: NonNegative | None = option(None, "Clip the gradient to this norm.")
 
     @property
@@ -72,7 +85,7 @@ class SAEConfig(CaptureConfig, TrainingConfig):
 
     @property
     def examples_needed(self) -> float:
-        """Of a stream, in tokens, with enough to hold some out."""
+        """Return how many tokens of a streamed dataset the run needs, including those that are held out."""
         return self.steps * self.train_batch_size_tokens + (self.eval_tokens or 1 << 14)
 
     def total_steps(self, steps_per_epoch: int) -> int:
@@ -80,42 +93,61 @@ class SAEConfig(CaptureConfig, TrainingConfig):
 
     @property
     def peak_learning_rate(self) -> float:
-        given = self.lr if self.learning_rate is None else self.learning_rate
-        return min(max(0.04 / math.sqrt(self.steps), 2e-4), 4e-3) if given is None else given
+        rate = self.lr if self.learning_rate is None else self.learning_rate
+        return min(max(0.04 / math.sqrt(self.steps), 2e-4), 4e-3) if rate is None else rate
 
     @property
     def tokens_until_dead(self) -> int:
-        batch = self.train_batch_size_tokens
-        return self.dead_after_tokens or min(max(self.steps // 20, 4) * batch, 10_000_000)
+        return self.dead_after_tokens or min(max(self.steps // 20, 4) * self.train_batch_size_tokens, 10_000_000)
 
     def check(self) -> None:
         super().check()
-        conflicts = {
-            "d_sae and expansion_factor say the same thing. Set only one": self.d_sae and self.expansion_factor,
-            "lr and learning_rate disagree": None not in (self.lr, self.learning_rate)
-            and self.lr != self.learning_rate,
-            "An SAE's run is as long as training_tokens; leave out num_train_epochs": self.num_train_epochs != 3,
-            "Activations overflow fp16. Use bf16 or fp32": self.fp16,
-            "skip_connection is for a transcoder, which needs hook_name_out": self.skip_connection
-            and not self.hook_name_out,
-            "A transcoder's architecture is topk, batchtopk or jumprelu": self.hook_name_out
-            and self.architecture not in ("topk", "batchtopk", "jumprelu"),
-            "hook_name_out needs one name for each hook_name": self.hook_name_out
-            and len(as_list(self.hook_name_out)) != len(as_list(self.hook_name or [])),
-            "hook_name holds a name twice": len(set(as_list(self.hook_name or [])))
-            < len(as_list(self.hook_name or [])),
-            "l1_coefficient is for the standard and gated architectures": self.l1_coefficient
-            and self.architecture not in ("standard", "gated"),
-            "matryoshka_widths is for the matryoshka_batchtopk architecture": self.matryoshka_widths
-            and self.architecture != "matryoshka_batchtopk",
-        }
-        for message, is_wrong in conflicts.items():
-            if is_wrong:
-                raise InputError(f"{message}.")
+        hooks = as_list(self.hook_name or [])
+        if self.d_sae and self.expansion_factor:
+            raise InputError("d_sae and expansion_factor say the same thing. Set only one.")
+        if None not in (self.lr, self.learning_rate) and self.lr != self.learning_rate:
+            raise InputError("lr and learning_rate disagree.")
+        if self.num_train_epochs != 3:
+            raise InputError("An SAE's run is as long as training_tokens; leave out num_train_epochs.")
+        if self.fp16:
+            raise InputError("Activations overflow fp16. Use bf16 or fp32.")
+        if self.skip_connection and not self.hook_name_out:
+            raise InputError("skip_connection is for a transcoder, which needs hook_name_out.")
+        if self.hook_name_out and self.architecture not in ("topk", "batchtopk", "jumprelu"):
+            raise InputError("A transcoder's architecture is topk, batchtopk or jumprelu.")
+        if self.hook_name_out and len(as_list(self.hook_name_out)) != len(hooks):
+            raise InputError("hook_name_out needs one name for each hook_name.")
+        if len(set(hooks)) < len(hooks):
+            raise InputError("hook_name holds a name twice.")
+        if self.l1_coefficient and self.architecture not in ("standard", "gated"):
+            raise InputError("l1_coefficient is for the standard and gated architectures.")
+        if self.matryoshka_widths and self.architecture != "matryoshka_batchtopk":
+            raise InputError("matryoshka_widths is for the matryoshka_batchtopk architecture.")
         if self.d_sae is not None:
             check_sparsity(max(as_list(self.k)), min(as_list(self.d_sae)))
 
 
 def check_sparsity(k: int, d_sae: int) -> None:
+    """Raise if an SAE has fewer latents than are to be active."""
     if k > d_sae:
         raise InputError(f"k={k} is more than the SAE's d_sae={d_sae} latents. Lower k or widen the SAE.")
+
+
+@dataclass(kw_only=True)
+class DiffConfig(DataConfig):
+    control: PathStr | Any = option(None, "A dataset of unrelated text, on which a rise in loss shows forgetting.")
+    control_config: str | None = option(None, "The configuration of the control dataset, if it is on the Hub.")
+    control_split: str = option("train", "The split of the control dataset.")
+    sae: PathStr | None = option(None, "Explain the change with this saved SAE instead of training one.")
+    layer: Index | None = option(None, "The layer in which to look for features. Defaults to the most changed.")
+    max_tokens: Count = option(50_000, "Compare the models on a random sample of about this many tokens.")
+    context_size: AtLeastTwo = option(512, "The most tokens in a context. Longer rows are split.")
+    dataset_text_field: str = option("text", "The dataset column that holds plain text.")
+    seed: int = option(42, "The seed for the sample, the SAE and the random baseline.")
+    use_cpu: bool = option(False, "Use the CPU even if there is an accelerator.")
+    bf16: bool = option(False, "Run in bf16, which halves the memory but can hide or inflate a small change.")
+    trust_remote_code: bool = option(False, "Allow the models' repositories to run their own code.")
+
+    def check(self) -> None:
+        if self.sae is not None and self.layer is not None:
+            raise InputError("An SAE has its own layer, so give only one of sae and layer.")

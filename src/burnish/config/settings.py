@@ -1,28 +1,24 @@
-"""The base of every config: typed fields, checked whenever they are set."""
+"""The base class of every config. Its fields are validated whenever they are set, and can be read from flags."""
 
+import argparse
+import dataclasses
 import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from functools import cache
-from typing import Annotated, Any, ClassVar, get_type_hints
+from functools import cache, partial
+from types import MappingProxyType
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
-from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
 from burnish.config.trl_fields import TRLOnlyField
 from burnish.utils.errors import InputError, suggest
 
-
-def _from_json(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 
 
-def _from_path(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _from_size(value: Any) -> Any:
+def _parse_size(value: object) -> object:
     if not isinstance(value, str):
         return value
     if not (size := re.fullmatch(r"\s*([\d.]+)\s*([kmgt])(i?)b\s*", value.lower())):
@@ -31,96 +27,135 @@ def _from_size(value: Any) -> Any:
 
 
 def as_list(value: Any) -> Any:
-    """Let one value stand for a list of one."""
+    """Wrap a single string or number in a list, and return anything else unchanged."""
     return [value] if isinstance(value, str | int | float) else value
 
 
+OneOrMore = BeforeValidator(as_list)
 Count = Annotated[int, Field(ge=1)]
+Index = Annotated[int, Field(ge=0)]
+AtLeastTwo = Annotated[int, Field(ge=2)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Keywords = Annotated[dict[str, Any], BeforeValidator(_from_json)]
-Size = Annotated[Positive, BeforeValidator(_from_size)]
-Location = Annotated[str, BeforeValidator(_from_path)]
+Ratio = Annotated[float, Field(ge=0, le=1)]
+Floats = Annotated[list[float], OneOrMore]
+Size = Annotated[Positive, BeforeValidator(_parse_size)]
+Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda text: json.loads(text) if isinstance(text, str) else text)]
+PathStr = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 
 
-def option(default: Any, help: str) -> Any:
-    """A field, with the line that `--help` and the manual show for it."""
+class FlagAction(argparse.Action):
+    """Reads a field's flag, in burnish's parser and in HfArgumentParser. Numbers and JSON are left to validation."""
+
+    def __init__(self, field: dataclasses.Field, hint: type, **options: Any) -> None:
+        # HfArgumentParser has just simplified the field's type and derived options from it. Undo both.
+        field.type = hint
+        self.members = type_members(hint)
+        options |= {"type": None, "choices": None, "nargs": "+" if list in self.members else None}
+        super().__init__(**options | ({"nargs": "?", "const": "true"} if bool in self.members else {}))
+
+    def __call__(self, parser: object, namespace: object, values: object, option_string: str | None = None) -> None:
+        word = str(values[0] if isinstance(values, list) and len(values) == 1 else values).lower()
+        is_constant = word in _CONSTANTS and word not in self.members and type(_CONSTANTS[word]) in self.members
+        setattr(namespace, self.dest, _CONSTANTS[word] if is_constant else values)
+
+
+def type_members(hint: object) -> list[object]:
+    """Return the plain types and the literal values that a type hint mentions."""
+    hint = getattr(hint, "__value__", hint)  # Look inside a TypeAliasType.
+    origin = get_origin(hint)
+    if origin is None or origin is dict:
+        return [origin or hint]
+    members = [member for argument in get_args(hint) for member in type_members(argument)]
+    return members if origin is Literal else [origin, *members]
+
+
+def option(default: object, help: str, repr: bool = True) -> Any:
+    """Declare a field with its `--help` text."""
+    # HfArgumentParser reads a field that is true by default itself, and adds its --no_ flag.
+    metadata = {"help": help} if default is True else {"help": help, "action": FlagAction}
     if isinstance(default, list):
-        return field(default_factory=default.copy, metadata={"help": help})
-    return field(default=default, metadata={"help": help})
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, repr=repr, metadata=metadata)
 
 
 @cache
-def field_types(config: type) -> dict[str, Any]:
-    hints = get_type_hints(config, include_extras=True)
-    return {each.name: hints[each.name] for each in fields(config)}
+def field_types(config_class: type) -> dict[str, type]:
+    """Return each field's type hint, with its constraints."""
+    hints = get_type_hints(config_class, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(config_class)}
 
 
 @cache
-def _validator(config: type, name: str) -> TypeAdapter[Any]:
+def _validator(config_class: type, name: str) -> TypeAdapter[object]:
     rules = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True, coerce_numbers_to_str=True)
-    return TypeAdapter(field_types(config)[name], config=rules)
+    return TypeAdapter(field_types(config_class)[name], config=rules)
 
 
-class _AcceptsForeignFields(type):
-    def __call__(cls: Any, *positional: Any, **values: Any) -> Any:
-        own = {name: value for name, value in values.items() if name in field_types(cls)}
-        settings = type.__call__(cls, *positional, **own)
-        for name in values.keys() - own.keys():
+class _AcceptsTRLOnlyFields(type):
+    def __call__(cls: Any, *args: object, **kwargs: object) -> Any:
+        settings = type.__call__(cls, *args, **{name: kwargs[name] for name in kwargs if name in field_types(cls)})
+        for name in kwargs.keys() - field_types(cls).keys():
             if name not in cls.trl_only_fields:
                 raise InputError(f"{cls.__name__} has no field {name!r}.{suggest(name, cls.names())}")
-            setattr(settings, name, values[name])
+            setattr(settings, name, kwargs[name])
         return settings
 
 
-@dataclass
-class Settings(metaclass=_AcceptsForeignFields):
-    trl_only_fields: ClassVar[Mapping[str, TRLOnlyField]] = {}  # the peer's fields that burnish does not act on
-    resume_safe_fields: ClassVar[frozenset[str]] = frozenset()  # fields that a resumed run may change without a word
+@dataclasses.dataclass
+class Settings(metaclass=_AcceptsTRLOnlyFields):
+    trl_only_fields: ClassVar[Mapping[str, TRLOnlyField]] = {}  # TRL's fields that burnish does not act on.
+    resume_safe_fields: ClassVar[frozenset[str]] = frozenset()  # A resumed run may change these without a notice.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name, field in vars(cls).items():  # `option` cannot see the annotation that its FlagAction needs.
+            if isinstance(field, dataclasses.Field) and field.metadata.get("action") is FlagAction:
+                action = partial(FlagAction, field, cls.__annotations__[name])
+                field.metadata = MappingProxyType(field.metadata | {"action": action})
 
     @classmethod
     def names(cls) -> list[str]:
+        """Return every name that the constructor accepts."""
         return [*field_types(cls), *cls.trl_only_fields]
 
     def __post_init__(self) -> None:
         self.check()
 
     def check(self) -> None:
-        """Refuse values that are fine alone and wrong together."""
+        """Raise if fields that are valid on their own conflict with one another."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        config: type = type(self)
-        if name in field_types(config):
+    def __setattr__(self, name: str, value: object) -> None:
+        config_class: type = type(self)
+        if name in field_types(config_class):
             try:
-                value = _validator(config, name).validate_python(value)
+                value = _validator(config_class, name).validate_python(value)
             except ValidationError as error:
                 reason = error.errors()[0]["msg"].replace("Input should", "it should").removeprefix("Value error, ")
-                inner = [each for each in error.errors()[0]["loc"] if name == "datasets" and isinstance(each, str)]
-                raise InputError(f"{name} cannot be {value!r}: {': '.join([*inner, reason])}.") from None
+                keys = [key for key in error.errors()[0]["loc"] if name == "datasets" and isinstance(key, str)]
+                raise InputError(f"{name} cannot be {value!r}: {': '.join([*keys, reason])}.") from None
         elif name in self.trl_only_fields:
-            self.trl_only_fields[name].admit(name, value)
-        elif not name.startswith("_") and (near := suggest(name, self.names())):
-            raise InputError(f"{config.__name__} has no field {name!r}.{near}")
+            self.trl_only_fields[name].check(name, value)
+        elif not name.startswith("_") and (suggestion := suggest(name, self.names())):
+            raise InputError(f"{config_class.__name__} has no field {name!r}.{suggestion}")
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
-        # Callbacks written for transformers read these.
-        if name in self.trl_only_fields:
+        if name in self.trl_only_fields:  # Callbacks written for transformers read these.
             return self.trl_only_fields[name].default
         raise AttributeError(f"{type(self).__name__} has no field {name!r}")
 
-    def to_dict(self) -> dict[str, Any]:
-        """The fields as JSON values, with access tokens left out."""
-        return {each.name: _plain(getattr(self, each.name)) for each in fields(self) if each.repr}
+    def to_dict(self) -> dict[str, JsonValue]:
+        """Return the fields as JSON values, without access tokens."""
+        return {field.name: _to_json(getattr(self, field.name)) for field in dataclasses.fields(self) if field.repr}
 
     def to_json_string(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: object) -> JsonValue:
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items() if key != "token"}
+        return {str(key): _to_json(item) for key, item in value.items() if key != "token"}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_json(item) for item in value]
     return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -1,64 +1,59 @@
-"""TRL's fields that burnish does not act on.
+"""TRL's fields that burnish does not act on. Those that would change the result are refused unless at their default."""
 
-Each either cannot change the result here and is accepted, or could and is refused by name unless it
-has TRL's default.
-"""
-
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from burnish.utils.errors import InputError
 
 
-@dataclass(frozen=True)
-class TRLOnlyField:
-    default: Any
-    advice: str | None = None  # what to do instead; None if any value is harmless
+class TRLOnlyField(NamedTuple):
+    default: object
+    advice: str | None = None  # What to do instead, or None if any value is harmless.
 
-    def admit(self, name: str, value: Any) -> None:
+    def check(self, name: str, value: object) -> None:
+        """Raise if this value would change the result in TRL."""
         is_default = value == self.default or not (value or self.default)
         if self.advice is not None and not is_default:
             raise InputError(f"burnish does not support {name}={value!r}. {self.advice}")
 
 
-def harmless(**defaults: Any) -> dict[str, TRLOnlyField]:
+def harmless(**defaults: object) -> dict[str, TRLOnlyField]:
+    """Declare fields that accept any value, because they cannot change the result."""
     return {name: TRLOnlyField(default) for name, default in defaults.items()}
 
 
-def refused(advice: str, **defaults: Any) -> dict[str, TRLOnlyField]:
+def refused(advice: str, **defaults: object) -> dict[str, TRLOnlyField]:
+    """Declare fields that accept only their default."""
     return {name: TRLOnlyField(default, advice) for name, default in defaults.items()}
 
 
 _NOT_FOR_SAES = "It is for the methods that train a language model."
-
 TRAINING = {
-    # Nothing is padded, rows are tokenized before training, and the head is always chunked.
+    # Batches are packed, examples are tokenized before training, and the LM head is always chunked.
     **harmless(padding_free=False, pad_to_multiple_of="auto", use_liger_kernel=False, liger_kernel_config=None),
     **harmless(dataloader_num_workers=0, dataloader_pin_memory=True, dataloader_persistent_workers=False),
     **harmless(dataloader_prefetch_factor=None, dataloader_multiprocessing_context=None),
     **harmless(dataloader_in_order=True, dataset_num_proc=None, remove_unused_columns=True),
     **harmless(label_names=None, length_column_name="length", use_cache=False),
-    # Steps are cut by token count, and evaluation keeps sums, not predictions.
+    # Micro-batches are sized by token count, and evaluation accumulates sums.
     **harmless(auto_find_batch_size=False, torch_empty_cache_steps=None, average_tokens_across_devices=True),
     **harmless(per_device_eval_batch_size=8, prediction_loss_only=False, eval_do_concat_batches=True),
     **harmless(eval_use_gather_object=False, eval_accumulation_steps=None, batch_eval_metrics=False),
     **harmless(include_for_metrics=(), bf16_full_eval=False, fp16_full_eval=False),
     **harmless(activation_checkpointing_kwargs=None, gradient_checkpointing_kwargs=None),
-    # A signal always saves, and a callback's state is always restored.
+    # A signal always saves a checkpoint, and a callback's state is always restored.
     **harmless(enable_jit_checkpoint=False, restore_callback_states_from_checkpoint=False),
     **harmless(log_on_each_node=True, log_level_replica="warning"),
     **harmless(logging_nan_inf_filter=True, include_num_input_tokens_seen="no", skip_memory_metrics=True),
     **harmless(do_train=False, do_eval=False, do_predict=False, local_rank=-1, save_on_each_node=False),
     **harmless(ddp_find_unused_parameters=None, ddp_bucket_cap_mb=None, ddp_broadcast_buffers=None),
     **harmless(ddp_static_graph=None, ddp_backend=None),
-    **harmless(hub_always_push=False),  # each upload ends before the next begins
+    **harmless(hub_always_push=False),  # An upload always ends before the next one begins.
     **refused("Use the adam_* fields.", optim_args=None, optim_target_modules=None),
     **refused("Set torch.backends.cuda.matmul.allow_tf32 yourself.", tf32=None),
     **refused("Call torch.use_deterministic_algorithms(True) yourself.", full_determinism=False),
     **refused("A checkpoint always holds the optimizer; use save_total_limit.", save_only_model=False),
     **refused("Resuming skips to the saved position at no cost.", ignore_data_skip=False),
-    **refused("trackio logs locally.", trackio_space_id=None, trackio_bucket_id=None),
-    **refused("trackio logs locally.", trackio_static_space_id=None),
+    **refused("trackio logs locally.", trackio_space_id=None, trackio_bucket_id=None, trackio_static_space_id=None),
     **refused("Use fsdp, tp_size and cp_size.", deepspeed=None, accelerator_config=None, parallelism_config=None),
     **refused(_NOT_FOR_SAES, activation_offloading=False, fsdp=None, fsdp_config=None),
     **refused(_NOT_FOR_SAES, torch_compile=False, torch_compile_backend=None, torch_compile_mode=None),
@@ -67,17 +62,15 @@ TRAINING = {
 }
 
 SFT = refused("Rows that hold input_ids are used as they are.", dataset_kwargs=None)
-
-_FIXED_REFERENCE = {
-    **refused("The reference stays as it began.", sync_ref_model=False),
-    **harmless(ref_model_mixup_alpha=0.6, ref_model_sync_steps=512),
-}
-
+_FIXED_REFERENCE = refused("The reference model stays fixed.", sync_ref_model=False)
+_FIXED_REFERENCE |= harmless(ref_model_mixup_alpha=0.6, ref_model_sync_steps=512)
 PREFERENCE = _FIXED_REFERENCE | harmless(precompute_ref_batch_size=None)
+DPO = refused("For pairs that match the current policy, use online DPO.", use_weighting=False)
+ORPO = harmless(padding_value=None, max_completion_length=None)
+ORPO |= refused("Generate in a callback's on_evaluate.", generate_during_eval=False)
+ORPO |= refused("Use a causal language model.", is_encoder_decoder=None)
 
-DPO = refused("For pairs that suit the model as it is now, use online DPO.", use_weighting=False)
-
-# The settings of a feature that is refused, or of a vLLM that is not started, have nothing to act on.
+# These harmless fields configure a feature that is refused, or a vLLM engine that burnish does not start.
 SAMPLING = {
     **_FIXED_REFERENCE,
     **harmless(cache_implementation=None, ds3_gather_for_generation=True, log_multimodal=True),
@@ -89,7 +82,7 @@ SAMPLING = {
 }
 
 GRPO = {
-    **refused("Every token is trained; mask_truncated_completions leaves out samples.", top_entropy_quantile=1.0),
+    **refused("Every token is trained; mask_truncated_completions drops completions.", top_entropy_quantile=1.0),
     **refused("Use epsilon, delta or vllm_importance_sampling_mode.", off_policy_mask_threshold=None),
     **refused("log_completions saves them in output_dir.", log_completions_hub_repo=None),
     **refused("Balance the rewards with reward_weights.", multi_objective_aggregation="sum_then_normalize"),
@@ -101,9 +94,6 @@ GRPO = {
     **refused("Use vllm_importance_sampling_clip_max.", vllm_importance_sampling_cap=None),
 }
 
-MODEL = {
-    **harmless(bnb_4bit_quant_storage=None, lora_task_type="CAUSAL_LM"),  # the task follows from the method
-    **refused("Use load_in_4bit.", load_in_8bit=False),
-}
-
+MODEL = harmless(bnb_4bit_quant_storage=None, lora_task_type="CAUSAL_LM")  # The method decides the task type.
+MODEL |= refused("Use load_in_4bit.", load_in_8bit=False)
 SCRIPT = harmless(ignore_bias_buffers=False)

@@ -9,8 +9,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from burnish.config.diff import DiffConfig
-from burnish.config.sae import CaptureConfig
+from burnish.config.sae import CaptureConfig, DiffConfig
 from burnish.data.contexts import ContextPreprocessor
 from burnish.data.loading import load_examples
 from burnish.data.sequence import TokenSequence, first_occurrences, prefix_ids

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from burnish.config.diff import DiffConfig
 from burnish.config.online import SamplingConfig
+from burnish.config.sae import DiffConfig
 from burnish.data.prompts import PromptPreprocessor
 from burnish.data.sequence import TokenSequence
 from burnish.data.sources import Split, as_mixture, describe, open_source
