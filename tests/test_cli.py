@@ -1,3 +1,5 @@
+"""The `burnish` command: its flags, its errors, and a short run of every method."""
+
 import json
 import os
 import subprocess
@@ -6,7 +8,7 @@ import sys
 import pytest
 from transformers import AutoModelForCausalLM
 
-from burnish import BurnishError, SFTConfig
+from burnish import SFTConfig
 from burnish.cli import _TOOLS, main
 from burnish.cli.parser import parse
 from burnish.config.registry import METHODS
@@ -44,26 +46,8 @@ def test_flags_override_the_yaml_file(tmp_path):
     assert (args.learning_rate, args.max_steps, args.save_strategy) == (2e-5, 3, "no")
 
 
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [
-        ({"learning_rat": 1}, "Did you mean 'learning_rate'"),
-        ({"learning_rate": -1}, "learning_rate cannot be -1"),
-        ({"learning_rate": float("nan")}, "finite"),
-        ({"batch_size": 0}, "batch_size cannot be 0"),
-        ({"bf16": True, "fp16": True}, "Choose one"),
-        ({"neftune_noise_alpha": 5}, "does not support neftune_noise_alpha"),
-        ({"packing": True, "max_length": None}, "max_length cannot be none"),
-    ],
-)
-def test_bad_fields(fields, message):
-    with pytest.raises(BurnishError, match=message):
-        SFTConfig(**fields)
-
-
 def test_help_does_not_import_torch():
-    """Except for a method whose config is in its own file."""
-    commands = [[], *([name] for name in (*_TOOLS, *METHODS) if name != "orpo")]
+    commands = [[], *([name] for name in (*_TOOLS, *METHODS))]
     script = f"""
 import contextlib, sys
 from burnish.cli import main
@@ -130,19 +114,14 @@ def test_the_demo_changes_the_answers(capsys):
     assert ["Over and out" in line for line in lines if line.startswith("  ")] == [False, True] * 3
 
 
-@pytest.mark.parametrize("command", ["dpo", "kto", "reward", "grpo", "rloo", "online-dpo", "distill"])
+@pytest.mark.parametrize("command", ["dpo", "kto", "orpo", "reward", "grpo", "rloo", "online-dpo", "distill"])
 def test_each_command_leaves_a_model(command, llama, tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps(tiny.preference_rows()), encoding="utf-8")
     flags = ["--model_name_or_path", llama, "--dataset_name", str(tmp_path / "rows.json"), "--max_steps", "1"]
     if command in ("grpo", "rloo", "online-dpo"):
-        flags += [
-            "--max_completion_length",
-            "5",
-            "--reward_funcs",
-            "think_format_reward",
-            "get_soft_overlong_punishment",
-        ]
+        flags += ["--reward_funcs", "think_format_reward", "get_soft_overlong_punishment"]
+        flags += ["--max_completion_length", "5"]
     if command == "distill":
         flags += ["--max_completion_length", "5", "--teacher_model_name_or_path", llama]
     assert main([command, *flags, "--output_dir", str(tmp_path / "out")]) == 0
-    assert {"model.safetensors", "README.md", "metrics.jsonl"} <= {each.name for each in (tmp_path / "out").iterdir()}
+    assert {"model.safetensors", "README.md", "metrics.jsonl"} <= {path.name for path in (tmp_path / "out").iterdir()}

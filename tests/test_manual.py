@@ -13,12 +13,12 @@ from burnish.cli import _TOOLS, main, parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TEXTS = [each.read_text(encoding="utf-8") for each in (*PAGES, *ROOT.glob("examples/*.yaml"))]
+TEXTS = [path.read_text(encoding="utf-8") for path in (*PAGES, *ROOT.glob("examples/*.yaml"))]
 COMMANDS = [
     line for text in TEXTS for line in re.findall(r"^(?:# |.*\.venv/bin/)?burnish ([a-z-]+(?: .*--.*)?)$", text, re.M)
 ]
 SCRIPTS = [code for text in TEXTS for code in re.findall(r"```python\n(.*?)```", text, re.S)]
-SCRIPTS += [each.read_text(encoding="utf-8") for each in sorted(ROOT.glob("examples/*.py"))]
+SCRIPTS += [path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("examples/*.py"))]
 
 
 class Parsed(Exception):
@@ -33,7 +33,7 @@ def test_a_command_parses(command, monkeypatch):
 
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(parser, "launch_if_asked", lambda *arguments: None)
-    for module in (import_module(f"burnish.cli.{name}") for name in ("train", *(each[0] for each in _TOOLS.values()))):
+    for module in (import_module(f"burnish.cli.{name}") for name in ("train", *(tool[0] for tool in _TOOLS.values()))):
         monkeypatch.setattr(module, "parse", parse, raising=False)
     with pytest.raises(Parsed):
         main(shlex.split(command.replace("run.yaml", "examples/sft.yaml")))
@@ -48,11 +48,11 @@ def test_every_command_is_in_the_manual():
 def test_a_script_imports_and_sets_what_exists(script):
     for node in ast.walk(ast.parse(script)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("burnish"):
-            assert {each.name for each in node.names} <= set(import_module(node.module).__all__)
+            assert {alias.name for alias in node.names} <= set(import_module(node.module).__all__)
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") in burnish.__all__ and "Config" in node.func.id:
             config = getattr(burnish, node.func.id)
-            assert {each.arg for each in node.keywords} <= {*config.names(), None}
-            config(**{each.arg: each.value.value for each in node.keywords if isinstance(each.value, ast.Constant)})
+            assert {keyword.arg for keyword in node.keywords} <= {*config.names(), None}
+            config(**{item.arg: item.value.value for item in node.keywords if isinstance(item.value, ast.Constant)})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -19,13 +19,13 @@ import tiny
 from stand_in import FakeHub
 
 _ANSWERS = [tiny.chat(row["prompt"], row["chosen"]) for row in tiny.preference_rows()]
-_PAIRS = [{"chosen": each, "rejected": tiny.chat(each[0]["content"], "no"), "score_chosen": 5.0} for each in _ANSWERS]
+_PAIRS = [{"chosen": chat, "rejected": tiny.chat(chat[0]["content"], "no"), "score_chosen": 5.0} for chat in _ANSWERS]
 # Rows in the forms of the datasets that TRL's README names.
 QUICK_START = {
-    "SFT": [{"source": "a", "messages": each, "num_turns": 2} for each in _ANSWERS],
+    "SFT": [{"source": "a", "messages": chat, "num_turns": 2} for chat in _ANSWERS],
     "GRPO": [{"prompt": tiny.chat("1 + 1?"), "solution": "$2$"}],
     "DPO": _PAIRS,
-    "KTO": [{"prompt": each[:1], "completion": each[1:], "label": at % 2 == 0} for at, each in enumerate(_ANSWERS)],
+    "KTO": [{"prompt": chat[:1], "completion": chat[1:], "label": at % 2 == 0} for at, chat in enumerate(_ANSWERS)],
     "Reward": _PAIRS,
 }
 
@@ -53,7 +53,7 @@ def test_a_quick_start_command(name, llama, tmp_path):
     assert main([name.lower(), *flags]) == 0 and AutoModelForCausalLM.from_pretrained(tmp_path / "out")
 
 
-def trainer_of(model, folder, peft_config=None, **fields):
+def make_trainer(model, folder, peft_config=None, **fields):
     args = burnish.SFTConfig(**tiny.settings(folder, **{"max_steps": 2, "learning_rate": 1e-2} | fields))
     rows, tokenizer = tiny.completion_rows(), tiny.tokenizer()
     return burnish.SFTTrainer(model, args, train_dataset=rows, processing_class=tokenizer, peft_config=peft_config)
@@ -65,18 +65,18 @@ def test_other_optimizers_move_the_weights_as_transformers_does(name, tmp_path):
 
     model, copy = tiny.model(), plain.copy_of(tiny.model())
     options = {} if name == "sgd" else {"scale_parameter": False, "relative_step": False}
-    rule = (torch.optim.SGD if name == "sgd" else Adafactor)(copy.parameters(), lr=1e-2, **options)
+    optimizer = (torch.optim.SGD if name == "sgd" else Adafactor)(copy.parameters(), lr=1e-2, **options)
     for _ in range(2):
-        rule.zero_grad()
+        optimizer.zero_grad()
         plain.sft_loss(copy, tiny.completion_rows()).backward()
-        rule.step()
-    trainer_of(model, tmp_path, optim=name, max_grad_norm=0, lr_scheduler_type="constant").train()
+        optimizer.step()
+    make_trainer(model, tmp_path, optim=name, max_grad_norm=0, lr_scheduler_type="constant").train()
     torch.testing.assert_close(model.state_dict(), copy.state_dict(), atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("by_name", [True, False])
 def test_an_adapter_can_also_be_saved_merged(by_name, llama, tmp_path):
-    trainer = trainer_of(llama if by_name else tiny.model(), tmp_path, LoraConfig(r=2), merge_adapter=True)
+    trainer = make_trainer(llama if by_name else tiny.model(), tmp_path, LoraConfig(r=2), merge_adapter=True)
     trainer.train()
     trainer.save_model()
     ids, merged = torch.arange(9)[None], AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
@@ -95,7 +95,7 @@ def hub(monkeypatch):
 
 def test_push_to_hub_uploads_the_model_and_nothing_else(hub, llama, tmp_path):
     fields = {"push_to_hub": True, "hub_token": "hf_secret", "hub_private_repo": True, "save_strategy": "steps"}
-    trainer = trainer_of(llama, tmp_path / "tuned", **fields)
+    trainer = make_trainer(llama, tmp_path / "tuned", **fields)
     trainer.train()
     assert "model.safetensors" in hub.files and "README.md" not in hub.files
     (tmp_path / "tuned" / "notes.txt").write_text("private", encoding="utf-8")
@@ -106,13 +106,13 @@ def test_push_to_hub_uploads_the_model_and_nothing_else(hub, llama, tmp_path):
     assert "README.md" in hub.files and not {"notes.txt", "checkpoint.json", "run.json"} & hub.files.keys()
     saved = safetensors.torch.load_file(tmp_path / "tuned" / "model.safetensors")
     torch.testing.assert_close(safetensors.torch.load(hub.files["model.safetensors"]), saved)
-    written = [each.read_bytes() for each in tmp_path.rglob("*") if each.is_file()]
-    assert not any(b"hf_secret" in each for each in (*written, *hub.files.values(), repr(trainer.args).encode()))
+    written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(b"hf_secret" in content for content in (*written, *hub.files.values(), repr(trainer.args).encode()))
 
 
 def test_a_refusal_by_the_hub_comes_before_training(hub, llama, tmp_path):
     hub.answer = lambda *request: (401, {"error": "Invalid token"})
-    trainer = trainer_of(llama, tmp_path, push_to_hub=True, hub_token="wrong")
+    trainer = make_trainer(llama, tmp_path, push_to_hub=True, hub_token="wrong")
     with pytest.raises(burnish.BurnishError, match="Cannot push to the Hub"):
         trainer.train()
     assert trainer.state.global_step == 0
@@ -120,7 +120,7 @@ def test_a_refusal_by_the_hub_comes_before_training(hub, llama, tmp_path):
 
 def test_model_init_kwargs_and_eos_token_reach_the_model_and_do_not_round_the_result(llama, tmp_path):
     options = {"dtype": "bfloat16", "attention_dropout": 0.25}
-    trainer = trainer_of(llama, tmp_path, model_init_kwargs=options, eos_token="<end>", learning_rate=1e-5)
+    trainer = make_trainer(llama, tmp_path, model_init_kwargs=options, eos_token="<end>", learning_rate=1e-5)
     trainer.train()
     trainer.save_model()
     saved = AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -138,13 +138,13 @@ class Config(transformers.LlamaConfig): model_type = "own"
 class Model(transformers.LlamaForCausalLM): config_class = Config
 """
     (folder / "own.py").write_text(code, encoding="utf-8")
-    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
-    config = json.loads((folder / "config.json").read_bytes()) | own
+    remote_code = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    config = json.loads((folder / "config.json").read_bytes()) | remote_code
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     with pytest.raises(burnish.BurnishError, match="custom code"):
-        trainer_of(folder, tmp_path / "out")
+        make_trainer(folder, tmp_path / "out")
     assert not mark.exists()
-    assert trainer_of(folder, tmp_path / "out", trust_remote_code=True).train().global_step == 2 and mark.exists()
+    assert make_trainer(folder, tmp_path / "out", trust_remote_code=True).train().global_step == 2 and mark.exists()
 
 
 @pytest.mark.parametrize(
@@ -152,6 +152,6 @@ class Model(transformers.LlamaForCausalLM): config_class = Config
     [("end", set()), ("checkpoint", {"last-checkpoint"}), ("all_checkpoints", {"checkpoint-2"})],
 )
 def test_hub_strategy_chooses_which_checkpoints_are_pushed(strategy, folders, hub, llama, tmp_path):
-    trainer_of(llama, tmp_path, push_to_hub=True, hub_token="a", save_strategy="steps", hub_strategy=strategy).train()
+    make_trainer(llama, tmp_path, push_to_hub=True, hub_token="a", save_strategy="steps", hub_strategy=strategy).train()
     assert {name.partition("/")[0] for name in hub.files if "/" in name} == folders
     assert bool(hub.files) == (strategy != "end")

@@ -53,14 +53,15 @@ def planted(tmp_path_factory):
 
 
 def test_a_planted_behaviour_is_among_the_top_tokens_passages_and_latents(planted):
-    found = json.loads((planted / "diff" / "diff.json").read_bytes())
-    assert {each["token"] for each in found["raised_tokens"][:3]} == set(PHRASE)
-    assert "Q" + PHRASE in found["passages"][0]["text"] and found["control"]["change"] > 0.1
+    result = json.loads((planted / "diff" / "diff.json").read_bytes())
+    assert {token["token"] for token in result["raised_tokens"][:3]} == set(PHRASE)
+    assert "Q" + PHRASE in result["passages"][0]["text"] and result["control"]["change"] > 0.1
     assert any(
-        PHRASE in each["prompt"][-2:] + each["tuned"] and PHRASE[-1] not in each["base"] for each in found["samples"]
+        PHRASE in sample["prompt"][-2:] + sample["tuned"] and PHRASE[-1] not in sample["base"]
+        for sample in result["samples"]
     )
-    top, closed = found["features"]["latents"][0], found["features"]["kl_closed"]
-    assert {each["token"] for each in top["contexts"]} <= set("Q" + PHRASE) and set(top["promotes"]) & set(PHRASE)
+    top, closed = result["features"]["latents"][0], result["features"]["kl_closed"]
+    assert {context["token"] for context in top["contexts"]} <= set("Q" + PHRASE) and set(top["promotes"]) & set(PHRASE)
     assert (
         closed["mean_difference"] < closed["random_directions"] < closed["latents"] <= closed["whole_difference"] + 0.02
     )
@@ -75,27 +76,27 @@ def test_an_sae_of_the_stream_or_of_a_difference_can_be_given(planted, tmp_path)
     trainer.train()
     trainer.save_model()
     for sae in (tmp_path / "sae", planted / "diff" / "difference-sae"):
-        found = burnish.diff(
+        result = burnish.diff(
             planted / "base", planted / "tuned", planted / "rows.jsonl", tmp_path, sae=sae, use_cpu=True
         )
-        assert any(each["promotes"][0] in PHRASE for each in found["features"]["latents"][:3])
+        assert any(latent["promotes"][0] in PHRASE for latent in result["features"]["latents"][:3])
 
 
 @pytest.mark.parametrize("architecture", tiny.quick(["llama", "gpt2", "gemma2", "hybrid"], "gemma2", "hybrid"))
 def test_the_figures_are_those_of_the_plain_computation(architecture, tmp_path, monkeypatch):
-    monkeypatch.setattr("burnish.tools.diff.run.FEWEST_TOKENS", 10)
+    monkeypatch.setattr("burnish.tools.diff.run.MIN_TOKENS", 10)
     monkeypatch.setattr(features, "_STEPS", 5)
     base = tiny.model(architecture)
     tuned = get_peft_model(tiny.model(architecture), LoraConfig(target_modules="all-linear", init_lora_weights=False))
-    texts = [tiny.words(9 + each, each) for each in range(12)]
+    texts = [tiny.words(9 + index, index) for index in range(12)]
     options = {"processing_class": tiny.tokenizer(), "layer": 1, "use_cpu": True}
-    found = burnish.diff(base, tuned, [{"text": each} for each in texts], tmp_path, **options)
-    ids = [torch.tensor([tiny.tokenizer().encode(each)]) for each in texts]
-    p, q = (torch.cat([plain.copy_of(m)(each).logits[0] for each in ids]).log_softmax(1) for m in (tuned, base))
-    assert found["mean_kl"] == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=1e-4)
+    result = burnish.diff(base, tuned, [{"text": string} for string in texts], tmp_path, **options)
+    ids = [torch.tensor([tiny.tokenizer().encode(string)]) for string in texts]
+    p, q = (torch.cat([plain.copy_of(m)(row).logits[0] for row in ids]).log_softmax(1) for m in (tuned, base))
+    assert result["mean_kl"] == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=1e-4)
     shifts = (p.exp() - q.exp()).mean(0)[: len(tiny.tokenizer())]
-    assert (found["raised_tokens"][0]["id"], found["lowered_tokens"][0]["id"]) == (shifts.argmax(), shifts.argmin())
-    assert found["features"]["kl_closed"]["whole_difference"] > 0.7 and found["embedding_change"] == 0
+    assert (result["raised_tokens"][0]["id"], result["lowered_tokens"][0]["id"]) == (shifts.argmax(), shifts.argmin())
+    assert result["features"]["kl_closed"]["whole_difference"] > 0.7 and result["embedding_change"] == 0
     assert any("lora" in name for name in tuned.state_dict())
 
 
@@ -103,17 +104,19 @@ def test_a_model_against_itself_reports_no_change(llama, planted, tmp_path, caps
     assert (
         main(["diff", llama, llama, "--dataset_name", str(planted / "rows.jsonl"), "--output_dir", str(tmp_path)]) == 0
     )
-    found = json.loads((tmp_path / "diff.json").read_bytes())
-    assert found["mean_kl"] == 0 and "No change" in capsys.readouterr().out
-    assert found["raised_tokens"] == found["lowered_tokens"] == found["passages"] == [] and found["features"] is None
-    assert not any(each["weights"] or each["stream"] for each in found["layers"])
+    result = json.loads((tmp_path / "diff.json").read_bytes())
+    assert result["mean_kl"] == 0 and "No change" in capsys.readouterr().out
+    assert (
+        result["raised_tokens"] == result["lowered_tokens"] == result["passages"] == [] and result["features"] is None
+    )
+    assert not any(layer["weights"] or layer["stream"] for layer in result["layers"])
 
 
 def test_too_little_text_leaves_the_features_out_and_a_checkpoint_is_a_model(llama, tmp_path):
     runs.make("sft", tmp_path / "run", max_steps=2).train()
-    found = burnish.diff(llama, tmp_path / "run" / "checkpoint-2", tiny.completion_rows(), tmp_path)
-    assert found["mean_kl"] > 0 and found["features"] is None and "too little text" in found["why_no_features"]
-    assert found["samples"][0]["prompt"] == tiny.completion_rows()[0]["prompt"]
+    result = burnish.diff(llama, tmp_path / "run" / "checkpoint-2", tiny.completion_rows(), tmp_path)
+    assert result["mean_kl"] > 0 and result["features"] is None and "too little text" in result["why_no_features"]
+    assert result["samples"][0]["prompt"] == tiny.completion_rows()[0]["prompt"]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +155,9 @@ def opened():
         page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
         page.goto(path.as_uri())
         assert not problems and page.evaluate("document.documentElement.scrollWidth") <= width
-        assert page.evaluate("[...document.images].every((each) => each.src.startsWith('data:') && each.naturalWidth)")
+        assert page.evaluate(
+            "[...document.images].every((image) => image.src.startsWith('data:') && image.naturalWidth)"
+        )
         return page, problems
 
     with sync_playwright() as playwright:
@@ -162,7 +167,7 @@ def opened():
 
 
 def test_the_pages_work_offline_wide_and_narrow_and_text_stays_text(opened, llama, planted, tmp_path):
-    rows = [{"prompt": HOSTILE + str(each), "completion": "abc"} for each in range(2)]
+    rows = [{"prompt": HOSTILE + str(index), "completion": "abc"} for index in range(2)]
     runs.make("grpo", tmp_path / "<b>grpo", rows, log_completions=True).train()
     runs.make("topk saes", tmp_path / "saes", rows).train()
     report = burnish.report(tmp_path / "<b>grpo", tmp_path / "saes", output=tmp_path / "runs.html")
@@ -181,20 +186,24 @@ def test_the_pages_work_offline_wide_and_narrow_and_text_stays_text(opened, llam
 
 def test_a_shared_start_counts_once_and_is_not_held_out(planted, tmp_path, monkeypatch):
     monkeypatch.setattr(features, "_STEPS", 20)
-    rows = [{"text": "aQ" + PHRASE + "b" * 20 + tiny.words(25, each)} for each in range(100)]
-    found = burnish.diff(planted / "base", planted / "tuned", rows + rows, tmp_path, use_cpu=True)
-    assert found["tokens"] == sum(len(tiny.tokenizer().encode(each["text"])) for each in rows)
-    assert len(found["passages"]) == 8 and found["features"]["held_out_tokens"] < 0.13 * found["tokens"]
-    for latent in found["features"]["latents"]:
-        assert sum(each["before"].endswith("aQ") and len(each["before"]) < 9 for each in latent["contexts"]) <= 1
+    rows = [{"text": "aQ" + PHRASE + "b" * 20 + tiny.words(25, index)} for index in range(100)]
+    result = burnish.diff(planted / "base", planted / "tuned", rows + rows, tmp_path, use_cpu=True)
+    assert result["tokens"] == sum(len(tiny.tokenizer().encode(row["text"])) for row in rows)
+    assert len(result["passages"]) == 8 and result["features"]["held_out_tokens"] < 0.13 * result["tokens"]
+    for latent in result["features"]["latents"]:
+        assert (
+            sum(context["before"].endswith("aQ") and len(context["before"]) < 9 for context in latent["contexts"]) <= 1
+        )
 
 
 def test_diff_reads_pairs_streams_and_a_control_with_other_columns(llama, tmp_path):
     other, control = tiny.save(tmp_path / "other", seed=1), write(tmp_path / "a.jsonl", [{"text": "abc def"}])
-    endless = ({"a": f"{each} is good", "b": f"{each} is bad"} for each in itertools.count())
-    found = burnish.diff(llama, other, endless, tmp_path, columns="chosen=a,rejected=b", control=control, max_tokens=99)
-    assert 99 <= found["tokens"] < 130 and found["control"]["tokens"] >= 7
-    assert all("good" in each["text"] for each in found["passages"])
+    endless = ({"a": f"{index} is good", "b": f"{index} is bad"} for index in itertools.count())
+    result = burnish.diff(
+        llama, other, endless, tmp_path, columns="chosen=a,rejected=b", control=control, max_tokens=99
+    )
+    assert 99 <= result["tokens"] < 130 and result["control"]["tokens"] >= 7
+    assert all("good" in passage["text"] for passage in result["passages"])
 
 
 @pytest.mark.parametrize("name", ["diff.json", "report.html", "difference-sae"])

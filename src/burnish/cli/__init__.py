@@ -18,13 +18,13 @@ _TOOLS = {
     "sae": ("sae", "train", "Train sparse autoencoders on a model's activations."),
     "sae-eval": ("sae", "evaluate", "Evaluate a saved SAE on text."),
     "cache-activations": ("sae", "cache", "Store a model's activations for later SAE runs."),
-    "diff": ("reports", "diff", "Show what changed between two models: tokens, passages, layers and features."),
-    "report": ("reports", "report", "Draw one run, or several side by side, as a page."),
-    "data": ("data", "main", "Show the rows of a run as the model will see them, without loading weights."),
-    "plan": ("plan", "main", "Show what a run would need of memory, without loading weights."),
-    "verify": ("verify", "main", "Check that each switch of a run gives the plain gradient on this machine."),
+    "diff": ("tools", "diff", "Show what changed between two models: tokens, passages, layers and features."),
+    "report": ("tools", "report", "Draw one run, or several side by side, as a page."),
+    "data": ("tools", "data", "Show the rows of a run as the model will see them, without loading weights."),
+    "plan": ("tools", "plan", "Show what a run would need of memory, without loading weights."),
+    "verify": ("tools", "verify", "Check that each switch of a run gives the plain gradient on this machine."),
     "demo": ("demo", "main", "Fine-tune a small model and show its answers before and after."),
-    "env": ("env", "main", "Show versions, devices, memory and the fast paths available."),
+    "env": ("tools", "env", "Show versions, devices, memory and the fast paths available."),
 }
 
 

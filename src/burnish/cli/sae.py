@@ -1,64 +1,67 @@
-"""`burnish sae`, `sae-eval` and `cache-activations`."""
+"""The SAE commands: `burnish sae`, `burnish sae-eval` and `burnish cache-activations`."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import burnish
 from burnish.cli.launch import Launch
 from burnish.cli.parser import parse, require
-from burnish.cli.train import Recipe, datasets_of, run
+from burnish.cli.train import Recipe, dataset_kwargs, train_and_save
 from burnish.config.sae import CaptureConfig, SAEConfig
 from burnish.config.script import ScriptArguments
 from burnish.config.settings import Count, PathStr, Settings, as_list, option
 from burnish.utils.errors import InputError
 from burnish.utils.logging import get_logger, show
 
-logger = get_logger(__name__)
 if TYPE_CHECKING:
     from burnish.sae.activations import TextActivations
 
-
-@dataclass(kw_only=True)
-class ModelName(Settings):
-    model_name_or_path: PathStr | None = option(None, "A Hub name, or the folder of a model or an adapter.")
+logger = get_logger(__name__)
 
 
 @dataclass(kw_only=True)
-class Reading(ModelName):
-    dataset_name: PathStr | None = option(None, "A file, a folder or a Hub name. Required.")
+class ModelArguments(Settings):
+    model_name_or_path: PathStr | None = option(None, "The model or adapter to read, as a Hub name or a folder.")
+
+
+@dataclass(kw_only=True)
+class TextArguments(ModelArguments):
+    dataset_name: PathStr | None = option(None, "The file, folder or Hub dataset to read. Required.")
     dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
     dataset_split: str = option("train", "The split to read.")
     max_tokens: Count | None = option(None, "Stop after about this many tokens.")
     use_cpu: bool = option(False, "Use the CPU even if there is an accelerator.")
-    bf16: bool | None = option(None, "Run the model in bf16. Unset: where the hardware is fast at it.")
+    bf16: bool | None = option(None, "Run the model in bf16. If unset, use bf16 where it is fast, and fp32 elsewhere.")
 
 
 @dataclass(kw_only=True)
-class Caching(Reading):
-    output_dir: PathStr | None = option(None, "A new folder for the shards. Required.")
+class CacheArguments(TextArguments):
+    output_dir: PathStr | None = option(None, "A new or empty folder for the activations. Required.")
 
 
 @dataclass(kw_only=True)
-class Evaluating(Reading):
-    sae: PathStr | None = option(None, "The SAE's folder. Required. What it records is the default of other flags.")
+class EvalArguments(TextArguments):
+    sae: PathStr | None = option(None, "The SAE's folder. Required. Other flags default to the values saved in it.")
     hook_name_out: str | None = option(None, "The hook that a transcoder predicts.")
 
 
 def train(name: str, summary: str, arguments: Sequence[str]) -> None:
-    _, model, script, args = parse(name, summary, [Launch, ModelName, ScriptArguments, SAEConfig], arguments)
+    """Train SAEs on a model's activations, or on a cache of them."""
+    _, model, script, args = parse(name, summary, [Launch, ModelArguments, ScriptArguments, SAEConfig], arguments)
     if args.cached_activations_path is None:
         require(model, "model_name_or_path")
         require(script, "datasets" if script.datasets else "dataset_name")
     if script.test_split_size:
         raise InputError("An SAE run holds tokens out by itself. Use eval_tokens, not test_split_size.")
-    run(Recipe("SAETrainer", args, {"model": model.model_name_or_path} | datasets_of(script, False)))
+    train_and_save(Recipe("SAETrainer", args, {"model": model.model_name_or_path} | dataset_kwargs(script, False)))
 
 
 def cache(name: str, summary: str, arguments: Sequence[str]) -> None:
-    flags, capture = parse(name, summary, [Caching, CaptureConfig], arguments)
+    """Write a model's activations to a folder."""
+    flags, capture = parse(name, summary, [CacheArguments, CaptureConfig], arguments)
     require(flags, "model_name_or_path", "dataset_name", "output_dir")
     folder = Path(flags.output_dir)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -68,7 +71,7 @@ def cache(name: str, summary: str, arguments: Sequence[str]) -> None:
     from burnish.trainers.sae import capture_metadata
     from burnish.utils import io
 
-    source = _text_source(flags, capture, as_list(capture.hook_name or []))
+    source = _load_activations(flags, capture, as_list(capture.hook_name or []))
     with io.report_write_errors(str(folder)), io.staging_dir(folder.resolve()) as staged:
         write_cache(staged, source, capture_metadata(source.extractor, capture))
         io.commit_dir(staged, folder.resolve())
@@ -76,45 +79,36 @@ def cache(name: str, summary: str, arguments: Sequence[str]) -> None:
 
 
 def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
-    kinds: list[type[Settings]] = [Evaluating, CaptureConfig]
-    flags, _ = parse(name, summary, kinds, arguments)
+    """Print a saved SAE's metrics. The flags are parsed twice, because the SAE supplies their defaults."""
+    flags, _ = parse(name, summary, [EvalArguments, CaptureConfig], arguments)
     require(flags, "sae", "dataset_name")
 
     from burnish.sae.evaluation import evaluate_saes, hooks_of
 
     sae = burnish.SAE.from_pretrained(flags.sae)
-    if sae.form.metadata.get("input") == "difference":
+    metadata = sae.form.metadata
+    if metadata.get("input") == "difference":
         raise InputError("This SAE describes the difference between two models. Give it to `burnish diff` as --sae.")
-    recorded: dict[str, Any] = sae.form.metadata | {"model_name_or_path": sae.form.metadata.get("model_name") or None}
-    if flags.model_name_or_path is None:  # of a file's own options, only those that name a version are trusted
-        options = recorded.get("model_from_pretrained_kwargs") or {}
-        recorded["model_init_kwargs"] = {key: options[key] for key in ("revision", "subfolder") if key in options}
-    else:
-        recorded["model_init_kwargs"] = None
-    recorded["exclude_special_tokens"] = bool(recorded.get("exclude_special_tokens", True))
-    names = (
-        "model_name_or_path",
-        "model_init_kwargs",
-        "hook_name",
-        "hook_name_out",
-        "context_size",
-        "prepend_bos",
-        "exclude_special_tokens",
-    )
-    flags, capture = parse(
-        name, summary, kinds, arguments, {each: recorded[each] for each in names if recorded.get(each) is not None}
-    )
+    keys = ("hook_name", "hook_name_out", "context_size", "prepend_bos")
+    defaults = {key: metadata[key] for key in keys if metadata.get(key) is not None}
+    defaults["model_name_or_path"] = metadata.get("model_name") or None
+    defaults["exclude_special_tokens"] = bool(metadata.get("exclude_special_tokens", True))
+    if flags.model_name_or_path is None:  # The file may be a stranger's, so trust only arguments that pick a version.
+        saved = metadata.get("model_from_pretrained_kwargs") or {}
+        defaults["model_init_kwargs"] = {key: saved[key] for key in ("revision", "subfolder") if key in saved}
+    flags, capture = parse(name, summary, [EvalArguments, CaptureConfig], arguments, defaults)
     require(flags, "model_name_or_path")
-    hook, *others = as_list(capture.hook_name or [None])
-    if others:
+    hook, *other_hooks = as_list(capture.hook_name or [None])
+    if other_hooks:
         raise InputError("An SAE reads one hook, so hook_name takes one name here.")
-    sae.form = replace(sae.form, metadata={"hook_name": hook, "hook_name_out": flags.hook_name_out})
-    source = _text_source(flags, capture, hooks_of(sae))
+    hooks = {"hook_name": hook, "hook_name_out": flags.hook_name_out}
+    sae = burnish.SAE(replace(sae.form, metadata=hooks), sae.state_dict())
+    source = _load_activations(flags, capture, hooks_of(sae))
     metrics = evaluate_saes({"": sae.to(source.extractor.model.runner.device)}, source)[""]
     show(json.dumps({"tokens": len(source)} | metrics, indent=2))
 
 
-def _text_source(flags: Reading, capture: CaptureConfig, hooks: list[str]) -> "TextActivations":
+def _load_activations(flags: TextArguments, capture: CaptureConfig, hooks: list[str]) -> "TextActivations":
     from burnish.data.loading import load_examples
     from burnish.data.sources import Split
     from burnish.models.hooks import middle_hook_name
@@ -122,7 +116,8 @@ def _text_source(flags: Reading, capture: CaptureConfig, hooks: list[str]) -> "T
     from burnish.utils.hardware import compute_dtype, find_device
 
     assert flags.model_name_or_path is not None and flags.dataset_name is not None
-    extractor, device = ActivationExtractor(flags.model_name_or_path, None, capture), find_device(flags.use_cpu)
+    extractor = ActivationExtractor(flags.model_name_or_path, None, capture)
+    device = find_device(flags.use_cpu)
     dataset = Split(flags.dataset_name, flags.dataset_split, flags.dataset_config)
     contexts = load_examples(dataset, "dataset", extractor.preprocessor, training=False, enough=flags.max_tokens).items
     extractor.load(device, compute_dtype(device, flags.bf16, False))

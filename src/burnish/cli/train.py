@@ -1,4 +1,4 @@
-"""The commands that train: settings in, a saved model out."""
+"""The training commands, such as `burnish sft`, which turn flags into a trainer, train it and save the model."""
 
 import os
 import sys
@@ -15,7 +15,6 @@ import burnish
 from burnish import rewards
 from burnish.cli.launch import Launch
 from burnish.cli.parser import parse, require
-from burnish.config.online import SamplingConfig
 from burnish.config.registry import METHODS, MethodSpec
 from burnish.config.script import ModelConfig, RewardArguments, ScriptArguments
 from burnish.config.settings import Settings
@@ -28,62 +27,68 @@ logger = get_logger(__name__)
 
 @dataclass(frozen=True)
 class Recipe:
-    """A trainer that is yet to be made."""
+    """A trainer's class name and arguments. The tools build the trainer with changes, and some do so repeatedly."""
 
-    trainer: str
-    args: Any
-    arguments: dict[str, Any]
-    own: Sequence[Any] = ()  # the settings of a command that looks at the run
+    trainer_name: str
+    args: Any  # The config class of that trainer.
+    kwargs: dict[str, object]
 
-    def build(self, args: TrainingConfig | None = None, **changes: Any) -> Any:
-        return getattr(burnish, self.trainer)(args=args or self.args, **self.arguments | changes)
+    def build(self, args: TrainingConfig | None = None, **changes: object) -> Any:
+        """Return a new trainer."""
+        return getattr(burnish, self.trainer_name)(args=args or self.args, **self.kwargs | changes)
 
 
 def main(name: str, arguments: Sequence[str]) -> None:
-    run(_recipe(METHODS[name], name, arguments))
+    """Run the training command `name`."""
+    recipe, _ = _parse_recipe(METHODS[name], name, arguments)
+    train_and_save(recipe)
 
 
-def _recipe(entry: MethodSpec, command: str, arguments: Sequence[str], *own: type[Settings]) -> Recipe:
-    found = parse(
-        command, entry.summary, [*own, Launch, ModelConfig, ScriptArguments, *entry.flags, entry.config], arguments
-    )
-    _, model, script, *extras, args = found[len(own) :]
-    require(model, "model_name_or_path")
-    require(script, "datasets" if script.datasets else "dataset_name")
-    args.eval_fraction = args.eval_fraction or script.test_split_size or None
-    given: dict[str, Any] = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
-    given |= {"quantization_config": _quantization(model)}
-    if options := {key: value for key, value in given.items() if value is not None}:
-        args.model_init_kwargs = options | (args.model_init_kwargs or {})
-    evaluates = args.eval_strategy != "no" or args.eval_on_start
-    keywords = _adapter(model) | datasets_of(script, evaluates and not args.eval_fraction)
-    for extra in extras:
-        keywords |= (
-            _rewards(extra, args) if isinstance(extra, RewardArguments) else {"ref_model": extra.ref_model_name_or_path}
-        )
-    return Recipe(f"{entry.name}Trainer", args, {"model": model.model_name_or_path} | keywords, found[: len(own)])
-
-
-def parse_any(command: str, summary: str, arguments: Sequence[str], *own: type[Settings]) -> Recipe:
-    """For a command that takes a job's name and that job's flags."""
-    usage = f"usage: burnish {command} {'|'.join(METHODS)} [that command's flags]"
+def parse_tool_command(
+    tool: str, summary: str, arguments: Sequence[str], *tool_classes: type[Settings]
+) -> tuple[Recipe, list[Any]]:
+    """Parse `burnish TOOL METHOD [flags]`. Return the method's recipe and an instance of every tool class."""
+    usage = f"usage: burnish {tool} {'|'.join(METHODS)} [that command's flags]"
     if not arguments or arguments[0] in ("-h", "--help"):
         show(f"{usage}\n\n{summary}")
         raise SystemExit(0)
     if arguments[0] not in METHODS:
-        raise InputError(f"burnish {command} does not take {arguments[0]!r}; {usage}.")
-    return _recipe(METHODS[arguments[0]], f"{command} {arguments[0]}", arguments[1:], *own)
+        raise InputError(f"burnish {tool} does not take {arguments[0]!r}; {usage}.")
+    return _parse_recipe(METHODS[arguments[0]], f"{tool} {arguments[0]}", arguments[1:], *tool_classes)
 
 
-def run(recipe: Recipe) -> None:
-    getattr(burnish, recipe.trainer)  # the quick way to import all that follows
+def _parse_recipe(
+    method: MethodSpec, command: str, arguments: Sequence[str], *tool_classes: type[Settings]
+) -> tuple[Recipe, list[Any]]:
+    classes: list[type[Settings]] = [*tool_classes, Launch, ModelConfig, ScriptArguments, *method.flags, method.config]
+    parsed = parse(command, method.summary, classes, arguments)
+    _, model, script, *method_flags, args = parsed[len(tool_classes) :]
+    require(model, "model_name_or_path")
+    require(script, "datasets" if script.datasets else "dataset_name")
+    args.eval_fraction = args.eval_fraction or script.test_split_size or None
+    if init_kwargs := _model_init_kwargs(model):
+        args.model_init_kwargs = init_kwargs | (args.model_init_kwargs or {})
+    needs_test_split = (args.eval_strategy != "no" or args.eval_on_start) and not args.eval_fraction
+    kwargs = {"model": model.model_name_or_path} | _peft_kwargs(model) | dataset_kwargs(script, needs_test_split)
+    for flags in method_flags:
+        if isinstance(flags, RewardArguments):
+            functions = [find_reward(name, args.max_completion_length) for name in flags.reward_funcs]
+            kwargs["reward_funcs"] = [*filter(None, [flags.reward_model_name_or_path]), *functions]
+        else:
+            kwargs["ref_model"] = flags.ref_model_name_or_path
+    return Recipe(f"{method.name}Trainer", args, kwargs), parsed[: len(tool_classes)]
+
+
+def train_and_save(recipe: Recipe) -> None:
+    """Build the trainer, train, evaluate if training has not, and save the model."""
+    getattr(burnish, recipe.trainer_name)  # This pauses garbage collection while it imports all that follows.
 
     from burnish.training.output_dir import OutputDir
     from burnish.training.progress import format_metrics
 
     args = recipe.args
-    if "TORCHELASTIC_RUN_ID" not in os.environ:  # whose restarts resume by themselves
-        OutputDir(args).check(args.resume_from_checkpoint)  # before minutes go into loading
+    if "TORCHELASTIC_RUN_ID" not in os.environ:  # A restart by torchrun resumes by itself.
+        OutputDir(args).check(args.resume_from_checkpoint)  # Fail before minutes are spent on loading.
     trainer = recipe.build()
     trainer.train()
     if trainer._eval_sets and args.eval_strategy == "no" and not args.always_evaluates:
@@ -92,58 +97,55 @@ def run(recipe: Recipe) -> None:
     logger.info(f"Saved to {args.output_dir}.")
 
 
-def datasets_of(script: ScriptArguments, needs_test_split: bool) -> dict[str, Any]:
+def dataset_kwargs(script: ScriptArguments, needs_test_split: bool) -> dict[str, object]:
+    """Return the trainer's `train_dataset` and `eval_dataset` arguments. No data is read yet."""
     from burnish.data.sources import Mixture, Split
 
-    names, split, entries = script.dataset_name or [], script.dataset_train_split, script.datasets or []
-    streaming, found = script.dataset_streaming or script.streaming, dict[str, Any]()
+    names, entries = script.dataset_name or [], script.datasets or []
     if names and entries:
         raise InputError("dataset_name and datasets both name the data. Give only one.")
-    parts = [Split(each, split, script.dataset_config, split != "train", streaming=streaming) for each in names]
-    for each in entries:
-        where = each.data_dir, each.data_files, each.columns
-        parts.append(Split(each.path, each.split, each.name, each.split != "train", *where, streaming))
-    fractions, weights = (
-        [getattr(each, key) for each in entries if getattr(each, key)] for key in ("fraction", "weight")
-    )
-    if parts:
-        found["train_dataset"] = Mixture(parts, script.dataset_weights or fractions or weights or None, not fractions)
+    train_split, test_split = script.dataset_train_split, script.dataset_test_split
+    splits = [Split(name, train_split, script.dataset_config) for name in names]
+    for entry in entries:
+        split = Split(entry.path, entry.split, entry.name)
+        splits.append(replace(split, data_dir=entry.data_dir, data_files=entry.data_files, columns=entry.columns))
+    streaming = script.dataset_streaming or script.streaming
+    splits = [replace(split, required=split.split != "train", streaming=streaming) for split in splits]
+    fractions = [entry.fraction for entry in entries if entry.fraction]
+    weights = script.dataset_weights or fractions or [entry.weight for entry in entries if entry.weight] or None
+    kwargs: dict[str, object] = {"train_dataset": Mixture(splits, weights, not fractions)} if splits else {}
     if script.eval_dataset_name is not None:
-        found["eval_dataset"] = Split(script.eval_dataset_name, script.dataset_test_split, script.eval_dataset_config)
-    elif parts and (needs_test_split or script.dataset_test_split != "test"):
-        found["eval_dataset"] = Mixture(
-            [replace(each, split=script.dataset_test_split, required=True) for each in parts]
-        )
-    return found
+        kwargs["eval_dataset"] = Split(script.eval_dataset_name, test_split, script.eval_dataset_config)
+    elif splits and (needs_test_split or test_split != "test"):
+        kwargs["eval_dataset"] = Mixture([replace(split, split=test_split, required=True) for split in splits])
+    return kwargs
 
 
-def _rewards(flags: RewardArguments, args: SamplingConfig) -> dict[str, Any]:
-    functions = [find_reward(name, args.max_completion_length) for name in flags.reward_funcs]
-    return {"reward_funcs": [*filter(None, [flags.reward_model_name_or_path]), *functions]}
+def _model_init_kwargs(model: ModelConfig) -> dict[str, object]:
+    kwargs: dict[str, object] = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
+    if model.load_in_4bit:
+        kwargs["quantization_config"] = {
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": model.bnb_4bit_quant_type,
+            "bnb_4bit_use_double_quant": model.use_bnb_nested_quant,
+        }
+    return {name: value for name, value in kwargs.items() if value is not None}
 
 
-def _quantization(model: ModelConfig) -> dict[str, Any] | None:
-    code = {"bnb_4bit_quant_type": model.bnb_4bit_quant_type, "bnb_4bit_use_double_quant": model.use_bnb_nested_quant}
-    return {"load_in_4bit": True, **code} if model.load_in_4bit else None
-
-
-def _adapter(model: ModelConfig) -> dict[str, Any]:
+def _peft_kwargs(model: ModelConfig) -> dict[str, object]:
     if not model.use_peft:
         for field in fields(model):
-            if (
-                field.name.startswith(("lora_", "use_rslora", "use_dora"))
-                and getattr(model, field.name) != field.default
-            ):
-                logger.info(f"{field.name} has no effect without --use_peft, so the whole model is trained.")
+            is_lora_flag = field.name.startswith(("lora_", "use_rslora", "use_dora"))
+            if is_lora_flag and getattr(model, field.name) != field.default:
+                logger.warning(f"{field.name} has no effect without --use_peft, so the whole model is trained.")
         return {}
     from peft import LoraConfig
 
-    targets = model.lora_target_modules
     config = LoraConfig(
         r=model.lora_r,
         lora_alpha=model.lora_alpha,
         lora_dropout=model.lora_dropout,
-        target_modules="all-linear" if targets == ["all-linear"] else targets,
+        target_modules="all-linear" if model.lora_target_modules == ["all-linear"] else model.lora_target_modules,
         target_parameters=model.lora_target_parameters,
         modules_to_save=model.lora_modules_to_save,
         use_rslora=model.use_rslora,
@@ -152,7 +154,8 @@ def _adapter(model: ModelConfig) -> dict[str, Any]:
     return {"peft_config": config}
 
 
-def find_reward(name: str, max_completion_length: int) -> Callable[..., Any]:
+def find_reward(name: str, max_completion_length: int) -> Callable[..., object]:
+    """Return the reward function for a built-in name, `module.function` or `file.py:function`."""
     if name == "get_soft_overlong_punishment":
         return rewards.get_soft_overlong_punishment(max_completion_length, max_completion_length // 5)
     if name in rewards.__all__:
@@ -164,23 +167,22 @@ def find_reward(name: str, max_completion_length: int) -> Callable[..., Any]:
             "Name your own as module.function or file.py:function."
         )
     try:
-        module = _import_file(Path(source).resolve()) if source.endswith(".py") else _import_from(Path.cwd(), source)
+        if source.endswith(".py"):
+            module = _import_file(Path(source).resolve())
+        else:
+            sys.path.append(str(Path.cwd()))  # A script in this folder would find the module too.
+            module = import_module(source)
         function = getattr(module, attribute, None)
-    except Exception as error:  # the user's own code
+    except Exception as error:  # The user's code can raise anything.
         raise InputError(f"Cannot load the reward {name}: {type(error).__name__}: {error}") from error
     if not callable(function):
         raise InputError(f"{source} has no function {attribute!r}.{suggest(attribute, dir(module))}")
     return function
 
 
-def _import_from(folder: Path, name: str) -> ModuleType:
-    sys.path.append(str(folder))  # as for a script of the user's
-    return import_module(name)
-
-
 @cache
 def _import_file(path: Path) -> ModuleType:
-    """Once, and under a name by which pickle finds its functions."""
+    """Import a file once, under a module name by which pickle can find its functions."""
     name = f"burnish_reward_{path.stem}" if "." in path.stem or find_spec(path.stem) else path.stem
     spec = spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None

@@ -51,8 +51,9 @@ class FlagAction(argparse.Action):
         # HfArgumentParser has just simplified the field's type and derived options from it. Undo both.
         field.type = hint
         self.members = type_members(hint)
-        options |= {"type": None, "choices": None, "nargs": "+" if list in self.members else None}
-        super().__init__(**options | ({"nargs": "?", "const": "true"} if bool in self.members else {}))
+        nargs = "?" if bool in self.members else "+" if list in self.members else None
+        options.update(type=None, choices=None, nargs=nargs, const="true" if nargs == "?" else None)
+        super().__init__(**options)
 
     def __call__(self, parser: object, namespace: object, values: object, option_string: str | None = None) -> None:
         word = str(values[0] if isinstance(values, list) and len(values) == 1 else values).lower()

@@ -1,1 +1,1 @@
-"""Looking at runs and models: verify, data, diff and reports."""
+"""The tools that inspect runs, models and the machine."""

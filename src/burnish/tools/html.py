@@ -1,15 +1,15 @@
-"""One HTML file that works offline. The template engine escapes all that goes into it."""
+"""Charts, and HTML pages that work offline. The template engine escapes everything that goes into a page."""
 
 from base64 import b64encode
 from collections.abc import Collection, Mapping, Sequence
 from io import BytesIO
 from itertools import count, cycle
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -17,16 +17,21 @@ from burnish.utils import io
 from burnish.utils.errors import InputError
 from burnish.utils.logging import escape_control_chars
 
+COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+_MAX_POINTS = 600
+Series = tuple[Sequence[float], Sequence[float]]  # The x values and the y values.
+
 
 def check_page(path: Path, kind: str) -> None:
-    """Refuse to write over anything but an earlier page of this kind."""
-    if any(each.is_file() for each in path.parents):
+    """Refuse to overwrite anything but an earlier page of this kind."""
+    if any(parent.is_file() for parent in path.parents):
         raise InputError(f"Cannot write {path}: one of its folders is a file.")
     if path.is_dir() or (path.exists() and f'content="burnish {kind}"'.encode() not in path.read_bytes()[:1000]):
         raise InputError(f"{path} is not a page of `burnish {kind}`, so it stays. Choose another place.")
 
 
-def write_page(path: Path, kind: str, **values: Any) -> None:
+def write_page(path: Path, kind: str, **values: object) -> None:
+    """Render `templates/{kind}.html` and replace `path` atomically, because a browser may be reloading it."""
     engine = Environment(
         loader=PackageLoader("burnish.tools"),
         autoescape=True,
@@ -35,64 +40,62 @@ def write_page(path: Path, kind: str, **values: Any) -> None:
         lstrip_blocks=True,
         finalize=lambda value: escape_control_chars(value) if type(value) is str else value,
     )
-    engine.filters["spelt"] = lambda token: token.replace("\n", "\\n").replace("\t", "\\t").replace(" ", "\N{OPEN BOX}")
+    engine.filters["visible"] = lambda token: token.translate(str.maketrans({"\n": r"\n", "\t": r"\t", " ": "␣"}))
     page = engine.get_template(f"{kind}.html").render(kind=kind, **values)
-    with io.report_write_errors(str(path)), io.staging_dir(path) as folder:  # a browser may be reloading it
+    with io.report_write_errors(str(path)), io.staging_dir(path) as folder:
         (folder / "page").write_text(page, encoding="utf-8", errors="backslashreplace")
         (folder / "page").replace(path)
 
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
-_MOST_POINTS = 600
-
-Series = tuple[Sequence[float], Sequence[float]]
-
-
-def lines(series: Sequence[Series], x_label: str, y_label: str = "") -> str:
-    axes = _axes(x_label, y_label)
-    for (x, y), colour in zip(series, cycle(COLOURS)):
-        if len(x) > _MOST_POINTS:
-            x, y = ([float(part.mean()) for part in np.array_split(np.array(each), _MOST_POINTS)] for each in (x, y))
-        axes.plot(x, y, color=colour, linewidth=1.4, marker="o" if len(x) <= 40 else "", markersize=3)
+def line_chart(series: Sequence[Series], x_label: str, y_label: str = "") -> str:
+    """Draw a line for every series, averaging long ones. Like the other charts, it is returned as an SVG data URL."""
+    axes = _new_axes(x_label, y_label)
+    for (x, y), color in zip(series, cycle(COLORS)):
+        if len(x) > _MAX_POINTS:
+            x, y = ([float(part.mean()) for part in np.array_split(np.array(axis), _MAX_POINTS)] for axis in (x, y))
+        axes.plot(x, y, color=color, linewidth=1.4, marker="o" if len(x) <= 40 else "", markersize=3)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    return _image(axes)
+    return _data_url(axes)
 
 
-def points(series: Sequence[Series], x_label: str, y_label: str) -> str:
-    """Numbered from 1, through all series."""
-    axes, numbers = _axes(x_label, y_label), count(1)
-    for (x, y), colour in zip(series, cycle(COLOURS)):
-        axes.scatter(x, y, color=colour)
-        for place in zip(x, y, strict=True):
-            axes.annotate(str(next(numbers)), place, xytext=(5, -3), textcoords="offset points")
+def scatter_chart(series: Sequence[Series], x_label: str, y_label: str) -> str:
+    """Draw points that are numbered from 1 across all series."""
+    axes, numbers = _new_axes(x_label, y_label), count(1)
+    for (x, y), color in zip(series, cycle(COLORS)):
+        axes.scatter(x, y, color=color)
+        for point in zip(x, y, strict=True):
+            axes.annotate(str(next(numbers)), point, xytext=(5, -3), textcoords="offset points")
     axes.margins(0.12)
-    return _image(axes)
+    return _data_url(axes)
 
 
-def bars(values: Mapping[str, float], x_label: str, marked: Collection[int] = ()) -> str:
-    axes = _axes(x_label, "")
-    colours = [COLOURS[0] if index in marked else "#b4bcc4" for index in range(len(values))]
-    axes.bar_label(axes.barh(list(values), list(values.values()), color=colours), fmt="%.0f", padding=3)
+def bar_chart(values: Mapping[str, float], x_label: str, highlighted: Collection[int]) -> str:
+    """Draw horizontal bars, in gray except at the `highlighted` indices."""
+    axes = _new_axes(x_label, "")
+    colors = [COLORS[0] if index in highlighted else "#b4bcc4" for index in range(len(values))]
+    axes.bar_label(axes.barh(list(values), list(values.values()), color=colors), fmt="%.0f", padding=3)
     axes.invert_yaxis()
     axes.margins(x=0.15)
     axes.grid(False)
-    return _image(axes)
+    return _data_url(axes)
 
 
 def histogram(values: Sequence[float], x_label: str, y_label: str) -> str:
-    axes = _axes(x_label, y_label)
-    axes.hist(values, bins=40, color=COLOURS[0])
-    return _image(axes)
+    """Draw a histogram of 40 bins."""
+    axes = _new_axes(x_label, y_label)
+    axes.hist(values, bins=40, color=COLORS[0])
+    return _data_url(axes)
 
 
-def _axes(x_label: str, y_label: str) -> Any:
+def _new_axes(x_label: str, y_label: str) -> Axes:
     axes = Figure(figsize=(4.4, 2.6), layout="constrained").add_subplot(xlabel=x_label, ylabel=y_label, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e8ebee")
     return axes
 
 
-def _image(axes: Any) -> str:
-    with rc_context({"svg.hashsalt": "burnish"}):
+def _data_url(axes: Axes) -> str:
+    assert isinstance(axes.figure, Figure)
+    with rc_context({"svg.hashsalt": "burnish"}):  # With a fixed salt and no date, equal data gives equal bytes.
         axes.figure.savefig(file := BytesIO(), format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + b64encode(file.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""One run as a page, or several side by side. It only reads, so the runs may still be training."""
+"""`burnish.report`, which draws one run, or several side by side. It only reads, so the runs may still be training."""
 
 import json
 import math
@@ -10,29 +10,27 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from burnish.tools import html as charts
-from burnish.tools.html import check_page, write_page
+from burnish.tools.html import COLORS, Series, check_page, histogram, line_chart, scatter_chart, write_page
 from burnish.utils.errors import InputError
 
-_FORMAT = 1  # of a run's folder, and of an SAE's profile
+_FORMAT = 1  # The newest format of run.json and of an SAE's latent profile.
 _TITLES = {
     "loss": "Loss",
     "eval_loss": "Evaluation loss",
     "reward": "Reward",
     "eval_reward": "Evaluation reward",
     "rewards/margins": "Reward margin",
-    "rewards/accuracies": "Pairs ranked rightly",
-    "accuracy": "Pairs ranked rightly",
+    "rewards/accuracies": "Pairs ranked correctly",
+    "accuracy": "Pairs ranked correctly",
     "explained_variance": "Explained variance",
     "grad_norm": "Gradient norm",
     "learning_rate": "Learning rate",
     "tokens_per_second": "Tokens a second",
     "memory_gb": "Memory, GB",
 }
-_UNDRAWN = re.compile(r"step|epoch|train_.*|(eval_(.*_)?)?(num_tokens|runtime|(samples|steps)_per_second)")
-_MAIN = re.compile(r"kl|eval_[^/]*_loss|rewards/.*/mean")
-_MOST_OTHERS = 60
-_SAMPLED_STEPS, _SAMPLES, _PROMPT_END = 6, 2, 300
+_HIDDEN_METRICS = re.compile(r"step|epoch|train_.*|(eval_(.*_)?)?(num_tokens|runtime|(samples|steps)_per_second)")
+_MAIN_METRICS = re.compile(r"kl|eval_[^/]*_loss|rewards/.*/mean")
+_MAX_OTHER_CHARTS, _NUM_SAMPLED_STEPS, _PROMPT_CHARS = 60, 6, 300
 
 
 @dataclass(frozen=True)
@@ -40,127 +38,108 @@ class Run:
     name: str
     folder: Path
     method: str
-    settings: dict[str, Any]
-    lines: list[dict[str, Any]]
+    settings: dict[str, object]
+    logs: list[dict[str, float]]  # The numbers in every line of metrics.jsonl.
 
-    def series(self, metric: str) -> charts.Series:
-        found = [line for line in self.lines if _is_number(line.get(metric))]
-        return [line["step"] for line in found], [line[metric] for line in found]
+    def series(self, metric: str) -> Series:
+        logs = [log for log in self.logs if metric in log]
+        return [log["step"] for log in logs], [log[metric] for log in logs]
 
     @property
-    def last(self) -> dict[str, Any]:
-        return {name: value for line in self.lines for name, value in line.items() if _is_number(value)}
+    def last(self) -> dict[str, float]:
+        return {name: value for log in self.logs for name, value in log.items()}
 
 
 def report(*runs: str | PathLike[str], output: str | PathLike[str] | None = None) -> Path:
-    """Write the page, by default as `report.html` in the only run's folder or else here, and return its path."""
+    """Write the page and return its path. The default is report.html in the run's folder, or here for several runs."""
     if not runs:
         raise InputError("Name the output_dir of one run, or of several.")
     path = Path(output or (Path(runs[0], "report.html") if len(runs) == 1 else "report.html"))
-    names = [Path(each).resolve().name for each in runs]
-    opened = [
-        _open(Path(each), name if names.count(name) == 1 else str(each)) for each, name in zip(runs, names, strict=True)
-    ]
+    names = [Path(folder).resolve().name for folder in runs]
+    names = [name if names.count(name) == 1 else str(folder) for folder, name in zip(runs, names, strict=True)]
+    loaded = list(map(_load_run, map(Path, runs), names))
     check_page(path, "report")
-    metrics = sorted({name for run in opened for name in run.last if not _UNDRAWN.fullmatch(name)})
+    metrics = sorted({name for run in loaded for name in run.last if not _HIDDEN_METRICS.fullmatch(name)})
     main = [name for name in _TITLES if name in metrics]
-    main += [name for name in metrics if name not in main and _MAIN.fullmatch(name)]
+    main += [name for name in metrics if name not in main and _MAIN_METRICS.fullmatch(name)]
     others = sorted((name for name in metrics if name not in main), key=lambda name: name.startswith("eval_"))
 
-    def drawn(names: Sequence[str]) -> list[tuple[str, str]]:
-        return [(_TITLES.get(name, name), charts.lines([run.series(name) for run in opened], "step")) for name in names]
+    def draw(names: Sequence[str]) -> list[tuple[str, str]]:
+        return [(_TITLES.get(name, name), line_chart([run.series(name) for run in loaded], "step")) for name in names]
 
-    keys = dict.fromkeys(key for run in opened for key in run.settings if key != "output_dir")
-    saes = [(index, each) for index, run in enumerate(opened) for each in _saes(run)]
-    scored = [[each for index, each in saes if index == run] for run in range(len(opened))]
-    points = [([each["l0"] for each in own], [each["explained"] for each in own]) for own in scored]
+    keys = dict.fromkeys(key for run in loaded for key in run.settings if key != "output_dir")
+    saes_by_run = [list(_evaluated_saes(run)) for run in loaded]
+    points = [([sae["l0"] for sae in saes], [sae["explained"] for sae in saes]) for saes in saes_by_run]
     write_page(
         path,
         "report",
-        runs=opened,
-        colours=charts.COLOURS,
-        main=drawn(main),
-        others=drawn(others[:_MOST_OTHERS]),
-        undrawn=others[_MOST_OTHERS:],
-        differing=[key for key in keys if len({json.dumps(run.settings.get(key)) for run in opened}) > 1],
-        samples=[(run, list(_samples(run))) for run in opened if "num_completions_to_print" in run.settings],
-        saes=[each for _, each in saes],
-        sweep=charts.points(points, "active latents a token (L0)", "explained variance") if saes else None,
+        runs=loaded,
+        colors=COLORS,
+        main=draw(main),
+        others=draw(others[:_MAX_OTHER_CHARTS]),
+        undrawn=others[_MAX_OTHER_CHARTS:],
+        differing=[key for key in keys if len({json.dumps(run.settings.get(key)) for run in loaded}) > 1],
+        samples=[(run, list(_completions(run))) for run in loaded if "num_completions_to_print" in run.settings],
+        saes=[sae for saes in saes_by_run for sae in saes],
+        sweep=scatter_chart(points, "active latents per token (L0)", "explained variance") if any(saes_by_run) else "",
     )
     return path
 
 
-def _open(folder: Path, name: str) -> Run:
+def _load_run(folder: Path, name: str) -> Run:
     try:
         record = json.loads((folder / "run.json").read_bytes())
-        if record["format"] > _FORMAT:
-            raise InputError(
-                f"{folder} has format {record['format']}, but this burnish reads up to {_FORMAT}. Upgrade it."
-            )
-        lines = [line for line in _objects(folder / "metrics.jsonl") if _is_number(line.get("step"))]
-        return Run(name, folder, str(record["method"]), dict(record["settings"]), lines)
-    except InputError:
-        raise
+        if (version := record["format"]) <= _FORMAT:
+            lines = _read_jsonl(folder / "metrics.jsonl")
+            logs = [{key: value for key, value in line.items() if _is_number(value)} for line in lines]
+            logs = [log for log in logs if "step" in log]
+            return Run(name, folder, str(record["method"]), dict(record["settings"]), logs)
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{folder} is not the output_dir of a run: it has no run.json that can be read.") from None
+    raise InputError(f"{folder} has format {version}, but this burnish reads up to {_FORMAT}. Upgrade it.")
 
 
-def _objects(path: Path) -> Iterator[dict[str, Any]]:
-    """The last line may be half written."""
+def _read_jsonl(path: Path) -> Iterator[dict[str, Any]]:
     for line in path.read_bytes().splitlines() if path.is_file() else ():
-        with suppress(ValueError, RecursionError):
+        with suppress(ValueError, RecursionError):  # The last line may be half written.
             if isinstance(value := json.loads(line), dict):
                 yield value
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300
 
 
-def _samples(run: Run) -> Iterator[dict[str, Any]]:
-    """At evenly spread steps, the best and the worst."""
+def _completions(run: Run) -> Iterator[dict[str, object]]:
+    """Yield the best and the worst completion at evenly spaced steps."""
     files = sorted(run.folder.glob("completions/step-*.jsonl"))
-    for file in dict.fromkeys(
-        files[round(n * (len(files) - 1) / (_SAMPLED_STEPS - 1))] for n in range(_SAMPLED_STEPS) if files
-    ):
-        records: list[dict[str, Any]] = list(_objects(file))
-        scored = sorted((each for each in records if _is_number(each.get("reward"))), key=lambda each: -each["reward"])
-        records = scored or [each | {"reward": None} for each in records]
-        for each in records[:: max(len(records) - 1, 1)][:_SAMPLES]:
-            prompt = each.get("prompt")
-            asked = (
-                prompt[-1].get("content")
-                if isinstance(prompt, list) and prompt and isinstance(prompt[-1], dict)
-                else prompt
-            )
-            words = "".join(part.get("text", "[image]") for part in asked) if isinstance(asked, list) else str(asked)
-            yield {
-                "step": each.get("step"),
-                "prompt": words[-_PROMPT_END:],
-                "completion": each.get("completion"),
-                "reward": each["reward"],
-            }
+    indices = {round(n * (len(files) - 1) / (_NUM_SAMPLED_STEPS - 1)) for n in range(_NUM_SAMPLED_STEPS) if files}
+    for index in sorted(indices):
+        records = list(_read_jsonl(files[index]))
+        ranked = sorted((row for row in records if _is_number(row.get("reward"))), key=lambda row: -row["reward"])
+        records = ranked or [record | {"reward": None} for record in records]
+        for record in records[:1] + records[1:][-1:]:
+            prompt = record.get("prompt")
+            if isinstance(prompt, list) and prompt and isinstance(prompt[-1], dict):
+                prompt = prompt[-1].get("content")
+            text = "".join(part.get("text", "[image]") for part in prompt) if isinstance(prompt, list) else str(prompt)
+            yield {key: record.get(key) for key in ("step", "completion", "reward")} | {"prompt": text[-_PROMPT_CHARS:]}
 
 
-def _saes(run: Run) -> Iterator[dict[str, Any]]:
-    """Those that have been evaluated. A profile is written when training ends."""
+def _evaluated_saes(run: Run) -> Iterator[dict[str, Any]]:
+    """Yield every SAE's metrics on the first evaluation set, with its latent profile once training has ended."""
     last = run.last
-    for own in (key.removesuffix("mse_loss") for key in last if re.fullmatch("(.+/)?mse_loss", key)):
-        name, pattern = own.removesuffix("/"), f"eval_(.+_)?{re.escape(own)}l0"  # of the first evaluation set
-        if (prefix := next((key.removesuffix("l0") for key in last if re.fullmatch(pattern, key)), None)) is None:
+    for scope in (key.removesuffix("mse_loss") for key in last if re.fullmatch("(.+/)?mse_loss", key)):
+        l0_key = next((key for key in last if re.fullmatch(f"eval_(.+_)?{re.escape(scope)}l0", key)), None)
+        if l0_key is None:
             continue
-        found = {
-            "name": f"{run.name} {name}".strip(),
-            "l0": last[f"{prefix}l0"],
-            "explained": last.get(f"{prefix}explained_variance", 0),
-        }
-        try:
+        name = scope.removesuffix("/")
+        explained = last.get(l0_key.removesuffix("l0") + "explained_variance", 0)
+        sae = {"name": f"{run.name} {name}".strip(), "l0": last[l0_key], "explained": explained, "profile": None}
+        with suppress(OSError, ValueError, KeyError, TypeError, ZeroDivisionError):
             profile = json.loads((run.folder / "latents" / f"{name or 'sae'}.json").read_bytes())
-            if profile["format"] > _FORMAT:
-                raise ValueError
-            densities = [math.log10(each / profile["tokens"]) for each in profile["firings"] if each]
-        except (OSError, ValueError, KeyError, TypeError, ZeroDivisionError):
-            yield found | {"profile": None}
-            continue
-        chart = charts.histogram(densities, "log10 of the share of tokens on which it fires", "latents")
-        yield found | {"profile": profile, "density": chart, "dead": len(profile["firings"]) - len(densities)}
+            if profile["format"] <= _FORMAT:
+                densities = [math.log10(count / profile["tokens"]) for count in profile["firings"] if count]
+                chart = histogram(densities, "log10 of the fraction of tokens on which it fires", "latents")
+                sae |= {"profile": profile, "density": chart, "dead": len(profile["firings"]) - len(densities)}
+        yield sae

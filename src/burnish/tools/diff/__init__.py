@@ -1,1 +1,1 @@
-"""What a fine-tune changed."""
+"""`burnish diff`: what a fine-tune changed."""

@@ -1,19 +1,18 @@
-"""Latents that describe the difference in activations, judged by how much of the KL they close on held-out text.
+"""SAE latents that explain the difference between two models' activations.
 
-To judge a description of the difference, it is added to the base model's stream at the site, and the KL from the
-tuned model is measured again.
+An approximation of the difference is added to the base model's activations on held-out text. It is scored by the
+fraction of the KL to the tuned model that this closes.
 """
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 import torch
+from pydantic import JsonValue
 from torch import Tensor
 
 from burnish.config.sae import SAEConfig
@@ -21,161 +20,155 @@ from burnish.models.hooks import find_hook_point, patch_activations
 from burnish.models.tokenizer import token_name, token_texts
 from burnish.sae.evaluation import Strongest
 from burnish.sae.model import SAE
-from burnish.tools.diff.behaviour import MOST_HELD_OUT, Comparison
+from burnish.tools.diff.comparison import MAX_HELD_OUT_TOKENS, Comparison
 from burnish.trainers.sae import SAETrainer
 from burnish.utils.logging import verbosity
 from burnish.utils.seeds import derive_seed
 
-FEWEST_TOKENS = 2000
-_HELD_OUT_SHARE, _STRONGEST = 0.2, 32
-_LATENTS, _K, _BATCH, _STEPS = 512, 8, 512, 800
-_SHOWN, _PROMOTED, _BEFORE, _AFTER = 12, 8, 14, 5
-_LEAST_RISE = 0.01  # of a promoted token, beside the largest
-_SINK = 8  # times the median norm
-_PATH = (0.21, 0.79)  # Gauss-Legendre points, from no latents to all of them
+_D_SAE, _K, _BATCH_TOKENS, _STEPS = 512, 8, 512, 800
+_NUM_LISTED, _NUM_PROMOTED, _TOKENS_BEFORE, _TOKENS_AFTER = 12, 8, 14, 5
+_SINK_NORM = 8  # A token is an attention sink if its norm is this many times the median.
+_QUADRATURE = (0.21, 0.79)  # The Gauss-Legendre points on [0, 1], for integrated gradients.
 
 
-def divided(comparison: Comparison) -> tuple[int, Tensor]:
-    """How many of the first contexts are held out, and which tokens of all contexts are described.
-
-    Tokens that repeat, as in a system prompt, could be learnt by heart. Attention sinks would dwarf all others.
-    """
-    starts, prefixes = comparison.starts, comparison.prefixes
-    count = min(max(bisect_left(starts, min(_HELD_OUT_SHARE * starts[-1], MOST_HELD_OUT)), 1), len(starts) - 2)
-    is_described = torch.from_numpy(np.bincount(prefixes)[prefixes] == 1)
-    is_described[starts[:-1]] = False
-    for lengths in (each.norm(dim=1) for each in comparison.streams):
-        is_described &= lengths <= _SINK * lengths.median()
-    return count, is_described
+def split_tokens(comparison: Comparison) -> tuple[int, Tensor]:
+    """Return how many of the first contexts are held out, and a mask [tokens] of the tokens to explain."""
+    starts, prefixes = comparison.starts, comparison.prefix_ids
+    num_held_out = min(max(bisect_left(starts, min(0.2 * starts[-1], MAX_HELD_OUT_TOKENS)), 1), len(starts) - 2)
+    mask = torch.from_numpy(np.bincount(prefixes)[prefixes] == 1)  # The SAE could memorize a repeated prefix.
+    mask[starts[:-1]] = False
+    for norms in (activations.norm(dim=1) for activations in comparison.activations):
+        mask &= norms <= _SINK_NORM * norms.median()  # Attention sinks would outweigh all other tokens.
+    return num_held_out, mask
 
 
-class Features:
+class FeatureSearch:
+    """Explains a comparison with `sae`, or with an SAE that it trains. It overwrites the tuned model's activations."""
+
     def __init__(self, comparison: Comparison, sae: SAE | None) -> None:
-        self._comparison, self._pair, starts = comparison, comparison.pair, comparison.starts
-        count, self._is_described = divided(comparison)
-        self._base, tuned = comparison.streams
-        self._change = tuned.sub_(self._base)
-        self._held_out, self._batches = slice(0, starts[count]), list(self._pair.batches(comparison.contexts[:count]))
-        self._heads_inputs = [torch.cat(each) for each in zip(*comparison.heads_inputs, strict=True)]
-        self._total = (comparison.kl * self._is_described)[self._held_out].sum().item()
-        fitted = self._change[starts[count] :][self._is_described[starts[count] :]]
-        self._mean = fitted.mean(0)
-        self._axes = torch.linalg.eigh(fitted.sub_(self._mean).T @ fitted).eigenvectors.flip(1)
-        self.sae, self._was_given = sae or self._train(fitted.add_(self._mean)), sae is not None
-        self._reads_change = self.sae.form.metadata.get("input") == "difference"
+        self._comparison = comparison
+        self._pair = comparison.pair
+        num_held_out, self._mask = split_tokens(comparison)
+        self._base, tuned = comparison.activations
+        self._difference = tuned.sub_(self._base)
+        self._held_out = slice(0, comparison.starts[num_held_out])
+        self._batches = list(self._pair.batches(comparison.contexts[:num_held_out]))
+        self._base_states, self._tuned_states = map(torch.cat, zip(*comparison.final_states, strict=True))
+        self._total_kl = (comparison.kl * self._mask)[self._held_out].sum().item()
+        train_set = self._difference[self._held_out.stop :][self._mask[self._held_out.stop :]]
+        self._mean = train_set.mean(0)
+        self._pca_axes = torch.linalg.eigh(train_set.sub_(self._mean).T @ train_set).eigenvectors.flip(1)
+        self._sae_was_given = sae is not None
+        self.sae = sae or self._train_sae(train_set.add_(self._mean))
+        self._encodes_difference = self.sae.form.metadata.get("input") == "difference"
 
-    def explain(self) -> dict[str, Any]:
-        sae, change, width = self.sae, self._change[self._held_out], self._change.shape[1]
-        latents = torch.cat([self._latents(place).to_sparse() for place, _ in self._batches]).coalesce()
-        offset = sae.b_dec if self._reads_change else torch.zeros(width)
-        judged = int(self._is_described[self._held_out].sum())
-        decoded, k = latents @ sae.W_dec, min(max(round(len(latents.values()) / judged), 1), width)
-        shares = self._shares(latents, offset, decoded)
-        shown = [each for each in shares.topk(min(_SHOWN, len(shares))).indices.tolist() if shares[each] > 0]
-        random = torch.randn(
-            width, k, generator=torch.Generator().manual_seed(derive_seed(self._pair.args.seed, "axes"))
-        )
+    def explain(self) -> dict[str, JsonValue]:
+        """Return the `features` entry of diff.json."""
+        sae, difference = self.sae, self._difference[self._held_out]
+        width, num_tokens = difference.shape[1], int(self._mask[self._held_out].sum())
+        latents = torch.cat([self._encode(span).to_sparse() for span, _ in self._batches]).coalesce()
+        bias = sae.b_dec if self._encodes_difference else torch.zeros(width)
+        decoded = latents @ sae.W_dec
+        shares = self._attribute_kl(latents, bias, decoded)
+        top = shares.topk(min(_NUM_LISTED, len(shares)))
+        listed = top.indices[top.values > 0]
+        k = min(max(round(len(latents.values()) / num_tokens), 1), width)  # The baselines get L0 directions.
+        generator = torch.Generator().manual_seed(derive_seed(self._pair.args.seed, "axes"))
 
-        def along(axes: Tensor) -> Tensor:
-            return self._mean + (change - self._mean) @ axes @ axes.T
+        def project(axes: Tensor) -> Tensor:
+            return self._mean + (difference - self._mean) @ axes @ axes.T
 
-        only_shown = torch.zeros(sae.d_sae, 1).index_fill_(0, torch.tensor(shown, dtype=torch.long), 1)
-        descriptions = {
-            "mean_difference": self._mean.expand_as(change),
-            "random_directions": along(torch.linalg.qr(random).Q),
-            "pca": along(self._axes[:, :k]),
-            "shown_latents": offset + latents @ (sae.W_dec * only_shown),
-            "latents": offset + decoded,
-            "whole_difference": change,
+        approximations = {
+            "mean_difference": self._mean.expand_as(difference),
+            "random_directions": project(torch.linalg.qr(torch.randn(width, k, generator=generator)).Q),
+            "pca": project(self._pca_axes[:, :k]),
+            "shown_latents": bias + latents @ (sae.W_dec * torch.zeros(sae.d_sae, 1).index_fill_(0, listed, 1)),
+            "latents": bias + decoded,
+            "whole_difference": difference,
         }
         strongest = Strongest(sae.d_sae)
-        for start in range(0, len(self._change), 1024):
-            strongest.add(self._latents(slice(start, start + 1024)))
+        for start in range(0, len(self._difference), 1024):
+            strongest.add(self._encode(slice(start, start + 1024)))
         return {
-            "site": self._comparison.site,
+            "site": self._comparison.hook_name,
             "d_sae": sae.d_sae,
             "directions": k,
-            "held_out_tokens": judged,
-            "sae_was_given": self._was_given,
-            "kl_closed": {name: 1 - self._kl(each) / self._total for name, each in descriptions.items()},
-            "latents": [self._described(each, shares[each].item(), strongest, latents) for each in shown],
+            "held_out_tokens": num_tokens,
+            "sae_was_given": self._sae_was_given,
+            "kl_closed": {name: 1 - self._patched_kl(added) / self._total_kl for name, added in approximations.items()},
+            "latents": [self._describe(index, shares[index].item(), strongest, latents) for index in listed.tolist()],
         }
 
-    def _train(self, change: Tensor) -> SAE:
-        args = self._pair.args
-        sizes: dict[str, Any] = {
-            "d_sae": min(_LATENTS, max(len(change) // 64, 4 * _K)),
-            "train_batch_size_tokens": min(_BATCH, len(change) // 2),
-        }
+    def _train_sae(self, differences: Tensor) -> SAE:
+        args, count = self._pair.args, len(differences)
         with TemporaryDirectory(prefix="burnish-diff-") as folder, verbosity("error"), torch.enable_grad():
-            config = SAEConfig(folder, architecture="batchtopk", hook_name=self._comparison.site, k=_K, **sizes)
-            config = replace(
-                config, max_steps=_STEPS, seed=args.seed, use_cpu=args.use_cpu, save_strategy="no", disable_tqdm=True
-            )
-            trainer = SAETrainer(args=config, activations=change)
+            config = SAEConfig(
+                folder, architecture="batchtopk", hook_name=self._comparison.hook_name, k=_K, max_steps=_STEPS,
+                d_sae=min(_D_SAE, max(count // 64, 4 * _K)), train_batch_size_tokens=min(_BATCH_TOKENS, count // 2),
+                seed=args.seed, use_cpu=args.use_cpu, save_strategy="no", disable_tqdm=True,
+            )  # fmt: skip
+            trainer = SAETrainer(args=config, activations=differences)
             trainer.train()
         sae = trainer.sae.cpu()
-        sae.form = replace(sae.form, metadata=sae.form.metadata | {"input": "difference"})
-        return sae
+        return SAE(replace(sae.form, metadata=sae.form.metadata | {"input": "difference"}), sae.state_dict())
 
-    def _latents(self, place: slice) -> Tensor:
-        """For an SAE of the stream itself, how each latent changes."""
-        base, change, encode = self._base[place], self._change[place], self.sae.encode
-        latents = encode(change) if self._reads_change else encode(base + change) - encode(base)
-        return latents * self._is_described[place, None]
+    def _encode(self, span: slice) -> Tensor:
+        """Return latents [tokens, d_sae]. For an ordinary SAE of the activations, return the change in its latents."""
+        base, difference, encode = self._base[span], self._difference[span], self.sae.encode
+        latents = encode(difference) if self._encodes_difference else encode(base + difference) - encode(base)
+        return latents * self._mask[span, None]
 
-    def _kl(self, description: Tensor, then: Callable[[Tensor], None] = lambda kl: None) -> float:
+    def _patched_kl(self, approximation: Tensor, backward: bool = False) -> float:
+        """Return the held-out KL that remains after adding `approximation` [tokens, width] to the base model."""
+        assert self._comparison.hook_name is not None
         base, total = self._pair.base, 0.0
-        assert self._comparison.site is not None
-        site = find_hook_point(base.runner, self._comparison.site)
-        for place, batch in self._batches:
-            added = (description[place] * self._is_described[place, None]).to(self._pair.device)
-            with patch_activations(site, partial(_plus, added)):
+        hook_point = find_hook_point(base.runner, self._comparison.hook_name)
+        for span, batch in self._batches:
+            added = (approximation[span] * self._mask[span, None]).to(self._pair.device)
+            with patch_activations(hook_point, partial(_add, added)):
                 (hidden,) = base.runner.read(batch, [base.hook_point])
-            judged, tuned = self._is_described[place].to(hidden.device), self._heads_inputs[1][place]
-            kl = base.divergence(hidden[judged], tuned[judged], self._pair.tuned.head, beta=0.0)[0].sum()
-            then(kl)
+            mask = self._mask[span].to(hidden.device)
+            kl = base.divergence(hidden[mask], self._tuned_states[span][mask], self._pair.tuned.head, beta=0.0)[0].sum()
+            if backward:
+                kl.backward()
             total += kl.item()
         return total
 
-    def _shares(self, latents: Tensor, offset: Tensor, decoded: Tensor) -> Tensor:
-        """Integrated gradients: each latent's part of the fall in KL as all of them are turned up together."""
-        slopes = torch.zeros_like(decoded)
-        for point in _PATH:
+    def _attribute_kl(self, latents: Tensor, bias: Tensor, decoded: Tensor) -> Tensor:
+        """Return every latent's share of the closed KL, [d_sae], by integrated gradients."""
+        gradient = torch.zeros_like(decoded)
+        for point in _QUADRATURE:
+            approximation = (bias + point * decoded).requires_grad_()
             with torch.enable_grad():
-                self._kl(description := (offset + point * decoded).requires_grad_(), Tensor.backward)
-            assert description.grad is not None
-            slopes += description.grad / len(_PATH)
-        return -((latents.t() @ slopes) * self.sae.W_dec).sum(1) / self._total
+                self._patched_kl(approximation, backward=True)
+            assert approximation.grad is not None
+            gradient += approximation.grad / len(_QUADRATURE)
+        return -((latents.t() @ gradient) * self.sae.W_dec).sum(1) / self._total_kl
 
-    def _described(self, latent: int, share: float, strongest: Strongest, latents: Tensor) -> dict[str, Any]:
-        comparison, tokenizer, contexts = self._comparison, self._pair.tokenizer, []
-        for place, size in strongest.of(latent):
-            value = math.copysign(size, self._latents(slice(place, place + 1))[0, latent].item())
-            index = bisect_right(comparison.starts, place) - 1
-            texts, at = (
-                token_texts(tokenizer, comparison.contexts[index].ids.tolist()),
-                place - comparison.starts[index],
-            )
-            before, after = "".join(texts[max(at - _BEFORE, 0) : at]), "".join(texts[at + 1 : at + 1 + _AFTER])
-            contexts.append({"before": before, "token": texts[at], "after": after, "activation": value})
-        return {
-            "latent": latent,
-            "kl_share": share,
-            "density": strongest.firings[latent].item() / self._is_described.sum().item(),
-            "promotes": self._promoted(latents.index_select(1, torch.tensor([latent])).to_dense()[:, 0]),
-            "contexts": contexts,
-        }
+    def _describe(self, latent: int, share: float, strongest: Strongest, latents: Tensor) -> JsonValue:
+        comparison = self._comparison
+        contexts: list[JsonValue] = []
+        for token, magnitude in strongest.of(latent):
+            activation = math.copysign(magnitude, self._encode(slice(token, token + 1))[0, latent].item())
+            index = bisect_right(comparison.starts, token) - 1
+            texts = token_texts(self._pair.tokenizer, comparison.contexts[index].ids.tolist())
+            at = token - comparison.starts[index]
+            before, after = "".join(texts[:at][-_TOKENS_BEFORE:]), "".join(texts[at + 1 :][:_TOKENS_AFTER])
+            contexts.append({"before": before, "token": texts[at], "after": after, "activation": activation})
+        density = strongest.firings[latent].item() / self._mask.sum().item()
+        promotes = self._promoted_tokens(latents.index_select(1, torch.tensor([latent])).to_dense()[:, 0])
+        return {"latent": latent, "kl_share": share, "density": density, "promotes": promotes, "contexts": contexts}
 
-    def _promoted(self, values: Tensor) -> list[str]:
-        """The tokens that the tuned model raises most where a latent has its largest held-out values."""
-        weights, places = values.abs().topk(min(_STRONGEST, len(values)))
-        models, tokenizer = (self._pair.base, self._pair.tuned), self._pair.tokenizer
-        base, tuned = (m.head.logits(own[places]).softmax(1) for m, own in zip(models, self._heads_inputs, strict=True))
-        rises = (weights.square() @ (tuned - base).cpu())[: len(tokenizer)]
-        floor = max(_LEAST_RISE * rises.max().item(), 0)
-        return [token_name(tokenizer, each) for each in rises.topk(_PROMOTED).indices.tolist() if rises[each] > floor]
+    def _promoted_tokens(self, activations: Tensor) -> JsonValue:
+        """Return the tokens that the tuned model raises most where a latent's `activations` [tokens] are largest."""
+        pair = self._pair
+        weights, positions = activations.abs().topk(min(32, len(activations)))
+        base = pair.base.head.logits(self._base_states[positions]).softmax(1)
+        tuned = pair.tuned.head.logits(self._tuned_states[positions]).softmax(1)
+        top = (weights.square() @ (tuned - base).cpu())[: len(pair.tokenizer)].topk(_NUM_PROMOTED)
+        threshold = max(0.01 * top.values[0].item(), 0)
+        return [token_name(pair.tokenizer, token) for token in top.indices[top.values > threshold].tolist()]
 
 
-def _plus(added: Tensor, values: Tensor) -> Tensor:
-    return values + added.view(values.shape).to(values.dtype)
+def _add(added: Tensor, activations: Tensor) -> Tensor:
+    return activations + added.view(activations.shape).to(activations.dtype)

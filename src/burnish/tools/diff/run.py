@@ -1,4 +1,4 @@
-"""What a fine-tune changed: in behaviour, in place, and as features."""
+"""`burnish.diff`, which compares two models and writes diff.json and report.html."""
 
 import json
 from contextlib import suppress
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from burnish.config.online import SamplingConfig
 from burnish.config.sae import DiffConfig
@@ -19,11 +20,9 @@ from burnish.data.stats import DatasetStats
 from burnish.models.loading import ModelSource, model_name
 from burnish.sae.evaluation import hooks_of
 from burnish.sae.model import SAE, write_sae
-from burnish.tools import html as charts
-from burnish.tools.diff.behaviour import Comparison
-from burnish.tools.diff.features import FEWEST_TOKENS, Features, divided
-from burnish.tools.diff.model_pair import ModelPair
-from burnish.tools.html import check_page, write_page
+from burnish.tools.diff.comparison import Comparison, ModelPair
+from burnish.tools.diff.features import FeatureSearch, split_tokens
+from burnish.tools.html import bar_chart, check_page, line_chart, write_page
 from burnish.utils import io
 from burnish.utils.errors import InputError
 from burnish.utils.hardware import limit_kernel_caches
@@ -31,7 +30,10 @@ from burnish.utils.logging import get_logger
 
 logger = get_logger(__name__)
 FORMAT = 1
-DESCRIPTIONS = {
+MIN_TOKENS = 2000  # With fewer tokens, no features are looked for.
+_CONTROL_TOKENS, _NUM_PROMPTS = 10_000, 3
+_SAE_FOLDER = "difference-sae"
+_BAR_LABELS = {
     "mean_difference": "The mean difference alone",
     "random_directions": "Random directions",
     "pca": "PCA directions",
@@ -39,155 +41,142 @@ DESCRIPTIONS = {
     "latents": "All latents",
     "whole_difference": "The whole difference",
 }
-_CONTROL_TOKENS, _PROMPTS = 10_000, 3
-_SAE_FOLDER = "difference-sae"
 
 
 @torch.no_grad()
 def diff(
     base: ModelSource,
     tuned: ModelSource,
-    dataset: Any,
+    dataset: object,
     output_dir: str | PathLike[str],
     *,
-    processing_class: Any = None,
+    processing_class: PreTrainedTokenizerBase | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Compare two models, checkpoints or adapters on a dataset. Write `report.html` and `diff.json`, and return that.
+    """Compare two models, checkpoints or adapters on a dataset. Write report.html and diff.json, and return the JSON.
 
     `settings` are the flags of `burnish diff`, such as `control`, `sae` and `max_tokens`.
     """
     limit_kernel_caches()
-    args, folder = DiffConfig(**settings), Path(output_dir)
-    _check_folder(folder)
+    args = DiffConfig(**settings)
+    _check_folder(Path(output_dir))
     sae = None if args.sae is None else SAE.from_pretrained(args.sae)
     if sae is not None and sae.form.is_transcoder:
-        raise InputError("A transcoder does not describe one stream. Give an SAE.")
+        raise InputError("A transcoder maps one hook to another, so it cannot explain a difference. Give an SAE.")
     pair = ModelPair(base, tuned, processing_class, args)
-    contexts = pair.sample(dataset, "dataset", args.max_tokens)
-    control = _control(pair)
+    contexts = pair.sample_contexts(dataset, "dataset", args.max_tokens)
+    control = [] if args.control is None else _sample_control(pair)
     pair.load(max(map(len, contexts + control)))
-
-    if sae is not None and (width := Comparison(pair, contexts[:1], hooks_of(sae)[0]).streams[0].shape[1]) != sae.d_in:
-        raise InputError(f"The SAE has width {sae.d_in}, but {hooks_of(sae)[0]} has {width}.")
-    layers = pair.layers(contexts)
+    if sae is not None:
+        width = Comparison(pair, contexts[:1], hooks_of(sae)[0]).activations[0].shape[1]
+        if width != sae.d_in:
+            raise InputError(f"The SAE has width {sae.d_in}, but {hooks_of(sae)[0]} has {width}.")
+    layers = pair.layer_changes(contexts)
     logger.info(f"Comparing the models on {sum(map(len, contexts)):,} tokens.")
-    comparison = Comparison(pair, contexts, _site(layers, sae, args.layer))
+    comparison = Comparison(pair, contexts, _choose_hook(layers, args.layer) if sae is None else hooks_of(sae)[0])
     if not comparison.kl.isfinite().all():
         raise InputError("A model's logits are not finite, so the two cannot be compared.")
-    found: dict[str, Any] = {
+    result: dict[str, Any] = {
         "format": FORMAT,
         "base": describe(model_name(base)) or "the base model",
         "tuned": describe(model_name(tuned)) or "the tuned model",
         "tokens": len(comparison.kl),
         "mean_kl": comparison.kl.mean().item(),
-        "raised_tokens": comparison.tokens(1),
-        "lowered_tokens": comparison.tokens(-1),
+        "raised_tokens": comparison.top_tokens(1),
+        "lowered_tokens": comparison.top_tokens(-1),
         "passages": comparison.passages(),
-        "samples": comparison.samples(_prompts(dataset, pair)),
-        "control": None,
+        "samples": comparison.greedy_completions(_first_prompts(dataset, pair)),
+        "control": _compare_control(pair, control) if control else None,
         "layers": layers,
         **pair.changes_outside_layers(),
         "features": None,
         "why_no_features": _why_no_features(comparison),
     }
-    if control:
-        before, after = pair.loss(control)
-        found["control"] = {
-            "tokens": sum(map(len, control)),
-            "base_loss": before,
-            "tuned_loss": after,
-            "change": after - before,
-        }
-    trained = None
-    if found["why_no_features"] is None:
-        logger.info(f"Looking for features at {comparison.site}.")
+    trained_sae = None
+    if result["why_no_features"] is None:
+        logger.info(f"Looking for features at {comparison.hook_name}.")
         try:
-            features = Features(comparison, sae)
-            found["features"], trained = features.explain(), features.sae if sae is None else None
+            search = FeatureSearch(comparison, sae)
+            result["features"] = search.explain()
+            trained_sae = search.sae if sae is None else None
         except torch.OutOfMemoryError:
-            found["why_no_features"] = "The search for them ran out of memory. Try bf16 or a lower context_size."
-    _write_results(folder, found, trained, args.sae)
-    _write_report(folder / "report.html", found)
-    return found
+            result["why_no_features"] = "The search for them ran out of memory. Try bf16 or a lower context_size."
+    _write_files(Path(output_dir), result, trained_sae, args.sae)
+    return result
 
 
 def _check_folder(folder: Path) -> None:
-    """Only an earlier diff's files are replaced."""
+    """Refuse to replace any file that an earlier diff did not write."""
     check_page(folder / "report.html", "diff")
-    for name, marked, mark in (("diff.json", "", b'"mean_kl"'), (_SAE_FOLDER, "cfg.json", b'"input": "difference"')):
+    for name, file, marker in (("diff.json", "", b'"mean_kl"'), (_SAE_FOLDER, "cfg.json", b'"input": "difference"')):
         path = folder / name
-        if path.exists() and not ((path / marked).is_file() and mark in (path / marked).read_bytes()):
+        if path.exists() and not ((path / file).is_file() and marker in (path / file).read_bytes()):
             raise InputError(f"{path} was not written by `burnish diff`, so it stays. Choose another output_dir.")
 
 
-def _write_results(folder: Path, found: dict[str, Any], trained: SAE | None, given: str | None) -> None:
-    sae_folder = folder / _SAE_FOLDER
-    with io.report_write_errors(str(folder)), io.staging_dir(folder / "diff") as staged:
-        (staged / "diff.json").write_text(json.dumps(found, indent=1) + "\n", encoding="utf-8")
-        if trained is not None:
-            write_sae(staged / _SAE_FOLDER, trained.form, trained.state_dict())
-            io.commit_dir(staged / _SAE_FOLDER, sae_folder)
-        elif sae_folder.exists() and (given is None or Path(given).resolve() != sae_folder.resolve()):
-            logger.info(f"{sae_folder} is from an earlier diff, and does not belong to this one.")
-        (staged / "diff.json").replace(folder / "diff.json")
-
-
-def _control(pair: ModelPair) -> list[TokenSequence]:
+def _sample_control(pair: ModelPair) -> list[TokenSequence]:
     args, control = pair.args, pair.args.control
-    if control is None:
-        return []
     if isinstance(control, str | PathLike):
         control = Split(fspath(control), args.control_split, args.control_config)
     tokens = min(args.max_tokens, _CONTROL_TOKENS)
-    if args.columns or args.dataset_text_field != "text":  # which may be meant for the dataset alone
+    if args.columns or args.dataset_text_field != "text":  # These may be meant for the main dataset only.
         with suppress(InputError):
-            return pair.sample(control, "control", tokens, has_own_columns=True)
-    return pair.sample(control, "control", tokens)
+            return pair.sample_contexts(control, "control", tokens, map_columns=False)
+    return pair.sample_contexts(control, "control", tokens)
 
 
-def _site(layers: list[dict[str, Any]], sae: SAE | None, asked: int | None) -> str | None:
-    if sae is not None:
-        return hooks_of(sae)[0]
-    if asked is not None and asked >= len(layers):
-        raise InputError(f"layer cannot be {asked}: the models have {len(layers)}, counted from 0.")
-    if not layers:
-        return None
-    return f"blocks.{max(layers, key=lambda each: each['stream'])['layer'] if asked is None else asked}.hook_resid_post"
+def _compare_control(pair: ModelPair, control: list[TokenSequence]) -> dict[str, float]:
+    base, tuned = pair.mean_losses(control)
+    return {"tokens": sum(map(len, control)), "base_loss": base, "tuned_loss": tuned, "change": tuned - base}
+
+
+def _choose_hook(layers: list[dict[str, float]], index: int | None) -> str | None:
+    if index is not None and index >= len(layers):
+        raise InputError(f"layer cannot be {index}: the models have {len(layers)}, counted from 0.")
+    if index is None and layers:
+        index = int(max(layers, key=lambda layer: layer["stream"])["layer"])
+    return None if index is None else f"blocks.{index}.hook_resid_post"
 
 
 def _why_no_features(comparison: Comparison) -> str | None:
     if not comparison.kl.any():
         return "The models predict exactly the same."
-    if comparison.site is None:
+    if comparison.hook_name is None:
         return "The models' layers cannot be found."
-    if torch.equal(*comparison.streams):
-        return f"The models do not differ at {comparison.site}."
-    count, is_described = divided(comparison)
-    if (tokens := int(is_described.sum())) < FEWEST_TOKENS or len(comparison.contexts) < 5:
-        return f"There is too little text: {tokens:,} distinct tokens; features need {FEWEST_TOKENS:,} in 5 contexts."
-    if not (comparison.kl * is_described)[: comparison.starts[count]].any():
+    if torch.equal(*comparison.activations):
+        return f"The models do not differ at {comparison.hook_name}."
+    num_held_out, mask = split_tokens(comparison)
+    if (count := int(mask.sum())) < MIN_TOKENS or len(comparison.contexts) < 5:
+        return f"There is too little text: {count:,} distinct tokens; features need {MIN_TOKENS:,} in 5 contexts."
+    if not (comparison.kl * mask)[: comparison.starts[num_held_out]].any():
         return "The models do not differ on the held-out text."
     return None
 
 
-def _prompts(dataset: Any, pair: ModelPair) -> list[np.ndarray]:
-    """Of the first rows, if they have any."""
-    encoder = PromptPreprocessor(pair.tokenizer, SamplingConfig(columns=pair.args.columns, skip_bad_rows=True))
-    with suppress(InputError):
-        source = open_source(as_mixture(dataset).datasets[0], "dataset", "train", encoder.layouts.names)
-        found = encoder.entries(islice(source.rows, _PROMPTS), DatasetStats("prompts"), False)
-        return [each.ids for each in found if len(each.ids) <= pair.args.context_size]
+def _first_prompts(dataset: object, pair: ModelPair) -> list[np.ndarray]:
+    preprocessor = PromptPreprocessor(pair.tokenizer, SamplingConfig(columns=pair.args.columns, skip_bad_rows=True))
+    with suppress(InputError):  # The rows need not have prompts.
+        source = open_source(as_mixture(dataset).datasets[0], "dataset", "train", preprocessor.layouts.names)
+        prompts = preprocessor.entries(islice(source.rows, _NUM_PROMPTS), DatasetStats("prompts"), False)
+        return [prompt.ids for prompt in prompts if len(prompt.ids) <= pair.args.context_size]
     return []
 
 
-def _write_report(path: Path, found: dict[str, Any]) -> None:
-    numbers, features = [each["layer"] for each in found["layers"]], found["features"]
-    pictures = {
-        name: charts.lines([(numbers, [100 * each[name] for each in found["layers"]])], "layer", "change, %")
-        for name in ("weights", "stream")
-    }
-    if features is not None:
-        shares = {DESCRIPTIONS[name]: 100 * each for name, each in features["kl_closed"].items()}
-        pictures["closed"] = charts.bars(shares, "KL closed on held-out text, %", marked=(3, 4))
-    write_page(path, "diff", charts=pictures, **found)
+def _write_files(folder: Path, result: dict[str, Any], trained_sae: SAE | None, users_sae: str | None) -> None:
+    sae_folder = folder / _SAE_FOLDER
+    with io.report_write_errors(str(folder)), io.staging_dir(folder / "diff") as staged:
+        (staged / "diff.json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+        if trained_sae is not None:
+            write_sae(staged / _SAE_FOLDER, trained_sae.form, trained_sae.state_dict())
+            io.commit_dir(staged / _SAE_FOLDER, sae_folder)
+        elif sae_folder.exists() and (users_sae is None or Path(users_sae).resolve() != sae_folder.resolve()):
+            logger.warning(f"{sae_folder} is from an earlier diff, and does not belong to this one.")
+        (staged / "diff.json").replace(folder / "diff.json")
+    charts = {}
+    for name in ("weights", "stream"):
+        percentages = [100 * layer[name] for layer in result["layers"]]
+        charts[name] = line_chart([(range(len(percentages)), percentages)], "layer", "change, %")
+    if result["features"] is not None:
+        bars = {_BAR_LABELS[name]: 100 * share for name, share in result["features"]["kl_closed"].items()}
+        charts["closed"] = bar_chart(bars, "KL closed on held-out text, %", highlighted=(3, 4))
+    write_page(folder / "report.html", "diff", charts=charts, **result)

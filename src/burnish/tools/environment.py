@@ -1,31 +1,18 @@
 """`burnish env`: what a bug report needs to know about the machine."""
 
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from burnish.cli.parser import parse
 from burnish.utils.imports import require_torch
-from burnish.utils.logging import show
 
 _PACKAGES = ("burnish", "torch", "transformers", "datasets", "peft", "safetensors", "triton", "torch-neuronx")
 
 
-def main(name: str, summary: str, arguments: Sequence[str]) -> None:
-    parse(name, summary, [], arguments)
-    for name, value in facts():
-        show(f"{name:14} {value}")
-
-
-def facts() -> Iterator[tuple[str, str]]:
-    yield from _software()
-    require_torch()
-    yield from _hardware()
-
-
-def _software() -> Iterator[tuple[str, str]]:
+def describe_environment() -> Iterator[tuple[str, str]]:
+    """Yield labeled lines. The versions come first, so that they are shown even if torch is too old."""
     yield "Platform", platform.platform()
     yield "Python", platform.python_version()
     for name in _PACKAGES:
@@ -33,9 +20,8 @@ def _software() -> Iterator[tuple[str, str]]:
             yield name, metadata.version(name)
         except metadata.PackageNotFoundError:
             yield name, "not installed"
+    require_torch()
 
-
-def _hardware() -> Iterator[tuple[str, str]]:
     import torch
 
     from burnish.utils.hardware import compute_dtype, dtype_name, find_device, total_memory
@@ -43,13 +29,14 @@ def _hardware() -> Iterator[tuple[str, str]]:
     capability = torch.backends.cpu.get_cpu_capability()
     yield "CPU", f"{platform.machine()}, {capability}, {torch.get_num_threads()} threads"
     yield "Memory", f"{total_memory(torch.device('cpu')) / 1e9:.1f} GB"
-    device, accelerators = find_device(), []
+    device = find_device()
+    accelerators = []
     if device.type != "cpu":
         kind = "ROCm" if torch.version.hip else device.type.upper()
-        model_name = getattr(torch.get_device_module(device), "get_device_name", lambda index: f"device {index}")
+        device_name = getattr(torch.get_device_module(device), "get_device_name", lambda index: f"device {index}")
         for index in range(torch.accelerator.device_count()):
             memory = total_memory(torch.device(device.type, index))
-            accelerators.append(f"{kind} {model_name(index)}, {memory / 1e9:.1f} GB")
+            accelerators.append(f"{kind} {device_name(index)}, {memory / 1e9:.1f} GB")
     if device.type != "neuron":
         accelerators += [f"Neuron {path.name}, not used by this torch" for path in sorted(Path("/dev").glob("neuron*"))]
     for accelerator in accelerators or ["none"]:
