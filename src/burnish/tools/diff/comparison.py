@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from burnish.config.sae import CaptureConfig, DiffConfig
+from burnish.config.training import LanguageModelConfig
 from burnish.data.contexts import ContextPreprocessor
 from burnish.data.loading import load_examples
 from burnish.data.sequence import TokenSequence, first_occurrences, prefix_ids
@@ -72,20 +73,19 @@ class ModelPair:
                 raise InputError(f"The base and tuned models have different shapes: {name} is {old} and {new}.")
         if (limit := loading.position_limit(base)) is not None and max_length > limit:
             raise InputError(f"A context has {max_length:,} tokens, but the models take {limit:,}. Lower context_size.")
-        self.models = self.base, self.tuned = CausalLM(base, dtype), CausalLM(tuned, dtype)
+        args = LanguageModelConfig(disabled_fast_paths=["shared_prefixes"])  # A batch must be its contexts end to end.
         tokens = 512 if self.device.type == "cpu" else 1024  # Evaluating features needs a backward pass in fp32.
-        if not self.base.runner.can_pack or max_length > (self.base.runner.packed_limit or max_length):
-            tokens = 1  # With one context per batch, a batch is still one forward pass without padding.
-        for model in self.models:
-            model.budget = TokenBudget(tokens, tokens)
-            model.runner.can_share_prefixes = False  # A batch must be its contexts end to end.
+        self.models = [CausalLM(model, dtype, args, budget=TokenBudget(tokens, tokens)) for model in (base, tuned)]
+        self.base, self.tuned = self.models
+        self._packs = self.base.runner.can_pack and max_length <= (self.base.runner.packed_limit or max_length)
 
     def batches(self, contexts: Sequence[TokenSequence]) -> Iterator[tuple[slice, TokenBatch]]:
-        """Yield micro-batches, with the span of the concatenated contexts that they cover."""
+        """Yield micro-batches that need no padding, with the span of the concatenated contexts that they cover."""
         start = 0
-        for _, batch in self.base.make_micro_batches([[context] for context in contexts]):
-            yield slice(start, start + len(batch)), batch
-            start += len(batch)
+        for chunk in [contexts] if self._packs else [[context] for context in contexts]:
+            for _, batch in self.base.make_micro_batches([[context] for context in chunk]):
+                yield slice(start, start + len(batch)), batch
+                start += len(batch)
 
     def mean_losses(self, contexts: Sequence[TokenSequence]) -> list[float]:
         """Return the loss per token of the base model and of the tuned model."""
