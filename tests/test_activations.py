@@ -40,13 +40,13 @@ def read(source):
 
 def outputs(model, module, contexts):
     """A module's output after the first position, from the model's own forward pass on one context at a time."""
-    found = []
+    recorded = []
     with module.register_forward_hook(
-        lambda _, args, out: found.append((out if torch.is_tensor(out) else out[0])[0, 1:])
+        lambda _, args, out: recorded.append((out if torch.is_tensor(out) else out[0])[0, 1:])
     ):
         for context in contexts:
             model(torch.tensor(context.ids)[None].long())
-    return torch.cat(found).detach()
+    return torch.cat(recorded).detach()
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def outputs(model, module, contexts):
 def test_a_hook_gives_the_models_own_values_however_contexts_are_batched(architecture, hook, path, tmp_path):
     model = plain.copy_of(tiny.model(architecture))
     source = make(tmp_path, tiny.model(architecture), hook_name=hook)._rows
-    assert all(each.ids[0] == 1 and len(each) <= 24 for each in source.contexts)
+    assert all(context.ids[0] == 1 and len(context) <= 24 for context in source.contexts)
     expected = outputs(model, model.get_submodule(path), source.contexts)
     for tokens in (1, 100, 9999):
         source.extractor.model.budget = TokenBudget(tokens, tokens)
@@ -120,13 +120,13 @@ def test_cross_entropy_with_the_sae_spliced_in(architecture, tmp_path, capsys):
     trainer = make(tmp_path, tiny.model(architecture), training_tokens=6000, max_steps=-1)
     trainer.train()
     assert "6,016 training tokens go 3." in capsys.readouterr().err
-    found, model, sae = trainer.state.log_history[-2], plain.copy_of(tiny.model(architecture)), trainer.sae
+    metrics, model, sae = trainer.state.log_history[-2], plain.copy_of(tiny.model(architecture)), trainer.sae
 
     def loss(change):
         def splice(module, args, output):
             return torch.cat([output[:, :1], change(output[:, 1:])], dim=1)
 
-        rows = [torch.tensor(each.ids).long() for each in trainer._eval_sets[""].contexts]
+        rows = [torch.tensor(context.ids).long() for context in trainer._eval_sets[""].contexts]
         with model.model.layers[0].register_forward_hook(splice):
             return (
                 torch.cat([F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none") for ids in rows])
@@ -135,8 +135,8 @@ def test_cross_entropy_with_the_sae_spliced_in(architecture, tmp_path, capsys):
             )
 
     clean, spliced, ablated = loss(lambda values: values), loss(sae), loss(torch.zeros_like)
-    assert found["eval_ce_loss_increase"] == pytest.approx(spliced - clean, abs=1e-5)
-    assert found["eval_ce_loss_score"] == pytest.approx((ablated - spliced) / (ablated - clean), abs=1e-3)
+    assert metrics["eval_ce_loss_increase"] == pytest.approx(spliced - clean, abs=1e-5)
+    assert metrics["eval_ce_loss_score"] == pytest.approx((ablated - spliced) / (ablated - clean), abs=1e-3)
 
 
 def test_a_transcoder_of_an_mlp(tmp_path):

@@ -1,3 +1,5 @@
+"""Attention over packed batches against dense attention, and how batches are packed and split."""
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -23,17 +25,17 @@ def forest():
     return TokenBatch.of([TokenSequence.from_ids(ids, 1) for ids in lists], CPU)
 
 
-def dense(batch, query, key, value, scoring):
+def dense(batch, query, key, value, params):
     """Each sequence on its own, with a full mask, in float64."""
     outputs = []
     for segment in batch.segments:
-        q, k, v = (segment.sequence(each).double().transpose(0, 1) for each in (query, key, value))
-        k, v = (each.repeat_interleave(len(q) // len(each), 0) for each in (k, v))
-        scores = q @ k.mT * scoring.scale
-        if scoring.softcap:
-            scores = scoring.softcap * (scores / scoring.softcap).tanh()
+        q, k, v = (segment.sequence(tensor).double().transpose(0, 1) for tensor in (query, key, value))
+        k, v = (tensor.repeat_interleave(len(q) // len(tensor), 0) for tensor in (k, v))
+        scores = q @ k.mT * params.scale
+        if params.softcap:
+            scores = params.softcap * (scores / params.softcap).tanh()
         distance = torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
-        scores = scores.masked_fill((distance < 0) | (distance >= (scoring.window or 10**6)), -torch.inf)
+        scores = scores.masked_fill((distance < 0) | (distance >= (params.window or 10**6)), -torch.inf)
         outputs.append((scores.softmax(-1) @ v).transpose(0, 1)[segment.context :])
     return torch.cat(outputs).float()
 
@@ -43,7 +45,7 @@ def inputs(batch):
     return [torch.randn(len(batch), heads, 16, requires_grad=True) for heads in (6, 2, 2)]
 
 
-SCORINGS = [
+PARAMS = [
     AttentionParams(0.3),
     AttentionParams(0.3, window=50),
     AttentionParams(0.3, window=1),
@@ -51,14 +53,14 @@ SCORINGS = [
 ]
 
 
-@pytest.mark.parametrize("scoring", SCORINGS)
-def test_segments_equal_dense_attention(scoring):
+@pytest.mark.parametrize("params", PARAMS)
+def test_segments_equal_dense_attention(params):
     batch = forest()
     tensors = inputs(batch)
-    found, expected = segment_attention(*tensors, batch.segments, scoring), dense(batch, *tensors, scoring)
-    torch.testing.assert_close(found, expected)
-    upstream = torch.randn_like(found)
-    gradients = (torch.autograd.grad(each, tensors, upstream) for each in (found, expected))
+    actual, expected = segment_attention(*tensors, batch.segments, params), dense(batch, *tensors, params)
+    torch.testing.assert_close(actual, expected)
+    upstream = torch.randn_like(actual)
+    gradients = (torch.autograd.grad(output, tensors, upstream) for output in (actual, expected))
     torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-5)
 
 
@@ -71,20 +73,20 @@ def test_dropout_has_the_gradient_of_the_mask_it_drew():
         return segment_attention(*tensors, batch.segments, AttentionParams(0.3, dropout=0.4))
 
     assert not torch.allclose(attend(*tensors), dense(batch, *tensors, AttentionParams(0.3)), atol=0.1)
-    assert torch.autograd.gradcheck(attend, [each.double() for each in tensors], atol=1e-4, fast_mode=True)
+    assert torch.autograd.gradcheck(attend, [tensor.double() for tensor in tensors], atol=1e-4, fast_mode=True)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("scoring", SCORINGS)
-def test_flex_attention_equals_dense_attention(scoring, monkeypatch):
-    monkeypatch.setattr(flex, "_compiled", lambda: flex.flex_attention)
+@pytest.mark.parametrize("params", PARAMS)
+def test_flex_attention_equals_dense_attention(params, monkeypatch):
+    monkeypatch.setattr(flex, "_compiled_flex", lambda: flex.flex_attention)
     batch = forest()
-    tensors = [each.detach() for each in inputs(batch)]
+    tensors = [tensor.detach() for tensor in inputs(batch)]
     row = flex.FlexAttention(batch.segments, batch.positions)
-    torch.testing.assert_close(row.attend(*tensors, scoring), dense(batch, *tensors, scoring))
+    torch.testing.assert_close(row.attend(*tensors, params), dense(batch, *tensors, params))
 
     # Uncompiled, FlexAttention reads the mask function alone; a kernel trusts the block lists.
-    mask = row.mask(scoring.window)
+    mask = row.mask(params.window)
     index = torch.arange(mask.shape[-1])
     blocks = mask.mask_mod(0, 0, index[:, None], index).unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
     assert (mask.to_dense()[0, 0].bool() >= blocks.any(3).any(1)).all()
@@ -97,6 +99,7 @@ def test_flex_attention_equals_dense_attention(scoring, monkeypatch):
 def test_a_batch_holds_each_sequence_and_each_target(lists):
     batch = TokenBatch.of([TokenSequence.from_ids(ids, 2) for ids in lists], CPU)
     assert [segment.sequence(batch.input_ids).tolist() for segment in batch.segments] == lists
+    assert [sequence.ids.tolist() for sequence in batch.sequences] == lists
     assert batch.targets.tolist() == [token for ids in lists for token in ids[2:]]
     assert batch.input_ids[batch.logit_indices].tolist() == [token for ids in lists for token in ids[1:-1]]
     assert batch.positions[batch.logit_indices].tolist() == [place for ids in lists for place in range(1, len(ids) - 1)]
@@ -104,7 +107,7 @@ def test_a_batch_holds_each_sequence_and_each_target(lists):
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(token_lists, st.integers(1, 20))
-def test_a_cut_keeps_every_group_and_the_limit(lists, limit):
+def test_a_split_keeps_every_group_and_the_limit(lists, limit):
     groups = [[TokenSequence.from_ids(ids, 1)] for ids in lists]
     runs = split_into_micro_batches(groups, TokenBudget(limit, limit))
     assert [group for run in runs for group in groups[run]] == groups

@@ -1,9 +1,9 @@
-"""Both paths of each kernel against float64. Without a GPU, Triton's runs in its interpreter."""
+"""Both backends of every kernel against float64. Without a GPU, Triton's runs in its interpreter."""
 
 import os
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,9 +14,11 @@ import burnish
 from burnish.kernels import (
     chunked_divergence,
     chunked_logprobs_and_entropy,
+    divergence,
     head,
-    paths,
+    lm_head,
     selective_log_softmax_and_entropy,
+    tiles,
 )
 from burnish.kernels.lm_head import score_tokens
 
@@ -33,19 +35,22 @@ close = partial(torch.testing.assert_close, atol=3e-5, rtol=1e-5, check_dtype=Fa
 pytestmark = pytest.mark.filterwarnings("error:burnish's Triton")
 
 
+select_on_cpu = cache(tiles.select_backend.__wrapped__)
+
+
 @pytest.fixture
 def triton_on_cpu(monkeypatch):
-    monkeypatch.setattr(paths, "_TRITON_DEVICES", ("cpu",))
-    paths.path_for.cache_clear()
-    yield
-    paths.path_for.cache_clear()
+    """Use Triton on the CPU. Its check against torch is slow in the interpreter, so the tests share the result."""
+    monkeypatch.setattr(tiles, "_TRITON_DEVICES", ("cpu",))
+    for module in (lm_head, divergence):
+        monkeypatch.setattr(module, "select_backend", select_on_cpu)
 
 
 @pytest.fixture(
     params=["torch", pytest.param("triton", marks=[needs_triton, interpreted]), pytest.param("gpu", marks=on_gpu)]
 )
 def device(request, monkeypatch):
-    """With several tiles, several parts of the rows, and for Triton several blocks in a tile."""
+    """Return the device, set up for several tiles, several row chunks and, in Triton, several blocks in a tile."""
     monkeypatch.setattr(head, "_CPU_TILE", 4 * 1280 if request.param == "triton" else 1)
     monkeypatch.setattr(head, "_ACCELERATOR_TILE", ROWS * 1280)
     monkeypatch.setattr(head, "_CPU_ROWS", 4)
@@ -73,19 +78,21 @@ def tensors(device="cpu", rows=ROWS, size=1.0, seed=0):
     return [(torch.randn(shape) * size).to(device).requires_grad_() for shape in ((rows, 12), (WIDTH, 12), (WIDTH,))]
 
 
-def assert_same(found, expected, inputs, check=close):
-    check(found, expected)
-    upstream = [torch.randn(each.shape) for each in found]
-    totals = (sum((a.cpu() * b).sum() for a, b in zip(each, upstream, strict=True)) for each in (found, expected))
-    check(*(torch.autograd.grad(each, inputs) for each in totals))
+def assert_same(actual, expected, inputs, check=close):
+    check(actual, expected)
+    upstream = [torch.randn(output.shape) for output in actual]
+    totals = (
+        sum((a.cpu() * b).sum() for a, b in zip(outputs, upstream, strict=True)) for outputs in (actual, expected)
+    )
+    check(*(torch.autograd.grad(total, inputs) for total in totals))
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_chunks_equal_full_logits(options, device):
     inputs = hidden, weight, bias = tensors(device)
     index = torch.tensor([0, 1300, 1280, 1279, 1024, 511, 512], device=device)
-    found = chunked_logprobs_and_entropy(hidden, weight, index, bias=bias, **options)
-    assert_same(found, scores_of(exact_head(*inputs, **options), index), inputs)
+    actual = chunked_logprobs_and_entropy(hidden, weight, index, bias=bias, **options)
+    assert_same(actual, scores_of(exact_head(*inputs, **options), index), inputs)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -95,8 +102,8 @@ def test_strided_logits(view, options, device):
     whole = torch.randn(2, 5, 2 * WIDTH).to(device).requires_grad_()
     index = torch.randint(701, WIDTH, (3, 2)).to(device).T
     for part in (slice(None), 0):  # without a leading dimension, no copy is made on the way
-        found = selective_log_softmax_and_entropy(view(whole)[part], index[part], **options)
-        assert_same(found, scores_of(exact(view(whole)[part], **options), index[part]), [whole])
+        actual = selective_log_softmax_and_entropy(view(whole)[part], index[part], **options)
+        assert_same(actual, scores_of(exact(view(whole)[part], **options), index[part]), [whole])
 
 
 def test_the_first_of_equal_logits_is_the_likeliest(device):
@@ -109,15 +116,15 @@ def test_the_first_of_equal_logits_is_the_likeliest(device):
 @pytest.mark.parametrize("beta", [0, 0.4, 1])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_chunked_divergence_equals_that_of_full_logits(options, beta, device):
-    student, teacher = tensors(device, size=0.7), [each.detach() for each in tensors(device, size=0.7, seed=1)]
+    student, teacher = tensors(device, size=0.7), [tensor.detach() for tensor in tensors(device, size=0.7, seed=1)]
     p = exact_head(*student, **options)
     q = exact_head(*teacher, **options | {"softcap": 5.0, "logit_scale": 0.8})
     mixture = q if beta == 1 else p if beta == 0 else (beta * q.exp() + (1 - beta) * p.exp() + 1e-300).log()
-    from_student, from_teacher = ((each.exp() * (each - mixture)).sum(1) for each in (p, q))
+    from_student, from_teacher = ((logprobs.exp() * (logprobs - mixture)).sum(1) for logprobs in (p, q))
     expected = from_student + from_teacher if beta in (0, 1) else beta * from_teacher + (1 - beta) * from_student
     options = options | {"teacher_bias": teacher[2], "teacher_softcap": 5.0, "teacher_logit_scale": 0.8}
-    found = chunked_divergence(*student[:2], *teacher[:2], beta, bias=student[2], **options)
-    assert_same([found], [expected], student)
+    actual = chunked_divergence(*student[:2], *teacher[:2], beta, bias=student[2], **options)
+    assert_same([actual], [expected], student)
 
 
 def test_extreme_and_masked_logits(device):
@@ -132,9 +139,9 @@ def test_extreme_and_masked_logits(device):
 def test_half_logits_are_summed_in_fp32(dtype, device):
     torch.manual_seed(0)
     logits, index = torch.randn(ROWS, WIDTH).to(device, dtype).requires_grad_(), torch.arange(ROWS, device=device)
-    found, expected = selective_log_softmax_and_entropy(logits, index), scores_of(exact(logits), index)
-    close(found, expected)
-    assert_same(found, expected, [logits], partial(close, rtol=2 * torch.finfo(dtype).eps))
+    actual, expected = selective_log_softmax_and_entropy(logits, index), scores_of(exact(logits), index)
+    close(actual, expected)
+    assert_same(actual, expected, [logits], partial(close, rtol=2 * torch.finfo(dtype).eps))
 
 
 def test_no_positions_give_a_zero_gradient(device):
@@ -159,9 +166,9 @@ def test_offsets_beyond_32_bits(device, tmp_path):
 def test_autocast_gives_the_gradient_of_the_cast_inputs():
     hidden, weight, _ = tensors()
     with torch.autocast("cpu", torch.bfloat16):
-        found = chunked_logprobs_and_entropy(hidden, weight, torch.arange(ROWS))
+        actual = chunked_logprobs_and_entropy(hidden, weight, torch.arange(ROWS))
     expected = chunked_logprobs_and_entropy(hidden.bfloat16(), weight.bfloat16(), torch.arange(ROWS))
-    assert_same(found, expected, [hidden, weight])
+    assert_same(actual, expected, [hidden, weight])
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -206,26 +213,29 @@ def test_bad_arguments_are_refused(changes, message):
 @interpreted
 @pytest.mark.parametrize("name", ["statistics", "score_gradient", "divergence_sums", "divergence_gradient"])
 def test_a_wrong_kernel_warns_and_is_not_used(name, triton_on_cpu, monkeypatch):
-    from burnish.kernels import tiles_triton
+    from burnish.kernels import triton
 
-    right = getattr(tiles_triton, name)
-    monkeypatch.setattr(tiles_triton, name, lambda *inputs: 1.01 * right(*inputs))
+    monkeypatch.setattr(lm_head, "select_backend", cache(select_on_cpu.__wrapped__))
+    original = getattr(triton, name)
+    monkeypatch.setattr(triton, name, lambda *inputs: 1.01 * original(*inputs))
     inputs = hidden, weight, _ = tensors()
     with pytest.warns(UserWarning, match="differ from torch's"):
-        found = chunked_logprobs_and_entropy(hidden, weight, torch.arange(ROWS))
-    assert_same(found, scores_of(exact_head(hidden, weight), torch.arange(ROWS)), inputs[:2])
+        actual = chunked_logprobs_and_entropy(hidden, weight, torch.arange(ROWS))
+    assert_same(actual, scores_of(exact_head(hidden, weight), torch.arange(ROWS)), inputs[:2])
 
 
 @needs_triton
 @interpreted
 @pytest.mark.parametrize("method", ["sft", "distillation"])
 def test_trainers_get_the_plain_gradient_from_triton(method, triton_on_cpu, tmp_path):
+    hits = select_on_cpu.cache_info().hits
     plain.assert_same_step(*steps.METHODS[method](steps.build(method, "gemma2"), tmp_path, {}))
-    assert paths.path_for.cache_info().hits and "triton" in paths.path_for(torch.device("cpu"), torch.float32).__name__
+    assert select_on_cpu.cache_info().hits > hits
+    assert "triton" in select_on_cpu(torch.device("cpu"), torch.float32).__name__
 
 
 @needs_triton
-def test_each_program_compiles_for_sm_80_and_sm_90():
+def test_every_kernel_compiles_for_sm_80_and_sm_90():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_programs.py")
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)

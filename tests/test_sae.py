@@ -37,34 +37,36 @@ def make(folder, activations=DATA, **fields):
 def dense_loss(training_sae, inputs, targets):
     """The loss of the TopK family by autograd on dense matrices."""
     k, kind = training_sae.spec.k, training_sae.args.architecture
-    inputs, targets = training_sae.normalised(inputs, targets)
-    wanted = targets - training_sae.offset - (0 if training_sae.skip is None else inputs @ training_sae.skip.T)
+    inputs, targets = training_sae.normalize(inputs, targets)
+    residual = targets - training_sae.offset - (0 if training_sae.skip is None else inputs @ training_sae.skip.T)
     inputs = inputs if training_sae.spec.hook_out else inputs - training_sae.offset
-    before = inputs @ training_sae.encoder.T + training_sae.bias
-    bar = before.topk(k).values[:, -1:] if kind == "topk" else before.flatten().topk(k * len(before)).values[-1]
-    latents = before.relu() * (before >= bar)
+    pre_acts = inputs @ training_sae.encoder.T + training_sae.bias
+    threshold = (
+        pre_acts.topk(k).values[:, -1:] if kind == "topk" else pre_acts.flatten().topk(k * len(pre_acts)).values[-1]
+    )
+    latents = pre_acts.relu() * (pre_acts >= threshold)
     if kind == "jumprelu":
-        ratios = (before / training_sae.log_threshold.exp()).detach()
-        ranked = ratios.flatten().topk(round(1.2 * k * len(before))).values
-        bar, band = ranked[k * len(before) - 1], ranked[k * len(before) - 1] - ranked[-1]
-        near = (ratios >= ranked[-1]) & (ratios <= bar + band)
+        ratios = (pre_acts / training_sae.log_threshold.exp()).detach()
+        ranked = ratios.flatten().topk(round(1.2 * k * len(pre_acts))).values
+        threshold, band = ranked[k * len(pre_acts) - 1], ranked[k * len(pre_acts) - 1] - ranked[-1]
+        near = (ratios >= ranked[-1]) & (ratios <= threshold + band)
         mean = (training_sae.log_threshold * near).sum() / near.sum()
-        slope = near * (mean - training_sae.log_threshold) * bar / (2 * band)
-        latents = before.relu() * ((ratios >= bar) + slope - slope.detach())
+        slope = near * (mean - training_sae.log_threshold) * threshold / (2 * band)
+        latents = pre_acts.relu() * ((ratios >= threshold) + slope - slope.detach())
     widths = getattr(training_sae, "widths", [None])
-    loss = sum((wanted - latents[:, :width] @ training_sae.decoder[:width]).square().sum() for width in widths)
-    of_dead = (inputs.detach() @ training_sae.encoder.T + training_sae.bias).masked_fill(
+    loss = sum((residual - latents[:, :width] @ training_sae.decoder[:width]).square().sum() for width in widths)
+    dead_scores = (inputs.detach() @ training_sae.encoder.T + training_sae.bias).masked_fill(
         training_sae.silence < 10**6, -1e9
     )
-    revived = of_dead * (of_dead >= of_dead.topk(k).values[:, -1:]) @ training_sae.decoder
-    return (loss + ((wanted - latents @ training_sae.decoder).detach() - revived).square().sum() / 32) / len(inputs)
+    revived = dead_scores * (dead_scores >= dead_scores.topk(k).values[:, -1:]) @ training_sae.decoder
+    return (loss + ((residual - latents @ training_sae.decoder).detach() - revived).square().sum() / 32) / len(inputs)
 
 
 @pytest.mark.parametrize("tile", [1 << 10, 1 << 22])
 @pytest.mark.parametrize(
     "fields",
     [
-        *({"architecture": each} for each in ("topk", "batchtopk", "matryoshka_batchtopk", "jumprelu")),
+        *({"architecture": name} for name in ("topk", "batchtopk", "matryoshka_batchtopk", "jumprelu")),
         {"k": 20},
         TRANSCODER | {"skip_connection": True},
     ],
@@ -81,6 +83,24 @@ def test_the_sparse_path_gives_the_dense_gradient(fields, tile, tmp_path, monkey
     training_sae.silence[::2] = 10**6
     batch = list(method._stream.read(0, 256).values())
     plain.assert_same_step(trainer, method.module, dense_loss(training_sae, batch[0], batch[-1]))
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_the_sparse_kernels_bypass_autograd_unless_a_weight_has_hooks(has_hook, tmp_path, monkeypatch):
+    trainer = make(tmp_path, max_steps=1)
+    (training_sae,) = trainer._method.training_saes
+    returned, seen, weight_gradient = [], [], sparse.Selection.weight_gradient
+
+    def record(*arguments):
+        returned.append(weight_gradient(*arguments))
+        return returned[-1]
+
+    monkeypatch.setattr(sparse.Selection, "weight_gradient", record)
+    if has_hook:
+        training_sae.encoder.register_hook(lambda gradient: seen.append(gradient.any()) or 0 * gradient)
+    _, gradients = plain.trained_gradients(trainer)
+    assert [gradient is not None for gradient in returned] == [False, has_hook]  # the decoder, then the encoder
+    assert seen == [True] * has_hook and gradients["0.encoder"].any() != has_hook
 
 
 def test_the_auxiliary_loss_moves_dead_latents_and_not_the_decoder_bias(tmp_path):
@@ -128,7 +148,7 @@ def test_a_missed_l0_is_announced(tmp_path, capsys):
 
 
 VARIANTS = [
-    *({"architecture": each, "activations": DATA * 30 + 100} for each in ARCHITECTURES),
+    *({"architecture": name, "activations": DATA * 30 + 100} for name in ARCHITECTURES),
     TRANSCODER | {"architecture": "batchtopk"},
     TRANSCODER | {"skip_connection": True},
 ]
@@ -138,22 +158,22 @@ VARIANTS = [
 def test_each_save_matches_the_trainer_on_raw_inputs(fields, tmp_path):
     trainer = make(tmp_path, save_strategy="steps", save_steps=20, max_steps=40, **fields)
     (training_sae,), data, seen = trainer._method.training_saes, fields["activations"], {}
-    inputs, targets = (each[:2000] for each in (data.values() if isinstance(data, dict) else (data, data)))
+    inputs, targets = (values[:2000] for values in (data.values() if isinstance(data, dict) else (data, data)))
 
     def note(control=None):
-        """The learner's own pass, with the threshold that a save has in place of a selection."""
-        scaled, _ = training_sae.normalised(inputs, targets)
-        centred = scaled - (0 if training_sae.shift is None else training_sae.offset)
-        if "threshold" in (by_latent := training_sae.by_latent()):
-            before = centred @ training_sae.encoder.T + training_sae.bias
-            latents = before * (before > by_latent["threshold"])
-            output, firings = latents @ training_sae.decoder, latents.count_nonzero()
+        """Record the training SAE's own output, with a saved SAE's threshold in place of its selection."""
+        scaled, _ = training_sae.normalize(inputs, targets)
+        centred = scaled - (0 if training_sae.input_bias is None else training_sae.offset)
+        if "threshold" in (latent_tensors := training_sae.latent_tensors()):
+            pre_acts = centred @ training_sae.encoder.T + training_sae.bias
+            latents = pre_acts * (pre_acts > latent_tensors["threshold"])
+            output, fire_count = latents @ training_sae.decoder, latents.count_nonzero()
         else:
-            output, firings, _ = training_sae.code(centred, centred)
+            output, fire_count, _ = training_sae.reconstruct(centred, centred)
         output = output + training_sae.offset + (0 if training_sae.skip is None else scaled @ training_sae.skip.T)
         seen[trainer.state.global_step] = (
             (output / training_sae.scale_out + training_sae.mean_out).detach(),
-            int(firings.sum()),
+            int(fire_count.sum()),
         )
 
     trainer.add_callback(tiny.At(20, note))
@@ -161,9 +181,9 @@ def test_each_save_matches_the_trainer_on_raw_inputs(fields, tmp_path):
     trainer.save_model(tmp_path / "final")
     note()
     for step, folder in ((20, "checkpoint-20"), (40, "final")):
-        sae, (output, firings) = SAE.from_pretrained(tmp_path / folder), seen[step]
+        sae, (output, fire_count) = SAE.from_pretrained(tmp_path / folder), seen[step]
         assert ((sae(inputs) - output).norm(dim=1) < 1e-3 * targets.std()).float().mean() > 0.995
-        assert sae.encode(inputs).count_nonzero() == pytest.approx(firings, rel=1e-3)
+        assert sae.encode(inputs).count_nonzero() == pytest.approx(fire_count, rel=1e-3)
 
 
 @pytest.mark.peers
@@ -267,7 +287,7 @@ def test_held_out_activations_of_another_width_are_refused_before_training():
 
 
 def test_bf16_products_learn_as_well(tmp_path):
-    trainers = [make(tmp_path, bf16=each, max_steps=200) for each in (False, True)]
+    trainers = [make(tmp_path, bf16=bf16, max_steps=200) for bf16 in (False, True)]
     for trainer in trainers:
         trainer.train()
     assert tiny.logged(trainers[0], "eval_loss") == pytest.approx(tiny.logged(trainers[1], "eval_loss"), abs=0.01)

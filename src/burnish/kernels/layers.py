@@ -1,4 +1,4 @@
-"""Matrix products by the quickest way that a CPU has."""
+"""Linear layers, RMSNorm and SwiGLU in the forms that are fastest on a CPU."""
 
 import platform
 from typing import Any
@@ -7,59 +7,65 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+Gradients = tuple[Tensor | None, ...]  # what a backward pass returns
 _HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
-_FEWEST_WEIGHTS = 1 << 16  # below this, finding oneDNN's kernel takes longer than the product
+_FEWEST_WEIGHTS = 1 << 16  # Below this, finding oneDNN's kernel takes longer than the matmul.
 
 
 def suits_onednn(weight: Tensor) -> bool:
+    """Return whether oneDNN can run a matmul with this weight, and is worth calling for it."""
     is_large = weight.numel() >= _FEWEST_WEIGHTS and type(weight) in (Tensor, torch.nn.Parameter)
     return _HAS_ONEDNN and weight.is_cpu and is_large and bool(torch.backends.mkldnn.enabled)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Without a gradient. torch gives fp32 to MKL, which on AMD's CPUs is half as fast as oneDNN."""
+    """Return `F.linear` without a gradient. torch gives fp32 to MKL, which is half as fast as oneDNN on AMD CPUs."""
     if weight.is_mkldnn or (weight.dtype == torch.float32 and inputs.numel() and suits_onednn(weight)):
         weight = weight if weight.is_mkldnn or weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(inputs, weight, bias)
+    return F.linear(inputs, weight, bias)
 
 
 def packed(weight: Tensor, rows: int) -> Tensor:
-    """A copy for `linear`, in the layout that oneDNN would otherwise make anew for each product."""
+    """Return the weight for `linear` on `rows` rows, in the layout that oneDNN would otherwise build every time."""
     is_fast = weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
     if weight.dtype != torch.float16 and is_fast and suits_onednn(weight):
         return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
     return weight
 
 
-def linear_gradients(
-    upstream: Tensor, inputs: Tensor, weight: Tensor, needs_weight: bool
+def _linear_backward(
+    grad_output: Tensor, inputs: Tensor, weight: Tensor, needs_weight_grad: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Of the inputs and of the weight."""
-    rows = upstream.flatten(0, -2)
-    return linear(upstream, weight.T), linear(rows.T, inputs.flatten(0, -2).T) if needs_weight else None
+    rows = grad_output.flatten(0, -2)
+    return linear(grad_output, weight.T), linear(rows.T, inputs.flatten(0, -2).T) if needs_weight_grad else None
 
 
 class Linear(torch.autograd.Function):
+    """`linear` with a gradient."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
         return linear(inputs, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        of_bias = upstream.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
-        return *linear_gradients(upstream, *ctx.saved_tensors, ctx.needs_input_grad[1]), of_bias  # type: ignore[call-arg]
+    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
+        grad_bias = grad_output.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
+        inputs, weight = ctx.saved_tensors
+        return *_linear_backward(grad_output, inputs, weight, ctx.needs_input_grad[1]), grad_bias
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """Without a gradient: the result, and each row's scale."""
-    wide = inputs.to(torch.float32, copy=True)
-    scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
-    return wide.mul_(scale).to(inputs.dtype).mul_(weight), scale
+    """Return the normalised `inputs` [..., width] and the factors [..., 1] that scaled them, without a gradient."""
+    upcast = inputs.to(torch.float32, copy=True)
+    scale = torch.linalg.vector_norm(upcast, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+    return upcast.mul_(scale).to(inputs.dtype).mul_(weight), scale
 
 
 class RMSNorm(torch.autograd.Function):
+    """`rms_norm` with a gradient."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         output, scale = rms_norm(inputs, weight, epsilon)
@@ -67,34 +73,34 @@ class RMSNorm(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        """LayerNorm's fused backward with a mean of 0, and then the term added back that centring took off."""
+    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
+        """Run LayerNorm's fused backward with a mean of 0, and add back the term that its centring subtracts."""
         inputs, weight, scale = ctx.saved_tensors
-        upstream, wanted = upstream.contiguous(), [True, ctx.needs_input_grad[1], False]
-        of_inputs, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            upstream, inputs, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, wanted
+        grad_output = grad_output.contiguous()
+        output_mask = [True, ctx.needs_input_grad[1], False]
+        grad_inputs, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad_output, inputs, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, output_mask
         )
-        centring = torch.mv(upstream.flatten(0, -2), weight).view(scale.shape) * scale / len(weight)
-        return (
-            of_inputs.add_(centring.to(inputs.dtype)),
-            None if of_weight is None else of_weight.to(weight.dtype),
-            None,
-        )
+        centring = torch.mv(grad_output.flatten(0, -2), weight).view(scale.shape) * scale / len(weight)
+        grad_weight = None if grad_weight is None else grad_weight.to(weight.dtype)
+        return grad_inputs.add_(centring.to(inputs.dtype)), grad_weight, None
 
 
 class GatedOutput(torch.autograd.Function):
-    """silu(gate) * up, times a weight if there is one. Only `gate` and `up` are saved."""
+    """SwiGLU: silu(gate) * up, followed by a linear layer if there is a weight. Their product is not saved."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
-        inner = F.silu(gate).mul_(up)
-        return inner if weight is None else linear(inner, weight)
+        gated = F.silu(gate).mul_(up)
+        return gated if weight is None else linear(gated, weight)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         gate, up, weight = ctx.saved_tensors
-        opened, of_weight, needs_weight = F.silu(gate), None, ctx.needs_input_grad[2]
+        activated = F.silu(gate)
+        grad_weight = None
         if weight is not None:
-            upstream, of_weight = linear_gradients(upstream, opened * up if needs_weight else up, weight, needs_weight)
-        return torch.ops.aten.silu_backward(upstream * up, gate), opened.mul_(upstream), of_weight
+            gated = activated * up if ctx.needs_input_grad[2] else up  # Only the weight's gradient reads it.
+            grad_output, grad_weight = _linear_backward(grad_output, gated, weight, ctx.needs_input_grad[2])
+        return torch.ops.aten.silu_backward(grad_output * up, gate), activated.mul_(grad_output), grad_weight

@@ -1,4 +1,4 @@
-"""What the kernels compute, from all logits at once and through autograd: the reference for `burnish verify`."""
+"""What the head's kernels compute, from full logits and through autograd. `burnish verify` compares with this."""
 
 import math
 
@@ -6,26 +6,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.kernels.head import IMPOSSIBLE, LMHead
+from burnish.kernels.head import MIN_LOGIT, LMHead
 from burnish.kernels.lm_head import TokenScores
 
 
 def score_tokens(hidden: Tensor, targets: Tensor, head: LMHead) -> TokenScores:
+    """Return what `lm_head.score_tokens` does."""
     logits = _logits(hidden, head)
-    logprobs, correct = logits.log_softmax(1), (logits.argmax(1) == targets).float()
+    logprobs = logits.log_softmax(1)
+    correct = (logits.argmax(1) == targets).float()
     return TokenScores(logprobs.gather(1, targets[:, None])[:, 0], _entropy(logprobs), correct, logits.detach().mean(1))
 
 
 def divergence(
     hidden: Tensor, head: LMHead, teacher_hidden: Tensor, teacher: LMHead, beta: float
 ) -> tuple[Tensor, Tensor]:
-    own, taught = _logits(hidden, head).log_softmax(1), _logits(teacher_hidden, teacher).detach().log_softmax(1)
+    """Return what `divergence.divergence` does."""
+    student, target = _logits(hidden, head).log_softmax(1), _logits(teacher_hidden, teacher).detach().log_softmax(1)
     if beta in (0, 1):
-        total = _kl(own, taught) if beta else _kl(taught, own)
+        values = _kl(student, target) if beta else _kl(target, student)
     else:
-        mixture = (own + math.log1p(-beta)).logaddexp(taught + math.log(beta))
-        total = beta * _kl(taught, mixture) + (1 - beta) * _kl(own, mixture)
-    return total, _entropy(own.detach())
+        mixture = (student + math.log1p(-beta)).logaddexp(target + math.log(beta))
+        values = beta * _kl(target, mixture) + (1 - beta) * _kl(student, mixture)
+    return values, _entropy(student.detach())
 
 
 def _logits(hidden: Tensor, head: LMHead) -> Tensor:
@@ -33,7 +36,7 @@ def _logits(hidden: Tensor, head: LMHead) -> Tensor:
     if head.softcap is not None:
         logits = head.softcap * (logits / head.softcap).tanh()
     suppressed = torch.tensor(head.suppressed, dtype=torch.long, device=hidden.device)
-    return (logits / head.temperature).index_fill(1, suppressed, IMPOSSIBLE)
+    return (logits / head.temperature).index_fill(1, suppressed, MIN_LOGIT)
 
 
 def _entropy(logprobs: Tensor) -> Tensor:

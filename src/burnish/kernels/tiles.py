@@ -1,91 +1,142 @@
-"""The work on one tile of logits, in torch. `tiles_triton` has the same five functions."""
+"""The five computations on one tile of logits in torch, and the choice between them and their Triton versions."""
 
 import math
+import sys
+from collections.abc import Iterator
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from warnings import warn
 
 import torch
 from torch import Tensor
 
-from burnish.kernels.head import LMHead, Side
+from burnish.kernels.head import Distribution, LMHead
+from burnish.utils.errors import first_line
+
+_TRITON_DEVICES = ("cuda", "xpu")
 
 
-def masses(head: LMHead, hidden: Tensor, tile: slice) -> Tensor:
-    """[2, positions]: the largest logit, and the sum of exponentials measured from it."""
+def softmax_sums(head: LMHead, hidden: Tensor, tile: slice) -> Tensor:
+    """Return [2, positions]: the largest logit, and the sum of exp(logit - largest)."""
     logits = head.logits(hidden, tile)
-    peak = logits.amax(1)
-    return torch.stack([peak, logits.sub_(peak[:, None]).exp_().sum(1)])
+    maximum = logits.amax(1)
+    return torch.stack([maximum, logits.sub_(maximum[:, None]).exp_().sum(1)])
 
 
 def statistics(head: LMHead, hidden: Tensor, tile: slice, targets: Tensor) -> Tensor:
-    """[6, positions]: `masses`, that sum weighted by the exponents, the sum of the logits, the target's logit
-    (0 in another tile) and whether the target is the tile's first largest."""
+    """Return [6, positions]: `softmax_sums`, the sum of x * exp(x) for x = logit - largest, the sum of the logits,
+    the target's logit (0 if it is in another tile), and whether the target is the tile's argmax."""
     logits = head.logits(hidden, tile)
-    column, inside = _locate(targets, tile)
-    picked, total, peak = torch.where(inside, logits.gather(1, column)[:, 0], 0), logits.sum(1), logits.amax(1)
-    hit = inside & (picked == peak)
+    column, is_inside = _target_columns(targets, tile)
+    target_logit = torch.where(is_inside, logits.gather(1, column)[:, 0], 0)
+    logit_sum, maximum = logits.sum(1), logits.amax(1)
+    hit = is_inside & (target_logit == maximum)
     if not logits.is_cpu:
         hit &= logits.argmax(1) == column[:, 0]
-    elif len(rows := hit.nonzero()[:, 0]):  # a CPU's argmax is slow, and few rows need it
+    elif len(rows := hit.nonzero()[:, 0]):  # argmax is slow on a CPU, and few rows need it.
         hit[rows] = logits[rows].argmax(1) == column[rows, 0]
-    mass = logits.sub_(peak[:, None]).exp()
-    return torch.stack([peak, mass.sum(1), mass.mul_(logits).sum(1), total, picked, hit.float()])
+    exp = logits.sub_(maximum[:, None]).exp()
+    return torch.stack([maximum, exp.sum(1), exp.mul_(logits).sum(1), logit_sum, target_logit, hit.float()])
 
 
 def score_gradient(
-    side: Side, tile: slice, targets: Tensor, entropy: Tensor, of_logprobs: Tensor, of_entropy: Tensor | None
+    model: Distribution, tile: slice, targets: Tensor, entropy: Tensor, grad_logps: Tensor, grad_entropy: Tensor | None
 ) -> Tensor:
-    """By the linear layer's output."""
-    logprobs, slope = _logprobs(side, tile)
-    factor = -of_logprobs[:, None]
-    if of_entropy is not None:
-        factor = factor - of_entropy[:, None] * (logprobs + entropy[:, None])
-    column, inside = _locate(targets, tile)
-    gradient = logprobs.exp_().mul_(factor).scatter_add_(1, column, (of_logprobs * inside)[:, None])
-    side.head.ban(gradient, tile, 0)
+    """Return the gradient of the linear layer's output, [positions, tile]."""
+    logprobs, slope = _logprobs_and_slope(model, tile)
+    factor = -grad_logps[:, None]
+    if grad_entropy is not None:
+        factor = factor - grad_entropy[:, None] * (logprobs + entropy[:, None])
+    column, is_inside = _target_columns(targets, tile)
+    gradient = logprobs.exp_().mul_(factor).scatter_add_(1, column, (grad_logps * is_inside)[:, None])
+    model.head.fill_suppressed(gradient, tile, 0)
     return gradient.mul_(slope) if torch.is_tensor(slope) or slope != 1 else gradient
 
 
-def divergence_sums(student: Side, teacher: Side, tile: slice, beta: float) -> Tensor:
-    """[3, positions]: the divergence, its derivatives by the student's log-probabilities, and its entropy."""
-    own = _logprobs(student, tile)[0]
-    share, derivative = _parts(own, _logprobs(teacher, tile)[0], beta)
-    return torch.stack([share.sum(1), derivative.sum(1), -own.exp().mul_(own).sum(1)])
+def divergence_sums(student: Distribution, teacher: Distribution, tile: slice, beta: float) -> Tensor:
+    """Return [3, positions]: the sums of both `_divergence_terms` over the tile, and of the student's entropy terms."""
+    logprobs = _logprobs_and_slope(student, tile)[0]
+    terms, derivative = _divergence_terms(logprobs, _logprobs_and_slope(teacher, tile)[0], beta)
+    return torch.stack([terms.sum(1), derivative.sum(1), -logprobs.exp().mul_(logprobs).sum(1)])
 
 
 def divergence_gradient(
-    student: Side, teacher: Side, tile: slice, beta: float, pull: Tensor, upstream: Tensor
+    student: Distribution, teacher: Distribution, tile: slice, beta: float, derivative_sum: Tensor, grad_output: Tensor
 ) -> Tensor:
-    """By the output of the student's linear layer. `pull` is the second of `divergence_sums`, over all tiles."""
-    own, slope = _logprobs(student, tile)
-    _, derivative = _parts(own, _logprobs(teacher, tile)[0], beta)
-    return derivative.sub_(own.exp_().mul_(pull[:, None])).mul_(upstream[:, None] * slope)
+    """Return the gradient of the student's linear output, [positions, tile]. `derivative_sum` covers all tiles."""
+    logprobs, slope = _logprobs_and_slope(student, tile)
+    _, derivative = _divergence_terms(logprobs, _logprobs_and_slope(teacher, tile)[0], beta)
+    return derivative.sub_(logprobs.exp_().mul_(derivative_sum[:, None])).mul_(grad_output[:, None] * slope)
 
 
-def _locate(targets: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
-    """Each target's column in the tile, clamped, and whether it is really there."""
+def _target_columns(targets: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
+    """Return every target's column, clamped to the tile, and whether the target really lies in the tile."""
     offset = targets - tile.start
     column = offset.clamp(0, tile.stop - tile.start - 1)
     return column[:, None], column == offset
 
 
-def _logprobs(side: Side, tile: slice) -> tuple[Tensor, Tensor | float]:
-    """With the head's slope at them."""
-    logits = side.head.logits(side.hidden, tile)
-    slope = side.head.slope(logits)
-    peak, rest = side.normaliser[:, :, None]
-    return logits.sub_(peak).sub_(rest), slope
+def _logprobs_and_slope(model: Distribution, tile: slice) -> tuple[Tensor, Tensor | float]:
+    logits = model.head.logits(model.hidden, tile)
+    slope = model.head.slope(logits)
+    maximum, remainder = model.logsumexp[:, :, None]
+    return logits.sub_(maximum).sub_(remainder), slope
 
 
-def _parts(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-    """From log-probabilities: each token's share of the divergence, and the derivative by the student's.
+def _divergence_terms(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+    """Return every token's term of the divergence, and its derivative by the student's log-probability.
 
-    A multiple of the student's probability is left out of the derivative, as the softmax cancels it.
+    The derivative omits a multiple of the student's probability, which the softmax would cancel.
     """
     if beta == 0:
-        target = teacher.exp()
-        return target * (teacher - student), target.neg_()
+        teacher_probs = teacher.exp()
+        return teacher_probs * (teacher - student), teacher_probs.neg_()
     if beta == 1:
-        share = (student - teacher).mul_(student.exp())
-        return share, share
+        terms = (student - teacher).mul_(student.exp())
+        return terms, terms
     mixture = (student + math.log1p(-beta)).logaddexp(teacher + math.log(beta))
-    own = (student - mixture).mul_(student.exp()).mul_(1 - beta)
-    return own + (teacher - mixture).mul_(teacher.exp()).mul_(beta), own
+    student_terms = (student - mixture).mul_(student.exp()).mul_(1 - beta)
+    return student_terms + (teacher - mixture).mul_(teacher.exp()).mul_(beta), student_terms
+
+
+@cache
+def select_backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    """Return `burnish.kernels.triton` if it runs on the device and matches torch there, and else this module."""
+    torch_backend = sys.modules[__name__]
+    if device.type not in _TRITON_DEVICES or find_spec("triton") is None:
+        return torch_backend
+    try:
+        triton = import_module("burnish.kernels.triton")
+        for actual, expected in zip(_probe(triton, device, dtype), _probe(torch_backend, device, dtype), strict=True):
+            tolerance = max(4 * torch.finfo(actual.dtype).eps, 1e-4)
+            if not ((actual - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all():
+                raise ArithmeticError("their results differ from torch's")
+    except Exception as error:  # A compiler or a driver can fail in any way.
+        warn(f"burnish's Triton kernels are not used on {device}, and torch's are: {first_line(error)}", stacklevel=2)
+        return torch_backend
+    return triton
+
+
+def _probe(backend: ModuleType, device: torch.device, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Yield the results of every branch of every kernel, on a tile with more than one block of columns."""
+    generator = torch.Generator().manual_seed(0)
+    tile = slice(0, 1300)
+
+    def randn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(device)
+
+    def random_distribution(head: LMHead) -> Distribution:
+        hidden = (3 * randn(5, tile.stop)).to(dtype)
+        maximum, sum_exp = softmax_sums(head, hidden, tile)
+        return Distribution(head, hidden, torch.stack([maximum, sum_exp.log()]))
+
+    for head in (LMHead(temperature=0.8), LMHead(None, randn(tile.stop), 1.2, 4.0, 0.9, [7])):
+        student, teacher = random_distribution(head), random_distribution(head)
+        targets = head.logits(student.hidden).argmax(1).index_fill_(0, torch.tensor([0], device=device), 1)
+        yield backend.statistics(head, student.hidden, tile, targets)
+        yield backend.score_gradient(student, tile, targets, *randn(3, 5))
+        for beta in (0.0, 0.4, 1.0):
+            yield backend.divergence_sums(student, teacher, tile, beta)
+            yield backend.divergence_gradient(student, teacher, tile, beta, *randn(2, 5))

@@ -1,1 +1,1 @@
-"""Sparse autoencoders: their forms, their activations and their evaluation."""
+"""Sparse autoencoders: their architectures, saved format, training activations and evaluation."""

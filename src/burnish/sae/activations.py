@@ -1,232 +1,229 @@
-"""The language model whose activations an SAE learns."""
+"""Where an SAE's activations come from: a language model reading text, or ready tensors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import lru_cache
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from burnish.config.sae import CaptureConfig
 from burnish.data.contexts import ContextPreprocessor
 from burnish.data.sequence import TokenSequence
 from burnish.distributed.world import world_group
+from burnish.models import loading
 from burnish.models.batch import TokenBatch, TokenBudget
 from burnish.models.causal_lm import CausalLM
 from burnish.models.hooks import find_hook_point, patch_activations
-from burnish.models.loading import (
-    ModelSource,
-    freeze,
-    load_model,
-    load_tokenizer,
-    model_name,
-    move_to_device,
-    position_limit,
-)
 from burnish.models.probes import eval_mode
 from burnish.utils.errors import InputError, first_line
 from burnish.utils.fingerprint import fingerprint, weights_fingerprint
 from burnish.utils.seeds import permutation
 
+Indices = NDArray[np.int64]
+Patch = Callable[[Tensor], Tensor]
+
 
 class ActivationExtractor:
-    """The tokenizer opens at once, so that bad data is found before `load` spends time on weights."""
+    """Runs a language model for its activations. Weights wait for `load`, so that bad data is found first."""
 
     model: CausalLM
     fingerprint: str
 
-    def __init__(self, source: ModelSource, tokenizer: Any, args: CaptureConfig) -> None:
-        self._source, self._args, self.name = source, args, model_name(source)
+    def __init__(
+        self, source: loading.ModelSource, tokenizer: PreTrainedTokenizerBase | None, args: CaptureConfig
+    ) -> None:
+        self._source, self._args = source, args
+        self.name = loading.model_name(source)
         self._options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
-        self.tokenizer = load_tokenizer(source, self._options) if tokenizer is None else tokenizer
+        self.tokenizer = loading.load_tokenizer(source, self._options) if tokenizer is None else tokenizer
         self.preprocessor = ContextPreprocessor(self.tokenizer, args)
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None:
-        """A model that the user loaded keeps its precision."""
-        network = load_model(self._source, self._options)
-        if (limit := position_limit(network)) is not None and self._args.context_size > limit:
+        """Load the model onto `device`. A model that the user passed in keeps its precision."""
+        model = loading.load_model(self._source, self._options)
+        if (limit := loading.position_limit(model)) is not None and self._args.context_size > limit:
             raise InputError(f"context_size={self._args.context_size} is more than the model's {limit:,} positions.")
-        self.fingerprint = weights_fingerprint(network.parameters())
-        network = move_to_device(network, device) if network is self._source else freeze(network, device, dtype)
-        self.model = CausalLM(network, dtype)
+        self.fingerprint = weights_fingerprint(model.parameters())
+        model = loading.move_to_device(model, device) if model is self._source else loading.freeze(model, device, dtype)
         tokens = 1024 if device.type == "cpu" else 16_384
-        self.model.budget = TokenBudget(tokens, tokens)
+        self.model = CausalLM(model, dtype, budget=TokenBudget(tokens, tokens))
 
     def activations(self, contexts: Sequence[TokenSequence], hooks: Sequence[str]) -> dict[str, Tensor]:
-        """For each hook, [kept tokens, width]. The forward pass ends at the last of them."""
+        """Return [tokens, width] by hook for the tokens in the contexts' loss masks. The ranks share the work."""
         ranks = world_group()
         if len(contexts) < ranks.size:
-            return self._activations(contexts, hooks)
-        found = self._activations(contexts[ranks.local_slice(len(contexts))], hooks)
-        return {name: ranks.all_gather(values) for name, values in found.items()}
+            return self._extract(contexts, hooks)
+        local = self._extract(contexts[ranks.local_slice(len(contexts))], hooks)
+        return {hook: ranks.all_gather(values) for hook, values in local.items()}
 
-    def _activations(self, contexts: Sequence[TokenSequence], hooks: Sequence[str]) -> dict[str, Tensor]:
+    @torch.no_grad()
+    def _extract(self, contexts: Sequence[TokenSequence], hooks: Sequence[str]) -> dict[str, Tensor]:
         hook_points = [find_hook_point(self.model.runner, name) for name in hooks]
-        count, filled = sum(each.num_loss_tokens for each in contexts), 0
-        found: dict[str, Tensor] = {}
-        with self._running():
-            for run, batch in self._batches(contexts):
-                kept = np.flatnonzero(np.concatenate([each.loss_mask for each in contexts[run]]))
-                places = batch.unshared(torch.arange(len(batch), device=batch.input_ids.device))
-                places = places[torch.from_numpy(kept).to(places.device)]
+        activations: dict[str, Tensor] = {}
+        filled = 0
+        with eval_mode(self.model.runner.model):
+            for part, batch in self._micro_batches(contexts):
+                kept = np.flatnonzero(np.concatenate([context.loss_mask for context in contexts[part]]))
+                indices = batch.unshared(torch.arange(len(batch), device=batch.input_ids.device))
+                indices = indices[torch.from_numpy(kept).to(indices.device)]
                 try:
-                    read = self.model.runner.read(batch, hook_points)
+                    outputs = self.model.runner.read(batch, hook_points)
                 except (LookupError, TypeError) as error:
                     raise InputError(f"Cannot read {', '.join(hooks)}: {first_line(error)}.") from error
-                for name, values in zip(hooks, read, strict=True):
-                    if name not in found:
-                        found[name] = values.new_empty(count, values.shape[1])
-                    found[name][filled : filled + len(places)] = values[places]
-                filled += len(places)
-        return found
+                for hook, values in zip(hooks, outputs, strict=True):
+                    if hook not in activations:
+                        total = sum(context.num_loss_tokens for context in contexts)
+                        activations[hook] = values.new_empty(total, values.shape[1])
+                    activations[hook][filled : filled + len(indices)] = values[indices]
+                filled += len(indices)
+        return activations
 
+    @torch.no_grad()
     def cross_entropy(
-        self,
-        contexts: Sequence[TokenSequence],
-        hooks: Sequence[str] = (),
-        change: Callable[[Tensor], Tensor] | None = None,
+        self, contexts: Sequence[TokenSequence], hooks: Sequence[str] = (), sae: Patch | None = None
     ) -> float:
-        """The mean loss, with the last hook's kept positions set to `change` of the first hook's."""
+        """Return the model's mean loss, with `sae` of the first hook's activations spliced in at the last hook."""
         total, count = 0.0, 0
-        with self._running(), ExitStack() as stack:
-            if change is not None:
-                stack.enter_context(self._spliced(hooks[0], hooks[-1], change))
-            for _, batch in self._batches(contexts):
-                total, count = total - self.model.score(batch).logprobs.sum().item(), count + len(batch.targets)
+        with eval_mode(self.model.runner.model), self._splice(hooks[0], hooks[-1], sae) if sae else nullcontext():
+            for _, batch in self._micro_batches(contexts):
+                total -= self.model.score(batch).logprobs.sum().item()
+                count += len(batch.targets)
         return total / max(count, 1)
 
     @contextmanager
-    def _spliced(self, source: str, target: str, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        runner, seen = self.model.runner, {}
+    def _splice(self, hook_in: str, hook_out: str, sae: Patch) -> Iterator[None]:
+        """Splice `sae` in, except at the kinds of token that it was not trained on."""
+        current: dict[str, Tensor] = {}  # the tensors of the running forward pass
 
-        def note_kept(module: nn.Module, args: Any, inputs: dict[str, Any]) -> None:
+        def record_mask(module: nn.Module, args: object, inputs: dict[str, Tensor]) -> None:
             ids = inputs["input_ids"]
             positions = inputs.get("position_ids", torch.arange(ids.shape[1], device=ids.device))
-            is_main_process = (positions == 0) & self._args.exclude_special_tokens
-            seen["kept"] = ~(is_main_process | torch.isin(ids, ids.new_tensor(self.preprocessor.excluded))).flatten()
+            is_first = (positions == 0) & self._args.exclude_special_tokens
+            current["mask"] = ~(is_first | torch.isin(ids, ids.new_tensor(self.preprocessor.excluded))).flatten()
 
-        def note_input(values: Tensor) -> Tensor:
-            seen["input"] = values
+        def record_input(values: Tensor) -> Tensor:
+            current["input"] = values
             return values
 
         def splice(values: Tensor) -> Tensor:
-            kept = seen["kept"][:, None]
-            changed = change(seen["input"].reshape(len(kept), -1)).to(values.dtype)
-            return torch.where(kept, changed, values.reshape(len(kept), -1)).view(values.shape)
+            mask = current["mask"][:, None]
+            reconstruction = sae(current["input"].reshape(len(mask), -1)).to(values.dtype)
+            return torch.where(mask, reconstruction, values.reshape(len(mask), -1)).view(values.shape)
 
         with (
-            runner.base_model.register_forward_pre_hook(note_kept, with_kwargs=True),
-            patch_activations(find_hook_point(runner, source), note_input),
-            patch_activations(find_hook_point(runner, target), splice),
+            self.model.runner.base_model.register_forward_pre_hook(record_mask, with_kwargs=True),
+            patch_activations(find_hook_point(self.model.runner, hook_in), record_input),
+            patch_activations(find_hook_point(self.model.runner, hook_out), splice),
         ):
             yield
 
-    def _batches(self, contexts: Sequence[TokenSequence]) -> list[tuple[slice, TokenBatch]]:
-        return self.model.make_micro_batches([[TokenSequence.from_ids(each.ids, 1)] for each in contexts])
-
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        with torch.no_grad(), eval_mode(self.model.runner.model):
-            yield
-
-
-Indices = NDArray[np.int64]
+    def _micro_batches(self, contexts: Sequence[TokenSequence]) -> list[tuple[slice, TokenBatch]]:
+        return self.model.make_micro_batches([[TokenSequence.from_ids(context.ids, 1)] for context in contexts])
 
 
 class ActivationSource(ABC):
-    is_mixed = False  # whether a shuffle of the chunks is a shuffle of the tokens
+    """Activations that are read in chunks, such as the tokens of one context. Its length is its number of tokens."""
+
+    is_mixed = False  # It is true if every chunk is one token, so that shuffling the chunks shuffles the tokens.
 
     def __init__(self, lengths: Indices) -> None:
-        self.lengths = lengths
-        self.chunks = np.arange(len(lengths))  # those that belong to this source
+        self.lengths = lengths  # the number of tokens in every chunk
+        self.chunks = np.arange(len(lengths))  # the chunks that are left after a `split`
 
     @abstractmethod
     def _read(self, chunks: Indices) -> dict[str, Tensor]: ...
 
     @abstractmethod
-    def digest(self) -> str: ...
+    def digest(self) -> str:
+        """Return a fingerprint of the activations, by which a resumed run recognises its data."""
 
     def __len__(self) -> int:
         return int(self.lengths[self.chunks].sum())
 
     def read(self, chunks: Indices) -> dict[str, Tensor]:
-        """By hook, [tokens, width]."""
-        found = self._read(chunks)
-        for hook, values in found.items():
-            if not all(each.isfinite() for each in values.aminmax()):
+        """Return the chunks' activations by hook, as [tokens, width]."""
+        activations = self._read(chunks)
+        for hook, values in activations.items():
+            if not all(extreme.isfinite() for extreme in values.aminmax()):
                 count = int((~values.isfinite()).any(1).sum())
                 raise InputError(f"{count:,} of {len(values):,} activations at {hook} are not finite.")
-        return found
+        return activations
 
     def split(self, tokens: int) -> tuple[Self, Self]:
-        """The fewest leading chunks that have `tokens`, and the rest."""
+        """Return a source of the fewest leading chunks that hold `tokens`, and a source of the rest."""
+        count = int(np.searchsorted(self.lengths[self.chunks[:tokens]].cumsum(), tokens)) + 1
         first, rest = copy(self), copy(self)
-        first.chunks, rest.chunks = np.split(self.chunks, [self._count(self.chunks, tokens)])
+        first.chunks, rest.chunks = np.split(self.chunks, [count])
         return first, rest
 
     def pieces(self, tokens: int) -> Iterator[Self]:
+        """Yield consecutive sources of about `tokens` tokens."""
         rest = self
         while len(rest.chunks):
             first, rest = rest.split(tokens)
             yield first
 
-    def _count(self, chunks: Indices, tokens: int) -> int:
-        return int(np.searchsorted(self.lengths[chunks[:tokens]].cumsum(), tokens)) + 1
-
 
 class TextActivations(ActivationSource):
+    """Activations that a model computes whenever they are read. A chunk is one context."""
+
     def __init__(self, extractor: ActivationExtractor, contexts: Sequence[TokenSequence], hooks: Sequence[str]) -> None:
-        super().__init__(np.array([each.num_loss_tokens for each in contexts]))
+        super().__init__(np.array([context.num_loss_tokens for context in contexts]))
         self.extractor, self._contexts, self._hooks = extractor, contexts, hooks
 
     @property
     def contexts(self) -> list[TokenSequence]:
-        return [self._contexts[each] for each in self.chunks.tolist()]
+        return [self._contexts[chunk] for chunk in self.chunks.tolist()]
 
     def _read(self, chunks: Indices) -> dict[str, Tensor]:
-        return self.extractor.activations([self._contexts[each] for each in chunks], self._hooks)
+        return self.extractor.activations([self._contexts[chunk] for chunk in chunks], self._hooks)
 
     def digest(self) -> str:
         return fingerprint([self.contexts, self.extractor.fingerprint])
 
 
 class TensorActivations(ActivationSource):
+    """Activations that the user passed in, as one tensor of [..., width] for every hook."""
+
     is_mixed = True
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        for each in tensors.values():
-            if not (isinstance(each, Tensor) and each.is_floating_point() and each.dim() >= 2 and each.numel()):
+        for tensor in tensors.values():
+            if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dim() >= 2 and tensor.numel()):
                 raise InputError("activations must be a tensor of floats with the shape [tokens, width].")
-        self._tensors = {name: each.detach().flatten(0, -2) for name, each in tensors.items()}
-        count, *others = {len(each) for each in self._tensors.values()}
+        self._tensors = {name: tensor.detach().flatten(0, -2) for name, tensor in tensors.items()}
+        count, *others = set(map(len, self._tensors.values()))
         if others:
             raise InputError("The activations of all hooks must have the same number of tokens.")
         super().__init__(np.ones(count, np.int64))
-        for piece in self.pieces(1 << 14):  # so that a bad value is found before training
+        for piece in self.pieces(1 << 14):  # Reading finds a bad value before training starts.
             piece.read(piece.chunks)
 
     def _read(self, chunks: Indices) -> dict[str, Tensor]:
-        return {
-            name: each.index_select(0, torch.from_numpy(chunks).to(each.device)) for name, each in self._tensors.items()
-        }
+        indices = torch.from_numpy(chunks)
+        return {name: tensor.index_select(0, indices.to(tensor.device)) for name, tensor in self._tensors.items()}
 
     def digest(self) -> str:
         return weights_fingerprint(self._tensors.values())
 
 
 class ActivationStream:
-    """A source's tokens without end, its chunks in a new order in each epoch."""
+    """Repeats a source's tokens without end. If it shuffles, the chunks have a new order in every epoch."""
 
     def __init__(self, source: ActivationSource, seed: int, shuffles: bool) -> None:
-        self._source, self._seed, self._shuffles, self._tokens = source, seed, shuffles, len(source)
-        self._epoch = lru_cache(maxsize=2)(self._order)
+        self._source, self._seed, self._shuffles = source, seed, shuffles
+        self._tokens = len(source)
+        self._epoch = lru_cache(maxsize=2)(self._epoch_order)
 
     def read(self, start: int, stop: int) -> dict[str, Tensor]:
+        """Return the tokens `start:stop` of the stream by hook, as [tokens, width]."""
         parts, skipped = [], 0
         for epoch in range(start // self._tokens, (stop - 1) // self._tokens + 1):
             chunks, ends = self._epoch(epoch)
@@ -234,10 +231,10 @@ class ActivationStream:
             first = int(np.searchsorted(ends, low, side="right"))
             skipped += max(low - (int(ends[first - 1]) if first else 0), 0)
             parts.append(chunks[first : np.searchsorted(ends, high) + 1])
-        found = self._source.read(np.concatenate(parts))
-        return {hook: values[skipped : skipped + stop - start] for hook, values in found.items()}
+        activations = self._source.read(np.concatenate(parts))
+        return {hook: values[skipped : skipped + stop - start] for hook, values in activations.items()}
 
-    def _order(self, epoch: int) -> tuple[Indices, Indices]:
+    def _epoch_order(self, epoch: int) -> tuple[Indices, Indices]:
         chunks = self._source.chunks
         chunks = chunks[permutation(len(chunks), self._seed, "order", epoch)] if self._shuffles else chunks
         return chunks, self._source.lengths[chunks].cumsum()

@@ -1,4 +1,4 @@
-"""The architectures that select their latents, so that only the encoder's product is dense."""
+"""The SAE architectures: the TopK family, which runs on the sparse kernels, and the dense ones with an L1 penalty."""
 
 from dataclasses import replace
 
@@ -6,200 +6,172 @@ import torch
 from torch import Tensor, nn
 
 from burnish.distributed.world import world_group
-from burnish.kernels.sparse import Selection, decoded, encoded, top_of_batch, top_of_rows
-from burnish.sae.training_sae import Pass, TrainingSAE
+from burnish.kernels.sparse import Selection, batch_topk, topk
+from burnish.sae.training_sae import Reconstruction, TrainingSAE
 from burnish.utils.errors import InputError
 from burnish.utils.terms import Term, metric
 
-_LEVEL_RATE = 0.2
-_LEVEL_ROWS = 256
-_JUMP_BAND = 0.2  # of the active entries, on each side of the threshold
+_THRESHOLD_RATE = 0.2  # the weight of one step in the moving average of the threshold
+_THRESHOLD_TOKENS = 256  # A TopK transcoder estimates its threshold from this many tokens of a step.
+_BANDWIDTH = 0.2  # JumpReLU's gradient reaches this fraction of the active entries on either side of the threshold.
+_L1_RATE = 0.02  # how fast the L1 coefficient adapts
 
 
 class TopKSAE(TrainingSAE):
-    """Gao et al., 2024: each token keeps its k largest."""
+    """Gao et al., 2024: every token keeps its k largest pre-activations."""
 
     activation = "topk"
-    level: Tensor  # the running threshold at which k latents fire on average
+    level: Tensor  # the moving average of the threshold that k latents exceed; the name is a checkpoint key
 
-    def start_at(self, level: Tensor) -> None:
-        self.register_buffer("level", level)
+    def init_state(self, threshold: Tensor) -> None:
+        self.register_buffer("level", threshold)
 
-    def select(self, inputs: Tensor) -> Selection:
-        if self.spec.hook_out is not None:  # SAELens has no TopK transcoder, so it is saved with a threshold
-            some = world_group().all_gather(inputs[:_LEVEL_ROWS].detach())[:_LEVEL_ROWS]
-            self._follow(top_of_batch(some, self.encoder, self.bias, self.spec.k * len(some), self.dtype).values.min())
-        return top_of_rows(inputs, self.encoder, self.bias, self.spec.k, self.dtype)
+    def reconstruct(self, inputs: Tensor, targets: Tensor) -> Reconstruction:
+        selection = self._select(inputs)
+        return self._decode_selection(self._encode(inputs, self.input_bias, selection).relu(), selection, targets)
 
-    def code(self, inputs: Tensor, wanted: Tensor) -> Pass:
-        selection = self.select(inputs)
-        values = encoded(
-            inputs, self.shift, self.encoder, self.bias, selection, self.gradient_buffers.get(self.encoder)
-        ).relu()
-        return self.decode(values, selection, wanted)
+    def latent_tensors(self) -> dict[str, Tensor]:
+        stays_topk = type(self) is TopKSAE and self.spec.hook_out is None
+        return {"b_enc": self.bias} | ({} if stays_topk else {"threshold": self.level.expand_as(self.bias)})
 
-    def decode(self, values: Tensor, selection: Selection, wanted: Tensor) -> Pass:
-        return Pass(
-            decoded(values, self.decoder, selection, self.gradient_buffers.get(self.decoder)),
-            self._firings(values, selection),
-            {},
-        )
+    def _select(self, inputs: Tensor) -> Selection:
+        if self.spec.hook_out is not None:  # SAELens has no TopK transcoder, so it is saved with a threshold.
+            sample = world_group().all_gather(inputs[:_THRESHOLD_TOKENS].detach())[:_THRESHOLD_TOKENS]
+            top = batch_topk(sample, self.encoder, self.bias, self.spec.k * len(sample), self.dtype)
+            self._update_threshold(top.values.min())
+        return topk(inputs, self.encoder, self.bias, self.spec.k, self.dtype)
 
-    def by_latent(self) -> dict[str, Tensor]:
-        is_exact = type(self) is TopKSAE and self.spec.hook_out is None
-        return {"b_enc": self.bias} | ({} if is_exact else {"threshold": self.level.expand_as(self.bias)})
+    def _decode_selection(self, values: Tensor, selection: Selection, targets: Tensor) -> Reconstruction:
+        return Reconstruction(self._decode(values, selection), self._fire_counts(values, selection), {})
 
-    def _top_of_step(self, inputs: Tensor, weight: Tensor, bias: Tensor, count: int) -> tuple[Selection, Tensor]:
-        """This rank's entries among the `count` largest of all ranks', and the values of all those."""
-        own, ranks = (
-            top_of_batch(inputs, weight, bias, min(count, len(inputs) * len(weight)), self.dtype),
-            world_group(),
-        )
+    def _global_topk(self, inputs: Tensor, weight: Tensor, bias: Tensor, count: int) -> tuple[Selection, Tensor]:
+        """Return this rank's entries among the `count` largest pre-activations of all ranks, and all those values."""
+        ranks = world_group()
+        local = batch_topk(inputs, weight, bias, min(count, len(inputs) * len(weight)), self.dtype)
         if ranks.size == 1:
-            return own, own.values
-        values, first = ranks.all_gather(own.values), sum(ranks.all_gather_object(len(own.values))[: ranks.rank])
+            return local, local.values
+        values = ranks.all_gather(local.values)
+        start = sum(ranks.all_gather_object(len(local.values))[: ranks.rank])
         largest = values.topk(count, sorted=False)
-        kept = torch.zeros_like(values, dtype=torch.bool).index_fill_(0, largest.indices, True)[first:][
-            : len(own.values)
-        ]
-        return Selection(own.rows[kept], own.latents[kept], own.values[kept], own.shape), largest.values
+        keep = torch.zeros_like(values, dtype=torch.bool).index_fill_(0, largest.indices, True)
+        keep = keep[start : start + len(local.values)]
+        return Selection(local.rows[keep], local.latents[keep], local.values[keep], local.shape), largest.values
 
-    def _firings(self, values: Tensor, selection: Selection) -> Tensor:
+    def _fire_counts(self, values: Tensor, selection: Selection) -> Tensor:
         return torch.zeros_like(self.silence).index_add_(0, selection.latents, (values > 0).long())
 
-    def _follow(self, level: Tensor) -> None:
-        self.level.lerp_(level.clamp(min=0), _LEVEL_RATE)
+    def _update_threshold(self, threshold: Tensor) -> None:
+        self.level.lerp_(threshold.clamp(min=0), _THRESHOLD_RATE)
 
 
 class BatchTopKSAE(TopKSAE):
-    """Bussmann et al., 2024: a step keeps the largest k x tokens of all its pre-activations."""
+    """Bussmann et al., 2024: a step keeps the k x tokens largest of all its pre-activations."""
 
-    def select(self, inputs: Tensor) -> Selection:
-        selection, values = self._top_of_step(inputs, self.encoder, self.bias, self.spec.k * self.step_tokens)
-        self._follow(values.min())
+    def _select(self, inputs: Tensor) -> Selection:
+        selection, values = self._global_topk(inputs, self.encoder, self.bias, self.spec.k * self.step_tokens)
+        self._update_threshold(values.min())
         return selection
 
 
 class MatryoshkaSAE(BatchTopKSAE):
-    """Bussmann et al., 2025: each of several nested widths must reconstruct the input by itself."""
+    """Bussmann et al., 2025: each of several nested prefixes of the latents must reconstruct the input by itself."""
 
-    def start_at(self, level: Tensor) -> None:
-        super().start_at(level)
+    def init_state(self, threshold: Tensor) -> None:
+        super().init_state(threshold)
         d_sae = self.spec.d_sae
         self.widths = sorted({*(self.args.matryoshka_widths or (d_sae // 16, d_sae // 4)), d_sae} - {0})
         if self.widths[-1] > d_sae:
             raise InputError(f"matryoshka_widths holds {self.widths[-1]}, which is more than d_sae={d_sae}.")
 
-    def decode(self, values: Tensor, selection: Selection, wanted: Tensor) -> Pass:
-        # Each band of latents is decoded once, as a row of its own.
+    def _decode_selection(self, values: Tensor, selection: Selection, targets: Tensor) -> Reconstruction:
+        # The latents between two widths are a band. Every band of a token is decoded once, as a row of its own.
         count = len(self.widths)
         bands = torch.bucketize(selection.latents, selection.latents.new_tensor(self.widths), right=True)
-        banded = replace(selection, rows=selection.rows * count + bands, shape=(len(wanted) * count, self.spec.d_sae))
-        output, inner = torch.zeros_like(wanted), wanted.new_zeros(())
-        for index, band in enumerate(
-            decoded(values, self.decoder, banded, self.gradient_buffers.get(self.decoder))
-            .unflatten(0, (-1, count))
-            .unbind(1)
-        ):
+        by_band = replace(selection, rows=selection.rows * count + bands, shape=(len(targets) * count, self.spec.d_sae))
+        output, *outer_bands = self._decode(values, by_band).unflatten(0, (-1, count)).unbind(1)
+        inner_loss = targets.new_zeros(())
+        for band in outer_bands:
+            inner_loss = inner_loss + (targets - output).square().sum()
             output = output + band
-            inner = inner + (wanted - output).square().sum() if index < count - 1 else inner
-        return Pass(output, self._firings(values, selection), {"inner_mse_loss": Term(inner, per="tokens")})
+        terms = {"inner_mse_loss": Term(inner_loss, per="tokens")}
+        return Reconstruction(output, self._fire_counts(values, selection), terms)
 
 
 class JumpReLUSAE(TopKSAE):
-    """Rajamanoharan et al., 2024: each latent learns a threshold through a straight-through estimate.
+    """Rajamanoharan et al., 2024: every latent learns a threshold through a straight-through estimator.
 
-    L0 is a constraint here, not a penalty. The thresholds' common level is whatever makes it k in the step,
-    and their gradient loses its mean, which is what the constraint's multiplier would take off.
+    L0 is a constraint here, not a penalty. The thresholds share a factor, which is set so that the step's L0 is k, and
+    their gradient loses its mean, which is what the constraint's Lagrange multiplier would subtract.
     """
 
-    def start_at(self, level: Tensor) -> None:
-        super().start_at(level)
-        self.log_threshold = nn.Parameter(torch.zeros_like(self.bias))  # relative to the level
+    def init_state(self, threshold: Tensor) -> None:
+        super().init_state(threshold)
+        self.log_threshold = nn.Parameter(torch.zeros_like(self.bias))  # relative to the shared factor
 
-    def code(self, inputs: Tensor, wanted: Tensor) -> Pass:
-        active = self.spec.k * self.step_tokens
-        count = min(round(active * (1 + _JUMP_BAND)), self.step_tokens * self.spec.d_sae)
+    def reconstruct(self, inputs: Tensor, targets: Tensor) -> Reconstruction:
+        num_active = self.spec.k * self.step_tokens
+        count = min(round(num_active * (1 + _BANDWIDTH)), self.step_tokens * self.spec.d_sae)
         with torch.no_grad():
-            relative = self.log_threshold.exp()
-            ranked, every = self._top_of_step(inputs, self.encoder / relative[:, None], self.bias / relative, count)
-            selection = replace(ranked, values=ranked.values * relative[ranked.latents])
-            level = every.kthvalue(count - active + 1).values
-            half_band = (level - every.min()).clamp(min=1e-12)
-            is_near = (ranked.values <= level + half_band).float()
-            self._follow(level)
-        slopes = (
-            -self.log_threshold[selection.latents] * (level.clamp(min=0) / (2 * half_band)).clamp(max=100) * is_near
-        )
-        slopes = slopes - is_near * world_group().all_sum(slopes.sum()) / world_group().all_sum(is_near.sum())
-        gates = (ranked.values >= level) + (slopes - slopes.detach())
-        values = (
-            encoded(
-                inputs, self.shift, self.encoder, self.bias, selection, self.gradient_buffers.get(self.encoder)
-            ).relu()
-            * gates
-        )
-        return self.decode(values, selection, wanted)
+            scales = self.log_threshold.exp()
+            scaled, top_values = self._global_topk(inputs, self.encoder / scales[:, None], self.bias / scales, count)
+            selection = replace(scaled, values=scaled.values * scales[scaled.latents])
+            factor = top_values.kthvalue(count - num_active + 1).values
+            half_band = (factor - top_values.min()).clamp(min=1e-12)
+            in_band = (scaled.values <= factor + half_band).float()
+            slope = (factor.clamp(min=0) / (2 * half_band)).clamp(max=100)
+            self._update_threshold(factor)
+        surrogate = -self.log_threshold[selection.latents] * slope * in_band
+        surrogate = surrogate - in_band * world_group().all_sum(surrogate.sum()) / world_group().all_sum(in_band.sum())
+        gates = (scaled.values >= factor) + (surrogate - surrogate.detach())
+        values = self._encode(inputs, self.input_bias, selection).relu() * gates
+        return self._decode_selection(values, selection, targets)
 
-    def by_latent(self) -> dict[str, Tensor]:
+    def latent_tensors(self) -> dict[str, Tensor]:
         return {"b_enc": self.bias, "threshold": self.level * self.log_threshold.exp()}
-
-
-_STEERING_RATE = 0.02
 
 
 class StandardSAE(TrainingSAE):
     """Bricken et al., 2023: a ReLU and an L1 penalty."""
 
-    activation = "relu"
-    penalty: Tensor
+    penalty: Tensor  # the adaptive L1 coefficient; the name is a checkpoint key
 
-    def start_at(self, level: Tensor) -> None:
-        self.bias.fill_(-level)  # so that L0 starts near k, and the penalty need not kill latents to get there
-        self.register_buffer("penalty", 2 * level)
+    def init_state(self, threshold: Tensor) -> None:
+        self.bias.fill_(-threshold)  # L0 then starts near k, so the penalty need not kill latents to get there.
+        self.register_buffer("penalty", 2 * threshold)
 
-    def code(self, inputs: Tensor, wanted: Tensor) -> Pass:
-        latents = (self._product(inputs, self.encoder.T) + self.bias).relu()
-        firings = (latents > 0).sum(0)
-        return Pass(self._product(latents, self.decoder), firings, self._sparsity(latents, firings))
+    def reconstruct(self, inputs: Tensor, targets: Tensor) -> Reconstruction:
+        latents = (self._matmul(inputs, self.encoder.T) + self.bias).relu()
+        fire_counts = (latents > 0).sum(0)
+        return Reconstruction(self._matmul(latents, self.decoder), fire_counts, self._l1_terms(latents, fire_counts))
 
-    def by_latent(self) -> dict[str, Tensor]:
-        return {"b_enc": self.bias}
-
-    def _product(self, left: Tensor, right: Tensor) -> Tensor:
-        return (left.to(self.dtype) @ right.to(self.dtype)).float()
-
-    def _sparsity(self, latents: Tensor, firings: Tensor) -> dict[str, Term]:
-        """Unless the coefficient is given, it is steered towards an L0 of k, by the error and by its integral."""
-        if self.args.l1_coefficient is None:
-            excess = (world_group().all_sum(firings.sum()) / (self.step_tokens * self.spec.k)).log().clamp(-1, 1)
-            coefficient = self.penalty.mul_((_STEERING_RATE * excess).exp()) * excess.exp()
+    def _l1_terms(self, latents: Tensor, fire_counts: Tensor) -> dict[str, Term]:
+        if self.args.l1_coefficient is None:  # A proportional-integral controller steers L0 towards k.
+            excess = (world_group().all_sum(fire_counts.sum()) / (self.step_tokens * self.spec.k)).log().clamp(-1, 1)
+            coefficient = self.penalty.mul_((_L1_RATE * excess).exp()) * excess.exp()
         else:
             coefficient = latents.new_tensor(self.args.l1_coefficient)
-        return {
-            "l1_loss": Term(coefficient * latents.sum(), per="tokens"),
-            "l1_coefficient": metric(coefficient, per="steps"),
-        }
+        l1_loss = Term(coefficient * latents.sum(), per="tokens")
+        return {"l1_loss": l1_loss, "l1_coefficient": metric(coefficient, per="steps")}
 
 
 class GatedSAE(StandardSAE):
-    """Rajamanoharan et al., 2024: one path decides which latents fire and bears the penalty, another how much."""
+    """Rajamanoharan et al., 2024: a gate with the L1 penalty decides which latents fire, and a second path how much."""
 
     activation = "gated"
 
-    def start_at(self, level: Tensor) -> None:
-        super().start_at(level)
-        self.magnitude_bias, self.log_gain = (nn.Parameter(torch.zeros_like(self.bias)) for _ in range(2))
+    def init_state(self, threshold: Tensor) -> None:
+        super().init_state(threshold)
+        self.magnitude_bias = nn.Parameter(torch.zeros_like(self.bias))
+        self.log_gain = nn.Parameter(torch.zeros_like(self.bias))
 
-    def code(self, inputs: Tensor, wanted: Tensor) -> Pass:
-        products = self._product(inputs, self.encoder.T)
-        gates = (products + self.bias).relu()
-        latents = (products * self.log_gain.exp() + self.magnitude_bias).relu() * (gates > 0)
-        firings = (latents > 0).sum(0)
-        gate_loss = Term((wanted - self._product(gates, self.decoder)).square().sum(), per="tokens")
-        return Pass(
-            self._product(latents, self.decoder), firings, self._sparsity(gates, firings) | {"gate_loss": gate_loss}
-        )
+    def reconstruct(self, inputs: Tensor, targets: Tensor) -> Reconstruction:
+        projections = self._matmul(inputs, self.encoder.T)
+        gates = (projections + self.bias).relu()
+        latents = (projections * self.log_gain.exp() + self.magnitude_bias).relu() * (gates > 0)
+        fire_counts = (latents > 0).sum(0)
+        gate_loss = Term((targets - self._matmul(gates, self.decoder)).square().sum(), per="tokens")
+        output = self._matmul(latents, self.decoder)
+        return Reconstruction(output, fire_counts, self._l1_terms(gates, fire_counts) | {"gate_loss": gate_loss})
 
-    def by_latent(self) -> dict[str, Tensor]:
+    def latent_tensors(self) -> dict[str, Tensor]:
         return {"b_gate": self.bias, "b_mag": self.magnitude_bias, "r_mag": self.log_gain}

@@ -1,4 +1,4 @@
-"""SAE folders: SAELens's, which burnish also writes, and sparsify's."""
+"""The trained SAE and its folders: SAELens's, which burnish also writes, and sparsify's."""
 
 import json
 from dataclasses import dataclass, field
@@ -13,37 +13,34 @@ from torch import Tensor, nn
 
 from burnish.utils.errors import InputError, first_line, suggest
 
+Activation = Literal["relu", "topk", "jumprelu", "gated"]
+JsonObject = dict[str, Any]
 FORMAT = 1
-_SAE_LENS_VERSION = "6.0.0"  # below this, SAELens drops the metadata
-_ACTIVATIONS: dict[str, Any] = {
-    "standard": "relu",
-    "topk": "topk",
-    "gated": "gated",
-    "jumprelu": "jumprelu",
-    "transcoder": "relu",
-    "skip_transcoder": "relu",
-    "jumprelu_transcoder": "jumprelu",
-    "jumprelu_skip_transcoder": "jumprelu",
-}
-_BY_LATENT = {"gated": ("b_gate", "b_mag", "r_mag"), "jumprelu": ("b_enc", "threshold")}
+_SAE_LENS_VERSION = "6.0.0"  # SAELens drops the metadata of a folder from an earlier version.
+_ACTIVATIONS: dict[str, Activation] = {  # by SAELens's name of the architecture
+    "standard": "relu", "transcoder": "relu", "skip_transcoder": "relu", "topk": "topk", "gated": "gated",
+    "jumprelu": "jumprelu", "jumprelu_transcoder": "jumprelu", "jumprelu_skip_transcoder": "jumprelu",
+}  # fmt: skip
+_LATENT_TENSORS = {"gated": ("b_gate", "b_mag", "r_mag"), "jumprelu": ("b_enc", "threshold")}
 _OLD_METADATA = ("hook_name", "model_name", "context_size", "prepend_bos")
 
 
 @dataclass(frozen=True)
 class SAEFormat:
-    """What a saved SAE says of itself beside its tensors."""
+    """The configuration of a saved SAE, apart from what the shapes of its tensors say."""
 
-    activation: Literal["relu", "topk", "jumprelu", "gated"]
+    activation: Activation
     k: int | None = None
     subtracts_b_dec: bool = True  # from the input
     is_transcoder: bool = False
-    metadata: dict[str, Any] = field(default_factory=dict)  # hook_name, model_name, context_size, ...
+    metadata: JsonObject = field(default_factory=dict)  # hook_name, model_name, context_size, ...
 
 
 def write_sae(folder: Path, form: SAEFormat, tensors: dict[str, Tensor]) -> None:
+    """Write an SAE to `folder` in SAELens's format."""
     d_in, d_sae = tensors["W_enc"].shape
     architecture: str = "standard" if form.activation == "relu" else form.activation
-    config: dict[str, Any] = {"d_in": d_in, "d_sae": d_sae, "dtype": "float32", "device": "cpu"}
+    config: JsonObject = {"d_in": d_in, "d_sae": d_sae, "dtype": "float32", "device": "cpu"}
     if form.is_transcoder:
         architecture = f"{architecture}_{'skip_' if 'W_skip' in tensors else ''}transcoder"
         config["d_out"] = len(tensors["b_dec"])
@@ -58,27 +55,27 @@ def write_sae(folder: Path, form: SAEFormat, tensors: dict[str, Tensor]) -> None
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "cfg.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    save_file({name: each.cpu().contiguous() for name, each in tensors.items()}, folder / "sae_weights.safetensors")
+    save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, folder / "sae_weights.safetensors")
 
 
 def read_sae(folder: Path) -> tuple[SAEFormat, dict[str, Tensor]]:
+    """Return the configuration and the tensors of the SAE in `folder`."""
     if not (folder / "cfg.json").is_file():
-        inner = sorted(each.parent.name for each in folder.glob("*/cfg.json"))
-        raise InputError(
-            f"{folder} holds no SAE: it lacks cfg.json." + (f" These do: {', '.join(inner)}." if inner else "")
-        )
+        subfolders = sorted(path.parent.name for path in folder.glob("*/cfg.json"))
+        hint = f" These do: {', '.join(subfolders)}." if subfolders else ""
+        raise InputError(f"{folder} holds no SAE: it lacks cfg.json.{hint}")
     try:
         config = json.loads((folder / "cfg.json").read_bytes())
         is_sparsify = (folder / "sae.safetensors").exists()
         form, tensors = (_from_sparsify if is_sparsify else _from_sae_lens)(folder, config)
-        return form, _checked(form, tensors)
+        return form, _check_tensors(form, tensors)
     except KeyError as error:
         raise InputError(f"Cannot open the SAE in {folder}: it lacks {error}.") from None
     except (OSError, ValueError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
         raise InputError(f"Cannot open the SAE in {folder}: {first_line(error)}") from None
 
 
-def _from_sae_lens(folder: Path, config: dict[str, Any]) -> tuple[SAEFormat, dict[str, Tensor]]:
+def _from_sae_lens(folder: Path, config: JsonObject) -> tuple[SAEFormat, dict[str, Tensor]]:
     metadata = config.get("metadata") or {name: config[name] for name in _OLD_METADATA if name in config}
     if metadata.get("burnish_format", FORMAT) > FORMAT:
         raise ValueError(f"it has format {metadata['burnish_format']}, but this burnish reads up to {FORMAT}.")
@@ -95,39 +92,37 @@ def _from_sae_lens(folder: Path, config: dict[str, Any]) -> tuple[SAEFormat, dic
     if config.get("normalize_activations") not in (None, False, True, "none", "expected_average_only_in"):
         raise ValueError(f"normalize_activations={config['normalize_activations']!r} is not supported.")
 
-    tensors = {name: each.float() for name, each in load_file(folder / "sae_weights.safetensors").items()}
+    tensors = {name: value.float() for name, value in load_file(folder / "sae_weights.safetensors").items()}
     for name in ("scaling_factor", "finetuning_scaling_factor"):
         if name in tensors:
             tensors["W_dec"] = tensors["W_dec"] * tensors.pop(name)[:, None]
     if architecture == "topk" and config.get("rescale_acts_by_decoder_norm"):
         norms = tensors["W_dec"].norm(dim=1)
-        tensors |= {
-            "W_enc": tensors["W_enc"] * norms,
-            "b_enc": tensors["b_enc"] * norms,
-            "W_dec": tensors["W_dec"] / norms[:, None],
-        }
+        tensors["W_enc"], tensors["b_enc"] = tensors["W_enc"] * norms, tensors["b_enc"] * norms
+        tensors["W_dec"] = tensors["W_dec"] / norms[:, None]
     if "skip" in architecture and "W_skip" not in tensors:
         raise KeyError("W_skip")
     is_transcoder = architecture.endswith("transcoder")
-    subtracts = bool(config.get("apply_b_dec_to_input", True)) and not is_transcoder
-    return SAEFormat(_ACTIVATIONS[architecture], k, subtracts, is_transcoder, metadata), tensors
+    subtracts_b_dec = bool(config.get("apply_b_dec_to_input", True)) and not is_transcoder
+    return SAEFormat(_ACTIVATIONS[architecture], k, subtracts_b_dec, is_transcoder, metadata), tensors
 
 
-def _from_sparsify(folder: Path, config: dict[str, Any]) -> tuple[SAEFormat, dict[str, Tensor]]:
+def _from_sparsify(folder: Path, config: JsonObject) -> tuple[SAEFormat, dict[str, Tensor]]:
     if config.get("activation", "topk") != "topk":
         raise ValueError(f"its activation {config['activation']!r} is not supported.")
     tensors = load_file(folder / "sae.safetensors")
     tensors |= {"W_enc": tensors.pop("encoder.weight").T, "b_enc": tensors.pop("encoder.bias")}
-    is_transcoder, hook = bool(config.get("transcode")), folder.resolve().name  # it names a folder after its module
+    is_transcoder = bool(config.get("transcode"))
+    hook = folder.resolve().name  # sparsify names a folder after its module.
     metadata = {"hook_name": f"{hook}:input", "hook_name_out": hook} if is_transcoder else {"hook_name": hook}
     return SAEFormat("topk", config["k"], not is_transcoder, is_transcoder, metadata), tensors
 
 
-def _checked(form: SAEFormat, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _check_tensors(form: SAEFormat, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     d_in, d_sae = tensors["W_enc"].shape
     d_out = len(tensors["b_dec"]) if form.is_transcoder else d_in
     shapes: dict[str, tuple[int, ...]] = {"W_enc": (d_in, d_sae), "W_dec": (d_sae, d_out), "b_dec": (d_out,)}
-    shapes |= dict.fromkeys(_BY_LATENT.get(form.activation, ("b_enc",)), (d_sae,))
+    shapes |= dict.fromkeys(_LATENT_TENSORS.get(form.activation, ("b_enc",)), (d_sae,))
     shapes |= {"W_skip": (d_out, d_in)} if "W_skip" in tensors else {}
     for name, shape in shapes.items():
         if tensors[name].shape != shape:
@@ -140,17 +135,17 @@ def _checked(form: SAEFormat, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class SAE(nn.Module):
-    """Takes raw activations of any leading shape: scaling is folded into the weights."""
+    """A trained SAE or transcoder. It takes raw activations, because normalisation is folded into the weights."""
 
     W_enc: Tensor  # [d_in, d_sae]
     W_dec: Tensor  # [d_sae, d_out]
     b_dec: Tensor
     b_enc: Tensor
-    threshold: Tensor  # JumpReLU
-    b_gate: Tensor  # these three stand for b_enc in a gated SAE
+    threshold: Tensor  # only in a JumpReLU SAE
+    b_gate: Tensor  # A gated SAE has these three instead of b_enc.
     b_mag: Tensor
     r_mag: Tensor
-    W_skip: Tensor  # [d_out, d_in]; a skip transcoder
+    W_skip: Tensor  # [d_out, d_in], only in a skip transcoder
 
     def __init__(self, form: SAEFormat, tensors: dict[str, Tensor]) -> None:
         super().__init__()
@@ -167,26 +162,29 @@ class SAE(nn.Module):
 
     @property
     def hook_name(self) -> str | None:
+        """Return the hook whose activations the SAE takes, if it was recorded."""
         return self.form.metadata.get("hook_name")
 
     def encode(self, activations: Tensor) -> Tensor:
+        """Return the latents [..., d_sae] of `activations` [..., d_in]."""
         if activations.shape[-1] != self.d_in:
             raise InputError(f"The SAE takes activations of width {self.d_in}, not {activations.shape[-1]}.")
-        form, inputs = self.form, activations.to(self.W_enc.dtype)
-        products = (inputs - self.b_dec if form.subtracts_b_dec else inputs) @ self.W_enc
-        if form.activation == "gated":
-            return (products * self.r_mag.exp() + self.b_mag).relu() * (products + self.b_gate > 0)
-        before = products + self.b_enc
-        if form.activation == "topk":
-            values, latents = before.topk(form.k or 0, sorted=False)
-            return torch.zeros_like(before).scatter(-1, latents, values.relu())
-        return before.relu() * (before > self.threshold) if form.activation == "jumprelu" else before.relu()
+        inputs = activations.to(self.W_enc.dtype)
+        projections = (inputs - self.b_dec if self.form.subtracts_b_dec else inputs) @ self.W_enc
+        if self.form.activation == "gated":
+            return (projections * self.r_mag.exp() + self.b_mag).relu() * (projections + self.b_gate > 0)
+        pre_acts = projections + self.b_enc
+        if self.form.activation == "topk":
+            values, latents = pre_acts.topk(self.form.k or 0, sorted=False)
+            return torch.zeros_like(pre_acts).scatter(-1, latents, values.relu())
+        return pre_acts.relu() * (pre_acts > self.threshold) if self.form.activation == "jumprelu" else pre_acts.relu()
 
     def decode(self, latents: Tensor) -> Tensor:
+        """Return the reconstruction [..., d_out] from `latents` [..., d_sae]."""
         return latents @ self.W_dec + self.b_dec
 
     def skip(self, activations: Tensor) -> Tensor | float:
-        """What a skip transcoder adds to the decoded latents."""
+        """Return what a skip transcoder adds to the decoded latents, and 0 for any other SAE."""
         return activations.to(self.W_skip.dtype) @ self.W_skip.T if hasattr(self, "W_skip") else 0.0
 
     def forward(self, activations: Tensor) -> Tensor:
