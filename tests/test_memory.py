@@ -1,3 +1,5 @@
+"""Activation checkpointing and offloading leave the gradient as it is."""
+
 import errno
 import os
 from contextlib import nullcontext
@@ -53,8 +55,8 @@ def gradients(model, *contexts):
     return torch.autograd.grad(loss, list(model.parameters()))
 
 
-def assert_same(found, expected):
-    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
 
 
 def sdpa_flags():
@@ -129,7 +131,7 @@ def test_what_is_moved_and_what_stays():
     assert offloading.offloaded_bytes == inputs.nbytes and not model.lm_head._forward_hooks
     plain_loss = model.lm_head(model.body(inputs) * model.scale).sum()
     plain_loss = plain_loss + (inputs[:16, 8:] * inputs[16:, 8:]).sum() + inputs[0, :4].exp().sum()
-    torch.testing.assert_close(*(torch.autograd.grad(each, inputs) for each in (loss, plain_loss)))
+    torch.testing.assert_close(*(torch.autograd.grad(total, inputs) for total in (loss, plain_loss)))
 
 
 def test_with_checkpointing_only_the_layers_inputs_move():
@@ -182,15 +184,15 @@ class LateStreams(TorchDispatchMode):
         if function is not torch.ops.aten.copy_.default:
             return function(*args, **kwargs or {})
         assert self.has_waited, "a copy may overtake the work that fills its source"
-        self.queue.append([(StorageWeakRef(each.untyped_storage()), len(each)) for each in args[:2]])
+        self.queue.append([(StorageWeakRef(tensor.untyped_storage()), len(tensor)) for tensor in args[:2]])
         self.queued, self.has_waited = self.queued + 1, False
         self.most_pending = max(self.most_pending, len(self.queue))
-        return args[0] if any(each[0][0] == self.queue[-1][0][0] for each in self.queue[:-1]) else args[0].fill_(255)
+        return args[0] if any(copy[0][0] == self.queue[-1][0][0] for copy in self.queue[:-1]) else args[0].fill_(255)
 
     def wait_event(self, event):
         while self.done < event:
-            storages = [(torch.UntypedStorage._new_with_weak_ptr(each.cdata), size) for each, size in self.queue.pop(0)]
-            target, source = (each and torch.empty(0, dtype=torch.uint8).set_(each)[:size] for each, size in storages)
+            storages = [(torch.UntypedStorage._new_with_weak_ptr(weak.cdata), size) for weak, size in self.queue.pop(0)]
+            target, source = (data and torch.empty(0, dtype=torch.uint8).set_(data)[:size] for data, size in storages)
             assert target is not None, "a copy writes to freed memory"
             target.fill_(255) if source is None else target.copy_(source)
             self.done += 1

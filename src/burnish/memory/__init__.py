@@ -1,4 +1,4 @@
-"""Trading time for memory in any PyTorch training loop, without changing the gradient."""
+"""Activation checkpointing and offloading for any PyTorch training loop. Neither changes the gradient."""
 
 from burnish.utils.imports import require_torch
 

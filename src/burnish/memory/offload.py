@@ -1,48 +1,39 @@
-"""Moving what autograd saves off the device in the forward pass, and back just before backward needs it."""
+"""Activation offloading: saved tensors leave the device in the forward pass and return just before backward."""
 
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from os import PathLike
-from typing import Any, Protocol, Self
+from typing import Self
 from warnings import warn
 
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from burnish.memory.disk import DiskStore
-from burnish.memory.host import HostStore
+from burnish.memory.disk import DiskCopy, DiskStore
+from burnish.memory.host import HostCopy, HostStore
 from burnish.utils.errors import InputError
 
-_SHARED_WITH_HOST = ("cpu", "mps")  # where only a disk frees any memory
+_SHARED_WITH_HOST = ("cpu", "mps")  # On these devices, only a disk frees any memory.
 _HEAD_NAMES = ("lm_head", "output", "head", "score")
 
 
-class Copy(Protocol):
-    """Bytes on their way out, away, or on their way back."""
+class _Offloaded:
+    """One offloaded storage. It lives for as long as autograd holds a tensor in it."""
 
-    def release(self) -> None: ...
-    def prefetch(self) -> None: ...
-    def get(self) -> Tensor: ...
-    def close(self) -> None: ...
-
-
-class _Spill:
-    """One storage, for as long as autograd holds a tensor in it."""
-
-    def __init__(self, copy: Copy, earlier: list["weakref.ref[_Spill]"]) -> None:
-        self.copy, self.earlier = copy, earlier  # backward needs those next
+    def __init__(self, copy: HostCopy | DiskCopy, earlier: list["weakref.ref[_Offloaded]"]) -> None:
+        self.copy, self.earlier = copy, earlier  # The backward pass needs the earlier ones next.
         weakref.finalize(self, copy.close).atexit = False
 
 
 class OffloadActivations:
-    """A reusable context for forward passes. Its first four arguments are those of TRL's class.
+    """A reusable context manager for forward passes. Its first four arguments are those of TRL's class.
 
-    Tensors of at least `min_offload_size` bytes go to host memory, or from a CPU or MPS to a file in
-    `directory`. At most `max_fwd_stash_size` are in flight in either direction. `model` tells its buffers
-    from activations, and nothing moves while one of the modules in `skipped` runs.
+    Saved tensors of at least `min_offload_size` bytes go to host memory or, from a CPU or MPS, to a file in
+    `directory`. At most `max_fwd_stash_size` are in flight in either direction. The buffers of `model` stay where they
+    are, and nothing is offloaded while one of the modules in `skipped` runs.
     """
 
     def __init__(
@@ -58,20 +49,20 @@ class OffloadActivations:
     ) -> None:
         if max_fwd_stash_size < 0 or min_offload_size < 0:
             raise InputError("min_offload_size and max_fwd_stash_size cannot be negative.")
-        self._pins, self._uses_streams, self._directory = use_pin_memory, use_streams, directory
-        self._smallest, self._most_in_flight = max(min_offload_size, 1), max_fwd_stash_size
+        self._pin_memory, self._use_streams, self._directory = use_pin_memory, use_streams, directory
+        self._min_size, self._max_in_flight = max(min_offload_size, 1), max_fwd_stash_size
         self._model, self._skipped = model, skipped
         self._stores: dict[torch.device, HostStore | DiskStore] = {}
         self._stack: ExitStack | None = None
-        self.offloaded_bytes = 0  # since it was made
+        self.offloaded_bytes = 0  # the total over all forward passes
 
     def __enter__(self) -> Self:
         if self._stack is not None:
             raise InputError("This OffloadActivations is already in use. Make another to nest them.")
-        self._spills: weakref.WeakValueDictionary[tuple[StorageWeakRef, int], _Spill] = weakref.WeakValueDictionary()
-        self._recent: deque[weakref.ref[_Spill]] = deque()
-        owned = () if self._model is None else (*self._model.parameters(), *self._model.buffers())
-        self._owned = {StorageWeakRef(_local(each).untyped_storage()) for each in owned if _is_plain(_local(each))}
+        self._offloaded: MutableMapping[tuple[StorageWeakRef, int], _Offloaded] = weakref.WeakValueDictionary()
+        self._recent: deque[weakref.ref[_Offloaded]] = deque()
+        tensors = () if self._model is None else map(_local, (*self._model.parameters(), *self._model.buffers()))
+        self._model_storages = {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors if _is_plain(tensor)}
         self._is_paused = False
         with ExitStack() as stack:
             for module in self._skipped:
@@ -87,42 +78,43 @@ class OffloadActivations:
         stack.close()
 
     def hold(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Inside the block: treat a tensor as one that autograd saves, and return the function that gives it back."""
+        """Offload a tensor as if autograd had saved it, and return a function that brings it back."""
         is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
-        tensor = tensor.detach()  # an output that held its own node would never be freed
+        tensor = tensor.detach()  # An output that referred to its own graph node would never be freed.
         local = _local(tensor)
-        if self._is_paused or is_weight or not _is_plain(local) or local.nbytes < self._smallest:
+        if self._is_paused or is_weight or not _is_plain(local) or local.nbytes < self._min_size:
             return lambda: tensor
         storage = StorageWeakRef(local.untyped_storage())
-        if storage in self._owned:
+        if storage in self._model_storages:
             return lambda: tensor
-        spill = self._spills.get((storage, local._version)) or self._spill(local, storage)
-        layout, dtype, rewrap = (local.storage_offset(), local.shape, local.stride()), local.dtype, _rewrapper(tensor)
+        offloaded = self._offloaded.get((storage, local._version)) or self._offload(local, storage)
+        dtype, layout = local.dtype, (local.storage_offset(), local.shape, local.stride())
+        rewrap = _dtensor_wrapper(tensor)
 
         def unpack() -> Tensor:
-            for each in (spill, *(earlier() for earlier in reversed(spill.earlier))):
-                if each is not None:
-                    each.copy.prefetch()
-            data = spill.copy.get()
+            for upcoming in filter(None, (offloaded, *(reference() for reference in reversed(offloaded.earlier)))):
+                upcoming.copy.prefetch()
+            data = offloaded.copy.get()
             return rewrap(data.new_empty(0, dtype=dtype).set_(data.untyped_storage(), *layout))
 
         return unpack
 
-    def _spill(self, tensor: Tensor, storage: StorageWeakRef) -> _Spill:
+    def _offload(self, tensor: Tensor, storage: StorageWeakRef) -> _Offloaded:
         data = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
         if data.device not in self._stores:
-            self._stores[data.device] = self._store_for(data.device)
-        spill = self._spills[storage, tensor._version] = _Spill(self._stores[data.device].put(data), list(self._recent))
+            self._stores[data.device] = self._make_store(data.device)
+        offloaded = _Offloaded(self._stores[data.device].put(data), list(self._recent))
+        self._offloaded[storage, tensor._version] = offloaded
         self.offloaded_bytes += len(data)
-        self._recent.append(weakref.ref(spill))
-        if len(self._recent) > self._most_in_flight and (oldest := self._recent.popleft()()) is not None:
+        self._recent.append(weakref.ref(offloaded))
+        if len(self._recent) > self._max_in_flight and (oldest := self._recent.popleft()()) is not None:
             oldest.copy.release()
-        return spill
+        return offloaded
 
-    def _store_for(self, device: torch.device) -> HostStore | DiskStore:
+    def _make_store(self, device: torch.device) -> HostStore | DiskStore:
         if device.type in _SHARED_WITH_HOST:
             return DiskStore(device, self._directory)
-        return HostStore(device, self._pins, self._uses_streams)
+        return HostStore(device, self._pin_memory, self._use_streams)
 
 
 def get_act_offloading_ctx_manager(
@@ -135,32 +127,33 @@ def get_act_offloading_ctx_manager(
     *,
     directory: str | PathLike[str] | None = None,
 ) -> OffloadActivations:
-    """Offloading for a model's forward pass, except in its output head, whose tensors backward needs at once."""
+    """Return offloading for a model's forward pass. It skips the output head, whose tensors backward needs at once."""
     heads = tuple(module for name, module in model.named_modules() if name.rpartition(".")[2] == _HEAD_NAMES[0])
     heads = heads or tuple(module for name, module in model.named_children() if name in _HEAD_NAMES)
     if not heads and warn_if_no_head:
-        warn(
-            f"The model has no module named {' or '.join(_HEAD_NAMES)}, so its output head is offloaded too.",
-            stacklevel=2,
-        )
+        names = " or ".join(_HEAD_NAMES)
+        warn(f"The model has no module named {names}, so its output head is offloaded too.", stacklevel=2)
     sizes = (min_offload_size, max_fwd_stash_size)
     return OffloadActivations(use_pin_memory, use_streams, *sizes, directory=directory, model=model, skipped=heads)
 
 
 def _local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor."""
+    """Return this rank's shard of a DTensor, and any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def _rewrapper(tensor: Any) -> Callable[[Tensor], Tensor]:
+def _dtensor_wrapper(tensor: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return the inverse of `_local` for tensors like this one, without keeping this one alive."""
     if _local(tensor) is tensor:
         return lambda local: local
-    kind, layout = type(tensor), (tensor.device_mesh, tensor.placements)
-    whole = {"shape": tensor.shape, "stride": tensor.stride()}
-    return lambda local: kind.from_local(local, *layout, **whole)
+    from torch.distributed.tensor import DTensor  # It is slow to import, and already imported if we get here.
+
+    assert isinstance(tensor, DTensor)
+    mesh, placements, shape, stride = tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
+    return lambda local: DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Whether its storage and its layout say all there is to say."""
+    """Return whether the tensor can be rebuilt from its storage and its strides."""
     is_lazy = tensor.is_conj() or tensor.is_neg() or tensor.is_meta or tensor.is_quantized or tensor.is_nested
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not is_lazy

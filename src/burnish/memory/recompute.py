@@ -1,9 +1,9 @@
-"""Activation checkpointing whose recomputation is the forward pass again, wherever backward is called from."""
+"""Activation checkpointing that repeats the forward pass exactly, wherever backward is called from."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -12,49 +12,43 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from burnish.utils.modules import override_attributes
 
-ContextMaker = Callable[[], AbstractContextManager[Any]]
-_ATTENTION_OPS = (
-    "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_fused_attention_overrideable",
-)
+Output = TypeVar("Output")
+ContextFactory = Callable[[], AbstractContextManager[object]]
+_SDPA_KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "fused_attention_overrideable")
 
 
 def checkpoint(
-    function: Callable[..., Any], *args: Any, keep_attention: bool = False, context: ContextMaker = nullcontext
-) -> Any:
-    """`function(*args)`, computed again in backward with the SDPA backends, autocast and random state of now.
+    function: Callable[..., Output], *args: object, keep_attention: bool = False, context: ContextFactory = nullcontext
+) -> Output:
+    """Return `function(*args)`, and recompute it in backward with the same SDPA backends, autocast and random state.
 
-    `keep_attention` keeps the outputs of fused SDPA kernels. Both passes run inside `context()`.
+    `keep_attention` saves the outputs of fused SDPA kernels, so they run once. Both passes run inside `context()`.
     """
     if not torch.is_grad_enabled():
         return function(*args)
     backends = _sdpa_backends()
-
     # torch saves the random state of the devices that it finds among the arguments.
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    is_found = device is None or any(isinstance(each, torch.Tensor) for each in args)
-    marker = None if is_found else torch.empty(0, device=device)
+    marker = None if device is None or any(map(torch.is_tensor, args)) else torch.empty(0, device=device)
 
-    def run(_: torch.Tensor | None, *inputs: Any) -> Any:
+    def run(_: torch.Tensor | None, *inputs: object) -> Output:
         with sdpa_kernel(backends), context():
             return function(*inputs)
 
     options: dict[str, Any] = {}
     if keep_attention:
-        kept = [getattr(torch.ops.aten, name).default for name in _ATTENTION_OPS]
+        kept = [getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default for name in _SDPA_KERNELS]
         options["context_fn"] = partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, kept)
     return torch.utils.checkpoint.checkpoint(run, marker, *args, use_reentrant=False, **options)
 
 
 @contextmanager
 def checkpointing(
-    layers: Iterable[nn.Module], keep_attention: bool = False, context: ContextMaker = nullcontext
+    layers: Iterable[nn.Module], keep_attention: bool = False, context: ContextFactory = nullcontext
 ) -> Iterator[None]:
-    """Checkpoint each call of these layers in the block. Backward may come after it."""
+    """Apply `checkpoint` to every call of these layers inside the block. Backward may run after the block."""
 
-    def call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(forward: Callable[..., Output], *args: object, **kwargs: object) -> Output:
         return checkpoint(partial(forward, **kwargs), *args, keep_attention=keep_attention, context=context)
 
     with ExitStack() as stack:
@@ -64,7 +58,7 @@ def checkpointing(
 
 
 def _sdpa_backends() -> list[SDPBackend]:
-    """Those that are on now, except cuDNN's: it may take a call in one pass and decline it in the other."""
+    """Return the enabled backends except cuDNN's, which may accept a call in one pass and decline it in the other."""
     flags = torch.backends.cuda
     states = {
         SDPBackend.FLASH_ATTENTION: flags.flash_sdp_enabled(),

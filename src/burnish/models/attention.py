@@ -1,4 +1,4 @@
-"""The one attention function that burnish registers with transformers."""
+"""The attention function that burnish registers with transformers, and the backends that it dispatches to."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PretrainedConfig
 
 from burnish.distributed.world import RankGroup
 from burnish.kernels.attention import AttentionParams, FlexAttention, segment_attention
@@ -23,20 +23,21 @@ class UnpackableError(Exception):
 
 
 class AttentionBackend(Protocol):
-    """Knows which tokens of a forward pass see which. Tensors are [tokens, heads, width]."""
+    """Knows which tokens of a forward pass attend to which. The model is given it as `burnish_layout`."""
 
-    def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
-    ) -> Tensor: ...
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        """Return the layer's attention output. All tensors are [tokens, heads, width]."""
 
 
 @dataclass
 class PackedAttention:
+    """Attention over a packed batch. `keep` saves an output, so that activation checkpointing need not redo it."""
+
     batch: TokenBatch
     flex: FlexAttention | None = None
-    keep: Callable[[Tensor], Callable[[], Tensor]] | None = None  # holds an output for the layer's recomputation
+    keep: Callable[[Tensor], Callable[[], Tensor]] | None = None
     outputs: dict[nn.Module, Callable[[], Tensor]] = field(default_factory=dict)
-    windows: set[int | None] = field(default_factory=set)  # those that the layers asked for
+    windows: set[int | None] = field(default_factory=set)  # the sliding windows that the layers have asked for
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         self.windows.add(params.window)
@@ -45,8 +46,8 @@ class PackedAttention:
         if self.keep is None or params.dropout:
             return segment_attention(query, key, value, self.batch.segments, params)
         is_recomputation = torch._C._current_graph_task_id() != -1
-        known = self.outputs.pop(layer)() if is_recomputation and layer in self.outputs else None
-        output = segment_attention(query, key, value, self.batch.segments, params, known)
+        saved = self.outputs.pop(layer)() if is_recomputation and layer in self.outputs else None
+        output = segment_attention(query, key, value, self.batch.segments, params, saved)
         if not is_recomputation:
             self.outputs[layer] = self.keep(output.detach())
         return output
@@ -54,43 +55,36 @@ class PackedAttention:
 
 @dataclass
 class ContextParallelAttention:
-    """Context parallelism. A rank has some tokens of all heads, and trades them for all tokens of some heads."""
+    """Ulysses-style context parallelism: a rank trades its tokens of all heads for all tokens of some heads."""
 
     row: PackedAttention
     ranks: RankGroup
 
     def own(self, values: Tensor) -> Tensor:
-        """This rank's stretch of values along the row, which is padded so that all are as long."""
+        """Return this rank's chunk of `values` [..., tokens], padded so that all ranks' chunks are equally long."""
         padded = F.pad(values, (0, -values.shape[-1] % self.ranks.size))
         return padded.chunk(self.ranks.size, dim=-1)[self.ranks.rank]
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        size, tokens, heads = self.ranks.size, len(self.row.batch), query.shape[1]
+        size = self.ranks.size
+        tokens, heads = len(self.row.batch), query.shape[1]
         inputs = [query, key, value]
         if key.shape[1] % size:
-            inputs = [each.repeat_interleave(heads // each.shape[1], 1) for each in inputs]
-            inputs = [F.pad(each, (0, 0, 0, -heads % size)) for each in inputs]
-        query, key, value = (
-            self.ranks.all_to_all(each.unflatten(1, (size, -1)).transpose(0, 1)).flatten(0, 1)[:tokens]
-            for each in inputs
-        )
+            inputs = [states.repeat_interleave(heads // states.shape[1], 1) for states in inputs]
+            inputs = [F.pad(states, (0, 0, 0, -heads % size)) for states in inputs]
+        inputs = [self.ranks.all_to_all(states.unflatten(1, (size, -1)).transpose(0, 1)) for states in inputs]
+        query, key, value = (states.flatten(0, 1)[:tokens] for states in inputs)
         output = F.pad(self.row.attend(layer, query, key, value, params), (0, 0, 0, 0, 0, -tokens % size))
         return self.ranks.all_to_all(output.unflatten(0, (size, -1))).transpose(0, 1).flatten(1, 2)[:, :heads]
 
 
-@torch.compiler.disable  # its layout is another for each batch
+@torch.compiler.disable  # Every batch has other segments, which would force a recompilation.
 def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None = None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:
-    layout: AttentionBackend | None = kwargs.get("burnish_layout")
-    if layout is None:
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor,
+    attention_mask: Tensor | None = None, dropout: float = 0.0, scaling: float | None = None, **kwargs: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    backend: AttentionBackend | None = kwargs.get("burnish_layout")
+    if backend is None:
         raise UnpackableError("it does not pass keyword arguments on to its attention")
     if attention_mask is not None or any(kwargs.get(name) is not None for name in _UNSUPPORTED_ARGUMENTS):
         raise UnpackableError("its attention has masks, biases or sinks of its own")
@@ -98,19 +92,19 @@ def _attention(
         raise UnpackableError("its attention is not causal")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     params = AttentionParams(scale, kwargs.get("sliding_window"), kwargs.get("softcap"), dropout)
-    query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    return layout.attend(module, query, key, value, params)[None], None
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    return backend.attend(module, query, key, value, params)[None], None
 
 
 AttentionInterface.register(NAME, _attention)
 
 
 @contextmanager
-def use_attn_implementation(config: Any, name: str) -> Iterator[None]:
-    """Switch a model's attention for the length of a block, so that `generate` works outside it."""
-    before = config._attn_implementation_internal
+def use_attn_implementation(config: PretrainedConfig, name: str) -> Iterator[None]:
+    """Switch a model's attention implementation inside the block only, so that `generate` still works outside it."""
+    previous = config._attn_implementation_internal
     config._attn_implementation_internal = name
     try:
         yield
     finally:
-        config._attn_implementation_internal = before
+        config._attn_implementation_internal = previous

@@ -1,4 +1,4 @@
-"""Sequences as one flat row without padding, in which a prefix that neighbours share stands once."""
+"""Packed batches, which have no padding and hold a shared prefix once, and how examples are split into them."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -17,15 +17,16 @@ from burnish.kernels.attention import Segment
 
 @dataclass(frozen=True)
 class TokenBatch:
-    """Each sequence adds one segment: the tokens that it does not share with the sequence before it.
+    """Sequences packed into one row. Each adds a segment: the tokens that it does not share with the one before it.
 
-    sequences  a b c x y | a b c z | p q        (x, y, z and q are trained)
-    tokens     a b c x y z p q
-    positions  0 1 2 3 4 3 0 1
-    segments   0 0 0 0 0 1 2 2                  (segment 1 has the context a b c)
-    sources    2 3 2 6                          (whose hidden state predicts each target)
-    targets    x y z q
-    owners     0 0 1 2
+    sequences      a b c x y | a b c z | p q    (the loss is on x, y, z and q)
+    input_ids      a b c x y z p q
+    positions      0 1 2 3 4 3 0 1
+    segments       0 0 0 0 0 1 2 2              (segment 1 also attends to a b c)
+    targets        x y z q
+    logit_indices  2 3 2 6                      (the token whose hidden state predicts each target)
+    sequence_ids   0 0 1 2                      (the sequence of each target)
+    lengths        2 1 1                        (the number of targets in each sequence)
     """
 
     input_ids: Tensor
@@ -34,40 +35,40 @@ class TokenBatch:
     logit_indices: Tensor
     targets: Tensor
     sequence_ids: Tensor
-    lengths: Tensor  # trained tokens in each sequence
+    lengths: Tensor
     sequences: tuple[TokenSequence, ...] = ()  # the host-side sequences that the batch was built from
-    extras: dict[str, Tensor] = field(default_factory=dict)  # a method's own values
-    is_dummy: bool = False  # it is computed to keep in step with other ranks, and counts for nothing
+    extras: dict[str, Tensor] = field(default_factory=dict)  # what a trainer adds, such as reference log-probabilities
+    is_dummy: bool = False  # A dummy batch only keeps this rank in step with the others, and has no weight in the loss.
 
     @classmethod
     def of(cls, sequences: Sequence[TokenSequence], device: torch.device, share: bool = True) -> Self:
-        tokens, positions, paths, sources, targets, stops = [], [], [], [], [], [0]
-        path = np.arange(0)
+        """Pack the sequences on `device`, sharing the prefixes of neighbours if `share` is set."""
+        input_ids, positions, paths, logit_indices, targets, bounds = [], [], [], [], [], [0]
+        path = np.arange(0)  # the row index of every token of the current sequence
         for index, sequence in enumerate(sequences):
             shared = shared_tokens(sequences[index - 1], sequence) if share and index else 0
-            stops.append(stops[-1] + len(sequence) - shared)
-            path = np.concatenate([path[:shared], np.arange(*stops[-2:])])
-            tokens.append(sequence.ids[shared:])
+            bounds.append(bounds[-1] + len(sequence) - shared)
+            path = np.concatenate([path[:shared], np.arange(*bounds[-2:])])
+            input_ids.append(sequence.ids[shared:])
             positions.append(np.arange(shared, len(sequence)))
             paths.append(path if shared else path[:0])
-            sources.append(path[:-1][sequence.loss_mask[1:]])
+            logit_indices.append(path[:-1][sequence.loss_mask[1:]])
             targets.append(sequence.ids[sequence.loss_mask])
-        lengths = np.array([len(each) for each in targets])
-        owners = np.repeat(np.arange(len(sequences)), lengths)
+        lengths = np.array(list(map(len, targets)))
 
-        def placed(parts: Sequence[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device)
+        def to_device(arrays: Sequence[np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.concatenate(arrays).astype(np.int64)).to(device)
 
-        spans = zip(pairwise(stops), placed(paths).split(list(map(len, paths))), strict=True)  # in one copy
+        spans = zip(pairwise(bounds), to_device(paths).split(list(map(len, paths))), strict=True)  # It is one copy.
         return cls(
-            placed(tokens),
-            placed(positions),
-            tuple(Segment(*ends, own if len(own) else None) for ends, own in spans),
-            placed(sources),
-            placed(targets),
-            placed([owners]),
-            placed([lengths]),
-            tuple(sequences),
+            input_ids=to_device(input_ids),
+            positions=to_device(positions),
+            segments=tuple(Segment(*ends, indices if len(indices) else None) for ends, indices in spans),
+            logit_indices=to_device(logit_indices),
+            targets=to_device(targets),
+            sequence_ids=to_device([np.repeat(np.arange(len(sequences)), lengths)]),
+            lengths=to_device([lengths]),
+            sequences=tuple(sequences),
         )
 
     def __len__(self) -> int:
@@ -80,83 +81,85 @@ class TokenBatch:
 
     @property
     def longest(self) -> int:
+        """Return the length of the longest whole sequence."""
         return max(segment.reach for segment in self.segments)
 
     @property
     def lazy_images(self) -> list[LazyImage]:
-        """Those that stand in the row, in order."""
+        """Return the images in the packed row, in order. One in a shared prefix appears once."""
         pairs = zip(self.segments, self.images, strict=True)
         return [span.image for segment, spans in pairs for span in spans if span.start >= segment.context]
 
     def unshared(self, values: Tensor) -> Tensor:
-        """Values along the row, with those of a shared token repeated for each sequence that has it."""
+        """Return `values` [tokens, ...] with a shared prefix repeated for every sequence that has it."""
         return torch.cat([segment.sequence(values) for segment in self.segments])
 
     def sum_by_sequence(self, values: Tensor) -> Tensor:
-        """Add up one value a target into one a sequence."""
+        """Sum `values` [targets] into [sequences]."""
         return values.new_zeros(len(self.segments)).index_add(0, self.sequence_ids, values)
 
 
 def shared_tokens(previous: TokenSequence, sequence: TokenSequence) -> int:
-    """How much of `sequence` need not be computed after `previous`. A segment is never empty."""
+    """Return how many leading tokens `sequence` can share with `previous`. Its last token is never shared."""
     shared = min(common_prefix(previous.ids, sequence.ids), len(sequence) - 1)
-    # Different images have the same placeholders.
-    differing = (each.start for each in sequence.images if each.stop > shared or each not in previous.images)
+    # Different images have the same placeholder tokens.
+    differing = (span.start for span in sequence.images if span.stop > shared or span not in previous.images)
     return min(shared, next(differing, shared))
 
 
 @dataclass(frozen=True)
 class TokenBudget:
-    preferred: int  # beyond this a micro-batch takes more memory and no less time a token
-    limit: int  # what fits; only a single group may go over it
-    cached: int = 1 << 16  # tokens whose keys and values a sampler may hold
+    preferred: int  # A larger micro-batch takes more memory and is no faster per token.
+    limit: int  # This many tokens fit in memory. Only a micro-batch of a single group may exceed it.
+    cached: int = 1 << 16  # The sampler's KV cache may hold this many tokens.
 
 
 def split_into_micro_batches(
     groups: Sequence[Sequence[TokenSequence]], budget: TokenBudget, share: bool = True
 ) -> list[slice]:
-    """Runs of neighbouring groups, of about equal size. A group, such as a preference pair, stays whole."""
-    alone, saved = _sizes(groups, share)
-    total = sum(alone) - sum(saved)
-    even = total / max(-(-total // budget.preferred), 1)
-    runs, first, size = [], 0, 0
-    for index, (tokens, repeated) in enumerate(zip(alone, saved, strict=True)):
-        added = tokens - repeated
-        # A long shared prompt, or an image, costs more to compute twice than a large micro-batch to hold.
-        has_image = any(each.stop <= repeated for each in groups[index][0].images)
-        is_full = size + added / 2 > even and repeated <= budget.preferred // 8 and not has_image
+    """Return slices of `groups` with about equally many tokens. A group, such as a preference pair, is never split."""
+    sizes = _group_sizes(groups, share)
+    total = sum(tokens - shared for tokens, shared in sizes)
+    target_size = total / max(-(-total // budget.preferred), 1)
+    slices = []
+    first = size = 0
+    for index, (tokens, shared) in enumerate(sizes):
+        added = tokens - shared
+        # Computing a long shared prompt or an image twice costs more than a large micro-batch does.
+        shares_image = any(span.stop <= shared for span in groups[index][0].images)
+        is_full = size + added / 2 > target_size and shared <= budget.preferred // 8 and not shares_image
         if size and (is_full or size + added > budget.limit):
-            runs.append(slice(first, index))
+            slices.append(slice(first, index))
             first, size, added = index, 0, tokens
         size += added
-    return [*runs, slice(first, len(groups))] if groups else []
+    return [*slices, slice(first, len(groups))] if groups else []
 
 
 def split_across_ranks(groups: Sequence[Sequence[TokenSequence]], ranks: int, share: bool = True) -> list[slice]:
-    """A run of neighbouring groups for each rank, so that the most tokens that any computes are fewest."""
-    sizes = list(zip(*_sizes(groups, share), strict=True))
+    """Return one slice of `groups` for every rank, so that the busiest rank has as few tokens as possible."""
+    sizes = _group_sizes(groups, share)
 
-    def starts(limit: int) -> list[int]:
-        found, size = [0], 0
-        for index, (tokens, repeated) in enumerate(sizes):
-            size += tokens - repeated
+    def starts_within(limit: int) -> list[int]:
+        starts, size = [0], 0
+        for index, (tokens, shared) in enumerate(sizes):
+            size += tokens - shared
             if index and size > limit:
-                found, size = [*found, index], tokens
-        return found
+                starts.append(index)
+                size = tokens
+        return starts
 
     limits = range(max((tokens for tokens, _ in sizes), default=0), sum(tokens for tokens, _ in sizes) + 1)
-    ends = starts(limits[bisect_left(limits, True, key=lambda limit: len(starts(limit)) <= ranks)])
-    return [slice(*each) for each in pairwise(ends + [len(groups)] * (ranks + 1 - len(ends)))]
+    starts = starts_within(limits[bisect_left(limits, True, key=lambda limit: len(starts_within(limit)) <= ranks)])
+    return [slice(*ends) for ends in pairwise(starts + [len(groups)] * (ranks + 1 - len(starts)))]
 
 
-def _sizes(groups: Sequence[Sequence[TokenSequence]], share: bool) -> tuple[list[int], list[int]]:
-    """Each group's tokens, and how many of them the group before it already holds."""
-    alone, saved, previous = [], [], None
+def _group_sizes(groups: Sequence[Sequence[TokenSequence]], share: bool) -> list[tuple[int, int]]:
+    """Return every group's tokens when it is packed alone, and how many of them it shares with the group before."""
+    sizes, previous = [], None
     for group in groups:
         shared = []
         for sequence in group:
             shared.append(shared_tokens(previous, sequence) if share and previous is not None else 0)
             previous = sequence
-        alone.append(sum(map(len, group)) - sum(shared[1:]))
-        saved.append(shared[0])
-    return alone, saved
+        sizes.append((sum(map(len, group)) - sum(shared[1:]), shared[0]))
+    return sizes

@@ -1,4 +1,4 @@
-"""Reading tensors out of a model's forward pass, which ends as soon as the last one is known."""
+"""Hook points: naming a model's activations, reading them from a forward pass, and patching them."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -15,134 +15,125 @@ from burnish.utils.modules import override_attributes
 if TYPE_CHECKING:
     from burnish.models.runner import ModelRunner
 
+_MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
+_ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention")
+_INPUT_SUFFIX = ":input"
 
-def first_tensor(value: Any) -> Tensor:
+
+def _first_tensor(value: Tensor | Sequence[Tensor]) -> Tensor:
     return value if isinstance(value, Tensor) else value[0]
 
 
 @dataclass(frozen=True)
 class HookPoint:
+    """An activation of a model: the input or the output of one of its modules."""
+
     module: nn.Module
     side: Literal["input", "output"]
-    pick: Callable[[Any], Tensor] = first_tensor  # from the module's arguments or its output
-    switch: str | None = None  # an argument of the model that must be true for the value to exist
+    pick: Callable[[Any], Tensor] = _first_tensor  # It takes the tensor from the module's arguments or output.
+    switch: str | None = None  # an argument of the model that must be true for the activation to exist
 
 
-class _Finished(Exception):
+class _StopForward(Exception):
     pass
 
 
-def run_with_hook_points(model: nn.Module, hook_points: Sequence[HookPoint], **inputs: Any) -> list[Tensor]:
-    """What passes each tap when the model is called with `inputs`."""
-    found: dict[int, Tensor] = {}
+def run_with_hook_points(model: nn.Module, hook_points: Sequence[HookPoint], **inputs: object) -> list[Tensor]:
+    """Call the model on `inputs` until it has reached all hook points, and return their activations."""
+    activations: dict[int, Tensor] = {}
 
-    def record(index: int, value: Any) -> None:
-        found.setdefault(index, hook_points[index].pick(value))
-        if len(found) == len(hook_points):
-            raise _Finished
+    def record(index: int, value: object) -> None:
+        activations.setdefault(index, hook_points[index].pick(value))
+        if len(activations) == len(hook_points):
+            raise _StopForward
 
-    def on_input(index: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def on_input(index: int, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         record(index, (*args, *kwargs.values()))
 
-    def on_output(index: int, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def on_output(index: int, module: nn.Module, args: object, output: object) -> None:
         record(index, output)
 
-    def forward(own: Callable[..., Any], **arguments: Any) -> list[Tensor]:
-        """It ends early inside the model's call, so that hooks around that, such as FSDP's, still see an output."""
-        with suppress(_Finished):
-            output = own(**arguments)
-            for index in (index for index, hook_point in enumerate(hook_points) if hook_point.module is model):
+    def forward(original_forward: Callable[..., object], **arguments: object) -> list[Tensor]:
+        # The pass stops inside the model's call, so that hooks around that call, such as FSDP's, still see an output.
+        with suppress(_StopForward):
+            output = original_forward(**arguments)
+            for index in (index for index, point in enumerate(hook_points) if point.module is model):
                 record(index, output)
-        return list(found.values())
+        return list(activations.values())
 
     with ExitStack() as stack:
-        for index, hook_point in enumerate(hook_points):
-            if hook_point.side == "input":
-                stack.enter_context(
-                    hook_point.module.register_forward_pre_hook(partial(on_input, index), with_kwargs=True)
-                )
-            elif hook_point.module is not model:
-                stack.enter_context(hook_point.module.register_forward_hook(partial(on_output, index)))
+        for index, point in enumerate(hook_points):
+            if point.side == "input":
+                stack.enter_context(point.module.register_forward_pre_hook(partial(on_input, index), with_kwargs=True))
+            elif point.module is not model:
+                stack.enter_context(point.module.register_forward_hook(partial(on_output, index)))
         stack.enter_context(override_attributes([model], forward=partial(forward, model.forward)))
-        values = model(**inputs, **{hook_point.switch: True for hook_point in hook_points if hook_point.switch})
-    found = dict(zip(found, values, strict=True))
-    if len(found) < len(hook_points):
-        missed = next(hook_point for index, hook_point in enumerate(hook_points) if index not in found)
-        raise LookupError(f"the model never calls its {type(missed.module).__name__}")
-    return [found[index] for index in range(len(hook_points))]
-
-
-_MLPS = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
-_ATTENTIONS = ("self_attn", "attn", "attention", "self_attention")
-_INPUT = ":input"
+        outputs = model(**inputs, **{point.switch: True for point in hook_points if point.switch})
+    activations = dict(zip(activations, outputs, strict=True))  # Those hooks may have replaced the tensors.
+    for index, point in enumerate(hook_points):
+        if index not in activations:
+            raise LookupError(f"the model never calls its {type(point.module).__name__}")
+    return [activations[index] for index in range(len(hook_points))]
 
 
 def middle_hook_name(runner: "ModelRunner") -> str:
+    """Return the name of the residual stream after the model's middle layer."""
     return f"blocks.{len(runner.layers) // 2}.hook_resid_post"
 
 
 def find_hook_point(runner: "ModelRunner", name: str) -> HookPoint:
-    """TransformerLens's name, or a module's path for its output; `path:input` is its input."""
-    aliases = {
-        f"blocks.{index}.{kind}": hook_point
-        for index, layer in enumerate(runner.layers)
-        for kind, hook_point in _of_block(layer)
-    }
+    """Return the hook point for a TransformerLens name, a module's path (its output) or `path:input`."""
+    aliases = {f"blocks.{i}.{key}": point for i, layer in enumerate(runner.layers) for key, point in _aliases(layer)}
     if name in aliases:
         return aliases[name]
-    path = name.removesuffix(_INPUT)
-    modules = {
-        key: each for key, each in runner.base_model.named_modules() if key and not isinstance(each, nn.ModuleList)
-    }
-    module = modules.get(path, modules.get(f"{runner.base_model.base_model_prefix}.{path}"))
+    model, path = runner.base_model, name.removesuffix(_INPUT_SUFFIX)
+    modules = {key: module for key, module in model.named_modules() if key and not isinstance(module, nn.ModuleList)}
+    module = modules.get(path, modules.get(f"{model.base_model_prefix}.{path}"))
     if module is None:
-        near = suggest(path, aliases if re.match(r"blocks?\.|.*hook", path) else modules, limit=4)
-        example = next(key for key, each in modules.items() if not runner.layers or each is runner.layers[-1])
+        hint = suggest(path, aliases if re.match(r"blocks?\.|.*hook", path) else modules, limit=4)
+        example = next(key for key in modules if not runner.layers or modules[key] is runner.layers[-1])
         raise InputError(
-            f"The model has no hook {name!r}.{near} A hook is a name such as {middle_hook_name(runner)} or {example}."
+            f"The model has no hook {name!r}.{hint} A hook is a name such as {middle_hook_name(runner)} or {example}."
         )
-    return HookPoint(module, "input" if name.endswith(_INPUT) else "output")
+    return HookPoint(module, "input" if name.endswith(_INPUT_SUFFIX) else "output")
 
 
-def _of_block(layer: nn.Module) -> Iterator[tuple[str, HookPoint]]:
+def _aliases(layer: nn.Module) -> Iterator[tuple[str, HookPoint]]:
+    """Yield a decoder layer's hook points under TransformerLens's names."""
     yield "hook_resid_pre", HookPoint(layer, "input")
     yield "hook_resid_post", HookPoint(layer, "output")
-    # What a block adds to the stream: where it has norms after its parts, their output.
+    mlp = next((getattr(layer, name) for name in _MLP_NAMES if hasattr(layer, name)), None)
+    attention = next((getattr(layer, name) for name in _ATTENTION_NAMES if hasattr(layer, name)), None)
+    # In a layer with norms after its sublayers, it is their output that is added to the residual stream.
     has_post_norms = hasattr(layer, "post_feedforward_layernorm")
-    if (mlp := next((getattr(layer, name) for name in _MLPS if hasattr(layer, name)), None)) is not None:
+    if mlp is not None:
         yield "mlp.hook_in", HookPoint(mlp, "input")
-        yield (
-            "hook_mlp_out",
-            HookPoint(layer.get_submodule("post_feedforward_layernorm") if has_post_norms else mlp, "output"),
-        )
-    if (attention := next((getattr(layer, name) for name in _ATTENTIONS if hasattr(layer, name)), None)) is not None:
-        yield (
-            "hook_attn_out",
-            HookPoint(layer.get_submodule("post_attention_layernorm") if has_post_norms else attention, "output"),
-        )
+        yield "hook_mlp_out", HookPoint(getattr(layer, "post_feedforward_layernorm", mlp), "output")
+    if attention is not None:
+        last = layer.get_submodule("post_attention_layernorm") if has_post_norms else attention
+        yield "hook_attn_out", HookPoint(last, "output")
 
 
 @contextmanager
-def patch_activations(hook_point: HookPoint, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Pass the tensor at a site through `change` for the length of a block."""
+def patch_activations(hook_point: HookPoint, patch: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Replace the activation at a hook point with `patch(activation)` inside the block."""
 
-    def on_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def on_input(module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Any:
         if args:
-            return (change(args[0]), *args[1:]), kwargs
+            return (patch(args[0]), *args[1:]), kwargs
         first = next(iter(kwargs))
-        return args, kwargs | {first: change(kwargs[first])}
+        return args, kwargs | {first: patch(kwargs[first])}
 
-    def on_output(module: nn.Module, args: Any, output: Any) -> Any:
-        if isinstance(output, dict):  # one of transformers' output classes
+    def on_output(module: nn.Module, args: object, output: Tensor | tuple[Tensor, ...] | dict[str, Tensor]) -> object:
+        if isinstance(output, dict):  # It is one of transformers' output classes.
             first = next(iter(output))
-            output[first] = change(output[first])
+            output[first] = patch(output[first])
             return output
-        return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
+        return patch(output) if isinstance(output, Tensor) else (patch(output[0]), *output[1:])
 
-    module, is_input = hook_point.module, hook_point.side == "input"
-    with (
-        module.register_forward_pre_hook(on_input, with_kwargs=True)
-        if is_input
-        else module.register_forward_hook(on_output)
-    ):
+    if hook_point.side == "input":
+        handle = hook_point.module.register_forward_pre_hook(on_input, with_kwargs=True)
+    else:
+        handle = hook_point.module.register_forward_hook(on_output)
+    with handle:
         yield

@@ -1,4 +1,4 @@
-"""The balancing loss of a mixture of experts, defined over a whole optimizer step."""
+"""The load-balancing loss of a mixture of experts, defined over a whole optimizer step."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -12,29 +12,25 @@ from burnish.models.runner import ModelRunner
 from burnish.utils.errors import InputError
 from burnish.utils.terms import Term
 
-_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_NUM_EXPERTS_FIELDS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 class LoadBalancingLoss:
-    """experts x the sum over experts of (share of choices x mean probability), pooled over layers."""
+    """experts x the sum over experts of (fraction of tokens routed x mean router probability), pooled over layers."""
 
     def __init__(self, runner: ModelRunner, weight: float) -> None:
         self._runner, self._weight = runner, weight
-        self._experts = next(filter(None, (getattr(runner.config, name, None) for name in _EXPERT_COUNTS)))
+        self._num_experts = next(filter(None, (getattr(runner.config, name, None) for name in _NUM_EXPERTS_FIELDS)))
         self.hook_point = HookPoint(
-            runner.base_model.base_model,
-            "output",
-            lambda output: torch.cat(output.router_logits, dim=-1),
-            switch="output_router_logits",
+            runner.base_model.base_model, "output", lambda out: torch.cat(out.router_logits, -1), "output_router_logits"
         )
 
     @classmethod
     def of(cls, runner: ModelRunner, weight: float | None) -> Self | None:
-        """None for a model without such a loss. Without a weight, the model's own applies."""
+        """Return the model's loss, or None if it has none. `weight` defaults to the model's own coefficient."""
         config = runner.config
-        if not hasattr(config, "output_router_logits") or not any(
-            getattr(config, name, None) for name in _EXPERT_COUNTS
-        ):
+        has_experts = any(getattr(config, name, None) for name in _NUM_EXPERTS_FIELDS)
+        if not (has_experts and hasattr(config, "output_router_logits")):
             if weight:
                 raise InputError("router_aux_loss_coef is set, but the model has no balancing loss.")
             return None
@@ -42,14 +38,18 @@ class LoadBalancingLoss:
         return cls(runner, weight) if weight else None
 
     def count_routing(self, batches: Sequence[TokenBatch]) -> dict[str, float]:
-        """Find the step's shares, if one micro-batch cannot: they have no gradient. Return the term's count."""
-        ranks, device = self._runner.sharded.mesh.data, self._runner.device
+        """Return the count that divides the step's term.
+
+        If the step has several micro-batches or ranks, first count its routing in a pass without gradients.
+        """
+        ranks = self._runner.sharded.mesh.data
         if len(batches) > 1 or ranks.size > 1:
-            counts = torch.zeros(self._experts, dtype=torch.long, device=device)
+            counts = torch.zeros(self._num_experts, dtype=torch.long, device=self._runner.device)
             with torch.no_grad():
                 for batch in batches:
-                    choices = self._choices(self._probabilities(batch, *self._runner.read(batch, [self.hook_point])))
-                    counts += choices * (not batch.is_dummy)
+                    (router_logits,) = self._runner.read(batch, [self.hook_point])
+                    if not batch.is_dummy:
+                        counts += self._count_choices(self._probabilities(batch, router_logits))
             ranks.all_reduce([counts])
             for batch in batches:
                 batch.extras["expert_choices"] = counts
@@ -57,17 +57,18 @@ class LoadBalancingLoss:
         return {"routed_tokens": sum(ranks.all_gather_object(tokens))}
 
     def term(self, batch: TokenBatch, router_logits: Tensor) -> Term:
+        """Return the micro-batch's part of the loss from `router_logits` [tokens, layers x experts]."""
         probabilities = self._probabilities(batch, router_logits)
         counts = batch.extras.get("expert_choices")
-        counts = self._choices(probabilities) if counts is None else counts
-        shares = counts / counts.sum() * self._runner.config.num_experts_per_tok
-        total = self._experts * (probabilities.mean(1).sum(0) * shares).sum()
+        counts = self._count_choices(probabilities) if counts is None else counts
+        fractions = counts / counts.sum() * self._runner.config.num_experts_per_tok
+        total = self._num_experts * (probabilities.mean(1).sum(0) * fractions).sum()
         return Term(total, per="routed_tokens", weight=self._weight)
 
     def _probabilities(self, batch: TokenBatch, router_logits: Tensor) -> Tensor:
-        """[tokens, layers, experts]"""
-        return batch.unshared(router_logits).float().unflatten(1, (-1, self._experts)).softmax(-1)
+        """Return [tokens, layers, experts], in which a shared prefix counts once for every sequence."""
+        return batch.unshared(router_logits).float().unflatten(1, (-1, self._num_experts)).softmax(-1)
 
-    def _choices(self, probabilities: Tensor) -> Tensor:
+    def _count_choices(self, probabilities: Tensor) -> Tensor:
         chosen = probabilities.detach().topk(self._runner.config.num_experts_per_tok).indices
-        return torch.bincount(chosen.flatten(), minlength=self._experts)
+        return torch.bincount(chosen.flatten(), minlength=self._num_experts)

@@ -1,23 +1,21 @@
-"""Bringing a tokenizer and a model into line with a run's template and special tokens."""
+"""Applying a run's chat template and special tokens to a tokenizer and a model, and decoding single tokens."""
 
 from pathlib import Path
-from typing import Any
 
 from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from burnish.config.settings import as_list
 from burnish.config.training import LanguageModelConfig
-from burnish.models.loading import load_tokenizer
+from burnish.models.loading import Model, load_tokenizer
 from burnish.utils.errors import InputError
 
-_TEMPLATE_SUFFIXES = (".jinja", ".j2")
 
-
-def configure_tokenizer(tokenizer: Any, args: LanguageModelConfig) -> list[int]:
-    """Apply the run's settings, and return the ids of the tokens that its template brought along."""
-    known = len(tokenizer)
+def configure_tokenizer(tokenizer: Tokenizer, args: LanguageModelConfig) -> list[int]:
+    """Apply the run's chat template and special tokens, and return the ids of the tokens that this added."""
+    original_size = len(tokenizer)
     if args.chat_template_path is not None:
-        _adopt_template(tokenizer, args.chat_template_path, args.trust_remote_code)
+        _load_chat_template(tokenizer, args.chat_template_path, args.trust_remote_code)
     for name in ("eos_token", "pad_token"):
         if (token := getattr(args, name)) is not None:
             if token not in tokenizer.get_vocab():
@@ -25,11 +23,11 @@ def configure_tokenizer(tokenizer: Any, args: LanguageModelConfig) -> list[int]:
             setattr(tokenizer, name, token)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    return list(range(known, len(tokenizer)))
+    return list(range(original_size, len(tokenizer)))
 
 
-def _adopt_template(tokenizer: Any, source: str, trust_remote_code: bool) -> None:
-    if source.endswith(_TEMPLATE_SUFFIXES) or Path(source).is_file():
+def _load_chat_template(tokenizer: Tokenizer, source: str, trust_remote_code: bool) -> None:
+    if source.endswith((".jinja", ".j2")) or Path(source).is_file():
         try:
             tokenizer.chat_template = Path(source).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
@@ -40,41 +38,42 @@ def _adopt_template(tokenizer: Any, source: str, trust_remote_code: bool) -> Non
         raise InputError(f"chat_template_path names {source}, which has no chat template.")
     tokenizer.chat_template = donor.chat_template
     vocabulary = tokenizer.get_vocab()
-    tokenizer.add_tokens([each for each in donor.added_tokens_decoder.values() if each.content not in vocabulary])
+    tokenizer.add_tokens([token for token in donor.added_tokens_decoder.values() if token.content not in vocabulary])
     tokenizer.eos_token = donor.eos_token
 
 
-def align_model(model: Any, tokenizer: Any, new_tokens: list[int]) -> None:
-    """Make room for new tokens, and let `generate` stop where the model is taught to."""
+def align_model(model: Model, tokenizer: Tokenizer, new_tokens: list[int]) -> None:
+    """Resize the embeddings for new tokens, and make `generate` stop where the model is trained to."""
     if new_tokens and len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=model.device.type != "meta")
-    generation = getattr(model, "generation_config", None)
-    if generation is not None:
+    if (generation := getattr(model, "generation_config", None)) is not None:
         generation.eos_token_id = list(eos_token_ids(model, tokenizer)) or None
         if generation.pad_token_id is None:
             generation.pad_token_id = tokenizer.pad_token_id
 
 
-def eos_token_ids(model: Any, tokenizer: Any) -> tuple[int, ...]:
-    """Every token that ends an answer: the tokenizer's, the model's and the chat template's."""
-    shipped = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    ids = [*as_list([] if shipped is None else shipped), tokenizer.eos_token_id, _end_of_turn(tokenizer)]
-    return tuple(dict.fromkeys(each for each in ids if each is not None))
+def eos_token_ids(model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """Return every token that ends a completion: the model's, the tokenizer's and the chat template's."""
+    model_ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    ids = [*as_list([] if model_ids is None else model_ids), tokenizer.eos_token_id, _end_of_turn(tokenizer)]
+    return tuple(dict.fromkeys(token for token in ids if token is not None))
 
 
-def _end_of_turn(tokenizer: Any) -> int | None:
+def _end_of_turn(tokenizer: Tokenizer) -> int | None:
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
     try:
         ending = tokenizer.apply_chat_template(chat, tokenize=False).partition("\ue000")[2]
-    except Exception:  # there is no template, or it has rules of its own about chats
+    except Exception:  # There is no template, or it rejects this conversation.
         return None
     first = tokenizer.encode(ending.lstrip(), add_special_tokens=False)[:1]
     return first[0] if first and first[0] in tokenizer.added_tokens_decoder else None
 
 
-def check_same_vocabulary(role: str, model: Any, other: Any, tokenizer: Any, other_tokenizer: Any) -> None:
-    """Refuse a reference or a teacher whose ids mean other tokens."""
-    ours, theirs = (each.get_input_embeddings().weight.shape[0] for each in (model, other))
+def check_same_vocabulary(
+    role: str, model: Model, other: Model, tokenizer: Tokenizer, other_tokenizer: Tokenizer | None
+) -> None:
+    """Raise if the token ids of a reference or teacher model stand for other tokens than the model's."""
+    ours, theirs = (network.get_input_embeddings().weight.shape[0] for network in (model, other))
     if ours != theirs:
         raise InputError(f"The {role} has another vocabulary: {theirs:,} tokens against the model's {ours:,}.")
     if other_tokenizer is not None:
@@ -85,15 +84,15 @@ def check_same_vocabulary(role: str, model: Any, other: Any, tokenizer: Any, oth
             raise InputError(f"The {role} has another vocabulary: {len(differing):,} of its ids mean other tokens.")
 
 
-def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
-    """What each token adds to the text. A character that takes several belongs to the last."""
+def token_texts(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+    """Return the text that every token adds. A character that takes several tokens goes to the last of them."""
     if not hasattr(tokenizer, "backend_tokenizer"):
-        return [tokenizer.decode([each]) for each in ids]
+        return [tokenizer.decode([token]) for token in ids]
     stream = DecodeStream(skip_special_tokens=False)
-    return [stream.step(tokenizer.backend_tokenizer, each) or "" for each in ids]
+    return [stream.step(tokenizer.backend_tokenizer, token) or "" for token in ids]
 
 
-def token_name(tokenizer: Any, token: int) -> str:
-    """Its text in the middle of a line, or for a part of a character its entry in the vocabulary."""
+def token_name(tokenizer: Tokenizer, token: int) -> str:
+    """Return a token's text in the middle of a line, or its vocabulary entry if it is only part of a character."""
     before = tokenizer.encode("a", add_special_tokens=False)
     return token_texts(tokenizer, [*before, token])[-1] or str(tokenizer.convert_ids_to_tokens(token))
