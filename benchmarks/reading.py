@@ -1,4 +1,4 @@
-"""Time and peak memory to read, tokenize and pass over ever larger files of chats, and again from the cache."""
+"""Measures the time and peak memory to tokenize ever larger files of chats, and to read them again from the cache."""
 
 import json
 import os
@@ -20,7 +20,8 @@ def read(path):
     from burnish.data.loading import load_examples
     from burnish.data.sft import SFTPreprocessor
 
-    preprocessor, started = SFTPreprocessor(AutoTokenizer.from_pretrained(SMALL), SFTConfig()), time.perf_counter()
+    preprocessor = SFTPreprocessor(AutoTokenizer.from_pretrained(SMALL), SFTConfig())
+    started = time.perf_counter()
     items = load_examples(path, "rows", preprocessor, training=True).items
     seconds = time.perf_counter() - started
     tokens = sum(len(items[index][0]) for index in random.sample(range(len(items)), len(items)))

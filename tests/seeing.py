@@ -84,8 +84,8 @@ def completion_rows(count=8):
     """With no image, one and two. Some have the same text and differ only in their image."""
     rows = []
     for index, row in enumerate(tiny.completion_rows(count)):
-        images = [picture(index * 2 + each, ((24, 16), (16, 40))[each]) for each in range(index % 3)]
-        prompt = "".join(f"<image>{each}:" for each in range(len(images))) + "see" * (index % 2 + 1) + ":"
+        images = [picture(index * 2 + slot, ((24, 16), (16, 40))[slot]) for slot in range(index % 3)]
+        prompt = "".join(f"<image>{slot}:" for slot in range(len(images))) + "see" * (index % 2 + 1) + ":"
         rows.append({"prompt": prompt, "completion": row["completion"][:12], "images": images})
     return rows
 
@@ -105,13 +105,13 @@ def inputs(architecture, row):
 
 def distribution(model, architecture, row, answer, banned=()):
     """Through the model's own forward pass: log-probabilities over the vocabulary at each token of the answer."""
-    given = dict(inputs(architecture, row))
-    start = given["input_ids"].shape[1]
-    given["input_ids"] = ids = torch.cat([given["input_ids"], torch.tensor([answer])], dim=1)
-    given["attention_mask"] = torch.ones_like(ids)
-    if "mm_token_type_ids" in given:
-        given["mm_token_type_ids"] = (ids == IMAGE).long()
-    logits = model(**given, use_cache=False).logits[0, start - 1 : -1]
+    batch = dict(inputs(architecture, row))
+    start = batch["input_ids"].shape[1]
+    batch["input_ids"] = ids = torch.cat([batch["input_ids"], torch.tensor([answer])], dim=1)
+    batch["attention_mask"] = torch.ones_like(ids)
+    if "mm_token_type_ids" in batch:
+        batch["mm_token_type_ids"] = (ids == IMAGE).long()
+    logits = model(**batch, use_cache=False).logits[0, start - 1 : -1]
     return logits.index_fill(1, torch.tensor(banned, dtype=torch.long), -1e9).log_softmax(1)
 
 
@@ -128,52 +128,61 @@ def trainer(name, architecture, model, folder, rows, settings, **arguments):
 
 
 def sft(architecture, folder, switch):
-    own, rows = model(architecture), completion_rows()
-    copy = plain.copy_of(own)
+    policy, rows = model(architecture), completion_rows()
+    copy = plain.copy_of(policy)
     loss = -torch.cat(logprobs(copy, architecture, rows, "completion")).mean()
-    return trainer("SFT", architecture, own, folder, rows, switch), copy, loss
+    return trainer("SFT", architecture, policy, folder, rows, switch), copy, loss
 
 
 def dpo(architecture, folder, switch):
-    own, rows = model(architecture), preference_rows()
-    before = plain.copy_of(own)
-    made = trainer("DPO", architecture, own, folder, rows, switch)
-    copy, reference = steps.drift(own, before)
+    policy, rows = model(architecture), preference_rows()
+    before = plain.copy_of(policy)
+    made = trainer("DPO", architecture, policy, folder, rows, switch)
+    copy, reference = steps.drift(policy, before)
 
     def sums(model, column):
-        return torch.stack([each.double().sum() for each in logprobs(model, architecture, rows, column)])
+        return torch.stack([logps.double().sum() for logps in logprobs(model, architecture, rows, column)])
 
-    chosen, rejected = (sums(copy, each) - sums(reference, each) for each in ("chosen", "rejected"))
+    chosen, rejected = (sums(copy, column) - sums(reference, column) for column in ("chosen", "rejected"))
     return made, copy, -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean()
 
 
 def sampled(name, architecture, folder, switch):
     """One step on fixed samples, whose loss is written out here for its simplest settings."""
     size = {"GRPO": 4, "RLOO": 4, "OnlineDPO": 2, "Distillation": 1}[name]
-    own, rows = model(architecture), [row | {"row": at} for at, row in enumerate(completion_rows()[1:5])]
+    policy, rows = model(architecture), [row | {"row": at} for at, row in enumerate(completion_rows()[1:5])]
     rewards = torch.arange(4.0 * size).view(4, size).cos()
-    copy, teacher = plain.copy_of(own), model(architecture, seed=1)
+    copy, teacher = plain.copy_of(policy), model(architecture, seed=1)
     plain_teacher = plain.copy_of(teacher).requires_grad_(False)
     settings = {"shuffle_dataset": False, "max_completion_length": steps.LIMIT, "temperature": 1.0}
     settings |= {"num_generations": 4, "batch_size": 16, "beta": 0.0} if size == 4 else {"batch_size": 4}
     extra = (
         {"teacher_model": teacher} if size == 1 else {"reward_funcs": lambda row, **_: rewards[row[::size]].flatten()}
     )
-    made = trainer(name, architecture, own, folder, rows, settings | switch, **extra)
+    made = trainer(name, architecture, policy, folder, rows, settings | switch, **extra)
     made._method.generator.sampler = sampler = steps.FixedSampler([{"prompt": "a"}] * 4, size)
-    answers = [(row, each.ids.tolist()) for row, group in zip(rows, sampler.samples, strict=True) for each in group]
+    answers = [
+        (row, completion.ids.tolist()) for row, group in zip(rows, sampler.samples, strict=True) for completion in group
+    ]
     banned = (IMAGE, VIDEO) if architecture == "qwen2_5_vl" else (IMAGE,)
-    full = [distribution(copy, architecture, *each, banned) for each in answers]
+    full = [distribution(copy, architecture, *pair, banned) for pair in answers]
     tokens = sum(map(len, full))
     if name == "Distillation":
-        taught = torch.cat([distribution(plain_teacher, architecture, *each, banned) for each in answers])
+        taught = torch.cat([distribution(plain_teacher, architecture, *pair, banned) for pair in answers])
         return made, copy, (torch.cat(full).exp() * (torch.cat(full) - taught)).sum() / tokens
-    chosen = [each[range(len(ids)), ids] for each, (_, ids) in zip(full, answers, strict=True)]
-    ratios = [each - each.detach() for each in chosen]
-    sums, centred = torch.stack([each.sum() for each in ratios]).view(4, size), rewards - rewards.mean(1, keepdim=True)
+    chosen = [logps[range(len(ids)), ids] for logps, (_, ids) in zip(full, answers, strict=True)]
+    ratios = [logps - logps.detach() for logps in chosen]
+    sums, centred = (
+        torch.stack([ratio.sum() for ratio in ratios]).view(4, size),
+        rewards - rewards.mean(1, keepdim=True),
+    )
     if name == "OnlineDPO":
         return made, copy, -torch.nn.functional.logsigmoid(0.1 * (sums * centred.sign()).sum(1)).mean()
     if name == "RLOO":
         return made, copy, -(sums.exp() * centred * 4 / 3).mean()
     advantages = (centred / (rewards.std(1, keepdim=True) + 1e-4)).flatten()
-    return made, copy, -sum(each.exp().sum() * own for each, own in zip(ratios, advantages, strict=True)) / tokens
+    return (
+        made,
+        copy,
+        -sum(ratio.exp().sum() * advantage for ratio, advantage in zip(ratios, advantages, strict=True)) / tokens,
+    )

@@ -1,6 +1,7 @@
 """Files as people save them, the layouts in common use, mixtures, streams, the cache and `burnish data`."""
 
 import csv
+import datetime
 import gzip
 import io
 import itertools
@@ -8,6 +9,8 @@ import json
 import os
 import pickle
 from collections import Counter
+from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
 
 import datasets
@@ -20,13 +23,15 @@ from hypothesis import strategies as st
 
 import burnish
 from burnish.cli import main
-from burnish.data import cache as store
+from burnish.data import loading, readers
 from burnish.data.loading import load_examples
 from burnish.data.preference import DPOPreprocessor, KTOPreprocessor, RewardPreprocessor
+from burnish.data.preprocessor import Preprocessor
 from burnish.data.prompts import PromptPreprocessor
-from burnish.data.rows import DEEPEST, LONGEST_ROW
+from burnish.data.readers import MAX_DEPTH
+from burnish.data.rows import MAX_ROW_CHARS
 from burnish.data.sft import SFTPreprocessor
-from burnish.data.sources import Split
+from burnish.data.sources import Split, open_source
 from burnish.utils.fingerprint import fingerprint
 
 import runs
@@ -46,8 +51,10 @@ def loaded(source, preprocessor=SFTPreprocessor, config=burnish.SFTConfig, token
 
 
 def tokens(source, **options):
-    found = loaded(source, **options).items
-    return [(each.ids.tolist(), each.loss_mask.tolist()) for item in found for each in getattr(item, "sequences", item)]
+    examples = loaded(source, **options).items
+    return [
+        (part.ids.tolist(), part.loss_mask.tolist()) for item in examples for part in getattr(item, "sequences", item)
+    ]
 
 
 def texts(items):
@@ -79,6 +86,13 @@ def parquet():
     return file.getvalue()
 
 
+def arrow(open_writer):
+    rows = pyarrow.Table.from_pylist(ROWS)
+    with open_writer(file := io.BytesIO(), rows.schema) as writer:
+        writer.write(rows)
+    return file.getvalue()
+
+
 SHOUTED = [{" Prompt": row["prompt"], "COMPLETION ": row["completion"]} for row in ROWS]
 TEXTS = {
     "lines.jsonl": lines(),
@@ -101,6 +115,8 @@ SAVINGS = {
     "mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-16-le without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
     "blank lines": lambda text: f"\n{text}\n\n".encode(),
     ".gz": lambda text: gzip.compress(text.encode()),
@@ -123,6 +139,9 @@ def test_a_text_file_gives_the_tokens_of_the_clean_rows_however_it_is_saved(name
         ("a.xlsx", lambda: workbook(["Title"], [], SHOUTED[0], *map(dict.values, ROWS))),
         ("a.parquet", parquet),
         ("a.parquet.gz", lambda: gzip.compress(parquet())),
+        ("a.arrow", lambda: arrow(pyarrow.ipc.new_file)),
+        ("a.arrow.zst", lambda: pyarrow.compress(arrow(pyarrow.ipc.new_file), "zstd", asbytes=True)),
+        ("a.arrow", lambda: arrow(pyarrow.ipc.new_stream)),
     ],
 )
 def test_a_binary_file_gives_the_tokens_of_the_clean_rows(name, content, tmp_path):
@@ -173,16 +192,95 @@ def test_an_array_is_read_across_its_windows(tmp_path):
     assert [row.values for row in tiny.read_rows(tmp_path / "a.json", "rows")] == rows
 
 
+def values(path, encoding=None):
+    return [row.values for row in open_source(path, "rows", "train", {"text"}, encoding).rows]
+
+
+@pytest.mark.parametrize("text", ["[{0}, {0},]", "{{\n{1}\n{{\n{1}"], ids=["array", "indented objects"])
+def test_json_values_are_read_as_python_reads_them(text, tmp_path):
+    row = r'{"big": 123456789012345678901234567890, "floats": [0.1, 1.0, NaN, -Infinity], "text": "\ud83d\u0041"}'
+    (tmp_path / "a.json").write_text(text.format(row, row[1:]), encoding="utf-8")
+    assert repr(values(tmp_path / "a.json")) == repr([json.loads(row)] * 2)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.tsv", "a.txt"])
+def test_the_encoding_setting_reaches_every_text_reader(name, tmp_path, capsys):
+    rows = [{"text": "今天天气很好"}]
+    text = {"a.jsonl": lines(rows), "a.json": json.dumps(rows, ensure_ascii=False), "a.txt": rows[0]["text"]}
+    (tmp_path / name).write_bytes(text.get(name, table(rows)).encode("gbk"))
+    assert tokens(tmp_path / name, encoding="GBK") == tokens(rows) and "not UTF-8" not in capsys.readouterr().err
+    with pytest.raises(burnish.BurnishError, match=r"line \d: it is not UTF-8 text"):
+        loaded(tmp_path / name, encoding="utf8")
+
+
+@pytest.mark.parametrize("name", ["utf-9", "hex", ""])
+def test_an_unknown_encoding_is_refused(name):
+    with pytest.raises(burnish.BurnishError, match=f"encoding cannot be '{name}': it should name a text encoding"):
+        burnish.SFTConfig(encoding=name)
+
+
+def test_a_file_that_is_not_unicode_gets_one_warning_with_the_line(tmp_path, caplog):
+    (tmp_path / "a.tsv").write_bytes(b"text\n" + (b"plain " * 200 + b"\n") * 1000 + b"caf\xe9\n")
+    assert values(tmp_path / "a.tsv")[-1] == {"text": "café"}
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert "not UTF-8 at line 1002, so it is read as Windows-1252" in warning and "set encoding" in warning
+
+
+def test_a_stray_byte_in_utf8_is_refused_or_warned_about_with_its_line(tmp_path, caplog):
+    (tmp_path / "a.jsonl").write_bytes('{"text": "é"}\n'.encode() + b'{"text": "\xe9"}')
+    try:
+        loaded(tmp_path / "a.jsonl")
+        assert "not UTF-8 at line 2" in caplog.text
+    except burnish.BurnishError as error:
+        assert "line 2: it is not UTF-8" in str(error)
+
+
+def test_a_large_file_is_not_scanned_before_it_is_parsed(tmp_path, monkeypatch):
+    (tmp_path / "a.jsonl").write_text(lines([{"text": "日本語" * 1000}] * 1000), encoding="utf-8")
+    open_bytes, ends = readers.DataFile.open_bytes, []
+
+    @contextmanager
+    def recording(file):
+        with open_bytes(file) as stream:
+            twin = os.dup(stream.fileno())  # it shares the position, and outlives the stream
+            yield stream
+        ends.append(os.lseek(twin, 0, os.SEEK_CUR))
+        os.close(twin)
+
+    monkeypatch.setattr(readers.DataFile, "open_bytes", recording)
+    assert values(tmp_path / "a.jsonl") == [{"text": "日本語" * 1000}] * 1000
+    assert 1 <= sum(ends) / (tmp_path / "a.jsonl").stat().st_size < 1.2
+
+
+def test_the_csv_field_limit_is_the_callers_whenever_the_caller_runs(tmp_path):
+    limit = csv.field_size_limit()
+    (tmp_path / "a.csv").write_text("text\n" + ("a" * (limit + 1) + "\n") * 12 + '"never closed', encoding="utf-8")
+    limits = []
+    with pytest.raises(burnish.BurnishError, match="line 14: it is not valid CSV"):
+        for _ in open_source(tmp_path / "a.csv", "rows", "train", {"text"}).rows:
+            limits.append(csv.field_size_limit())
+    assert limits == [limit] * 12 and csv.field_size_limit() == limit
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.csv", lambda: b"text\n\xef\xf0\xe8\xe2\xe5\xf2\n", "line 2: it is not UTF-8 text, nor Windows-1252"),
+        ("a.txt", lambda: b"a line of plain words\n" * 9 + b"\0\n", "line 10: .*it holds zero bytes"),
         ("a.csv", lambda: b'text\nfine\n"never closed\nmore\n', "line 3: it is not valid CSV"),
         ("a.jsonl", lambda: b'{"Text": "a", "TEXT": "b"}', "line 1: two of its columns are named 'text'"),
         ("a.json", lambda: b'[\n{"text": "a"},\n{"text": oops}\n]', "line 3: it is not valid JSON"),
         ("a.json", lambda: b'[{"text": "a"}', "array's end is missing"),
-        ("a.jsonl", lambda: b'{"text": "a", "x": ' + b"[" * DEEPEST + b"]" * DEEPEST + b"}", "the limit is 100 levels"),
-        ("a.jsonl.gz", lambda: gzip.compress(b"a" * (LONGEST_ROW + 5), 1), "line 1: it is longer than 32,000,000"),
+        ("a.json", lambda: b'[{"text": "a"}\n{"text": "b"}]', "line 2: .*a comma or"),
+        ("a.json", lambda: b'[{"text": "a"}]\n\n[]', "more after the array's end"),
+        ("a.json", lambda: b'[\n{"text":\n"a"},\n5]', "line 4, row 2: a row must be an object"),
+        ("a.txt", lambda: "é".encode() + b"\n" * 2**20 + b"\xe9\n", "line 1048577: it is not UTF-8 text"),
+        (
+            "a.jsonl",
+            lambda: b'{"text": "a", "x": ' + b"[" * MAX_DEPTH + b"]" * MAX_DEPTH + b"}",
+            "the limit is 100 levels",
+        ),
+        ("a.jsonl.gz", lambda: gzip.compress(b"a" * (MAX_ROW_CHARS + 5), 1), "line 1: it is longer than 32,000,000"),
         ("a.jsonl.gz", lambda: gzip.compress(lines().encode())[:-20], "Cannot read"),
         ("a.xlsx", lambda: b"not a workbook", "as an Excel workbook"),
     ],
@@ -202,7 +300,7 @@ def test_bad_rows_can_be_skipped_and_are_listed(tmp_path, capsys):
 
 def test_each_row_of_a_table_has_its_own_form(tmp_path):
     chat = json.dumps(tiny.chat("q", "a"))
-    rows = [dict(zip(("text", "prompt", "completion", "messages"), each, strict=True)) for each in
+    rows = [dict(zip(("text", "prompt", "completion", "messages"), cells, strict=True)) for cells in
             [("t", "", "", ""), ("", "p", "c", ""), ("", "", "", chat)]]  # fmt: skip
     (tmp_path / "a.csv").write_text(table(rows), encoding="utf-8")
     expected = [{"text": "t"}, {"prompt": "p", "completion": "c"}, {"messages": tiny.chat("q", "a")}]
@@ -240,8 +338,8 @@ def calling(call):
         (
             {
                 "messages": [
-                    each | {"weight": index // 2} if index % 2 else each
-                    for index, each in enumerate(tiny.chat(*"qaqb"))
+                    message | {"weight": index // 2} if index % 2 else message
+                    for index, message in enumerate(tiny.chat(*"qaqb"))
                 ]
             },
             {"prompt": tiny.chat(*"qaq"), "completion": tiny.chat(*"qb")[1:]},
@@ -301,19 +399,19 @@ def test_data_files_under_a_builders_name_stay_text(tmp_path):
 @pytest.fixture
 def two_files(tmp_path):
     for name, count in (("a", 8), ("b", 2)):
-        (tmp_path / f"{name}.txt").write_text("".join(f"{name}{each}\n" for each in range(count)), encoding="utf-8")
+        (tmp_path / f"{name}.txt").write_text("".join(f"{name}{index}\n" for index in range(count)), encoding="utf-8")
     return str(tmp_path / "a.txt"), str(tmp_path / "b.txt")
 
 
 def test_datasets_mix_by_weight_and_held_out_rows_never_repeat_into_training(two_files):
-    assert Counter(each[0] for each in texts(loaded(list(two_files)).items)) == {"a": 8, "b": 2}
-    assert Counter(each[0] for each in texts(loaded(dict(zip(two_files, (2, 1), strict=True))).items)) == {
+    assert Counter(text[0] for text in texts(loaded(list(two_files)).items)) == {"a": 8, "b": 2}
+    assert Counter(text[0] for text in texts(loaded(dict(zip(two_files, (2, 1), strict=True))).items)) == {
         "a": 8,
         "b": 4,
     }
-    found = loaded(dict.fromkeys(two_files, 1), eval_fraction=0.25)
+    split = loaded(dict.fromkeys(two_files, 1), eval_fraction=0.25)
     assert (
-        len(found.held_out) == 3 and len(found.items) == 12 and not set(texts(found.held_out)) & set(texts(found.items))
+        len(split.held_out) == 3 and len(split.items) == 12 and not set(texts(split.held_out)) & set(texts(split.items))
     )
 
 
@@ -333,7 +431,7 @@ def test_a_yaml_file_with_datasets_env_and_a_rate_that_reads_as_text(two_files, 
 @pytest.mark.parametrize("packing", [False, True])
 def test_an_endless_stream_trains_and_resumes_into_a_longer_run(packing, tmp_path):
     def train(folder, count, resume=None):
-        stream = ({"text": tiny.words(5 + each % 9, each)} for each in itertools.count())
+        stream = ({"text": tiny.words(5 + index % 9, index)} for index in itertools.count())
         fields = {"max_steps": count, "batch_size": 300 if not packing else 150, "lr_scheduler_type": "constant"}
         fields |= {"packing": packing, "max_length": 24, "save_strategy": "steps", "save_steps": 2}
         trainer = steps.make("SFT", tiny.model(), folder, stream, fields)
@@ -351,14 +449,39 @@ def test_a_stream_needs_max_steps():
         loaded(stream)
 
 
+@pytest.mark.parametrize("keep_columns", [False, True])
+def test_an_endless_evaluation_stream_is_refused_before_it_is_tokenized(keep_columns, monkeypatch):
+    preprocessor = SFTPreprocessor(TOKENIZER, burnish.SFTConfig(), keep_columns=keep_columns)
+    monkeypatch.setattr(loading, "_MAX_EVAL_STREAM_ROWS", 1500)
+    finite = load_examples(({"text": str(index)} for index in range(1500)), "eval_dataset", preprocessor, False)
+    assert texts(finite.items) == list(map(str, range(1500)))
+    monkeypatch.delattr(Preprocessor, "_try_encode")
+    with pytest.raises(burnish.BurnishError, match="eval_dataset is a stream of more than 1,500 rows"):
+        load_examples(itertools.repeat({"text": "a"}), "eval_dataset", preprocessor, False)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("BURNISH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(loading, "_MIN_CACHED_ROWS", 2)
+    return tmp_path / "cache"
+
+
 class Planted:
     def __reduce__(self):
         return Path.touch, (Path(os.environ["BURNISH_CACHE"], "ran"),)
 
 
-def test_the_cache_is_used_until_anything_changes_and_never_runs_code(tmp_path, monkeypatch):
-    monkeypatch.setenv("BURNISH_CACHE", str(cache := tmp_path / "cache"))
-    monkeypatch.setattr(store, "_FEWEST_CACHED", 2)
+def plant(path):
+    """Replace a cache file with a well-formed one, checksum included, whose pickle would run code."""
+    path.unlink()
+    rows = pyarrow.table({"entry": [pickle.dumps(Planted())]})
+    with pyarrow.ipc.new_file(file := io.BytesIO(), rows.schema) as writer:
+        writer.write(rows)
+    path.with_name(loading._cache_name(path.name.split("-")[1], file)).write_bytes(file.getvalue())
+
+
+def test_the_cache_is_used_until_anything_changes_and_never_runs_code(cache, tmp_path, monkeypatch):
     encode, calls, path = SFTPreprocessor.encode, [], tmp_path / "a.jsonl"
     monkeypatch.setattr(SFTPreprocessor, "encode", lambda *inputs: calls.append(1) or encode(*inputs))
 
@@ -368,17 +491,30 @@ def test_the_cache_is_used_until_anything_changes_and_never_runs_code(tmp_path, 
         return not calls
 
     path.write_text(lines(), encoding="utf-8")
-    assert [is_cached(), is_cached(), is_cached(learning_rate=1)] == [False, True, True] and tokens(path) == tokens(
-        ROWS
-    )
+    assert [is_cached(), is_cached(), is_cached(learning_rate=1)] == [False, True, True]
+    assert tokens(path) == tokens(ROWS)
     (file,) = cache.iterdir()
-    planted = pickle.dumps(Planted())
-    for content in (file.read_bytes()[:-9], planted + b"".join(n.to_bytes(8, "little") for n in (0, len(planted), 0))):
-        file.write_bytes(content)
-        assert not is_cached() and not (cache / "ran").exists()
+    intact, ids = file.read_bytes(), loaded(path).items[1][0].ids.tobytes()
+    for damaged in (b"", intact[:-9], intact.replace(ids, bytes(len(ids)))):
+        file.write_bytes(damaged)
+        assert [is_cached(), is_cached()] == [False, True]
+    plant(file)
+    assert not is_cached() and not (cache / "ran").exists()
     assert not is_cached(max_length=30) and not is_cached(tokenizer=tiny.tokenizer(adds_bos=True))
+    assert not is_cached(encoding="latin-1")
     path.write_text(lines(ROWS[::-1]), encoding="utf-8")
     assert not is_cached()
+
+
+@pytest.mark.parametrize("zone", [None, datetime.UTC], ids=["cached", "not plain data"])
+def test_reward_columns_keep_their_types(zone, cache):
+    columns = {"cost": Decimal("1.50"), "day": datetime.date(2024, 3, 1), "blob": b"\0", "tests": [{"weight": 1.0}]}
+    columns |= {"when": datetime.datetime(2024, 3, 1, tzinfo=zone), "code": "007", "is_hard": True}
+    dataset = datasets.Dataset.from_list([{"prompt": "q", "id": index} | columns for index in range(512)])
+    for _ in range(2):
+        prompts = loaded(dataset, PromptPreprocessor, burnish.GRPOConfig).items
+        assert repr([prompt.row.values for prompt in prompts]) == repr(dataset.to_list())
+        assert len(list(cache.iterdir())) == (zone is None)
 
 
 @pytest.fixture

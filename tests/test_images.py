@@ -2,8 +2,10 @@
 
 import base64
 import io
+import itertools
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -74,7 +76,9 @@ def test_a_model_biased_to_its_image_token_never_samples_it(name, architecture, 
     sample = trainer._method.generator.sampler.sample
     trainer._method.generator.sampler.sample = lambda *asked: drawn.append(sample(*asked)) or drawn[-1]
     trainer.train()
-    assert not {IMAGE, 9} & {token for groups in drawn for group in groups for each in group for token in each.ids}
+    assert not {IMAGE, 9} & {
+        token for groups in drawn for group in groups for completion in group for token in completion.ids
+    }
     # So the sampler's positions after an image, in all their axes, are those of training.
     assert max(tiny.logged(trainer, "sampling/sampling_logp_difference/mean") or [0]) < 1e-4
 
@@ -95,7 +99,7 @@ def test_the_other_methods_on_pairs_train_the_tower_alike_packed_and_alone(name,
 def test_the_tower_runs_once_a_prompt_and_can_be_frozen(frozen, passes, tmp_path):
     """Once each for the sampler, the reference and the policy; a frozen one once for all."""
     model, calls = seeing.model("idefics3"), []
-    before = [each.detach().clone() for each in vision_parameters(model)]
+    before = [weight.detach().clone() for weight in vision_parameters(model)]
     settings = {"beta": 0.1, "freeze_vision_tower": frozen, "learning_rate": 1e-2}
     trainer = online("GRPO", "idefics3", model, tmp_path, seeing.completion_rows()[1:2], **settings)
     model.model.vision_model.register_forward_hook(lambda *_: calls.append(1))
@@ -140,10 +144,10 @@ def test_the_command_reads_paths_beside_the_file_and_saves_the_processor(flags, 
     places = ["--model_name_or_path", saved, "--dataset_name", str(tmp_path / "rows.jsonl"), "--use_cpu", *flags]
     assert main(["sft", *places, "--output_dir", str(tmp_path / "out"), "--max_steps", "1"]) == 0
     assert main(["verify", "sft", *places]) == main(["plan", "sft", *places]) == main(["data", "sft", *places]) == 0
-    given = AutoProcessor.from_pretrained(tmp_path / "out")(
+    inputs = AutoProcessor.from_pretrained(tmp_path / "out")(
         text=["<image>"], images=[[picture(0)]], return_tensors="pt"
     )
-    assert AutoModelForImageTextToText.from_pretrained(tmp_path / "out")(**given).logits.isfinite().all()
+    assert AutoModelForImageTextToText.from_pretrained(tmp_path / "out")(**inputs).logits.isfinite().all()
 
 
 def test_an_adapter_on_a_frozen_tower_leaves_it_alone(saved, tmp_path):
@@ -155,8 +159,8 @@ def test_an_adapter_on_a_frozen_tower_leaves_it_alone(saved, tmp_path):
 
 def encoded(rows, processing_class=None, **fields):
     stats = DatasetStats("rows")
-    encoder = SFTPreprocessor(processing_class or seeing.processor("idefics3"), burnish.SFTConfig(**fields))
-    return [each for (each,) in tiny.encoded(encoder, rows, stats)], stats
+    preprocessor = SFTPreprocessor(processing_class or seeing.processor("idefics3"), burnish.SFTConfig(**fields))
+    return [sequence for (sequence,) in tiny.encoded(preprocessor, rows, stats)], stats
 
 
 def as_bytes(image, form="PNG", **options):
@@ -175,7 +179,9 @@ def test_every_way_to_give_an_image_gives_the_processors_tokens(tmp_path):
     image, data, chat = picture(0), as_bytes(picture(0)), tiny.chat("what?", "a")
     image.save(path := tmp_path / "a.png")
     url = "data:image/png;base64," + base64.b64encode(data).decode()
-    rows = [{"messages": chat, "image": each} for each in (image, data, path, str(path), {"bytes": data, "path": None})]
+    rows = [
+        {"messages": chat, "image": source} for source in (image, data, path, str(path), {"bytes": data, "path": None})
+    ]
     rows += [
         {"messages": asking({"type": "image"}), "images": [image]},
         {"messages": asking({"type": "image", "image": image})},
@@ -186,9 +192,11 @@ def test_every_way_to_give_an_image_gives_the_processors_tokens(tmp_path):
     expected = processor(text=["<start>user\n<image>what?<end><start>assistant\na<end>"], images=[[image]])[
         "input_ids"
     ][0]
-    found = encoded(rows)[0] + encoded(table)[0]
-    assert all(each.ids.tolist() == list(expected) and each.images == found[0].images for each in found)
-    assert found[0].loss_mask.any() and not found[0].loss_mask[found[0].ids == IMAGE].any()
+    sequences = encoded(rows)[0] + encoded(table)[0]
+    assert all(
+        sequence.ids.tolist() == list(expected) and sequence.images == sequences[0].images for sequence in sequences
+    )
+    assert sequences[0].loss_mask.any() and not sequences[0].loss_mask[sequences[0].ids == IMAGE].any()
 
 
 def test_llavas_marker_places_an_image_for_any_model():
@@ -196,8 +204,8 @@ def test_llavas_marker_places_an_image_for_any_model():
     processor.tokenizer.add_tokens(["<seen>"], special_tokens=True)
     processor.tokenizer.chat_template = seeing.TEMPLATE.replace("<image>", "<seen>")
     processor.image_token, processor.image_token_id = "<seen>", processor.tokenizer.convert_tokens_to_ids("<seen>")
-    (found,), _ = encoded([{"messages": tiny.chat("q", "a", "<image>?", "b"), "image": picture(0)}], processor)
-    assert IMAGE not in found.ids and processor.decode(found.ids[: found.images[0].start]).count("user") == 2
+    (sequence,), _ = encoded([{"messages": tiny.chat("q", "a", "<image>?", "b"), "image": picture(0)}], processor)
+    assert IMAGE not in sequence.ids and processor.decode(sequence.ids[: sequence.images[0].start]).count("user") == 2
 
 
 def test_images_are_upright_and_rgb():
@@ -206,15 +214,17 @@ def test_images_are_upright_and_rgb():
     clear, deep = Image.new("RGBA", (8, 8), (9, 9, 9, 0)), Image.fromarray(np.full((8, 8), 128 * 257, np.uint16))
     images = [as_bytes(upright.rotate(90, expand=True), exif=exif), *map(as_bytes, (clear, clear.convert("LA"), deep))]
     images += [as_bytes(upright.convert(mode)) for mode in ("L", "P")]
-    found = [each.images[0].image.open() for each in encoded([{"text": "<image>a", "image": i} for i in images])[0]]
-    assert found[0].tobytes() == upright.tobytes() and {each.mode for each in found} == {"RGB"}
-    assert [each.getpixel((0, 0)) for each in found[1:4]] == [(255,) * 3, (255,) * 3, (128,) * 3]
+    decoded = [
+        sequence.images[0].image.open() for sequence in encoded([{"text": "<image>a", "image": i} for i in images])[0]
+    ]
+    assert decoded[0].tobytes() == upright.tobytes() and {image.mode for image in decoded} == {"RGB"}
+    assert [image.getpixel((0, 0)) for image in decoded[1:4]] == [(255,) * 3, (255,) * 3, (128,) * 3]
 
 
 def test_truncation_never_cuts_through_an_image():
     rows = [{"text": lead + "<image>ab", "image": picture(0)} for lead in ("xy", "x" * 20)]
     kept, stats = encoded(rows, max_length=10)
-    assert [each.images for each in kept] == [()] and stats.dropped == {
+    assert [sequence.images for sequence in kept] == [()] and stats.dropped == {
         "with an image across the limit of max_length=10": 1
     }
 
@@ -243,17 +253,33 @@ def test_a_text_model_refuses_images():
         encoded([{"messages": asking({"type": "image", "image": picture(0)})}], tiny.tokenizer())
 
 
+class ImageServer(Loopback):
+    requests = 0
+
+    def answer(self, method, path, body):
+        self.requests += 1
+        return 404 if "missing" in path else 200, as_bytes(picture(0))
+
+
 def test_a_url_is_fetched_only_when_asked():
-    class Pictures(Loopback):
-        asked = 0
-
-        def answer(self, method, path, body):
-            self.asked += 1
-            return 200, as_bytes(picture(0))
-
-    with Pictures() as server:
+    with ImageServer() as server:
         rows = [{"text": "<image>a", "image": f"{server.url}/a.png"}]
         with pytest.raises(burnish.BurnishError, match="fetched only with fetch_image_urls"):
             encoded(rows)
-        assert not server.asked
+        assert not server.requests
         assert encoded(rows, fetch_image_urls=True)[0][0].images[0].image.open().tobytes() == picture(0).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "patch", "message"),
+    [
+        ("missing.png", {}, "404 Not Found"),
+        ("a.png", {"_MAX_BYTES": 100}, "more than 100 bytes"),
+        ("a.png", {"time": SimpleNamespace(monotonic=itertools.count(step=31).__next__)}, "or 30 seconds"),
+    ],
+)
+def test_a_download_that_fails_or_exceeds_a_limit_is_a_bad_row(name, patch, message, monkeypatch):
+    for attribute, value in patch.items():
+        monkeypatch.setattr(f"burnish.data.images.{attribute}", value)
+    with ImageServer() as server, pytest.raises(burnish.BurnishError, match=f"row 1: the image http.*{message}"):
+        encoded([{"text": "<image>a", "image": f"{server.url}/{name}"}], fetch_image_urls=True)

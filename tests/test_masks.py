@@ -72,7 +72,7 @@ def test_ready_ids_are_used_as_they_are():
 
 def test_the_end_token_is_trained_when_it_is_also_the_pad_token():
     examples = encode([{"text": "b"}, {"text": "bcdef"}], tiny.tokenizer(pad="<eos>"))
-    assert [(each.ids[each.loss_mask] == 2).sum() for (each,) in examples] == [1, 1]
+    assert [(sequence.ids[sequence.loss_mask] == 2).sum() for (sequence,) in examples] == [1, 1]
 
 
 def test_there_is_one_start_token_when_template_and_tokenizer_both_add_it():
@@ -106,14 +106,14 @@ def test_keep_end():
 
 
 def test_assistant_turns_without_markers():
-    found = shown({"messages": tiny.chat("q", "r", "s", "t")}, assistant_only_loss=True)
+    text = shown({"messages": tiny.chat("q", "r", "s", "t")}, assistant_only_loss=True)
     turn = "<start>user\n{}<end>\n<start>assistant\n[{}<end>\n]"
-    assert found == turn.format("q", "r") + turn.format("s", "t")
+    assert text == turn.format("q", "r") + turn.format("s", "t")
 
 
 def test_assistant_turns_with_markers():
-    found = shown({"messages": tiny.chat("q", "r", "s", "t")}, tiny.tokenizer(MARKED), assistant_only_loss=True)
-    assert found == "Q:qA:[r<end>]Q:sA:[t<end>]"
+    text = shown({"messages": tiny.chat("q", "r", "s", "t")}, tiny.tokenizer(MARKED), assistant_only_loss=True)
+    assert text == "Q:qA:[r<end>]Q:sA:[t<end>]"
 
 
 def test_each_answer_is_trained_once_when_the_template_strips_earlier_reasoning():
@@ -126,8 +126,8 @@ def test_each_answer_is_trained_once_when_the_template_strips_earlier_reasoning(
 
 def test_no_user_token_is_trained_when_the_template_moves_the_system_message():
     chat = [{"role": "system", "content": "SYS "}, *tiny.chat("q", "r")]
-    found = shown({"messages": chat}, tiny.tokenizer(SYSTEM_IN_LAST_TURN), assistant_only_loss=True)
-    assert found == "<start>SYS q:[r<end>]"
+    text = shown({"messages": chat}, tiny.tokenizer(SYSTEM_IN_LAST_TURN), assistant_only_loss=True)
+    assert text == "<start>SYS q:[r<end>]"
 
 
 def test_tools_reach_the_template():
@@ -149,7 +149,7 @@ def test_the_trained_text_is_the_assistants_and_nothing_else(contents):
 def test_packing_fills_sequences_to_max_length(strategy, bins):
     rows = [{"input_ids": [9] * length} for length in (3, 13, 7, 4)]
     examples = encode(rows, packing=True, max_length=10, packing_strategy=strategy)
-    assert [[len(each) for each in example] for example in examples] == bins
+    assert [[len(sequence) for sequence in example] for example in examples] == bins
 
 
 @pytest.mark.parametrize(

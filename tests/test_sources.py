@@ -1,3 +1,5 @@
+"""Opening files, folders, datasets and Hub names as rows."""
+
 import json
 
 import datasets
@@ -83,7 +85,7 @@ def test_tools_with_different_parameters_stay_as_written(tmp_path):
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": }\n', r"a.jsonl, line 3: it is not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n5\n', "line 2: a row must be an object"),
-        ("a.jsonl", '{"text": "é"}\n'.encode() + b'{"text": "\xe9"}', "line 2: it is not UTF-8"),
+        ("a.jsonl", '{"text": "”"}\n'.encode() + b'{"text": "\xe9"}', "line 2: it is not UTF-8"),
         ("a.jsonl", b'{"text": ' + b"[" * 100_000, "nested too deeply"),
         ("a.jsonl", b"\n", "has no rows"),
         ("a.csv", b"a,b\n1,2,3\n", "line 2: it has 3 cells"),

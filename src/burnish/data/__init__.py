@@ -1,1 +1,1 @@
-"""All that knows files and columns."""
+"""Turns files and datasets into tokenized examples."""

@@ -1,124 +1,150 @@
-"""From a dataset to the items that a run trains on: read, encoded, cached, held out, mixed and arranged."""
+"""From a dataset to a run's examples: rows are tokenized into a cached Arrow file, held out, mixed and arranged."""
 
+import datetime
+import hashlib
+import mmap
+import os
+import pickle
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
+from io import BufferedIOBase, BytesIO
+from itertools import chain, count, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from burnish.data.cache import cached, stored
-from burnish.data.preprocessor import Preprocessor
+from burnish.data.preference import Pair
+from burnish.data.preprocessor import Entry, LazySequence, Preprocessor
+from burnish.data.prompts import Prompt
 from burnish.data.rows import Row
-from burnish.data.sources import Mixture, Source, as_mixture, describe, open_source
+from burnish.data.sequence import TokenSequence
+from burnish.data.sources import Mixture, Source, Split, as_mixture, describe, open_source
 from burnish.data.stats import DatasetStats
+from burnish.utils import io
 from burnish.utils.errors import InputError
 from burnish.utils.logging import get_logger, plural
 from burnish.utils.process import is_main_process
 from burnish.utils.seeds import permutation
 
 logger = get_logger(__name__)
-_STREAM_WINDOW = 1024  # entries that are arranged together, so that a longer run begins with the same items
+_STREAM_WINDOW = 1024  # a stream is arranged in such windows, so that a longer run begins with the same examples
+_MAX_EVAL_STREAM_ROWS = 100_000
+_MIN_CACHED_ROWS = 1000
+_CACHE_SECONDS = 30 * 86400  # an unused cache file is deleted after this time
+_BATCH_ROWS = 256
+_CACHEABLE: list[Callable[..., object]] = [TokenSequence, Pair, Prompt, Row, DatasetStats, Counter, np.frombuffer]
+_CACHEABLE += [Decimal, datetime.date, datetime.datetime, datetime.time, datetime.timedelta]  # in reward columns
 
 
 @dataclass(frozen=True)
 class LoadedDataset:
-    items: Sequence[Any]
+    items: Sequence[Any]  # the examples, whose type the preprocessor decides
     stats: DatasetStats
-    note: str  # for the model card
-    held_out: Sequence[Any] | None = None
+    note: str  # describes the data in the model card
+    held_out: Sequence[Any] | None = None  # the evaluation examples that `eval_fraction` set aside
     is_stream: bool = False
 
 
-class Picked(Sequence[Any]):
-    """Entries of several tables, by their numbers in all of them end to end."""
-
-    def __init__(self, tables: Sequence[Sequence[Any]], numbers: np.ndarray) -> None:
-        self._tables, self._numbers = tables, numbers
-        self._starts = np.cumsum([0, *map(len, tables)])
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
-        table = int(np.searchsorted(self._starts, self._numbers[index], side="right")) - 1
-        return self._tables[table][int(self._numbers[index] - self._starts[table])]
-
-
 def load_examples(
-    dataset: Any,
-    role: str,
-    preprocessor: Preprocessor[Any],
-    training: bool,
-    split: str = "",
-    enough: float | None = None,
+    dataset: object, role: str, preprocessor: Preprocessor, training: bool, split: str = "", enough: float | None = None
 ) -> LoadedDataset:
-    """`role` is the argument that the dataset was passed as. A stream is read until its entries are worth `enough`."""
-    mixture, args = as_mixture(dataset), preprocessor.args
-    names = [role] if len(mixture.datasets) == 1 else [f"{role}, {describe(each)}" for each in mixture.datasets]
+    """Tokenize a dataset that messages call `role`. A stream is read until it gives `enough` examples."""
+    mixture = as_mixture(dataset)
+    args = preprocessor.args
     split = split or ("train" if training else "test")
-    sources = [
-        open_source(each, role, split, preprocessor.layouts.names, preprocessor.keep_columns)
-        for each in mixture.datasets
-    ]
-    fraction = getattr(args, "eval_fraction", None) if training else None
-    if training and any(each.is_stream for each in sources) and ((enough := args.examples_needed) is None or fraction):
-        raise InputError(f"{role} is a stream, which has no length. Set max_steps, and leave out eval_fraction.")
-    tables, all_stats = zip(
-        *(_encoded(*each, preprocessor, training, enough) for each in zip(sources, names, strict=True)), strict=True
-    )
-    stats = DatasetStats.of_all(role, all_stats)
-    note = "; ".join(f"{own}, from {describe(each)}" for own, each in zip(all_stats, mixture.datasets, strict=True))
-    is_stream = training and len(sources) == 1 and sources[0].is_stream
+    sources = [open_source(part, role, split, preprocessor.layouts.names, args.encoding) for part in mixture.datasets]
+    eval_fraction = getattr(args, "eval_fraction", None) if training else None
+    if training and any(source.is_stream for source in sources):
+        enough = args.examples_needed
+        if enough is None or eval_fraction:
+            raise InputError(f"{role} is a stream, which has no length. Set max_steps, and leave out eval_fraction.")
 
-    def arranged(entries: Sequence[Any], training: bool) -> Sequence[Any]:
+    tables, all_stats, notes = [], [], []
+    for part, source in zip(mixture.datasets, sources, strict=True):
+        if source.is_stream and enough is None and not isinstance(part, Split | str):  # a file or a Hub split ends
+            source = replace(source, rows=_write_table(_refuse_endless(source)))  # it is checked before it is tokenized
+        if preprocessor.keep_columns:
+            source = _keep_columns(source, part)
+        name = role if len(sources) == 1 else f"{role}, {describe(part)}"
+        table, stats = _tokenize(source, name, preprocessor, training, enough)
+        tables.append(table)
+        all_stats.append(stats)
+        notes.append(f"{stats}, from {describe(part)}")
+    stats = DatasetStats.merge(role, all_stats)
+    note = "; ".join(notes)
+    is_stream = training and len(sources) == 1 and sources[0].is_stream
+    is_in_memory = preprocessor.keep_columns or all(source.is_in_memory for source in sources)
+
+    def arrange(entries: Sequence[object], training: bool) -> Sequence[object]:
         if preprocessor.rearranges(training):
             starts = range(0, len(entries), _STREAM_WINDOW)
-            windows = (entries[each : each + _STREAM_WINDOW] for each in starts) if is_stream else [entries]
-            items = (item for window in windows for item in preprocessor.arrange(window, training))
-            entries = list(items) if all(each.is_in_memory for each in sources) else stored(items, stats)
+            windows = (entries[start : start + _STREAM_WINDOW] for start in starts) if is_stream else [entries]
+            examples = (example for window in windows for example in preprocessor.arrange(window, training))
+            entries = list(examples) if is_in_memory else _write_table(examples)
         return preprocessor.finish(entries, stats)
 
-    if len(tables) == 1 and not fraction:
-        return LoadedDataset(arranged(tables[0], training), stats, note, is_stream=is_stream)
-    kept, held_out = _divided(list(map(len, tables)), fraction, args.order_seed, role)
-    items = arranged(Picked(tables, _mixed(kept, mixture, role)), training)
-    return LoadedDataset(items, stats, note, arranged(Picked(tables, held_out), False) if fraction else None)
+    if len(tables) == 1 and not eval_fraction:
+        return LoadedDataset(arrange(tables[0], training), stats, note, is_stream=is_stream)
+    kept, held_out = _hold_out(list(map(len, tables)), eval_fraction, args.order_seed, role)
+    examples = arrange(_select(tables, _mix(kept, mixture, role)), training)
+    return LoadedDataset(examples, stats, note, arrange(_select(tables, held_out), False) if eval_fraction else None)
 
 
-def _encoded(
-    source: Source, name: str, preprocessor: Preprocessor[Any], training: bool, enough: float | None
-) -> tuple[Sequence[Any], DatasetStats]:
-    own = preprocessor.key(training) if source.key else None
-    key, stats = own and f"{source.key}\n{own}", DatasetStats(name)
-    entries: Sequence[Any]
-    if (table := cached(key)) is not None:
-        entries, stats = table, replace(table.stats, name=name)
+def _tokenize(
+    source: Source, name: str, preprocessor: Preprocessor, training: bool, enough: float | None
+) -> tuple[Sequence[object], DatasetStats]:
+    settings_key = source.cache_key and preprocessor.cache_key(training)
+    key = _cache_key(f"{source.cache_key}\n{settings_key}") if settings_key else ""
+    table: Sequence[object]
+    if key and (cached := _read_cache(key)):
+        table, stats = cached[0], replace(cached[1], name=name)
     else:
-        found = preprocessor.entries(_watched(source, name), stats, training)
-        found = _until(enough, found, preprocessor) if source.is_stream and enough is not None else found
-        entries = list(found) if source.is_in_memory else stored(found, stats, key)
+        stats = DatasetStats(name)
+        entries = preprocessor.entries(_with_progress(source, name), stats, training)
+        if source.is_stream and enough is not None:
+            entries = _take(entries, enough, preprocessor)
+        table = list(entries) if source.is_in_memory else _write_table(entries, stats, key)
     if not stats.kept + stats.dropped.total() + stats.skipped:
         raise InputError(f"{source.name} has no rows.")
     stats.report()
-    return entries, stats
+    return table, stats
 
 
-def _until(enough: float, entries: Iterable[Any], preprocessor: Preprocessor[Any]) -> Iterator[Any]:
-    """Of a stream, which may have no end."""
-    worth = 0.0
+def _keep_columns(source: Source, dataset: Any) -> Source:
+    rows = source.rows
+    if hasattr(dataset, "features") and not source.is_stream:  # a collator expects its format and decoded images
+        rows = (replace(row, source_columns=columns) for row, columns in zip(rows, dataset, strict=True))
+    return replace(source, rows=rows, cache_key=None, is_in_memory=True)
+
+
+def _refuse_endless(source: Source) -> Iterator[Row]:
+    rows = iter(source.rows)
+    yield from islice(rows, _MAX_EVAL_STREAM_ROWS)
+    if next(rows, None) is not None:
+        problem = f"{source.name} is a stream of more than {_MAX_EVAL_STREAM_ROWS:,} rows, so it may be endless"
+        raise InputError(f"{problem}. Cut it with .take(n), or pass a Dataset or a file, which have no such limit.")
+
+
+def _take(entries: Iterable[Entry], enough: float, preprocessor: Preprocessor[Entry]) -> Iterator[Entry]:
+    total = 0.0
     for number, entry in enumerate(entries, start=1):
         yield entry
-        worth += preprocessor.worth(entry)
-        if worth >= enough and number % _STREAM_WINDOW == 0:
+        total += preprocessor.min_examples(entry)
+        if total >= enough and number % _STREAM_WINDOW == 0:
             return
 
 
-def _watched(source: Source, name: str) -> Iterator[Row]:
+def _with_progress(source: Source, name: str) -> Iterator[Row]:
     columns = TextColumn(name, markup=False), BarColumn(), TextColumn("{task.completed:,} rows"), TimeElapsedColumn()
     is_shown = sys.stderr.isatty() and is_main_process()
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not is_shown) as bar:
@@ -131,28 +157,147 @@ def _watched(source: Source, name: str) -> Iterator[Row]:
             yield row
 
 
-def _divided(sizes: list[int], fraction: float | None, seed: int, role: str) -> tuple[list[np.ndarray], np.ndarray]:
-    """The numbers of each table's entries to train on, and of all that are held out."""
-    kept, held_out, start = [], [], 0
-    for size in sizes:
-        order, count = start + permutation(size, seed, "held out"), max(round(size * fraction), 1) if fraction else 0
-        if count >= size:
+def _hold_out(sizes: list[int], fraction: float | None, seed: int, role: str) -> tuple[list[np.ndarray], np.ndarray]:
+    """Return every table's training indices and all the held-out ones. Indices run through the tables end to end."""
+    kept, held_out = [], []
+    for table, size in enumerate(sizes):
+        order = sum(sizes[:table]) + permutation(size, seed, "held out")
+        num_held = max(round(size * fraction), 1) if fraction else 0
+        if num_held >= size:
             raise InputError(f"eval_fraction={fraction} leaves none of {plural(size, 'row')} to train on.")
-        kept.append(np.sort(order[count:]))
-        held_out.append(np.sort(order[:count]))
-        start += size
+        kept.append(np.sort(order[num_held:]))
+        held_out.append(np.sort(order[:num_held]))
     if fraction:
         logger.info(f"{role}: {plural(sum(map(len, held_out)), 'row')} held out for evaluation.")
     return kept, np.concatenate(held_out)
 
 
-def _mixed(numbers: list[np.ndarray], mixture: Mixture, role: str) -> np.ndarray:
+def _mix(indices: list[np.ndarray], mixture: Mixture, role: str) -> np.ndarray:
     if mixture.shares is None:
-        return np.concatenate(numbers)
-    scale = (max if mixture.repeats else min)(
-        len(own) / share for own, share in zip(numbers, mixture.shares, strict=True)
-    )
-    counts = [round(scale * share) for share in mixture.shares]
-    parts = (f"{count:,} from {describe(each)}" for count, each in zip(counts, mixture.datasets, strict=True))
+        return np.concatenate(indices)
+    scales = [len(part) / share for part, share in zip(indices, mixture.shares, strict=True)]
+    sizes = [round((max(scales) if mixture.repeats else min(scales)) * share) for share in mixture.shares]
+    parts = (f"{size:,} from {describe(dataset)}" for size, dataset in zip(sizes, mixture.datasets, strict=True))
     logger.info(f"{role}: an epoch has {', '.join(parts)}.")
-    return np.concatenate([np.resize(own, count) for own, count in zip(numbers, counts, strict=True)])
+    return np.concatenate(list(map(np.resize, indices, sizes)))
+
+
+def _select(tables: Sequence[Sequence[Entry]], indices: np.ndarray) -> Sequence[Entry]:
+    starts = np.cumsum([0, *map(len, tables)])
+
+    def get(position: int) -> Entry:
+        table = int(np.searchsorted(starts, indices[position], side="right")) - 1
+        return tables[table][int(indices[position] - starts[table])]
+
+    return LazySequence(len(indices), get)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        """Store token arrays as bytes, because NumPy's own pickles can be forged to hold pointers."""
+        if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "bi":
+            return np.frombuffer, (bytearray(value.tobytes()), value.dtype.str)
+        return NotImplemented
+
+
+class _SafeUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        """Import nothing, and hand out only the data types, so that a cache file cannot run code."""
+        for cacheable in _CACHEABLE:
+            if (cacheable.__name__, cacheable.__module__) == (name, module):
+                return cacheable
+        raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+
+
+def _open_table(file: BufferedIOBase, unpickler: type[pickle.Unpickler]) -> tuple[Sequence[Any], Any]:
+    """Map an Arrow file that has one pickled value a row. Return its entries and the statistics in its last row."""
+    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # unlike pyarrow.memory_map, it can release pages
+    reader = pyarrow.ipc.open_file(pyarrow.py_buffer(memory))
+    reads = count(1)
+
+    def read(index: int) -> Any:
+        if next(reads) % 128 == 0 and hasattr(mmap, "MADV_DONTNEED"):
+            memory.madvise(mmap.MADV_DONTNEED)  # the pages leave this process and stay in the system's cache
+        return unpickler(BytesIO(reader.get_batch(index // _BATCH_ROWS).column(0)[index % _BATCH_ROWS].as_py())).load()
+
+    last_batch = reader.num_record_batches - 1
+    length = last_batch * _BATCH_ROWS + len(reader.get_batch(last_batch)) - 1
+    return LazySequence(length, read), read(length)
+
+
+def _write_table(entries: Iterable[Entry], stats: DatasetStats | None = None, key: str = "") -> Sequence[Entry]:
+    """Move entries out of memory. With a `key`, the file stays in the cache if it is large and has only plain data."""
+
+    def serialize(entry: object) -> bytes:
+        nonlocal key
+        buffer = BytesIO()
+        _Pickler(buffer, protocol=5).dump(entry)
+        try:
+            if key:
+                _SafeUnpickler(BytesIO(buffer.getvalue())).load()
+        except pickle.UnpicklingError:
+            key = ""
+        return buffer.getvalue()
+
+    folder = _cache_dir()
+    schema = pyarrow.schema({"entry": pyarrow.large_binary()})
+    records = map(serialize, chain(entries, [stats]))
+    with io.report_write_errors(f"tokenized rows to {folder}", "Set BURNISH_CACHE to another folder."):
+        descriptor, name = tempfile.mkstemp(".partial", "rows-", folder)
+        try:
+            with os.fdopen(descriptor, "w+b") as file:
+                with pyarrow.ipc.new_file(file, schema) as writer:
+                    while batch := list(islice(records, _BATCH_ROWS)):
+                        # `pyarrow.array` would import pandas, which takes longer than reading a small file.
+                        buffers = [None, *map(pyarrow.py_buffer, (np.cumsum([0, *map(len, batch)]), b"".join(batch)))]
+                        column = pyarrow.Array.from_buffers(pyarrow.large_binary(), len(batch), buffers)
+                        writer.write_batch(pyarrow.record_batch([column], schema=schema))
+                file.flush()
+                table, _ = _open_table(file, pickle.Unpickler)
+                # An image file may change or appear, so rows that have one, or may have lacked one, are not cached.
+                if key and stats and len(table) >= _MIN_CACHED_ROWS and not (stats.images or stats.skipped):
+                    Path(name).replace(folder / _cache_name(key, file))
+                    _prune_cache(folder)
+                return table
+        finally:
+            with suppress(OSError):
+                Path(name).unlink()
+
+
+def _read_cache(key: str) -> tuple[Sequence[object], DatasetStats] | None:
+    for path in _cache_dir().glob(f"rows-{key}-*.burnish"):
+        with suppress(Exception), path.open("rb") as file:  # whatever is wrong with a file, it is rebuilt
+            if path.name == _cache_name(key, file):
+                table, stats = _open_table(file, _SafeUnpickler)
+                os.utime(path)
+                return (table, stats) if isinstance(stats, DatasetStats) else None
+    return None
+
+
+def _cache_key(settings: str) -> str:
+    """Hash the settings together with this package's source, since a change to it may change the tokens."""
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(code + settings.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def _cache_name(key: str, file: BufferedIOBase) -> str:
+    """Return a file's name in the cache. It includes a checksum, which reveals damage."""
+    file.seek(0)
+    return f"rows-{key}-{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}.burnish"
+
+
+def _cache_dir() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "burnish")
+    with suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("BURNISH_CACHE") or default).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    return Path(tempfile.gettempdir())
+
+
+def _prune_cache(folder: Path) -> None:
+    for path in (*folder.glob("rows-*.burnish"), *folder.glob("rows-*.partial")):
+        with suppress(OSError):
+            if path.stat().st_mtime < time.time() - _CACHE_SECONDS:
+                path.unlink()

@@ -1,8 +1,8 @@
-"""What every method's encoder shares: rows in, entries out, with the tokenizer called on batches."""
+"""The base class of every method's preprocessor, which turns rows into examples."""
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, ClassVar, Generic, TypeVar
@@ -12,75 +12,99 @@ from burnish.data.images import attach_images
 from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import ImageSplitError, TokenSequence
 from burnish.data.stats import DatasetStats
-from burnish.data.tokenization import TextTokenizer, Work
+from burnish.data.tokenization import ProcessingClass, Task, TextTokenizer
 
 Entry = TypeVar("Entry")
-_ROWS_AT_ONCE = 256
+
+
+class LazySequence(Sequence[Entry]):
+    """A sequence that calls `get(index)` for an item whenever it is read."""
+
+    def __init__(self, length: int, get: Callable[[int], Entry]) -> None:
+        self._indices = range(length)
+        self._get = get
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        selected = self._indices[index]
+        return self._get(selected) if isinstance(selected, int) else list(map(self._get, selected))
 
 
 class Preprocessor(ABC, Generic[Entry]):
-    """An entry is what one row gives. Unless `arrange` says otherwise, it is also what the batch size counts."""
+    """Encodes every row as an entry. An entry is also an example, which the batch size counts, unless it `rearranges`.
 
-    settings: ClassVar[tuple[str, ...]] = ()  # those that an entry depends on
+    With `keep_columns`, every sequence carries its row's columns as the user gave them.
+    """
 
-    def __init__(self, processing_class: Any, args: Any, keep_columns: bool = False) -> None:
+    cache_fields: ClassVar[tuple[str, ...]] = ()  # the config fields that a subclass's entries depend on
+
+    def __init__(self, processing_class: ProcessingClass, args: Any, keep_columns: bool = False) -> None:
+        self.args = args  # the method's config
         self.keep_columns = keep_columns
-        self.text, self.args = TextTokenizer(processing_class, getattr(args, "chat_template_kwargs", None)), args
+        self.text = TextTokenizer(processing_class, getattr(args, "chat_template_kwargs", None))
         self._text_field = getattr(args, "dataset_text_field", "text")
         self.layouts = RowFormats(args.columns, self._text_field, self.text.tokenizer.chat_template is not None)
 
     @abstractmethod
-    def encode(self, row: Row, stats: DatasetStats, training: bool) -> Work[Entry]:
-        """Raises `BadRow` or `Dropped`."""
+    def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[Entry]:
+        """Return a row's entry and count it in `stats`, or raise `BadRowError` or `DroppedRow`."""
 
     @abstractmethod
-    def sequences(self, item: Any) -> dict[str, TokenSequence]:
-        """What the model sees of one item of a step, by names for a person."""
+    def sequences(self, example: Any) -> dict[str, TokenSequence]:
+        """Return the sequences that the model sees of an example, under names to show to a user."""
+
+    def normalize(self, row: Row) -> Row:
+        """Return a row under the standard column names."""
+        return self.layouts.convert(row)
 
     def rearranges(self, training: bool) -> bool:
+        """Return whether entries have to pass through `arrange` to become examples."""
         return False
 
-    def arrange(self, entries: Sequence[Entry], training: bool) -> Iterable[Any]:
-        """The items that the batch size counts."""
+    def arrange(self, entries: Sequence[Entry], training: bool) -> Iterable[object]:
+        """Turn entries into examples, for instance by packing them."""
         return entries
 
-    def finish(self, items: Sequence[Any], stats: DatasetStats) -> Sequence[Any]:
-        """With any state that the method keeps beside them."""
-        return items
+    def finish(self, examples: Sequence[Any], stats: DatasetStats) -> Sequence[object]:
+        """Check the finished examples, and return them with any state that the method keeps beside them."""
+        return examples
 
-    def worth(self, entry: Entry) -> float:
-        """The least that it adds to `args.rows_needed`."""
+    def min_examples(self, entry: Entry) -> float:
+        """Return the least that an entry contributes to `args.examples_needed`."""
         return 1
 
-    def key(self, training: bool) -> str | None:
-        """All that entries depend on beside the rows; None if that cannot be known."""
-        names = ("columns", "skip_bad_rows", "chat_template_kwargs", "dataset_text_field", *self.settings)
-        settings = [getattr(self.args, name, None) for name in names]
-        text = self.text.key
-        return text and json.dumps([type(self).__name__, self.rearranges(training), text, settings], default=repr)
+    def cache_key(self, training: bool) -> str | None:
+        """Return everything besides the rows that the entries depend on, or None if that cannot be known."""
+        names = ("columns", "encoding", "skip_bad_rows", "chat_template_kwargs", "dataset_text_field")
+        settings = [getattr(self.args, name, None) for name in (*names, *self.cache_fields)]
+        key = self.text.cache_key
+        return key and json.dumps([type(self).__name__, self.rearranges(training), key, settings], default=repr)
 
     def entries(self, rows: Iterable[Row], stats: DatasetStats, training: bool) -> Iterator[Entry]:
+        """Yield the entries of the usable rows, and count the other rows in `stats`."""
         remaining = iter(rows)
-        while some := list(islice(remaining, _ROWS_AT_ONCE)):
-            found = self.text.together([self._attempt(row, stats, training) for row in some])
-            for row, result in zip(some, found, strict=True):
+        while batch := list(islice(remaining, 256)):
+            results = self.text.together([self._try_encode(row, stats, training) for row in batch])
+            for row, result in zip(batch, results, strict=True):
                 if isinstance(result, DroppedRow):
                     stats.dropped[str(result)] += 1
                 elif not isinstance(result, BadRowError):
                     yield result
                 elif self.args.skip_bad_rows:
-                    stats.skip(row.message(result))
+                    stats.record_skipped(row.error(result))
                 else:
                     raise row.error(result) from result.__cause__
 
-    def _attempt(self, row: Row, stats: DatasetStats, training: bool) -> Work[Entry | BadRowError | DroppedRow]:
+    def _try_encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[Entry | BadRowError | DroppedRow]:
+        if row.fault is not None:
+            return BadRowError(row.fault)
+        if self.keep_columns and row.source_columns is None:
+            row = replace(row, source_columns=row.values)
         try:
-            if row.fault is not None:
-                raise BadRowError(row.fault)
-            if self.keep_columns and row.source_columns is None:
-                row = replace(row, source_columns=row.values)
-            fetches = getattr(self.args, "fetch_image_urls", False)
-            row = attach_images(self.layouts(row), self.text.placeholder, fetches, self._text_field)
+            fetch_urls = getattr(self.args, "fetch_image_urls", False)
+            row = attach_images(self.normalize(row), self.text.image_token, fetch_urls, self._text_field)
             stats.images += len(row.lazy_images)
             return (yield from self.encode(row, stats, training))
         except ImageSplitError:

@@ -1,26 +1,24 @@
-"""Rows that a model is to answer."""
+"""The preprocessor for prompts that a model is to complete."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.config.online import SamplingConfig
+from burnish.data.chat import get_text
 from burnish.data.preprocessor import Preprocessor
 from burnish.data.rows import BadRowError, Row
 from burnish.data.sequence import ImageSpan, TokenSequence
-from burnish.data.sft import truncated
 from burnish.data.stats import DatasetStats
-from burnish.data.tokenization import Text, Work, text_in
+from burnish.data.tokenization import Task, Text
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Prompt:
     text: Text
-    ids: NDArray[np.int32]
+    ids: NDArray[np.int32]  # [length]
     row: Row  # its other columns go to the reward functions
-    with_answer: TokenSequence | None = None  # with the dataset's own completion
+    with_answer: TokenSequence | None = None  # the prompt with the dataset's own completion, for distillation
     images: tuple[ImageSpan, ...] = field(default=(), metadata={"if_any": True})
 
     @property
@@ -29,35 +27,32 @@ class Prompt:
 
 
 class PromptPreprocessor(Preprocessor[Prompt]):
-    """A `prompt`, or `messages`, whose last turn is the completion if it is the assistant's."""
+    """Reads a `prompt`, or `messages`, whose last turn is the completion if it is the assistant's."""
 
-    settings = ("max_completion_length", "max_length", "lmbda")
+    cache_fields = ("max_completion_length", "max_length", "lmbda")
 
-    def __init__(self, processing_class: Any, args: SamplingConfig, keep_columns: bool = False) -> None:
-        super().__init__(processing_class, args, keep_columns)
-        longest = getattr(args, "max_length", None)
-        self._limit = None if longest is None else longest - args.max_completion_length
-        self._needs_answers = getattr(args, "lmbda", 1) < 1
-
-    def encode(self, row: Row, stats: DatasetStats, training: bool) -> Work[Prompt]:
-        text, completion = self._parts(row)
-        if not (prompt := (yield from self.text.prompt(text, row))):
+    def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[Prompt]:
+        text, completion = self._prompt_and_completion(row)
+        prompt = yield from self.text.encode_prompt(text, row)
+        if not prompt:
             raise BadRowError("its prompt is empty")
-        whole = None if completion is None else (yield from self.text.completed(text, completion, row))
-        kept = truncated(prompt, self._limit, "keep_end")
-        answered = None if whole is None else whole[: len(prompt) + self.args.max_completion_length]
-        stats.keep(range(len(kept) + 1), answered or ())  # with room for one new token
-        stats.truncate([prompt, whole or ()], [kept, answered or ()])
-        return Prompt(text, kept.ids, row, answered, kept.images)
+        full = None if completion is None else (yield from self.text.encode_completion(text, completion, row))[0]
+        max_length = getattr(self.args, "max_length", None)
+        kept = prompt.truncate(max_length and max_length - self.args.max_completion_length, "keep_end")
+        completed = None if full is None else full[: len(prompt) + self.args.max_completion_length]
+        lengths = [len(kept) + 1, len(completed or ())]  # with room for one new token
+        stats.record_kept(lengths, [prompt, full or ()], [kept, completed or ()])
+        return Prompt(text, kept.ids, row, completed, kept.images)
 
-    def sequences(self, item: Prompt) -> dict[str, TokenSequence]:
-        return {"prompt": item.sequence} if item.with_answer is None else {"prompt and answer": item.with_answer}
+    def sequences(self, example: Prompt) -> dict[str, TokenSequence]:
+        return {"prompt and answer": example.with_answer} if example.with_answer else {"prompt": example.sequence}
 
-    def _parts(self, row: Row) -> tuple[Text, Text | None]:
+    def _prompt_and_completion(self, row: Row) -> tuple[Text, Text | None]:
+        needs_completion = getattr(self.args, "lmbda", 1) < 1  # distillation then trains on it in some steps
         if "prompt" in row or "messages" not in row:
-            return text_in(row, "prompt"), text_in(row, "completion") if self._needs_answers else None
-        chat = text_in(row, "messages")
+            return get_text(row, "prompt"), get_text(row, "completion") if needs_completion else None
+        chat = get_text(row, "messages")
         if isinstance(chat, str):
             raise BadRowError("'messages' must be a list of messages, not text")
-        end = len(chat) - (bool(chat) and chat[-1]["role"] == "assistant")
-        return chat[:end], chat[end:] if self._needs_answers else None
+        end = -1 if chat and chat[-1]["role"] == "assistant" else len(chat)
+        return chat[:end], chat[end:] if needs_completion else None

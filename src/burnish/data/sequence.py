@@ -1,19 +1,20 @@
-"""A tokenized sequence: what `data` produces and `lm` consumes."""
+"""A tokenized sequence, which `data` produces and `models` consumes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from burnish.data.images import LazyImage
 
 Ids = Sequence[int] | NDArray[np.integer]
+Columns = Mapping[str, object] | None
 
 
 class ImageSpan(NamedTuple):
-    """The tokens that stand for an image."""
+    """The range of tokens that stands for an image."""
 
     start: int
     stop: int
@@ -21,24 +22,19 @@ class ImageSpan(NamedTuple):
 
 
 class ImageSplitError(Exception):
-    """A sequence was to be cut inside an image."""
+    """A slice of a sequence would start or end inside an image."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class TokenSequence:
-    ids: NDArray[np.int32]
-    loss_mask: NDArray[np.bool_]  # the tokens to predict; never the first, which nothing precedes, nor an image's
+    ids: NDArray[np.int32]  # [length]
+    loss_mask: NDArray[np.bool_]  # [length], true for the tokens to predict
     images: tuple[ImageSpan, ...] = field(default=(), metadata={"if_any": True})
-    columns: Mapping[str, object] | None = field(default=None, hash=False, repr=False)  # with `keep_columns`
+    columns: Columns = field(default=None, hash=False, repr=False)  # the source row, with `keep_columns`
 
     @classmethod
-    def of(
-        cls,
-        ids: Ids,
-        loss_mask: Sequence[int] | NDArray[np.bool_],
-        images: Sequence[ImageSpan] = (),
-        columns: Mapping[str, object] | None = None,
-    ) -> Self:
+    def of(cls, ids: Ids, loss_mask: ArrayLike, images: Sequence[ImageSpan] = (), columns: Columns = None) -> Self:
+        """Return a sequence with no loss on its first token, which nothing predicts, or on its image tokens."""
         mask = np.array(loss_mask, dtype=np.bool_)
         mask[:1] = False
         for start, stop, _ in images:
@@ -46,27 +42,32 @@ class TokenSequence:
         return cls(np.asarray(ids, dtype=np.int32), mask, tuple(images), columns)
 
     @classmethod
-    def from_ids(
-        cls, ids: Ids, start: int, images: Sequence[ImageSpan] = (), columns: Mapping[str, object] | None = None
-    ) -> Self:
+    def from_ids(cls, ids: Ids, start: int, images: Sequence[ImageSpan] = (), columns: Columns = None) -> Self:
+        """Return a sequence whose loss covers the tokens from index `start` on."""
         return cls.of(ids, np.arange(len(ids)) >= start, images, columns)
 
     def with_loss_from(self, start: int) -> Self:
-        """The same tokens, trained from `start` on."""
+        """Return the same tokens with the loss on those from index `start` on."""
         return self.from_ids(self.ids, start, self.images, self.columns)
 
-    def with_completion(self, answer: Ids) -> Self:
-        """With an answer, which alone is trained."""
-        return self.from_ids(np.concatenate([self.ids, answer]), len(self), self.images, self.columns)
+    def with_completion(self, completion: Ids) -> Self:
+        """Return this sequence followed by `completion`, with the loss on the completion only."""
+        return self.from_ids(np.concatenate([self.ids, completion]), len(self), self.images, self.columns)
+
+    def truncate(self, max_length: int | None, mode: str = "keep_start") -> Self:
+        """Return the first `max_length` tokens, or the last ones if `mode` is "keep_end"."""
+        if max_length is None or len(self) <= max_length:
+            return self
+        return self[:max_length] if mode == "keep_start" else self[-max_length:]
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, part: slice) -> Self:
-        first, last, _ = part.indices(len(self))
-        if any(each.start < end < each.stop for each in self.images for end in (first, last)):
+        start, stop, _ = part.indices(len(self))
+        if any(span.start < edge < span.stop for span in self.images for edge in (start, stop)):
             raise ImageSplitError
-        images = [ImageSpan(a - first, b - first, picture) for a, b, picture in self.images if first <= a < last]
+        images = [ImageSpan(low - start, end - start, image) for low, end, image in self.images if start <= low < stop]
         return self.of(self.ids[part], self.loss_mask[part], images, self.columns)
 
     @property
@@ -75,24 +76,24 @@ class TokenSequence:
 
 
 def common_prefix(first: Ids, second: Ids) -> int:
-    """How many leading tokens two sequences share."""
+    """Return how many leading tokens two sequences share."""
     length = min(len(first), len(second))
-    differs = np.flatnonzero(np.asarray(first[:length]) != np.asarray(second[:length]))
-    return int(differs[0]) if len(differs) else length
+    differences = np.flatnonzero(np.asarray(first[:length]) != np.asarray(second[:length]))
+    return int(differences[0]) if len(differences) else length
 
 
 def prefix_ids(sequences: Iterable[TokenSequence]) -> np.ndarray:
-    """A number for each token of all sequences. Two are equal if all up to them is, so a model sees them alike."""
-    known: dict[tuple[int, int], int] = {}
-    numbers = []
+    """Return one id per token, [total_tokens]. Two tokens share an id if they end the same prefix."""
+    trie: dict[tuple[int, int], int] = {}
+    ids = []
     for sequence in sequences:
-        number = -1
+        node = -1
         for token in sequence.ids.tolist():
-            numbers.append(number := known.setdefault((number, token), len(known)))
-    return np.array(numbers)
+            node = trie.setdefault((node, token), len(trie))
+            ids.append(node)
+    return np.array(ids)
 
 
-def first_occurrences(numbers: np.ndarray) -> np.ndarray:
-    found = np.zeros(len(numbers), bool)
-    found[np.unique(numbers, return_index=True)[1]] = True
-    return found
+def first_occurrences(values: np.ndarray) -> np.ndarray:
+    """Return a mask that is true where a value of the one-dimensional `values` appears for the first time."""
+    return np.isin(np.arange(len(values)), np.unique(values, return_index=True)[1])

@@ -1,49 +1,56 @@
-"""Whatever a user calls a dataset, as a stream of rows."""
+"""Opens whatever a user passes as a dataset (a file, folder, glob, Hub name, Dataset or list) as a stream of rows."""
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from glob import glob
 from math import inf
 from numbers import Real
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import pyarrow
 
 from burnish.config.settings import as_list
-from burnish.data.decoding import ending
-from burnish.data.readers import READERS, as_row, as_table_row, read_file
+from burnish.data.readers import DataFile, format_suffix, make_arrow_row, make_row, read_arrow, read_json, read_text
 from burnish.data.rows import Row
+from burnish.data.tables import read_csv, read_xlsx
 from burnish.utils.errors import InputError, first_line
 from burnish.utils.logging import get_logger, plural
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 logger = get_logger(__name__)
+_READERS = {".jsonl": read_json, ".ndjson": read_json, ".json": read_json, ".csv": read_csv, ".tsv": read_csv}
+_READERS |= {".xlsx": read_xlsx, ".txt": read_text, ".parquet": read_arrow, ".arrow": read_arrow}
 _SPLITS = {"train": "train training", "test": "test testing eval", "validation": "validation valid val dev"}
-_SPLIT_WORDS = {word: split for split, words in _SPLITS.items() for word in words.split()}
+_SPLIT_BY_WORD = {word: split for split, words in _SPLITS.items() for word in words.split()}
 _NOT_DATA = ("readme", "license", "licence", "requirements", "dataset_info", "dataset_infos")
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?")
 
 
 @dataclass(frozen=True)
 class Split:
-    """One split of a folder or of a Hub dataset."""
+    """One split of a file, a folder or a Hub dataset. Most fields are those of `datasets.load_dataset`."""
 
     name: str
     split: str = "train"
     config: str | None = None
-    required: bool = False  # False: a source that has no splits stands for this one
+    required: bool = False  # if false, a source that has no splits stands for this one
     data_dir: str | None = None
-    data_files: Any = None
+    data_files: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None
     columns: Sequence[str] | None = None  # the only ones to keep
     streaming: bool = False
 
 
 @dataclass(frozen=True)
 class Mixture:
-    datasets: Sequence[Any]
-    shares: Sequence[float] | None = None  # of the rows in an epoch; without them, each row once
-    repeats: bool = True  # smaller datasets, to meet the shares; else the larger ones are cut short
+    datasets: Sequence[object]
+    shares: Sequence[float] | None = None  # of the rows in an epoch; without them, every row appears once
+    repeats: bool = True  # whether small datasets repeat to meet the shares; otherwise large ones are cut short
 
 
 @dataclass(frozen=True)
@@ -51,190 +58,188 @@ class Source:
     name: str
     rows: Iterable[Row]
     count: int | None = None
-    key: str | None = None  # changes whenever the rows do
+    cache_key: str | None = None  # changes whenever the rows do
     is_stream: bool = False
     is_in_memory: bool = False
 
 
-def as_mixture(dataset: Any) -> Mixture:
-    """A list of files or names, or a dict of them with their weights."""
-    if isinstance(dataset, list | tuple) and dataset and all(isinstance(each, str | PathLike) for each in dataset):
-        dataset = Mixture(dataset) if all(map(_is_location, dataset)) else dataset
-    elif isinstance(dataset, Mapping) and dataset and all(isinstance(each, Real) for each in dataset.values()):
+def as_mixture(dataset: object) -> Mixture:
+    """Return a list of files or Hub names, a dict of them with weights, or any single dataset as a mixture."""
+    if isinstance(dataset, list | tuple) and dataset and all(map(_is_location, dataset)):
+        dataset = Mixture(dataset)
+    elif isinstance(dataset, Mapping) and dataset and all(isinstance(weight, Real) for weight in dataset.values()):
         dataset = Mixture(list(dataset), list(dataset.values()))
     mixture = dataset if isinstance(dataset, Mixture) else Mixture([dataset])
-    if (shares := mixture.shares) and (len(shares) != len(mixture.datasets) or not all(0 < x < inf for x in shares)):
+    shares = mixture.shares
+    if shares and (len(shares) != len(mixture.datasets) or not all(0 < share < inf for share in shares)):
         raise InputError("Each dataset of a mixture needs one weight above 0.")
     return mixture
 
 
-def _is_location(name: Any) -> bool:
-    """And not a text in a list that was meant to be rows."""
-    return os.path.exists(name) or ending(Path(name)) in READERS or bool(re.fullmatch(r"\S+/\S+", fspath(name)))  # noqa: PTH110
+def _is_location(name: object) -> bool:
+    """Return whether a list item names a dataset, rather than being a row or a text that was meant as one."""
+    if not isinstance(name, str | PathLike):
+        return False
+    return os.path.exists(name) or format_suffix(Path(name)) in _READERS or bool(re.fullmatch(r"\S+/\S+", str(name)))  # noqa: PTH110
 
 
-def describe(source: Any) -> str:
-    """A dataset's name for a model card; a path is cut to its last part."""
-    name = source.name if isinstance(source, Split) else source
+def describe(dataset: object) -> str:
+    """Return a dataset's name for a model card. A path is cut to its last part."""
+    name = dataset.name if isinstance(dataset, Split) else dataset
     if isinstance(name, str | PathLike):
         return fspath(name) if _HUB_NAME.fullmatch(fspath(name)) and not Path(name).exists() else Path(name).name
-    return str(getattr(getattr(source, "info", None), "dataset_name", None) or "rows given in Python")
+    return str(getattr(getattr(dataset, "info", None), "dataset_name", None) or "rows given in Python")
 
 
-def open_source(dataset: Any, role: str, split: str, names: Collection[str], keep_columns: bool = False) -> Source:
-    """`role` is the argument that it was passed as, and `names` are the columns that a header may have."""
-    if keep_columns:
-        source = open_source(dataset, role, split, names)
-        rows = source.rows
-        if hasattr(dataset, "features") and source.count is not None:  # its images are decoded, and its format applies
-            rows = (replace(row, source_columns=columns) for row, columns in zip(rows, dataset, strict=True))
-        return replace(source, rows=rows, key=None, is_in_memory=True)
+def open_source(dataset: object, role: str, split: str, names: Collection[str], encoding: str | None = None) -> Source:
+    """Open a dataset. `role` names it in messages, and the lower-case column `names` identify a table's header."""
     if isinstance(dataset, str | PathLike):
         dataset = Split(fspath(dataset), split)
     if not isinstance(dataset, Split):
-        return _given(dataset, role)
-    source = _named(dataset, names)
-    if (kept := dataset.columns) is None:
+        return _open_iterable(dataset, role)
+    if files := _find_files(dataset):
+        rows: Iterable[Row] = (row for file in files for row in _read_file(DataFile(file, names, encoding)))
+        stats = zip(files, map(Path.stat, files), strict=True)
+        key = repr([(file, file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats])
+        source = Source(dataset.name, rows, None, None if dataset.streaming else key, is_stream=dataset.streaming)
+    else:
+        source = _open_iterable(_load_with_datasets(dataset), dataset.name)
+    if dataset.columns is None:
         return source
-    rows = (replace(row, values={name: row.get(name) for name in kept}) for row in source.rows)
-    return replace(source, rows=rows, key=source.key and f"{source.key}{kept}")
+    rows = (replace(row, values={name: row.get(name) for name in dataset.columns}) for row in source.rows)
+    return replace(source, rows=rows, cache_key=source.cache_key and f"{source.cache_key}{dataset.columns}")
 
 
-def _given(source: Any, role: str) -> Source:
-    if isinstance(source, Mapping):
-        raise InputError(f"{role} must be one split, but it has the keys {', '.join(map(repr, source))}. Pick one.")
-    if not isinstance(source, Iterable):
-        raise InputError(
-            f"{role} must be a Dataset, a list of dicts, a file, a folder or a Hub name, not {type(source).__name__}."
-        )
-    data: Any = source
-    count, key = len(data) if isinstance(data, Sized) else None, None
-    is_table = hasattr(data, "features") and hasattr(data, "with_format")
-    if is_table and count is not None and data.format["type"] != "custom":
-        data, key = _undecoded(data.with_format(None)), data._fingerprint
-        data = (
-            dict(zip(part, values, strict=True))
-            for part in data.iter(256)
-            for values in zip(*part.values(), strict=True)
-        )
-    rows = ((as_table_row if is_table else as_row)(values, f"{role}, row {at}") for at, values in enumerate(data, 1))
+def _read_file(file: DataFile) -> Iterator[Row]:
+    path, folder = file.path, str(file.path.parent)
+    if format_suffix(path) not in _READERS:
+        raise InputError(f"Cannot read {path}: its name must end in one of {', '.join(_READERS)}.")
+    try:
+        yield from (Row(row.values, row.place, row.fault, folder) for row in _READERS[format_suffix(path)](file))
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}.") from None
+
+
+def _open_iterable(dataset: Any, role: str) -> Source:
+    if isinstance(dataset, Mapping):
+        raise InputError(f"{role} must be one split, but it has the keys {', '.join(map(repr, dataset))}. Pick one.")
+    if not hasattr(dataset, "__iter__"):
+        expected = "a Dataset, a list of dicts, a file, a folder or a Hub name"
+        raise InputError(f"{role} must be {expected}, not {type(dataset).__name__}.")
+    count = len(dataset) if isinstance(dataset, Sized) else None
+    is_arrow = hasattr(dataset, "features") and hasattr(dataset, "with_format")
+    key = dataset._fingerprint if is_arrow and count is not None and dataset.format["type"] != "custom" else None
+    records = enumerate(dataset if key is None else _iterate_undecoded(dataset), start=1)
+    rows = ((make_arrow_row if is_arrow else make_row)(values, f"{role}, row {number}") for number, values in records)
     return Source(role, rows, count, key, is_stream=count is None, is_in_memory=count is not None and key is None)
 
 
-def _undecoded(dataset: Any) -> Any:
-    """With images as their bytes, which are far smaller."""
+def _iterate_undecoded(dataset: "Dataset") -> Iterator[dict[str, object]]:
+    """Yield a Dataset's rows as Python values, with images left as their bytes, which are far smaller."""
     from datasets import Image, List
 
+    dataset = dataset.with_format(None)
     for name, feature in dataset.features.items():
         if isinstance(feature, Image):
             dataset = dataset.cast_column(name, Image(decode=False))
         elif isinstance(getattr(feature, "feature", None), Image):
             dataset = dataset.cast_column(name, List(Image(decode=False)))
-    return dataset
+    for batch in dataset.iter(256):
+        yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
 
-def _named(source: Split, names: Collection[str]) -> Source:
-    path = Path(source.name).expanduser()
-    if source.data_dir is not None or source.data_files is not None:
-        if not (files := _local_files(source)):
-            return _from_library(source, "load_dataset")
-    elif not path.exists() and set(source.name) & set("*?["):
-        files = _matching(path)
-        if not files or source.required:
-            raise _no_split(source, []) if files else InputError(f"No file matches {source.name}.")
-    elif not path.exists():
-        if ending(path) in READERS or not _HUB_NAME.fullmatch(source.name):
-            raise InputError(f"Cannot read {source.name}: there is no such file or folder.")
-        return _from_library(source, "load_dataset")
-    elif source.config is not None:
-        if path.is_file():
-            raise InputError(f"dataset_config is for Hub datasets, but {source.name} is a file.")
-        return _from_library(source, "load_dataset")
-    elif (path / "dataset_dict.json").exists() or (path / "state.json").exists():
-        return _from_library(source, "load_from_disk")
-    else:
-        files = _files_of_split(path, source)
-    rows = (row for file in files for row in read_file(file, names))
-    if source.streaming:
-        return Source(source.name, rows, is_stream=True)
-    facts = [
-        (str(each), each.resolve(), (own := each.stat()).st_size, own.st_mtime_ns, own.st_ctime_ns) for each in files
-    ]
-    return Source(source.name, rows, key=repr(facts))
+def _find_files(split: Split) -> list[Path]:
+    """Return the local files of a split, or none if the `datasets` library has to load it."""
+    path = Path(split.name).expanduser()
+    if split.data_dir is not None or split.data_files is not None:
+        return _find_data_files(split)
+    if not path.exists() and set(split.name) & set("*?["):
+        files = _glob(path)
+        if not files or split.required:
+            raise _missing_split(split, []) if files else InputError(f"No file matches {split.name}.")
+        return files
+    if not path.exists() and (format_suffix(path) in _READERS or not _HUB_NAME.fullmatch(split.name)):
+        raise InputError(f"Cannot read {split.name}: there is no such file or folder.")
+    if split.config is not None and path.is_file():
+        raise InputError(f"dataset_config is for Hub datasets, but {split.name} is a file.")
+    return [] if not path.exists() or split.config is not None or _is_saved(split) else _find_split_files(path, split)
 
 
-def _local_files(source: Split) -> list[Path]:
-    """For `path: csv` with `data_files`, which `datasets` would read with types guessed from the cells."""
-    patterns = source.data_files.get(source.split, []) if isinstance(source.data_files, Mapping) else source.data_files
-    if source.name not in ("json", "csv", "parquet", "arrow", "text") or (
-        source.required and patterns is source.data_files
-    ):
+def _is_saved(split: Split) -> bool:
+    """Return whether a split is to be read from a folder that `save_to_disk` wrote."""
+    has_marker = any(Path(split.name, name).expanduser().exists() for name in ("dataset_dict.json", "state.json"))
+    return has_marker and split.config is None and split.data_dir is None and split.data_files is None
+
+
+def _find_data_files(split: Split) -> list[Path]:
+    """Return the files of `path: csv` with `data_files`, which `datasets` would read with guessed cell types."""
+    patterns = split.data_files.get(split.split, []) if isinstance(split.data_files, Mapping) else split.data_files
+    is_builder = split.name in ("json", "csv", "parquet", "arrow", "text")
+    if not is_builder or (split.required and patterns is split.data_files):
         return []
     if patterns is None:
-        return _files_of_split(Path(source.data_dir or ""), source)
-    found = [_matching(Path(source.data_dir or "", each)) for each in as_list(patterns)]
-    return [file for files in found for file in files] if all(found) else []
+        return _find_split_files(Path(split.data_dir or ""), split)
+    matches = [_glob(Path(split.data_dir or "", pattern)) for pattern in as_list(patterns)]
+    return [file for files in matches for file in files] if all(matches) else []
 
 
-def _matching(pattern: Path) -> list[Path]:
-    return [Path(each) for each in sorted(glob(str(pattern), recursive=True)) if Path(each).is_file()]  # noqa: PTH207
+def _glob(pattern: Path) -> list[Path]:
+    return [Path(name) for name in sorted(glob(str(pattern), recursive=True)) if Path(name).is_file()]  # noqa: PTH207
 
 
-def _files_of_split(path: Path, source: Split) -> list[Path]:
-    """A file belongs to the split that its name or its subfolder mentions."""
+def _find_split_files(path: Path, split: Split) -> list[Path]:
+    """Return the files whose name or subfolder mentions the split, or else those that mention no split."""
     if path.is_file():
-        if source.required:
-            raise _no_split(source, [])
+        if split.required:
+            raise _missing_split(split, [])
         return [path]
-    splits: dict[str | None, list[Path]] = {}
+    by_split: dict[str | None, list[Path]] = {}
     for file in sorted(path.rglob("*")):
-        inner = file.relative_to(path)
-        if file.stem.lower() in _NOT_DATA:
-            continue
-        if ending(file) in READERS and file.is_file() and not any(part[0] == "." for part in inner.parts):
-            splits.setdefault(_split_of(inner, source.split), []).append(file)
-    if not splits:
-        raise InputError(f"{path} holds no file whose name ends in one of {', '.join(READERS)}.")
-    if not (files := splits.pop(source.split, None) or (not source.required and splits.pop(None, None))):
-        raise _no_split(source, filter(None, splits))
-    if others := sorted(str(each.relative_to(path)) for own in splits.values() for each in own):
-        more = f" and {len(others) - 5} more" * (len(others) > 5)
-        logger.info(f"{path}: {source.split!r} is {plural(len(files), 'file')}, without {', '.join(others[:5])}{more}.")
+        relative = file.relative_to(path)
+        is_ignored = file.stem.lower() in _NOT_DATA or any(part[0] == "." for part in relative.parts)
+        if format_suffix(file) in _READERS and not is_ignored and file.is_file():
+            by_split.setdefault(_infer_split(relative, split.split), []).append(file)
+    if not by_split:
+        raise InputError(f"{path} holds no file whose name ends in one of {', '.join(_READERS)}.")
+    if not (files := by_split.pop(split.split, None) or (not split.required and by_split.pop(None, None))):
+        raise _missing_split(split, filter(None, by_split))
+    if others := sorted(str(file.relative_to(path)) for group in by_split.values() for file in group):
+        more = f" and {len(others) - 5} more" if len(others) > 5 else ""
+        logger.info(f"{path}: {split.split!r} is {plural(len(files), 'file')}, without {', '.join(others[:5])}{more}.")
     return files
 
 
-def _split_of(file: Path, wanted: str) -> str | None:
+def _infer_split(file: Path, wanted: str) -> str | None:
     if shard := re.fullmatch(r"(\w+)-\d{5}-of-\d{5}.*", file.name):  # the Hub's names, such as train_sft
-        return shard[1] if shard[1] != "data" else _split_of(file.parent, wanted)
+        return shard[1] if shard[1] != "data" else _infer_split(file.parent, wanted)
     text = file.as_posix().lower()
     if re.search(rf"(?<![a-z]){re.escape(wanted.lower())}(?![a-z])", text):
         return wanted
-    return next((_SPLIT_WORDS[word] for word in re.split("[^a-z]+", text) if word in _SPLIT_WORDS), None)
+    return next((_SPLIT_BY_WORD[word] for word in re.split("[^a-z]+", text) if word in _SPLIT_BY_WORD), None)
 
 
-def _from_library(source: Split, loader: str) -> Source:
-    import datasets  # slow to import, and a run from a file does not need it
+def _load_with_datasets(split: Split) -> "Dataset":
+    import datasets  # it is slow to import, and a run from a file does not need it
 
+    options = {name: getattr(split, name) for name in ("data_dir", "data_files", "streaming") if getattr(split, name)}
     try:
-        if loader == "load_from_disk":
-            found = datasets.load_from_disk(source.name)
+        if _is_saved(split):
+            dataset = datasets.load_from_disk(split.name)
         else:
-            options = {name: getattr(source, name) for name in ("data_dir", "data_files", "streaming")}
-            given = {name: value for name, value in options.items() if value}
-            found = datasets.load_dataset(source.name, source.config, split=source.split, **given)
-    except Exception as error:  # the Hub's client and each format have errors of their own
-        where = "Cannot read the dataset" if Path(source.name).exists() else "There is no file, folder or Hub dataset"
-        raise InputError(f"{where} {source.name}: {first_line(error)}") from error
-    if isinstance(found, Mapping):
-        if source.split not in found:
-            raise _no_split(source, found)
-        found = found[source.split]
-    elif source.required and loader == "load_from_disk":
-        raise _no_split(source, [])
-    return _given(found, source.name)
+            dataset = datasets.load_dataset(split.name, split.config, split=split.split, **options)
+    except Exception as error:  # the Hub's client and every format raise their own types
+        problem = "Cannot read the dataset" if Path(split.name).exists() else "There is no file, folder or Hub dataset"
+        raise InputError(f"{problem} {split.name}: {first_line(error)}") from error
+    if isinstance(dataset, Mapping):
+        if split.split not in dataset:
+            raise _missing_split(split, dataset)
+        return dataset[split.split]
+    if split.required and _is_saved(split):
+        raise _missing_split(split, [])
+    return dataset
 
 
-def _no_split(source: Split, present: Iterable[str]) -> InputError:
-    names = ", ".join(map(repr, present))
+def _missing_split(split: Split, available: Iterable[str]) -> InputError:
+    names = ", ".join(map(repr, available))
     advice = f"It has {names}." if names else "Give evaluation rows as eval_dataset_name."
-    return InputError(f"{source.name} has no split {source.split!r}. {advice}")
+    return InputError(f"{split.name} has no split {split.split!r}. {advice}")

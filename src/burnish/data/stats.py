@@ -1,4 +1,4 @@
-"""The one summary of what became of a dataset's rows."""
+"""The summary of how many of a dataset's rows were kept, truncated, dropped and skipped."""
 
 from collections import Counter
 from collections.abc import Sequence, Sized
@@ -9,59 +9,60 @@ from burnish.utils.errors import InputError
 from burnish.utils.logging import get_logger, plural
 
 logger = get_logger(__name__)
-_MOST_SHOWN, _MOST_RECORDED = 20, 10_000
+_MAX_LOGGED_ERRORS = 20
+_MAX_RECORDED_ERRORS = 10_000
 
 
 @dataclass
 class DatasetStats:
     name: str
     kept: int = 0
-    notes: Counter[str] = field(default_factory=Counter)  # about rows that were kept
+    notes: Counter[str] = field(default_factory=Counter)  # counts of kept rows, such as the "truncated" ones
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
-    longest: int = 0  # in tokens
-    largest: int = 0
+    longest: int = 0  # the tokens of the longest sequence
+    largest: int = 0  # the most tokens that must share one forward pass
     cut_tokens: int = 0
     images: int = 0
     skipped: int = 0
-    bad: list[str] = field(default_factory=list)  # the first of the skipped rows, with the reasons
+    bad: list[str] = field(default_factory=list)  # the error messages of the first skipped rows
 
     @classmethod
-    def of_all(cls, name: str, parts: Sequence[Self]) -> Self:
-        whole = cls(name, longest=max(each.longest for each in parts), largest=max(each.largest for each in parts))
-        for part in parts:
-            for key in ("kept", "notes", "dropped", "cut_tokens", "images", "skipped", "bad"):
-                setattr(whole, key, getattr(whole, key) + getattr(part, key))
-        return whole
+    def merge(cls, name: str, parts: Sequence[Self]) -> Self:
+        """Return the statistics of several datasets taken together."""
+        total = cls(name, longest=max(part.longest for part in parts), largest=max(part.largest for part in parts))
+        for key in vars(total).keys() - {"name", "longest", "largest"}:
+            setattr(total, key, sum((getattr(part, key) for part in parts), start=getattr(total, key)))
+        return total
 
-    def skip(self, message: str) -> None:
+    def record_skipped(self, error: InputError) -> None:
         self.skipped += 1
-        self.bad += [message] * (len(self.bad) < _MOST_RECORDED)
+        if len(self.bad) < _MAX_RECORDED_ERRORS:
+            self.bad.append(str(error))
 
-    def truncate(self, whole: Sequence[Sized], kept: Sequence[Sized]) -> None:
-        cut = sum(map(len, whole)) - sum(map(len, kept))
-        self.cut_tokens += cut
-        self.notes["truncated"] += cut > 0
-
-    def keep(self, *sequences: Sized, together: int = 0) -> None:
-        """`together` is the size of a row whose sequences must share a forward pass."""
+    def record_kept(
+        self, lengths: list[int], full: Sequence[Sized] = (), kept: Sequence[Sized] = (), batch_tokens: int = 0
+    ) -> None:
+        """Count a row that reaches the model with these `lengths`, and whose `full` sequences were cut to `kept`."""
+        num_truncated = sum(map(len, full)) - sum(map(len, kept))
         self.kept += 1
-        self.largest = max(self.largest, together, *map(len, sequences))
-        self.longest = max(self.longest, *map(len, sequences))
+        self.cut_tokens += num_truncated
+        self.notes["truncated"] += num_truncated > 0
+        self.longest = max(self.longest, *lengths)
+        self.largest = max(self.largest, batch_tokens, *lengths)
 
     def __str__(self) -> str:
         notes = "".join(f", {count:,} {note}" for note, count in self.notes.items() if count)
         reasons = "; ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
         dropped = f"{self.dropped.total():,} dropped" + (f" ({reasons})" if reasons else "")
-        return (
-            f"{self.name}: {plural(self.kept, 'row')} kept{notes}, {dropped}"
-            + f", {self.skipped:,} bad and skipped" * bool(self.skipped)
-        )
+        skipped = f", {self.skipped:,} bad and skipped" if self.skipped else ""
+        return f"{self.name}: {plural(self.kept, 'row')} kept{notes}, {dropped}{skipped}"
 
     def report(self) -> None:
-        for message in self.bad[:_MOST_SHOWN]:
-            logger.info(f"Skipped {message}")
-        if self.skipped > _MOST_SHOWN:
-            logger.info(f"`burnish data` with --json lists up to {_MOST_RECORDED:,} skipped rows.")
+        """Log the skipped rows and the summary. Raise if no row was kept."""
+        for message in self.bad[:_MAX_LOGGED_ERRORS]:
+            logger.warning(f"Skipped {message}")
+        if self.skipped > _MAX_LOGGED_ERRORS:
+            logger.warning(f"`burnish data` with --json lists up to {_MAX_RECORDED_ERRORS:,} skipped rows.")
         if not self.kept:
             raise InputError(f"No row is left to use. {self}.")
         logger.info(f"{self}.")

@@ -1,183 +1,158 @@
-"""From strings and chats to token ids."""
+"""Turns strings and chats into token sequences with loss masks."""
 
+import re
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
-from operator import itemgetter
-from typing import Any, TypeVar
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from burnish.data.chat import IMAGE, MARK, Chat, Template
+from burnish.data.chat import SENTINEL, Chat, ChatTemplate
 from burnish.data.images import ImageTokenizer, LazyImage
-from burnish.data.rows import LONGEST_ROW, TOO_LONG, BadRowError, Row, kind_of
+from burnish.data.rows import MAX_ROW_CHARS, TOO_LONG, BadRowError, Row
 from burnish.data.sequence import ImageSpan, TokenSequence, common_prefix
 from burnish.utils.errors import first_line
 from burnish.utils.fingerprint import fingerprint
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+ProcessingClass: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin"
 Text = str | Chat
-_Sequence = TypeVar("_Sequence", bound=Text)
 Result = TypeVar("Result")
-Work = Generator[tuple[str, bool], list[int], Result]  # asks for the ids of a text, with special tokens or without
-
-
-def text_in(row: Row, column: str) -> Text:
-    """A column that must hold a string or a chat."""
-    value = row[column]
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list | tuple):
-        raise BadRowError(f"{column!r} must be text or a list of messages, not {kind_of(value)}")
-    for number, message in enumerate(value, start=1):
-        where = f"message {number} of {column!r}"
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise BadRowError(f"{where} must be an object with a 'role' and a 'content'")
-        content = message.get("content")
-        if not isinstance(content, str | list) and not (content is None and message.get("tool_calls")):
-            raise BadRowError(f"the 'content' of {where} must be text, not {kind_of(content)}")
-    return [{**message, "content": _content(message.get("content"))} for message in value]
-
-
-def shared_start(first: _Sequence, second: _Sequence) -> _Sequence:
-    """The characters or messages with which both begin."""
-    pairs = enumerate(zip(first, second, strict=False))
-    length = next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
-    return first[:length]  # type: ignore[return-value]
+Task = Generator[tuple[str, bool], list[int], Result]  # yields (text, add_special_tokens) and is sent the text's ids
+_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
 def without_images(text: Text) -> Text:
-    def words(content: Any) -> str:
-        return content if isinstance(content, str) else "".join(each.get("text", "") for each in content)
+    """Return a string as it is, and a chat with only the text of its messages."""
 
-    return text if isinstance(text, str) else [{**each, "content": words(each["content"])} for each in text]
+    def join(content: str | list[dict[str, str]]) -> str:
+        return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+    return text if isinstance(text, str) else [{**message, "content": join(message["content"])} for message in text]
 
 
-def _content(content: Any) -> Any:
-    """One string, unless it has images."""
-    if not isinstance(content, list):
-        return content or ""
-    parts = [each if each == IMAGE else each.get("text") if isinstance(each, Mapping) else None for each in content]
-    if not all(isinstance(each, str) or each == IMAGE for each in parts):
-        raise BadRowError("a message has a part that is neither text nor an image")
-    if IMAGE not in parts:
-        return "".join(map(str, parts))
-    return [each if each == IMAGE else {"type": "text", "text": each} for each in parts]
+def has_weights(text: Text) -> bool:
+    """Return whether a chat uses OpenAI's `weight`, which is 0 on an assistant message that is only context."""
+    weights = [] if isinstance(text, str) else [turn["weight"] for turn in text if turn.get("weight") is not None]
+    if any(weight not in (0, 1) for weight in weights):
+        raise BadRowError("a message's 'weight' must be 0 or 1")
+    return bool(weights)
 
 
 class TextTokenizer:
-    """Its methods that tokenize are generators, which ask `together` for ids. So many rows share one call."""
+    """Its methods return a `Task` instead of calling the tokenizer, so that many rows can share one batched call."""
 
-    def __init__(self, processing_class: Any, template_options: Mapping[str, Any] | None = None) -> None:
-        self.tokenizer = tokenizer = getattr(processing_class, "tokenizer", processing_class)
-        self._framing = (
-            ImageTokenizer(processing_class)
-            if hasattr(processing_class, "image_token") and processing_class is not tokenizer
-            else None
-        )
-        self.placeholder = None if self._framing is None else self._framing.placeholder
-        self.render = Template(tokenizer, template_options, self.placeholder).render
-        self._start, self._end, self._end_text = (
-            tokenizer.bos_token_id,
-            tokenizer.eos_token_id,
-            tokenizer.eos_token or "",
-        )
-        self._video = getattr(processing_class, "video_token", None) if self._framing else None
+    def __init__(self, processing_class: ProcessingClass, template_options: Mapping[str, object] | None = None) -> None:
+        self.tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        takes_images = hasattr(processing_class, "image_token") and processing_class is not self.tokenizer
+        self._image_tokenizer = ImageTokenizer(processing_class) if takes_images else None
+        self.image_token = str(processing_class.image_token) if takes_images else None
+        self._video_token = getattr(processing_class, "video_token", None) if takes_images else None
+        self.render = ChatTemplate(self.tokenizer, template_options or {}, self.image_token or "").render
+        self._bos_id = self.tokenizer.bos_token_id
+        self._eos_id = self.tokenizer.eos_token_id
+        self._eos = self.tokenizer.eos_token or ""
 
     @cached_property
-    def key(self) -> str | None:
-        """A digest of all that decides the ids; None if that includes the date or Python code."""
+    def cache_key(self) -> str | None:
+        """A digest of everything that decides the ids, or None if that includes the date or Python code."""
         tokenizer = self.tokenizer
         if not hasattr(tokenizer, "backend_tokenizer") or "strftime_now" in str(tokenizer.chat_template):
             return None
         parts = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
-        return fingerprint([*parts, tokenizer.split_special_tokens, self.placeholder, version("transformers")])
+        return fingerprint([*parts, tokenizer.split_special_tokens, self.image_token, version("transformers")])
 
-    def together(self, works: Sequence[Work[Any]]) -> list[Any]:
-        """The result of each."""
-        results: list[Any] = [None] * len(works)
-        answers: dict[int, Any] = dict.fromkeys(range(len(works)))
-        while answers:
-            asked: tuple[dict[int, str], ...] = ({}, {})  # without and with the tokenizer's special tokens
-            for index, answer in answers.items():
+    def together(self, tasks: Sequence[Task[Result]]) -> list[Result]:
+        """Run the tasks side by side, tokenizing their texts in batches, and return their results."""
+        results = {}
+        replies: dict[int, Any] = dict.fromkeys(range(len(tasks)))
+        while replies:
+            requests: dict[bool, dict[int, str]] = {}
+            for index, reply in replies.items():
                 try:
-                    text, adds_special = works[index].send(answer)
-                    asked[adds_special][index] = text
+                    text, add_special_tokens = tasks[index].send(reply)
+                    requests.setdefault(add_special_tokens, {})[index] = text
                 except StopIteration as stop:
                     results[index] = stop.value
-            answers = {}
-            for adds_special, texts in filter(itemgetter(1), zip((False, True), asked, strict=True)):
-                options = {"add_special_tokens": adds_special, "return_attention_mask": False, "verbose": False}
-                answers |= zip(texts, self.tokenizer(list(texts.values()), **options)["input_ids"], strict=True)
-        return results
+            replies = {}
+            for add_special_tokens, texts in sorted(requests.items()):
+                options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
+                replies |= zip(texts, self.tokenizer(list(texts.values()), **options)["input_ids"], strict=True)
+        return [results[index] for index in range(len(tasks))]
 
-    def ids(self, text: str, row: Row, rendered: bool = False) -> Work[TokenSequence]:
-        """A chat template writes its own special tokens; other text gets the tokenizer's, but never twice."""
+    def tokenize(self, text: str, row: Row, rendered: bool = False) -> Task[TokenSequence]:
+        """Return a text's tokens with no loss. Unless a template `rendered` it, it gets special tokens, never twice."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise BadRowError("it holds half of a surrogate pair, which is not text") from None
-        if len(text) > LONGEST_ROW:
+        if len(text) > MAX_ROW_CHARS:
             raise BadRowError(TOO_LONG)
-        if self._video is not None and self._video in text:
-            raise BadRowError(f"it holds {self._video}, but videos are not supported")
-        if self.placeholder and row.lazy_images:
-            before, _, after = self._frame(row.lazy_images[0])
-            text = text.replace(self.placeholder, before + self.placeholder + after)
+        if self._video_token is not None and self._video_token in text:
+            raise BadRowError(f"it holds {self._video_token}, but videos are not supported")
+        if self.image_token and row.lazy_images:
+            before, _, after = self._image_tokens(row.lazy_images[0])
+            text = text.replace(self.image_token, before + self.image_token + after)
         ids = yield text, not rendered
-        if not rendered and ids[:2] == [self._start] * 2:
+        if not rendered and ids[:2] == [self._bos_id] * 2:
             del ids[0]
-        if not rendered and ids[-2:] == [self._end] * 2:
+        if not rendered and ids[-2:] == [self._eos_id] * 2:
             del ids[-1]
-        return self.framed(ids, np.zeros(len(ids), np.bool_), row)
+        return self._expand_images(ids, np.zeros(len(ids), np.bool_), row)
 
-    def framed(self, ids: Sequence[int], trained: Any, row: Row) -> TokenSequence:
-        """With each placeholder grown to the tokens of its image. A text may end before the row's last images."""
-        if self._framing is None:
-            return TokenSequence.of(ids, trained, columns=row.source_columns)
-        token = self.tokenizer.convert_tokens_to_ids(self.placeholder)
-        grown, mask, spans = list[int](), list[bool](), list[ImageSpan]()
-        for each, is_trained in zip(ids, trained, strict=True):
-            part = [each]
-            if each == token:
-                if len(spans) == len(row.lazy_images):
-                    raise BadRowError(f"it has more placeholders ({self.placeholder}) than its {len(spans)} images")
-                part = self._frame(row.lazy_images[len(spans)])[1]
-                spans.append(ImageSpan(len(grown), len(grown) + len(part), row.lazy_images[len(spans)]))
-            grown += part
-            mask += [is_trained] * len(part)
-        return TokenSequence.of(grown, mask, spans, row.source_columns)
-
-    def ended(self, text: str) -> str:
-        return text if text.endswith(self._end_text) else text + self._end_text
-
-    def prompt(self, prompt: Text, row: Row) -> Work[TokenSequence]:
-        """The tokens after which a model is to write."""
+    def encode_prompt(self, prompt: Text, row: Row) -> Task[TokenSequence]:
+        """Return the tokens after which the model is to generate."""
         if not isinstance(prompt, str):
-            return (yield from self.ids(self._opening(prompt, row), row, rendered=True))
-        found = yield from self.ids(prompt, row)
-        is_added = len(found) > 1 and found.ids[-1] == self._end and self.ended(prompt) != prompt
-        return found[:-1] if is_added else found
+            continues = bool(prompt) and prompt[-1]["role"] == "assistant"
+            options = {"continue_final_message" if continues else "add_generation_prompt": True}
+            return (yield from self.tokenize(self.render(prompt, row, **options), row, rendered=True))
+        sequence = yield from self.tokenize(prompt, row)
+        eos_was_added = len(sequence) > 1 and sequence.ids[-1] == self._eos_id and not prompt.endswith(self._eos)
+        return sequence[:-1] if eos_was_added else sequence
 
-    def whole(self, text: Text, row: Row) -> Work[TokenSequence]:
-        if isinstance(text, str):
-            return (yield from self.ids(self.ended(text), row)).with_loss_from(0)
-        return (yield from self.ids(self.render(text, row), row, rendered=True)).with_loss_from(0)
+    def whole(self, text: Text, row: Row) -> Task[TokenSequence]:
+        """Return a string that ends in EOS, or a rendered chat, with the loss on all of it."""
+        rendered = text.removesuffix(self._eos) + self._eos if isinstance(text, str) else self.render(text, row)
+        return (yield from self.tokenize(rendered, row, rendered=not isinstance(text, str))).with_loss_from(0)
 
-    def completed(self, prompt: Text, completion: Text, row: Row) -> Work[TokenSequence]:
-        found, start = yield from self.joined(prompt, completion, row)
-        return found.with_loss_from(start)
-
-    def joined(self, prompt: Text, completion: Text, row: Row) -> Work[tuple[TokenSequence, int]]:
-        """Both tokenized together, and the place of the first token that differs from the prompt's own."""
-        whole = self.concatenated(prompt, completion)
-        if isinstance(whole, str):
-            before, after = (yield from self.prompt(prompt, row)), (yield from self.ids(self.ended(whole), row))
+    def encode_completion(self, prompt: Text, completion: Text, row: Row) -> Task[tuple[TokenSequence, int]]:
+        """Tokenize both together. Also return where the loss starts: at the first token that the prompt alone lacks."""
+        full = self.concatenated(prompt, completion)
+        if isinstance(full, str):
+            prefix = yield from self.encode_prompt(prompt, row)
+            sequence = yield from self.whole(full, row)
         else:
-            texts = self._before_and_after(whole, len(prompt), row)
-            before, after = (yield from self.ids(texts[0], row, True)), (yield from self.ids(texts[1], row, True))
-        return after, common_prefix(before.ids, after.ids)
+            prompt_text, full_text = self._render_turn(full, len(prompt), row)
+            prefix = yield from self.tokenize(prompt_text, row, rendered=True)
+            sequence = yield from self.tokenize(full_text, row, rendered=True)
+        start = common_prefix(prefix.ids, sequence.ids)
+        return sequence.with_loss_from(start), start
+
+    def encode_assistant_turns(self, chat: Chat, row: Row, first: int = 0) -> Task[list[TokenSequence]]:
+        """Return sequences that train every assistant message from index `first` on once, in its true context.
+
+        That is one sequence, unless the template rewrites earlier turns, for instance by removing their reasoning.
+        """
+        if first == 0 and not has_weights(chat) and _GENERATION_TAG.search(str(self.tokenizer.chat_template)):
+            encoded = self.render(chat, row, tokenize=True, return_dict=True, return_assistant_tokens_mask=True)
+            return [self._expand_images(encoded["input_ids"], encoded["assistant_masks"], row)]
+        sequences: list[TokenSequence] = []
+        for index in range(first, len(chat)):
+            if chat[index]["role"] == "assistant" and chat[index].get("weight") != 0:
+                turn, _ = yield from self.encode_completion(chat[:index], [chat[index]], row)
+                if sequences and common_prefix(sequences[-1].ids, turn.ids) == len(sequences[-1]):
+                    earlier = sequences.pop().loss_mask
+                    turn = replace(turn, loss_mask=turn.loss_mask | np.pad(earlier, (0, len(turn) - len(earlier))))
+                sequences.append(turn)
+        return sequences
 
     def concatenated(self, prompt: Text, completion: Text) -> Text:
+        """Return a prompt followed by its completion."""
         if isinstance(prompt, str) and isinstance(completion, str):
             return prompt + completion
         if isinstance(prompt, str) or isinstance(completion, str):
@@ -186,38 +161,48 @@ class TextTokenizer:
             raise BadRowError("its answer has no messages")
         return prompt + completion
 
-    def _opening(self, prompt: Chat, row: Row) -> str:
-        if prompt and prompt[-1]["role"] == "assistant":
-            return self.render(prompt, row, continue_final_message=True)
-        return self.render(prompt, row, add_generation_prompt=True)
-
-    def _before_and_after(self, chat: Chat, start: int, row: Row) -> tuple[str, str]:
-        """The text of a chat's prompt, and that of the prompt with the answer, which is from `start` on."""
-        prompt, after = chat[:start], self.render(chat, row)
+    def _render_turn(self, chat: Chat, start: int, row: Row) -> tuple[str, str]:
+        """Return the text of the prompt `chat[:start]`, and the text of the prompt with its completion."""
+        prompt = chat[:start]
+        full = self.render(chat, row)
         if prompt:
-            before = self.render(prompt, row, add_generation_prompt=True)
-            if after.startswith(before):
-                return before, after
-            history = shared_start(before, self.render(prompt, row))
-            if after.startswith(history):
-                return before, after
-        # The template rewrites the prompt once an answer follows, so find the answer by standing in for it.
-        stand_in = self.render([*prompt, {"role": chat[start]["role"], "content": MARK}], row)
-        lead = shared_start(stand_in.rpartition(MARK)[0], after)
-        before = before if prompt else lead
-        return before, before + after[len(lead) :]
+            prefix = self.render(prompt, row, add_generation_prompt=True)
+            if full.startswith(prefix) or full.startswith(commonprefix([prefix, self.render(prompt, row)])):  # noqa: RUF071
+                return prefix, full
+        # The template rewrites the prompt once a completion follows, so a sentinel finds where that starts.
+        probe = self.render([*prompt, {"role": chat[start]["role"], "content": SENTINEL}], row)
+        lead = commonprefix([probe.rpartition(SENTINEL)[0], full])  # noqa: RUF071
+        prefix = prefix if prompt else lead
+        return prefix, prefix + full[len(lead) :]
 
-    def _frame(self, picture: LazyImage) -> tuple[str, list[int], str]:
-        """The ids from its first special token to its last, and the text around, which may merge with the row's."""
-        assert self._framing is not None
+    def _expand_images(self, ids: list[int], loss_mask: np.ndarray | list[int], row: Row) -> TokenSequence:
+        """Replace every placeholder with the tokens of its image. A text may end before the row's last images."""
+        spans: list[ImageSpan] = []
+        if self.image_token is not None:
+            ids, loss_mask = list(ids), list(loss_mask)
+            growth = 0
+            for position in np.flatnonzero(np.equal(ids, self.tokenizer.convert_tokens_to_ids(self.image_token))):
+                if len(spans) == len(row.lazy_images):
+                    raise BadRowError(f"it has more placeholders ({self.image_token}) than its {len(spans)} images")
+                start, image = int(position) + growth, row.lazy_images[len(spans)]
+                _, tokens, _ = self._image_tokens(image)
+                ids[start : start + 1] = tokens
+                loss_mask[start : start + 1] = [False] * len(tokens)
+                spans.append(ImageSpan(start, start + len(tokens), image))
+                growth += len(tokens) - 1
+        return TokenSequence.of(ids, loss_mask, spans, row.source_columns)
+
+    def _image_tokens(self, image: LazyImage) -> tuple[str, list[int], str]:
+        """Return an image's ids from its first special token to its last, between the text that surrounds them."""
+        assert self._image_tokenizer is not None
         try:
-            ids = self._framing.frame(picture.size).ids
+            ids = self._image_tokenizer.frame(image.size).ids
         except (ValueError, TypeError, ZeroDivisionError) as error:
-            raise BadRowError(f"the processor refuses its image of {picture.size}: {first_line(error)}") from None
-        special = [index for index, each in enumerate(ids) if each in self._special] or [0, len(ids) - 1]
-        first, stop = special[0], special[-1] + 1
-        return self.tokenizer.decode(ids[:first]), ids[first:stop], self.tokenizer.decode(ids[stop:])
+            raise BadRowError(f"the processor refuses its image of {image.size}: {first_line(error)}") from None
+        special = [index for index, token in enumerate(ids) if token in self._special_ids] or [0, len(ids) - 1]
+        start, stop = special[0], special[-1] + 1
+        return self.tokenizer.decode(ids[:start]), ids[start:stop], self.tokenizer.decode(ids[stop:])
 
     @cached_property
-    def _special(self) -> set[int]:
-        return {index for index, each in self.tokenizer.added_tokens_decoder.items() if each.content.strip()}
+    def _special_ids(self) -> set[int]:
+        return {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
