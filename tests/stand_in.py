@@ -21,9 +21,12 @@ class Loopback:
         class Handler(BaseHTTPRequestHandler):
             def handle_any(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+                outer.authorization = self.headers.get("Authorization")
                 status, value = outer.answer(self.command, self.path, body)
                 data = value if isinstance(value, bytes) else json.dumps(value).encode()
                 self.send_response(status)
+                if 300 <= status < 400:
+                    self.send_header("Location", value)
                 self.send_header("Content-Type", "application/json")
                 self.send_header("Content-Length", str(len(data)))
                 self.end_headers()
@@ -58,11 +61,11 @@ class FakeHub(Loopback):
         if "/preupload/" in path:
             files = json.loads(body)["files"]
             return 200, {
-                "files": [{"path": each["path"], "uploadMode": "regular", "shouldIgnore": False} for each in files]
+                "files": [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in files]
             }
         if "/commit/" in path:
             lines = (line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file")
-            self.files |= {each["path"]: base64.b64decode(each["content"]) for each in lines}
+            self.files |= {file["path"]: base64.b64decode(file["content"]) for file in lines}
             return 200, {"commitUrl": f"{self.url}/someone/model/commit/1", "commitOid": "1"}
         return 200, {}
 

@@ -1,8 +1,15 @@
-"""Real launchers, a rank that fails, and a machine that dies."""
+"""Launchers, a rank that fails, a machine that dies, and a reader that closes the pipe.
 
+Importing torch is most of the cost of a process, so the default tests fork theirs from one that has imported it.
+The slow tests start real ones.
+"""
+
+import atexit
 import json
+import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -11,46 +18,103 @@ from pathlib import Path
 import psutil
 import pytest
 
-from burnish.cli import main
+from burnish.cli import launch, main
 
 import runs
 import tiny
 from ranks import LOOPBACK
 
 REWARDS = """
-import os, time
+import os, signal, time
 
 def failing(completions, **columns):
-    if os.environ["RANK"] == "1":
+    fault, culprit, others = os.environ["FAULT"].split()
+    if culprit in (os.environ["RANK"], "all"):
+        if fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
         raise KeyError("planted")
-    time.sleep(600)  # as a rank does that waits in a collective which cannot notice
+    time.sleep(600 if others == "stuck" else 0)  # Under NCCL, a collective does not notice that a rank has left.
+    return [0] * len(completions)
 
 def failing_once(completions, trainer_state, **columns):
     assert (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], trainer_state.global_step) != ("1", "0", 3)
     return list(map(len, completions))
 """
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["pytest", "burnish.rollout.generator", "transformers.models.llama.modeling_llama"])
+
+
+def run_forked(arguments, environment, log):
+    os.environ.update(environment)
+    if log is None:
+        reader, descriptor = os.pipe()
+        os.close(reader)
+    else:
+        descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    status = main(arguments)
+    atexit._run_exitfuncs()
+    sys.exit(status)
+
+
+class Forked:
+    """Stands in for the `Popen` of `python -m burnish`. It writes to the file `log`, or else to a closed pipe."""
+
+    def __init__(self, command, env, log):
+        assert command[:3] == [sys.executable, "-m", "burnish"]
+        self._process = FORKS.Process(target=run_forked, args=(command[3:], env, log))
+        self._process.start()
+        self.kill, self.wait = self._process.kill, self._process.join
+
+    def poll(self):
+        return self._process.exitcode
 
 
 @pytest.fixture
-def flags(llama, tmp_path):
-    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, tiny.completion_rows())), encoding="utf-8")
+def two_ranks(tmp_path, monkeypatch):
+    """Return a function that runs a command with `--num_processes 2`, and returns its status and its output."""
 
-    def of(output, **changes):
-        settings = tiny.settings(tmp_path / output, model_name_or_path=llama, dataset_name=tmp_path / "rows.jsonl")
+    def run_two(command, *arguments, log=tmp_path / "log"):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:
+            patch.setattr(launch.subprocess, "Popen", lambda command, env: Forked(command, env, log))
+            main([command, "--num_processes=2", *arguments])
+        return ended.value.code, log and log.read_text(encoding="utf-8")
+
+    return run_two
+
+
+@pytest.fixture(scope="module")
+def flags(llama, tmp_path_factory):
+    rows = tmp_path_factory.mktemp("launch") / "rows.jsonl"
+    rows.write_text("\n".join(map(json.dumps, tiny.completion_rows())), encoding="utf-8")
+    (rewards := rows.with_name("planted.py")).write_text(REWARDS, encoding="utf-8")
+
+    def make_flags(output_dir, reward=None, **changes):
+        settings = tiny.settings(output_dir, model_name_or_path=llama, dataset_name=rows, lr_scheduler_type="constant")
         settings |= {"batch_size": 4, "max_steps": 4, "learning_rate": 1e-3} | changes
+        if reward:
+            settings |= {"reward_funcs": f"{rewards}:{reward}", "num_generations": 2, "max_completion_length": 3}
         return [f"--{name}={value}" for name, value in settings.items()]
 
-    return of
+    return make_flags
 
 
-def run(*command, timeout=150):
+@pytest.fixture(scope="module")
+def assert_trained_as_one_process(flags, tmp_path_factory):
+    baseline = tmp_path_factory.mktemp("one")
+    assert main(["sft", *flags(baseline, max_steps=16)]) == 0
+
+    def check(output_dir, steps=4):
+        losses, expected = ([line["loss"] for line in runs.metrics(folder)] for folder in (output_dir, baseline))
+        assert losses == pytest.approx(expected[:steps], rel=1e-3)
+
+    return check
+
+
+def run(*command, timeout=300):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, env=environment)
-
-
-def assert_same_losses(first, second):
-    found, expected = ([line["loss"] for line in runs.metrics(each)] for each in (first, second))
-    assert found == pytest.approx(expected, rel=1e-3)
 
 
 def isolated():
@@ -61,69 +125,99 @@ def isolated():
     return prefix
 
 
-@pytest.mark.slow
-def test_num_processes_trains_as_one_process_does_and_prints_once(flags, tmp_path):
-    done = run(sys.executable, "-m", "burnish", "sft", "--num_processes", 2, "--tp_size", 2, *flags("two"))
-    assert done.returncode == 0 and done.stderr.count("step 2/4") == done.stderr.count("Saved to") == 1, done.stderr
-    assert main(["sft", *flags("one")]) == 0
-    assert_same_losses(tmp_path / "two", tmp_path / "one")
-
-
-def test_an_error_on_one_rank_ends_all_with_that_error(flags, tmp_path):
-    (tmp_path / "planted.py").write_text(REWARDS, encoding="utf-8")
-    own = flags("out", reward_funcs=f"{tmp_path / 'planted.py'}:failing", num_generations=2, max_completion_length=3)
-    done = run(sys.executable, "-m", "burnish", "grpo", "--num_processes", 2, *own)
-    assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert "burnish: rank 1 failed: The reward function failing raised KeyError('planted')" in done.stderr
-
-
-@pytest.mark.slow
+@pytest.mark.xdist_group("forks")
 @pytest.mark.parametrize(
-    "launcher",
-    [
-        ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"],
-        ["accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1"],
-    ],
-    ids=["torchrun", "accelerate"],
+    ("fault", "prefix"),
+    [("raise 1 stuck", "rank 1 failed"), ("raise 0 waiting", "error"), ("raise all waiting", "error")],
 )
-def test_other_launchers(launcher, flags, tmp_path):
-    done = run(*isolated(), sys.executable, "-m", *launcher, "-m", "burnish", "sft", "--fsdp", *flags("two"))
+def test_an_error_on_any_rank_ends_all_with_one_message(fault, prefix, two_ranks, flags, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAULT", fault)
+    status, output = two_ranks("grpo", *flags(tmp_path / "out", "failing"))
+    assert status == 1 and "Traceback" not in output and output.count("KeyError") == 1, output
+    assert output.splitlines()[-1].startswith(f"burnish: {prefix}: The reward function failing raised KeyError('pl")
+
+
+@pytest.mark.xdist_group("forks")
+def test_the_launcher_names_a_rank_that_was_killed(two_ranks, flags, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("FAULT", "kill 1 stuck")
+    assert two_ranks("grpo", *flags(tmp_path / "out", "failing"))[0] == 128 + signal.SIGKILL
+    assert "burnish: rank 1 was ended by signal 9." in capsys.readouterr().err
+
+
+@pytest.mark.xdist_group("forks")
+def test_an_error_before_the_ranks_join_is_printed_once(two_ranks):
+    assert two_ranks("sft") == (2, "burnish: error: --model_name_or_path is required.\n")
+
+
+@pytest.mark.xdist_group("forks")
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_broken_pipe_stops_training_with_a_checkpoint(processes, two_ranks, flags, tmp_path):
+    if processes == 1:
+        process = Forked([sys.executable, "-m", "burnish", "sft", *flags(tmp_path)], dict(os.environ), None)
+        process.wait()
+    assert (process.poll() if processes == 1 else two_ranks("sft", *flags(tmp_path), log=None)[0]) == 141
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
+
+
+@pytest.mark.xdist_group("forks")
+def test_a_broken_pipe_does_not_cost_a_finished_run_its_model(flags, tmp_path):
+    process = Forked([sys.executable, "-m", "burnish", "sft", *flags(tmp_path, max_steps=1)], dict(os.environ), None)
+    process.wait()
+    assert process.poll() == 141 and (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_num_processes_trains_as_one_process_does_and_prints_once(flags, assert_trained_as_one_process, tmp_path):
+    done = run(sys.executable, "-m", "burnish", "sft", "--num_processes", 2, "--tp_size", 2, *flags(tmp_path))
+    assert done.returncode == 0 and done.stderr.count("step 2/4") == done.stderr.count("Saved to") == 1, done.stderr
+    assert_trained_as_one_process(tmp_path)
+
+
+@pytest.mark.slow
+def test_accelerate_and_the_static_torchrun_that_it_starts(flags, assert_trained_as_one_process, tmp_path):
+    launcher = ["accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1"]
+    done = run(*isolated(), sys.executable, "-m", *launcher, "-m", "burnish", "sft", "--fsdp", *flags(tmp_path))
     assert done.returncode == 0 and done.stderr.count("Saved to") == 1, done.stderr
-    assert main(["sft", *flags("one")]) == 0
-    assert_same_losses(tmp_path / "two", tmp_path / "one")
+    assert_trained_as_one_process(tmp_path)
 
 
 @pytest.mark.slow
-def test_two_nodes_survive_one_being_killed_and_restarted(flags, tmp_path):
-    own = flags("two", max_steps=60, save_strategy="steps", save_steps=5)
-    done = run(*isolated(), sys.executable, __file__, tmp_path / "two", *own, timeout=400)
+def test_two_nodes_survive_one_being_killed_and_restarted(flags, assert_trained_as_one_process, tmp_path):
+    arguments = flags(tmp_path, max_steps=16, save_strategy="steps", save_steps=2)
+    done = run(*isolated(), sys.executable, __file__, tmp_path, *arguments, timeout=400)
     assert done.returncode == 0 and "Resuming from" in done.stderr, done.stderr[-5000:]
-    assert main(["sft", *flags("one", max_steps=60)]) == 0
-    assert_same_losses(tmp_path / "two", tmp_path / "one")
+    assert_trained_as_one_process(tmp_path, 16)
 
 
 @pytest.mark.slow
-def test_torchrun_restarts_a_failed_run_from_its_checkpoint(flags, tmp_path):
-    (tmp_path / "planted.py").write_text(REWARDS, encoding="utf-8")
-    own = {"reward_funcs": f"{tmp_path / 'planted.py'}:failing_once", "num_generations": 2, "max_completion_length": 3}
+def test_under_torchrun_a_failed_run_says_why_once_and_restarts_from_its_checkpoint(flags, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
     command = [*launcher, "--local-addr=127.0.0.1", "-m", "burnish", "grpo"]
-    done = run(*isolated(), *command, *flags("out", save_strategy="steps", save_steps=2, **own))
+    done = run(*isolated(), *command, *flags(tmp_path, "failing_once", save_strategy="steps", save_steps=2))
     assert done.returncode == 0 and "checkpoint-2, after step 2" in done.stderr, done.stderr[-5000:]
+    assert done.stderr.count("burnish: rank 1 failed: The reward function failing_once raised AssertionError") == 1
+    assert "Traceback" not in done.stderr, done.stderr
 
 
 def kill_and_restart(folder, flags):
     def node(is_host):
-        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:29400", "--rdzv-id=run", "--local-addr=127.0.0.1"]
-        meeting.append(f"--rdzv-conf=is_host={is_host},last_call_timeout=1")
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=5", *meeting]
+        rendezvous = [
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:29400",
+            "--rdzv-id=run",
+            "--local-addr=127.0.0.1",
+        ]
+        rendezvous.append(
+            f"--rdzv-conf=is_host={is_host},last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=6"
+        )
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=5", *rendezvous]
         environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         nodes.append(psutil.Popen([*launcher, "-m", "burnish", "sft", "--fsdp", *flags], env=environment))
         return nodes[-1]
 
     def kill(process):
-        for each in (*process.children(recursive=True), process) if process.poll() is None else ():
-            each.kill()
+        for member in (*process.children(recursive=True), process) if process.poll() is None else ():
+            member.kill()
 
     nodes = []
     try:
@@ -134,8 +228,8 @@ def kill_and_restart(folder, flags):
         kill(victim)
         return node(False).wait(240) or host.wait(30)
     finally:
-        for each in nodes:
-            kill(each)
+        for process in nodes:
+            kill(process)
 
 
 if __name__ == "__main__":

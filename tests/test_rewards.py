@@ -32,8 +32,8 @@ def test_unscored_samples_get_no_advantage():
     assert group_relative_advantages(table, "none").tolist() == [[0.5, 0, -0.5, 0], [0] * 4, [0] * 4]
     assert leave_one_out_advantages(table, False).tolist() == [[1, 0, -1, 0], [0] * 4, [0] * 4]
     assert all(
-        np.isfinite(each).all()
-        for each in (group_relative_advantages(table, "group"), leave_one_out_advantages(table, True))
+        np.isfinite(advantages).all()
+        for advantages in (group_relative_advantages(table, "group"), leave_one_out_advantages(table, True))
     )
 
 
@@ -41,8 +41,8 @@ def test_unscored_samples_get_no_advantage():
 def test_equal_rewards_give_exactly_zero(value):
     table = np.full((1, 8), value)
     assert not any(
-        each.any()
-        for each in (
+        advantages.any()
+        for advantages in (
             group_relative_advantages(table, "group"),
             group_relative_advantages(table, "batch"),
             leave_one_out_advantages(table, True),
@@ -92,14 +92,14 @@ def test_a_chat_prompt_gives_chat_completions_and_template_options_apply(tmp_pat
 
 def test_each_sample_gets_its_own_whole_copy_of_a_column(tmp_path):
     def using_up(info, **columns):
-        return [each["numbers"].pop() + (each["name"] is None) for each in info]
+        return [record["numbers"].pop() + (record["name"] is None) for record in info]
 
     rows = datasets.Dataset.from_list([{"prompt": "b", "info": {"numbers": [1, 2], "name": None}}] * 2)
     assert first_log(make(tmp_path, using_up, rows))["reward"] == 3
 
 
 def raising(answer, **columns):
-    return [1 / (each - 2) for each in answer]
+    return [1 / (value - 2) for value in answer]
 
 
 async def raising_later(**columns):

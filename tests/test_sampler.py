@@ -16,27 +16,24 @@ MANY_ENDS = tuple(range(100, 130))
 
 
 def sample(model, sampling, prompts=PROMPTS, size=3, tokens=14, fixed=False, budget=None):
-    language_model = CausalLM(model, torch.float32)
-    language_model.budget = budget or language_model.budget
-    sampler = LocalSampler(language_model)
-    sampler.fixed_shapes = fixed
-    seeds = ([1000 * len(prompt) + each for each in range(size)] for prompt in prompts)
+    sampler = LocalSampler(CausalLM(model, torch.float32, budget=budget), fixed_shapes=fixed)
+    seeds = ([1000 * len(prompt) + index for index in range(size)] for prompt in prompts)
     return sampler.sample(
         [SamplingRequest(np.array(p, np.int32), s, tokens) for p, s in zip(prompts, seeds, strict=True)], sampling
     )
 
 
 def ids_of(groups):
-    return [[each.ids.tolist() for each in group] for group in groups]
+    return [[completion.ids.tolist() for completion in group] for group in groups]
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.7])
 @pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mamba"])
 def test_greedy_samples_equal_generate(architecture, penalty):
     model = tiny.model(architecture)
-    found = sample(model, SamplingParams(MANY_ENDS[:8], top_k=1, repetition_penalty=penalty), size=1)
+    groups = sample(model, SamplingParams(MANY_ENDS[:8], top_k=1, repetition_penalty=penalty), size=1)
     options = {"max_new_tokens": 14, "do_sample": False, "eos_token_id": MANY_ENDS[:8], "repetition_penalty": penalty}
-    for prompt, (ids,) in zip(PROMPTS, ids_of(found), strict=True):
+    for prompt, (ids,) in zip(PROMPTS, ids_of(groups), strict=True):
         assert ids == plain.copy_of(model).generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
 
 
@@ -45,16 +42,16 @@ def test_greedy_samples_equal_generate(architecture, penalty):
 def test_log_probs_are_the_models_own_while_rows_finish(architecture, fixed):
     model = tiny.model(architecture)
     groups = sample(model, SamplingParams(MANY_ENDS, temperature=0.9), size=5, tokens=20, fixed=fixed)
-    assert len({len(each.ids) for group in groups for each in group}) > 4
+    assert len({len(completion.ids) for group in groups for completion in group}) > 4
     for prompt, group in zip(PROMPTS, groups, strict=True):
         expected, _ = plain.logprobs(
-            plain.copy_of(model), [(prompt + each.ids.tolist(), len(prompt)) for each in group], 0.9
+            plain.copy_of(model), [(prompt + completion.ids.tolist(), len(prompt)) for completion in group], 0.9
         )
-        for each, logprobs in zip(group, expected, strict=True):
-            torch.testing.assert_close(torch.from_numpy(each.logprobs), logprobs, atol=1e-4, rtol=0)
-            assert not set(each.ids[:-1]) & set(MANY_ENDS)
-            assert each.is_truncated == (each.ids[-1] not in MANY_ENDS) and (
-                not each.is_truncated or len(each.ids) == 20
+        for completion, logprobs in zip(group, expected, strict=True):
+            torch.testing.assert_close(torch.from_numpy(completion.logprobs), logprobs, atol=1e-4, rtol=0)
+            assert not set(completion.ids[:-1]) & set(MANY_ENDS)
+            assert completion.is_truncated == (completion.ids[-1] not in MANY_ENDS) and (
+                not completion.is_truncated or len(completion.ids) == 20
             )
 
 
@@ -68,7 +65,9 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():
 
 
 def test_one_new_token():
-    assert [len(each.ids) for group in sample(tiny.model(), SamplingParams(), tokens=1) for each in group] == [1] * 9
+    assert [
+        len(completion.ids) for group in sample(tiny.model(), SamplingParams(), tokens=1) for completion in group
+    ] == [1] * 9
 
 
 @pytest.mark.parametrize(
@@ -85,7 +84,7 @@ def test_tokens_follow_the_distribution_of_transformers_filters(options):
         logits = getattr(transformers, f"{filters[name]}LogitsWarper")(value)(None, logits)
     expected = logits.softmax(1)[0].numpy() * count
     (group,) = sample(model, SamplingParams(suppressed=(banned,), **options), PROMPTS[:1], count, tokens=1)
-    seen = np.bincount([each.ids[0] for each in group], minlength=len(expected))
+    seen = np.bincount([completion.ids[0] for completion in group], minlength=len(expected))
     possible = expected > 0
     assert not seen[~possible].any()
     chi_square, freedom = ((seen - expected)[possible] ** 2 / expected[possible]).sum(), possible.sum() - 1
@@ -107,4 +106,4 @@ def test_each_prompt_is_computed_once_and_finished_rows_leave():
     (group,) = sampler.sample(
         [SamplingRequest(np.array(PROMPTS[0], np.int32), range(8), 20)], SamplingParams(MANY_ENDS)
     )
-    assert widths[0] == len(PROMPTS[0]) and sum(widths[1:]) == sum(len(each.ids) - 1 for each in group)
+    assert widths[0] == len(PROMPTS[0]) and sum(widths[1:]) == sum(len(completion.ids) - 1 for completion in group)

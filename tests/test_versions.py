@@ -14,8 +14,8 @@ from burnish.utils.imports import TORCH_FLOOR
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 FLOORS = {
-    each.name: next(Version(part.version) for part in each.specifier if part.operator == ">=")
-    for each in map(Requirement, PROJECT["dependencies"])
+    requirement.name: next(Version(part.version) for part in requirement.specifier if part.operator == ">=")
+    for requirement in map(Requirement, PROJECT["dependencies"])
 }
 
 

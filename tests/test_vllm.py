@@ -14,14 +14,13 @@ import burnish
 from burnish.data.sequence import TokenSequence
 from burnish.methods.importance import importance
 from burnish.models.batch import TokenBatch
-from burnish.rollout import vllm as remote
-from burnish.rollout import vllm as server
+from burnish.rollout import vllm
 
 import plain
 import seeing
 import steps
 import tiny
-from stand_in import FaultyVLLM
+from stand_in import FaultyVLLM, Loopback
 
 
 def low_ids(completion_ids, **columns):
@@ -39,7 +38,7 @@ def trainer_on(url, folder, name="GRPO", model=None, peft_config=None, **changes
 
 @pytest.fixture
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(server, "_SECONDS_BETWEEN_ATTEMPTS", 0.01)
+    monkeypatch.setattr(vllm, "_SECONDS_BETWEEN_ATTEMPTS", 0.01)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +58,17 @@ def test_a_faulty_server_gets_a_clear_error(fault, message, no_pauses, tmp_path)
     with FaultyVLLM(fault) as faulty, pytest.raises(burnish.BurnishError, match=message):
         trainer_on(faulty.url, tmp_path, vllm_server_timeout=0.2 if fault == "slow" else 60).train()
     assert ("/collective_rpc" in faulty.asked) == (fault not in ("not vllm", "another tokenizer"))
+
+
+def test_the_api_key_goes_to_the_server_and_not_to_a_proxy_or_across_a_redirect(monkeypatch):
+    with Loopback() as redirecting, FaultyVLLM() as elsewhere:
+        redirecting.answer = lambda method, path, body: (307, elsewhere.url + path)
+        monkeypatch.setenv("VLLM_API_KEY", "secret")
+        for name, value in {"http_proxy": elsewhere.url, "no_proxy": ""}.items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(burnish.BurnishError, match="refused /v1/models: 307"):
+            vllm.VLLMClient(redirecting.url, 60).request("/v1/models")
+    assert redirecting.authorization == "Bearer secret" and not elsewhere.asked
 
 
 def test_colocate_uses_the_built_in_sampler_and_says_so(tmp_path, capsys):
@@ -133,8 +143,8 @@ def real_server(tmp_path_factory):
     with (folder / "log").open("wb") as log:
         process = psutil.Popen(command, env=os.environ | environment, stdout=log, stderr=subprocess.STDOUT)
     yield f"http://127.0.0.1:{port}"
-    for each in (*process.children(recursive=True), process):
-        each.kill()
+    for member in (*process.children(recursive=True), process):
+        member.kill()
 
 
 @pytest.mark.vllm
@@ -176,8 +186,8 @@ def test_a_prompt_with_images_goes_to_the_server_as_a_chat(tmp_path, monkeypatch
             "choices": choices,
         }
 
-    monkeypatch.setattr(remote.VLLMSampler, "_check", lambda *arguments: None)
-    bodies, rows = [], [{"prompt": tiny.chat("what?"), "image": seeing.image(0)}]
+    monkeypatch.setattr(vllm.VLLMSampler, "_check_logprobs", lambda *arguments: None)
+    bodies, rows = [], [{"prompt": tiny.chat("what?"), "image": seeing.picture(0)}]
     with (
         FaultyVLLM() as faulty,
         pytest.raises(burnish.BurnishError, match="makes other tokens of a prompt with images"),

@@ -1,19 +1,22 @@
-"""The `burnish` command. Nothing imports torch until a job needs it."""
+"""The `burnish` command. Nothing imports torch until a command needs it."""
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from importlib import import_module
+from typing import TextIO, cast
 
-from burnish import __version__
-from burnish.cli import train as jobs
+import burnish
+from burnish.cli import train
+from burnish.cli.launch import BROKEN_PIPE_STATUS, report_failure
 from burnish.config.registry import METHODS
 from burnish.utils.errors import BurnishError, InputError, suggest
-from burnish.utils.imports import require_torch
+from burnish.utils.imports import pause_gc, require_torch
 from burnish.utils.logging import show
-from burnish.utils.process import process_info
 
-# name: (module, its function that takes the name, the summary and the arguments, summary)
+# For each command: its module, its function `(name, summary, arguments)`, and its summary.
 _TOOLS = {
     "sae": ("sae", "train", "Train sparse autoencoders on a model's activations."),
     "sae-eval": ("sae", "evaluate", "Evaluate a saved SAE on text."),
@@ -28,19 +31,55 @@ _TOOLS = {
 }
 
 
+class _PipeGuard:
+    """Wraps stdout or stderr so that no work is lost when its reader leaves, as `| head` does.
+
+    From then on output is discarded. Training stops as on SIGTERM, with a checkpoint, and anything else finishes.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.is_broken = self._has_signalled = False
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BrokenPipeError:
+            self.is_broken = True
+            # Under `2>&1` both are the one pipe.
+            for descriptor in [number for number in (1, 2) if os.path.sameopenfile(number, self._stream.fileno())]:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        if self.is_broken and not self._has_signalled and callable(signal.getsignal(signal.SIGTERM)):
+            self._has_signalled = True  # SIGTERM has a handler only while the training loop runs.
+            signal.raise_signal(signal.SIGTERM)
+        return len(text)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-    except BurnishError as error:
-        alarm = sys.modules.get("burnish.distributed.alarm")
-        if alarm.sound(error) if alarm and alarm.is_listening() else process_info().local_rank == 0:
-            show(f"burnish: error: {error}", sys.stderr, on_any_rank=True)
-        return 2 if isinstance(error, InputError) else 1
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    """Run a command, by default that of `sys.argv`, and return its exit status."""
+    stdout, stderr = _PipeGuard(sys.stdout), _PipeGuard(sys.stderr)
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stdout and cast(TextIO, stdout)))
+        stack.enter_context(redirect_stderr(sys.stderr and cast(TextIO, stderr)))
+        # A command's heavy imports happen at its first use of a name such as `burnish.SFTTrainer`.
+        stack.callback(vars(burnish).update, __getattr__=burnish.__getattr__)
+        vars(burnish).update(__getattr__=pause_gc()(burnish.__getattr__))
+        try:
+            _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        except KeyboardInterrupt:
+            return 130
+        except SystemExit:
+            if not (stdout.is_broken or stderr.is_broken):
+                raise
+        except Exception as error:
+            if report_failure(error) and not isinstance(error, BurnishError):
+                raise
+            return 2 if isinstance(error, InputError) else 1
+    return BROKEN_PIPE_STATUS if stdout.is_broken or stderr.is_broken else 0
 
 
 def _dispatch(arguments: list[str]) -> None:
@@ -48,10 +87,10 @@ def _dispatch(arguments: list[str]) -> None:
     if name in ("-h", "--help"):
         show(_overview())
     elif name == "--version":
-        show(f"burnish {__version__}")
+        show(f"burnish {burnish.__version__}")
     elif name in METHODS:
         require_torch()
-        jobs.main(name, arguments[1:])
+        train.main(name, arguments[1:])
     elif name in _TOOLS:
         module, function, summary = _TOOLS[name]
         if name != "env":
@@ -62,7 +101,8 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def _overview() -> str:
-    summaries = {name: job.summary for name, job in METHODS.items()} | {name: tool[-1] for name, tool in _TOOLS.items()}
+    summaries = {name: method.summary for name, method in METHODS.items()}
+    summaries |= {name: summary for name, (_, _, summary) in _TOOLS.items()}
     width = max(map(len, summaries))
     lines = "\n".join(f"  {name:{width}}  {summary}" for name, summary in summaries.items())
     return f"usage: burnish COMMAND [flags]\n\n{lines}\n\n`burnish COMMAND --help` lists a command's flags."

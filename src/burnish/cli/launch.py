@@ -1,4 +1,4 @@
-"""`--num_processes`: the same command in several processes of this machine, which talk over loopback."""
+"""`--num_processes`, which runs a command in several local processes, and reporting the failure of one of them."""
 
 import os
 import signal
@@ -14,58 +14,84 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from burnish.config.settings import Count, Settings, option
-from burnish.utils.errors import InputError
+from burnish.utils.errors import BurnishError, InputError, first_line
+from burnish.utils.logging import show
 from burnish.utils.process import process_info
 
-_SECONDS_TO_FOLLOW = 10  # for the other ranks, once one has failed
-_PASSED_ON = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+BROKEN_PIPE_STATUS = 141  # 128 + SIGPIPE, as a shell reports it.
+_SECONDS_AFTER_ERROR = 1  # How long the other ranks get to end by themselves. They may be stuck in a collective.
+_SECONDS_AFTER_SIGNAL = 10  # All ranks stop together on a signal, and the main process may still be closing its logs.
 
 
 @dataclass(kw_only=True)
 class Launch(Settings):
-    num_processes: Count | None = option(None, "Start this many ranks on this machine.")
+    num_processes: Count | None = option(None, "The number of processes to start on this machine.")
 
 
 def launch_if_asked(count: int | None, arguments: Sequence[str]) -> None:
-    """Return in a process that is to do the work; else wait for those, and exit as they did."""
-    if count in (None, process_info().size):
+    """Start `count` ranks, wait for them and exit with their status. Return if this process is to do the work."""
+    if count is None or count == process_info().size:
         return
     if process_info().size > 1:
         raise InputError(f"num_processes is {count}, but the launcher has started {process_info().size}. Leave it out.")
-    assert count is not None
     with TemporaryDirectory(prefix="burnish-ranks-") as folder, ExitStack() as stack:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = max(min(cores, psutil.cpu_count(logical=False) or cores) // count, 1)
         loopback = "lo0" if sys.platform == "darwin" else "lo"
-        usual = {"OMP_NUM_THREADS": str(max(_cores() // count, 1))}
-        usual |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        defaults = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         shared = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "BURNISH_STORE": str(Path(folder, "store"))}
         ranks = []
         for rank in map(str, range(count)):
-            environment = usual | dict(os.environ) | shared | {"RANK": rank, "LOCAL_RANK": rank}
+            environment = defaults | dict(os.environ) | shared | {"RANK": rank, "LOCAL_RANK": rank}
             ranks.append(subprocess.Popen([sys.executable, "-m", "burnish", *arguments], env=environment))
             stack.callback(ranks[-1].wait)
             stack.callback(ranks[-1].kill)
 
-        def pass_on(number: int, frame: object) -> None:
+        def forward_signal(number: int, frame: object) -> None:
             # A terminal sends Ctrl-C to the ranks itself, and a second one would skip their checkpoint.
-            for each in ranks if number != signal.SIGINT or not sys.stdin.isatty() else ():
-                each.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
+            for process in ranks if number != signal.SIGINT or not sys.stdin.isatty() else ():
+                process.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
 
-        for number in (signal.SIGINT, *_PASSED_ON):
-            stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        for number in (getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)):
+            stack.callback(signal.signal, number, signal.signal(number, forward_signal))
         raise SystemExit(_wait(ranks))
 
 
 def _wait(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
-    status, deadline = 0, float("inf")
-    while True:
-        codes = [each.poll() for each in ranks]
-        if not status and (status := next(filter(None, codes), 0)):
-            deadline = time.monotonic() + _SECONDS_TO_FOLLOW
-        if None not in codes or time.monotonic() > deadline:
-            return status if status >= 0 else 128 - status
+    """Return the status of the first rank that fails, once the others have ended or have had time to."""
+    while None in (codes := [process.poll() for process in ranks]) and not any(codes):
         time.sleep(0.1)
+    status = next(filter(None, codes), 0)
+    deadline = time.monotonic() + (_SECONDS_AFTER_SIGNAL if status > 128 else _SECONDS_AFTER_ERROR)
+    while any(process.poll() is None for process in ranks) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    if status < 0:
+        show(f"burnish: rank {codes.index(status)} was ended by signal {-status}.", sys.stderr)
+        return 128 - status
+    return BROKEN_PIPE_STATUS if ranks[0].poll() == BROKEN_PIPE_STATUS else status
 
 
-def _cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+def report_failure(error: Exception) -> bool:
+    """Print an error unless another rank's came first, and so is the cause. Return whether this one is the first."""
+    rank, size, local_rank, _ = process_info()
+    is_expected = isinstance(error, BurnishError)
+    reason = str(error) if is_expected else f"{type(error).__name__}: {first_line(error)}"
+    report = f"rank {rank} failed: {reason}".encode(errors="backslashreplace").decode()
+    first = report
+    world = sys.modules.get("burnish.distributed.world")  # An error in the flags must not wait for torch's import.
+    if world is not None and world.world_group().size > 1:
+        time.sleep(0.5 if rank else 0)  # An error that all ranks meet is the main process's to report.
+        first = world.first_failure(report)
+    elif local_rank:
+        time.sleep(5)  # The ranks have not joined yet. If local rank 0 fails too, the launcher ends this one first.
+    if first == report and is_expected and rank == 0:
+        show(f"burnish: error: {error}", sys.stderr)
+    elif size > 1 and (first == report or _is_first_on_another_machine(first)):
+        show(f"burnish: {first}", sys.stderr, on_any_rank=True)
+    return first == report
+
+
+def _is_first_on_another_machine(report: str) -> bool:
+    """Return whether this is local rank 0 of a machine other than the failed rank's, whose log needs the cause too."""
+    rank, _, local_rank, local_size = process_info()
+    return local_rank == 0 and int(report.split()[1]) not in range(rank, rank + local_size)

@@ -1,1 +1,1 @@
-"""Several processes as one run. It needs torch alone."""
+"""Running one job in several processes. This package needs only torch."""

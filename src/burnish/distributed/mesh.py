@@ -1,4 +1,4 @@
-"""How the ranks of a run divide its work."""
+"""The groups of ranks for data, context and tensor parallelism and for FSDP."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -7,52 +7,44 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from burnish.config.scaling import ParallelLayout
-from burnish.distributed.world import RankGroup, group_among, with_timeout, world_group
+from burnish.distributed.world import RankGroup, new_subgroups, set_timeout, world_group
 from burnish.utils.errors import InputError
-from burnish.utils.imports import can_shard_on
+from burnish.utils.imports import torch_version
 
 
 @dataclass(frozen=True)
 class Mesh:
     """This rank's groups. Ranks are numbered as [data, context, tensor], and also as [replicas, shards, tensor]."""
 
-    data: RankGroup = RankGroup()  # take different rows
-    context: RankGroup = RankGroup()  # take different tokens of the same rows
-    tensor: RankGroup = RankGroup()  # take different columns of each layer
-    peers: RankGroup = RankGroup()  # data and context together, over which gradients are summed
-    shards: RankGroup = RankGroup()  # the peers that share one copy of the weights, under FSDP
-    replicas: RankGroup = RankGroup()  # the peers that hold the same shard
-    devices: DeviceMesh | None = None  # if weights are sharded
-    offloads: bool = False
+    data: RankGroup = RankGroup()  # These ranks take different examples.
+    context: RankGroup = RankGroup()  # These take different tokens of the same examples.
+    tensor: RankGroup = RankGroup()  # These take different columns of each layer.
+    peers: RankGroup = RankGroup()  # Data and context together. Gradients are summed over these.
+    shards: RankGroup = RankGroup()  # The peers that share one copy of the weights under FSDP.
+    replicas: RankGroup = RankGroup()  # The peers that hold the same shard.
+    devices: DeviceMesh | None = None  # None unless weights are sharded.
+    offloads: bool = False  # Whether FSDP keeps the shards in host memory.
 
     @property
     def reports_metrics(self) -> bool:
-        """Whether this is the one rank that reports its rows."""
+        """Return whether this rank reports metrics. Of the ranks that share examples, only one does."""
         return self.context.rank == self.tensor.rank == 0
 
 
 @cache
 def build_mesh(layout: ParallelLayout, device: torch.device) -> Mesh:
+    """Create the process groups of a layout, once. All ranks call this together."""
     if world_group().size == 1:
         return Mesh()
-    if layout.shards > 1 and not can_shard_on(device.type):
+    if layout.shards > 1 and device.type == "cpu" and torch_version() < (2, 7):
         raise InputError("This torch's FSDP does not run on a CPU. Upgrade torch, or leave out fsdp.")
     by_work = torch.arange(world_group().size).view(-1, layout.context, layout.tensor)
     by_weight = by_work.view(-1, layout.shards, layout.tensor)
-
-    def along(ranks: torch.Tensor, dim: int) -> RankGroup:
-        return group_among(ranks.movedim(dim, -1).reshape(-1, ranks.shape[dim]))
-
-    names = ("replicas", "shards", "tensor")
-    return Mesh(
-        data=along(by_work, 0),
-        context=along(by_work, 1),
-        tensor=along(by_work, 2),
-        peers=along(by_work.flatten(0, 1), 0),
-        shards=along(by_weight, 1),
-        replicas=along(by_weight, 0),
-        devices=with_timeout(DeviceMesh(device.type, by_weight, mesh_dim_names=names))
-        if layout.splits_weights
-        else None,
-        offloads=layout.offloads,
-    )
+    data, context, tensor = (new_subgroups(by_work, dim) for dim in range(3))
+    peers = new_subgroups(by_work.flatten(0, 1), 0)
+    replicas, shards = (new_subgroups(by_weight, dim) for dim in range(2))
+    devices = None
+    if layout.splits_weights:
+        devices = DeviceMesh(device.type, by_weight, mesh_dim_names=("replicas", "shards", "tensor"))
+        set_timeout(devices.get_all_groups())
+    return Mesh(data, context, tensor, peers, shards, replicas, devices, layout.offloads)

@@ -1,10 +1,10 @@
-"""A rank's part of a tensor, and the ways to and from the whole."""
+"""Sharding a model with FSDP2 and tensor parallelism, and converting between shards and full tensors."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -12,33 +12,42 @@ from torch import Tensor, nn
 from burnish.distributed.mesh import Mesh
 from burnish.distributed.world import run_on_main, world_group
 from burnish.utils.errors import InputError
-from burnish.utils.imports import reset_fsdp_state
 from burnish.utils.modules import replace_parameters
 from burnish.utils.process import is_main_process
 
+if TYPE_CHECKING:  # It takes long to import, and a single process does not need it.
+    from torch.distributed.tensor.parallel import ParallelStyle
+
+    TPStyles = Mapping[nn.Module, ParallelStyle]
+
 
 def is_sharded(tensor: Tensor) -> bool:
+    """Return whether this is a DTensor."""
     return hasattr(tensor, "_local_tensor")
 
 
 def to_local(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a DTensor, or a plain tensor itself, detached."""
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
-def shard_of(whole: Tensor, like: Any) -> Tensor:
-    """This rank's part of `whole` if it were laid out as `like`. Tensor parallelism cuts first, and then FSDP."""
+def shard_of(full: Tensor, like: Tensor | None) -> Tensor:
+    """Return this rank's shard of `full`, laid out as `like`. Tensor parallelism splits first, and then FSDP."""
     for axis, placement in reversed(list(enumerate(getattr(like, "placements", ())))):
         if (dim := getattr(placement, "dim", None)) is not None:
-            size = -(-whole.shape[dim] // like.device_mesh.size(axis))
-            start = min(size * like.device_mesh.get_local_rank(axis), whole.shape[dim])
-            whole = whole.narrow(dim, start, min(size, whole.shape[dim] - start))
-    return whole
+            mesh = like.device_mesh  # type: ignore[union-attr]
+            size = -(-full.shape[dim] // mesh.size(axis))
+            start = min(size * mesh.get_local_rank(axis), full.shape[dim])
+            full = full.narrow(dim, start, min(size, full.shape[dim] - start))
+    return full
 
 
 @dataclass(frozen=True)
 class TensorShard:
+    """This rank's `values` of a tensor that is sharded like `like`, or not at all if that is no DTensor."""
+
     values: Tensor
-    like: Any = None  # a DTensor with the same layout; None if the values are the whole
+    like: Tensor | None = None
 
     @property
     def shape(self) -> list[int]:
@@ -49,147 +58,139 @@ class TensorShard:
         return torch.Size(self.shape).numel() * self.values.itemsize
 
     def full_tensor(self) -> Tensor:
-        """All ranks must call this together."""
-        if (like := self.like) is None:
+        """Gather the full tensor, of `shape` and `nbytes`. All ranks call this together."""
+        if (like := self.like) is None or not is_sharded(like):
             return self.values.detach()
-        layout = {"shape": like.shape, "stride": like.stride()}
-        return type(like.data).from_local(self.values, like.device_mesh, like.placements, **layout).full_tensor()
+        layout = {name: getattr(like, name) for name in ("device_mesh", "placements", "shape")}
+        return like.from_local(self.values, **layout, stride=like.stride()).full_tensor()  # type: ignore[attr-defined]
 
-    def fill(self, whole: Tensor) -> None:
-        self.values.detach().copy_(shard_of(whole, self.like))
+    def fill(self, full: Tensor) -> None:
+        """Copy this rank's shard of `full` into `values`."""
+        self.values.detach().copy_(shard_of(full, self.like))
 
 
 @dataclass
 class ShardedModel:
+    """A model with its place on a mesh. Every method also works on a model that is not sharded."""
+
     model: nn.Module
     mesh: Mesh
     device: torch.device
-    masters: dict[str, Tensor] = field(default_factory=dict)  # this rank's parts, for the loop to take
-    partial: Collection[str] = ()  # whole weights that see only their rank's heads, so that gradients are summed
-    unsaved: Collection[str] = ()  # weights that an export does not read
-    _units: list[Any] = field(default_factory=list)  # of FSDP, the root last
+    masters: dict[str, Tensor] = field(default_factory=dict)  # fp32 shards of trainable weights, which the loop takes.
+    partial: Collection[str] = ()  # Replicated weights that see only their rank's heads, so gradients must be summed.
+    unsaved: Collection[str] = ()  # Weights that an export does not read.
+    _fsdp_modules: list = field(default_factory=list)  # Each is an nn.Module and an FSDPModule. The root is last.
 
     @property
     def is_sharded(self) -> bool:
         return self.mesh.devices is not None
 
     def replicate(self) -> None:
-        """A model that each process built for itself may have other random weights in each."""
+        """Broadcast the main process's weights, since each process may have initialized its own at random."""
         for weight in self.model.parameters() if world_group().size > 1 else ():
             if weight.is_floating_point():
                 weight.data = world_group().broadcast(weight.data.contiguous())
 
-    def shard(
-        self, root: nn.Module, layers: Sequence[nn.Module], styles: Mapping[nn.Module, Any], dtype: torch.dtype
-    ) -> None:
-        """From the first rank's weights, one layer at a time. The other ranks' may be on the meta device."""
+    def shard(self, root: nn.Module, layers: Sequence[nn.Module], styles: "TPStyles", dtype: torch.dtype) -> None:
+        """Shard the main process's weights, one layer at a time. The other ranks' may be on the meta device."""
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
         from torch.distributed.tensor.parallel import parallelize_module
 
-        assert self.mesh.devices is not None
-        aliases, paths = _aliases(self.model), {each: name for name, each in self.model.named_modules()}
-        forms = run_on_main(lambda: _forms(self.model))
-        if any(world_group().all_gather_object(forms.keys() != _forms(self.model).keys())):
+        model, mesh = self.model, self.mesh
+        assert mesh.devices is not None
+        aliases = _parameter_aliases(model)
+        paths = {module: name for name, module in model.named_modules()}
+        specs = run_on_main(lambda: _tensor_specs(model))
+        if any(world_group().all_gather_object(specs.keys() != _tensor_specs(model).keys())):
             raise InputError("The ranks have different models. Load it in each process, and pass that.")
-        for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
-            self._set(name, self._received(buffer, *forms[name]))
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            self._set_tensor(name, self._receive(buffer, *specs[name]))
         for unit in (*layers, root):
-            exact = {}
-            for name in [each for each in aliases if unit is root or each.startswith(f"{paths[unit]}.")]:
-                is_trained = self.model.get_parameter(name).requires_grad
-                exact[name] = self._received(self.model.get_parameter(name), *forms[name]), is_trained
-                weight = nn.Parameter(exact[name][0].to(dtype), is_trained)
+            names = [name for name in aliases if unit is root or name.startswith(f"{paths[unit]}.")]
+            trainable = {name: model.get_parameter(name).requires_grad for name in names}
+            full = {name: self._receive(model.get_parameter(name), *specs[name]) for name in names}
+            for name in names:
+                weight = nn.Parameter(full[name].to(dtype), trainable[name])
                 for alias in aliases.pop(name):
-                    self._set(alias, weight)
-            for module in [
-                each for each in unit.modules() if each in styles and not is_sharded(each.get_parameter("weight"))
-            ]:
-                parallelize_module(module, self.mesh.devices["tensor"], styles[module])
-            for name, (_, is_trained) in exact.items():
-                self.model.get_parameter(name).requires_grad_(is_trained)
-            if self.mesh.shards.size > 1:
-                self._fully_shard(unit, dtype, is_root=unit is root)
-            for name, (values, is_trained) in exact.items():
-                if is_trained:
-                    weight = self.model.get_parameter(name)
-                    self.masters[name] = shard_of(values, weight).to(to_local(weight).device, torch.float32, copy=True)
+                    self._set_tensor(alias, weight)
+            for module in list(unit.modules()):
+                if module in styles and not is_sharded(module.get_parameter("weight")):
+                    parallelize_module(module, mesh.devices["tensor"], styles[module])
+            for name in names:
+                model.get_parameter(name).requires_grad_(trainable[name])
+            if mesh.shards.size > 1:
+                fully_shard(
+                    unit,
+                    mesh=mesh.devices["shards"],
+                    reshard_after_forward=unit is not root,  # The head runs after the root's forward, and needs it.
+                    mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+                    offload_policy=CPUOffloadPolicy(self.device.type != "cpu") if mesh.offloads else OffloadPolicy(),
+                )
+                self._fsdp_modules.append(unit)
+            for name in filter(trainable.get, names):
+                weight = model.get_parameter(name)
+                self.masters[name] = shard_of(full[name], weight).to(to_local(weight).device, torch.float32, copy=True)
+            del full  # Otherwise two layers would be held at once.
 
     def reshard(self) -> None:
-        """After a pass without gradients, FSDP's root holds whole copies, which would go stale."""
-        for unit in self._units:
-            unit.reshard()
-        if self.mesh.offloads and self.device.type != "cpu":  # its copies may still be reading the host's shards
+        """Free the full copies that FSDP keeps after a pass without gradients, which would go stale."""
+        for module in self._fsdp_modules:
+            module.reshard()
+        if self.mesh.offloads and self.device.type != "cpu":  # Its copies may still be reading the host's shards.
             torch.get_device_module(self.device).synchronize()
 
     def recover(self) -> None:
-        """After a pass that ended in an exception."""
-        if self._units:
-            reset_fsdp_state(self._units[-1])
+        """Reset FSDP after a pass that ended in an exception."""
+        # Before torch 2.13 there is no such method, and the next pass resets the state.
+        if self._fsdp_modules and hasattr(self._fsdp_modules[-1], "reset_iter_state"):
+            self._fsdp_modules[-1].reset_iter_state()
         self.reshard()
 
     @contextmanager
     def gathered(self, values: Mapping[str, Tensor]) -> Iterator[None]:
-        """Give the first rank's model whole weights, in host memory. `values` replace some of this rank's parts."""
+        """Give the main process's model full weights on the host, gathered from the shards in `values` or its own."""
         self.reshard()
-        whole: dict[int, nn.Parameter] = {}
+        replacements = {}
         for name, weight in self.model.named_parameters() if self.is_sharded else ():
             if name not in self.unsaved:
-                found = TensorShard(
-                    values.get(name, to_local(weight)), weight if is_sharded(weight) else None
-                ).full_tensor()
-                whole |= {id(weight): nn.Parameter(found.cpu(), weight.requires_grad)} if is_main_process() else {}
-        with replace_parameters(self.model, whole):
+                full = TensorShard(values.get(name, to_local(weight)), weight).full_tensor()
+                if is_main_process():
+                    replacements[id(weight)] = nn.Parameter(full.cpu(), weight.requires_grad)
+        with replace_parameters(self.model, replacements):
             yield
 
     @contextmanager
-    def synchronized_passes(self, idle_pass: Callable[[], Any]) -> Iterator[None]:
-        """For a block in which ranks make different numbers of passes: those that finish keep lending their shards."""
-        if not self._units:
+    def synchronized_passes(self, idle_pass: Callable[[], object]) -> Iterator[None]:
+        """Let ranks make different numbers of forward passes. Those that finish run `idle_pass` for FSDP's gathers."""
+        if not self._fsdp_modules:
             yield
             return
 
-        def announce(*inputs: Any) -> None:
+        def announce_pass(*hook_args: object) -> None:
             self.mesh.shards.all_reduce_max(True)
 
-        with self._units[-1].register_forward_pre_hook(announce, prepend=True):
+        with self._fsdp_modules[-1].register_forward_pre_hook(announce_pass, prepend=True):
             yield
         while any(self.mesh.shards.all_reduce_max(False)):
             idle_pass()
 
-    def _fully_shard(self, unit: nn.Module, dtype: torch.dtype, is_root: bool) -> None:
-        """The root stays whole from its forward pass to the end of backward, because the head runs outside it."""
-        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+    def _receive(self, tensor: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        source = tensor.detach() if is_main_process() else torch.empty(shape, dtype=dtype, device=self.device)
+        return world_group().broadcast(source.to(self.device).contiguous())
 
-        assert self.mesh.devices is not None
-        fully_shard(
-            unit,
-            mesh=self.mesh.devices["shards"],
-            reshard_after_forward=not is_root,
-            mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-            offload_policy=CPUOffloadPolicy(self.device.type != "cpu") if self.mesh.offloads else OffloadPolicy(),
-        )
-        self._units.append(unit)
-
-    def _received(self, tensor: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        own = (
-            tensor.detach().to(self.device)
-            if is_main_process()
-            else torch.empty(shape, dtype=dtype, device=self.device)
-        )
-        return world_group().broadcast(own.contiguous())
-
-    def _set(self, name: str, tensor: Tensor) -> None:
-        owner, _, attribute = name.rpartition(".")
-        setattr(self.model.get_submodule(owner), attribute, tensor)
+    def _set_tensor(self, name: str, tensor: Tensor) -> None:
+        module_name, _, attribute = name.rpartition(".")
+        setattr(self.model.get_submodule(module_name), attribute, tensor)
 
 
-def _aliases(model: nn.Module) -> dict[str, list[str]]:
-    """All names of each weight, by its first."""
-    names = defaultdict(list)
+def _parameter_aliases(model: nn.Module) -> dict[str, list[str]]:
+    """Map each parameter's first name to all of its names, of which a tied weight has several."""
+    names_by_id = defaultdict(list)
     for name, weight in model.named_parameters(remove_duplicate=False):
-        names[id(weight)].append(name)
-    return {each[0]: each for each in names.values()}
+        names_by_id[id(weight)].append(name)
+    return {names[0]: names for names in names_by_id.values()}
 
 
-def _forms(model: nn.Module) -> dict[str, tuple[torch.Size, torch.dtype]]:
+def _tensor_specs(model: nn.Module) -> dict[str, tuple[torch.Size, torch.dtype]]:
     tensors = (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))
-    return {name: (each.shape, each.dtype) for name, each in tensors}
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors}

@@ -1,227 +1,227 @@
-"""Some ranks that talk to each other. A group of one needs no process group and costs nothing."""
+"""Joining the processes of a run, and collectives over groups of them."""
 
 import atexit
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import pairwise
 from secrets import token_hex
 from typing import Any, TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
-from burnish.distributed import alarm
 from burnish.utils.errors import BurnishError, InputError, RunError
 from burnish.utils.fingerprint import fingerprint
 from burnish.utils.process import is_main_process, process_info
 
-Value = TypeVar("Value")
+T = TypeVar("T")
+_state: dict[str, Any] = {}  # Filled by `init_distributed`. Like a process group, it lasts as long as the process.
 
 
 @dataclass(frozen=True)
 class RankGroup:
-    handle: Any = None
+    """A process group with its collectives. A group of one rank has no `handle`, and its collectives cost nothing."""
+
+    handle: dist.ProcessGroup | None = None
     rank: int = 0
     size: int = 1
 
     def local_slice(self, count: int) -> slice:
-        """This rank's part of so many things."""
+        """Return this rank's share of `count` items."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
-    def all_gather_object(self, value: Value) -> list[Value]:
-        """Each rank's value."""
+    def all_gather_object(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.handle)
         return values
 
     def all_reduce_max(self, *numbers: int) -> list[int]:
-        """Of each number or flag."""
-        found = torch.tensor(numbers, dtype=torch.long, device="cpu")
+        """Return the maximum over the ranks of each number or flag."""
+        maxima = torch.tensor(numbers, dtype=torch.long, device="cpu")
         if self.size > 1:
-            dist.all_reduce(found, dist.ReduceOp.MAX, self.handle)
-        return found.tolist()
+            dist.all_reduce(maxima, dist.ReduceOp.MAX, self.handle)
+        return maxima.tolist()
 
-    def all_reduce(self, tensors: list[Tensor]) -> None:
-        """Replace each tensor by its sum over the ranks."""
-        for work in [dist.all_reduce(each, group=self.handle, async_op=True) for each in tensors if self.size > 1]:
+    def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Sum each tensor over the ranks in place, and return the tensors."""
+        for work in [dist.all_reduce(tensor, group=self.handle, async_op=True) for tensor in tensors if self.size > 1]:
             work.wait()
+        return tensors
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """Overwrite a contiguous tensor with that of the group's first rank."""
-        if self.size > 1:
+        """Overwrite a contiguous tensor with that of the group's first rank, and return it."""
+        if self.handle is not None:
             dist.broadcast(tensor, dist.get_global_rank(self.handle, 0), self.handle)
         return tensor
 
     def all_sum(self, tensor: Tensor) -> Tensor:
-        return tensor if self.size == 1 else _Sum.apply(tensor, self)
-
-    def all_gather(self, tensor: Tensor, count: int | None = None) -> Tensor:
-        """The ranks' tensors end to end. With `count`, each holds its `share` of that many rows."""
+        """Return the sum over the ranks, differentiably."""
         if self.size == 1:
             return tensor
-        if count is None:
-            return _Gather.apply(tensor, self, self.all_gather_object(len(tensor)))
-        ends = [count * each // self.size for each in range(self.size + 1)]
-        return _Gather.apply(tensor, self, [ends[each + 1] - ends[each] for each in range(self.size)])
+        return _Collective.apply(tensor.contiguous(), lambda local: self.all_reduce([local.clone()])[0], self.all_sum)
+
+    def all_gather(self, tensor: Tensor, count: int | None = None) -> Tensor:
+        """Concatenate the ranks' rows, differentiably. Pass `count` if each holds its `local_slice` of so many."""
+        if self.size == 1:
+            return tensor
+        bounds = [(count or 0) * rank // self.size for rank in range(self.size + 1)]
+        sizes = self.all_gather_object(len(tensor)) if count is None else [b - a for a, b in pairwise(bounds)]
+
+        def forward(local: Tensor) -> Tensor:
+            padded = torch.cat([local, local.new_zeros(max(sizes) - len(local), *local.shape[1:])]).contiguous()
+            parts = [torch.empty_like(padded) for _ in sizes]
+            dist.all_gather(parts, padded, self.handle)
+            return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+
+        return _Collective.apply(tensor, forward, lambda grad: self.all_sum(grad).split(sizes)[self.rank])
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
-        """Row i goes to rank i, and row i of the result comes from it."""
-        return _Exchange.apply(tensor, self)
+        """Send row i of [size, ...] to rank i, and return the rows that the ranks sent here, differentiably."""
+
+        def forward(sent: Tensor) -> Tensor:
+            received = sent.new_empty(sent.shape)
+            dist.all_to_all_single(received, sent.contiguous(), group=self.handle)
+            return received
+
+        return _Collective.apply(tensor, forward, self.all_to_all)
 
 
-# The loss is the sum of the ranks' losses, so each of these hands back the sum of the ranks' gradients.
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: RankGroup) -> Tensor:
-        ctx.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
-        group.all_reduce([total])
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.all_sum(upstream), None
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: RankGroup, sizes: list[int]) -> Tensor:
-        ctx.group, ctx.sizes = group, sizes
-        padded = F.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, max(sizes) - len(tensor))).contiguous()
-        parts = [torch.empty_like(padded) for _ in sizes]
-        dist.all_gather(parts, padded, group.handle)
-        return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+class _Collective(torch.autograd.Function):
+    """The loss is the sum of the ranks' losses, so a collective's `backward` sums the ranks' gradients."""
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.group.all_sum(upstream).split(ctx.sizes)[ctx.group.rank], None, None
-
-
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: RankGroup) -> Tensor:
-        ctx.group, received = group, tensor.new_empty(tensor.shape)
-        dist.all_to_all_single(received, tensor.contiguous(), group=group.handle)
-        return received
+    def forward(ctx: Any, tensor: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable) -> Tensor:
+        ctx.compute_grad = backward
+        return forward(tensor)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.all_to_all(upstream), None
-
-
-STORE_FILE = "BURNISH_STORE"  # where the ranks that `--num_processes` starts find each other, without a server
-_joined: dict[str, Any] = {}
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.compute_grad(grad), None, None
 
 
 def world_group() -> RankGroup:
-    return _joined.get("group", RankGroup())
+    """Return the group of all ranks, which has one rank until `init_distributed` is called."""
+    return _state.get("world", RankGroup())
 
 
 def init_distributed(device: torch.device, timeout: int) -> None:
-    """Once a process. A process group that the user started is kept."""
+    """Join the processes that a launcher started, once. A default process group that the user made is kept."""
     rank, size, _, _ = process_info()
-    if size == 1 or _joined:
+    if size == 1 or "world" in _state:
         return
     if device.type == "mps" or (backend := dist.Backend.default_device_backend_map.get(device.type)) is None:
         raise InputError(f"torch cannot join processes on {device.type}. Run one, or set use_cpu.")
     backend = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
-    options: dict[str, Any] = {"backend": backend, "timeout": timedelta(seconds=timeout)}
+    options: dict = {"backend": backend, "timeout": timedelta(seconds=timeout)}
     if not dist.is_initialized():
-        store = dist.FileStore(os.environ[STORE_FILE], size) if STORE_FILE in os.environ else _launchers_store(timeout)
+        path = os.environ.get("BURNISH_STORE")  # `--num_processes` sets it, so that its ranks need no server.
+        _state["store"] = store = dist.FileStore(path, size) if path else _rendezvous(timeout)
         dist.init_process_group(store=store, rank=rank, world_size=size, **options)
-        atexit.register(alarm.leave)
-    # The first rank may take hours to write or check a large checkpoint. If it dies, its connections close.
-    patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    _joined.update(options=options, group=RankGroup(dist.new_group(**options), rank, size), patient=patient)
-    alarm.listen(run_on_main(_process_mark))
+        atexit.register(_destroy_process_group)
+    # The main process may take hours to write or check a large checkpoint. If it dies, its connections close.
+    long_waits = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    _state.update(world=RankGroup(dist.new_group(**options), rank, size), long_waits=long_waits, options=options)
 
 
-def _launchers_store(timeout: int) -> dist.Store:
-    """torchrun may keep one store over its restarts, so each attempt takes keys of its own."""
+def _rendezvous(timeout: int) -> dist.Store:
+    """Return the launcher's store under a new prefix, because torchrun may keep one store across its restarts."""
     store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
-    store, attempt, deadline = dist.PrefixStore("burnish", store), token_hex(8), time.monotonic() + timeout
-    if rank:
-        store.set(f"asks/{rank}", attempt)
-        attempt = store.get(f"answer/{attempt}").decode()
-        store.set(f"has/{attempt}/{rank}", "yes")
+    store = dist.PrefixStore("burnish", store)
+    token = token_hex(8)
+    if rank:  # Ask for rank 0's token, which becomes the prefix.
+        store.set(f"asks/{rank}", token)
+        token = store.get(f"answer/{token}").decode()
+        store.set(f"has/{token}/{rank}", "yes")
+    deadline = time.monotonic() + timeout
     for other in () if rank else range(1, size):
-        while not store.check([f"has/{attempt}/{other}"]):  # the question may still be one of an earlier attempt
-            store.set(f"answer/{store.get(f'asks/{other}').decode()}", attempt)
+        while not store.check([f"has/{token}/{other}"]):  # The request may still be that of an earlier attempt.
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", token)
             time.sleep(0.01)
             if time.monotonic() > deadline:
                 raise RunError(f"Rank {other} did not join within ddp_timeout={timeout} seconds.")
-    return dist.PrefixStore(attempt, store)
+    return dist.PrefixStore(token, store)
 
 
-def group_among(ranks: Tensor) -> RankGroup:
-    """Make a group of each row of `ranks`, and return this rank's."""
-    if ranks.shape[1] in (1, world_group().size):
-        return RankGroup() if ranks.shape[1] == 1 else world_group()
-    handle, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), **_joined["options"])
-    return RankGroup(handle, dist.get_rank(handle), ranks.shape[1])
+def first_failure(report: str) -> str:
+    """Record that this rank is ending with an error, and return the report of the first rank that did."""
+    store = _state.pop("store", None)
+    try:
+        return store.compare_set("failure", "", report).decode() if store else report
+    except RuntimeError:  # The store ended with the process that hosted it.
+        return report
 
 
-def with_timeout(mesh: DeviceMesh) -> DeviceMesh:
-    """The groups that it makes for itself would have torch's default."""
-    for group in mesh.get_all_groups():
-        dist.distributed_c10d._set_pg_timeout(_joined["options"]["timeout"], group)
-    return mesh
+def _destroy_process_group() -> None:
+    # After an error, reported or uncaught, the other ranks may be stuck in a collective, and this would wait for them.
+    if "store" in _state and not hasattr(sys, "last_value") and dist.is_initialized():
+        dist.destroy_process_group()
 
 
-def run_on_main(action: Callable[[], Value]) -> Value:
-    """The first rank acts, and all get its result or its error."""
-    return run_on_main_with_peers(lambda ask: action(), lambda question: None)
+def new_subgroups(ranks: Tensor, dim: int) -> RankGroup:
+    """Make a group of every line of the grid `ranks` along `dim`, and return this rank's."""
+    if (size := ranks.shape[dim]) in (1, world_group().size):
+        return RankGroup() if size == 1 else world_group()
+    lines = ranks.movedim(dim, -1).reshape(-1, size).tolist()
+    handle, _ = dist.new_subgroups_by_enumeration(lines, **_state["options"])
+    return RankGroup(handle, dist.get_rank(handle), size)
 
 
-def run_on_main_with_peers(lead: Callable[[Callable[[Any], Any]], Value], serve: Callable[[Any], Any]) -> Value:
-    """As `on_first`, for work that needs the others: `lead(ask)` has all ranks `serve` each question that it asks."""
+def set_timeout(groups: list[dist.ProcessGroup]) -> None:
+    """Apply `ddp_timeout` to groups that torch made with its own default."""
+    for group in groups:
+        dist.distributed_c10d._set_pg_timeout(_state["options"]["timeout"], group)
+
+
+def run_on_main(action: Callable[[], T]) -> T:
+    """Run `action` in the main process. All ranks call this together, and get its result or its `BurnishError`."""
+    return run_on_main_with_peers(lambda call_on_all: action(), lambda argument: None)
+
+
+def run_on_main_with_peers(action: Callable[[Callable], T], collective: Callable) -> T:
+    """Run `action(call_on_all)` as `run_on_main` does. Each `call_on_all(x)` makes all ranks call `collective(x)`."""
     if world_group().size == 1:
-        return lead(serve)
+        return action(collective)
 
-    def ask(question: Any) -> Any:
-        _announce(("question", question))
-        return serve(question)
+    def broadcast(kind: str | None = None, payload: object = None) -> tuple:
+        box = [(kind, payload)]
+        dist.broadcast_object_list(box, 0, _state["long_waits"])
+        return box[0]
+
+    def call_on_all(argument: object) -> object:
+        broadcast("call", argument)
+        return collective(argument)
 
     if is_main_process():
         try:
-            result = lead(ask)
+            result = action(call_on_all)
         except BurnishError as error:
-            _announce(("error", error))
+            broadcast("error", error)
             raise
-        _announce(("result", result))
+        broadcast("result", result)
         return result
-    while (news := _announce(None))[0] == "question":
-        serve(news[1])
-    if news[0] == "error":
-        raise news[1]
-    return news[1]
+    while (message := broadcast())[0] == "call":
+        collective(message[1])
+    if message[0] == "error":
+        raise message[1]
+    return message[1]
 
 
-def launch_identity() -> dict[str, Any] | None:
-    """What tells torchrun's restart of a run from a new launch: its agents stay, and its workers are new."""
+def launch_identity() -> dict[str, object] | None:
+    """Return what tells a restart by torchrun, whose agents stay while its workers are new, from a new launch."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
-    return {
-        "agents": sorted(set(world_group().all_gather_object(_process_mark(os.getppid())))),
-        "worker": run_on_main(_process_mark),
-    }
+    agents = world_group().all_gather_object(_process_fingerprint(os.getppid()))
+    return {"agents": sorted(set(agents)), "worker": run_on_main(lambda: _process_fingerprint(os.getpid()))}
 
 
-def _process_mark(number: int | None = None) -> str:
-    process = psutil.Process(number)
-    return fingerprint([socket.gethostname(), process.pid, round(process.create_time() - psutil.boot_time(), 1)])
-
-
-def _announce(news: Any) -> Any:
-    box = [news]
-    dist.broadcast_object_list(box, 0, _joined["patient"])
-    return box[0]
+def _process_fingerprint(pid: int) -> str:
+    return fingerprint([socket.gethostname(), pid, round(psutil.Process(pid).create_time() - psutil.boot_time(), 1)])

@@ -1,1 +1,1 @@
-"""From prompts to rewarded samples."""
+"""Sampling completions for prompts and scoring them with reward functions."""

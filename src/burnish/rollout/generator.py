@@ -1,126 +1,169 @@
-"""The one path from prompts to rewarded groups of samples."""
+"""`RolloutGenerator`, which turns prompts into groups of scored completions, and the metrics and logs about them."""
 
+import json
+import math
+import sys
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+
+import numpy as np
+from transformers import TrainerState
 
 from burnish.config.online import SamplingConfig
 from burnish.data.prompts import Prompt
 from burnish.data.sequence import TokenSequence
+from burnish.data.tokenization import without_images
 from burnish.models.causal_lm import CausalLM
 from burnish.models.loading import position_limit
 from burnish.models.policy import Policy
 from burnish.models.tokenizer import eos_token_ids
 from burnish.models.vision import media_token_ids
-from burnish.rollout.metrics import CompletionLogger, TieMonitor, reward_metrics, sample_metrics
+from burnish.rollout.advantages import reward_std
 from burnish.rollout.rewards import CompletionGroup, RewardFunctions
 from burnish.rollout.sampler import LocalSampler
 from burnish.rollout.sampling import Completion, Sampler, SamplingParams, SamplingRequest
 from burnish.rollout.vllm import VLLMSampler
 from burnish.utils.errors import InputError
-from burnish.utils.logging import get_logger
+from burnish.utils.logging import get_logger, plural, show
 from burnish.utils.process import is_main_process
 from burnish.utils.seeds import derive_seed
 from burnish.utils.terms import Round
 
 logger = get_logger(__name__)
+_DEFAULT_COMPLETIONS_TO_PRINT = 4
+_PROMPT_CHARS_TO_PRINT = 300
+_TIED_ROUNDS_TO_WARN = 5
+
+
+def make_sampler(policy: Policy, model: CausalLM, args: SamplingConfig, state: TrainerState) -> Sampler:
+    """Return the sampler that `args` asks for: a vLLM server's, or the built-in one."""
+    if not args.use_vllm and (args.vllm_server_base_url or args.vllm_mode == "server"):
+        logger.warning("Without use_vllm, samples come from the built-in sampler and not from the server.")
+    if args.use_vllm and args.server_url is None:
+        logger.info("use_vllm with vllm_mode='colocate' samples with the built-in sampler; vLLM is not started.")
+    return VLLMSampler(policy, model, args, state) if args.server_url else LocalSampler(model)
 
 
 class RolloutGenerator:
+    """Samples and scores completions for the online methods. All ranks call it together and get the same groups."""
+
     def __init__(
         self,
         policy: Policy,
         model: CausalLM,
         args: SamplingConfig,
-        state: Any,
+        state: TrainerState,
         reward_functions: RewardFunctions | None,
-        rows: Sequence[Prompt],
+        train_prompts: Sequence[Prompt],
+        *,
+        sampler: Sampler | None = None,
     ) -> None:
-        if not args.use_vllm and (args.vllm_server_base_url or args.vllm_mode == "server"):
-            logger.info("Without use_vllm, samples come from the built-in sampler and not from the server.")
-        if args.use_vllm and args.server_url is None:
-            logger.info("use_vllm with vllm_mode='colocate' samples with the built-in sampler; vLLM is not started.")
-        self._args, self._tokenizer, self._reward_functions, self._rows = args, policy.tokenizer, reward_functions, rows
-        self.sampling = _sampling(args, policy)
-        self.sampler: Sampler = VLLMSampler(policy, model, args, state) if args.server_url else LocalSampler(model)
-        self._positions = position_limit(policy.model)
-        self._columns = dict.fromkeys(name for prompt in rows for name in prompt.row.values)
-        self._log, self._ties = (
-            CompletionLogger(args, state, reward_functions.names if reward_functions else ()),
-            TieMonitor(state),
-        )
+        self._args, self._state, self._reward_functions, self._prompts = args, state, reward_functions, train_prompts
+        self.sampling = _sampling_params(args, policy)
+        self.sampler = make_sampler(policy, model, args, state) if sampler is None else sampler
+        self._tokenizer = policy.tokenizer
+        self._max_positions = position_limit(policy.model) or sys.maxsize
+        self._columns = dict.fromkeys(name for prompt in train_prompts for name in prompt.row.values)
+        self._num_rounds = self._tied_rounds_in_a_row = 0
 
     def generate(
         self, prompts: Sequence[Prompt], round: Round, size: int, attempt: int = 0
     ) -> tuple[list[CompletionGroup], dict[str, float]]:
-        """`size` samples of each prompt with their rewards, and their metrics."""
+        """Return a group of `size` scored completions for each prompt, and their metrics."""
         purpose = "sample" if round.training else "evaluation sample"
-        requests = []
+        requests, groups = [], []
         for row, prompt in enumerate(prompts):
-            seeds = [derive_seed(self._args.seed, purpose, round.index, attempt, row, each) for each in range(size)]
-            room = self._args.max_completion_length if self._positions is None else self._positions - len(prompt.ids)
-            requests.append(
-                SamplingRequest(prompt.ids, seeds, min(self._args.max_completion_length, room), prompt.images, prompt)
-            )
-        drawn = zip(prompts, self.sampler.sample(requests, self.sampling), strict=True)
-        groups = [
-            CompletionGroup(prompt, samples, [self._decoded(each) for each in samples]) for prompt, samples in drawn
-        ]
-        metrics = sample_metrics(groups)
-        if self._reward_functions is not None:
-            columns = self._columns | dict.fromkeys(name for prompt in prompts for name in prompt.row.values)
-            metrics = self._reward_functions.score(groups, list(columns)) | metrics
-            metrics = reward_metrics(groups, self._reward_functions.names) | metrics
-        return groups, metrics
+            seeds = [derive_seed(self._args.seed, purpose, round.index, attempt, row, index) for index in range(size)]
+            max_tokens = min(self._args.max_completion_length, self._max_positions - len(prompt.ids))
+            requests.append(SamplingRequest(prompt.ids, seeds, max_tokens, prompt.images, prompt))
+        for prompt, completions in zip(prompts, self.sampler.sample(requests, self.sampling), strict=True):
+            texts = [self._tokenizer.decode(sample.ids.tolist(), skip_special_tokens=True) for sample in completions]
+            groups.append(CompletionGroup(prompt, completions, texts))
+        if self._reward_functions is None:
+            return groups, _completion_metrics(groups)
+        columns = self._columns | dict.fromkeys(name for prompt in prompts for name in prompt.row.values)
+        groups, logged = self._reward_functions.score(groups, list(columns))
+        return groups, _reward_metrics(groups, self._reward_functions.names) | logged | _completion_metrics(groups)
 
     def resample_tied_groups(self, groups: list[CompletionGroup], round: Round, attempts: int) -> int:
-        """Dynamic sampling: put groups of other prompts, drawn by the seed, in place of the tied ones."""
-        replaced = 0
+        """Replace tied groups in place with those of other prompts (DAPO's dynamic sampling). Return how many."""
+        num_replaced = 0
         for attempt in range(1, attempts + 1):
             tied = [index for index, group in enumerate(groups) if group.is_tied]
             if not tied:
                 break
-            picks = (
-                derive_seed(self._args.seed, "spare", round.index, attempt, each) % len(self._rows) for each in tied
-            )
-            spares, _ = self.generate([self._rows[each] for each in picks], round, len(groups[0].completions), attempt)
-            for index, spare in zip(tied, spares, strict=True):
-                if not spare.is_tied:
-                    groups[index], replaced = spare, replaced + 1
-        return replaced
+            draws = [derive_seed(self._args.seed, "spare", round.index, attempt, index) for index in tied]
+            prompts = [self._prompts[draw % len(self._prompts)] for draw in draws]
+            replacements, _ = self.generate(prompts, round, len(groups[0].completions), attempt)
+            for index, replacement in zip(tied, replacements, strict=True):
+                if not replacement.is_tied:
+                    groups[index] = replacement
+                    num_replaced += 1
+        return num_replaced
 
     def report(
         self, groups: Sequence[CompletionGroup], round: Round, steps: int = 1, masks_truncated: bool = False
     ) -> None:
-        """Tell of the groups that a round trains on."""
+        """Log the groups that the next `steps` optimizer steps train on, and warn if they keep giving no signal."""
         if round.training and self._args.log_completions and is_main_process():
-            self._log.write(groups, steps)
+            self._log_completions(groups, steps)
         if round.training and self._reward_functions is not None:
-            self._ties.note(groups, steps, masks_truncated)
+            self._warn_if_not_learning(groups, steps, masks_truncated)
 
-    def _decoded(self, sample: Completion) -> str:
-        return self._tokenizer.decode(sample.ids.tolist(), skip_special_tokens=True)
+    def _log_completions(self, groups: Sequence[CompletionGroup], steps: int) -> None:
+        args, state = self._args, self._state
+        records = [self._record(group, index) for group in groups for index in range(len(group.completions))]
+        # Each round has a file of its own, so that a resumed run overwrites the rounds that it repeats.
+        path = Path(args.output_dir, "completions", f"step-{state.global_step + 1:06}.jsonl")
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("".join(json.dumps(record, default=str) + "\n" for record in records), encoding="utf-8")
+        last_step = state.global_step + steps
+        if last_step // state.logging_steps > state.global_step // state.logging_steps or last_step >= state.max_steps:
+            printed = records[:: len(groups[0].completions) if args.log_unique_prompts else 1]
+            limit = args.num_completions_to_print
+            _print_completions(printed[: _DEFAULT_COMPLETIONS_TO_PRINT if limit is None else limit])
+
+    def _record(self, group: CompletionGroup, index: int) -> dict:
+        record = {"step": self._state.global_step + 1, "prompt": group.prompt.text, "completion": group.texts[index]}
+        if self._reward_functions is not None:
+            names = ["reward", *self._reward_functions.names]
+            for name, value in zip(names, [group.rewards[index], *group.scores[index]], strict=True):
+                record[name] = None if math.isnan(value) else float(value)
+        return {name: values[index] for name, values in group.extras.items()} | record
+
+    def _warn_if_not_learning(self, groups: Sequence[CompletionGroup], steps: int, masks_truncated: bool) -> None:
+        all_masked = masks_truncated and _all_truncated(groups)
+        streak = self._tied_rounds_in_a_row + 1 if all_masked or all(group.is_tied for group in groups) else 0
+        self._tied_rounds_in_a_row = streak
+        self._num_rounds += 1
+        is_last = self._state.global_step + steps >= self._state.max_steps
+        if streak == _TIED_ROUNDS_TO_WARN or (is_last and self._num_rounds == streak < _TIED_ROUNDS_TO_WARN):
+            cause = "every sample was truncated and masked" if all_masked else "the rewards in every group tied"
+            rounds = plural(streak, "round")
+            logger.warning(f"The run is learning nothing: in {rounds} in a row, {cause}. {_advice_on_ties(groups)}")
 
 
-def join_completion(prompt: Prompt, sample: Completion) -> TokenSequence:
-    return prompt.sequence.with_completion(sample.ids)
+def join_completion(prompt: Prompt, completion: Completion) -> TokenSequence:
+    """Return the prompt followed by the completion, with the loss on the completion."""
+    return prompt.sequence.with_completion(completion.ids)
 
 
 def count_tokens(groups: Sequence[CompletionGroup]) -> int:
-    return sum(len(group.prompt.ids) + len(sample.ids) for group in groups for sample in group.completions)
+    """Count the tokens of all completions, each with its prompt, as TRL's `num_tokens` does."""
+    return sum(len(group.prompt.ids) + len(completion.ids) for group in groups for completion in group.completions)
 
 
-def _sampling(args: SamplingConfig, policy: Policy) -> SamplingParams:
-    size = policy.model.get_input_embeddings().weight.shape[0]
+def _sampling_params(args: SamplingConfig, policy: Policy) -> SamplingParams:
+    vocab_size = policy.model.get_input_embeddings().weight.shape[0]
     for name in ("suppress_tokens", "eos_token_id"):
-        if max(getattr(args, name) or [0]) >= size:
-            raise InputError(f"{name} holds {max(getattr(args, name))}, but the model's last token is {size - 1}.")
-    if len(set(args.suppress_tokens or ())) == size:
+        if (largest := max(getattr(args, name) or [0])) >= vocab_size:
+            raise InputError(f"{name} holds {largest}, but the model's last token is {vocab_size - 1}.")
+    if len(set(args.suppress_tokens or ())) == vocab_size:
         raise InputError("suppress_tokens leaves no token to sample.")
-    placeholders = {each for each in media_token_ids(policy.model) if each < size}
+    placeholders = {token for token in media_token_ids(policy.model) if token < vocab_size}
+    eos_ids = eos_token_ids(policy.model, policy.tokenizer) if args.eos_token_id is None else args.eos_token_id
     return SamplingParams(
-        eos_token_ids=eos_token_ids(policy.model, policy.tokenizer)
-        if args.eos_token_id is None
-        else tuple(args.eos_token_id),
+        eos_token_ids=tuple(eos_ids),
         temperature=args.temperature,
         suppressed=tuple(sorted({*(args.suppress_tokens or ()), *placeholders})),
         top_k=args.top_k or 0,
@@ -128,3 +171,52 @@ def _sampling(args: SamplingConfig, policy: Policy) -> SamplingParams:
         min_p=args.min_p or 0.0,
         repetition_penalty=args.repetition_penalty,
     )
+
+
+def _completion_metrics(groups: Sequence[CompletionGroup]) -> dict[str, float]:
+    completions = [completion for group in groups for completion in group.completions]
+    entropy = float(np.concatenate([completion.entropies for completion in completions]).mean())
+    metrics = {} if math.isnan(entropy) else {"entropy": entropy}
+    terminated = [completion for completion in completions if not completion.is_truncated]
+    metrics["completions/clipped_ratio"] = (len(completions) - len(terminated)) / len(completions)
+    for name, subset in (("length", completions), ("terminated_length", terminated)):
+        lengths = np.array([len(completion.ids) for completion in subset] or [0])
+        metrics |= {f"completions/{stat}_{name}": float(getattr(lengths, stat)()) for stat in ("mean", "min", "max")}
+    return metrics
+
+
+def _reward_metrics(groups: Sequence[CompletionGroup], names: Sequence[str]) -> dict[str, float]:
+    series = {("reward", "reward_std"): np.concatenate([group.rewards for group in groups])}
+    for name, scores in zip(names, np.concatenate([group.scores for group in groups]).T, strict=True):
+        series[f"rewards/{name}/mean", f"rewards/{name}/std"] = scores
+    metrics = {"frac_reward_zero_std": sum(group.is_tied for group in groups) / len(groups)}
+    for (mean_key, std_key), values in series.items():
+        if not np.isnan(values).all():  # A function that scored no completion has no metrics.
+            metrics |= {mean_key: float(np.nanmean(values)), std_key: reward_std(values[None]).item()}
+    return metrics
+
+
+def _print_completions(records: Sequence[dict]) -> None:
+    for index, record in enumerate(records):
+        prompt = record["prompt"]
+        if index == 0 or prompt != records[index - 1]["prompt"]:
+            text = prompt if isinstance(prompt, str) else without_images(prompt)[-1]["content"]  # type: ignore[index]
+            show(f"  prompt: {text[-_PROMPT_CHARS_TO_PRINT:]!r}", sys.stderr)
+        label = "sample" if record.get("reward") is None else f"reward {record['reward']:.3g}"
+        show(f"    {label}: {record['completion']!r}", sys.stderr)
+
+
+def _all_truncated(groups: Sequence[CompletionGroup]) -> bool:
+    return all(completion.is_truncated for group in groups for completion in group.completions)
+
+
+def _advice_on_ties(groups: Sequence[CompletionGroup]) -> str:
+    rewards = {reward for group in groups for reward in group.rewards if not math.isnan(reward)}
+    if not rewards:
+        return "Every reward function returned None; check the columns that they read."
+    if all(len(set(group.texts)) == 1 for group in groups):
+        return "A prompt's samples are all the same; raise temperature, top_k or top_p."
+    prefix = f"Every reward is {rewards.pop():g}. " if len(rewards) == 1 else ""
+    if _all_truncated(groups):
+        return f"{prefix}No sample ends within max_completion_length; raise it, or use a finer reward."
+    return f"{prefix}The rewards do not tell these samples apart; use a finer reward, or log_completions to see them."

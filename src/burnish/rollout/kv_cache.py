@@ -1,7 +1,6 @@
-"""Keys and values for decoding: one copy of each prompt's, and room for each sample's own, allocated once."""
+"""A KV cache that is allocated once, and holds one copy of each prompt for all of its completions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -9,115 +8,116 @@ from torch import Tensor, nn
 from burnish.kernels.attention import AttentionParams, whole_sequences
 from burnish.models.attention import PackedAttention
 
-_SLOTS_AT_ONCE = 32  # that a step reads more; a CPU compiles a kernel for each new shape
-
-
-@dataclass
-class _Layer:
-    """Keys and values, each as [prompts or samples, key heads, tokens, width]."""
-
-    prompts: tuple[Tensor, Tensor]
-    samples: tuple[Tensor, Tensor]
+_READ_BLOCK = 32  # The slots that a step reads grow in blocks, because a CPU compiles a kernel for every new shape.
 
 
 class KVCache:
-    """The attention layout of a decoding step, in which the flat row holds one token of each sample.
+    """The attention layout of a decoding step, whose packed row holds one token of each completion.
 
-    With `fixed_shapes` a step reads the whole cache under a mask and depends on no Python number that changes.
+    With `fixed_shapes`, a step reads the whole cache under a mask and depends on no Python number that changes.
     """
 
     def __init__(
         self, lengths: Sequence[int], sizes: Sequence[int], steps: int, device: torch.device, fixed_shapes: bool
     ) -> None:
-        self._layers: dict[nn.Module, _Layer] = {}
-        self._longest, self._size, self._steps, self._fixed_shapes = max(lengths), max(sizes), steps, fixed_shapes
+        """Prompt i has `lengths[i]` tokens and `sizes[i]` completions, which are decoded for up to `steps` steps."""
+        # Each layer's keys and values, both [prompts or completions, kv_heads, tokens, head_dim].
+        self._prompt_kv: dict[nn.Module, list[Tensor]] = {}
+        self._completion_kv: dict[nn.Module, list[Tensor]] = {}
+        self._max_length, self._group_size = max(lengths), max(sizes)
+        self._max_steps, self._fixed_shapes = steps, fixed_shapes
         self._lengths = torch.tensor(lengths, device=device)
-        # A prompt's samples attend to it in one product, for which each has a seat in a [prompts, size] grid.
-        seats = [prompt * self._size + sample for prompt, size in enumerate(sizes) for sample in range(size)]
-        self._seats = torch.tensor(seats, device=device)
-        self._is_full = min(sizes) == self._size  # every seat is taken, in order
+        # A prompt's completions attend to it in one matmul, for which each has a cell in a [prompts, group_size] grid.
+        cells = [prompt * self._group_size + index for prompt, size in enumerate(sizes) for index in range(size)]
+        self._cells = torch.tensor(cells, device=device)
+        self._grid_is_full = min(sizes) == self._group_size
         self._step = torch.zeros(1, dtype=torch.long, device=device)
-        self._read = 0  # how many of a sample's own slots a step reads
-        self._biases: dict[int | None, Tensor] = {}
+        self._slots_read = 0
+        self._masks: dict[int | None, Tensor] = {}
 
     def store(self, layer: nn.Module, prompts: Tensor, slots: Tensor, keys_and_values: Sequence[Tensor]) -> None:
-        """Keep keys and values, each as [tokens, key heads, width], at each token's prompt and slot."""
-        if layer not in self._layers:
-            key, value = keys_and_values
+        """Store the prompts' keys and values, both [tokens, kv_heads, head_dim], at each token's prompt and slot."""
 
-            def pair(count: int, tokens: int) -> tuple[Tensor, Tensor]:
-                shape = (count, key.shape[1], tokens)
-                return key.new_zeros(*shape, key.shape[2]), value.new_zeros(*shape, value.shape[2])
+        def allocate(rows: int, tokens: int) -> list[Tensor]:
+            return [states.new_zeros(rows, states.shape[1], tokens, states.shape[2]) for states in keys_and_values]
 
-            self._layers[layer] = _Layer(pair(len(self._lengths), self._longest), pair(len(self._seats), self._steps))
-        for kept, new in zip(self._layers[layer].prompts, keys_and_values, strict=True):
-            kept[prompts, :, slots] = new
+        if layer not in self._prompt_kv:
+            self._prompt_kv[layer] = allocate(len(self._lengths), self._max_length)
+            self._completion_kv[layer] = allocate(len(self._cells), self._max_steps)
+        for cached, states in zip(self._prompt_kv[layer], keys_and_values, strict=True):
+            cached[prompts, :, slots] = states
 
     def advance(self, step: int) -> Tensor:
-        """Make ready for each sample's token number `step`, and return their positions."""
+        """Prepare for token number `step` of every completion, and return those tokens' positions, [rows]."""
         self._step.fill_(step)
-        filled = (step // _SLOTS_AT_ONCE + 1) * _SLOTS_AT_ONCE
-        self._read = self._steps if self._fixed_shapes else min(filled, self._steps)
-        self._biases.clear()
-        return self._lengths[self._seats // self._size] + step
+        block_end = (step // _READ_BLOCK + 1) * _READ_BLOCK
+        self._slots_read = self._max_steps if self._fixed_shapes else min(block_end, self._max_steps)
+        self._masks.clear()
+        return self._lengths[self._cells // self._group_size] + step
 
-    def keep(self, goes_on: Tensor) -> Tensor:
-        """Drop finished samples by moving the last ones into their places, and return the old place of each."""
-        count = int(goes_on.sum())
-        holes, movers = (~goes_on[:count]).nonzero()[:, 0], goes_on[count:].nonzero()[:, 0] + count
-        for layer in self._layers.values():
-            for own in layer.samples:
-                own[holes, :, : self._read] = own[movers, :, : self._read]
-        order = torch.arange(count, device=goes_on.device).index_copy_(0, holes, movers)
-        self._seats, self._is_full = self._seats[order], False
+    def drop_finished(self, unfinished: Tensor) -> Tensor:
+        """Move the last unfinished rows into the finished ones' places, and return each remaining row's old index."""
+        count = int(unfinished.sum())
+        holes = (~unfinished[:count]).nonzero()[:, 0]
+        moved = unfinished[count:].nonzero()[:, 0] + count
+        for keys_and_values in self._completion_kv.values():
+            for cached in keys_and_values:
+                cached[holes, :, : self._slots_read] = cached[moved, :, : self._slots_read]
+        order = torch.arange(count, device=unfinished.device).index_copy_(0, holes, moved)
+        self._cells = self._cells[order]
+        self._grid_is_full = False
         return order
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        kept, rows = self._layers[layer], len(query)
-        for own, new in zip(kept.samples, (key, value), strict=True):
-            own[:rows].index_copy_(2, self._step, new[:, :, None])
-        own_keys, own_values = (each[:rows, :, : self._read] for each in kept.samples)
-        query = (query * params.scale).unflatten(1, (key.shape[1], -1))  # [rows, key heads, group, width]
-        scores = torch.cat([self._by_prompt(query, kept.prompts[0].mT), query @ own_keys.mT], dim=3)
+        """Cache one step's `key` and `value`, and return the attention output, [rows, heads, head_dim]."""
+        for cached, states in zip(self._completion_kv[layer], (key, value), strict=True):
+            cached[: len(query)].index_copy_(2, self._step, states[:, :, None])
+        prompt_keys, prompt_values = self._prompt_kv[layer]
+        keys, values = (cached[: len(query), :, : self._slots_read] for cached in self._completion_kv[layer])
+        query = (query * params.scale).unflatten(1, (key.shape[1], -1))  # [rows, kv_heads, queries per head, head_dim]
+        scores = torch.cat([self._prompt_matmul(query, prompt_keys.mT), query @ keys.mT], dim=3)
         if params.softcap is not None:
             scores = scores.div_(params.softcap).tanh_().mul_(params.softcap)
-        weights = scores.add_(self._bias(params.window, scores.dtype)).softmax(3)
-        on_prompt, on_own = weights.split_with_sizes([self._longest, self._read], 3)
-        return (self._by_prompt(on_prompt, kept.prompts[1]) + on_own @ own_values).flatten(1, 2)
+        weights = scores.add_(self._mask(params.window, scores.dtype)).softmax(3)
+        on_prompt, on_completion = weights.split_with_sizes([self._max_length, self._slots_read], 3)
+        return (self._prompt_matmul(on_prompt, prompt_values) + on_completion @ values).flatten(1, 2)
 
-    def _by_prompt(self, values: Tensor, matrices: Tensor) -> Tensor:
-        """Each sample's [key heads, group, n] times its prompt's [key heads, n, m]."""
-        (_, heads, group, width), prompts, size = values.shape, len(matrices), self._size
-        if not self._is_full:
-            values = values.new_zeros(prompts * size, heads, group, width).index_copy_(0, self._seats, values)
-        grid = values.view(prompts, size, heads, group, width).transpose(1, 2).reshape(prompts, heads, -1, width)
-        product = (grid @ matrices).view(prompts, heads, size, group, -1).transpose(1, 2).flatten(0, 1)
-        return product if self._is_full else product.index_select(0, self._seats)
+    def _prompt_matmul(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """Multiply each completion's [kv_heads, queries, n] by its prompt's [kv_heads, n, m]."""
+        _, heads, queries, width = rows.shape
+        prompts, size = len(matrices), self._group_size
+        if not self._grid_is_full:
+            rows = rows.new_zeros(prompts * size, heads, queries, width).index_copy_(0, self._cells, rows)
+        grid = rows.view(prompts, size, heads, queries, width).transpose(1, 2).reshape(prompts, heads, -1, width)
+        output = (grid @ matrices).view(prompts, heads, size, queries, -1).transpose(1, 2).flatten(0, 1)
+        return output if self._grid_is_full else output.index_select(0, self._cells)
 
-    def _bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """-inf at the slots that a sample does not see: the unfilled ones and those beyond its window."""
-        if window not in self._biases:
-            lengths, device = self._lengths[self._seats // self._size, None], self._step.device
-            before_end = lengths - torch.arange(self._longest, device=device)
-            in_prompt = torch.where(before_end > 0, before_end + self._step, -1)
-            in_sample = (self._step - torch.arange(self._read, device=device)).expand(len(lengths), -1)
-            distances = torch.cat([in_prompt, in_sample], dim=1)[:, None, None]
-            unseen = distances < 0 if window is None else (distances < 0) | (distances >= window)
-            self._biases[window] = torch.zeros_like(distances, dtype=dtype).masked_fill_(unseen, -torch.inf)
-        return self._biases[window]
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Return the additive mask, which is -inf at unfilled slots and at those beyond the sliding window."""
+        if window not in self._masks:
+            device = self._step.device
+            lengths = self._lengths[self._cells // self._group_size, None]
+            before_end = lengths - torch.arange(self._max_length, device=device)
+            to_prompt = torch.where(before_end > 0, before_end + self._step, -1)
+            to_completion = (self._step - torch.arange(self._slots_read, device=device)).expand(len(lengths), -1)
+            distances = torch.cat([to_prompt, to_completion], dim=1)[:, None, None]
+            masked = distances < 0 if window is None else (distances < 0) | (distances >= window)
+            self._masks[window] = torch.zeros_like(distances, dtype=dtype).masked_fill_(masked, -torch.inf)
+        return self._masks[window]
 
 
 class Prefill:
-    """The layout of a packed row of prompts, which leaves their keys and values in a cache."""
+    """The attention layout of packed prompts, which stores them in `cache` from its prompt `first_prompt` on."""
 
-    def __init__(self, row: PackedAttention, cache: KVCache, first: int) -> None:
-        """`first` is the cache's number for the row's first prompt."""
-        self._row, self._cache = row, cache
-        self._places, owners = whole_sequences(row.batch.segments, row.batch.input_ids.device)
-        self._prompts, self._slots = owners + first, row.batch.positions[self._places]
+    def __init__(self, attention: PackedAttention, cache: KVCache, first_prompt: int) -> None:
+        self._attention, self._cache = attention, cache
+        self._indices, sequence_ids = whole_sequences(attention.batch.segments, attention.batch.input_ids.device)
+        self._prompts = sequence_ids + first_prompt
+        self._slots = attention.batch.positions[self._indices]
         self.layers: list[nn.Module] = []
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        """Cache `key` and `value`, and return the attention output, [tokens, heads, head_dim]."""
         self.layers.append(layer)
-        self._cache.store(layer, self._prompts, self._slots, (key[self._places], value[self._places]))
-        return self._row.attend(layer, query, key, value, params)
+        self._cache.store(layer, self._prompts, self._slots, (key[self._indices], value[self._indices]))
+        return self._attention.attend(layer, query, key, value, params)

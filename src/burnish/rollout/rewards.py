@@ -1,12 +1,12 @@
-"""Calling reward functions and reward models, and checking what they answer."""
+"""Calling reward functions and reward models, and checking what they return."""
 
 import asyncio
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
@@ -15,259 +15,249 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from peft import PeftModel
-from torch import nn
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase, TrainerState
 
 from burnish.data.images import LazyImage
 from burnish.data.prompts import Prompt
 from burnish.data.rows import BadRowError, Row
-from burnish.data.sequence import TokenSequence
 from burnish.data.tokenization import Text, TextTokenizer, without_images
 from burnish.distributed.world import world_group
+from burnish.models import loading
 from burnish.models.batch import TokenBudget
-from burnish.models.loading import (
-    ModelSource,
-    freeze,
-    load_model,
-    load_tokenizer,
-    model_name,
-    move_to_device,
-    position_limit,
-)
 from burnish.models.policy import Policy
 from burnish.models.probes import eval_mode
 from burnish.models.reward_model import RewardModel
+from burnish.rollout.advantages import RewardArray
 from burnish.rollout.sampling import Completion
 from burnish.utils.errors import BurnishError, InputError, RunError
 
-RewardFunction = Callable[..., Any]
-_RESERVED = ("prompt", "completion", "completion_ids")
+RewardFunction = Callable[..., Any]  # The user's own, so what it returns is checked at run time.
+_RESERVED_COLUMNS = ("prompt", "completion", "completion_ids")
+_LANGUAGE_MODEL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
 
 
 @dataclass
 class CompletionGroup:
-    """One prompt's samples."""
+    """The completions of one prompt. A score or a reward is NaN where the functions returned None."""
 
     prompt: Prompt
     completions: list[Completion]
     texts: list[str]
-    scores: NDArray[np.float64] = field(default_factory=lambda: np.zeros((0, 0)))  # [samples, functions]
-    rewards: NDArray[np.float64] = field(default_factory=lambda: np.zeros(0))  # NaN where no function scored
-    extras: dict[str, list[Any]] = field(default_factory=dict)  # what functions gave to `log_extra`
+    scores: RewardArray = field(default_factory=lambda: np.zeros((0, 0)))  # [completions, functions]
+    rewards: RewardArray = field(default_factory=lambda: np.zeros(0))  # [completions], the weighted sum of the scores
+    extras: dict[str, list[object]] = field(default_factory=dict)  # What the functions passed to `log_extra`.
 
     @property
     def is_tied(self) -> bool:
+        """Return whether all rewards are equal, so that the group gives no learning signal."""
         return len(set(self.rewards[~np.isnan(self.rewards)])) < 2
-
-    @property
-    def messages(self) -> list[Text]:
-        is_chat = not isinstance(self.prompt.text, str)
-        return [[{"role": "assistant", "content": text}] if is_chat else text for text in self.texts]
 
 
 class RewardFunctions:
-    def __init__(self, functions: Sequence[RewardFunction], weights: Sequence[float] | None, state: Any) -> None:
+    """A trainer's reward functions with their weights. They are called with TRL's keyword arguments."""
+
+    def __init__(
+        self, functions: Sequence[RewardFunction], weights: Sequence[float] | None, state: TrainerState
+    ) -> None:
         if not functions:
             raise InputError("This method needs reward_funcs: a function, a reward model, or a list of them.")
         if weights is not None and len(weights) != len(functions):
             raise InputError(f"reward_weights has {len(weights)} values for {len(functions)} reward functions.")
         self.functions, self._state = functions, state
         self._weights = np.array([1.0] * len(functions) if weights is None else weights)
-        names = [_name_of(each) for each in functions]
+        names = [getattr(getattr(func, "func", func), "__name__", type(func).__name__) for func in functions]
         self.names = [f"{name}_{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)]
 
-    def score(self, groups: list[CompletionGroup], columns: Sequence[str]) -> dict[str, float]:
-        """Fill in the groups' rewards, and return what the functions gave to `log_metric`."""
-        own = groups[world_group().local_slice(len(groups))]  # whole groups, in case a function compares their samples
-        logged = self._score(own, columns) if own else {}
-        by_rank = world_group().all_gather_object(([(each.scores, each.extras) for each in own], logged))
-        for group, (scores, extras) in zip(groups, (each for found, _ in by_rank for each in found), strict=True):
-            group.scores, group.extras = scores, extras
-            group.rewards = np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self._weights, axis=1))
-        names = dict.fromkeys(name for _, each in by_rank for name in each)
-        return {name: fmean(value for _, each in by_rank for value in each.get(name, ())) for name in names}
+    def score(
+        self, groups: list[CompletionGroup], columns: Sequence[str]
+    ) -> tuple[list[CompletionGroup], dict[str, float]]:
+        """Return the groups with their rewards, and the mean of each metric that was passed to `log_metric`."""
+        # A rank takes whole groups, in case a function compares the completions of a prompt.
+        local_groups = groups[world_group().local_slice(len(groups))]
+        by_rank = world_group().all_gather_object(self._score_locally(local_groups, columns))
+        results = [result for rank_results, _ in by_rank for result in rank_results]
+        logged = [call for _, rank_logged in by_rank for call in rank_logged]
+        scored = []
+        for group, (scores, extras) in zip(groups, results, strict=True):
+            rewards = np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self._weights, axis=1))
+            scored.append(replace(group, scores=scores, rewards=rewards, extras=extras))
+        return scored, {name: fmean(value for key, value in logged if key == name) for name in dict(logged)}
 
-    def _score(self, groups: list[CompletionGroup], columns: Sequence[str]) -> dict[str, list[float]]:
-        metrics: dict[str, list[float]] = {}
+    def _score_locally(self, groups: list[CompletionGroup], columns: Sequence[str]) -> tuple[list, list]:
+        """Return each group's (scores, extras), and the (name, value) of each call of `log_metric`."""
+        if not groups:
+            return [], []
+        logged: list[tuple[str, float]] = []
+        extras: list[dict[str, list[object]]] = [{} for _ in groups]
 
-        def log_extra(column: str, values: Sequence[Any]) -> None:
+        def log_extra(column: str, values: Iterable[object]) -> None:
             remaining = iter(values)
-            for group in groups:
-                group.extras[column] = [next(remaining, None) for _ in group.completions]
+            for group, group_extras in zip(groups, extras, strict=True):
+                group_extras[column] = [next(remaining, None) for _ in group.completions]
 
-        loggers = {
-            "log_metric": lambda name, value: metrics.setdefault(name, []).append(float(value)),
-            "log_extra": log_extra,
-        }
-        # All are started before any is awaited, so that async functions overlap.
-        started = [self._start(each, groups, columns, loggers) for each in self.functions]
-        found = []
-        for function, name, result in zip(self.functions, self.names, started, strict=True):
+        loggers = {"log_metric": lambda name, value: logged.append((name, float(value))), "log_extra": log_extra}
+        # All functions are started before any is awaited, so that async ones overlap.
+        pending = [self._start(function, groups, columns, **loggers) for function in self.functions]
+        scores = []
+        for function, name, get_result in zip(self.functions, self.names, pending, strict=True):
             try:
-                values = result()
+                values = get_result()
             except BurnishError:
                 raise
             except Exception as error:
-                place = self._culprit(function, groups, columns)
-                raise RunError(f"The reward function {name} raised {error!r} on {place}.") from error
-            found.append(_checked(values, name, groups))
-        ends = np.cumsum([len(group.completions) for group in groups])[:-1]
-        for group, scores in zip(groups, np.split(np.stack(found, axis=1), ends), strict=True):
-            group.scores = scores
-        return metrics
+                location = self._locate_failure(function, groups, columns)
+                raise RunError(f"The reward function {name} raised {error!r} on {location}.") from error
+            scores.append(_validate_scores(values, name, groups))
+        boundaries = np.cumsum([len(group.completions) for group in groups])[:-1]
+        return list(zip(np.split(np.stack(scores, axis=1), boundaries), extras, strict=True)), logged
 
     def _start(
-        self, function: RewardFunction, groups: list[CompletionGroup], columns: Sequence[str], loggers: dict[str, Any]
-    ) -> Callable[[], Any]:
-        """Call a function with copies that it may change, and return what gives its answer or raises its error."""
-        prompts = [group.prompt for group in groups for _ in group.completions]
-        names = [name for name in columns if name not in _RESERVED]
-        arguments = {name: [each for group in groups for each in _copies(group, name)] for name in names}
-        arguments |= {
-            "prompts": [deepcopy(each.text) for each in prompts],
-            "completions": [each for group in groups for each in group.messages],
-            "completion_ids": [sample.ids.tolist() for group in groups for sample in group.completions],
-        }
+        self, function: RewardFunction, groups: list[CompletionGroup], columns: Sequence[str], **loggers: object
+    ) -> Callable[[], object]:
+        """Return a callable that gives the function's result or raises its error. An async function starts at once."""
+        names = [name for name in columns if name not in _RESERVED_COLUMNS]
+        kwargs = {name: [value for group in groups for value in _column_copies(group, name)] for name in names}
+        kwargs["prompts"] = [deepcopy(group.prompt.text) for group in groups for _ in group.completions]
+        kwargs["completions"] = [
+            text if isinstance(group.prompt.text, str) else [{"role": "assistant", "content": text}]
+            for group in groups
+            for text in group.texts
+        ]
+        kwargs["completion_ids"] = [completion.ids.tolist() for group in groups for completion in group.completions]
+        call = partial(function, **kwargs | loggers | {"trainer_state": self._state})
 
-        def call() -> Any:
-            answer = function(**arguments | loggers | {"trainer_state": self._state})
-            return _in_background(answer).result() if inspect.isawaitable(answer) else answer
+        def call_and_wait() -> object:
+            result = call()
+            return _run_in_background(lambda: result)() if inspect.isawaitable(result) else result
 
-        async def call_async() -> Any:
-            return await function(**arguments | loggers | {"trainer_state": self._state})
+        return _run_in_background(call) if inspect.iscoroutinefunction(function) else call_and_wait
 
-        return _in_background(call_async()).result if inspect.iscoroutinefunction(function) else call
-
-    def _culprit(self, function: RewardFunction, groups: list[CompletionGroup], columns: Sequence[str]) -> str:
-        """The first row on which a function fails by itself."""
-        silent = dict.fromkeys(("log_metric", "log_extra"), lambda *args, **kwargs: None)
+    def _locate_failure(self, function: RewardFunction, groups: list[CompletionGroup], columns: Sequence[str]) -> str:
+        """Name the first row on which the function fails by itself, or else the rows of the whole call."""
+        no_loggers = dict.fromkeys(("log_metric", "log_extra"), lambda *args, **kwargs: None)
         for group in groups if len(groups) > 1 else ():
             try:
-                self._start(function, [group], columns, silent)()
+                self._start(function, [group], columns, **no_loggers)()
             except Exception:
                 return group.prompt.row.place
-        return _places(groups)
+        return _name_rows(groups)
 
 
-def _copies(group: CompletionGroup, column: str) -> list[Any]:
-    """One for each sample. An image is decoded once for all."""
+def _column_copies(group: CompletionGroup, column: str) -> list[object]:
+    """Return a copy of the value for each completion, since a function may change it. Images are decoded once."""
     value = group.prompt.row.get(column)
     if isinstance(value, LazyImage):
         return [value.open()] * len(group.completions)
     if column == "images" and group.prompt.row.lazy_images and value:
-        return [[each.open() for each in value]] * len(group.completions)
+        return [[image.open() for image in value]] * len(group.completions)
     return [deepcopy(value) for _ in group.completions]
 
 
-def _checked(values: Any, name: str, groups: list[CompletionGroup]) -> NDArray[np.float64]:
-    owners = [group for group in groups for _ in group.completions]
+def _validate_scores(values: object, name: str, groups: list[CompletionGroup]) -> RewardArray:
+    rows = [group.prompt.row for group in groups for _ in group.completions]
     values = values.tolist() if hasattr(values, "tolist") else values
-    if not isinstance(values, list | tuple) or len(values) != len(owners):
-        answer = f"{len(values)} rewards" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+    if not isinstance(values, list | tuple) or len(values) != len(rows):
+        returned = f"{len(values)} rewards" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
         raise RunError(
-            f"The reward function {name} returned {answer} for the {len(owners)} samples of {_places(groups)}. "
+            f"The reward function {name} returned {returned} for the {len(rows)} samples of {_name_rows(groups)}. "
             "It must return a list with one for each."
         )
     scores = []
-    for value, group in zip(values, owners, strict=True):
+    for value, row in zip(values, rows, strict=True):
         try:
-            score = math.nan if value is None else math.inf if isinstance(value, str | bytes) else float(value)
+            score = math.nan if value is None else float(value)
         except (TypeError, ValueError, OverflowError):
             score = math.inf
-        if abs(score) > float(np.finfo(np.float32).max):
+        if isinstance(value, str | bytes) or abs(score) > float(np.finfo(np.float32).max):
             raise RunError(
-                f"The reward function {name} returned {value!r:.80} for a sample of {group.prompt.row.place}. "
+                f"The reward function {name} returned {value!r:.80} for a sample of {row.place}. "
                 "A reward is a finite number, or None to abstain."
             )
         scores.append(score)
     return np.array(scores)
 
 
-def _places(groups: list[CompletionGroup]) -> str:
-    places = [group.prompt.row.place for group in groups]
-    return "; ".join(places[:3]) + (f" and {len(places) - 3} more" if len(places) > 3 else "")
-
-
-def _name_of(function: Any) -> str:
-    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+def _name_rows(groups: list[CompletionGroup]) -> str:
+    first_rows = "; ".join(group.prompt.row.place for group in groups[:3])
+    return f"{first_rows} and {len(groups) - 3} more" if len(groups) > 3 else first_rows
 
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for good: clients bind to theirs, and a notebook's own is already running."""
+    """Start one loop for the whole process: async clients bind to theirs, and a notebook's is already running."""
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, name="burnish-rewards", daemon=True).start()
     return loop
 
 
-def _in_background(awaitable: Awaitable[Any]) -> Any:
-    async def wait() -> Any:
-        return await awaitable
+def _run_in_background(call: Callable[[], Awaitable[object]]) -> Callable[[], object]:
+    async def run() -> object:
+        return await call()
 
-    return asyncio.run_coroutine_threadsafe(wait(), _event_loop())
-
-
-_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
+    return asyncio.run_coroutine_threadsafe(run(), _event_loop()).result
 
 
 class RewardModelFunction:
-    """Scores a prompt with its completion, in the form in which `RewardTrainer` trains on them."""
+    """A reward model as a reward function. It formats a prompt and its completion as `RewardTrainer` does."""
 
-    def __init__(self, source: ModelSource, tokenizer: Any, policy: Policy) -> None:
-        self.__name__ = Path(model_name(source)).name or "reward_model"
+    def __init__(self, source: loading.ModelSource, tokenizer: PreTrainedTokenizerBase | None, policy: Policy) -> None:
+        self.__name__ = Path(loading.model_name(source)).name or "reward_model"
         options = {"trust_remote_code": policy.args.trust_remote_code}
-        tokenizer = load_tokenizer(source, options) if tokenizer is None else tokenizer
-        model = load_model(source, options | {"num_labels": 1}, AutoModelForSequenceClassification, meta=policy.meta)
+        tokenizer = loading.load_tokenizer(source, options) if tokenizer is None else tokenizer
+        model_options = options | {"num_labels": 1}
+        model = loading.load_model(source, model_options, AutoModelForSequenceClassification, meta=policy.meta)
         if model is source:
-            model = move_to_device(model, policy.device)
-        elif not _has_trained_head(model):
-            raise InputError(f"{model_name(source)} is a language model, not a trained reward model.")
+            model = loading.move_to_device(model, policy.device)
+        elif _has_trained_head(model):
+            model = loading.freeze(model, policy.device, policy.dtype)
         else:
-            model = freeze(model, policy.device, policy.dtype)
+            raise InputError(f"{loading.model_name(source)} is a language model, not a trained reward model.")
         pad_id = model.config.get_text_config().pad_token_id
-        self._model = RewardModel(model, policy.dtype, tokenizer.pad_token_id if pad_id is None else pad_id)
-        self._model.budget = TokenBudget(2048, 8192)
+        pad_id = tokenizer.pad_token_id if pad_id is None else pad_id
+        self._model = RewardModel(model, policy.dtype, pad_id, budget=TokenBudget(2048, 8192))
         self.weights = list(model.parameters())
-        self._text = TextTokenizer(tokenizer, getattr(policy.args, "chat_template_kwargs", None))
+        self._tokenizer = TextTokenizer(tokenizer, getattr(policy.args, "chat_template_kwargs", None))
 
-    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
-        model, row = self._model, Row({}, f"the reward model {self.__name__}")
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: object) -> list[float]:
+        model, tokenizer = self._model, self._tokenizer
+        row = Row({}, f"the reward model {self.__name__}")
         try:
-            texts = map(self._text.concatenated, map(without_images, prompts), completions)
-            sequences: list[TokenSequence] = self._text.together([self._text.whole(text, row) for text in texts])
+            texts = map(tokenizer.concatenated, map(without_images, prompts), completions)
+            sequences = tokenizer.together([tokenizer.whole(text, row) for text in texts])
         except BadRowError as reason:
             raise row.error(reason) from None
-        limit = position_limit(model.runner.model)
+        limit = loading.position_limit(model.runner.model)
         if limit is not None and max(map(len, sequences)) > limit:
             raise InputError(f"A sample is longer than the {limit:,} positions of the reward model {self.__name__}.")
         with torch.no_grad(), eval_mode(model.runner.model):
-            parts = model.make_micro_batches([[each] for each in model.trim_padding(sequences)])
-            return torch.cat([model.read(batch)[0] for _, batch in parts]).tolist()
+            batches = model.make_micro_batches([[sequence] for sequence in model.trim_padding(sequences)])
+            return torch.cat([model.read(batch)[0] for _, batch in batches]).tolist()
 
 
-def resolve_reward_funcs(given: Any, tokenizers: Any, policy: Policy) -> list[RewardFunction]:
-    """`reward_funcs` and `reward_processing_classes`, each one thing or a list."""
-    sources = _as_list(given)
-    tokenizers = _as_list(tokenizers) or [None] * len(sources)
+def resolve_reward_funcs(reward_funcs: object, processing_classes: object, policy: Policy) -> list[RewardFunction]:
+    """Return `reward_funcs` as functions, loading the reward models. Both arguments are one item or a list."""
+    sources = _as_list(reward_funcs)
+    tokenizers = _as_list(processing_classes) or [None] * len(sources)
     if len(tokenizers) != len(sources):
         raise InputError(f"reward_processing_classes has {len(tokenizers)} entries for {len(sources)} reward_funcs.")
     functions: list[RewardFunction] = []
     for source, tokenizer in zip(sources, tokenizers, strict=True):
-        is_model = isinstance(source, str | PathLike) or (isinstance(source, nn.Module) and hasattr(source, "config"))
-        if not (is_model or callable(source)):
+        if isinstance(source, str | PathLike) or (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
+            functions.append(RewardModelFunction(source, tokenizer, policy))
+        elif callable(source):
+            functions.append(source)
+        else:
             raise InputError(f"reward_funcs holds functions and reward models, not {type(source).__name__}.")
-        functions.append(RewardModelFunction(source, tokenizer, policy) if is_model else source)
     return functions
 
 
-def _has_trained_head(model: Any) -> bool:
-    """Any model opens as a classifier, with a random head if it has none."""
+def _has_trained_head(model: PreTrainedModel | PeftModel) -> bool:
+    """Tell a reward model from a language model, which also loads as a classifier, but with a random head."""
     if isinstance(model, PeftModel):
         return model.active_peft_config.task_type == "SEQ_CLS"
-    return not any(name.endswith(_LANGUAGE_MODELS) for name in model.config.architectures or ())
+    return not any(name.endswith(_LANGUAGE_MODEL_SUFFIXES) for name in model.config.architectures or ())
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

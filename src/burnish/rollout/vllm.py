@@ -1,25 +1,24 @@
-"""Talking to a vLLM server, with bounded waits."""
+"""Sampling from a vLLM server, which is given the trainer's weights after each update."""
 
 import json
 import os
+import re
 import shutil
+import ssl
 import time
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from http.client import HTTPException
 from io import BytesIO
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, build_opener
-from urllib.request import Request as URLRequest
 
+import httpx
 import numpy as np
 import torch
 from peft import PeftModel
+from transformers import TrainerState
 
 from burnish.config.online import SamplingConfig
 from burnish.data.chat import template_arguments
@@ -37,7 +36,12 @@ from burnish.utils.io import report_write_errors
 
 _ATTEMPTS = 3
 _SECONDS_BETWEEN_ATTEMPTS = 1.0
-_ADVICE_IF_MISSING = {
+_MAX_CONCURRENT_REQUESTS = 64
+_PROBE_TEXT = "A quick check: 12 plus 30 is 42, naturally."
+_PROBE_TOKENS = 16
+_MAX_LOGPROB_GAP = 0.15  # The mean over tokens. Rounding to bf16 alone gives a few hundredths.
+_MIN_VISIBLE_CHANGE = 0.02  # A change this large in the trainer's log-probabilities must show in the server's.
+_ADVICE_ON_404 = {
     "/collective_rpc": "Start it with VLLM_SERVER_DEV_MODE=1, so that it can reload weights.",
     "/reset_prefix_cache": "Start it with VLLM_SERVER_DEV_MODE=1, so that it can reload weights.",
     "/v1/load_lora_adapter": "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
@@ -45,229 +49,212 @@ _ADVICE_IF_MISSING = {
 
 
 class VLLMClient:
+    """Sends JSON requests with a deadline. It uses no proxy and follows no redirect, so the API key goes to `url`."""
+
     def __init__(self, url: str, timeout: float) -> None:
-        self.url, self._timeout = url.rstrip("/").removesuffix("/v1"), timeout
-        self._opener = build_opener(ProxyHandler({}))
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._timeout = timeout
+        limits = httpx.Limits(max_keepalive_connections=0)  # An idle connection would go stale during a training step.
+        self._http = httpx.Client(timeout=timeout, limits=limits, trust_env=False, verify=ssl.create_default_context())
 
     def wait_until_up(self) -> None:
-        """It may still be loading its model."""
+        """Wait for the server, which may still be loading its model."""
         deadline = time.monotonic() + self._timeout
-        while True:
-            try:
-                self._once("/health", None)
-                return
-            except (OSError, HTTPException, ValueError) as error:
-                if time.monotonic() >= deadline:
-                    raise self.error(f"did not come up within {self._timeout:g} s: {_reason(error)}.") from None
-                time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
+        while (reply := self._send("/health", None))[0] >= 300:
+            if time.monotonic() >= deadline:
+                raise self.error(f"did not come up within {self._timeout:g} s: {reply[1]}.")
+            time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    def request(self, path: str, body: Mapping[str, object] | None = None) -> Any:
+        """POST `body`, or GET without one, and return the JSON reply. Retry failures that may pass."""
         for attempt in range(_ATTEMPTS):
             time.sleep(attempt * _SECONDS_BETWEEN_ATTEMPTS)
-            try:
-                return self._once(path, body)
-            except (OSError, HTTPException, ValueError) as error:
-                reason, code = _reason(error), getattr(error, "code", 500)
-                if code < 500 and code != 429:
-                    advice = _ADVICE_IF_MISSING.get(path, "") if code == 404 else ""
-                    raise self.error(f"refused {path}: {reason}. {advice}".strip()) from None
-        raise self.error(f"failed {_ATTEMPTS} times at {path}: {reason}.")
+            status, reply = self._send(path, body)
+            if status < 300:
+                return reply
+            if status < 500 and status != 429:
+                advice = _ADVICE_ON_404.get(path, "") if status == 404 else ""
+                raise self.error(f"refused {path}: {reply}. {advice}".strip())
+        raise self.error(f"failed {_ATTEMPTS} times at {path}: {reply}.")
 
-    def error(self, what: str) -> RunError:
-        return RunError(f"The vLLM server at {self.url} {what}")
+    def error(self, problem: str) -> RunError:
+        return RunError(f"The vLLM server at {self.url} {problem}")
 
-    def _once(self, path: str, body: dict[str, Any] | None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = URLRequest(self.url + path, data, {"Content-Type": "application/json"})
-        if key := os.environ.get("VLLM_API_KEY"):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        deadline, answer = time.monotonic() + self._timeout, bytearray()
-        with self._opener.open(request, timeout=self._timeout) as response:
-            while part := response.read1(1 << 20):  # the socket's own timeout starts again with each byte
-                answer += part
-                if time.monotonic() > deadline:
-                    raise TimeoutError
-            return json.loads(answer) if "json" in response.headers.get_content_type() else None
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, HTTPError):
-        return f"{error.code} {error.read1(400).decode(errors='replace').strip() or error.reason}"
-    cause = getattr(error, "reason", error)
-    if isinstance(cause, TimeoutError):
-        return "no answer within vllm_server_timeout"
-    return getattr(cause, "strerror", None) or first_line(error)
-
-
-_MOST_REQUESTS = 64  # in flight
-_PROBE_TEXT, _PROBE_TOKENS = "A quick check: 12 plus 30 is 42, naturally.", 16
-_TOLERATED_GAP = 0.15  # in the mean log-prob of a token; bf16 alone gives a few hundredths
-_VISIBLE_CHANGE = 0.02
+    def _send(self, path: str, body: Mapping[str, object] | None) -> tuple[int, object]:
+        """Return the status with the JSON reply, or with the reason for a failure. No usable reply counts as 503."""
+        key = os.environ.get("VLLM_API_KEY")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        deadline = time.monotonic() + self._timeout
+        content = bytearray()
+        method = "GET" if body is None else "POST"
+        try:
+            with self._http.stream(method, self.url + path, json=body, headers=headers) as response:
+                for chunk in response.iter_bytes():
+                    content += chunk
+                    if time.monotonic() > deadline:  # httpx's own timeout starts again with every chunk.
+                        raise TimeoutError
+            status = response.status_code
+            if not response.is_success:
+                return status, f"{status} {content[:400].decode(errors='replace').strip() or response.reason_phrase}"
+            return status, json.loads(content) if "json" in response.headers.get("Content-Type", "") else None
+        except (httpx.TimeoutException, TimeoutError):
+            return 503, "no answer within vllm_server_timeout"
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            return 503, re.sub(r"^\[Errno -?\d+\] ", "", first_line(error))
 
 
 class VLLMSampler:
-    """All ranks call it together, and the first does the talking."""
+    """Samples from a vLLM server. All ranks call it together, and only the main process talks to the server."""
 
-    def __init__(self, policy: Policy, model: CausalLM, args: SamplingConfig, state: Any) -> None:
-        self._policy, self._model, self._state = policy, model, state
-        self._server = VLLMClient(args.server_url or "", args.vllm_server_timeout)
-        self._folder = Path(args.output_dir, "vllm").resolve()
-        self._version: tuple[int, str] | None = None
-        self._probed: tuple[np.ndarray, np.ndarray] | None = None  # the server's log-probs when last new, and ours
-        self._template_options = args.chat_template_kwargs
-        self._adapter: str | None = None
-        self._base = run_on_main(self._connect) if not next(policy.model.parameters()).is_meta else ""
+    def __init__(self, policy: Policy, model: CausalLM, args: SamplingConfig, state: TrainerState) -> None:
+        self._policy, self._model, self._args, self._state = policy, model, args, state
+        self._client = VLLMClient(args.server_url or "", args.vllm_server_timeout)
+        self._weights_dir = Path(args.output_dir, "vllm").resolve()
+        self._pushed_version: tuple[int, str] | None = None
+        # The server's log-probabilities of the probe when they last changed, and the trainer's at that time.
+        self._last_probe: tuple[np.ndarray, np.ndarray] | None = None
+        self._probe_ids = np.array(policy.tokenizer.encode(_PROBE_TEXT), np.int32)
+        self._adapter_name: str | None = None
+        self._base_name = "" if next(policy.model.parameters()).is_meta else run_on_main(self._connect)
 
     def sample(self, requests: Sequence[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:
+        """Push the weights if they have changed, and return each request's completions."""
         self._policy.sharded.reshard()
-        trained = (to_local(each) for each in self._policy.model.parameters() if each.requires_grad)
-        version = self._state.global_step, weights_fingerprint(trained)
-        if any(world_group().all_reduce_max(version != self._version)):
+        trainable = (to_local(weight) for weight in self._policy.model.parameters() if weight.requires_grad)
+        version = self._state.global_step, weights_fingerprint(trainable)
+        if any(world_group().all_reduce_max(version != self._pushed_version)):
             with self._policy.sharded.gathered({}):
-                run_on_main(self._push)
-            self._check(sampling)
-            self._version = version
-        return run_on_main(lambda: self._draw_all(requests, sampling))
-
-    def _connect(self) -> str:
-        """The name of the served model, before anything is pushed over it."""
-        self._server.wait_until_up()
+                run_on_main(self._push_weights)
+            self._check_logprobs(SamplingParams(**sampling.head_options))
+            self._pushed_version = version
+        pool = ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS)
         try:
-            name = next(each["id"] for each in self._server.ask("/v1/models")["data"] if not each.get("parent"))
-            ids = self._server.ask("/tokenize", {"prompt": _PROBE_TEXT, "add_special_tokens": False})["tokens"]
-        except (TypeError, KeyError, StopIteration):
-            raise self._server.error("does not answer as `vllm serve` does.") from None
-        if ids != self._policy.tokenizer.encode(_PROBE_TEXT, add_special_tokens=False):
-            raise self._server.error(f"serves another model: {name} has another tokenizer.")
-        return str(name)
-
-    def _push(self) -> None:
-        if not isinstance(self._policy.model, PeftModel):
-            if self._version is None and self._policy.exporter.is_tied:
-                self._check_head_reloads()
-            self._reload()
-            return
-        # Under a new name, so that nothing that the server has cached for the last one applies.
-        old, self._adapter = self._adapter, f"burnish-{token_hex(6)}"
-        self._write()
-        self._server.ask("/v1/load_lora_adapter", {"lora_name": self._adapter, "lora_path": str(self._folder)})
-        if old is not None:
-            self._server.ask("/v1/unload_lora_adapter", {"lora_name": old})
-
-    def _write(self, blank_head: bool = False) -> None:
-        with report_write_errors(str(self._folder)):
-            shutil.rmtree(self._folder, ignore_errors=True)
-            self._policy.exporter.export_for_serving(self._folder, blank_head)
-
-    def _reload(self, blank_head: bool = False) -> None:
-        self._write(blank_head)
-        self._server.ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}})
-        self._server.ask("/reset_prefix_cache", {})
-
-    def _check_head_reloads(self) -> None:
-        """A server that started on tied embeddings keeps its old head. With a blank head, all tokens are as likely."""
-        self._reload(blank_head=True)
-        if np.ptp(self._probe(SamplingParams()).logprobs) > 1e-2:
-            self._reload()
-            raise self._server.error(
-                "keeps its old output head when weights are pushed, as vLLM does for tied embeddings. "
-                f"Serve the untied copy in {self._folder} instead."
-            )
-
-    def _probe(self, sampling: SamplingParams) -> Completion:
-        return self._draw(SamplingRequest(self._probe_ids(), [0], _PROBE_TOKENS), sampling)[0]
-
-    def _probe_ids(self) -> np.ndarray:
-        return np.array(self._policy.tokenizer.encode(_PROBE_TEXT), np.int32)
-
-    def _check(self, sampling: SamplingParams) -> None:
-        """The server's log-probs of its own sample must be ours, and must move when ours do."""
-        prompt = self._probe_ids()
-        sample = run_on_main(lambda: self._probe(replace(SamplingParams(), **sampling.head_options)))
-        ((_, batch),) = self._model.make_micro_batches(
-            [[TokenSequence.from_ids(np.append(prompt, sample.ids), len(prompt))]]
-        )
-        with torch.no_grad(), eval_mode(self._policy.model):
-            own = self._model.score(batch, **sampling.head_options).logprobs.cpu().numpy()
-        if not (gap := np.abs(own - sample.logprobs).mean()) <= _TOLERATED_GAP:
-            raise self._server.error(
-                f"gives log-probs that are {gap:.2f} from the trainer's after a push. It must serve the same model, "
-                f"run with --logprobs-mode processed_logprobs, and be able to read {self._folder}."
-            )
-        if self._probed is None or not np.array_equal(self._probed[0], sample.logprobs):
-            self._probed = sample.logprobs, own
-        elif np.abs(own - self._probed[1]).mean() > _VISIBLE_CHANGE:
-            raise self._server.error("has stale weights: its log-probs stay the same while the trainer's change.")
-
-    def _draw_all(self, requests: Sequence[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:
-        pool = ThreadPoolExecutor(_MOST_REQUESTS)
-        try:
-            return list(pool.map(lambda request: self._draw(request, sampling), requests))
+            return run_on_main(lambda: list(pool.map(lambda request: self._complete(request, sampling), requests)))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _draw(self, request: SamplingRequest, sampling: SamplingParams) -> list[Completion]:
-        body = {name: getattr(sampling, name) for name in ("temperature", "top_p", "min_p", "repetition_penalty")}
-        body |= {
-            "model": self._adapter or self._base,
-            "prompt": request.prompt.tolist(),
+    def _connect(self) -> str:
+        """Check that the server has our tokenizer, before any weights are pushed, and return its model's name."""
+        self._client.wait_until_up()
+        try:
+            name = next(model["id"] for model in self._client.request("/v1/models")["data"] if not model.get("parent"))
+            ids = self._client.request("/tokenize", {"prompt": _PROBE_TEXT, "add_special_tokens": False})["tokens"]
+        except (TypeError, KeyError, StopIteration):
+            raise self._client.error("does not answer as `vllm serve` does.") from None
+        if ids != self._policy.tokenizer.encode(_PROBE_TEXT, add_special_tokens=False):
+            raise self._client.error(f"serves another model: {name} has another tokenizer.")
+        return str(name)
+
+    def _push_weights(self) -> None:
+        if isinstance(self._policy.model, PeftModel):
+            # The adapter gets a new name, so that nothing that the server cached for the previous one applies.
+            previous, self._adapter_name = self._adapter_name, f"burnish-{token_hex(6)}"
+            self._client.request("/v1/load_lora_adapter", {"lora_name": self._adapter_name, "lora_path": self._save()})
+            if previous is not None:
+                self._client.request("/v1/unload_lora_adapter", {"lora_name": previous})
+            return
+        keeps_old_head = False
+        if self._pushed_version is None and self._policy.exporter.is_tied:
+            self._reload_weights(blank_head=True)  # If the head is reloaded, all tokens become equally likely.
+            keeps_old_head = float(np.ptp(self._probe(SamplingParams()).logprobs)) > 1e-2
+        self._reload_weights()
+        if keeps_old_head:
+            raise self._client.error(
+                "keeps its old output head when weights are pushed, as vLLM does for tied embeddings. "
+                f"Serve the untied copy in {self._weights_dir} instead."
+            )
+
+    def _save(self, blank_head: bool = False) -> str:
+        with report_write_errors(str(self._weights_dir)):
+            shutil.rmtree(self._weights_dir, ignore_errors=True)
+            self._policy.exporter.export_for_serving(self._weights_dir, blank_head)
+        return str(self._weights_dir)
+
+    def _reload_weights(self, blank_head: bool = False) -> None:
+        call = {"method": "reload_weights", "kwargs": {"weights_path": self._save(blank_head)}}
+        self._client.request("/collective_rpc", call)
+        self._client.request("/reset_prefix_cache", {})
+
+    def _probe(self, params: SamplingParams) -> Completion:
+        return self._complete(SamplingRequest(self._probe_ids, [0], _PROBE_TOKENS), params)[0]
+
+    def _check_logprobs(self, params: SamplingParams) -> None:
+        """Check that the server's log-probabilities of a probe match the trainer's, and change when those do."""
+        probe = run_on_main(lambda: self._probe(params))
+        sequence = TokenSequence.from_ids(np.append(self._probe_ids, probe.ids), len(self._probe_ids))
+        ((_, batch),) = self._model.make_micro_batches([[sequence]])
+        with torch.no_grad(), eval_mode(self._policy.model):
+            expected = self._model.score(batch, **params.head_options).logprobs.cpu().numpy()
+        if not (gap := np.abs(expected - probe.logprobs).mean()) <= _MAX_LOGPROB_GAP:  # NaN fails too.
+            raise self._client.error(
+                f"gives log-probs that are {gap:.2f} from the trainer's after a push. It must serve the same model, "
+                f"run with --logprobs-mode processed_logprobs, and be able to read {self._weights_dir}."
+            )
+        if self._last_probe is None or not np.array_equal(self._last_probe[0], probe.logprobs):
+            self._last_probe = probe.logprobs, expected
+        elif np.abs(expected - self._last_probe[1]).mean() > _MIN_VISIBLE_CHANGE:
+            raise self._client.error("has stale weights: its log-probs stay the same while the trainer's change.")
+
+    def _complete(self, request: SamplingRequest, params: SamplingParams) -> list[Completion]:
+        body = {name: getattr(params, name) for name in ("temperature", "top_p", "min_p", "repetition_penalty")} | {
+            "model": self._adapter_name or self._base_name,
             "n": len(request.seeds),
-            "seed": request.seeds[0] >> 1,  # the server counts up from it
+            "seed": request.seeds[0] >> 1,  # The server counts up from it, which must not overflow.
             "max_tokens": request.max_tokens,
-            "top_k": sampling.top_k or -1,
-            "logit_bias": dict.fromkeys(sampling.suppressed, -100),
-            "stop_token_ids": sampling.eos_token_ids,
-            "ignore_eos": True,  # its own end token, which may not be one of ours
-            "logprobs": 0,
+            "top_k": params.top_k or -1,
+            "logit_bias": dict.fromkeys(params.suppressed, -100),
+            "stop_token_ids": params.eos_token_ids,
+            "ignore_eos": True,  # The server's EOS token may not be one of ours.
             "return_token_ids": True,
         }
         if request.images:
-            del body["prompt"]
-            answer = self._server.ask("/v1/chat/completions", body | self._as_chat(request))
-            if not isinstance(answer, dict) or answer.get("prompt_token_ids") != request.prompt.tolist():
-                raise self._server.error(
+            reply = self._client.request("/v1/chat/completions", body | self._chat_fields(request))
+            if not isinstance(reply, dict) or reply.get("prompt_token_ids") != request.prompt.tolist():
+                raise self._client.error(
                     "makes other tokens of a prompt with images. It needs the same template and processor."
                 )
         else:
-            answer = self._server.ask("/v1/completions", body)
+            reply = self._client.request("/v1/completions", body | {"prompt": request.prompt.tolist(), "logprobs": 0})
         try:
-            samples = [_sample(each, sampling) for each in sorted(answer["choices"], key=lambda each: each["index"])]
+            choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+            completions = [_parse_choice(choice, params) for choice in choices]
         except (TypeError, KeyError, ValueError, IndexError):
-            samples = []
-        if len(samples) != len(request.seeds):
-            raise self._server.error("did not answer with the token ids and log-probs of each sample.")
-        if any(np.isin(each.ids, sampling.suppressed).any() for each in samples):
-            raise self._server.error("sampled a suppressed token.")
-        return samples
+            completions = []
+        if len(completions) != len(request.seeds):
+            raise self._client.error("did not answer with the token ids and log-probs of each sample.")
+        if any(np.isin(completion.ids, params.suppressed).any() for completion in completions):
+            raise self._client.error("sampled a suppressed token.")
+        return completions
 
-    def _as_chat(self, request: SamplingRequest) -> dict[str, Any]:
-        if request.source is None or isinstance(chat := request.source.text, str):
+    def _chat_fields(self, request: SamplingRequest) -> dict[str, object]:
+        if request.source is None or isinstance(request.source.text, str):
             raise InputError("A vLLM server takes images only inside a chat, but a row has them in plain text.")
-        urls = (_data_url(each.image) for each in request.images)
+        urls = (_data_url(span.image) for span in request.images)
+        messages = [dict(message) for message in request.source.text]
+        for message in messages:
+            if not isinstance(message["content"], str):
+                message["content"] = [
+                    {"type": "image_url", "image_url": {"url": next(urls, "")}} if part["type"] == "image" else part
+                    for part in message["content"]
+                ]
+        tools, template_kwargs = template_arguments(request.source.row)
+        is_prefilled = messages[-1]["role"] == "assistant"
+        fields: dict[str, object] = {"messages": messages, "logprobs": True, "top_logprobs": 0}
+        fields |= {"continue_final_message": is_prefilled, "add_generation_prompt": not is_prefilled}
+        fields["chat_template_kwargs"] = (self._args.chat_template_kwargs or {}) | template_kwargs
+        return fields | ({"tools": tools, "tool_choice": "none"} if tools else {})
 
-        def part(given: dict[str, Any]) -> dict[str, Any]:
-            return {"type": "image_url", "image_url": {"url": next(urls, "")}} if given["type"] == "image" else given
 
-        messages = [
-            each if isinstance(each["content"], str) else each | {"content": list(map(part, each["content"]))}
-            for each in chat
-        ]
-        (tools, own), is_begun = template_arguments(request.source.row), chat[-1]["role"] == "assistant"
-        found: dict[str, Any] = {"messages": messages, "logprobs": True, "top_logprobs": 0}
-        found |= {"continue_final_message": is_begun, "add_generation_prompt": not is_begun}
-        found |= {"chat_template_kwargs": (self._template_options or {}) | own}
-        return found | ({"tools": tools, "tool_choice": "none"} if tools else {})
-
-
-def _data_url(picture: LazyImage) -> str:
-    picture.open().save(file := BytesIO(), "PNG")
+def _data_url(image: LazyImage) -> str:
+    file = BytesIO()
+    image.open().save(file, "PNG")
     return "data:image/png;base64," + b64encode(file.getvalue()).decode()
 
 
-def _sample(choice: dict[str, Any], sampling: SamplingParams) -> Completion:
-    given = choice["logprobs"]
-    values = given["token_logprobs"] if "token_logprobs" in given else [each["logprob"] for each in given["content"]]
+def _parse_choice(choice: dict, params: SamplingParams) -> Completion:
+    info = choice["logprobs"]
+    values = info["token_logprobs"] if "token_logprobs" in info else [token["logprob"] for token in info["content"]]
     ids, logprobs = np.array(choice["token_ids"], np.int32), np.array(values, np.float32)
     if ids.shape != logprobs.shape or np.isnan(logprobs).any():
         raise ValueError
-    return Completion(ids, logprobs, np.full_like(logprobs, np.nan), ids[-1] not in sampling.eos_token_ids)
+    return Completion(ids, logprobs, np.full_like(logprobs, np.nan), ids[-1] not in params.eos_token_ids)

@@ -1,1 +1,1 @@
-"""The vocabulary that every layer shares."""
+"""Small helpers that every layer may import."""

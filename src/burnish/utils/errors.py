@@ -1,13 +1,13 @@
-"""Errors that a user can cause. The command prints them without a traceback."""
+"""Errors that a user can cause. The command line prints them without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 
 class BurnishError(Exception):
-    """Says what is wrong, where, and what to do about it."""
+    """An error whose message says what is wrong, where, and what to do about it."""
 
 
 class InputError(BurnishError, ValueError):
@@ -19,13 +19,13 @@ class RunError(BurnishError, RuntimeError):
 
 
 def suggest(name: str, known: Iterable[str], limit: int = 1) -> str:
-    """A sentence offering the nearest known names, to append to a message; empty if none is near."""
-    near = get_close_matches(name, list(known), n=limit)
-    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+    """Return a sentence that offers the closest known names, to append to a message, or nothing if none is close."""
+    matches = get_close_matches(name, list(known), n=limit)
+    return f" Did you mean {' or '.join(map(repr, matches))}?" if matches else ""
 
 
-def require_package(name: str, purpose: str, package: str | None = None) -> Any:
-    """Import an optional dependency."""
+def require_package(name: str, purpose: str, package: str | None = None) -> ModuleType:
+    """Import an optional dependency, or raise an error that says how to install it."""
     try:
         return import_module(name)
     except ImportError:
@@ -33,6 +33,5 @@ def require_package(name: str, purpose: str, package: str | None = None) -> Any:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote."""
-    lines = str(error).strip().splitlines()
-    return lines[0] if lines else type(error).__name__
+    """Return the first line of another library's error, which is short enough to quote."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

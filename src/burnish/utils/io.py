@@ -1,4 +1,4 @@
-"""Writing folders so that a crash leaves the old state or the new, never a mixture."""
+"""Writing folders atomically, so that a crash leaves the old state or the new one, never a mixture."""
 
 import os
 import shutil
@@ -13,15 +13,15 @@ from burnish.utils.errors import RunError, first_line
 PARTIAL_GLOB = ".*.burnish-partial"
 
 
-def _aside(path: Path, purpose: str) -> Path:
-    aside = path.with_name(f".{path.name}.{purpose}.burnish-partial")
-    shutil.rmtree(aside, ignore_errors=True)
-    return aside
+def _temporary_path(path: Path, purpose: str) -> Path:
+    temporary = path.with_name(f".{path.name}.{purpose}.burnish-partial")
+    shutil.rmtree(temporary, ignore_errors=True)
+    return temporary
 
 
 @contextmanager
-def report_write_errors(what: str, consolation: str = "") -> Iterator[None]:
-    """Turn a failed write, as on a full disk, into a message."""
+def report_write_errors(what: str, advice: str = "") -> Iterator[None]:
+    """Turn a failed write, as on a full disk, into a `RunError` that names `what` was being written."""
     try:
         yield
     except Exception as error:
@@ -29,13 +29,13 @@ def report_write_errors(what: str, consolation: str = "") -> Iterator[None]:
         if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
             raise
         reason = getattr(error, "strerror", None) or first_line(error)
-        raise RunError(f"Cannot write {what}: {reason}. {consolation}".strip()) from error
+        raise RunError(f"Cannot write {what}: {reason}. {advice}".strip()) from error
 
 
 @contextmanager
 def staging_dir(path: Path) -> Iterator[Path]:
-    """An empty folder beside `path`, which is gone after the block."""
-    folder = _aside(path, "new")
+    """Yield an empty folder beside `path`, and remove it after the block unless it was committed."""
+    folder = _temporary_path(path, "new")
     try:
         folder.mkdir(parents=True)
         yield folder
@@ -44,10 +44,10 @@ def staging_dir(path: Path) -> Iterator[Path]:
 
 
 def commit_dir(folder: Path, path: Path) -> None:
-    """Sync a finished folder and give it its name."""
-    for each in (*folder.rglob("*"), folder):
-        sync(each)
-    replaced = _aside(path, "old")
+    """Sync a finished folder to disk and rename it to `path`, replacing what is there."""
+    for entry in (*folder.rglob("*"), folder):
+        sync(entry)
+    replaced = _temporary_path(path, "old")
     with suppress(FileNotFoundError):
         path.rename(replaced)
     folder.rename(path)
@@ -56,12 +56,13 @@ def commit_dir(folder: Path, path: Path) -> None:
 
 
 def remove_dir(path: Path) -> None:
-    """Renamed first, so that half of a folder never stands under its name."""
-    shutil.rmtree(path.rename(_aside(path, "old")), ignore_errors=True)
+    """Remove a folder. It is renamed first, so that a crash never leaves half of it under its name."""
+    shutil.rmtree(path.rename(_temporary_path(path, "old")), ignore_errors=True)
 
 
 def sync(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+    """Flush a file or a folder's entries to disk."""
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder.
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:

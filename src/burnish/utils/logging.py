@@ -1,4 +1,4 @@
-"""Lines for a person to read, safe for any terminal and any locale."""
+"""Logging and printing that are safe for any terminal and any locale. Only the main process does either."""
 
 import logging
 import re
@@ -9,60 +9,71 @@ from typing import TextIO
 
 from burnish.utils.process import is_main_process
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL_CHARS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def escape_control_chars(text: str) -> str:
     """Spell out control characters, so that text from a dataset or a model cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return _CONTROL_CHARS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def show(text: str, stream: TextIO | None = None, on_any_rank: bool = False) -> None:
-    """Print a result. Of several processes, only the first does."""
-    if not (on_any_rank or is_main_process()):
-        return
-    _write(escape_control_chars(text), stream or sys.stdout)
+    """Print a result, by default to stdout and only in the main process."""
+    if on_any_rank or is_main_process():
+        _print(escape_control_chars(text), stream or sys.stdout)
 
 
 def show_marked(parts: Iterable[tuple[str, bool]], in_colour: bool) -> None:
-    """Print text of which some parts stand out."""
-    form = "\x1b[32;4m{}\x1b[0m" if in_colour else "[[{}]]"
-    _write(
-        "".join((form if is_marked else "{}").format(escape_control_chars(text)) for text, is_marked in parts),
-        sys.stdout,
-    )
+    """Print (text, is_marked) parts as one line, with the marked ones in colour or in double brackets."""
+    mark = "\x1b[32;4m{}\x1b[0m" if in_colour else "[[{}]]"
+    _print("".join((mark if marked else "{}").format(escape_control_chars(text)) for text, marked in parts), sys.stdout)
 
 
-def _write(text: str, stream: TextIO) -> None:
+def _print(text: str, stream: TextIO) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
-class _Handler(logging.Handler):
+class _StderrHandler(logging.Handler):
+    """Prints to the current stderr, unless the application's own handler prints the record. A failed write raises."""
+
     def emit(self, record: logging.LogRecord) -> None:
+        consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
+        for handler in _package_logger.handlers + (logging.root.handlers if _package_logger.propagate else []):
+            is_console = getattr(handler, "stream", self) in consoles or hasattr(handler, "console")  # As rich's has.
+            if is_console and record.levelno >= handler.level:
+                return
         show(f"burnish: {record.getMessage()}", sys.stderr)
 
 
-_root = logging.getLogger("burnish")
-_root.setLevel(logging.INFO)
-_root.addHandler(_Handler())
+_package_logger = logging.getLogger("burnish")
+_package_logger.setLevel(_package_logger.level or logging.INFO)
+_package_logger.addHandler(_StderrHandler())
+
+
+def _escape_and_filter(record: logging.LogRecord) -> bool:
+    record.msg, record.args = escape_control_chars(record.getMessage()), ()
+    return is_main_process()
 
 
 def get_logger(name: str) -> logging.Logger:
-    """Return the logger of a burnish module."""
-    return logging.getLogger(name)
+    """Return a module's logger. Its records are escaped, and dropped on other ranks, before any handler sees them."""
+    logger = logging.getLogger(name if name.partition(".")[0] == "burnish" else f"burnish.{name}")
+    logger.addFilter(_escape_and_filter)
+    return logger
 
 
 @contextmanager
 def verbosity(level: str) -> Iterator[None]:
     """Apply one of transformers' `log_level` names inside the block. "passive" keeps the current level."""
-    before = _root.level
-    _root.setLevel(before if level == "passive" else level.upper())
+    previous = _package_logger.level
+    _package_logger.setLevel({"passive": previous, "detail": logging.DEBUG}.get(level, level.upper()))
     try:
         yield
     finally:
-        _root.setLevel(before)
+        _package_logger.setLevel(previous)
 
 
 def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 row" and "1,024 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,53 +1,54 @@
-"""Changing modules for a while, and leaving them as they were."""
+"""Temporary changes to modules and their weights, gradient buffers, and rounding to bf16."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
 @contextmanager
-def override_attributes(modules: Sequence[Any], **values: Any) -> Iterator[None]:
-    """Set plain attributes of modules for the length of a block."""
-    before = [{name: vars(module)[name] for name in values if name in vars(module)} for module in modules]
-    for module in modules:
-        vars(module).update(values)
+def override_attributes(objects: Iterable[object], **values: object) -> Iterator[None]:
+    """Set plain attributes of modules, or of other objects, inside the block."""
+    saved = [(attrs, {name: attrs[name] for name in values if name in attrs}) for attrs in map(vars, objects)]
+    for attrs, _ in saved:
+        attrs.update(values)
     try:
         yield
     finally:
-        for module, own in zip(modules, before, strict=True):
+        for attrs, originals in saved:
             for name in values:
-                del vars(module)[name]
-            vars(module).update(own)
+                del attrs[name]
+            attrs.update(originals)
 
 
 @contextmanager
-def replace_parameters(model: nn.Module, weights: Mapping[int, nn.Parameter]) -> Iterator[None]:
-    """Put other parameters in place of a model's, which are given by `id`."""
+def replace_parameters(model: nn.Module, replacements: Mapping[int, nn.Parameter]) -> Iterator[None]:
+    """Replace a model's parameters inside the block. `replacements` is keyed by the `id` of the originals."""
     with ExitStack() as stack:
         for module in model.modules():
             for name, weight in list(module.named_parameters(recurse=False)):
-                if id(weight) in weights:
+                if id(weight) in replacements:
                     stack.callback(setattr, module, name, weight)
-                    setattr(module, name, weights[id(weight)])
+                    setattr(module, name, replacements[id(weight)])
         yield
 
 
 class GradientBuffer:
-    """The first gradient is copied in, which spares a pass to clear the sum and another to add to it."""
+    """One weight's accumulated fp32 gradient. The first gradient is copied in, which saves zeroing and adding."""
 
     def __init__(self, memory: Tensor) -> None:
-        self._memory, self._is_stale = memory, True
+        self._memory = memory
+        self._is_stale = True
 
     def total(self) -> Tensor:
-        """So far. A kernel may add to it in place."""
+        """Return the sum so far, to which a kernel may add in place."""
         is_stale, self._is_stale = self._is_stale, False
         return self._memory.zero_() if is_stale else self._memory
 
     def collect(self, weight: Tensor) -> None:
+        """Move `weight.grad` into the sum."""
         gradient, weight.grad = weight.grad, None
         if gradient is None:
             return
@@ -91,56 +92,47 @@ def total_of(weight: Tensor | None) -> Tensor | None:
 
 
 @cache
-def _dither(device: torch.device) -> torch.Tensor:
-    """All 16-bit numbers, evenly spread over any short stretch by the golden ratio."""
+def _dither(device: torch.device) -> Tensor:
+    """Return all 16-bit numbers in golden-ratio order, so that any short run of them is evenly spread."""
     size = 1 << (17 if device.type == "cpu" else 24)
     return (torch.arange(size) * 40503 % 65536).to(device, torch.int32)
 
 
-def round_with_dither(low: torch.Tensor, values: torch.Tensor) -> None:
-    """Round fp32 to bf16 without bias, by a fixed pattern. A value that bf16 holds stays as it is.
+def round_with_dither(out: Tensor, values: Tensor) -> None:
+    """Round fp32 `values` into bf16 `out` without bias, by a fixed pattern. A value that bf16 holds stays as it is.
 
     Weights that were stored in bf16 start exactly on its grid. Rounding to the nearest would then hide
     every update until it has grown to half a unit, which takes many steps at usual learning rates.
     """
     dither = _dither(values.device)
-    for target, part in zip(low.view(-1).split(len(dither)), values.view(-1).split(len(dither)), strict=True):
+    for target, part in zip(out.view(-1).split(len(dither)), values.view(-1).split(len(dither)), strict=True):
         target.copy_((part.view(torch.int32) + dither[: len(part)]).bitwise_and_(-65536).view(torch.float32))
 
 
 @contextmanager
 def cast_temporarily(weights: Iterable[nn.Parameter], dtype: torch.dtype) -> Iterator[None]:
     """Cast weights that do not change inside the block. An original is kept only if the cast loses bits."""
-    originals = []
-    try:
+    with ExitStack() as stack:
         for weight in weights:
             if weight.is_floating_point() and weight.dtype != dtype:
-                original, cast = weight.data, weight.data.to(dtype)
-                is_exact = torch.equal(cast.to(original.dtype), original)
-                originals.append((weight, original.dtype, cast if is_exact else original))
+                cast = weight.data.to(dtype)
+                kept = cast if torch.equal(cast.to(weight.dtype), weight.data) else weight.data
+                stack.callback(lambda param, data, to: setattr(param, "data", data.to(to)), weight, kept, weight.dtype)
                 weight.data = cast
         yield
-    finally:
-        while originals:
-            weight, stored, values = originals.pop()
-            weight.data = values.to(stored)
 
 
 @contextmanager
-def swap_weights(swapped_weights: Iterable[tuple[nn.Parameter, torch.Tensor]]) -> Iterator[None]:
-    """Give weights other values for the length of a block."""
-    originals = []
-    try:
-        for weight, values in swapped_weights:
-            originals.append((weight, _swap(weight, values)))
+def swap_weights(replacements: Iterable[tuple[nn.Parameter, Tensor]]) -> Iterator[None]:
+    """Give each weight of the (weight, values) pairs those values inside the block."""
+    with ExitStack() as stack:
+        for weight, values in replacements:
+            stack.callback(_swap, weight, _swap(weight, values))
         yield
-    finally:
-        for weight, values in originals:
-            _swap(weight, values)
 
 
-def _swap(weight: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
-    """Return the old values. FSDP keeps views of a shard, so that changes in place."""
+def _swap(weight: nn.Parameter, values: Tensor) -> Tensor:
+    """Set a weight's values and return the old ones. A shard is changed in place, because FSDP keeps views of it."""
     if (shard := getattr(weight, "_local_tensor", None)) is None:
         old, weight.data = weight.data, values
         return old

@@ -1,4 +1,4 @@
-"""This process's place among those of a run. It is known before torch is imported."""
+"""This process's rank among those of a run, which is known before torch is imported."""
 
 import os
 import sys
@@ -8,25 +8,25 @@ from typing import NamedTuple
 class ProcessInfo(NamedTuple):
     rank: int
     size: int
-    local_rank: int  # on this machine
+    local_rank: int  # Among the processes of this machine.
     local_size: int
 
 
 def process_info() -> ProcessInfo:
-    """From the process group if there is one, else from what the launcher set."""
-    rank, size = _number("RANK", 0), _number("WORLD_SIZE", 1)
+    """Return the ranks and sizes, from the process group if there is one, or else from the launcher's variables."""
+    rank, size = _int_from_env("RANK", 0), _int_from_env("WORLD_SIZE", 1)
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         rank, size = distributed.get_rank(), distributed.get_world_size()
     if size == 1:
         return ProcessInfo(0, 1, 0, 1)
-    return ProcessInfo(rank, size, _number("LOCAL_RANK", rank), _number("LOCAL_WORLD_SIZE", size))
+    return ProcessInfo(rank, size, _int_from_env("LOCAL_RANK", rank), _int_from_env("LOCAL_WORLD_SIZE", size))
 
 
 def is_main_process() -> bool:
+    """Return whether this is rank 0, which alone logs and writes files."""
     return process_info().rank == 0
 
 
-def _number(name: str, default: int) -> int:
-    text = os.environ.get(name, "")
-    return int(text) if text.isdigit() else default
+def _int_from_env(name: str, default: int) -> int:
+    return int(os.environ[name]) if os.environ.get(name, "").isdigit() else default

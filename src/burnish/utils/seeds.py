@@ -1,26 +1,48 @@
-"""Every random draw derives from the run's seed and a place, so there is no generator state to save."""
+"""Seeds. Every random draw derives from the run's seed and a position, so there is no generator state to save."""
 
 import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from hashlib import blake2b
 
 import numpy as np
 import torch
 
 
-def derive_seed(seed: int, purpose: str, *place: int) -> int:
-    """A 63-bit seed that is the same on every machine."""
-    key = ":".join(map(str, (seed, purpose, *place))).encode()
+def derive_seed(seed: int, purpose: str, *position: int) -> int:
+    """Return a 63-bit seed that is the same on every machine. Rewording a `purpose` changes a run's numbers."""
+    key = ":".join(map(str, (seed, purpose, *position))).encode()
     return int.from_bytes(blake2b(key, digest_size=8).digest()) >> 1
 
 
-def permutation(count: int, seed: int, purpose: str, *place: int) -> np.ndarray:
-    """NumPy promises a bit generator's stream for every version, and not that of its shuffles."""
-    return np.argsort(np.random.PCG64(derive_seed(seed, purpose, *place)).random_raw(count), kind="stable")
+def permutation(count: int, seed: int, purpose: str, *position: int) -> np.ndarray:
+    """Return `range(count)` shuffled by raw bits, which NumPy keeps stable across versions, unlike its shuffles."""
+    return np.argsort(np.random.PCG64(derive_seed(seed, purpose, *position)).random_raw(count), kind="stable")
 
 
-def seed_everything(seed: int, purpose: str, *place: int) -> None:
-    """Seed the global generators, from which a user's own functions draw."""
-    derived = derive_seed(seed, purpose, *place)
+def seed_torch(seed: int, device: torch.device | None = None) -> None:
+    """Seed torch on the CPU and on `device`, the current one. Without a device, seed every accelerator."""
+    torch.default_generator.manual_seed(seed)
+    if device is None or device.type != "cpu":
+        module = torch if device is None else torch.get_device_module(device)
+        getattr(module, "manual_seed", torch.manual_seed)(seed)
+
+
+def seed_everything(seed: int, purpose: str, *position: int, device: torch.device | None = None) -> None:
+    """Seed the global generators, from which dropout and a user's own functions draw."""
+    derived = derive_seed(seed, purpose, *position)
     random.seed(derived)
     np.random.seed(derived % 2**32)
-    torch.manual_seed(derived)
+    seed_torch(derived, device)
+
+
+@contextmanager
+def preserve_rng_state(device: torch.device) -> Iterator[None]:
+    """Restore the global generators of Python, NumPy and torch (the CPU's and `device`'s) after the block."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if hasattr(module := torch.get_device_module(device), "get_rng_state"):
+            stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+        yield
