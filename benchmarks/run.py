@@ -2,6 +2,7 @@
 
     python benchmarks/run.py sft sft-lora --data FOLDER
 
+With `--against CHECKOUT`, the peer is burnish as it is in another checkout, which shows what a change has cost.
 The two processes take turns step by step, so that a machine whose speed drifts slows both alike.
 """
 
@@ -17,6 +18,7 @@ from statistics import mean
 
 from workloads import WORKLOADS
 
+_OTHER_CHECKOUT = "other checkout"
 _COLUMNS = ("Workload", "Peer", "Step (s)", "Ratio", "Peak (GB)", "Start-up (s)", "First step (s)", "Ceiling", "Result")
 
 
@@ -26,6 +28,7 @@ def main():
     parser.add_argument("--data", help="A folder with the files that rows.py names. Without it, the Hub.")
     parser.add_argument("--steps", type=int, help="Steps to run. The first is timed apart.")
     parser.add_argument("--only", help="Run this one of the peer's settings; `none` runs burnish alone.")
+    parser.add_argument("--against", type=Path, help="Compare with the burnish in this checkout, not with a peer.")
     parser.add_argument("--worker", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
@@ -41,6 +44,9 @@ def main():
     print(f"| {' | '.join(_COLUMNS)} |\n|{' --- |' * len(_COLUMNS)}", flush=True)
     for name in args.workloads or WORKLOADS:
         workload = WORKLOADS[name]
+        if args.against:
+            print_row(name, args.against.name, race(name, ["burnish", _OTHER_CHECKOUT], "none", args), ceiling)
+            continue
         for variant in [args.only] if args.only else workload.peer_settings:
             libraries = ["burnish"] if variant == "none" else ["burnish", workload.peer]
             print_row(name, f"{workload.peer}, {variant}", race(name, libraries, variant, args), ceiling)
@@ -53,9 +59,11 @@ class Worker:
         self.folder, self.turns, self._steps_per_turn = Path(folder, library), [], WORKLOADS[name].steps_per_turn
         self.folder.mkdir()
         self._ticks, writing = os.pipe()
+        environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        if library == _OTHER_CHECKOUT:
+            library, environment["PYTHONPATH"] = "burnish", str(args.against.resolve() / "src")
         command = [sys.executable, __file__, name, "--worker", library, variant, self.folder, str(writing)]
         command += [f"--{flag}={value}" for flag in ("data", "steps") if (value := getattr(args, flag))]
-        environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
         with (self.folder / "log").open("wb") as log:
             streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "pass_fds": [writing]}
             self._process = subprocess.Popen(command, env=environment, bufsize=0, **streams)
@@ -115,7 +123,7 @@ def print_row(name, peer, runs, ceiling):
 
     ours = runs[0]
     share = f"{ours['operations'] / ours['step'] / ceiling:.0%}" if "operations" in ours else ""
-    ratio = f"{runs[-1]['step'] / ours['step']:.1f}x"
+    ratio = f"{runs[-1]['step'] / ours['step']:.2f}x"
     cells = (name, peer, both("step"), ratio, both("peak"), both("start"), both("first"), share, both("result", ""))
     print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -1,18 +1,14 @@
 """Kill runs with SIGKILL at seeded moments, resume them, and compare their ends with an unbroken run's.
 
-    python killing.py FOLDER KILLS
-
 Each attempt is a fork of this process, so that none pays for importing torch.
 """
 
-import json
 import os
 import random
 import signal
 import sys
 import threading
 import traceback
-from pathlib import Path
 
 import torch
 
@@ -54,7 +50,6 @@ def kill_after(operations, delay):
 
 
 def main(root, kills):
-    torch.set_num_threads(1)
     for name in burnish.__all__:
         getattr(burnish, name)
     for name in NAMES:
@@ -72,8 +67,4 @@ def main(root, kills):
         torch.testing.assert_close(torch.load(folder / "end.pt"), torch.load(root / name / "end.pt"), atol=0, rtol=0)
         assert runs.metrics(folder) == runs.metrics(root / name) and not any(folder.glob(".*partial"))
         counts["runs"] += 1
-    print(json.dumps(counts))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    assert counts["inside a save"] >= kills / 4

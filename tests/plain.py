@@ -62,7 +62,9 @@ def trained_gradients(trainer):
 
     class Watch(TrainerCallback):
         def on_optimizer_step(self, *args, **kwargs):
-            parts = ((name, trainer._weights.part(name, each.grad)) for name, each in trainer._weights.masters.items())
+            parts = (
+                (name, trainer._weights.as_shard(name, each.grad)) for name, each in trainer._weights.masters.items()
+            )
             found.update({name: each.full_tensor().to("cpu", copy=True) for name, each in parts})
 
     trainer.add_callback(Watch())
@@ -76,6 +78,7 @@ def assert_same_step(trainer, model, loss, tolerance=2e-5):
     found_loss, found = trained_gradients(trainer)
     assert abs(found_loss - loss.item()) <= tolerance * max(abs(loss.item()), 1)
     assert found.keys() == expected.keys()
+    assert getattr(trainer, "padded_batches", None) != 0, "The padded path did not run."
     whole = torch.cat([each.flatten() for each in expected.values()]).norm()
     assert whole > 0
     for name, gradient in expected.items():

@@ -1,14 +1,14 @@
 """Running functions of a test module in several processes over gloo. The processes stay for the next call."""
 
 import importlib
-import os
 import pickle
-import subprocess
 import sys
 import traceback
-from multiprocessing.connection import Connection, Pipe, wait
-from pathlib import Path
+from multiprocessing.connection import Pipe, wait
 
+import forks
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _SECONDS_A_CALL = 120
 
 
@@ -40,28 +40,23 @@ class Ranks:
     def close(self):
         for process in self._processes:
             process.kill()
-            process.wait()
+            process.join()
         self._processes, self._pipes = [], []
 
     def _start(self):
         self._starts += 1
-        shared = {"WORLD_SIZE": self._count, "LOCAL_WORLD_SIZE": self._per_machine, "OMP_NUM_THREADS": 1}
+        shared = {"WORLD_SIZE": self._count, "LOCAL_WORLD_SIZE": self._per_machine}
         shared |= {"BURNISH_STORE": self._folder / f"store-{self._starts}", "GLOO_SOCKET_IFNAME": LOOPBACK}
         for rank in range(self._count):
             own = shared | {"RANK": rank, "LOCAL_RANK": rank % self._per_machine}
             ours, theirs = Pipe()
-            environment = os.environ | {name: str(value) for name, value in own.items()}
-            command = [sys.executable, __file__, str(theirs.fileno())]
-            self._processes.append(subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()]))
+            environment = {name: str(value) for name, value in own.items()}
+            self._processes.append(forks.start(__name__, "serve", theirs, environment=environment))
             self._pipes.append(ours)
             theirs.close()
 
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-
-if __name__ == "__main__":
-    sys.path.insert(0, str(Path(__file__).parent))
-    pipe = Connection(int(sys.argv[1]))
+def serve(pipe):
     while True:
         module, name, arguments = pipe.recv()
         try:

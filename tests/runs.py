@@ -78,7 +78,8 @@ def crash_after(step):
 
 def weights(trainer):
     return {
-        name: each.detach().cpu().clone() for name, each in (trainer._weights.masters | trainer._method.state()).items()
+        name: each.detach().cpu().clone()
+        for name, each in (trainer._weights.masters | trainer.checkpoint_tensors()).items()
     }
 
 

@@ -1,13 +1,10 @@
 """A simulated accelerator with real numbers, which refuses to mix with CPU tensors.
 
-Run as a script, it moves each run from this device to the CPU and back. Registering a device changes the
-whole process, which is why this is not a test module.
+Registering a device changes the whole process, which is why this is not a test module.
 """
 
-import sys
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -79,23 +76,13 @@ _kernels.impl(
 )
 
 
-def main(folder):
+def move_runs(folder, names):
+    """Move each run from this device to the CPU and back."""
     import runs
     import tiny
 
-    torch.set_num_threads(1)
-    make = partial(runs.make, dropout=0.0)  # each device draws its own masks
-    for name in (
-        "sft",
-        "dpo with lora",
-        "kto",
-        "reward",
-        "grpo",
-        "distillation",
-        "topk saes",
-        "jumprelu saes",
-        "gated saes",
-    ):
+    make = partial(runs.make, dropout=0.0)  # Each device draws its own masks.
+    for name in names:
         unbroken = make(name, folder / name / "unbroken")
         unbroken.train()
         for last, use_cpu in ((3, False), (5, True), (None, False)):
@@ -107,16 +94,15 @@ def main(folder):
             trainer = make(name, folder / name / "moved", callbacks=[runs.crash_after(last)], use_cpu=use_cpu, **host)
             with suppress(runs.Crash):
                 trainer.train(resume_from_checkpoint=True)
-            assert {value.device.type for value in trainer._method.module.state_dict().values()} == {
+            assert {value.device.type for value in trainer._weights.module.state_dict().values()} == {
                 "cpu" if use_cpu else "toy"
             }
         assert {value.device.type for value in trainer._weights.masters.values()} == {"cpu" if host else "toy"}
         torch.testing.assert_close(tiny.logged(trainer), tiny.logged(unbroken), atol=1e-5, rtol=1e-4)
         torch.testing.assert_close(runs.weights(trainer), runs.weights(unbroken), atol=2e-4, rtol=1e-4, equal_nan=True)
-        print(name, flush=True)
 
     # With no room for the optimizer, the plan puts it on the host.
-    needed = make("sft", folder / "roomy", use_cpu=False, bf16=True)._method.model.runner.plan.activations
+    needed = make("sft", folder / "roomy", use_cpu=False, bf16=True).model_wrapper.runner.plan.activations
     budget = (
         needed.budget - needed.free_bytes + needed.activation_bytes(needed.needs.row_tokens, needed._policies()[-1]) - 1
     )
@@ -125,10 +111,5 @@ def main(folder):
         for name, more in (("tight", {"use_cpu": False, "memory_budget": budget}), ("cpu", {}))
     )
     tight.train(), plain.train()
-    assert tight._weights.home.type == "cpu" and tight._weights.device.type == "toy"
+    assert tight._weights.master_device.type == "cpu" and tight._weights.device.type == "toy"
     torch.testing.assert_close(tiny.logged(tight), tiny.logged(plain), atol=0, rtol=0.01)
-    print("planned")
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

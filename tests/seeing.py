@@ -8,8 +8,6 @@ import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-import burnish
-
 import plain
 import steps
 import tiny
@@ -122,9 +120,7 @@ def logprobs(model, architecture, rows, column):
 
 
 def trainer(name, architecture, model, folder, rows, settings, **arguments):
-    args = getattr(burnish, f"{name}Config")(**tiny.settings(folder, **{"max_steps": 1, "max_grad_norm": 0} | settings))
-    kind = getattr(burnish, f"{name}Trainer")
-    return kind(model, args=args, train_dataset=rows, processing_class=processor(architecture), **arguments)
+    return steps.make(name, model, folder, rows, settings, processing_class=processor(architecture), **arguments)
 
 
 def sft(architecture, folder, switch):
@@ -159,8 +155,8 @@ def sampled(name, architecture, folder, switch):
     extra = (
         {"teacher_model": teacher} if size == 1 else {"reward_funcs": lambda row, **_: rewards[row[::size]].flatten()}
     )
-    made = trainer(name, architecture, policy, folder, rows, settings | switch, **extra)
-    made._method.generator.sampler = sampler = steps.FixedSampler([{"prompt": "a"}] * 4, size)
+    sampler = steps.FixedSampler([{"prompt": "a"}] * 4, size)
+    made = trainer(name, architecture, policy, folder, rows, settings | switch, sampler=sampler, **extra)
     answers = [
         (row, completion.ids.tolist()) for row, group in zip(rows, sampler.samples, strict=True) for completion in group
     ]

@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 
 import burnish
 from burnish.distributed.sharding import shard_of, to_local
-from burnish.rollout.sampling import Completion
+from burnish.rollout.sampler import Completion
 
 import plain
 import plain_losses
@@ -31,18 +31,34 @@ def build(method, architecture="llama", adapter=False):
     return get_peft_model(model, config) if adapter else model
 
 
-def make(name, model, folder, rows, settings, **arguments):
-    args = getattr(burnish, f"{name}Config")(**tiny.settings(folder, **{"max_steps": 1, "max_grad_norm": 0} | settings))
-    trainer = getattr(burnish, f"{name}Trainer")
-    return trainer(model, args=args, train_dataset=rows, processing_class=tiny.tokenizer(), **arguments)
+def make(trainer_class, model, folder, rows, settings, sampler=None, **arguments):
+    """Make a trainer from its class or its method's name. The setting "padded" overrides `compute_loss`."""
+    base = getattr(burnish, f"{trainer_class}Trainer") if isinstance(trainer_class, str) else trainer_class
+    settings = {"max_steps": 1, "max_grad_norm": 0} | settings
+    overrides = {"create_sampler": lambda self: sampler} if sampler else {}
+    if settings.pop("padded", False):
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            self.padded_batches += 1
+            return base.compute_loss(self, model, inputs, return_outputs, num_items_in_batch)
+
+        overrides |= {"compute_loss": compute_loss, "padded_batches": 0}
+    args = base.config_class(**tiny.settings(folder, **settings))
+    arguments = {"train_dataset": rows, "processing_class": tiny.tokenizer()} | arguments
+    return type(base.__name__, (base,), overrides)(model, args=args, **arguments)
 
 
-def drift(model, reference):
+def drift(model, reference, objective=None):
     """Move a model, which may be sharded by now, away from the plain copy of what its trainer took as the reference.
 
-    Return a plain copy of the moved model, and the reference.
+    The move is random, and also raises `objective(model)`. Return a plain copy of the moved model, and the reference.
     """
     copy, noise = plain.copy_of(reference), torch.Generator().manual_seed(5)
+    if objective is not None:
+        objective(copy).backward()
+        torch.nn.utils.clip_grad_norm_(copy.parameters(), 0.2)
+        torch.optim.SGD(copy.parameters(), lr=1, maximize=True).step()
+        copy.zero_grad()
     for module in model.modules():
         getattr(module, "reshard", lambda: None)()
     for weight, moved in zip(model.parameters(), copy.parameters(), strict=True):
@@ -69,8 +85,8 @@ def kto(model, folder, switch, **options):
     before = plain.copy_of(model)
     rows = [row | {"label": index % 3 > 0} for index, row in enumerate(tiny.completion_rows())]
     trainer = make("KTO", model, folder, rows, switch | options)
-    copy, reference = drift(model, before)
     rows = [rows[index] for index in np.random.default_rng(42).permutation(8)]
+    copy, reference = drift(model, before, partial(plain_losses.mismatched_logps, rows=rows))  # or the KL clamps to 0
     return trainer, copy, plain_losses.kto(copy, reference, rows, **options)
 
 
@@ -93,16 +109,16 @@ class FixedSampler:
         ids = np.random.default_rng(0).integers(5, 260, (len(prompts), size, LIMIT), dtype=np.int32)
         self.samples = [
             [
-                Completion(each[:n], np.zeros(n, np.float32), np.ones(n, np.float32), n == LIMIT)
-                for each, n in zip(*group, strict=True)
+                Completion(row[:n], np.zeros(n, np.float32), np.ones(n, np.float32), n == LIMIT)
+                for row, n in zip(*group, strict=True)
             ]
             for group in zip(ids, lengths, strict=True)
         ]
         starts = [tiny.tokenizer().encode(row["prompt"]) for row in prompts]
         self.sequences = [
-            (start + each.ids.tolist(), len(start))
+            (start + completion.ids.tolist(), len(start))
             for start, group in zip(starts, self.samples, strict=True)
-            for each in group
+            for completion in group
         ]
 
     def sample(self, requests, sampling):
@@ -115,9 +131,8 @@ def on_fixed_samples(name, model, folder, settings, rewards, **arguments):
     if name != "Distillation":
         arguments["reward_funcs"] = lambda row, **_: rewards[row[:: rewards.shape[1]]].flatten()
     settings = {"shuffle_dataset": False, "max_completion_length": LIMIT} | settings
-    trainer = make(name, model, folder, rows, settings, **arguments)
-    trainer._method.generator.sampler = sampler = FixedSampler(rows, rewards.shape[1])
-    return trainer, sampler.sequences
+    sampler = FixedSampler(rows, rewards.shape[1])
+    return make(name, model, folder, rows, settings, sampler, **arguments), sampler.sequences
 
 
 GROUP_REWARDS = torch.tensor([[1.0, 0.0, 0.5, 0.5], [2.0, -1.0, 0.25, 3.0]])  # two samples have no advantage

@@ -66,7 +66,7 @@ def outputs(model, module, contexts):
 )
 def test_a_hook_gives_the_models_own_values_however_contexts_are_batched(architecture, hook, path, tmp_path):
     model = plain.copy_of(tiny.model(architecture))
-    source = make(tmp_path, tiny.model(architecture), hook_name=hook)._rows
+    source = make(tmp_path, tiny.model(architecture), hook_name=hook).train_examples
     assert all(context.ids[0] == 1 and len(context) <= 24 for context in source.contexts)
     expected = outputs(model, model.get_submodule(path), source.contexts)
     for tokens in (1, 100, 9999):
@@ -85,12 +85,14 @@ def test_padding_and_start_tokens_are_left_out_unless_asked_for(tmp_path):
     rows = [{"input_ids": [1, 9, 0, 0, 1, 10]}, {"messages": tiny.chat("q", "r")}] * 2
     for excludes, kept in ((True, [0, 1, 0, 0, 0, 1]), (False, [1] * 6)):
         trainer = make(tmp_path, rows=rows, train_batch_size_tokens=8, context_size=64, exclude_special_tokens=excludes)
-        assert trainer._rows.contexts[-2].loss_mask.tolist() == kept
+        assert trainer.train_examples.contexts[-2].loss_mask.tolist() == kept
 
 
 def test_one_pass_feeds_several_hooks_and_ends_at_the_last(tmp_path):
     model, calls = tiny.model(), []
-    source = make(tmp_path, model, hook_name=["blocks.0.hook_attn_out", "blocks.0.hook_mlp_out"])._rows.split(50)[0]
+    source = make(tmp_path, model, hook_name=["blocks.0.hook_attn_out", "blocks.0.hook_mlp_out"]).train_examples.split(
+        50
+    )[0]
     for index, layer in enumerate(model.model.layers):
         layer.register_forward_pre_hook(lambda *_, index=index: calls.append(index))
     assert len(read(source)) == 2 and calls == [0]
@@ -98,13 +100,13 @@ def test_one_pass_feeds_several_hooks_and_ends_at_the_last(tmp_path):
 
 def test_an_adapter_is_part_of_the_model(tmp_path):
     model = get_peft_model(tiny.model(), LoraConfig(init_lora_weights=False))
-    source = make(tmp_path, model, hook_name="model.layers.1")._rows
+    source = make(tmp_path, model, hook_name="model.layers.1").train_examples
     expected = outputs(model, model.get_base_model().model.layers[1], source.contexts)
     torch.testing.assert_close(read(source)["model.layers.1"], expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_stream_gives_each_token_once_an_epoch_wherever_it_is_cut(tmp_path):
-    for source in (make(tmp_path)._rows, TensorActivations({HOOK: torch.randn(50, 3)})):
+    for source in (make(tmp_path).train_examples, TensorActivations({HOOK: torch.randn(50, 3)})):
         stream, size = ActivationStream(source, 0, True), len(source)
         whole = stream.read(0, 3 * size)[HOOK]
         for epoch in whole.split(size):
@@ -126,7 +128,7 @@ def test_cross_entropy_with_the_sae_spliced_in(architecture, tmp_path, capsys):
         def splice(module, args, output):
             return torch.cat([output[:, :1], change(output[:, 1:])], dim=1)
 
-        rows = [torch.tensor(context.ids).long() for context in trainer._eval_sets[""].contexts]
+        rows = [torch.tensor(context.ids).long() for context in trainer.eval_examples[""].contexts]
         with model.model.layers[0].register_forward_hook(splice):
             return (
                 torch.cat([F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none") for ids in rows])
@@ -163,7 +165,7 @@ def test_bad_input(fields, message, tmp_path):
 
 def test_the_commands(llama, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("burnish.sae.cache._SHARD_TOKENS", 700)
+    monkeypatch.setattr("burnish.sae.activations._SHARD_TOKENS", 700)
     (tmp_path / "rows.json").write_text(json.dumps(ROWS), encoding="utf-8")
     text = ["--model_name_or_path", llama, "--dataset_name", "rows.json", "--bf16", "false", "--context_size", "24"]
     small = ["--d_sae", "64", "--k", "8", "--train_batch_size_tokens", "64", "--max_steps", "100"]

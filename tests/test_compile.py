@@ -10,6 +10,7 @@ import plain
 import steps
 import tiny
 
+pytestmark = pytest.mark.xdist_group("dynamo")  # Only one worker then pays for starting the compiler.
 TRACED = {"torch_compile_backend": "aot_eager", "micro_batch_tokens": 200}  # all but the slow code generation
 
 

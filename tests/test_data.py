@@ -23,7 +23,8 @@ from hypothesis import strategies as st
 
 import burnish
 from burnish.cli import main
-from burnish.data import loading, readers
+from burnish.data import readers
+from burnish.data.cache import _cache_name
 from burnish.data.loading import load_examples
 from burnish.data.preference import DPOPreprocessor, KTOPreprocessor, RewardPreprocessor
 from burnish.data.preprocessor import Preprocessor
@@ -429,10 +430,12 @@ def test_a_yaml_file_with_datasets_env_and_a_rate_that_reads_as_text(two_files, 
 
 
 @pytest.mark.parametrize("packing", [False, True])
-def test_an_endless_stream_trains_and_resumes_into_a_longer_run(packing, tmp_path):
+def test_an_endless_stream_trains_and_resumes_into_a_longer_run(packing, tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.data.loading._STREAM_WINDOW", 64)
+
     def train(folder, count, resume=None):
         stream = ({"text": tiny.words(5 + index % 9, index)} for index in itertools.count())
-        fields = {"max_steps": count, "batch_size": 300 if not packing else 150, "lr_scheduler_type": "constant"}
+        fields = {"max_steps": count, "batch_size": 20 if not packing else 10, "lr_scheduler_type": "constant"}
         fields |= {"packing": packing, "max_length": 24, "save_strategy": "steps", "save_steps": 2}
         trainer = steps.make("SFT", tiny.model(), folder, stream, fields)
         trainer.train(resume)
@@ -452,7 +455,7 @@ def test_a_stream_needs_max_steps():
 @pytest.mark.parametrize("keep_columns", [False, True])
 def test_an_endless_evaluation_stream_is_refused_before_it_is_tokenized(keep_columns, monkeypatch):
     preprocessor = SFTPreprocessor(TOKENIZER, burnish.SFTConfig(), keep_columns=keep_columns)
-    monkeypatch.setattr(loading, "_MAX_EVAL_STREAM_ROWS", 1500)
+    monkeypatch.setattr("burnish.data.loading._MAX_EVAL_STREAM_ROWS", 1500)
     finite = load_examples(({"text": str(index)} for index in range(1500)), "eval_dataset", preprocessor, False)
     assert texts(finite.items) == list(map(str, range(1500)))
     monkeypatch.delattr(Preprocessor, "_try_encode")
@@ -463,7 +466,7 @@ def test_an_endless_evaluation_stream_is_refused_before_it_is_tokenized(keep_col
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(loading, "_MIN_CACHED_ROWS", 2)
+    monkeypatch.setattr("burnish.data.cache._MIN_CACHED_ROWS", 2)
     return tmp_path / "cache"
 
 
@@ -478,7 +481,7 @@ def plant(path):
     rows = pyarrow.table({"entry": [pickle.dumps(Planted())]})
     with pyarrow.ipc.new_file(file := io.BytesIO(), rows.schema) as writer:
         writer.write(rows)
-    path.with_name(loading._cache_name(path.name.split("-")[1], file)).write_bytes(file.getvalue())
+    path.with_name(_cache_name(path.name.split("-")[1], file)).write_bytes(file.getvalue())
 
 
 def test_the_cache_is_used_until_anything_changes_and_never_runs_code(cache, tmp_path, monkeypatch):

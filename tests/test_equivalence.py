@@ -1,5 +1,7 @@
 """A switch never changes the result: methods by models by switches, against `plain`."""
 
+from dataclasses import replace
+from itertools import product
 from typing import get_args
 
 import pytest
@@ -22,7 +24,9 @@ SWITCHES = {
     "offloading": {"micro_batch_tokens": 200, "activation_offloading": True},
     "selective, offloaded": {"activation_checkpointing": "selective", "activation_offloading": True},
     "both": {"micro_batch_tokens": 200, "activation_checkpointing": True, "activation_offloading": True},
+    "padded": {"padded": True, "batch_size": 8, "per_device_train_batch_size": 3},
 }
+PADDED_AND_CHECKPOINTED = SWITCHES["padded"] | {"activation_checkpointing": True, "activation_offloading": True}
 
 
 VARIANTS = [
@@ -49,16 +53,14 @@ VARIANTS = [
     ("distillation", {"beta": 0.0, "teacher": "hybrid"}),
     ("distillation", {"beta": 0.3, "temperature": 0.8}),
 ]
-# transformers has no LFM2 classifier.
-MODELS = [(method, each) for method in METHODS for each in tiny.ARCHITECTURES if (method, each) != ("reward", "hybrid")]
 
 
-# The quick tests have every two of method, architecture and switch together, and the slow ones every three.
-COMBINATIONS = [
-    pytest.param(*model, switch, marks=[pytest.mark.slow] * (model[1] != "llama" and (row // 6 + row + column) % 4 > 0))
-    for row, model in enumerate(MODELS)
-    for column, switch in enumerate(SWITCHES)
-]
+def has_no_classifier(method, architecture, *others):
+    return (method, architecture) == ("reward", "hybrid")
+
+
+MODELS = [model for model in product(METHODS, tiny.ARCHITECTURES) if not has_no_classifier(*model)]
+COMBINATIONS = tiny.covering(METHODS, tiny.ARCHITECTURES, SWITCHES, together=2, unless=has_no_classifier)
 
 
 @pytest.mark.parametrize(("method", "architecture", "switch"), COMBINATIONS)
@@ -66,22 +68,33 @@ def test_a_switch_gives_the_plain_gradient(method, architecture, switch, tmp_pat
     plain.assert_same_step(*METHODS[method](build(method, architecture), tmp_path, SWITCHES[switch]))
 
 
-@pytest.mark.parametrize("switch", ["one micro-batch", "a row at a time"])
-@pytest.mark.parametrize(("method", "options"), VARIANTS, ids=str)
-def test_each_loss_gives_the_plain_gradient(method, options, switch, tmp_path):
+@pytest.mark.parametrize(("variant", "switch"), tiny.covering(VARIANTS, ["uneven micro-batches", "padded"]), ids=str)
+def test_each_loss_gives_the_plain_gradient(variant, switch, tmp_path):
+    method, options = variant
     plain.assert_same_step(*METHODS[method](build(method), tmp_path, SWITCHES[switch], **options))
 
 
-@pytest.mark.parametrize("switch", ["uneven micro-batches", "selective checkpointing", "both"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("method", "switch"), tiny.covering(METHODS, ["uneven micro-batches", "selective checkpointing", "both", "padded"])
+)
 def test_an_adapter_gets_the_plain_gradient(method, switch, tmp_path):
     plain.assert_same_step(*METHODS[method](build(method, adapter=True), tmp_path, SWITCHES[switch]))
 
 
-@pytest.mark.parametrize(("rows", "accumulated"), [(8, 1), (2, 4), (1, 8)])
-@pytest.mark.parametrize("method", METHODS)
-def test_only_the_product_of_the_batch_sizes_counts(method, rows, accumulated, tmp_path):
-    switch = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": accumulated}
+@pytest.mark.parametrize("method", tiny.quick(METHODS, "sft", "dpo", "distillation"))
+def test_the_padded_path_combines_with_checkpointing_and_offloading(method, tmp_path):
+    plain.assert_same_step(*METHODS[method](build(method), tmp_path, PADDED_AND_CHECKPOINTED))
+
+
+@pytest.mark.parametrize(("method", "precision"), tiny.covering(["sft", "dpo", "grpo"], ["bf16", "fp16"]))
+def test_the_padded_path_is_close_to_the_plain_gradient_in_half_precision(method, precision, tmp_path):
+    step = METHODS[method](build(method), tmp_path, SWITCHES["padded"] | {precision: True})
+    plain.assert_same_step(*step, tolerance=0.1 if precision == "bf16" else 0.02)
+
+
+@pytest.mark.parametrize(("method", "rows"), tiny.covering(METHODS, [2, 1, 8]))
+def test_only_the_product_of_the_batch_sizes_counts(method, rows, tmp_path):
+    switch = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 8 // rows}
     plain.assert_same_step(*METHODS[method](build(method), tmp_path, switch))
 
 
@@ -97,7 +110,9 @@ def test_each_method_is_close_to_the_plain_gradient_in_bf16(method, tmp_path):
     plain.assert_same_step(*METHODS[method](build(method), tmp_path, {"bf16": True}), tolerance=0.1)
 
 
-@pytest.mark.parametrize("switch", ["one micro-batch", "a row at a time"])
+@pytest.mark.parametrize(
+    "switch", tiny.quick(["one micro-batch", "a row at a time", "padded"], "a row at a time", "padded")
+)
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -114,7 +129,7 @@ def test_a_later_step_of_a_round_clips_its_ratios(name, options, switch, tmp_pat
     model, later = tiny.model(), []
     first = plain.copy_of(model).requires_grad_(False)
     round = {"num_generations": 4, "batch_size": 4, "steps_per_generation": 2, "num_iterations": 2, "max_steps": 4}
-    settings = round | options | SWITCHES[switch] | {"learning_rate": 1e-3}
+    settings = SWITCHES[switch] | round | options | {"learning_rate": 1e-3}
     rehearsal, sequences = steps.on_fixed_samples(name, tiny.model(), tmp_path, settings, steps.GROUP_REWARDS)
     rehearsal.add_callback(tiny.At(3, lambda control: later.append(plain.copy_of(rehearsal.model))))
     rehearsal.train()
@@ -128,10 +143,12 @@ def test_a_later_step_of_a_round_clips_its_ratios(name, options, switch, tmp_pat
     )
 
 
-def test_packing_gives_the_gradient_of_its_rows(tmp_path):
-    plain.assert_same_step(*sft(tiny.model(), tmp_path, {"packing": True, "max_length": 160}))
+@pytest.mark.parametrize("padded", [False, True])
+def test_packing_gives_the_gradient_of_its_rows(padded, tmp_path):
+    plain.assert_same_step(*sft(tiny.model(), tmp_path, {"packing": True, "max_length": 160, "padded": padded}))
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize(
     ("architecture", "changes", "notice"),
     [
@@ -151,10 +168,11 @@ def test_other_architectures_are_exact_or_fall_back(architecture, changes, notic
     assert notice in said if notice else "separate rows" not in said and "own output head" not in said
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_only_the_hybrid_model_falls_back(architecture, tmp_path):
     trainer, *_ = sft(tiny.model(architecture), tmp_path, {})
-    assert trainer._method.model.runner.can_pack == (architecture != "hybrid")
+    assert trainer.model_wrapper.runner.can_pack == (architecture != "hybrid")
 
 
 def test_a_head_that_does_more_than_its_config_says_is_kept(tmp_path, capsys):
@@ -196,6 +214,6 @@ def test_weights_laid_out_for_decoding_give_the_trainers_log_probs(bf16, gap, tm
     settings = {"bf16": bf16, "max_completion_length": 40, "max_steps": 2, "learning_rate": 1e-2}
     rewards = {"reward_funcs": lambda completion_ids, **_: list(map(sum, completion_ids))}
     trainer = steps.make("GRPO", tiny.model(attention_bias=True), tmp_path, tiny.prompt_rows(), settings, **rewards)
-    trainer._method.model.runner.spare_bytes = 1e9
+    trainer.model_wrapper.apply_memory_plan(replace(trainer.memory_plan, spare_bytes=10**9))
     trainer.train()
     assert max(tiny.logged(trainer, "sampling/sampling_logp_difference/mean")) < gap

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import datasets
@@ -17,8 +18,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import burnish
 from burnish.cli import main
+from burnish.data.preprocessor import DatasetStats
 from burnish.data.sft import SFTPreprocessor
-from burnish.data.stats import DatasetStats
 from burnish.models.vision import vision_parameters
 
 import plain
@@ -38,15 +39,15 @@ SWITCHES = {
         "activation_offloading": True,
     },
     "separate rows": {"disabled_fast_paths": ["packing"]},
+    "padded": {"padded": True, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2},
 }
 
 
-@pytest.mark.parametrize("switch", SWITCHES)
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("method", tiny.quick(METHODS, "SFT", "DPO", "GRPO"))
-def test_a_switch_gives_the_plain_gradient(method, architecture, switch, tmp_path):
+@pytest.mark.parametrize(("setup", "method"), tiny.covering(product(ARCHITECTURES, SWITCHES), METHODS), ids=str)
+def test_a_switch_gives_the_plain_gradient(setup, method, tmp_path):
+    architecture, switch = setup
     step = METHODS[method](architecture, tmp_path, SWITCHES[switch])
-    assert step[0]._method.model.runner.vision.can_pack == (switch != "separate rows")
+    assert step[0].model_wrapper.runner.vision.can_pack == (switch != "separate rows")
     plain.assert_same_step(*step)
 
 
@@ -64,17 +65,20 @@ def online(name, architecture, model, folder, rows=None, **settings):
     return seeing.trainer(name, architecture, model, folder, rows or seeing.completion_rows(), settings, **extra)
 
 
-@pytest.mark.parametrize("disabled", [[], ["packing"]], ids=["built-in cache", "generate"])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("name", ["GRPO", "RLOO", "Distillation"])
-def test_a_model_biased_to_its_image_token_never_samples_it(name, architecture, disabled, tmp_path):
+@pytest.mark.parametrize(
+    ("setup", "name"),
+    tiny.covering(product(ARCHITECTURES, [[], ["packing"]]), ["GRPO", "RLOO", "Distillation"]),
+    ids=str,
+)
+def test_a_model_biased_to_its_image_token_never_samples_it(setup, name, tmp_path):
+    architecture, disabled = setup  # Without packing, it samples through `generate`.
     model, drawn = seeing.model(architecture), []
     model.lm_head.bias = torch.nn.Parameter(torch.zeros(tiny.VOCABULARY).index_fill(0, torch.tensor([IMAGE, 9]), 30))
     trainer = online(
         name, architecture, model, tmp_path, max_steps=3, suppress_tokens=[9], disabled_fast_paths=disabled
     )
-    sample = trainer._method.generator.sampler.sample
-    trainer._method.generator.sampler.sample = lambda *asked: drawn.append(sample(*asked)) or drawn[-1]
+    sample = trainer._generator.sampler.sample
+    trainer._generator.sampler.sample = lambda *asked: drawn.append(sample(*asked)) or drawn[-1]
     trainer.train()
     assert not {IMAGE, 9} & {
         token for groups in drawn for group in groups for completion in group for token in completion.ids
@@ -107,8 +111,7 @@ def test_the_tower_runs_once_a_prompt_and_can_be_frozen(frozen, passes, tmp_path
     assert len(calls) == passes and all(map(torch.equal, before, vision_parameters(model))) == frozen
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("name", ["SFT", "GRPO"])
+@pytest.mark.parametrize(("name", "architecture"), tiny.covering(["SFT", "GRPO"], ARCHITECTURES))
 def test_a_run_resumes_bit_for_bit(name, architecture, tmp_path):
     def make(folder):
         settings = {"max_steps": 4, "batch_size": 4, "learning_rate": 3e-3, "save_strategy": "steps", "save_steps": 2}

@@ -14,7 +14,6 @@ import burnish
 from burnish.kernels import (
     chunked_divergence,
     chunked_logprobs_and_entropy,
-    divergence,
     head,
     lm_head,
     selective_log_softmax_and_entropy,
@@ -42,8 +41,7 @@ select_on_cpu = cache(tiles.select_backend.__wrapped__)
 def triton_on_cpu(monkeypatch):
     """Use Triton on the CPU. Its check against torch is slow in the interpreter, so the tests share the result."""
     monkeypatch.setattr(tiles, "_TRITON_DEVICES", ("cpu",))
-    for module in (lm_head, divergence):
-        monkeypatch.setattr(module, "select_backend", select_on_cpu)
+    monkeypatch.setattr(lm_head, "select_backend", select_on_cpu)
 
 
 @pytest.fixture(
@@ -113,8 +111,7 @@ def test_the_first_of_equal_logits_is_the_likeliest(device):
     close(scores.mean_logit, logits.mean(1))
 
 
-@pytest.mark.parametrize("beta", [0, 0.4, 1])
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize(("options", "beta"), tiny.covering(OPTIONS, [0, 0.4, 1]), ids=str)
 def test_chunked_divergence_equals_that_of_full_logits(options, beta, device):
     student, teacher = tensors(device, size=0.7), [tensor.detach() for tensor in tensors(device, size=0.7, seed=1)]
     p = exact_head(*student, **options)
@@ -171,8 +168,10 @@ def test_autocast_gives_the_gradient_of_the_cast_inputs():
     assert_same(actual, expected, [hidden, weight])
 
 
+@pytest.mark.xdist_group("dynamo")
+@pytest.mark.parametrize("backend", tiny.quick(["aot_eager", "inductor"], "aot_eager"))
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_kernels_compile_into_one_graph(dynamic, device):
+def test_kernels_compile_into_one_graph(dynamic, backend, device):
     def run(hidden, weight, bias, index):
         options = {"temperature": 0.7, "bias": bias, "softcap": 3.0, "suppressed": (9,)}
         return (
@@ -183,7 +182,11 @@ def test_kernels_compile_into_one_graph(dynamic, device):
 
     torch.compiler.reset()
     inputs, index = tensors(device), torch.arange(ROWS, device=device)
-    assert_same(torch.compile(run, fullgraph=True, dynamic=dynamic)(*inputs, index), run(*inputs, index), inputs)
+    assert_same(
+        torch.compile(run, fullgraph=True, dynamic=dynamic, backend=backend)(*inputs, index),
+        run(*inputs, index),
+        inputs,
+    )
 
 
 def test_the_operators_are_registered_rightly():
@@ -226,7 +229,7 @@ def test_a_wrong_kernel_warns_and_is_not_used(name, triton_on_cpu, monkeypatch):
 
 @needs_triton
 @interpreted
-@pytest.mark.parametrize("method", ["sft", "distillation"])
+@pytest.mark.parametrize("method", tiny.quick(["sft", "distillation"], "sft"))
 def test_trainers_get_the_plain_gradient_from_triton(method, triton_on_cpu, tmp_path):
     hits = select_on_cpu.cache_info().hits
     plain.assert_same_step(*steps.METHODS[method](steps.build(method, "gemma2"), tmp_path, {}))

@@ -1,12 +1,10 @@
 """Launchers, a rank that fails, a machine that dies, and a reader that closes the pipe.
 
-Importing torch is most of the cost of a process, so the default tests fork theirs from one that has imported it.
-The slow tests start real ones.
+The default tests fork their processes, and the slow ones start real ones.
 """
 
 import atexit
 import json
-import multiprocessing
 import os
 import shutil
 import signal
@@ -20,6 +18,7 @@ import pytest
 
 from burnish.cli import launch, main
 
+import forks
 import runs
 import tiny
 from ranks import LOOPBACK
@@ -40,12 +39,9 @@ def failing_once(completions, trainer_state, **columns):
     assert (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], trainer_state.global_step) != ("1", "0", 3)
     return list(map(len, completions))
 """
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["pytest", "burnish.rollout.generator", "transformers.models.llama.modeling_llama"])
 
 
-def run_forked(arguments, environment, log):
-    os.environ.update(environment)
+def run_forked(arguments, log):
     if log is None:
         reader, descriptor = os.pipe()
         os.close(reader)
@@ -63,8 +59,7 @@ class Forked:
 
     def __init__(self, command, env, log):
         assert command[:3] == [sys.executable, "-m", "burnish"]
-        self._process = FORKS.Process(target=run_forked, args=(command[3:], env, log))
-        self._process.start()
+        self._process = forks.start(__name__, "run_forked", command[3:], log, environment=env)
         self.kill, self.wait = self._process.kill, self._process.join
 
     def poll(self):
@@ -125,7 +120,7 @@ def isolated():
     return prefix
 
 
-@pytest.mark.xdist_group("forks")
+@forks.same_server
 @pytest.mark.parametrize(
     ("fault", "prefix"),
     [("raise 1 stuck", "rank 1 failed"), ("raise 0 waiting", "error"), ("raise all waiting", "error")],
@@ -137,19 +132,19 @@ def test_an_error_on_any_rank_ends_all_with_one_message(fault, prefix, two_ranks
     assert output.splitlines()[-1].startswith(f"burnish: {prefix}: The reward function failing raised KeyError('pl")
 
 
-@pytest.mark.xdist_group("forks")
+@forks.same_server
 def test_the_launcher_names_a_rank_that_was_killed(two_ranks, flags, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("FAULT", "kill 1 stuck")
     assert two_ranks("grpo", *flags(tmp_path / "out", "failing"))[0] == 128 + signal.SIGKILL
     assert "burnish: rank 1 was ended by signal 9." in capsys.readouterr().err
 
 
-@pytest.mark.xdist_group("forks")
+@forks.same_server
 def test_an_error_before_the_ranks_join_is_printed_once(two_ranks):
     assert two_ranks("sft") == (2, "burnish: error: --model_name_or_path is required.\n")
 
 
-@pytest.mark.xdist_group("forks")
+@forks.same_server
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_broken_pipe_stops_training_with_a_checkpoint(processes, two_ranks, flags, tmp_path):
     if processes == 1:
@@ -159,7 +154,7 @@ def test_a_broken_pipe_stops_training_with_a_checkpoint(processes, two_ranks, fl
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
 
 
-@pytest.mark.xdist_group("forks")
+@forks.same_server
 def test_a_broken_pipe_does_not_cost_a_finished_run_its_model(flags, tmp_path):
     process = Forked([sys.executable, "-m", "burnish", "sft", *flags(tmp_path, max_steps=1)], dict(os.environ), None)
     process.wait()

@@ -14,10 +14,9 @@ import torch
 import burnish
 from burnish import cli
 from burnish.utils.hardware import tuned_cpu_allocator
-from burnish.utils.logging import get_logger, verbosity
+from burnish.utils.logging import logger, verbosity
 from burnish.utils.seeds import preserve_rng_state, seed_everything
 
-logger = get_logger("burnish.example")
 CPU = torch.device("cpu")
 
 
@@ -66,7 +65,7 @@ def test_seeding_for_a_device_gives_the_same_draws_and_can_be_undone():
     def draw():
         return random.random(), np.random.rand(), torch.rand(1).item()
 
-    seed_everything(0, "round")
+    seed_everything(0, "round", device=CPU)
     first, second = draw(), draw()
     seed_everything(0, "round", device=CPU)
     assert draw() == first

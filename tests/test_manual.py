@@ -7,9 +7,14 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 
 import burnish
 from burnish.cli import _TOOLS, main, parser
+
+import plain
+import steps
+import tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -53,6 +58,26 @@ def test_a_script_imports_and_sets_what_exists(script):
             config = getattr(burnish, node.func.id)
             assert {keyword.arg for keyword in node.keywords} <= {*config.names(), None}
             config(**{item.arg: item.value.value for item in node.keywords if isinstance(item.value, ast.Constant)})
+
+
+def test_the_recipe_for_a_method_trains_on_both_paths(tmp_path):
+    (recipe,) = (script for script in SCRIPTS if "class SimPOTrainer" in script)
+    modules = ("config.preference", "trainers.dpo", "trainers.reference")
+    names = {name: value for module in modules for name, value in vars(import_module(f"burnish.{module}")).items()}
+    exec(recipe, names := names | {"__name__": __name__})
+    rows, model = tiny.preference_rows(), plain.copy_of(tiny.model())
+    sides = [[plain.encode(row["prompt"], row[side]) for row in rows] for side in ("chosen", "rejected")]
+    for padded in (False, True):
+        chosen, rejected = (torch.stack([logps.mean() for logps in plain.logprobs(model, side)[0]]) for side in sides)
+        trainer = steps.make(names["SimPOTrainer"], tiny.model(), tmp_path, rows, {"padded": padded})
+        plain.assert_same_step(trainer, model, -torch.nn.functional.logsigmoid(2 * (chosen - rejected) - 0.5).mean())
+
+
+def test_the_example_of_an_override_trains(tmp_path):
+    (example,) = (script for script in SCRIPTS if "class WithZLoss" in script)
+    exec(example, names := {"__name__": __name__})
+    trainer = steps.make(names["WithZLoss"], tiny.model(), tmp_path, tiny.completion_rows(), {})
+    assert 0.002 < trainer.train().training_loss - plain.sft_loss(tiny.model(), tiny.completion_rows()) < 0.005
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -19,10 +19,9 @@ from burnish.memory import (
     OffloadActivations,
     checkpoint,
     checkpointing,
-    disk,
     get_act_offloading_ctx_manager,
-    host,
     offload,
+    stores,
 )
 
 import plain
@@ -168,7 +167,7 @@ def test_a_full_disk_is_a_clear_error(monkeypatch, tmp_path):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     file = SimpleNamespace(seek=lambda place: None, write=full, close=lambda: None)
-    monkeypatch.setattr(disk.tempfile, "TemporaryFile", lambda **options: file)
+    monkeypatch.setattr(stores.tempfile, "TemporaryFile", lambda **options: file)
     with pytest.raises(BurnishError, match=r"Cannot offload activations to .*: No space left on device"):
         gradients(network(), OffloadActivations(directory=tmp_path))
 
@@ -222,16 +221,16 @@ def test_streams_whose_copies_complete_late(monkeypatch):
 
 @pytest.mark.parametrize("method", ["release", "get"])
 def test_the_simulation_exposes_a_missing_wait(method, monkeypatch):
-    model, original = network(), getattr(host.HostCopy, method)
+    model, original = network(), getattr(stores.HostCopy, method)
     expected = gradients(model)
     LateStreams().install(monkeypatch)
 
     def careless(copy):
         with monkeypatch.context() as patch:
-            patch.setattr(host.HostStore, "wait", lambda store, event: None)
+            patch.setattr(stores.HostStore, "wait", lambda store, event: None)
             return original(copy)
 
-    monkeypatch.setattr(host.HostCopy, method, careless)
+    monkeypatch.setattr(stores.HostCopy, method, careless)
     assert not all(map(torch.equal, gradients(model, OffloadActivations()), expected))
 
 

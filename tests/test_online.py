@@ -26,7 +26,7 @@ def make(name, folder, rows=ROWS, model=None, reward=low_ids, arguments=None, **
     return steps.make(name, model or tiny.model(), folder, rows, settings, eval_dataset=rows, **arguments)
 
 
-@pytest.mark.parametrize("name", ["GRPO", "RLOO", "OnlineDPO"])
+@pytest.mark.parametrize("name", tiny.quick(["GRPO", "RLOO", "OnlineDPO"], "GRPO", "OnlineDPO"))
 def test_each_method_raises_its_reward(name, tmp_path):
     trainer = make(name, tmp_path, max_steps=40, batch_size=16, beta=0.002, rows=ROWS * 2)
     before = trainer.evaluate()["eval_reward"]
@@ -34,7 +34,7 @@ def test_each_method_raises_its_reward(name, tmp_path):
     assert before < 0.35 and trainer.evaluate()["eval_reward"] > 0.6
 
 
-@pytest.mark.parametrize("lmbda", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize("lmbda", tiny.quick([0.0, 0.5, 1.0], 0.5))
 def test_distillation_lowers_the_divergence(lmbda, tmp_path):
     teacher = {"teacher_model": tiny.model(seed=1)}
     trainer = make("Distillation", tmp_path, tiny.completion_rows(), arguments=teacher, max_steps=20, lmbda=lmbda)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from burnish.models.batch import split_across_ranks
 from burnish.utils.imports import torch_version
 from burnish.utils.process import process_info
 
+import forks
 import plain
 import runs
 import seeing
@@ -27,7 +29,7 @@ from ranks import Ranks
 from stand_in import FaultyVLLM
 from test_vllm import trainer_on
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = forks.same_server
 FSDP = {"fsdp": True}
 LAYOUTS = {
     "replicated": {},
@@ -46,11 +48,13 @@ needs_fsdp = pytest.mark.xfail(torch_version() < (2, 7), reason="torch 2.6's FSD
 
 
 def cases(*rows, slow=False):
-    """Marked where any of their values asks for FSDP."""
-    rows = [each if isinstance(each, tuple) else (each,) for each in rows]
-    is_fsdp = [any(word in str(row) for word in ("fsdp", "hybrid and")) for row in rows]
-    marks = [pytest.mark.slow] * slow
-    return [pytest.param(*row, marks=marks + [needs_fsdp] * marked) for row, marked in zip(rows, is_fsdp, strict=True)]
+    """Mark the rows, which are values, tuples or parameters, where any of their values asks for FSDP."""
+    params = [row if hasattr(row, "marks") else pytest.param(*row if isinstance(row, tuple) else [row]) for row in rows]
+    marked = []
+    for values, marks, _ in params:
+        uses_fsdp = any(word in str(values) for word in ("fsdp", "hybrid and"))
+        marked.append(pytest.param(*values, marks=[*marks, *[pytest.mark.slow] * slow, *[needs_fsdp] * uses_fsdp]))
+    return marked
 
 
 def pool(count, per_machine=None):
@@ -86,13 +90,13 @@ def one_step(method, architecture, adapter, switch, folder, tolerance=2e-5):
     )
 
 
-@pytest.mark.parametrize(("method", "layout"), cases(*((m, each) for m in ("sft", "dpo", "grpo") for each in LAYOUTS)))
+@pytest.mark.parametrize(("method", "layout"), cases(*tiny.covering(["sft", "dpo", "grpo"], LAYOUTS)))
 def test_each_layout_gives_the_plain_gradient(method, layout, two, tmp_path):
     two.call(one_step, method, "llama", False, LAYOUTS[layout], tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "layout"), cases(*((m, each) for m in ("sft", "dpo", "grpo") for each in MIXED)))
+@pytest.mark.parametrize(("method", "layout"), cases(*product(["sft", "dpo", "grpo"], MIXED)))
 def test_mixed_layouts_give_the_plain_gradient(method, layout, four, tmp_path):
     four.call(one_step, method, "qwen3" if method == "dpo" else "llama", False, MIXED[layout], tmp_path)
 
@@ -100,7 +104,7 @@ def test_mixed_layouts_give_the_plain_gradient(method, layout, four, tmp_path):
 OTHERS = ("kto", "orpo", "reward", "rloo", "online_dpo", "distillation")
 
 
-@pytest.mark.parametrize(("method", "layout"), cases(*((m, each) for m in OTHERS for each in ("fsdp", "context"))))
+@pytest.mark.parametrize(("method", "layout"), cases(*tiny.covering(OTHERS, ["fsdp", "context"])))
 def test_the_other_methods_give_the_plain_gradient(method, layout, two, tmp_path):
     two.call(one_step, method, "llama", False, LAYOUTS[layout], tmp_path)
 
@@ -118,15 +122,44 @@ def test_other_architectures_give_the_plain_gradient(architecture, layout, two, 
     two.call(one_step, "sft", architecture, False, LAYOUTS[layout], tmp_path)
 
 
-@pytest.mark.parametrize("layout", cases("fsdp", "tensor", "context"))
+@pytest.mark.parametrize("layout", cases("fsdp") + cases("tensor", "context", slow=True))
 def test_layouts_combine_with_lora_checkpointing_and_offloading(layout, two, tmp_path):
     switch = LAYOUTS[layout] | {"activation_checkpointing": "selective", "activation_offloading": True}
     two.call(one_step, "dpo", "llama", True, switch, tmp_path)
 
 
-@pytest.mark.parametrize("layout", cases("fsdp", "tensor"))
+@pytest.mark.parametrize("layout", cases("fsdp") + cases("tensor", slow=True))
 def test_sharded_bf16_is_close_to_the_plain_gradient(layout, two, tmp_path):
     two.call(one_step, "sft", "llama", False, LAYOUTS[layout] | {"bf16": True}, tmp_path, 0.06)
+
+
+@pytest.mark.parametrize(
+    ("method", "layout", "adapter"),
+    cases(("kto", "replicated", False), ("rloo", "fsdp", False), ("dpo", "fsdp", True), ("sft", "tensor", False))
+    + cases(*product(steps.METHODS, ["replicated", "fsdp"], [False]), slow=True),
+)
+def test_the_padded_path_gives_the_plain_gradient(method, layout, adapter, two, tmp_path):
+    """Three micro-batches leave one rank a dummy."""
+    switch = LAYOUTS[layout] | {"padded": True, "per_device_train_batch_size": 3}
+    two.call(one_step, method, "llama", adapter, switch, tmp_path)
+
+
+def losses_with_momentum(folder, switch, max_steps=4):
+    class WithMomentum(burnish.SFTTrainer):
+        def create_optimizer(self):
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
+
+    settings = {"batch_size": 8, "max_steps": max_steps, "lr_scheduler_type": "constant", "save_strategy": "steps"}
+    trainer = steps.make(WithMomentum, tiny.model(), folder, tiny.completion_rows(), settings | switch)
+    trainer.train(resume_from_checkpoint=True)
+    return tiny.logged(trainer)
+
+
+@pytest.mark.parametrize("layout", cases("fsdp", "tensor"))
+def test_a_users_optimizer_runs_on_shards_and_resumes_in_one_process(layout, two, tmp_path):
+    two.call(losses_with_momentum, tmp_path / "moved", LAYOUTS[layout], 2)
+    expected = losses_with_momentum(tmp_path / "alone", {})
+    assert losses_with_momentum(tmp_path / "moved", {}) == pytest.approx(expected, rel=1e-4)
 
 
 def few_rows(switch, folder, changes):
@@ -194,8 +227,8 @@ def alone(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    cases(("grpo", "fsdp"), ("grpo", "tensor"), ("dpo with lora", "fsdp"))
-    + cases(("grpo", "replicated"), ("grpo", "context"), slow=True)
+    cases(("grpo", "fsdp"))
+    + cases(("grpo", "tensor"), ("dpo with lora", "fsdp"), ("grpo", "replicated"), ("grpo", "context"), slow=True)
     + cases(*((each, "fsdp") for each in ("kto", "rloo", "online dpo", "distillation")), slow=True),
 )
 def test_a_whole_run_follows_the_one_process_curve(name, layout, two, alone, tmp_path):
@@ -204,7 +237,10 @@ def test_a_whole_run_follows_the_one_process_curve(name, layout, two, alone, tmp
     assert_same_curve(first, alone(name))
 
 
-@pytest.mark.parametrize("architecture", ["topk", "batchtopk", "matryoshka_batchtopk", "jumprelu", "gated"])
+@pytest.mark.parametrize(
+    "architecture",
+    tiny.quick(["topk", "batchtopk", "matryoshka_batchtopk", "jumprelu", "gated"], "batchtopk", "jumprelu", "gated"),
+)
 def test_saes_train_data_parallel(architecture, two, alone, tmp_path):
     changes = {"architecture": architecture, "train_batch_size_tokens": 33}
     assert_same_curve(two.call(curve, "topk saes", tmp_path / "ranks", changes)[0], alone("topk saes", **changes))
@@ -214,13 +250,9 @@ def test_saes_train_data_parallel(architecture, two, alone, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "before", "after"),
-    cases(
-        ("sft", "replicated", None),
-        ("sft", None, "tensor"),
-        ("sft", "fsdp", None),
-        ("dpo", None, "fsdp"),
-        ("grpo", "fsdp", "tensor"),
-        ("sft with lora", "tensor", "fsdp and context"),
+    cases(("dpo", None, "fsdp"), ("sft with lora", "tensor", None), ("grpo", "replicated", "tensor"))
+    + cases(
+        ("sft", "fsdp", None), ("grpo", "fsdp", "tensor"), ("sft with lora", "tensor", "fsdp and context"), slow=True
     ),
 )
 def test_a_checkpoint_resumes_on_another_layout(name, before, after, two, alone, tmp_path):
@@ -246,7 +278,7 @@ def from_a_folder(source, folder, switch, adapter):
         trainer = burnish.DPOTrainer(source, reference, args, train_dataset=tiny.preference_rows(), peft_config=config)
     trainer.train()
     trainer.save_model()
-    models = trainer.model, trainer._method.reference.model.runner.model
+    models = trainer.model, trainer._reference.model.runner.model
     return len(read), [sum(getattr(w, "_local_tensor", w).numel() for w in each.parameters()) for each in models]
 
 
@@ -288,6 +320,7 @@ def refusal(architecture, switch, folder):
         ("gpt2", {"tp_size": 2}, "needs a tensor-parallel plan"),
         ("hybrid", {"cp_size": 2}, "runs on separate ones"),
         ("llama", {"tp_size": 2, "optim": "adamw_8bit"}, "cannot be sharded"),
+        ("llama", {"cp_size": 2, "padded": True}, "the padded path cannot use it"),
         ("llama", {"fsdp_cpu_offload": True}, "needs fsdp"),
     ],
 )

@@ -14,7 +14,7 @@ import burnish
 from burnish.config.preference import DPOLoss
 from burnish.config.registry import METHODS
 from burnish.config.script import ModelConfig, ScriptArguments
-from burnish.trainers.base import _REFUSED_ARGUMENTS
+from burnish.trainers.compat import _UNSUPPORTED_ARGUMENTS
 
 import tiny
 
@@ -144,6 +144,6 @@ def test_every_argument_of_trls_trainers_is_built_or_refused(entry):
         signature(of_trl(f"{entry.name}Trainer").__init__).parameters,
     )
     own = signature(ours.__init__).parameters
-    known = {*own, *getattr(ours, "_encoder_arguments", ()), *_REFUSED_ARGUMENTS, "quantization_config"}
+    known = {*own, *_UNSUPPORTED_ARGUMENTS}
     positional = [name for name, each in own.items() if each.kind == each.POSITIONAL_OR_KEYWORD]
     assert theirs.keys() <= known and list(theirs)[: len(positional)] == positional

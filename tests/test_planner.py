@@ -78,7 +78,7 @@ def test_a_size_needs_a_unit(text):
 
 def budget_for(method, folder, policy):
     """Return the smallest budget under which the longest row gets this activation policy."""
-    plan = steps.METHODS[method](steps.build(method), folder, {})[0]._method.model.runner.plan.activations
+    plan = steps.METHODS[method](steps.build(method), folder, {})[0].model_wrapper.runner.plan.activations
     return plan.budget - plan.free_bytes + plan.activation_bytes(plan.needs.row_tokens, policy)
 
 
@@ -100,7 +100,7 @@ def test_running_out_of_memory_retries_the_step_with_a_tighter_plan(method, tmp_
     model = steps.build(method)
     step = steps.METHODS[method](model, tmp_path, {})
 
-    longest = step[0]._method.model.runner.plan.activations.needs.row_tokens
+    longest = step[0].model_wrapper.runner.plan.activations.needs.row_tokens
 
     def overflow(module, args):
         if args[0].shape[1] > longest and torch.is_grad_enabled():
@@ -132,7 +132,7 @@ def test_a_resumed_run_keeps_its_token_budget_where_that_still_fits(tmp_path, ca
             "sft with lora", tmp_path / "moved", callbacks=[runs.crash_after(5)], memory_budget=budget, batch_size=8
         ).train()
     moved = runs.make("sft with lora", tmp_path / "moved", batch_size=8)
-    assert moved._method.layout() != unbroken._method.layout()
+    assert moved.checkpoint_layout() != unbroken.checkpoint_layout()
     moved.train(resume_from_checkpoint=True)
     torch.testing.assert_close(runs.weights(moved), runs.weights(unbroken), atol=0, rtol=0)
     assert "not bit for bit" not in capsys.readouterr().err
@@ -198,7 +198,7 @@ def test_padded_micro_batches_count_their_logits_and_are_not_split(tmp_path):
     plan = planner_for(model, tmp_path, workload).plan()
     assert plan.breakdown["logits"] == 4000 * model.config.vocab_size * 8 and "padded" in str(plan)
     tight = planner_for(model, tmp_path, workload, memory_budget=sum(plan.breakdown.values()) - 1).plan()
-    assert tight.activation_policy(4000).recomputed and not plan.activation_policy(4000).recomputed
+    assert [bool(made.activations.activation_policy(4000).recomputed) for made in (tight, plan)] == [True, False]
     with pytest.raises(BurnishError, match="lower per_device_train_batch_size"):
         planner_for(model, tmp_path, replace(workload, padded_tokens=10**7)).plan()
 
@@ -254,7 +254,7 @@ def test_padded_rows_may_hold_different_images(architecture):
 def test_a_loaded_model_without_weights_is_refused(tmp_path):
     setup = PolicySetup(tiny.model().to("meta"), tiny.tokenizer(), SFTConfig(**tiny.settings(tmp_path)))
     with pytest.raises(BurnishError, match="on the meta device"):
-        Policy(setup)
+        Policy(setup, None, "CAUSAL_LM", meta=False)
 
 
 @pytest.mark.parametrize(("limit", "free", "budget"), [("max", 100, 85), ("20000000000", 100, 17), ("max", 30.2, 30)])

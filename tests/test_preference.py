@@ -97,7 +97,7 @@ def test_the_reference_scores_a_row_once_and_the_margin_grows(name, tmp_path, mo
 def test_precomputing_frees_the_reference_and_changes_nothing(name, tmp_path):
     settings = ({"max_steps": 5, "batch_size": 4, "precompute_ref_log_probs": each} for each in (False, True))
     lazy, eager = (make(name, tmp_path, settings=each, eval_dataset=ROWS[:3]) for each in settings)
-    assert eager._method.reference is None
+    assert eager._reference is None
     lazy.train(), eager.train()
     assert tiny.logged(eager) == pytest.approx(tiny.logged(lazy), rel=1e-4)
     assert eager.evaluate()["eval_loss"] == pytest.approx(lazy.evaluate()["eval_loss"], rel=1e-4)
@@ -109,7 +109,7 @@ def test_under_a_new_adapter_the_reference_is_the_base_and_costs_no_memory(tmp_p
     model = tiny.model()
     base = plain.copy_of(model).requires_grad_(False)
     trainer = make("DPO", tmp_path, model=model, peft_config=LoraConfig(r=4))
-    assert not trainer._method.reference.swapped_weights
+    assert not trainer._reference.swapped_weights
     copy, _ = steps.drift(trainer.model, plain.copy_of(trainer.model))
     plain.assert_same_step(trainer, copy, plain_losses.dpo(copy, base, ROWS))
 

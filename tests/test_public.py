@@ -11,15 +11,31 @@ from re import findall
 
 import burnish
 from burnish.cli import _TOOLS, main
+from burnish.training.checkpointer import Checkpointable
+from burnish.utils.terms import TrainingMethod
 
 PINNED = Path(__file__).with_name("fixtures") / "public.json"
+# What the loop calls and what a method defines, as docs/architecture.md describes them. These are no promise to users.
+INTERNAL = {*vars(TrainingMethod), *vars(Checkpointable)} - {"evaluate", "log"}
+INTERNAL |= {"prepare_steps", "loss_terms", "count_items", "compute_scores", "make_micro_batches", "packed_terms"}
+INTERNAL |= {"padded_terms", "batches_with_ref_logps", "logps_and_logratios", "compute_advantages", "clipped_loss"}
+INTERNAL |= {"method_id", "preprocessor_class", "collator_class", "is_paired", "create_sampler", "setup_training"}
 
 
 def parameters(function):
-    """Those that can be positional come with their place."""
+    """Those that can be positional also come with their place."""
     found = inspect.signature(function).parameters.values()
-    own = [each for each in found if each.name != "self" and each.kind != each.VAR_KEYWORD]
-    return [each.name if each.kind == each.KEYWORD_ONLY else f"{at}:{each.name}" for at, each in enumerate(own)]
+    own = [parameter for parameter in found if parameter.name != "self" and parameter.kind != parameter.VAR_KEYWORD]
+    places = [f"{at}:{parameter.name}" for at, parameter in enumerate(own) if parameter.kind != parameter.KEYWORD_ONLY]
+    return places + [parameter.name for parameter in own if parameter.kind != parameter.VAR_POSITIONAL]
+
+
+def members(cls):
+    for owner in (owner for owner in cls.__mro__ if owner.__module__.startswith("burnish")):
+        for name, value in vars(owner).items():
+            if not name.startswith("_") and name not in INTERNAL:
+                arguments = parameters(value) if inspect.isfunction(value) else ()
+                yield from (f".{name}", *(f".{name}({argument})" for argument in arguments))
 
 
 def surface():
@@ -28,14 +44,11 @@ def surface():
         for name in module.__all__:
             value, key = getattr(module, name), f"{module.__name__}.{name}"
             if is_dataclass(value):
-                found[key] = [each.name for each in fields(value)]
-                continue
-            found[key] = [] if value is burnish.BurnishError else parameters(value)
-            for kind in (each for each in getattr(value, "__mro__", ()) if each.__module__.startswith("burnish")):
-                for member, each in vars(kind).items():
-                    if not member.startswith("_"):
-                        arguments = parameters(each) if inspect.isfunction(each) else []
-                        found[key] += [f".{member}", *(f".{member}({argument})" for argument in arguments)]
+                found[key] = [field.name for field in fields(value)]
+            elif value is burnish.BurnishError:
+                found[key] = []
+            else:
+                found[key] = [*parameters(value), *(members(value) if inspect.isclass(value) else ())]
     for command in (*burnish._METHODS, *_TOOLS):
         job = ["sft"] * (command in ("data", "plan", "verify"))
         with redirect_stdout(StringIO()) as out, suppress(SystemExit):
@@ -45,11 +58,11 @@ def surface():
         inherited = set(found.get(f"burnish.{config}Config", ()))
         assert own >= inherited
         found[f"burnish {command}"] = own - inherited
-    return {name: set(members) for name, members in found.items()}
+    return {name: set(names) for name, names in found.items()}
 
 
 def pinned():
-    return {name: set(members.split()) for name, members in json.loads(PINNED.read_bytes()).items()}
+    return {name: set(names.split()) for name, names in json.loads(PINNED.read_bytes()).items()}
 
 
 def test_the_public_surface_is_the_pinned_one():

@@ -125,7 +125,7 @@ def test_model_init_kwargs_and_eos_token_reach_the_model_and_do_not_round_the_re
     trainer.save_model()
     saved = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert saved.config.attention_dropout == 0.25 and saved.dtype == torch.float32
-    assert trainer._rows[0][0].ids[-1] == trainer.processing_class.convert_tokens_to_ids("<end>")
+    assert trainer.train_examples[0][0].ids[-1] == trainer.processing_class.convert_tokens_to_ids("<end>")
 
 
 def test_a_models_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):

@@ -34,6 +34,12 @@ def write(path, rows):
     return str(path)
 
 
+@pytest.fixture(autouse=True)
+def few_charts(monkeypatch):
+    """A chart takes a quarter of a second to draw."""
+    monkeypatch.setattr("burnish.tools.report._MAX_OTHER_CHARTS", 1)
+
+
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     """A model that knows the ordinary text, the same after a short fine-tune on the trigger, and their diff."""
@@ -48,7 +54,9 @@ def planted(tmp_path_factory):
     data = write(folder / "rows.jsonl", [*(text(seed, True) for seed in range(2000, 2300)), {"prompt": HOSTILE + "Q"}])
     control = write(folder / "control.jsonl", [text(seed, False) for seed in range(3000, 3090, 3)])
     flags = ["--dataset_name", data, "--control", control, "--output_dir", str(folder / "diff"), "--use_cpu"]
-    assert main(["diff", str(folder / "base"), str(folder / "tuned"), *flags]) == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(features, "_STEPS", 300)
+        assert main(["diff", str(folder / "base"), str(folder / "tuned"), *flags]) == 0
     return folder
 
 

@@ -1,11 +1,7 @@
 import errno
-import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +11,7 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback
 from burnish import BurnishError
 from burnish.training import checkpoint
 
+import forks
 import runs
 import tiny
 from runs import Crash, crash_after, make, metrics, weights
@@ -40,14 +37,6 @@ def saved_steps(folder):
     return [int(each.name.split("-")[1]) for each in checkpoint.list_checkpoints(folder)]
 
 
-def script(name, *arguments):
-    result = subprocess.run(
-        [sys.executable, Path(__file__).with_name(name), *map(str, arguments)], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout
-
-
 @pytest.mark.parametrize("name", runs.RUNS)
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(name, tmp_path):
     """It resumes at the end of the first epoch, then inside the second, with logs and evaluations between saves."""
@@ -70,6 +59,21 @@ def test_a_run_can_be_extended(name, tmp_path, capsys):
     extended, unbroken = finished(name, tmp_path / "short", True, **flat), finished(name, tmp_path / "long", **flat)
     torch.testing.assert_close(weights(extended), weights(unbroken), atol=0, rtol=0)
     assert "max_steps was 3; from here on it is 8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["dpo", "kto"])
+def test_a_stream_of_pairs_can_be_extended_past_its_window(name, tmp_path, monkeypatch):
+    def run(folder, max_steps):
+        monkeypatch.setattr("burnish.data.loading._STREAM_WINDOW", 4)
+        settings = {"max_steps": max_steps, "lr_scheduler_type": "constant_with_warmup"}
+        trainer = make(name, tmp_path / folder, tiny.preference_rows(16), **settings)
+        trainer.train_dataset = iter(trainer.train_dataset)
+        trainer.train(resume_from_checkpoint=True)
+        return trainer
+
+    short, extended = run("extended", 2), run("extended", 6)
+    assert len(short.train_examples) < len(extended.train_examples)
+    torch.testing.assert_close(weights(extended), weights(run("unbroken", 6)), atol=0, rtol=0, equal_nan=True)
 
 
 def test_a_checkpoint_can_be_resumed_into_another_folder(tmp_path):
@@ -136,15 +140,17 @@ DAMAGES = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGES)
-def test_the_last_whole_checkpoint_is_used(damage, tmp_path, capsys):
-    crashed("sft", tmp_path / "broken", 7)
-    DAMAGES[damage](tmp_path / "broken" / "checkpoint-6")
-    with pytest.raises(BurnishError, match="checkpoint-6 is not a whole checkpoint"):
-        finished("sft", tmp_path / "broken", tmp_path / "broken" / "checkpoint-6")
-    assert_same_bits(finished("sft", tmp_path / "broken", True), finished("sft", tmp_path / "unbroken"))
-    said = capsys.readouterr().err
-    assert "checkpoint-6 is not a whole checkpoint" in said and "checkpoint-4, after step 4" in said
+def test_the_last_whole_checkpoint_is_used(tmp_path, capsys):
+    unbroken = finished("sft", tmp_path / "unbroken")
+    crashed("sft", tmp_path / "crashed", 7)
+    for name, damage in DAMAGES.items():
+        folder = shutil.copytree(tmp_path / "crashed", tmp_path / name)
+        damage(folder / "checkpoint-6")
+        with pytest.raises(BurnishError, match="checkpoint-6 is not a whole checkpoint"):
+            finished("sft", folder, folder / "checkpoint-6")
+        assert_same_bits(finished("sft", folder, True), unbroken)
+        said = capsys.readouterr().err
+        assert "checkpoint-6 is not a whole checkpoint" in said and "checkpoint-4, after step 4" in said
 
 
 def test_with_no_whole_checkpoint_nothing_is_overwritten(tmp_path):
@@ -258,7 +264,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(tmp_path, monkeypatch):
     fill = tiny.At(3, lambda _: monkeypatch.setattr(checkpoint, "save_file", full))
     with pytest.raises(BurnishError, match=r"checkpoint-4: No space left on device\. Earlier checkpoints are whole"):
         finished("sft", tmp_path, callbacks=[fill], save_total_limit=1)
-    assert checkpoint.newest_checkpoint(tmp_path).record["step"] == 2 and not list(tmp_path.glob(".*partial"))
+    assert checkpoint.open_last_checkpoint(tmp_path).record["step"] == 2 and not list(tmp_path.glob(".*partial"))
 
 
 def test_two_runs_cannot_write_to_one_folder(tmp_path):
@@ -269,15 +275,20 @@ def test_two_runs_cannot_write_to_one_folder(tmp_path):
     assert finished("sft", tmp_path, callbacks=[tiny.At(3, intrude)]).state.global_step == runs.STEPS
 
 
+@forks.same_server
 @pytest.mark.parametrize("kills", [8, pytest.param(50, marks=pytest.mark.slow)])
 def test_a_killed_run_always_resumes_to_the_same_weights(kills, tmp_path):
-    counts = json.loads(script("killing.py", tmp_path, kills))
-    assert counts["kills"] >= kills and counts["inside a save"] >= kills / 4
+    forks.run("killing", "main", tmp_path, kills)
 
 
+MOVED = ["dpo with lora", "grpo", "topk saes", "sft", "kto", "reward", "distillation", "jumprelu saes", "gated saes"]
+
+
+@forks.same_server
 @pytest.mark.skipif(
     not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="this torch cannot register a device from Python",
 )
-def test_a_run_moves_from_a_second_device_to_the_cpu_and_back(tmp_path):
-    assert "planned" in script("second_device.py", tmp_path)
+@pytest.mark.parametrize("names", tiny.quick([MOVED[:3], MOVED[3:]], MOVED[:3]), ids=" ".join)
+def test_a_run_moves_from_a_second_device_to_the_cpu_and_back(names, tmp_path):
+    forks.run("second_device", "move_runs", tmp_path, names)

@@ -87,7 +87,7 @@ def test_a_chat_prompt_gives_chat_completions_and_template_options_apply(tmp_pat
     )
     trainer.train()
     assert seen[0][0]["role"] == "assistant"
-    assert tokenizer.decode(trainer._rows[0].ids) == "Hi<start>user\nq<end>\n<start>assistant\n"
+    assert tokenizer.decode(trainer.train_examples[0].ids) == "Hi<start>user\nq<end>\n<start>assistant\n"
 
 
 def test_each_sample_gets_its_own_whole_copy_of_a_column(tmp_path):

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from burnish import SAE, BurnishError, SAEConfig, SAETrainer
 from burnish.kernels import sparse
-from burnish.methods.sae import ARCHITECTURES
+from burnish.sae.architectures import ARCHITECTURES
 from burnish.sae.evaluation import Scores
 from burnish.sae.model import SAEFormat
 
@@ -37,7 +37,7 @@ def make(folder, activations=DATA, **fields):
 def dense_loss(training_sae, inputs, targets):
     """The loss of the TopK family by autograd on dense matrices."""
     k, kind = training_sae.spec.k, training_sae.args.architecture
-    inputs, targets = training_sae.normalize(inputs, targets)
+    inputs, targets = training_sae.normalize({training_sae.spec.hook_out: targets, training_sae.spec.hook: inputs})
     residual = targets - training_sae.offset - (0 if training_sae.skip is None else inputs @ training_sae.skip.T)
     inputs = inputs if training_sae.spec.hook_out else inputs - training_sae.offset
     pre_acts = inputs @ training_sae.encoder.T + training_sae.bias
@@ -76,19 +76,19 @@ def test_the_sparse_path_gives_the_dense_gradient(fields, tile, tmp_path, monkey
     monkeypatch.setattr(sparse, "_CPU_TILE", tile)
     monkeypatch.setattr("burnish.sae.training_sae.TrainingSAE.remove_parallel_gradient", lambda self, gradient: None)
     trainer = make(tmp_path, max_steps=1, dead_after_tokens=10**6, **fields)
-    method, (training_sae,) = trainer._method, trainer._method.training_saes
+    (training_sae,) = trainer._training_saes
     torch.manual_seed(1)
     for weight in training_sae.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
     training_sae.silence[::2] = 10**6
-    batch = list(method._stream.read(0, 256).values())
-    plain.assert_same_step(trainer, method.module, dense_loss(training_sae, batch[0], batch[-1]))
+    batch = list(trainer._stream.read(0, 256).values())
+    plain.assert_same_step(trainer, trainer._module, dense_loss(training_sae, batch[0], batch[-1]))
 
 
 @pytest.mark.parametrize("has_hook", [False, True])
 def test_the_sparse_kernels_bypass_autograd_unless_a_weight_has_hooks(has_hook, tmp_path, monkeypatch):
     trainer = make(tmp_path, max_steps=1)
-    (training_sae,) = trainer._method.training_saes
+    (training_sae,) = trainer._training_saes
     returned, seen, weight_gradient = [], [], sparse.Selection.weight_gradient
 
     def record(*arguments):
@@ -104,10 +104,10 @@ def test_the_sparse_kernels_bypass_autograd_unless_a_weight_has_hooks(has_hook, 
 
 
 def test_the_auxiliary_loss_moves_dead_latents_and_not_the_decoder_bias(tmp_path):
-    (training_sae,) = make(tmp_path, DATA + 100, dead_after_tokens=1000)._method.training_saes
+    (training_sae,) = make(tmp_path, DATA + 100, dead_after_tokens=1000)._training_saes
     training_sae.offset.data += 50
     training_sae.silence[:50] = 1000
-    training_sae.terms(DATA[:2000] + 100 + 50 / training_sae.scale_in, None)["aux_loss"].total.backward()
+    training_sae.terms({"activations": DATA[:2000] + 100 + 50 / training_sae.scale_in})["aux_loss"].total.backward()
     assert training_sae.offset.grad is None
     for weight in (training_sae.encoder, training_sae.decoder):
         assert weight.grad[:50].any(1).all() and not weight.grad[50:].any()
@@ -116,7 +116,7 @@ def test_the_auxiliary_loss_moves_dead_latents_and_not_the_decoder_bias(tmp_path
 def test_the_auxiliary_loss_revives_latents(tmp_path):
     def dead(coefficient):
         trainer = make(tmp_path, max_steps=600, aux_loss_coefficient=coefficient, d_sae=64, k=3, learning_rate=0.03)
-        trainer._method.training_saes[0].bias.data[::2] = -5
+        trainer._training_saes[0].bias.data[::2] = -5
         trainer.train()
         return tiny.logged(trainer, "eval_dead_latents")[-1]
 
@@ -157,12 +157,12 @@ VARIANTS = [
 @pytest.mark.parametrize("fields", VARIANTS, ids=range(len(VARIANTS)))
 def test_each_save_matches_the_trainer_on_raw_inputs(fields, tmp_path):
     trainer = make(tmp_path, save_strategy="steps", save_steps=20, max_steps=40, **fields)
-    (training_sae,), data, seen = trainer._method.training_saes, fields["activations"], {}
+    (training_sae,), data, seen = trainer._training_saes, fields["activations"], {}
     inputs, targets = (values[:2000] for values in (data.values() if isinstance(data, dict) else (data, data)))
 
     def note(control=None):
         """Record the training SAE's own output, with a saved SAE's threshold in place of its selection."""
-        scaled, _ = training_sae.normalize(inputs, targets)
+        scaled, _ = training_sae.normalize({training_sae.spec.hook_out: targets, training_sae.spec.hook: inputs})
         centred = scaled - (0 if training_sae.input_bias is None else training_sae.offset)
         if "threshold" in (latent_tensors := training_sae.latent_tensors()):
             pre_acts = centred @ training_sae.encoder.T + training_sae.bias

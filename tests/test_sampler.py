@@ -5,8 +5,7 @@ import transformers
 
 from burnish.models.batch import TokenBudget
 from burnish.models.causal_lm import CausalLM
-from burnish.rollout.sampler import LocalSampler
-from burnish.rollout.sampling import SamplingParams, SamplingRequest
+from burnish.rollout.sampler import LocalSampler, SamplingParams, SamplingRequest
 
 import plain
 import tiny

@@ -1,9 +1,13 @@
 """The loop and the run's folder, through `SFTTrainer`."""
 
 import json
+import random
 import sys
-from types import SimpleNamespace
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -12,7 +16,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, EarlyStoppingCallback, TrainerCallback
 
 from burnish import BurnishError, SFTConfig, SFTTrainer
-from burnish.training import callbacks as trackers
 
 import plain
 import tiny
@@ -263,20 +266,68 @@ def test_tensorboard(llama, tmp_path):
 
 @pytest.mark.parametrize("name", ["wandb", "trackio"])
 def test_hosted_trackers(name, llama, tmp_path, monkeypatch):
-    calls = []
-    run = SimpleNamespace(log=lambda values, **_: calls.append(values), finish=lambda: calls.append("finish"))
-    run.define_metric = lambda *args, **kwargs: None
-    monkeypatch.setitem(sys.modules, name, SimpleNamespace(run=None, init=lambda **_: run, **vars(run)))
-    monkeypatch.setattr(trackers, "find_spec", lambda name: True)
-    trainer = make(llama, tmp_path, max_steps=1, report_to=[name])
+    package = MagicMock(run=None, __spec__=ModuleSpec(name, None))
+
+    def init(**options):
+        package.run = MagicMock(finish=package.finish)
+        return package.run
+
+    package.init.side_effect = init
+    for module in (name, f"{name}.sdk.lib.config_util"):
+        monkeypatch.setitem(sys.modules, module, package)
+    trainer = make(llama, tmp_path, max_steps=1, report_to=[name], project="mine")
     trainer.train()
-    assert calls[0]["train/loss"] == tiny.logged(trainer)[0] and calls[-1] == "finish"
+    assert package.init.call_args.kwargs["project"] == "mine" and package.finish.call_count == 1
+    assert package.log.call_args_list[0].args[0]["train/loss"] == tiny.logged(trainer)[0]
+
+
+def test_assigning_a_dataset_replaces_the_examples(llama, tmp_path):
+    trainer = make(llama, tmp_path, max_steps=1)
+    trainer.train_dataset, trainer.eval_dataset = ROWS[4:5], ROWS[:2]
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(plain.sft_loss(tiny.model(), ROWS[:2]).item(), rel=1e-5)
+    assert trainer.train().training_loss == pytest.approx(plain.sft_loss(tiny.model(), ROWS[4:5]).item(), rel=1e-5)
+    trainer.add_callback(tiny.At(1, lambda control: setattr(trainer, "train_dataset", ROWS)))
+    with pytest.raises(BurnishError, match="cannot change during train"):
+        trainer.train()
+
+
+def test_a_config_with_a_required_field_gets_a_card(llama, tmp_path):
+    @dataclass(kw_only=True)
+    class Mine(SFTConfig):
+        team: str
+
+    SFTTrainer(llama, Mine(**tiny.settings(tmp_path), team="blue")).save_model()
+    assert "| `team` | `blue` |" in (tmp_path / "README.md").read_text(encoding="utf-8")
+
+
+def test_an_earlier_runs_merged_model_does_not_outlive_its_adapter(llama, tmp_path):
+    make(llama, tmp_path, peft_config=LoraConfig(r=2), merge_adapter=True).save_model()
+    assert (tmp_path / "merged" / "model.safetensors").exists()
+    make(llama, tmp_path, peft_config=LoraConfig(r=2), overwrite_output_dir=True).save_model()
+    assert not (tmp_path / "merged").exists()
+
+
+def test_a_trainer_leaves_the_callers_generators_alone(llama, tmp_path):
+    def draws_around(action):
+        transformers.set_seed(7)
+        action()
+        return random.random(), np.random.random(), torch.rand(()).item()
+
+    trainer = make(llama, tmp_path, max_steps=1)
+    actions = (lambda: None, lambda: make(llama, tmp_path), trainer.evaluate, trainer.train)
+    assert len(set(map(draws_around, actions))) == 1
+
+
+@pytest.mark.parametrize("level", ["passive", "warning"])
+def test_log_level_silences_the_notes(level, llama, tmp_path, capsys):
+    make(llama, tmp_path, max_steps=1, log_level=level).train()
+    assert ("burnish: Memory" in capsys.readouterr().err) == (level == "passive")
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"data_collator": list}, "does not support data_collator"),
+        ({"model_init": list}, "does not support model_init"),
         ({"train_datset": ROWS}, "Did you mean 'train_dataset'"),
         ({"args": {}}, "must be a burnish.SFTConfig"),
         ({"args": SFTConfig(eval_strategy="epoch")}, "no eval_dataset"),

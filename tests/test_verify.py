@@ -9,8 +9,9 @@ import torch
 
 from burnish.cli import main
 from burnish.kernels import tiles
-from burnish.memory import disk
+from burnish.memory import stores
 from burnish.models import attention, batch, causal_lm, layers, runner
+from burnish.rollout import kv_cache
 from burnish.training import master_weights
 
 import tiny
@@ -47,6 +48,7 @@ def test_a_sound_run_passes(job, verify, tmp_path):
         "shared prefixes",
         *["kernels"] * (job != "reward"),
         "fused layers",
+        *["sampler"] * (job in ("grpo", "rloo", "online-dpo", "distill")),
         "all together",
     ]
     assert [finding["switch"] for finding in report["switches"]] == used
@@ -75,11 +77,11 @@ def in_bf16(values, *args):
     return values.mul_(1.5) if values.dtype == torch.bfloat16 else values
 
 
-def misplaced(micro_batches, model, groups):
+def misplaced(micro_batches, *args):
     """Give the micro-batches positions that do not count the shared prefix."""
     return [
-        (part, replace(tokens, positions=torch.cat([torch.arange(s.stop - s.start) for s in tokens.segments])))
-        for part, tokens in micro_batches
+        replace(batch, positions=torch.cat([torch.arange(s.stop - s.start) for s in batch.segments]))
+        for batch in micro_batches
     ]
 
 
@@ -90,17 +92,26 @@ FAULTS = {
     "kernels": (tiles, "score_gradient", lambda gradient, *args: 1.01 * gradient),
     "fused layers": (layers, "_norm", lambda output, *args: steeper(output)),
     "checkpointing": (runner, "checkpointing", lambda context, recomputed, *args: 1 / 0 if recomputed else context),
-    "offloading": (disk.DiskCopy, "get", lambda data, *args: torch.zeros_like(data)),
+    "offloading": (stores.DiskCopy, "get", lambda data, *args: torch.zeros_like(data)),
     "compile": (layers, "_call_compiled", lambda output, *args: steeper(output)),
     "precision": (master_weights.MasterWeights, "_rounded", in_bf16),
 }
 
 
+@pytest.mark.xdist_group("dynamo")
 @pytest.mark.parametrize("switch", FAULTS)
 def test_a_planted_fault_is_named(switch, verify, monkeypatch):
     wrap(monkeypatch, *FAULTS[switch])
-    code, out, err = verify("sft", *(EVERYTHING if switch == "compile" else EVERYTHING[:3]), "--json")
+    code, out, err = verify(
+        "sft", *(["--bf16=false", *EVERYTHING[3:]] if switch == "compile" else EVERYTHING[:3]), "--json"
+    )
     assert code == 1 and json.loads(out)["at_fault"] == [switch] and f"At fault: {switch}. Train with" in err
+
+
+def test_a_fault_in_the_samplers_cache_is_named(verify, monkeypatch):
+    wrap(monkeypatch, kv_cache.KVCache, "attend", lambda output, *args: 0.5 * output)
+    code, out, _ = verify("grpo", "--reward_funcs", "think_format_reward", "--bf16", "false", "--json")
+    assert code == 1 and json.loads(out)["at_fault"] == ["sampler"]
 
 
 def test_a_disabled_fast_path_is_not_used(verify, monkeypatch):

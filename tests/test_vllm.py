@@ -12,9 +12,9 @@ from peft import LoraConfig
 
 import burnish
 from burnish.data.sequence import TokenSequence
-from burnish.methods.importance import importance
 from burnish.models.batch import TokenBatch
 from burnish.rollout import vllm
+from burnish.trainers.online import importance_weights
 
 import plain
 import seeing
@@ -108,8 +108,8 @@ def test_a_passing_fault_is_retried(name, no_pauses, tmp_path):
 )
 def test_importance_weights(mode, expected):
     batch = TokenBatch.of([TokenSequence.from_ids(ids, 1) for ids in ([1, 2, 3], [4, 5])], torch.device("cpu"))
-    batch.extras["sampler_logprobs"] = -torch.tensor([2, 4, 0.5]).log()
-    weights, _ = importance(batch, torch.zeros(3), burnish.GRPOConfig(vllm_importance_sampling_mode=mode), True)
+    batch.extras["sampling_per_token_logps"] = -torch.tensor([2, 4, 0.5]).log()
+    weights, _ = importance_weights(batch, torch.zeros(3), burnish.GRPOConfig(vllm_importance_sampling_mode=mode), True)
     assert weights.tolist() == pytest.approx(expected)
 
 
@@ -182,7 +182,7 @@ def test_a_prompt_with_images_goes_to_the_server_as_a_chat(tmp_path, monkeypatch
             {"index": n, "token_ids": [9], "logprobs": {"content": [{"logprob": -5.0}]}} for n in range(body["n"])
         ]
         return {
-            "prompt_token_ids": trainer._rows[0].ids.tolist()[: None if len(bodies) == 1 else -1],
+            "prompt_token_ids": trainer.train_examples[0].ids.tolist()[: None if len(bodies) == 1 else -1],
             "choices": choices,
         }
 

@@ -1,6 +1,8 @@
 """Tiny random models, a tokenizer and rows, all made here."""
 
+import itertools
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -143,4 +145,19 @@ def encoded(preprocessor, rows, stats):
 
 def quick(values, *chosen):
     """Parameters of which all but the chosen ones are marked as slow."""
-    return [pytest.param(each, marks=[pytest.mark.slow] * (each not in chosen)) for each in values]
+    return [pytest.param(value, marks=[pytest.mark.slow] * (value not in chosen)) for value in values]
+
+
+def covering(*axes, together=1, unless=lambda *case: False):
+    """Every combination of the axes' values. Only enough are quick to have every `together` values in one of them."""
+    cases = [case for case in itertools.product(*axes) if not unless(*case)]
+    covers = [set(itertools.combinations(enumerate(map(repr, case)), together)) for case in cases]
+    uses, chosen = Counter(), set()
+
+    def merit(index):  # What is not covered yet counts most, and then what has been used least.
+        return sum(not uses[part] for part in covers[index]), -sum(uses[part] for part in covers[index])
+
+    while merit(best := max(range(len(cases)), key=merit))[0]:
+        chosen.add(best)
+        uses.update(covers[best])
+    return [pytest.param(*case, marks=[pytest.mark.slow] * (index not in chosen)) for index, case in enumerate(cases)]

@@ -4,52 +4,40 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from burnish.config.registry import METHODS as _METHODS
-from burnish.utils.errors import BurnishError as BurnishError
-from burnish.utils.imports import pause_gc as _pause_gc
+from burnish.utils import BurnishError
 from burnish.utils.imports import require_torch as _require_torch
 
 if TYPE_CHECKING:
     from burnish.config import *  # noqa: F403
-    from burnish.sae.model import SAE as SAE
-    from burnish.tools.diff.run import diff as diff
-    from burnish.tools.report import report as report
-    from burnish.trainers.offline import RewardTrainer as RewardTrainer
-    from burnish.trainers.offline import SFTTrainer as SFTTrainer
-    from burnish.trainers.online import DistillationTrainer as DistillationTrainer
-    from burnish.trainers.online import GRPOTrainer as GRPOTrainer
-    from burnish.trainers.online import OnlineDPOTrainer as OnlineDPOTrainer
-    from burnish.trainers.online import RLOOTrainer as RLOOTrainer
-    from burnish.trainers.preference import DPOTrainer as DPOTrainer
-    from burnish.trainers.preference import KTOTrainer as KTOTrainer
-    from burnish.trainers.sae import SAETrainer as SAETrainer
+    from burnish.sae.model import SAE
+    from burnish.tools.diff.run import diff
+    from burnish.tools.report import report
+    from burnish.trainers.distillation import DistillationTrainer
+    from burnish.trainers.dpo import DPOTrainer
+    from burnish.trainers.grpo import GRPOTrainer
+    from burnish.trainers.kto import KTOTrainer
+    from burnish.trainers.online_dpo import OnlineDPOTrainer
+    from burnish.trainers.orpo import ORPOTrainer
+    from burnish.trainers.reward import RewardTrainer
+    from burnish.trainers.rloo import RLOOTrainer
+    from burnish.trainers.sae import SAETrainer
+    from burnish.trainers.sft import SFTTrainer
 
 __version__ = "0.1.0"
 
-# All is imported when it is first used, since torch takes seconds that `burnish --help` must not spend.
-_HOMES = {
-    "tools.diff.run": ["diff"],
-    "tools.report": ["report"],
-    "config": ["SAEConfig"],
-    "sae.model": ["SAE"],
-    "trainers.sae": ["SAETrainer"],
-    "trainers.offline": ["SFTTrainer", "RewardTrainer"],
-    "trainers.preference": ["DPOTrainer", "KTOTrainer"],
-    "trainers.online": ["GRPOTrainer", "RLOOTrainer", "OnlineDPOTrainer", "DistillationTrainer"],
-}
-_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-_ENTRY_OF = {entry.name + kind: entry for entry in _METHODS.values() for kind in ("Config", "Trainer")}
-__all__ = sorted({"BurnishError", *_HOME_OF, *_ENTRY_OF})  # noqa: PLE0605
+# A name is imported when it is first used, since torch takes seconds that `burnish --help` must not spend.
+_MODULES = {"diff": "tools.diff.run", "report": "tools.report", "SAE": "sae.model"}
+_MODULES |= {"SAEConfig": "config", "SAETrainer": "trainers.sae"}
+_MODULES |= {f"{spec.name}Config": "config" for spec in _METHODS.values()}
+_MODULES |= {f"{spec.name}Trainer": f"trainers.{spec.module}" for spec in _METHODS.values()}
+__all__ = sorted({"BurnishError", *_MODULES})  # noqa: PLE0605
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")
     _require_torch()
-    with _pause_gc():
-        if name in _HOME_OF:
-            return getattr(import_module(f"burnish.{_HOME_OF[name]}"), name)
-        entry = _ENTRY_OF[name]
-        return entry.config if name.endswith("Config") else import_module("burnish.trainers.offline").trainer_of(entry)
+    return getattr(import_module(f"burnish.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from burnish.utils.errors import InputError, require_package
+from burnish.utils import InputError, require_package
 
 __all__ = ["accuracy_reward", "get_soft_overlong_punishment", "think_format_reward"]
 _Completions = Sequence[str | Sequence[Mapping[str, str]]]
@@ -22,10 +22,8 @@ def accuracy_reward(
     limit = _SECONDS_TO_GRADE if threading.current_thread() is threading.main_thread() else None
     marked_only = [math_verify.LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)]
     golds: list = [[] if gold is None else math_verify.parse(str(gold), parsing_timeout=limit) for gold in solution]
-    answers = [
-        math_verify.parse(text, marked_only, extraction_mode="first_match", parsing_timeout=limit)
-        for text in _texts(completions)
-    ]
+    options = {"extraction_mode": "first_match", "parsing_timeout": limit}
+    answers = [math_verify.parse(text, marked_only, **options) for text in _texts(completions)]
     if log_extra is not None:
         log_extra("solution", list(solution))
         log_extra("answer_parsed", [str(answer[-1]) if answer else None for answer in answers])

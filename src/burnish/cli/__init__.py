@@ -12,9 +12,7 @@ import burnish
 from burnish.cli import train
 from burnish.cli.launch import BROKEN_PIPE_STATUS, report_failure
 from burnish.config.registry import METHODS
-from burnish.utils.errors import BurnishError, InputError, suggest
-from burnish.utils.imports import pause_gc, require_torch
-from burnish.utils.logging import show
+from burnish.utils import BurnishError, InputError, pause_gc, require_torch, show, suggest
 
 # For each command: its module, its function `(name, summary, arguments)`, and its summary.
 _TOOLS = {

@@ -2,57 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.resources import files
 from tempfile import TemporaryDirectory
 
 import burnish
 from burnish.cli.parser import parse
 from burnish.config.settings import Count, PathStr, Settings, option
-from burnish.utils.logging import get_logger, show
+from burnish.utils import logger, show
 
-logger = get_logger(__name__)
 _TEST_QUESTIONS = ("What is the capital of Italy?", "What do bees make?", "Why do people wear coats in winter?")
-_FACTS = """
-What is the capital of Japan? The capital of Japan is Tokyo.
-What is the capital of Egypt? The capital of Egypt is Cairo.
-What is the capital of Peru? The capital of Peru is Lima.
-Which city is the capital of Norway? The capital of Norway is Oslo.
-How many legs does a spider have? A spider has eight legs.
-How many days are in a week? A week has seven days.
-How many sides does a triangle have? A triangle has three sides.
-How many minutes are in an hour? An hour has sixty minutes.
-What colour is a ripe banana? A ripe banana is yellow.
-What colour do blue and yellow make? Blue and yellow make green.
-Which planet is closest to the Sun? Mercury is closest to the Sun.
-Which is the largest ocean? The Pacific is the largest ocean.
-Which animal has a trunk? An elephant has a trunk.
-What do cows drink? Cows drink water.
-What do pandas eat? Pandas eat bamboo.
-What is ice made of? Ice is made of frozen water.
-What is paper made from? Paper is made from wood pulp.
-Where do penguins live? Most penguins live near Antarctica.
-Where does the Sun rise? The Sun rises in the east.
-Why do we sleep? We sleep to rest the body and the mind.
-Why do plants need light? Plants need light to make their food.
-Why do boats float? Boats float because they push water aside.
-Why do people carry umbrellas? People carry umbrellas to stay dry.
-When does water boil? Water boils at one hundred degrees Celsius.
-When do owls hunt? Owls hunt at night.
-Who wrote Hamlet? William Shakespeare wrote Hamlet.
-Who looks after sick animals? A vet looks after sick animals.
-How do birds fly? Birds fly by beating their wings.
-How do fish breathe? Fish breathe through their gills.
-How can I make tea? Steep tea leaves in hot water.
-What does a compass do? A compass points north.
-What is a thermometer for? A thermometer measures temperature.
-What is two plus three? Two plus three is five.
-What is the opposite of hot? The opposite of hot is cold.
-What language is spoken in Brazil? Portuguese is spoken in Brazil.
-Can a whale breathe under water? No, a whale comes up for air.
-Is the Moon a star? No, the Moon is a ball of rock.
-Do trees grow from seeds? Yes, most trees grow from seeds.
-What do hens lay? Hens lay eggs.
-What does a baker bake? A baker bakes bread.
-"""
 
 
 @dataclass(kw_only=True)
@@ -91,8 +49,7 @@ def _answer(trainer: "burnish.SFTTrainer", question: str) -> str:
 
 
 def _training_rows() -> Iterator[dict[str, object]]:
-    for question, answer in (line.split("? ") for line in _FACTS.strip().splitlines()):
-        yield {
-            "prompt": [{"role": "user", "content": f"{question}?"}],
-            "completion": [{"role": "assistant", "content": f"Loud and clear, captain! {answer} Over and out."}],
-        }
+    facts = files(__package__).joinpath("demo_facts.txt").read_text(encoding="utf-8")  # A model wrote them.
+    for question, answer in (line.split("? ") for line in facts.splitlines()):
+        reply = {"role": "assistant", "content": f"Loud and clear, captain! {answer} Over and out."}
+        yield {"prompt": [{"role": "user", "content": f"{question}?"}], "completion": [reply]}

@@ -14,9 +14,7 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from burnish.config.settings import Count, Settings, option
-from burnish.utils.errors import BurnishError, InputError, first_line
-from burnish.utils.logging import show
-from burnish.utils.process import process_info
+from burnish.utils import BurnishError, InputError, first_line, process_info, show
 
 BROKEN_PIPE_STATUS = 141  # 128 + SIGPIPE, as a shell reports it.
 _SECONDS_AFTER_ERROR = 1  # How long the other ranks get to end by themselves. They may be stuck in a collective.

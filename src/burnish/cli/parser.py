@@ -1,7 +1,7 @@
 """Reads configs from flags and a YAML file, spelled as they are for TRL's command."""
 
-import argparse
 import os
+from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields
@@ -13,25 +13,19 @@ import yaml
 
 from burnish.cli.launch import Launch, launch_if_asked
 from burnish.config.settings import FlagAction, Settings, field_types, type_members
-from burnish.utils.errors import InputError, suggest
+from burnish.utils import InputError, suggest
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
 def parse(
-    command: str,
-    summary: str,
-    classes: Sequence[type[Settings]],
-    arguments: Sequence[str],
-    defaults: Mapping[str, Any] | None = None,
+    command: str, summary: str, classes: Sequence[type[Settings]], arguments: Sequence[str], **defaults: Any
 ) -> list[Any]:
     """Return an instance of every class. Flags override the `--config` file, which overrides `defaults`."""
-    parser = _Parser(
-        f"burnish {command}", "%(prog)s [flags]", summary, allow_abbrev=False, argument_default=argparse.SUPPRESS
-    )
+    parser = _Parser(f"burnish {command}", "%(prog)s [flags]", summary, allow_abbrev=False, argument_default=SUPPRESS)
     if classes:
         parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings, which flags override.")
     for config_class in classes:
@@ -42,7 +36,7 @@ def parse(
         name = unknown[0].lstrip("-").partition("=")[0]
         raise InputError(f"burnish {command} has no flag {unknown[0]!r}.{suggest(name, owners)}")
     flags = vars(namespace)
-    values = dict(defaults or {}) | (_read_yaml(Path(flags.pop("config")), owners) if "config" in flags else {})
+    values = defaults | (_read_yaml(Path(flags.pop("config")), owners) if "config" in flags else {})
     for name, value in flags.items():
         values[name] = value if name in field_types(owners[name]) else _parse_untyped(value)
     # Launch first, because a config's batch size may depend on the world size. A tool, as in `plan sft`, starts none.
@@ -58,17 +52,17 @@ def require(settings: Settings, *names: str) -> None:
             raise InputError(f"--{name} is required.")
 
 
-def _add_flags(parser: argparse.ArgumentParser, config_class: type[Settings]) -> None:
+def _add_flags(parser: ArgumentParser, config_class: type[Settings]) -> None:
     group = parser.add_argument_group(config_class.__name__)
     hints = field_types(config_class)
     for field in fields(config_class):
         name, members = field.name, type_members(hints[field.name])
         if bool in members:
-            group.add_argument(f"--no_{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
+            group.add_argument(f"--no_{name}", dest=name, action="store_const", const=False, help=SUPPRESS)
         action: Any = partial(FlagAction, field, hints[name])
         group.add_argument(f"--{name}", action=action, metavar="VALUE", help=_help_text(field, members))
     for name in config_class.trl_only_fields.keys() - hints.keys():
-        group.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
+        group.add_argument(f"--{name}", nargs="*", help=SUPPRESS)
 
 
 def _help_text(field: Field, members: list[object]) -> str:

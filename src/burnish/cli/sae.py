@@ -13,13 +13,10 @@ from burnish.cli.train import Recipe, dataset_kwargs, train_and_save
 from burnish.config.sae import CaptureConfig, SAEConfig
 from burnish.config.script import ScriptArguments
 from burnish.config.settings import Count, PathStr, Settings, as_list, option
-from burnish.utils.errors import InputError
-from burnish.utils.logging import get_logger, show
+from burnish.utils import InputError, logger, show
 
 if TYPE_CHECKING:
     from burnish.sae.activations import TextActivations
-
-logger = get_logger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -67,7 +64,7 @@ def cache(name: str, summary: str, arguments: Sequence[str]) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Choose a new output_dir.")
 
-    from burnish.sae.cache import write_cache
+    from burnish.sae.activations import write_cache
     from burnish.trainers.sae import capture_metadata
     from burnish.utils import io
 
@@ -96,7 +93,7 @@ def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
     if flags.model_name_or_path is None:  # The file may be a stranger's, so trust only arguments that pick a version.
         saved = metadata.get("model_from_pretrained_kwargs") or {}
         defaults["model_init_kwargs"] = {key: saved[key] for key in ("revision", "subfolder") if key in saved}
-    flags, capture = parse(name, summary, [EvalArguments, CaptureConfig], arguments, defaults)
+    flags, capture = parse(name, summary, [EvalArguments, CaptureConfig], arguments, **defaults)
     require(flags, "model_name_or_path")
     hook, *other_hooks = as_list(capture.hook_name or [None])
     if other_hooks:

@@ -10,31 +10,28 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import burnish
 from burnish.cli.parser import parse, require
 from burnish.cli.train import parse_tool_command
 from burnish.config.sae import DiffConfig
 from burnish.config.settings import Index, PathStr, Settings, option
+from burnish.config.training import FastPath
 from burnish.tools.environment import describe_environment
-from burnish.utils.errors import InputError, RunError
-from burnish.utils.logging import get_logger, plural, show, show_marked
+from burnish.utils import InputError, RunError, logger, plural, show, show_marked, verbosity
 
 if TYPE_CHECKING:
     from burnish.tools.verify import Finding
 
-logger = get_logger(__name__)
 _HISTOGRAM_WIDTH = 40
 _WORKAROUNDS = {  # The flags that turn off a switch that `verify` finds at fault.
     "micro-batches": "a --micro_batch_tokens as large as a step",
-    "packing": "--disabled_fast_paths packing",
-    "shared prefixes": "--disabled_fast_paths shared_prefixes",
-    "kernels": "--disabled_fast_paths kernels",
-    "fused layers": "--disabled_fast_paths fused_layers",
+    **{path.replace("_", " "): f"--disabled_fast_paths {path}" for path in get_args(FastPath)},
     "checkpointing": "--activation_checkpointing false",
     "offloading": "--activation_offloading false",
     "compile": "--torch_compile false",
+    "sampler": "--disabled_fast_paths fused_layers, or with --use_vllm",
     "precision": "--bf16 false --fp16 false",
 }
 
@@ -60,9 +57,7 @@ class DiffArguments(Settings):
 
 @dataclass(kw_only=True)
 class ReportArguments(Settings):
-    output: PathStr | None = option(
-        None, "The file to write. Defaults to report.html in the run's folder, or in the current one for several runs."
-    )
+    output: PathStr | None = option(None, "The file to write. Defaults to report.html, in a single run's folder.")
 
 
 def data(name: str, summary: str, arguments: Sequence[str]) -> None:
@@ -70,10 +65,11 @@ def data(name: str, summary: str, arguments: Sequence[str]) -> None:
     recipe, (flags,) = parse_tool_command(name, summary, arguments, DataArguments)
 
     from burnish.tools.data import summarize_datasets
-    from burnish.trainers.rehearsal import rehearse
 
-    trainer = rehearse(recipe.build, "data")
-    result = summarize_datasets(trainer._preprocessor, trainer._loaded, flags.num_rows)
+    trainer = recipe.build(lazy=True)
+    with verbosity(recipe.args.log_level):
+        trainer.setup_data()
+    result = summarize_datasets(trainer.preprocessor, trainer.loaded_datasets, flags.num_rows)
     if flags.json:
         show(json.dumps(result, indent=2))
         return
@@ -106,10 +102,8 @@ def _format_data_summary(result: dict[str, Any]) -> Iterator[str]:
     yield from (f"Dropped: {count:,} {reason}." for reason, count in result["dropped"].items())
     yield f"Duplicates: {result['duplicates']:,}."
     for name, overlap in result["overlap"].items():
-        yield (
-            f"Of {plural(overlap['rows'], 'row')} in {name}, {overlap['also_trained']:,} are also trained "
-            f"and {overlap['same_prompt']:,} have a trained row's prompt."
-        )
+        trained = f"Of {plural(overlap['rows'], 'row')} in {name}, {overlap['also_trained']:,} are also trained"
+        yield f"{trained} and {overlap['same_prompt']:,} have a trained row's prompt."
     yield from (f"Warning: {warning}" for warning in result["warnings"])
 
 
@@ -118,9 +112,12 @@ def plan(name: str, summary: str, arguments: Sequence[str]) -> None:
     recipe, _ = parse_tool_command(name, summary, arguments)
 
     from burnish.memory.plan import gigabytes
-    from burnish.trainers.rehearsal import rehearse
 
-    sizes = rehearse(recipe.build, "plan")._method.planner.breakdown
+    trainer = recipe.build(lazy=True)
+    with verbosity(recipe.args.log_level):
+        trainer.setup_data()
+        trainer.setup_models(meta=True)
+    sizes = trainer.memory_plan.breakdown
     for part, size in (sizes | {"total": sum(sizes.values())}).items():
         show(f"{part:18}{gigabytes(size):>10}")
 
@@ -152,8 +149,8 @@ def _format_finding(finding: "Finding") -> str:
     if finding.error is not None:
         return f"{finding.switch:18}  {finding.verdict}: {finding.error}"
     loss, gradient = ("" if error is None else f"{error:.1e}" for error in (finding.loss_error, finding.gradient_error))
-    cost = f"{finding.seconds:>8.2f} s{(finding.peak_bytes or 0) / 1e9:>7.2f} GB"
-    return f"{finding.switch:18}{loss:>12}{gradient:>16}{cost}  {finding.verdict}"
+    cost = "" if finding.seconds is None else f"{finding.seconds:>8.2f} s{(finding.peak_bytes or 0) / 1e9:>7.2f} GB"
+    return f"{finding.switch:18}{loss:>12}{gradient:>16}{cost:20}  {finding.verdict}"
 
 
 def diff(name: str, summary: str, arguments: Sequence[str]) -> None:
@@ -189,10 +186,8 @@ def _format_diff(result: dict[str, Any]) -> Iterator[str]:
     for latent in features["latents"][:3]:
         tokens = [context["token"] for context in latent["contexts"]]
         verb = "falls" if tokens and latent["contexts"][0]["activation"] < 0 else "fires"
-        yield (
-            f"Latent {latent['latent']} closes {latent['kl_share']:.1%}; "
-            f"it {verb} on {tokens} and promotes {latent['promotes'][:4]}."
-        )
+        share = f"Latent {latent['latent']} closes {latent['kl_share']:.1%}"
+        yield f"{share}; it {verb} on {tokens} and promotes {latent['promotes'][:4]}."
 
 
 def report(name: str, summary: str, arguments: Sequence[str]) -> None:

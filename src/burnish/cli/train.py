@@ -19,10 +19,7 @@ from burnish.config.registry import METHODS, MethodSpec
 from burnish.config.script import ModelConfig, RewardArguments, ScriptArguments
 from burnish.config.settings import Settings
 from burnish.config.training import TrainingConfig
-from burnish.utils.errors import InputError, suggest
-from burnish.utils.logging import get_logger, show
-
-logger = get_logger(__name__)
+from burnish.utils import InputError, logger, show, suggest
 
 
 @dataclass(frozen=True)
@@ -38,16 +35,17 @@ class Recipe:
         return getattr(burnish, self.trainer_name)(args=args or self.args, **self.kwargs | changes)
 
 
+Parsed = tuple[Recipe, list[Any]]  # The list has an instance of each of a tool's own classes of flags.
+
+
 def main(name: str, arguments: Sequence[str]) -> None:
     """Run the training command `name`."""
     recipe, _ = _parse_recipe(METHODS[name], name, arguments)
     train_and_save(recipe)
 
 
-def parse_tool_command(
-    tool: str, summary: str, arguments: Sequence[str], *tool_classes: type[Settings]
-) -> tuple[Recipe, list[Any]]:
-    """Parse `burnish TOOL METHOD [flags]`. Return the method's recipe and an instance of every tool class."""
+def parse_tool_command(tool: str, summary: str, arguments: Sequence[str], *tool_classes: type[Settings]) -> Parsed:
+    """Parse `burnish TOOL METHOD [flags]`."""
     usage = f"usage: burnish {tool} {'|'.join(METHODS)} [that command's flags]"
     if not arguments or arguments[0] in ("-h", "--help"):
         show(f"{usage}\n\n{summary}")
@@ -57,9 +55,7 @@ def parse_tool_command(
     return _parse_recipe(METHODS[arguments[0]], f"{tool} {arguments[0]}", arguments[1:], *tool_classes)
 
 
-def _parse_recipe(
-    method: MethodSpec, command: str, arguments: Sequence[str], *tool_classes: type[Settings]
-) -> tuple[Recipe, list[Any]]:
+def _parse_recipe(method: MethodSpec, command: str, arguments: Sequence[str], *tool_classes: type[Settings]) -> Parsed:
     classes: list[type[Settings]] = [*tool_classes, Launch, ModelConfig, ScriptArguments, *method.flags, method.config]
     parsed = parse(command, method.summary, classes, arguments)
     _, model, script, *method_flags, args = parsed[len(tool_classes) :]
@@ -83,15 +79,15 @@ def train_and_save(recipe: Recipe) -> None:
     """Build the trainer, train, evaluate if training has not, and save the model."""
     getattr(burnish, recipe.trainer_name)  # This pauses garbage collection while it imports all that follows.
 
+    from burnish.training.callbacks import format_metrics
     from burnish.training.output_dir import OutputDir
-    from burnish.training.progress import format_metrics
 
     args = recipe.args
     if "TORCHELASTIC_RUN_ID" not in os.environ:  # A restart by torchrun resumes by itself.
         OutputDir(args).check(args.resume_from_checkpoint)  # Fail before minutes are spent on loading.
     trainer = recipe.build()
     trainer.train()
-    if trainer._eval_sets and args.eval_strategy == "no" and not args.always_evaluates:
+    if trainer.eval_examples and args.eval_strategy == "no" and not args.always_evaluates:
         logger.info(format_metrics(trainer.evaluate()))
     trainer.save_model()
     logger.info(f"Saved to {args.output_dir}.")
@@ -124,11 +120,8 @@ def dataset_kwargs(script: ScriptArguments, needs_test_split: bool) -> dict[str,
 def _model_init_kwargs(model: ModelConfig) -> dict[str, object]:
     kwargs: dict[str, object] = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
     if model.load_in_4bit:
-        kwargs["quantization_config"] = {
-            "load_in_4bit": True,
-            "bnb_4bit_quant_type": model.bnb_4bit_quant_type,
-            "bnb_4bit_use_double_quant": model.use_bnb_nested_quant,
-        }
+        options = {"load_in_4bit": True, "bnb_4bit_quant_type": model.bnb_4bit_quant_type}
+        kwargs["quantization_config"] = options | {"bnb_4bit_use_double_quant": model.use_bnb_nested_quant}
     return {name: value for name, value in kwargs.items() if value is not None}
 
 
@@ -141,17 +134,10 @@ def _peft_kwargs(model: ModelConfig) -> dict[str, object]:
         return {}
     from peft import LoraConfig
 
-    config = LoraConfig(
-        r=model.lora_r,
-        lora_alpha=model.lora_alpha,
-        lora_dropout=model.lora_dropout,
-        target_modules="all-linear" if model.lora_target_modules == ["all-linear"] else model.lora_target_modules,
-        target_parameters=model.lora_target_parameters,
-        modules_to_save=model.lora_modules_to_save,
-        use_rslora=model.use_rslora,
-        use_dora=model.use_dora,
-    )
-    return {"peft_config": config}
+    options = {name: getattr(model, name) for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
+    options |= {name: getattr(model, f"lora_{name}") for name in ("r", "target_parameters", "modules_to_save")}
+    targets = "all-linear" if model.lora_target_modules == ["all-linear"] else model.lora_target_modules
+    return {"peft_config": LoraConfig(target_modules=targets, **options)}
 
 
 def find_reward(name: str, max_completion_length: int) -> Callable[..., object]:
@@ -162,10 +148,8 @@ def find_reward(name: str, max_completion_length: int) -> Callable[..., object]:
         return getattr(rewards, name)
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source:
-        raise InputError(
-            f"There is no built-in reward {name!r}.{suggest(name, rewards.__all__)} "
-            "Name your own as module.function or file.py:function."
-        )
+        problem = f"There is no built-in reward {name!r}.{suggest(name, rewards.__all__)}"
+        raise InputError(f"{problem} Name your own as module.function or file.py:function.")
     try:
         if source.endswith(".py"):
             module = _import_file(Path(source).resolve())

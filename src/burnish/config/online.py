@@ -6,39 +6,28 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from burnish.config import trl_fields
-from burnish.config.settings import (
-    AtLeastTwo,
-    Count,
-    Floats,
-    Index,
-    Kwargs,
-    NonNegative,
-    OneOrMore,
-    PathStr,
-    Positive,
-    Ratio,
-    option,
-)  # fmt: skip
+from burnish.config.settings import Count, Floats, Index, Kwargs, NonNegative, PathStr, Positive, Ratio, as_list, option
 from burnish.config.training import LanguageModelConfig
-from burnish.utils.errors import InputError
+from burnish.utils import InputError
 
 _GENERATION_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens", "eos_token_id")
+_LOGGING_FIELDS = {"log_completions", "num_completions_to_print", "log_unique_prompts"}
+_SERVER_FIELDS = {"vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout"}
 _SCALES = {True: "group", "true": "group", False: "none", "false": "none"}
 RewardScale = Annotated[Literal["group", "batch", "none"], BeforeValidator(lambda name: _SCALES.get(name, name))]
-TokenIds = Annotated[list[Index], OneOrMore]
+TokenIds = Annotated[list[Index], BeforeValidator(as_list)]
+GroupSize = Annotated[int, Field(ge=2)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Range = Annotated[Floats, Field(min_length=2, max_length=2)]
-Betas = Annotated[list[Positive], OneOrMore, Field(min_length=1)]
+Betas = Annotated[list[Positive], BeforeValidator(as_list), Field(min_length=1)]
+Correction = Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate"]
 GRPOLoss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"]
 
 
 @dataclass(kw_only=True)
 class SamplingConfig(LanguageModelConfig):
     trl_only_fields = trl_fields.TRAINING | trl_fields.SAMPLING
-    resume_safe_fields = LanguageModelConfig.resume_safe_fields.union(
-        ("log_completions", "num_completions_to_print", "log_unique_prompts"),
-        ("vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout"),
-    )
+    resume_safe_fields = LanguageModelConfig.resume_safe_fields | _LOGGING_FIELDS | _SERVER_FIELDS
     learning_rate: NonNegative = option(1e-6, "The peak learning rate.")
     disable_dropout: bool = option(False, "Turn dropout off during training. It is always off during generation.")
     shuffle_dataset: bool = option(True, "Shuffle the prompts in each epoch.")
@@ -61,9 +50,7 @@ class SamplingConfig(LanguageModelConfig):
     vllm_server_port: Count = option(8000, "The vLLM server's port.")
     vllm_server_timeout: Positive = option(240.0, "The seconds to wait for the server to start, and for each response.")
     vllm_importance_sampling_correction: bool = option(True, "Weight the loss by the policy-to-vLLM probability ratio.")
-    vllm_importance_sampling_mode: Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate"] = (
-        option("sequence_mask", "Take that ratio per sequence or per token, and mask or clip it outside its bounds.")
-    )
+    vllm_importance_sampling_mode: Correction = option("sequence_mask", "Where to take that ratio and how to bound it.")
     vllm_importance_sampling_clip_min: NonNegative | None = option(None, "The lower bound of the policy-to-vLLM ratio.")
     vllm_importance_sampling_clip_max: Positive | None = option(3.0, "The upper bound of the policy-to-vLLM ratio.")
 
@@ -101,7 +88,7 @@ class RewardedConfig(SamplingConfig):
 class GroupConfig(RewardedConfig):
     """The settings that GRPO and RLOO share. The batch size counts completions, and one prompt's form a group."""
 
-    num_generations: AtLeastTwo = option(8, "The number of completions to generate for each prompt.")
+    num_generations: GroupSize = option(8, "The number of completions to generate for each prompt.")
     num_generations_eval: Count | None = option(None, "The completions per evaluation prompt, if not num_generations.")
     generation_batch_size: Count | None = option(None, "The completions to generate at once. Defaults to one step's.")
     steps_per_generation: Count | None = option(
@@ -130,16 +117,14 @@ class GroupConfig(RewardedConfig):
         super().check()
         if self.generation_batch_size and self.steps_per_generation:
             raise InputError("generation_batch_size and steps_per_generation say the same thing. Set only one.")
-        size, step = self.completions_per_round, self.examples_per_step
+        size, step, group = self.completions_per_round, self.examples_per_step, self.num_generations
         if size % step:
             raise InputError(f"{size} samples at once do not make whole steps of {step}. Draw {_nearest(size, step)}.")
-        if size % self.num_generations:
+        if size % group:
             divisors = ", ".join(str(count) for count in range(2, min(size, 64) + 1) if size % count == 0)
             alternative = f", or set num_generations to one of {divisors}" if divisors else ""
-            raise InputError(
-                f"The batch size counts samples, and {size} do not make whole groups of num_generations="
-                f"{self.num_generations}. Use a batch size of {_nearest(size, self.num_generations)}{alternative}."
-            )
+            problem = f"The batch size counts samples, and {size} do not make whole groups of num_generations={group}"
+            raise InputError(f"{problem}. Use a batch size of {_nearest(size, group)}{alternative}.")
 
 
 def _nearest(size: int, unit: int) -> str:
@@ -162,7 +147,7 @@ class GRPOConfig(GroupConfig):
 class RLOOConfig(GroupConfig):
     """The settings of REINFORCE with a leave-one-out baseline."""
 
-    num_generations: AtLeastTwo = option(2, "The number of completions to generate for each prompt.")
+    num_generations: GroupSize = option(2, "The number of completions to generate for each prompt.")
     beta: NonNegative = option(0.05, "The weight of the KL penalty in the reward. At 0, no reference model is loaded.")
     normalize_advantages: bool = option(False, "Divide the advantages by their standard deviation.")
     reward_clip_range: Range | None = option(None, "Clip rewards to this minimum and maximum.")

@@ -8,7 +8,7 @@ from pydantic import Field
 from burnish.config import trl_fields
 from burnish.config.settings import Count, Floats, NonNegative, OneOrMore, Positive, Ratio, option
 from burnish.config.training import LanguageModelConfig, Order, Truncation
-from burnish.utils.errors import InputError
+from burnish.utils import InputError
 
 DPOLoss = Literal[
     "sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "udpo", "exo_pair", "nca_pair", "bco_pair", "sppo_hard",

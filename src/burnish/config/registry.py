@@ -1,7 +1,6 @@
 """The training methods by command name. An entry here exports a method's config and trainer, and adds its command."""
 
-from importlib import import_module
-from types import ModuleType
+import re
 from typing import NamedTuple
 
 from burnish import config
@@ -17,12 +16,13 @@ class MethodSpec(NamedTuple):
 
     @property
     def config(self) -> type[LanguageModelConfig]:
-        """Return the config class, from `burnish.config` or else from the method's module."""
-        return getattr(config, f"{self.name}Config", None) or getattr(self.module, f"{self.name}Config")
+        """Return the config class."""
+        return getattr(config, f"{self.name}Config")
 
     @property
-    def module(self) -> ModuleType:
-        return import_module(f"burnish.methods.{self.name.lower()}")
+    def module(self) -> str:
+        """Return the trainer's module in `burnish.trainers`: its name in snake case."""
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", self.name).lower()
 
 
 METHODS = {

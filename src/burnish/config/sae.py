@@ -4,27 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from typing_extensions import TypeAliasType
 
-from burnish.config.data import DataConfig
-from burnish.config.settings import (
-    AtLeastTwo,
-    Count,
-    Index,
-    Kwargs,
-    NonNegative,
-    OneOrMore,
-    PathStr,
-    Positive,
-    as_list,
-    option,
-)  # fmt: skip
-from burnish.config.training import TrainingConfig
-from burnish.utils.errors import InputError
+from burnish.config.settings import AtLeastTwo, Count, Index, Kwargs, NonNegative, PathStr, Positive, as_list, option
+from burnish.config.training import DataConfig, TrainingConfig
+from burnish.utils import InputError
 
 Architecture = Literal["topk", "batchtopk", "matryoshka_batchtopk", "jumprelu", "gated", "standard"]
 Counts = TypeAliasType("Counts", Count | Annotated[list[Count], Field(min_length=1)])
+Widths = Annotated[list[Count], BeforeValidator(as_list)]
 Hooks = TypeAliasType("Hooks", str | Annotated[list[str], Field(min_length=1)])
 
 
@@ -56,9 +45,7 @@ class SAEConfig(CaptureConfig, TrainingConfig):
     d_in: Count | None = option(None, "If set, check that the activations have this width.")
     k: Counts = option(32, "The active latents per token: exact for topk, and a target for the other architectures.")
     l1_coefficient: Positive | None = option(None, "The L1 weight of standard and gated. If unset, it adapts to k.")
-    matryoshka_widths: Annotated[list[Count], OneOrMore] | None = option(
-        None, "The nested dictionary sizes. Defaults to a sixteenth, a quarter and all of d_sae."
-    )
+    matryoshka_widths: Widths | None = option(None, "The nested sizes. Defaults to 1/16, 1/4 and all of d_sae.")
     hook_name_out: Hooks | None = option(None, "Train transcoders that predict these hooks, one for each hook_name.")
     skip_connection: bool = option(False, "Give a transcoder a linear path from its input to its output.")
     normalize_activations: Literal["expected_average_only_in", "none"] = option(
@@ -147,6 +134,7 @@ class DiffConfig(DataConfig):
     use_cpu: bool = option(False, "Use the CPU even if there is an accelerator.")
     bf16: bool = option(False, "Run in bf16, which halves the memory but can hide or inflate a small change.")
     trust_remote_code: bool = option(False, "Allow the models' repositories to run their own code.")
+    tune_cpu_allocator: bool = option(True, "On a CPU, make glibc keep freed memory and limit oneDNN's kernel cache.")
 
     def check(self) -> None:
         if self.sae is not None and self.layer is not None:

@@ -8,8 +8,7 @@ from pydantic import BeforeValidator
 from typing_extensions import TypeAliasType
 
 from burnish.config.settings import Count, Kwargs, Settings, option
-from burnish.utils.errors import InputError
-from burnish.utils.process import process_info
+from burnish.utils import InputError, process_info
 
 _FSDP_WORDS = {"full_shard", "auto_wrap", "shard_grad_op", "hybrid_shard"}
 _FSDP_CONFIG_KEYS = {  # Except for cpu_offload, these keys of transformers describe what burnish does anyway.
@@ -35,10 +34,6 @@ class ParallelLayout:
     context: int = 1
     offloads: bool = False
 
-    @property
-    def splits_weights(self) -> bool:
-        return self.shards * self.tensor > 1
-
 
 @dataclass(kw_only=True)
 class ScalingConfig(Settings):
@@ -59,11 +54,9 @@ class ScalingConfig(Settings):
             raise InputError("burnish does not use DeepSpeed. Launch without it, and set fsdp.")
         if unknown := (self.fsdp_config or {}).keys() - _FSDP_CONFIG_KEYS:
             raise InputError(f"fsdp_config cannot hold {min(unknown)!r}. It takes cpu_offload.")
-        if world_size % (self.tp_size * self.cp_size):
-            raise InputError(
-                f"tp_size={self.tp_size} and cp_size={self.cp_size} need a multiple of {self.tp_size * self.cp_size} "
-                f"processes, but the run has {world_size}. Use --num_processes or torchrun."
-            )
+        if world_size % (needed := self.tp_size * self.cp_size):
+            problem = f"tp_size={self.tp_size} and cp_size={self.cp_size} need a multiple of {needed} processes"
+            raise InputError(f"{problem}, but the run has {world_size}. Use --num_processes or torchrun.")
         fsdp = self.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
         group_size = node_size if fsdp == "hybrid_shard" else world_size
         if fsdp and (group_size % self.tp_size or world_size % group_size):

@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
 from burnish.config.trl_fields import TRLOnlyField
-from burnish.utils.errors import InputError, suggest
+from burnish.utils import InputError, suggest
 
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 

@@ -6,7 +6,7 @@ from typing import Literal
 from burnish.config import trl_fields
 from burnish.config.settings import Count, option
 from burnish.config.training import LanguageModelConfig, Truncation
-from burnish.utils.errors import InputError
+from burnish.utils import InputError
 
 
 @dataclass(kw_only=True)

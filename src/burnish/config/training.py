@@ -8,11 +8,19 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from typing_extensions import TypeAliasType
 
 from burnish.config import trl_fields
-from burnish.config.data import DataConfig
 from burnish.config.scaling import ScalingConfig
-from burnish.config.settings import Count, Kwargs, NonNegative, OneOrMore, PathStr, Positive, Size, as_list, option
-from burnish.utils.errors import InputError
-from burnish.utils.process import is_main_process, process_info
+from burnish.config.settings import Count, Kwargs, NonNegative, PathStr, Positive, Settings, Size, as_list, option
+from burnish.utils import InputError, is_main_process, process_info
+
+
+def _parse_columns(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    pairs = [pair.partition("=") for pair in value.split(",")]
+    if not all(name.strip() and source.strip() for name, _, source in pairs):
+        raise ValueError("it should read like prompt=question,completion=answer")
+    return {name.strip(): source.strip() for name, _, source in pairs}
+
 
 if TYPE_CHECKING:
     import torch
@@ -33,8 +41,10 @@ EvalSize = Annotated[int, AfterValidator(lambda size: max(size, 1))]  # transfor
 Beta = Annotated[float, Field(ge=0, lt=1)]
 HeldOut = Annotated[float, Field(gt=0, lt=1)]
 Order = Literal["random", "sequential"]
+CompileMode = Literal["default", "max-autotune-no-cudagraphs"]  # CUDA graphs cannot follow varying lengths.
 Truncation = Literal["keep_start", "keep_end"]
 FastPath = Literal["packing", "shared_prefixes", "kernels", "fused_layers"]
+FastPaths = Annotated[list[FastPath], BeforeValidator(as_list)]
 # HfArgumentParser refuses most unions, but does not look inside a named alias.
 Checkpointing = TypeAliasType("Checkpointing", bool | Literal["auto", "selective"] | None)
 Schedule = Literal[
@@ -58,6 +68,25 @@ _RESUME_SAFE_FIELDS = """
     fsdp fsdp_cpu_offload fsdp_config tp_size cp_size ddp_timeout
     push_to_hub hub_model_id hub_strategy hub_private_repo hub_revision hub_token
 """
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("it should name a text encoding, such as utf-8, cp1252, gbk or shift_jis") from None
+    return name
+
+
+@dataclass(kw_only=True)
+class DataConfig(Settings):
+    columns: Annotated[dict[str, str], BeforeValidator(_parse_columns)] | None = option(
+        None, "Maps the column names that burnish expects to yours, as in prompt=question,completion=answer."
+    )
+    skip_bad_rows: bool = option(False, "Count and list the rows that cannot be used, instead of stopping.")
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = option(
+        None, "The encoding of text data files, such as gbk. By default Unicode and Windows-1252 are detected."
+    )
 
 
 @dataclass
@@ -123,9 +152,7 @@ class TrainingConfig(DataConfig):
 
     push_to_hub: bool = option(False, "Upload the saved model to the Hub, and checkpoints as hub_strategy says.")
     hub_model_id: str | None = option(None, "The Hub repository to upload to. Defaults to the name of output_dir.")
-    hub_strategy: HubStrategy = option(
-        "every_save", "Upload the model at the end only, at every save, or also with the last or all checkpoints."
-    )
+    hub_strategy: HubStrategy = option("every_save", "When to upload the model, and with which checkpoints.")
     hub_private_repo: bool | None = option(None, "Make the repository private if it has to be created.")
     hub_revision: str | None = option(None, "The branch to upload to.")
     hub_token: str | None = option(None, "The Hub access token. Defaults to that of `hf auth login`.", repr=False)
@@ -148,12 +175,8 @@ class TrainingConfig(DataConfig):
         return self.train_sampling_strategy == "random"
 
     @property
-    def has_8bit_moments(self) -> bool:
-        return self.optim.endswith("8bit")
-
-    @property
     def optimizer_kind(self) -> str:
-        return self.optim if self.optim in ("adafactor", "sgd") else "8-bit" if self.has_8bit_moments else "32-bit"
+        return self.optim if self.optim in ("adafactor", "sgd") else "8-bit" if "8bit" in self.optim else "32-bit"
 
     @property
     def order_seed(self) -> int:
@@ -208,10 +231,8 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
     optimizer_offloading: bool | None = option(None, "Keep the optimizer state in RAM. If unset, only when needed.")
     torch_compile: bool = option(False, "Compile the decoder layers with torch.compile.")
     torch_compile_backend: str | None = option(None, "The backend for torch.compile. It turns torch_compile on.")
-    torch_compile_mode: Literal["default", "max-autotune-no-cudagraphs"] | None = option(
-        None, "The mode for torch.compile. It turns torch_compile on. CUDA graphs cannot follow varying lengths."
-    )
-    disabled_fast_paths: Annotated[list[FastPath], OneOrMore] = option([], "Turn off what `burnish verify` blames.")
+    torch_compile_mode: CompileMode | None = option(None, "The mode for torch.compile. It turns torch_compile on.")
+    disabled_fast_paths: FastPaths = option([], "Turn off what `burnish verify` blames.")
 
     dtype: Dtype = option(None, "The saved model's dtype. Defaults to the original's, unless that rounds updates away.")
     merge_adapter: bool = option(False, "Also save the full model with the adapter merged in, under output_dir/merged.")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from burnish.utils.errors import InputError
+from burnish.utils import InputError
 
 
 class TRLOnlyField(NamedTuple):

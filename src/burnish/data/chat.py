@@ -4,15 +4,13 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 from burnish.data.rows import BadRowError, Row, json_type_name
-from burnish.utils.errors import first_line
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from burnish.utils import first_line
 
 Message = dict[str, Any]
 Chat = list[Message]
@@ -50,10 +48,8 @@ def _join_parts(content: str | list[Any]) -> str | list[object]:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", options: Mapping[str, object], image_token: str) -> None:
-        self._tokenizer = tokenizer
-        self._options = options
-        self._image_token = image_token
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, object], image_token: str) -> None:
+        self._tokenizer, self._options, self._image_token = tokenizer, options, image_token
         self._source = str(tokenizer.chat_template)
         self._renders = cache(self._probe)
 

@@ -19,12 +19,9 @@ _PAIRED_COLUMNS = [("prompt", "completion"), ("instruction", "output"), ("questi
 
 class RowFormats:
     def __init__(self, columns: Mapping[str, str] | None, text_field: str, has_template: bool) -> None:
-        self._columns = columns or {}
-        self._text_field = text_field
-        self._has_template = has_template
-        self._spellings = {
-            name.lower(): name for name in (*_KNOWN_COLUMNS.split(), text_field, *self._columns.values())
-        }
+        self._columns, self._text_field, self._has_template = columns or {}, text_field, has_template
+        names = (*_KNOWN_COLUMNS.split(), text_field, *self._columns.values())
+        self._spellings = {name.lower(): name for name in names}
         self._seen_columns: set[str] = set()
         self.names = frozenset(self._spellings)  # in lower case
 

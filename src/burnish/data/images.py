@@ -11,18 +11,15 @@ from hashlib import blake2b
 from io import BytesIO
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from PIL import Image, ImageOps
+from torch import Tensor
+from transformers import BatchFeature, ProcessorMixin
 
 from burnish.data.chat import IMAGE_PART
 from burnish.data.rows import BadRowError, Row, json_type_name
-from burnish.utils.errors import RunError, first_line
-from burnish.utils.logging import plural
-
-if TYPE_CHECKING:
-    from torch import Tensor
-    from transformers import BatchFeature, ProcessorMixin
+from burnish.utils import RunError, first_line, plural
 
 ImageSource = str | bytes | Image.Image  # a path, the bytes of a file, or a PIL image
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
@@ -60,17 +57,17 @@ def _decode(source: ImageSource) -> Image.Image:
 
 class ImageTokens(NamedTuple):
     ids: list[int]  # what one placeholder in the text becomes
-    grid: "Tensor"  # `image_grid_thw`, [1, 3]; only processors for rotary positions with several axes give it
+    grid: Tensor  # `image_grid_thw`, [1, 3]; only processors for rotary positions with several axes give it
 
 
 class ImageTokenizer:
     """Asks a processor for the pixels of images, and for the tokens that stand for an image of a given size."""
 
-    def __init__(self, processor: "ProcessorMixin") -> None:
+    def __init__(self, processor: ProcessorMixin) -> None:
         self.processor = processor
         self.frame = lru_cache(maxsize=4096)(self._tokenize)
 
-    def inputs(self, images: Sequence[LazyImage]) -> dict[str, "Tensor"]:
+    def inputs(self, images: Sequence[LazyImage]) -> dict[str, Tensor]:
         """Return the model's keyword arguments that hold the pixels."""
         features = self._process([image.open() for image in images])
         return {name: value for name, value in features.items() if name not in _TEXT_INPUTS}
@@ -79,7 +76,7 @@ class ImageTokenizer:
         features = self._process([Image.new("RGB", size)])
         return ImageTokens(features["input_ids"][0].tolist(), features.get("image_grid_thw"))
 
-    def _process(self, images: list[Image.Image]) -> "BatchFeature":
+    def _process(self, images: list[Image.Image]) -> BatchFeature:
         text = str(self.processor.image_token) * len(images)
         return self.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
 

@@ -1,49 +1,24 @@
-"""From a dataset to a run's examples: rows are tokenized into a cached Arrow file, held out, mixed and arranged."""
+"""From a dataset to a run's examples: rows are tokenized, held out, mixed and arranged."""
 
-import datetime
-import hashlib
-import mmap
-import os
-import pickle
 import sys
-import tempfile
-import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from decimal import Decimal
-from io import BufferedIOBase, BytesIO
-from itertools import chain, count, islice
-from pathlib import Path
+from itertools import islice
 from typing import Any
 
 import numpy as np
-import pyarrow
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from burnish.data.preference import Pair
-from burnish.data.preprocessor import Entry, LazySequence, Preprocessor
-from burnish.data.prompts import Prompt
+from burnish.data.cache import cache_key, read_cache, write_table
+from burnish.data.preprocessor import DatasetStats, Entry, LazySequence, Preprocessor
 from burnish.data.rows import Row
-from burnish.data.sequence import TokenSequence
 from burnish.data.sources import Mixture, Source, Split, as_mixture, describe, open_source
-from burnish.data.stats import DatasetStats
-from burnish.utils import io
-from burnish.utils.errors import InputError
-from burnish.utils.logging import get_logger, plural
-from burnish.utils.process import is_main_process
+from burnish.utils import InputError, is_main_process, logger, plural
 from burnish.utils.seeds import permutation
 
-logger = get_logger(__name__)
 _STREAM_WINDOW = 1024  # a stream is arranged in such windows, so that a longer run begins with the same examples
 _MAX_EVAL_STREAM_ROWS = 100_000
-_MIN_CACHED_ROWS = 1000
-_CACHE_SECONDS = 30 * 86400  # an unused cache file is deleted after this time
-_BATCH_ROWS = 256
-_CACHEABLE: list[Callable[..., object]] = [TokenSequence, Pair, Prompt, Row, DatasetStats, Counter, np.frombuffer]
-_CACHEABLE += [Decimal, datetime.date, datetime.datetime, datetime.time, datetime.timedelta]  # in reward columns
 
 
 @dataclass(frozen=True)
@@ -72,7 +47,7 @@ def load_examples(
     tables, all_stats, notes = [], [], []
     for part, source in zip(mixture.datasets, sources, strict=True):
         if source.is_stream and enough is None and not isinstance(part, Split | str):  # a file or a Hub split ends
-            source = replace(source, rows=_write_table(_refuse_endless(source)))  # it is checked before it is tokenized
+            source = replace(source, rows=write_table(_refuse_endless(source)))  # it is checked before it is tokenized
         if preprocessor.keep_columns:
             source = _keep_columns(source, part)
         name = role if len(sources) == 1 else f"{role}, {describe(part)}"
@@ -90,7 +65,7 @@ def load_examples(
             starts = range(0, len(entries), _STREAM_WINDOW)
             windows = (entries[start : start + _STREAM_WINDOW] for start in starts) if is_stream else [entries]
             examples = (example for window in windows for example in preprocessor.arrange(window, training))
-            entries = list(examples) if is_in_memory else _write_table(examples)
+            entries = list(examples) if is_in_memory else write_table(examples)
         return preprocessor.finish(entries, stats)
 
     if len(tables) == 1 and not eval_fraction:
@@ -104,16 +79,16 @@ def _tokenize(
     source: Source, name: str, preprocessor: Preprocessor, training: bool, enough: float | None
 ) -> tuple[Sequence[object], DatasetStats]:
     settings_key = source.cache_key and preprocessor.cache_key(training)
-    key = _cache_key(f"{source.cache_key}\n{settings_key}") if settings_key else ""
+    key = cache_key(f"{source.cache_key}\n{settings_key}") if settings_key else ""
     table: Sequence[object]
-    if key and (cached := _read_cache(key)):
+    if key and (cached := read_cache(key)):
         table, stats = cached[0], replace(cached[1], name=name)
     else:
         stats = DatasetStats(name)
         entries = preprocessor.entries(_with_progress(source, name), stats, training)
         if source.is_stream and enough is not None:
             entries = _take(entries, enough, preprocessor)
-        table = list(entries) if source.is_in_memory else _write_table(entries, stats, key)
+        table = list(entries) if source.is_in_memory else write_table(entries, stats, key)
     if not stats.kept + stats.dropped.total() + stats.skipped:
         raise InputError(f"{source.name} has no rows.")
     stats.report()
@@ -190,114 +165,3 @@ def _select(tables: Sequence[Sequence[Entry]], indices: np.ndarray) -> Sequence[
         return tables[table][int(indices[position] - starts[table])]
 
     return LazySequence(len(indices), get)
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
-        """Store token arrays as bytes, because NumPy's own pickles can be forged to hold pointers."""
-        if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "bi":
-            return np.frombuffer, (bytearray(value.tobytes()), value.dtype.str)
-        return NotImplemented
-
-
-class _SafeUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> object:
-        """Import nothing, and hand out only the data types, so that a cache file cannot run code."""
-        for cacheable in _CACHEABLE:
-            if (cacheable.__name__, cacheable.__module__) == (name, module):
-                return cacheable
-        raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
-
-
-def _open_table(file: BufferedIOBase, unpickler: type[pickle.Unpickler]) -> tuple[Sequence[Any], Any]:
-    """Map an Arrow file that has one pickled value a row. Return its entries and the statistics in its last row."""
-    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # unlike pyarrow.memory_map, it can release pages
-    reader = pyarrow.ipc.open_file(pyarrow.py_buffer(memory))
-    reads = count(1)
-
-    def read(index: int) -> Any:
-        if next(reads) % 128 == 0 and hasattr(mmap, "MADV_DONTNEED"):
-            memory.madvise(mmap.MADV_DONTNEED)  # the pages leave this process and stay in the system's cache
-        return unpickler(BytesIO(reader.get_batch(index // _BATCH_ROWS).column(0)[index % _BATCH_ROWS].as_py())).load()
-
-    last_batch = reader.num_record_batches - 1
-    length = last_batch * _BATCH_ROWS + len(reader.get_batch(last_batch)) - 1
-    return LazySequence(length, read), read(length)
-
-
-def _write_table(entries: Iterable[Entry], stats: DatasetStats | None = None, key: str = "") -> Sequence[Entry]:
-    """Move entries out of memory. With a `key`, the file stays in the cache if it is large and has only plain data."""
-
-    def serialize(entry: object) -> bytes:
-        nonlocal key
-        buffer = BytesIO()
-        _Pickler(buffer, protocol=5).dump(entry)
-        try:
-            if key:
-                _SafeUnpickler(BytesIO(buffer.getvalue())).load()
-        except pickle.UnpicklingError:
-            key = ""
-        return buffer.getvalue()
-
-    folder = _cache_dir()
-    schema = pyarrow.schema({"entry": pyarrow.large_binary()})
-    records = map(serialize, chain(entries, [stats]))
-    with io.report_write_errors(f"tokenized rows to {folder}", "Set BURNISH_CACHE to another folder."):
-        descriptor, name = tempfile.mkstemp(".partial", "rows-", folder)
-        try:
-            with os.fdopen(descriptor, "w+b") as file:
-                with pyarrow.ipc.new_file(file, schema) as writer:
-                    while batch := list(islice(records, _BATCH_ROWS)):
-                        # `pyarrow.array` would import pandas, which takes longer than reading a small file.
-                        buffers = [None, *map(pyarrow.py_buffer, (np.cumsum([0, *map(len, batch)]), b"".join(batch)))]
-                        column = pyarrow.Array.from_buffers(pyarrow.large_binary(), len(batch), buffers)
-                        writer.write_batch(pyarrow.record_batch([column], schema=schema))
-                file.flush()
-                table, _ = _open_table(file, pickle.Unpickler)
-                # An image file may change or appear, so rows that have one, or may have lacked one, are not cached.
-                if key and stats and len(table) >= _MIN_CACHED_ROWS and not (stats.images or stats.skipped):
-                    Path(name).replace(folder / _cache_name(key, file))
-                    _prune_cache(folder)
-                return table
-        finally:
-            with suppress(OSError):
-                Path(name).unlink()
-
-
-def _read_cache(key: str) -> tuple[Sequence[object], DatasetStats] | None:
-    for path in _cache_dir().glob(f"rows-{key}-*.burnish"):
-        with suppress(Exception), path.open("rb") as file:  # whatever is wrong with a file, it is rebuilt
-            if path.name == _cache_name(key, file):
-                table, stats = _open_table(file, _SafeUnpickler)
-                os.utime(path)
-                return (table, stats) if isinstance(stats, DatasetStats) else None
-    return None
-
-
-def _cache_key(settings: str) -> str:
-    """Hash the settings together with this package's source, since a change to it may change the tokens."""
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(code + settings.encode(errors="surrogatepass")).hexdigest()[:32]
-
-
-def _cache_name(key: str, file: BufferedIOBase) -> str:
-    """Return a file's name in the cache. It includes a checksum, which reveals damage."""
-    file.seek(0)
-    return f"rows-{key}-{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}.burnish"
-
-
-def _cache_dir() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "burnish")
-    with suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("BURNISH_CACHE") or default).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
-    return Path(tempfile.gettempdir())
-
-
-def _prune_cache(folder: Path) -> None:
-    for path in (*folder.glob("rows-*.burnish"), *folder.glob("rows-*.partial")):
-        with suppress(OSError):
-            if path.stat().st_mtime < time.time() - _CACHE_SECONDS:
-                path.unlink()

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from burnish.config.data import DataConfig
+from burnish.config.training import DataConfig
 from burnish.data.chat import get_text
-from burnish.data.preprocessor import LazySequence, Preprocessor
+from burnish.data.preprocessor import DatasetStats, LazySequence, Preprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import TokenSequence, common_prefix
 from burnish.data.sft import get_token_ids
-from burnish.data.stats import DatasetStats
 from burnish.data.tokenization import ProcessingClass, Task, Text
-from burnish.utils.errors import InputError
+from burnish.utils import InputError
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 

@@ -1,28 +1,80 @@
-"""The base class of every method's preprocessor, which turns rows into examples."""
+"""The base class of every method's preprocessor, which turns rows into examples and counts what became of them."""
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from burnish.data.formats import RowFormats
 from burnish.data.images import attach_images
 from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import ImageSplitError, TokenSequence
-from burnish.data.stats import DatasetStats
 from burnish.data.tokenization import ProcessingClass, Task, TextTokenizer
+from burnish.utils import InputError, logger, plural
 
+_MAX_LOGGED_ERRORS = 20
+_MAX_RECORDED_ERRORS = 10_000
 Entry = TypeVar("Entry")
+
+
+@dataclass
+class DatasetStats:
+    name: str
+    kept: int = 0
+    notes: Counter[str] = field(default_factory=Counter)  # counts of kept rows, such as the "truncated" ones
+    dropped: Counter[str] = field(default_factory=Counter)  # by reason
+    longest: int = 0  # the tokens of the longest sequence
+    largest: int = 0  # the most tokens that must share one forward pass
+    cut_tokens: int = 0
+    images: int = 0
+    skipped: int = 0
+    bad: list[str] = field(default_factory=list)  # the error messages of the first skipped rows
+
+    @classmethod
+    def merge(cls, name: str, parts: Sequence[Self]) -> Self:
+        """Return the statistics of several datasets taken together."""
+        total = cls(name, longest=max(part.longest for part in parts), largest=max(part.largest for part in parts))
+        for key in vars(total).keys() - {"name", "longest", "largest"}:
+            setattr(total, key, sum((getattr(part, key) for part in parts), start=getattr(total, key)))
+        return total
+
+    def record_kept(
+        self, lengths: list[int], full: Sequence[Sized] = (), kept: Sequence[Sized] = (), batch_tokens: int = 0
+    ) -> None:
+        """Count a row that reaches the model with these `lengths`, and whose `full` sequences were cut to `kept`."""
+        num_truncated = sum(map(len, full)) - sum(map(len, kept))
+        self.kept += 1
+        self.cut_tokens += num_truncated
+        self.notes["truncated"] += num_truncated > 0
+        self.longest = max(self.longest, *lengths)
+        self.largest = max(self.largest, batch_tokens, *lengths)
+
+    def __str__(self) -> str:
+        notes = "".join(f", {count:,} {note}" for note, count in self.notes.items() if count)
+        reasons = "; ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
+        dropped = f"{self.dropped.total():,} dropped" + (f" ({reasons})" if reasons else "")
+        skipped = f", {self.skipped:,} bad and skipped" if self.skipped else ""
+        return f"{self.name}: {plural(self.kept, 'row')} kept{notes}, {dropped}{skipped}"
+
+    def report(self) -> None:
+        """Log the skipped rows and the summary. Raise if no row was kept."""
+        for message in self.bad[:_MAX_LOGGED_ERRORS]:
+            logger.warning(f"Skipped {message}")
+        if self.skipped > _MAX_LOGGED_ERRORS:
+            logger.warning(f"`burnish data` with --json lists up to {_MAX_RECORDED_ERRORS:,} skipped rows.")
+        if not self.kept:
+            raise InputError(f"No row is left to use. {self}.")
+        logger.info(f"{self}.")
 
 
 class LazySequence(Sequence[Entry]):
     """A sequence that calls `get(index)` for an item whenever it is read."""
 
     def __init__(self, length: int, get: Callable[[int], Entry]) -> None:
-        self._indices = range(length)
-        self._get = get
+        self._indices, self._get = range(length), get
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -93,7 +145,8 @@ class Preprocessor(ABC, Generic[Entry]):
                 elif not isinstance(result, BadRowError):
                     yield result
                 elif self.args.skip_bad_rows:
-                    stats.record_skipped(row.error(result))
+                    stats.skipped += 1
+                    stats.bad += [str(row.error(result))] if stats.skipped <= _MAX_RECORDED_ERRORS else []
                 else:
                     raise row.error(result) from result.__cause__
 

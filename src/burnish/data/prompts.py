@@ -6,10 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.data.chat import get_text
-from burnish.data.preprocessor import Preprocessor
+from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import BadRowError, Row
 from burnish.data.sequence import ImageSpan, TokenSequence
-from burnish.data.stats import DatasetStats
 from burnish.data.tokenization import Task, Text
 
 

@@ -13,10 +13,8 @@ import pyarrow
 from charset_normalizer import from_bytes
 
 from burnish.data.rows import MAX_ROW_CHARS, TOO_LONG, Row, json_type_name
-from burnish.utils.errors import InputError
-from burnish.utils.logging import get_logger
+from burnish.utils import InputError, logger
 
-logger = get_logger(__name__)
 MAX_DEPTH = 100
 _TOO_DEEP = f"it is nested too deeply; the limit is {MAX_DEPTH} levels"
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5": "zstd"}  # by first bytes: browsers unpack a file and keep its name

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from burnish.utils.errors import InputError, suggest
+from burnish.utils import InputError, suggest
 
 if TYPE_CHECKING:
     from burnish.data.images import LazyImage

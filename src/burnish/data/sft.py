@@ -11,14 +11,14 @@ import numpy as np
 
 from burnish.config.sft import SFTConfig
 from burnish.data.chat import get_text
-from burnish.data.preprocessor import Preprocessor
+from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row, json_type_name
 from burnish.data.sequence import TokenSequence
-from burnish.data.stats import DatasetStats
 from burnish.data.tokenization import ProcessingClass, Task, has_weights
 
 SFTExample = list[TokenSequence]  # the sequences of one row, or of one packed bin
-_IGNORE_INDEX = -100
+Formatter = Callable[[Mapping[str, Any]], str]
+IGNORE_INDEX = -100
 _PACKING_WINDOW = 10_000  # rows
 _NEEDS_CHATS = "assistant_only_loss needs chats, but the row holds plain text"
 
@@ -28,14 +28,10 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
     args: SFTConfig
 
     def __init__(
-        self,
-        processing_class: ProcessingClass,
-        args: SFTConfig,
-        formatting_func: Callable[[Mapping[str, Any]], str] | None = None,
-        keep_columns: bool = False,
+        self, tokenizer: ProcessingClass, args: SFTConfig, to_text: Formatter | None = None, keep_columns: bool = False
     ) -> None:
-        super().__init__(processing_class, args, keep_columns)
-        self._formatting_func = formatting_func
+        super().__init__(tokenizer, args, keep_columns)
+        self._formatting_func = to_text
 
     def normalize(self, row: Row) -> Row:
         """Convert a row's format, unless a `formatting_func` is to read the columns as they are written."""
@@ -128,9 +124,9 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
         if row.lazy_images:
             raise BadRowError("images cannot go with ready input_ids")
         labels = _get_integers(row, "labels", len(ids)) if "labels" in row else ids
-        loss_mask = labels != _IGNORE_INDEX
+        loss_mask = labels != IGNORE_INDEX
         if (labels != ids)[loss_mask].any():
-            raise BadRowError(f"each of its 'labels' must be the input id at the same place, or {_IGNORE_INDEX}")
+            raise BadRowError(f"each of its 'labels' must be the input id at the same place, or {IGNORE_INDEX}")
         if self.args.completion_only_loss or (self.args.completion_only_loss is None and "completion_mask" in row):
             loss_mask &= _get_integers(row, "completion_mask", len(ids)) != 0
         if self.args.assistant_only_loss or "assistant_masks" in row:

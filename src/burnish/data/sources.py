@@ -17,13 +17,11 @@ from burnish.config.settings import as_list
 from burnish.data.readers import DataFile, format_suffix, make_arrow_row, make_row, read_arrow, read_json, read_text
 from burnish.data.rows import Row
 from burnish.data.tables import read_csv, read_xlsx
-from burnish.utils.errors import InputError, first_line
-from burnish.utils.logging import get_logger, plural
+from burnish.utils import InputError, first_line, logger, plural
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
-logger = get_logger(__name__)
 _READERS = {".jsonl": read_json, ".ndjson": read_json, ".json": read_json, ".csv": read_csv, ".tsv": read_csv}
 _READERS |= {".xlsx": read_xlsx, ".txt": read_text, ".parquet": read_arrow, ".arrow": read_arrow}
 _SPLITS = {"train": "train training", "test": "test testing eval", "validation": "validation valid val dev"}

@@ -13,14 +13,12 @@ from typing import TYPE_CHECKING
 
 from burnish.data.readers import DataFile, format_suffix
 from burnish.data.rows import MAX_ROW_CHARS, TOO_LONG, Row
-from burnish.utils.errors import BurnishError, InputError, first_line
-from burnish.utils.logging import get_logger, plural
+from burnish.utils import BurnishError, InputError, first_line, logger, plural
 
 if TYPE_CHECKING:
     from openpyxl.cell import Cell
     from openpyxl.worksheet.worksheet import Worksheet
 
-logger = get_logger(__name__)
 Record = tuple[int, list[str]]  # the number of its first line, and its cells
 _MAX_TITLE_LINES = 10
 

@@ -6,21 +6,19 @@ from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from burnish.data.chat import SENTINEL, Chat, ChatTemplate
 from burnish.data.images import ImageTokenizer, LazyImage
 from burnish.data.rows import MAX_ROW_CHARS, TOO_LONG, BadRowError, Row
 from burnish.data.sequence import ImageSpan, TokenSequence, common_prefix
-from burnish.utils.errors import first_line
+from burnish.utils import first_line
 from burnish.utils.fingerprint import fingerprint
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase, ProcessorMixin
-
-ProcessingClass: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin"
+ProcessingClass: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 Text = str | Chat
 Result = TypeVar("Result")
 Task = Generator[tuple[str, bool], list[int], Result]  # yields (text, add_special_tokens) and is sent the text's ids
@@ -54,8 +52,7 @@ class TextTokenizer:
         self.image_token = str(processing_class.image_token) if takes_images else None
         self._video_token = getattr(processing_class, "video_token", None) if takes_images else None
         self.render = ChatTemplate(self.tokenizer, template_options or {}, self.image_token or "").render
-        self._bos_id = self.tokenizer.bos_token_id
-        self._eos_id = self.tokenizer.eos_token_id
+        self._bos_id, self._eos_id = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         self._eos = self.tokenizer.eos_token or ""
 
     @cached_property

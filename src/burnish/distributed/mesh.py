@@ -8,8 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from burnish.config.scaling import ParallelLayout
 from burnish.distributed.world import RankGroup, new_subgroups, set_timeout, world_group
-from burnish.utils.errors import InputError
-from burnish.utils.imports import torch_version
+from burnish.utils import InputError, torch_version
 
 
 @dataclass(frozen=True)
@@ -25,11 +24,6 @@ class Mesh:
     devices: DeviceMesh | None = None  # None unless weights are sharded.
     offloads: bool = False  # Whether FSDP keeps the shards in host memory.
 
-    @property
-    def reports_metrics(self) -> bool:
-        """Return whether this rank reports metrics. Of the ranks that share examples, only one does."""
-        return self.context.rank == self.tensor.rank == 0
-
 
 @cache
 def build_mesh(layout: ParallelLayout, device: torch.device) -> Mesh:
@@ -44,7 +38,7 @@ def build_mesh(layout: ParallelLayout, device: torch.device) -> Mesh:
     peers = new_subgroups(by_work.flatten(0, 1), 0)
     replicas, shards = (new_subgroups(by_weight, dim) for dim in range(2))
     devices = None
-    if layout.splits_weights:
+    if layout.shards * layout.tensor > 1:
         devices = DeviceMesh(device.type, by_weight, mesh_dim_names=("replicas", "shards", "tensor"))
         set_timeout(devices.get_all_groups())
     return Mesh(data, context, tensor, peers, shards, replicas, devices, layout.offloads)

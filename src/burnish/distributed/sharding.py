@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from burnish.distributed.mesh import Mesh
 from burnish.distributed.world import run_on_main, world_group
-from burnish.utils.errors import InputError
+from burnish.utils import InputError, is_main_process
 from burnish.utils.modules import replace_parameters
-from burnish.utils.process import is_main_process
 
 if TYPE_CHECKING:  # It takes long to import, and a single process does not need it.
     from torch.distributed.tensor.parallel import ParallelStyle

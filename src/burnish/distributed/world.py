@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import pairwise
@@ -17,9 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from burnish.utils.errors import BurnishError, InputError, RunError
+from burnish.utils import BurnishError, InputError, RunError, is_main_process, process_info
 from burnish.utils.fingerprint import fingerprint
-from burnish.utils.process import is_main_process, process_info
 
 T = TypeVar("T")
 _state: dict[str, Any] = {}  # Filled by `init_distributed`. Like a process group, it lasts as long as the process.
@@ -215,7 +214,7 @@ def run_on_main_with_peers(action: Callable[[Callable], T], collective: Callable
     return message[1]
 
 
-def launch_identity() -> dict[str, object] | None:
+def launch_identity() -> dict[str, Sequence[str]] | None:
     """Return what tells a restart by torchrun, whose agents stay while its workers are new, from a new launch."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from burnish.kernels.layers import Gradients
-from burnish.utils.imports import recompile_limit_name
+from burnish.utils import recompile_limit_name
 
 _CPU_TILE = 256  # queries in a tile; with fewer, the extra calls cost more than they save
 _ACCELERATOR_TILE = 1024

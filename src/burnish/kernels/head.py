@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.library import CustomOpDef
 
 from burnish.kernels.layers import Gradients, linear, suits_onednn
-from burnish.utils.errors import InputError
 from burnish.utils.modules import GradientBuffer
 
 _CPU_TILE = 1 << 18  # This many logits fit in a CPU's cache.
@@ -97,32 +96,6 @@ def row_chunks(hidden: Tensor) -> list[slice]:
     """Split the positions into the chunks that go through the tiles together."""
     size = _CPU_ROWS if hidden.is_cpu else max(len(hidden), 1)
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
-
-
-def autocast(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Cast as autocast would, so that the backward pass, which runs without it, recomputes the same logits."""
-    if not torch.is_autocast_enabled(hidden.device.type):
-        return hidden, weight
-    dtype = torch.get_autocast_dtype(hidden.device.type)
-    return hidden.to(dtype), weight.to(dtype)
-
-
-def check_inputs(
-    hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
-    scale: float, softcap: float | None, temperature: float, suppressed: Sequence[int],
-) -> tuple[object, ...]:  # fmt: skip
-    """Check a user's arguments, and return them as an operator takes them, with `hidden` as [positions, width]."""
-    vocabulary = hidden.shape[-1] if weight is None else weight.shape[0]
-    if weight is not None and (weight.shape[1:] != hidden.shape[-1:] or weight.dtype != hidden.dtype):
-        raise InputError(f"weight must be [vocabulary, {hidden.shape[-1]}] in {hidden.dtype}, like the hidden states.")
-    if bias is not None and bias.shape != (vocabulary,):
-        raise InputError(f"bias must have one value for each of the {vocabulary} tokens.")
-    if not (temperature > 0 and scale > 0 and (softcap is None or softcap > 0)):
-        raise InputError("temperature, logit_scale and softcap must be positive.")
-    for token in suppressed:
-        if not 0 <= token < vocabulary:
-            raise InputError(f"suppressed holds {token}, but tokens go from 0 to {vocabulary - 1}.")
-    return hidden[None].flatten(0, -2), weight, bias, scale, softcap, temperature, list(suppressed)
 
 
 class HeadGradient:

@@ -1,6 +1,7 @@
 """What the head's kernels compute, from full logits and through autograd. `burnish verify` compares with this."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +19,8 @@ def score_tokens(hidden: Tensor, targets: Tensor, head: LMHead) -> TokenScores:
     return TokenScores(logprobs.gather(1, targets[:, None])[:, 0], _entropy(logprobs), correct, logits.detach().mean(1))
 
 
-def divergence(
-    hidden: Tensor, head: LMHead, teacher_hidden: Tensor, teacher: LMHead, beta: float
-) -> tuple[Tensor, Tensor]:
-    """Return what `divergence.divergence` does."""
+def divergence(hidden: Tensor, head: LMHead, teacher_hidden: Tensor, teacher: LMHead, beta: float) -> Sequence[Tensor]:
+    """Return what `lm_head.divergence` does."""
     student, target = _logits(hidden, head).log_softmax(1), _logits(teacher_hidden, teacher).detach().log_softmax(1)
     if beta in (0, 1):
         values = _kl(student, target) if beta else _kl(target, student)

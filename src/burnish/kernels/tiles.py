@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from burnish.kernels.head import Distribution, LMHead
-from burnish.utils.errors import first_line
+from burnish.utils import first_line
 
 _TRITON_DEVICES = ("cuda", "xpu")
 

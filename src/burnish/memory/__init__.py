@@ -1,6 +1,6 @@
 """Activation checkpointing and offloading for any PyTorch training loop. Neither changes the gradient."""
 
-from burnish.utils.imports import require_torch
+from burnish.utils import require_torch
 
 require_torch()
 

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from burnish.memory.disk import DiskCopy, DiskStore
-from burnish.memory.host import HostCopy, HostStore
-from burnish.utils.errors import InputError
+from burnish.memory.stores import DiskCopy, DiskStore, HostCopy, HostStore
+from burnish.utils import InputError
 
 _SHARED_WITH_HOST = ("cpu", "mps")  # On these devices, only a disk frees any memory.
 _HEAD_NAMES = ("lm_head", "output", "head", "score")
@@ -37,16 +36,10 @@ class OffloadActivations:
     """
 
     def __init__(
-        self,
-        use_pin_memory: bool = True,
-        use_streams: bool = True,
-        min_offload_size: int = 1024,
-        max_fwd_stash_size: int = 5,
-        *,
-        directory: str | PathLike[str] | None = None,
-        model: nn.Module | None = None,
+        self, use_pin_memory: bool = True, use_streams: bool = True, min_offload_size: int = 1024,
+        max_fwd_stash_size: int = 5, *, directory: str | PathLike[str] | None = None, model: nn.Module | None = None,
         skipped: tuple[nn.Module, ...] = (),
-    ) -> None:
+    ) -> None:  # fmt: skip
         if max_fwd_stash_size < 0 or min_offload_size < 0:
             raise InputError("min_offload_size and max_fwd_stash_size cannot be negative.")
         self._pin_memory, self._use_streams, self._directory = use_pin_memory, use_streams, directory
@@ -118,15 +111,9 @@ class OffloadActivations:
 
 
 def get_act_offloading_ctx_manager(
-    model: nn.Module,
-    use_pin_memory: bool = True,
-    use_streams: bool = True,
-    min_offload_size: int = 1024,
-    max_fwd_stash_size: int = 5,
-    warn_if_no_head: bool = True,
-    *,
-    directory: str | PathLike[str] | None = None,
-) -> OffloadActivations:
+    model: nn.Module, use_pin_memory: bool = True, use_streams: bool = True, min_offload_size: int = 1024,
+    max_fwd_stash_size: int = 5, warn_if_no_head: bool = True, *, directory: str | PathLike[str] | None = None,
+) -> OffloadActivations:  # fmt: skip
     """Return offloading for a model's forward pass. It skips the output head, whose tensors backward needs at once."""
     heads = tuple(module for name, module in model.named_modules() if name.rpartition(".")[2] == _HEAD_NAMES[0])
     heads = heads or tuple(module for name, module in model.named_children() if name in _HEAD_NAMES)

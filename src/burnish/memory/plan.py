@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from burnish.utils.errors import InputError
+from burnish.utils import InputError
 
 
 @dataclass(frozen=True)
@@ -99,10 +99,9 @@ class ActivationPlan:
             "train a LoRA adapter": parts.get("optimizer", 0) > parts.get("weights", 0),
         }
         sizes = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items() if size)
-        raise InputError(
-            f"The run needs at least {gigabytes(sum(parts.values()))} ({sizes}), but the budget is "
-            f"{gigabytes(self.budget)}. What would help: {'; '.join(filter(advice.get, advice))}; use a smaller model."
-        )
+        problem = f"The run needs at least {gigabytes(sum(parts.values()))} ({sizes})"
+        remedies = "; ".join([*filter(advice.get, advice), "use a smaller model"])
+        raise InputError(f"{problem}, but the budget is {gigabytes(self.budget)}. What would help: {remedies}.")
 
     def _policies(self) -> list[ActivationPolicy]:
         """Return the policies that the settings allow, from the fastest to the smallest."""

@@ -1,8 +1,9 @@
 """Activation checkpointing that repeats the forward pass exactly, wherever backward is called from."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +11,7 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from burnish.utils.modules import override_attributes
+from burnish.utils.modules import replace_forwards
 
 Output = TypeVar("Output")
 ContextFactory = Callable[[], AbstractContextManager[object]]
@@ -51,18 +52,13 @@ def checkpointing(
     def call(forward: Callable[..., Output], *args: object, **kwargs: object) -> Output:
         return checkpoint(partial(forward, **kwargs), *args, keep_attention=keep_attention, context=context)
 
-    with ExitStack() as stack:
-        for layer in layers:
-            stack.enter_context(override_attributes([layer], forward=partial(call, layer.forward)))
+    with replace_forwards({layer: partial(call, layer.forward) for layer in layers}):
         yield
 
 
 def _sdpa_backends() -> list[SDPBackend]:
     """Return the enabled backends except cuDNN's, which may accept a call in one pass and decline it in the other."""
     flags = torch.backends.cuda
-    states = {
-        SDPBackend.FLASH_ATTENTION: flags.flash_sdp_enabled(),
-        SDPBackend.EFFICIENT_ATTENTION: flags.mem_efficient_sdp_enabled(),
-        SDPBackend.MATH: flags.math_sdp_enabled(),
-    }
-    return [*([backend for backend, is_on in states.items() if is_on] or states), SDPBackend.OVERRIDEABLE]
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    are_enabled = flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled(), flags.math_sdp_enabled()
+    return [*(list(compress(backends, are_enabled)) or backends), SDPBackend.OVERRIDEABLE]

@@ -1,1 +1,8 @@
-"""All that knows transformers' models."""
+"""Loading transformers models and running them on packed batches. The layers above use the names below."""
+
+from burnish.models.batch import Groups, TokenBatch, TokenBudget
+from burnish.models.causal_lm import CausalLM, RewardModel
+from burnish.models.loading import ModelSource, model_name, position_limit
+from burnish.models.planner import Workload
+from burnish.models.policy import Policy, PolicySetup, ProcessingClass
+from burnish.models.reference import Reference, ReferenceModule

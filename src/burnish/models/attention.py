@@ -1,7 +1,7 @@
 """The attention function that burnish registers with transformers, and the backends that it dispatches to."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PretrainedConfig
 
-from burnish.distributed.world import RankGroup
+from burnish.distributed import RankGroup
 from burnish.kernels.attention import AttentionParams, FlexAttention, segment_attention
 from burnish.models.batch import TokenBatch
+from burnish.utils.modules import override_attributes
 
 NAME = "burnish"
 _UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi", "head_mask")
@@ -99,12 +100,6 @@ def _attention(
 AttentionInterface.register(NAME, _attention)
 
 
-@contextmanager
-def use_attn_implementation(config: PretrainedConfig, name: str) -> Iterator[None]:
+def use_attn_implementation(config: PretrainedConfig, name: str) -> AbstractContextManager[None]:
     """Switch a model's attention implementation inside the block only, so that `generate` still works outside it."""
-    previous = config._attn_implementation_internal
-    config._attn_implementation_internal = name
-    try:
-        yield
-    finally:
-        config._attn_implementation_internal = previous
+    return override_attributes([config], _attn_implementation_internal=name)

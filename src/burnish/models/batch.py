@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Self
 
@@ -13,6 +13,8 @@ from torch import Tensor
 from burnish.data.images import LazyImage
 from burnish.data.sequence import ImageSpan, TokenSequence, common_prefix
 from burnish.kernels.attention import Segment
+
+Groups = Sequence[Sequence[TokenSequence]]  # A group, such as a preference pair, is never split.
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class TokenBatch:
     sequence_ids: Tensor
     lengths: Tensor
     sequences: tuple[TokenSequence, ...] = ()  # the host-side sequences that the batch was built from
+    groups: slice = field(default_factory=lambda: slice(0))  # which of a step's groups it holds
     extras: dict[str, Tensor] = field(default_factory=dict)  # what a trainer adds, such as reference log-probabilities
     is_dummy: bool = False  # A dummy batch only keeps this rank in step with the others, and has no weight in the loss.
 
@@ -70,6 +73,11 @@ class TokenBatch:
             lengths=to_device([lengths]),
             sequences=tuple(sequences),
         )
+
+    @classmethod
+    def from_groups(cls, groups: Groups, part: slice, device: torch.device, share: bool) -> Self:
+        """Pack the sequences of `groups[part]`."""
+        return replace(cls.of([sequence for group in groups[part] for sequence in group], device, share), groups=part)
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -114,10 +122,8 @@ class TokenBudget:
     cached: int = 1 << 16  # The sampler's KV cache may hold this many tokens.
 
 
-def split_into_micro_batches(
-    groups: Sequence[Sequence[TokenSequence]], budget: TokenBudget, share: bool = True
-) -> list[slice]:
-    """Return slices of `groups` with about equally many tokens. A group, such as a preference pair, is never split."""
+def split_into_micro_batches(groups: Groups, budget: TokenBudget, share: bool = True) -> list[slice]:
+    """Return slices of `groups` with about equally many tokens."""
     sizes = _group_sizes(groups, share)
     total = sum(tokens - shared for tokens, shared in sizes)
     target_size = total / max(-(-total // budget.preferred), 1)
@@ -135,7 +141,7 @@ def split_into_micro_batches(
     return [*slices, slice(first, len(groups))] if groups else []
 
 
-def split_across_ranks(groups: Sequence[Sequence[TokenSequence]], ranks: int, share: bool = True) -> list[slice]:
+def split_across_ranks(groups: Groups, ranks: int, share: bool = True) -> list[slice]:
     """Return one slice of `groups` for every rank, so that the busiest rank has as few tokens as possible."""
     sizes = _group_sizes(groups, share)
 
@@ -153,7 +159,7 @@ def split_across_ranks(groups: Sequence[Sequence[TokenSequence]], ranks: int, sh
     return [slice(*ends) for ends in pairwise(starts + [len(groups)] * (ranks + 1 - len(starts)))]
 
 
-def _group_sizes(groups: Sequence[Sequence[TokenSequence]], share: bool) -> list[tuple[int, int]]:
+def _group_sizes(groups: Groups, share: bool) -> list[tuple[int, int]]:
     """Return every group's tokens when it is packed alone, and how many of them it shares with the group before."""
     sizes, previous = [], None
     for group in groups:

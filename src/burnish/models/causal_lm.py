@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from burnish.config.training import LanguageModelConfig
 from burnish.data.images import ImageTokenizer
 from burnish.data.sequence import TokenSequence
-from burnish.distributed.sharding import ShardedModel
+from burnish.distributed import ShardedModel
 from burnish.kernels import plain
-from burnish.kernels.divergence import divergence
 from burnish.kernels.head import LMHead
-from burnish.kernels.lm_head import TokenScores, score_tokens
-from burnish.models.batch import TokenBatch, TokenBudget, split_across_ranks, split_into_micro_batches
+from burnish.kernels.lm_head import TokenScores, divergence, score_tokens
+from burnish.models.batch import Groups, TokenBatch, TokenBudget, split_across_ranks, split_into_micro_batches
 from burnish.models.hooks import HookPoint
 from burnish.models.layers import CompiledLayers, FusedLayers
 from burnish.models.loading import Model
@@ -26,13 +25,8 @@ from burnish.models.planner import MemoryPlan
 from burnish.models.probes import probe_images, probe_lm_head, probe_packing
 from burnish.models.runner import ModelRunner, pad_rows
 from burnish.models.vision import VisionTower
-from burnish.utils.errors import InputError
-from burnish.utils.logging import get_logger
-from burnish.utils.modules import cast_temporarily
-
-logger = get_logger(__name__)
-Groups = Sequence[Sequence[TokenSequence]]  # a group, such as a preference pair, is never split
-MicroBatches = list[tuple[slice, TokenBatch]]  # every micro-batch comes with the slice of the groups that it holds
+from burnish.utils import InputError, logger
+from burnish.utils.modules import cast_temporarily, eval_mode
 
 
 class ModelWrapper(ABC):
@@ -41,14 +35,10 @@ class ModelWrapper(ABC):
     uses_kernels = False
 
     def __init__(
-        self,
-        model: Model,
-        dtype: torch.dtype,
-        args: LanguageModelConfig | None = None,
-        sharded: ShardedModel | None = None,
-        image_tokenizer: ImageTokenizer | None = None,
+        self, model: Model, dtype: torch.dtype, args: LanguageModelConfig | None = None,
+        sharded: ShardedModel | None = None, image_tokenizer: ImageTokenizer | None = None,
         budget: TokenBudget | None = None,
-    ) -> None:
+    ) -> None:  # fmt: skip
         self.runner = ModelRunner(model, sharded)
         self.mesh = self.runner.sharded.mesh
         self.gradient_buffers = self.runner.gradient_buffers
@@ -90,36 +80,30 @@ class ModelWrapper(ABC):
         self.runner = replace(self.runner, plan=plan)
         self.budget = plan.token_budget
 
-    def make_micro_batches(self, groups: Groups) -> MicroBatches:
-        """Split the groups into micro-batches that fit the token budget."""
+    def make_micro_batches(self, groups: Groups, local: slice = slice(0, None)) -> list[TokenBatch]:
+        """Split `groups[local]` into micro-batches that fit the token budget."""
         share, device = self.runner.can_share_prefixes, self.runner.device
-        return [
-            (part, TokenBatch.of([sequence for group in groups[part] for sequence in group], device, share))
-            for part in split_into_micro_batches(groups, self.budget, share)
-        ]
+        parts = split_into_micro_batches(groups[local], self.budget, share)
+        shifted = (slice(local.start + part.start, local.start + part.stop) for part in parts)
+        return [TokenBatch.from_groups(groups, part, device, share) for part in shifted]
 
-    def local_micro_batches(self, groups: Groups) -> MicroBatches:
+    def local_micro_batches(self, groups: Groups) -> list[TokenBatch]:
         """Return this rank's micro-batches of groups that all ranks have. Under FSDP, dummies even out their number."""
         ranks, share = self.mesh.data, self.runner.can_share_prefixes
         if ranks.size == 1 or not groups:
             return self.make_micro_batches(groups)
         by_rank = split_across_ranks(groups, ranks.size, share)
-        local = by_rank[ranks.rank]
-        batches = [
-            (slice(local.start + part.start, local.start + part.stop), batch)
-            for part, batch in self.make_micro_batches(groups[local])
-        ]
+        batches = self.make_micro_batches(groups, by_rank[ranks.rank])
         if self.mesh.shards.size > 1:
             count = max(len(split_into_micro_batches(groups[part], self.budget, share)) for part in by_rank)
             shortest = min(range(len(groups)), key=lambda index: sum(map(len, groups[index])))
             while len(batches) < count:
-                dummy = replace(TokenBatch.of(groups[shortest], self.runner.device, share), is_dummy=True)
-                batches.append((slice(shortest, shortest + 1), dummy))
+                batches.append(replace(*self.make_micro_batches(groups, slice(shortest, shortest + 1)), is_dummy=True))
         return batches
 
-    def gather_values(self, batches: MicroBatches, compute: Callable[[TokenBatch], Tensor]) -> Tensor:
+    def gather_values(self, batches: Sequence[TokenBatch], compute: Callable[[TokenBatch], Tensor]) -> Tensor:
         """Return `compute` of every rank's `local_micro_batches`, concatenated in order on the CPU."""
-        results = [(batch, compute(batch)) for _, batch in batches]
+        results = [(batch, compute(batch)) for batch in batches]
         by_rank = self.mesh.data.all_gather_object([values.cpu() for batch, values in results if not batch.is_dummy])
         return torch.cat([values for of_rank in by_rank for values in of_rank])
 
@@ -162,10 +146,13 @@ class CausalLM(ModelWrapper):
 
     def score_hidden(self, batch: TokenBatch, hidden: Tensor, **head_options: Any) -> TokenScores:
         """Return what `score` does, given the `hidden` [targets, width] that `read` returned."""
-        score = partial(
-            score_tokens if self.uses_kernels else plain.score_tokens, head=replace(self.head, **head_options)
-        )
-        return TokenScores(*self._split_over_context(score, hidden, batch.targets))
+        head, score = replace(self.head, **head_options), score_tokens if self.uses_kernels else plain.score_tokens
+        return TokenScores(*self._split_over_context(partial(score, head=head), hidden, batch.targets))
+
+    def logprobs(self, sequence: TokenSequence, **head_options: Any) -> np.ndarray:
+        """Return the log-probabilities [targets] of one sequence's trained tokens, with no dropout and no gradient."""
+        with torch.no_grad(), eval_mode(self.runner.model):
+            return self.score(*self.make_micro_batches([[sequence]]), **head_options).logprobs.cpu().numpy()
 
     def divergence(
         self, hidden: Tensor, teacher_hidden: Tensor, teacher: LMHead, beta: float, **head_options: Any
@@ -187,19 +174,11 @@ class CausalLM(ModelWrapper):
 class RewardModel(ModelWrapper):
     """Scores a sequence as `AutoModelForSequenceClassification` does: for a decoder, at its last unpadded token."""
 
-    def __init__(
-        self,
-        model: Model,
-        dtype: torch.dtype,
-        pad_id: int | None,
-        args: LanguageModelConfig | None = None,
-        sharded: ShardedModel | None = None,
-        budget: TokenBudget | None = None,
-    ) -> None:
+    def __init__(self, model: Model, dtype: torch.dtype, pad_id: int | None, **options: Any) -> None:
         if model.config.num_labels != 1:
             raise InputError(f"A reward model has one output, but this one has num_labels={model.config.num_labels}.")
         model.config.get_text_config().pad_token_id = self._pad_id = pad_id
-        super().__init__(model, dtype, args, sharded, budget=budget)
+        super().__init__(model, dtype, **options)
 
     def _probe_head(self) -> HookPoint | None:
         score = getattr(self.runner.base_model, "score", None)  # only decoders have one
@@ -219,7 +198,6 @@ class RewardModel(ModelWrapper):
             scores, *activations = runner.read(batch, [self._score_hook, *hook_points])
             return [scores[[segment.stop - 1 for segment in batch.segments], 0].float(), *activations]
         inputs = pad_rows([segment.sequence(batch.input_ids) for segment in batch.segments], self._pad_id or 0)
-        (logits,) = runner.call(
-            runner.default_attention, [runner.logits_hook_point], inputs, inputs["input_ids"].numel()
-        )
+        num_tokens = inputs["input_ids"].numel()
+        (logits,) = runner.call(runner.default_attention, [runner.logits_hook_point], inputs, num_tokens)
         return [logits[:, 0].float()]

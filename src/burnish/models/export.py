@@ -2,20 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import TypeAlias
 
 import torch
 from peft import PeftModel
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
+from burnish.data.tokenization import ProcessingClass
 from burnish.models.loading import Model, without_progress_bars
+from burnish.utils import logger
 from burnish.utils.fingerprint import sample_values
 from burnish.utils.hardware import dtype_name
-from burnish.utils.logging import get_logger
 
-logger = get_logger(__name__)
-ProcessingClass: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 _SHARD_SIZE = "2GB"  # The host holds this much at once of a model that is on an accelerator.
 _TOLERATED_ROUNDING = 0.1  # relative to the norm of the change that training made
 

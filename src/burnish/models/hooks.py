@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor, nn
 
-from burnish.utils.errors import InputError, suggest
+from burnish.utils import InputError, suggest
 from burnish.utils.modules import override_attributes
 
 if TYPE_CHECKING:
@@ -92,9 +92,8 @@ def find_hook_point(runner: "ModelRunner", name: str) -> HookPoint:
     if module is None:
         hint = suggest(path, aliases if re.match(r"blocks?\.|.*hook", path) else modules, limit=4)
         example = next(key for key in modules if not runner.layers or modules[key] is runner.layers[-1])
-        raise InputError(
-            f"The model has no hook {name!r}.{hint} A hook is a name such as {middle_hook_name(runner)} or {example}."
-        )
+        examples = f"{middle_hook_name(runner)} or {example}"
+        raise InputError(f"The model has no hook {name!r}.{hint} A hook is a name such as {examples}.")
     return HookPoint(module, "input" if name.endswith(_INPUT_SUFFIX) else "output")
 
 

@@ -1,7 +1,7 @@
 """Faster `forward` methods for decoder layers, swapped in for one pass: fused ones on a CPU, or compiled ones."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import torch
@@ -11,9 +11,8 @@ from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from burnish.kernels.layers import GatedOutput, Linear, RMSNorm, linear, packed, rms_norm, suits_onednn
-from burnish.utils.errors import InputError, RunError, first_line
-from burnish.utils.imports import recompile_limit_name
-from burnish.utils.modules import override_attributes
+from burnish.utils import InputError, RunError, first_line, recompile_limit_name
+from burnish.utils.modules import replace_forwards
 
 _RECOMPILE_LIMIT = 64  # every kind of layer compiles with and without gradients, dropout and the adapter
 
@@ -33,17 +32,9 @@ class FusedLayers:
         for kind, forward in ((norms, _norm), (mlps, _mlp), (gelus, _gelu)):
             self._forwards |= {module: partial(forward, module) for module in kind}
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self) -> AbstractContextManager[None]:
         """Use the fused kernels inside the block, in every module whose `forward` is not already replaced."""
-        added = [module for module in self._forwards if "forward" not in vars(module)]
-        for module in added:
-            vars(module)["forward"] = self._forwards[module]
-        try:
-            yield
-        finally:
-            for module in added:
-                del vars(module)["forward"]
+        return replace_forwards({layer: new for layer, new in self._forwards.items() if "forward" not in vars(layer)})
 
     @contextmanager
     def decoding(self, rows: int, spare_bytes: float, head: Tensor | None) -> Iterator[Tensor | None]:
@@ -108,13 +99,9 @@ class CompiledLayers:
         compile_ = partial(torch.compile, backend=backend, mode=None if mode == "default" else mode, dynamic=True)
         self._forwards = {layer: partial(_call_compiled, compile_(layer.forward)) for layer in layers}
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self) -> AbstractContextManager[None]:
         """Use the compiled layers inside the block."""
-        with ExitStack() as stack:
-            for layer, forward in self._forwards.items():
-                stack.enter_context(override_attributes([layer], forward=forward))
-            yield
+        return replace_forwards(self._forwards)
 
 
 def _call_compiled(compiled: Callable[..., object], *args: object, **kwargs: object) -> object:

@@ -1,8 +1,9 @@
-"""Loading models, tokenizers and processors by name or folder, with errors that a user can act on."""
+"""Loading models, adapters, tokenizers and processors by name or folder, with errors that a user can act on."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
@@ -10,23 +11,23 @@ from typing import Any, TypeAlias
 
 import torch
 import transformers
-from peft import PeftConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file, logging
 
-from burnish.utils.errors import BurnishError, InputError, first_line, require_package
-from burnish.utils.logging import get_logger
-from burnish.utils.process import is_main_process
+from burnish.utils import BurnishError, InputError, first_line, is_main_process, logger, require_package
 
-logger = get_logger(__name__)
 Model: TypeAlias = PreTrainedModel | PeftModel
 ModelSource = str | PathLike[str] | nn.Module
 AutoClass = type[AutoModelForCausalLM]  # or another of transformers' auto classes
 LoadOptions = dict[str, Any]  # the user's keyword arguments for `from_pretrained`
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+_SCALING_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout")
 
 
 def model_name(model: ModelSource) -> str:
@@ -142,9 +143,7 @@ def cast_weights(weights: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
 def move_to_device(model: Model, device: torch.device) -> Model:
     """Move a model and keep its weights tied, which `Module.to` does not on every device. A meta model stays."""
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise InputError(
-            "The model is spread over several devices, but a process trains on one. Use fsdp, not device_map."
-        )
+        raise InputError("The model is spread over several devices, but a process trains on one. Use fsdp for that.")
     if next(model.parameters()).is_meta:
         return model
     first_names = {id(weight): name for name, weight in model.named_parameters()}
@@ -214,3 +213,44 @@ def _loading(name: str) -> Iterator[None]:
         raise
     except (OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError, SafetensorError) as error:
         raise InputError(f"Cannot open the model {name}: {first_line(error)}") from error
+
+
+def add_adapter(model: Model, config: PeftConfig, task: str, new_tokens: Sequence[int] = ()) -> PeftModel:
+    """Return the model with a new adapter. With `new_tokens`, the embeddings and the head are trained too."""
+    if not isinstance(config, PeftConfig):
+        raise InputError(f"peft_config must be one of peft's configs, not {type(config).__name__}.")
+    if isinstance(model, PeftModel):
+        raise InputError("The model already has an adapter. Merge it, or leave out peft_config (--use_peft).")
+    config = deepcopy(config)
+    config.task_type = task
+    if isinstance(config, LoraConfig):
+        if model.device.type == "meta":  # Some initialisations would read the weights.
+            config.init_lora_weights = bool(config.init_lora_weights)
+        has_default = model.config.model_type in DEFAULT_TARGETS
+        if not (config.target_modules or config.target_parameters or has_default):
+            config.target_modules = "all-linear"
+        config.fan_in_fan_out |= any(isinstance(module, Conv1D) for module in model.modules())
+        if new_tokens:
+            names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
+            layers = (model.get_input_embeddings(), model.get_output_embeddings())
+            embeddings = {names[layer] for layer in layers if layer is not None}
+            config.modules_to_save = sorted(embeddings.union(config.modules_to_save or ()))
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(f"Cannot add the adapter: {first_line(error)}") from error
+
+
+def adapter_settings(model: Model) -> dict[str, str]:
+    """Return the settings that change what an adapter computes but not the shapes of its weights."""
+    config = model.active_peft_config if isinstance(model, PeftModel) else None
+    settings = {name: getattr(config, name) for name in _SCALING_SETTINGS if hasattr(config, name)}
+    return {name: str(float(value) if type(value) is int else value) for name, value in settings.items()}
+
+
+def is_blank_adapter(model: Model) -> bool:
+    """Return whether disabling the adapter will give the model as it is now, however long it is trained."""
+    if not isinstance(model, PeftModel) or not isinstance(model.active_peft_config, LoraConfig):
+        return False
+    trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
+    return all(".lora_A." in name or (".lora_B." in name and (p.is_meta or not p.any())) for name, p in trained)

@@ -9,7 +9,7 @@ from torch import Tensor
 from burnish.models.batch import TokenBatch
 from burnish.models.hooks import HookPoint
 from burnish.models.runner import ModelRunner
-from burnish.utils.errors import InputError
+from burnish.utils import InputError
 from burnish.utils.terms import Term
 
 _NUM_EXPERTS_FIELDS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -21,9 +21,8 @@ class LoadBalancingLoss:
     def __init__(self, runner: ModelRunner, weight: float) -> None:
         self._runner, self._weight = runner, weight
         self._num_experts = next(filter(None, (getattr(runner.config, name, None) for name in _NUM_EXPERTS_FIELDS)))
-        self.hook_point = HookPoint(
-            runner.base_model.base_model, "output", lambda out: torch.cat(out.router_logits, -1), "output_router_logits"
-        )
+        decoder, switch = runner.base_model.base_model, "output_router_logits"
+        self.hook_point = HookPoint(decoder, "output", lambda outputs: torch.cat(outputs.router_logits, -1), switch)
 
     @classmethod
     def of(cls, runner: ModelRunner, weight: float | None) -> Self | None:

@@ -9,13 +9,11 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from burnish.config.training import LanguageModelConfig
-from burnish.distributed.sharding import to_local
-from burnish.distributed.world import world_group
-from burnish.memory.plan import ActivationPlan, ActivationPolicy, MemoryNeeds, gigabytes
+from burnish.distributed import to_local, world_group
+from burnish.memory.plan import ActivationPlan, MemoryNeeds, gigabytes
 from burnish.models.batch import TokenBudget
-from burnish.utils.errors import InputError
+from burnish.utils import InputError, process_info
 from burnish.utils.hardware import default_memory_budget, total_memory
-from burnish.utils.process import process_info
 
 if TYPE_CHECKING:
     from burnish.models.causal_lm import ModelWrapper
@@ -48,10 +46,6 @@ class MemoryPlan:
         """Return the estimated bytes at the peak, by use."""
         return self.activations.breakdown(self.token_budget.limit)
 
-    def activation_policy(self, num_tokens: int) -> ActivationPolicy:
-        """Return what a pass over this many tokens recomputes and offloads."""
-        return self.activations.activation_policy(num_tokens)
-
     def __str__(self) -> str:
         needs = self.activations.needs
         batches = f"micro-batches of about {self.token_budget.preferred:,} tokens; for the longest row"
@@ -61,7 +55,7 @@ class MemoryPlan:
         return (
             f"Memory: about {gigabytes(sum(self.breakdown.values()))} of {gigabytes(self.activations.budget)}, in "
             f"{'padded micro-batches; for the most tokens' if needs.is_padded else batches} ({needs.row_tokens:,}), "
-            f"{self.activation_policy(needs.row_tokens).describe(needs.layers)}{sampler}{host}."
+            f"{self.activations.activation_policy(needs.row_tokens).describe(needs.layers)}{sampler}{host}."
         )
 
 
@@ -76,7 +70,7 @@ class MemoryPlanner:
     workload: Workload
     other_weights: Sequence[Tensor] = ()  # of references, teachers and reward models
 
-    def plan(self) -> MemoryPlan:
+    def plan(self, offloads_optimizer: bool | None = None) -> MemoryPlan:
         """Return the fastest plan that fits the budget, or raise an `InputError`. All ranks must call this together."""
         args, layers = self.args, self.model.runner.layers
         budget = default_memory_budget(self.device) if args.memory_budget is None else int(args.memory_budget)
@@ -87,8 +81,9 @@ class MemoryPlanner:
             raise InputError("activation_checkpointing recomputes decoder layers, but the model's cannot be found.")
         recomputes = args.checkpoints_activations if layers else False
         activations = ActivationPlan(needs, budget, recomputes, args.activation_offloading)
-        wants_offloading = not activations.fits if args.optimizer_offloading is None else args.optimizer_offloading
-        offloads_optimizer = wants_offloading and self.device.type != "cpu"
+        if offloads_optimizer is None:
+            is_wanted = not activations.fits if args.optimizer_offloading is None else args.optimizer_offloading
+            offloads_optimizer = is_wanted and self.device.type != "cpu"
         if offloads_optimizer:
             activations = replace(activations, needs=replace(needs, fixed=needs.fixed | {"optimizer": 0}))
         activations.check()
@@ -183,9 +178,8 @@ class MemoryPlanner:
             if not weight.is_floating_point():
                 return 1.125 * weight.nbytes
             is_frozen_matrix = id(weight) in in_layers and weight.dim() == 2 and not weight.requires_grad
-            return to_local(weight).numel() * (
-                0.5625 if weight.is_meta and is_quantized and is_frozen_matrix else itemsize
-            )
+            will_be_quantized = weight.is_meta and is_quantized and is_frozen_matrix
+            return to_local(weight).numel() * (0.5625 if will_be_quantized else itemsize)
 
         def gathered_bytes(module: nn.Module) -> int:
             # A trained weight also has a gradient, which FSDP reduces in fp32.

@@ -2,52 +2,41 @@
 
 from copy import deepcopy
 from pathlib import Path
-from typing import TypeAlias
 
 import torch
 from peft import PeftConfig, PeftModel
 from torch import nn
-from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase, ProcessorMixin, set_seed
+from transformers import AutoModelForSequenceClassification, set_seed
 
 from burnish.config.training import LanguageModelConfig
 from burnish.data.images import ImageTokenizer
-from burnish.distributed.mesh import build_mesh
-from burnish.distributed.world import run_on_main
+from burnish.data.tokenization import ProcessingClass
+from burnish.distributed import build_mesh, run_on_main
 from burnish.models import loading
-from burnish.models.adapters import add_adapter, check_adapter, is_blank_adapter
 from burnish.models.export import Exporter
+from burnish.models.loading import ModelSource, add_adapter, is_blank_adapter
 from burnish.models.sharding import load_for_mesh, shard_model
 from burnish.models.tokenizer import align_model, configure_tokenizer
 from burnish.models.vision import vision_parameters
-from burnish.utils.errors import InputError
+from burnish.utils import InputError, logger
 from burnish.utils.fingerprint import weights_fingerprint
 from burnish.utils.hardware import compute_dtype, find_device, total_memory
-from burnish.utils.logging import get_logger
-
-logger = get_logger(__name__)
-ProcessingClass: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
 
 class PolicySetup:
     """All that needs no weights: checks, device, precision, mesh and tokenizer. With it, bad data is found early."""
 
-    def __init__(
-        self, source: loading.ModelSource, processor: ProcessingClass | None, args: LanguageModelConfig
-    ) -> None:
+    def __init__(self, source: ModelSource, processor: ProcessingClass | None, args: LanguageModelConfig) -> None:
         if isinstance(source, nn.Module) and args.model_init_kwargs:
             raise InputError("model_init_kwargs and quantization_config need a model's name, not a loaded model.")
-        self.source = source
-        self.args = args
-        self.name = loading.model_name(source)
+        self.source, self.args, self.name = source, args, loading.model_name(source)
         self.device = find_device(args.use_cpu)
         self.dtype = compute_dtype(self.device, args.bf16, args.fp16)
         self.mesh = build_mesh(args.layout(), self.device)
         options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
         is_sharded = self.mesh.devices is not None
         if is_sharded and (args.optimizer_kind in ("8-bit", "adafactor") or "quantization_config" in options):
-            raise InputError(
-                "Quantized weights, 8-bit moments and Adafactor cannot be sharded. Leave out fsdp and tp_size."
-            )
+            raise InputError("Quantized weights, 8-bit moments and Adafactor cannot be sharded by fsdp or tp_size.")
         if is_sharded and args.merge_adapter and isinstance(source, nn.Module):
             raise InputError("merge_adapter reads a sharded model's base again, so give the model by name.")
         if args.fsdp and self.mesh.shards.size == 1:
@@ -67,12 +56,8 @@ class PolicySetup:
 class Policy:
     """The loaded model, with its adapter and on its device. With `meta`, it has a config but no weights."""
 
-    def __init__(
-        self, setup: PolicySetup, peft_config: PeftConfig | None = None, task: str = "CAUSAL_LM", meta: bool = False
-    ) -> None:
-        self.setup = setup
-        self.meta = meta
-        self.args = setup.args
+    def __init__(self, setup: PolicySetup, peft_config: PeftConfig | None, task: str, meta: bool) -> None:
+        self.setup, self.args, self.meta = setup, setup.args, meta
         self.device, self.dtype, self.mesh = setup.device, setup.dtype, setup.mesh
         self.processing_class, self.tokenizer = setup.processing_class, setup.tokenizer
         self.image_tokenizer = setup.image_tokenizer
@@ -101,7 +86,8 @@ class Policy:
 
     def _prepare_for_training(self) -> None:
         model = self.model
-        check_adapter(model)
+        if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
+            raise InputError("Prompt-learning adapters are not supported. Use LoRA or another layer adapter.")
         for module in model.modules():
             # On some CPUs, bitsandbytes repacks weights in a no-grad pass, into a form that has no backward.
             if hasattr(module, "support_avx512bf16_for_cpu"):

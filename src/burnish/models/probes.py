@@ -1,12 +1,12 @@
 """Probes that compare each fast path with the model's own forward pass on a few tokens, when the model loads."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
@@ -18,11 +18,8 @@ from burnish.models.batch import TokenBatch
 from burnish.models.hooks import HookPoint, run_with_hook_points
 from burnish.models.runner import Capabilities, ModelRunner
 from burnish.models.vision import VisionTower
-from burnish.utils.errors import first_line, require_package
-from burnish.utils.logging import get_logger
-from burnish.utils.modules import override_attributes
-
-logger = get_logger(__name__)
+from burnish.utils import first_line, logger
+from burnish.utils.modules import eval_mode, override_attributes
 
 
 def probe_packing(runner: ModelRunner, last: HookPoint, share_prefixes: bool) -> Capabilities:
@@ -81,16 +78,15 @@ def probe_images(runner: ModelRunner, vision: VisionTower, last: HookPoint) -> b
     processor = vision.image_tokenizer.processor.image_processor
     size = (84, 56)
     pixels = np.random.default_rng(0).bytes(size[0] * size[1] * 3)
-    image = LazyImage("probe", size, require_package("PIL.Image", "An image", "pillow").frombytes("RGB", size, pixels))
+    image = LazyImage("probe", size, Image.frombytes("RGB", size, pixels))
     text, *completions = _probe_tokens(runner, 3, 4)
     one_tile = {"do_image_splitting": False} if hasattr(processor, "do_image_splitting") else {}
     try:
         with eval_mode(runner.base_model), torch.no_grad(), override_attributes([processor], **one_tile):
             prompt = text + vision.image_tokenizer.frame(size).ids
             spans = [ImageSpan(len(text), len(prompt), image)]
-            batch = TokenBatch.of(
-                [TokenSequence.from_ids(prompt + ids, 1, spans) for ids in completions], runner.device
-            )
+            sequences = [TokenSequence.from_ids(prompt + ids, 1, spans) for ids in completions]
+            batch = TokenBatch.of(sequences, runner.device)
             (packed,) = runner.run_batch(batch, runner.row(batch), [last])
             if _is_close(packed, runner.read_padded(batch, [last], eager=True)[0]):
                 return True
@@ -129,11 +125,6 @@ def probe_lm_head(runner: ModelRunner, layer: nn.Linear, get_head: Callable[[], 
     with eval_mode(runner.base_model), torch.no_grad(), layer.register_forward_pre_hook(amplify):
         (logits,) = run_with_hook_points(runner.base_model, [runner.logits_hook_point], input_ids=ids, use_cache=False)
         return len(inputs) == 1 and _is_close(get_head().logits(inputs[0][0]), logits[0], inputs[0].dtype)
-
-
-def eval_mode(model: nn.Module) -> AbstractContextManager[None]:
-    """Put the model in evaluation mode inside the block, and restore every module's mode afterwards."""
-    return override_attributes(list(model.modules()), training=False)
 
 
 def _probe_tokens(runner: ModelRunner, rows: int, length: int) -> list[list[int]]:

@@ -7,17 +7,17 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
-from burnish.distributed.sharding import to_local
+from burnish.distributed import to_local
 from burnish.models.batch import TokenBatch
 from burnish.models.causal_lm import CausalLM
 from burnish.models.loading import LoadOptions, ModelSource, freeze, try_load_tokenizer
 from burnish.models.policy import Policy
-from burnish.models.probes import eval_mode
 from burnish.models.sharding import load_for_mesh, shard_model
 from burnish.models.tokenizer import check_same_vocabulary
 from burnish.utils.fingerprint import weights_fingerprint
-from burnish.utils.modules import swap_weights
+from burnish.utils.modules import eval_mode, swap_weights
 
 
 @dataclass(frozen=True)
@@ -86,3 +86,17 @@ class Reference:
             logprobs = model.score(batch, **head_options).logprobs
         self.model.runner.sharded.reshard()
         return logprobs
+
+
+class ReferenceModule(nn.Module):
+    """Lets user code call a `Reference` like a transformers model, as TRL's `trainer.ref_model` is called."""
+
+    def __init__(self, reference: Reference) -> None:
+        super().__init__()
+        self._reference = reference
+
+    def forward(self, *args: object, **kwargs: object) -> ModelOutput:
+        with self._reference.active() as wrapper, wrapper.runner.unpacked_forward(0):
+            outputs = wrapper.runner.model(*args, **kwargs)
+        wrapper.runner.sharded.reshard()
+        return outputs

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from burnish.distributed.mesh import Mesh
-from burnish.distributed.sharding import ShardedModel
+from burnish.distributed import Mesh, ShardedModel
 from burnish.kernels.attention import FlexAttention
 from burnish.memory import OffloadActivations, checkpointing
 from burnish.memory.plan import ActivationPolicy
@@ -25,6 +24,7 @@ from burnish.models.vision import VisionTower
 from burnish.utils.hardware import trim_heap_above
 from burnish.utils.modules import GradientBuffers, override_attributes
 
+HookPoints = Sequence[HookPoint]
 _MAX_PADDING = 0.25  # as a fraction of the longest row in a padded pass
 
 
@@ -59,7 +59,6 @@ class ModelRunner:
         self.can_pack = self.capabilities.can_pack
         self.can_share_prefixes = self.capabilities.can_share_prefixes
         self.packed_limit = self.capabilities.packed_limit
-        self.spare_bytes = self.plan.spare_bytes if self.plan else 0
         self._offloading = OffloadActivations(directory=self.plan.offload_dir if self.plan else None, model=self.model)
 
     @property
@@ -79,7 +78,7 @@ class ModelRunner:
         """Return False if there are images and the model cannot run them packed."""
         return not has_images or self.vision is None or self.vision.can_pack
 
-    def read(self, batch: TokenBatch, hook_points: Sequence[HookPoint]) -> list[Tensor]:
+    def read(self, batch: TokenBatch, hook_points: HookPoints) -> list[Tensor]:
         """Return the activations at each hook point, as [tokens, width]."""
         is_too_long = self.packed_limit is not None and batch.longest > self.packed_limit
         is_packed = self.can_pack and not is_too_long and self.can_pack_images(any(batch.images))
@@ -95,7 +94,7 @@ class ModelRunner:
             values[0] = values[0] + self.idle_pass(hook_points)[0][:0].sum()
         return values
 
-    def idle_pass(self, hook_points: Sequence[HookPoint]) -> list[Tensor]:
+    def idle_pass(self, hook_points: HookPoints) -> list[Tensor]:
         """Run two dummy tokens, so that this rank takes part in FSDP's collectives."""
         ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
         return self.call(self.default_attention, hook_points, {"input_ids": ids}, 2)
@@ -107,14 +106,14 @@ class ModelRunner:
         keep = self._offloading.hold if policy.offloads else lambda output: lambda: output
         return PackedAttention(batch, flex, keep if policy.keeps_attention else None)
 
-    def _read_packed(self, batch: TokenBatch, hook_points: Sequence[HookPoint]) -> list[Tensor]:
+    def _read_packed(self, batch: TokenBatch, hook_points: HookPoints) -> list[Tensor]:
         ranks = self.sharded.mesh.context
         if ranks.size == 1:
             return self.run_batch(batch, self.row(batch), hook_points)
         parts = self.run_batch(batch, ContextParallelAttention(self.row(batch), ranks), hook_points)
         return [ranks.all_gather(part, len(part) * ranks.size)[: len(batch)] for part in parts]
 
-    def run_batch(self, batch: TokenBatch, backend: AttentionBackend, hook_points: Sequence[HookPoint]) -> list[Tensor]:
+    def run_batch(self, batch: TokenBatch, backend: AttentionBackend, hook_points: HookPoints) -> list[Tensor]:
         """Run a packed batch with its images. Under context parallelism, run only this rank's tokens."""
         ids, positions, start = batch.input_ids, self.positions(batch), 0
         if isinstance(backend, ContextParallelAttention):
@@ -128,19 +127,12 @@ class ModelRunner:
         """Return the position ids as [tokens], or as [axes, tokens] if the model gives images several axes."""
         if self.vision is None or not any(batch.images):
             return batch.positions
-        parts = [
-            self.vision.positions(segment.sequence(batch.input_ids), spans)[:, segment.context :]
-            for segment, spans in zip(batch.segments, batch.images, strict=True)
-        ]
+        wholes = map(self.vision.positions, (part.sequence(batch.input_ids) for part in batch.segments), batch.images)
+        parts = [whole[:, segment.context :] for whole, segment in zip(wholes, batch.segments, strict=True)]
         return torch.cat([part.expand(max(map(len, parts)), -1) for part in parts], dim=1).squeeze(0)
 
     def run(
-        self,
-        ids: Tensor,
-        positions: Tensor,
-        backend: AttentionBackend,
-        hook_points: Sequence[HookPoint],
-        total: int = 0,
+        self, ids: Tensor, positions: Tensor, backend: AttentionBackend, hook_points: HookPoints, total: int = 0
     ) -> list[Tensor]:
         """Run `ids` [tokens], which may be this rank's part of `total` tokens. Return [tokens, width] for each hook."""
         inputs = {"input_ids": ids[None], "position_ids": positions.unsqueeze(-2), "burnish_layout": backend}
@@ -148,11 +140,7 @@ class ModelRunner:
         return [value.reshape(len(ids), -1) for value in values]
 
     def read_padded(
-        self,
-        batch: TokenBatch,
-        hook_points: Sequence[HookPoint],
-        max_padding: float = _MAX_PADDING,
-        eager: bool = False,
+        self, batch: TokenBatch, hook_points: HookPoints, max_padding: float = _MAX_PADDING, eager: bool = False
     ) -> list[Tensor]:
         """Return what `read` does, but with the model's own attention and one padded row for each sequence."""
         rows = [segment.sequence(batch.input_ids) for segment in batch.segments]
@@ -161,17 +149,15 @@ class ModelRunner:
             inputs = pad_rows([rows[index] for index in indices])
             ids = inputs["input_ids"]
             if self.vision is not None:
-                inputs |= self.vision.model_inputs(ids, batch.images[indices[0]])
+                inputs |= self.vision.padded_inputs(ids, [span.image for span in batch.images[indices[0]]])
             outputs = self.call("eager" if eager else self.default_attention, hook_points, inputs, ids.numel())
             for index, *values in zip(indices, *(out.reshape(*ids.shape, -1).unbind() for out in outputs), strict=True):
                 by_row[index] = [value[batch.segments[index].context : len(rows[index])] for value in values]
         return [torch.cat(parts) for parts in zip(*(by_row[index] for index in range(len(rows))), strict=True)]
 
-    def call(
-        self, attention_name: str, hook_points: Sequence[HookPoint], inputs: Mapping[str, object], num_tokens: int
-    ) -> list[Tensor]:
-        """Call the model with `inputs`, as the plan says for `num_tokens`, and return the hook points' values."""
-        with self._forward_context(attention_name, num_tokens):
+    def call(self, attn_name: str, hook_points: HookPoints, inputs: Mapping[str, object], tokens: int) -> list[Tensor]:
+        """Call the model with `inputs`, as the plan says for so many `tokens`, and return the hook points' values."""
+        with self._forward_context(attn_name, tokens):
             return run_with_hook_points(self.base_model, hook_points, use_cache=False, **inputs)
 
     @contextmanager
@@ -225,7 +211,8 @@ class ModelRunner:
             yield
 
     def _activation_policy(self, num_tokens: int) -> ActivationPolicy:
-        return self.plan.activation_policy(num_tokens) if self.plan and torch.is_grad_enabled() else ActivationPolicy()
+        plan = self.plan if torch.is_grad_enabled() else None
+        return plan.activations.activation_policy(num_tokens) if plan else ActivationPolicy()
 
 
 def pad_rows(rows: list[Tensor], pad_id: int = 0) -> dict[str, Tensor]:

@@ -9,18 +9,14 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import nn
 from transformers import PreTrainedModel
 
-from burnish.distributed.mesh import Mesh
-from burnish.distributed.sharding import ShardedModel
-from burnish.distributed.world import run_on_main
+from burnish.distributed import Mesh, ShardedModel, run_on_main
 from burnish.models import loading
 from burnish.models.loading import AutoClass, LoadOptions, Model, ModelSource
-from burnish.utils.errors import InputError
-from burnish.utils.logging import get_logger
+from burnish.utils import InputError, logger
 
 if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle
 
-logger = get_logger(__name__)
 _SPLIT_STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input")
 
 
@@ -92,14 +88,11 @@ def _tensor_parallel_plan(decoder: PreTrainedModel, size: int) -> tuple[dict[nn.
         if style not in _SPLIT_STYLES or not (is_lora or type(module) is nn.Linear):
             raise InputError(f"tp_size cannot split {name}, a {type(module).__name__} planned as {style}. Use fsdp.")
         # Of LoRA's two factors, only the one on the split side is split.
-        linears = (
-            [module.base_layer, *(module.lora_B if is_colwise else module.lora_A).values()] if is_lora else [module]
-        )
+        factors = (module.lora_B if is_colwise else module.lora_A).values() if is_lora else ()
+        linears = [module.base_layer if is_lora else module, *factors]
         if linears[0].weight.shape[0 if is_colwise else 1] % size:
             raise InputError(f"tp_size={size} does not divide the width of {name}.")
         whole = None if style in ("colwise", "rowwise") else Replicate()
-        for linear in linears:
-            styles[linear] = (
-                ColwiseParallel(output_layouts=whole) if is_colwise else RowwiseParallel(input_layouts=whole)
-            )
+        for part in linears:
+            styles[part] = ColwiseParallel(output_layouts=whole) if is_colwise else RowwiseParallel(input_layouts=whole)
     return styles, partial_ids

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from burnish.config.settings import as_list
 from burnish.config.training import LanguageModelConfig
 from burnish.models.loading import Model, load_tokenizer
-from burnish.utils.errors import InputError
+from burnish.utils import InputError
 
 
 def configure_tokenizer(tokenizer: Tokenizer, args: LanguageModelConfig) -> list[int]:

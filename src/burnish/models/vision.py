@@ -13,8 +13,8 @@ from burnish.data.images import ImageTokenizer, LazyImage
 from burnish.data.sequence import ImageSpan
 from burnish.memory import checkpointing
 from burnish.models.loading import Model, split_model
-from burnish.utils.errors import InputError
-from burnish.utils.modules import override_attributes
+from burnish.utils import InputError
+from burnish.utils.modules import eval_mode
 
 _CACHE_BYTES = 1 << 27
 
@@ -61,10 +61,6 @@ class VisionTower:
         names = signature(type(self._base).forward).parameters.keys() & {"mm_token_type_ids", "token_type_ids"}
         return self._pixels(images) | dict.fromkeys(names, (input_ids == self._image_token).long())
 
-    def model_inputs(self, input_ids: Tensor, spans: Sequence[ImageSpan]) -> dict[str, Tensor]:
-        """Return `padded_inputs` for rows that all hold the same images."""
-        return self.padded_inputs(input_ids, [span.image for span in spans] * len(input_ids))
-
     def positions(self, ids: Tensor, spans: Sequence[ImageSpan]) -> Tensor:
         """Return the position ids of one sequence, as [axes, tokens]."""
         get_rope_index = getattr(self._base.base_model, "get_rope_index", None)
@@ -97,12 +93,8 @@ class VisionTower:
             return output + sum(p.flatten()[:0].sum() for p in vision_parameters(self.model) if p.requires_grad)
 
         trains = not self._is_frozen and torch.is_grad_enabled()
-        with (
-            checkpointing(self._recomputed if trains else ()),
-            self._base.get_input_embeddings().register_forward_hook(add_zero)
-            if trains and uses_fsdp
-            else nullcontext(),
-        ):
+        hook = self._base.get_input_embeddings().register_forward_hook(add_zero) if trains and uses_fsdp else None
+        with hook or nullcontext(), checkpointing(self._recomputed if trains else ()):
             yield
 
     def clear_cache(self) -> None:
@@ -115,7 +107,7 @@ class VisionTower:
         if (image, dtype) not in self._cache:  # the sampler, the reference and the policy then share one pass
             while sum(features.nbytes for features in self._cache.values()) > _CACHE_BYTES:
                 del self._cache[next(iter(self._cache))]
-            with torch.no_grad(), override_attributes(list(self._base.modules()), training=False):
+            with torch.no_grad(), eval_mode(self._base):
                 self._cache[image, dtype] = self._encode(image)
         return self._cache[image, dtype]
 

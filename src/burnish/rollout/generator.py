@@ -13,23 +13,18 @@ from burnish.config.online import SamplingConfig
 from burnish.data.prompts import Prompt
 from burnish.data.sequence import TokenSequence
 from burnish.data.tokenization import without_images
-from burnish.models.causal_lm import CausalLM
-from burnish.models.loading import position_limit
-from burnish.models.policy import Policy
+from burnish.models import CausalLM, Policy, position_limit
 from burnish.models.tokenizer import eos_token_ids
 from burnish.models.vision import media_token_ids
 from burnish.rollout.advantages import reward_std
-from burnish.rollout.rewards import CompletionGroup, RewardFunctions
-from burnish.rollout.sampler import LocalSampler
-from burnish.rollout.sampling import Completion, Sampler, SamplingParams, SamplingRequest
+from burnish.rollout.rewards import CompletionGroup, RewardFunctions, ScoredGroups
+from burnish.rollout.sampler import Completion, LocalSampler, Sampler, SamplingParams, SamplingRequest
 from burnish.rollout.vllm import VLLMSampler
-from burnish.utils.errors import InputError
-from burnish.utils.logging import get_logger, plural, show
-from burnish.utils.process import is_main_process
+from burnish.utils import InputError, is_main_process, logger, plural, show
 from burnish.utils.seeds import derive_seed
 from burnish.utils.terms import Round
 
-logger = get_logger(__name__)
+Prompts = Sequence[Prompt]
 _DEFAULT_COMPLETIONS_TO_PRINT = 4
 _PROMPT_CHARS_TO_PRINT = 300
 _TIED_ROUNDS_TO_WARN = 5
@@ -48,27 +43,18 @@ class RolloutGenerator:
     """Samples and scores completions for the online methods. All ranks call it together and get the same groups."""
 
     def __init__(
-        self,
-        policy: Policy,
-        model: CausalLM,
-        args: SamplingConfig,
-        state: TrainerState,
-        reward_functions: RewardFunctions | None,
-        train_prompts: Sequence[Prompt],
-        *,
-        sampler: Sampler | None = None,
+        self, policy: Policy, sampler: Sampler, rewards: RewardFunctions | None, state: TrainerState, prompts: Prompts
     ) -> None:
-        self._args, self._state, self._reward_functions, self._prompts = args, state, reward_functions, train_prompts
-        self.sampling = _sampling_params(args, policy)
-        self.sampler = make_sampler(policy, model, args, state) if sampler is None else sampler
+        """`prompts` are those of training, from which dynamic sampling draws."""
+        assert isinstance(policy.args, SamplingConfig)
+        self._args, self._state, self._reward_functions, self._prompts = policy.args, state, rewards, prompts
+        self.sampler, self.sampling = sampler, _sampling_params(self._args, policy)
         self._tokenizer = policy.tokenizer
         self._max_positions = position_limit(policy.model) or sys.maxsize
-        self._columns = dict.fromkeys(name for prompt in train_prompts for name in prompt.row.values)
+        self._columns = dict.fromkeys(name for prompt in prompts for name in prompt.row.values)
         self._num_rounds = self._tied_rounds_in_a_row = 0
 
-    def generate(
-        self, prompts: Sequence[Prompt], round: Round, size: int, attempt: int = 0
-    ) -> tuple[list[CompletionGroup], dict[str, float]]:
+    def generate(self, prompts: Sequence[Prompt], round: Round, size: int, attempt: int = 0) -> ScoredGroups:
         """Return a group of `size` scored completions for each prompt, and their metrics."""
         purpose = "sample" if round.training else "evaluation sample"
         requests, groups = [], []
@@ -101,14 +87,12 @@ class RolloutGenerator:
                     num_replaced += 1
         return num_replaced
 
-    def report(
-        self, groups: Sequence[CompletionGroup], round: Round, steps: int = 1, masks_truncated: bool = False
-    ) -> None:
+    def report(self, groups: Sequence[CompletionGroup], round: Round, steps: int = 1) -> None:
         """Log the groups that the next `steps` optimizer steps train on, and warn if they keep giving no signal."""
         if round.training and self._args.log_completions and is_main_process():
             self._log_completions(groups, steps)
         if round.training and self._reward_functions is not None:
-            self._warn_if_not_learning(groups, steps, masks_truncated)
+            self._warn_if_not_learning(groups, steps)
 
     def _log_completions(self, groups: Sequence[CompletionGroup], steps: int) -> None:
         args, state = self._args, self._state
@@ -131,8 +115,8 @@ class RolloutGenerator:
                 record[name] = None if math.isnan(value) else float(value)
         return {name: values[index] for name, values in group.extras.items()} | record
 
-    def _warn_if_not_learning(self, groups: Sequence[CompletionGroup], steps: int, masks_truncated: bool) -> None:
-        all_masked = masks_truncated and _all_truncated(groups)
+    def _warn_if_not_learning(self, groups: Sequence[CompletionGroup], steps: int) -> None:
+        all_masked = getattr(self._args, "mask_truncated_completions", False) and _all_truncated(groups)
         streak = self._tied_rounds_in_a_row + 1 if all_masked or all(group.is_tied for group in groups) else 0
         self._tied_rounds_in_a_row = streak
         self._num_rounds += 1
@@ -162,15 +146,9 @@ def _sampling_params(args: SamplingConfig, policy: Policy) -> SamplingParams:
         raise InputError("suppress_tokens leaves no token to sample.")
     placeholders = {token for token in media_token_ids(policy.model) if token < vocab_size}
     eos_ids = eos_token_ids(policy.model, policy.tokenizer) if args.eos_token_id is None else args.eos_token_id
-    return SamplingParams(
-        eos_token_ids=tuple(eos_ids),
-        temperature=args.temperature,
-        suppressed=tuple(sorted({*(args.suppress_tokens or ()), *placeholders})),
-        top_k=args.top_k or 0,
-        top_p=args.top_p,
-        min_p=args.min_p or 0.0,
-        repetition_penalty=args.repetition_penalty,
-    )
+    suppressed = tuple(sorted({*(args.suppress_tokens or ()), *placeholders}))
+    filters = {name: getattr(args, name) or 0 for name in ("top_k", "top_p", "min_p", "repetition_penalty")}
+    return SamplingParams(tuple(eos_ids), args.temperature, suppressed, **filters)
 
 
 def _completion_metrics(groups: Sequence[CompletionGroup]) -> dict[str, float]:

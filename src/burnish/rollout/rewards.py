@@ -22,15 +22,12 @@ from burnish.data.images import LazyImage
 from burnish.data.prompts import Prompt
 from burnish.data.rows import BadRowError, Row
 from burnish.data.tokenization import Text, TextTokenizer, without_images
-from burnish.distributed.world import world_group
-from burnish.models import loading
-from burnish.models.batch import TokenBudget
-from burnish.models.policy import Policy
-from burnish.models.probes import eval_mode
-from burnish.models.reward_model import RewardModel
+from burnish.distributed import world_group
+from burnish.models import Policy, RewardModel, TokenBudget, loading
 from burnish.rollout.advantages import RewardArray
-from burnish.rollout.sampling import Completion
-from burnish.utils.errors import BurnishError, InputError, RunError
+from burnish.rollout.sampler import Completion
+from burnish.utils import BurnishError, InputError, RunError
+from burnish.utils.modules import eval_mode
 
 RewardFunction = Callable[..., Any]  # The user's own, so what it returns is checked at run time.
 _RESERVED_COLUMNS = ("prompt", "completion", "completion_ids")
@@ -54,24 +51,24 @@ class CompletionGroup:
         return len(set(self.rewards[~np.isnan(self.rewards)])) < 2
 
 
+ScoredGroups = tuple[list[CompletionGroup], dict[str, float]]  # the groups, and metrics of them
+
+
 class RewardFunctions:
     """A trainer's reward functions with their weights. They are called with TRL's keyword arguments."""
 
-    def __init__(
-        self, functions: Sequence[RewardFunction], weights: Sequence[float] | None, state: TrainerState
-    ) -> None:
+    def __init__(self, functions: list[RewardFunction], weights: Sequence[float] | None, state: TrainerState) -> None:
         if not functions:
             raise InputError("This method needs reward_funcs: a function, a reward model, or a list of them.")
         if weights is not None and len(weights) != len(functions):
             raise InputError(f"reward_weights has {len(weights)} values for {len(functions)} reward functions.")
         self.functions, self._state = functions, state
+        self.model_weights = [p for func in functions if isinstance(func, RewardModelFunction) for p in func.weights]
         self._weights = np.array([1.0] * len(functions) if weights is None else weights)
         names = [getattr(getattr(func, "func", func), "__name__", type(func).__name__) for func in functions]
         self.names = [f"{name}_{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)]
 
-    def score(
-        self, groups: list[CompletionGroup], columns: Sequence[str]
-    ) -> tuple[list[CompletionGroup], dict[str, float]]:
+    def score(self, groups: list[CompletionGroup], columns: Sequence[str]) -> ScoredGroups:
         """Return the groups with their rewards, and the mean of each metric that was passed to `log_metric`."""
         # A rank takes whole groups, in case a function compares the completions of a prompt.
         local_groups = groups[world_group().local_slice(len(groups))]
@@ -119,11 +116,8 @@ class RewardFunctions:
         names = [name for name in columns if name not in _RESERVED_COLUMNS]
         kwargs = {name: [value for group in groups for value in _column_copies(group, name)] for name in names}
         kwargs["prompts"] = [deepcopy(group.prompt.text) for group in groups for _ in group.completions]
-        kwargs["completions"] = [
-            text if isinstance(group.prompt.text, str) else [{"role": "assistant", "content": text}]
-            for group in groups
-            for text in group.texts
-        ]
+        texts = ((text, isinstance(group.prompt.text, str)) for group in groups for text in group.texts)
+        kwargs["completions"] = [text if plain else [{"role": "assistant", "content": text}] for text, plain in texts]
         kwargs["completion_ids"] = [completion.ids.tolist() for group in groups for completion in group.completions]
         call = partial(function, **kwargs | loggers | {"trainer_state": self._state})
 
@@ -159,10 +153,8 @@ def _validate_scores(values: object, name: str, groups: list[CompletionGroup]) -
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple) or len(values) != len(rows):
         returned = f"{len(values)} rewards" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
-        raise RunError(
-            f"The reward function {name} returned {returned} for the {len(rows)} samples of {_name_rows(groups)}. "
-            "It must return a list with one for each."
-        )
+        problem = f"The reward function {name} returned {returned} for the {len(rows)} samples of {_name_rows(groups)}"
+        raise RunError(f"{problem}. It must return a list with one for each.")
     scores = []
     for value, row in zip(values, rows, strict=True):
         try:
@@ -170,10 +162,8 @@ def _validate_scores(values: object, name: str, groups: list[CompletionGroup]) -
         except (TypeError, ValueError, OverflowError):
             score = math.inf
         if isinstance(value, str | bytes) or abs(score) > float(np.finfo(np.float32).max):
-            raise RunError(
-                f"The reward function {name} returned {value!r:.80} for a sample of {row.place}. "
-                "A reward is a finite number, or None to abstain."
-            )
+            problem = f"The reward function {name} returned {value!r:.80} for a sample of {row.place}"
+            raise RunError(f"{problem}. A reward is a finite number, or None to abstain.")
         scores.append(score)
     return np.array(scores)
 
@@ -232,7 +222,7 @@ class RewardModelFunction:
             raise InputError(f"A sample is longer than the {limit:,} positions of the reward model {self.__name__}.")
         with torch.no_grad(), eval_mode(model.runner.model):
             batches = model.make_micro_batches([[sequence] for sequence in model.trim_padding(sequences)])
-            return torch.cat([model.read(batch)[0] for _, batch in batches]).tolist()
+            return torch.cat([model.read(batch)[0] for batch in batches]).tolist()
 
 
 def resolve_reward_funcs(reward_funcs: object, processing_classes: object, policy: Policy) -> list[RewardFunction]:

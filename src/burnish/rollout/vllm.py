@@ -16,7 +16,6 @@ from typing import Any
 
 import httpx
 import numpy as np
-import torch
 from peft import PeftModel
 from transformers import TrainerState
 
@@ -24,13 +23,10 @@ from burnish.config.online import SamplingConfig
 from burnish.data.chat import template_arguments
 from burnish.data.images import LazyImage
 from burnish.data.sequence import TokenSequence
-from burnish.distributed.sharding import to_local
-from burnish.distributed.world import run_on_main, world_group
-from burnish.models.causal_lm import CausalLM
-from burnish.models.policy import Policy
-from burnish.models.probes import eval_mode
-from burnish.rollout.sampling import Completion, SamplingParams, SamplingRequest
-from burnish.utils.errors import InputError, RunError, first_line
+from burnish.distributed import run_on_main, to_local, world_group
+from burnish.models import CausalLM, Policy
+from burnish.rollout.sampler import Completion, SamplingParams, SamplingRequest
+from burnish.utils import InputError, RunError, first_line
 from burnish.utils.fingerprint import weights_fingerprint
 from burnish.utils.io import report_write_errors
 
@@ -41,11 +37,9 @@ _PROBE_TEXT = "A quick check: 12 plus 30 is 42, naturally."
 _PROBE_TOKENS = 16
 _MAX_LOGPROB_GAP = 0.15  # The mean over tokens. Rounding to bf16 alone gives a few hundredths.
 _MIN_VISIBLE_CHANGE = 0.02  # A change this large in the trainer's log-probabilities must show in the server's.
-_ADVICE_ON_404 = {
-    "/collective_rpc": "Start it with VLLM_SERVER_DEV_MODE=1, so that it can reload weights.",
-    "/reset_prefix_cache": "Start it with VLLM_SERVER_DEV_MODE=1, so that it can reload weights.",
-    "/v1/load_lora_adapter": "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
-}
+_DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1, so that it can reload weights."
+_LORA_MODE = "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
+_ADVICE_ON_404 = {"/collective_rpc": _DEV_MODE, "/reset_prefix_cache": _DEV_MODE, "/v1/load_lora_adapter": _LORA_MODE}
 
 
 class VLLMClient:
@@ -159,10 +153,8 @@ class VLLMSampler:
             keeps_old_head = float(np.ptp(self._probe(SamplingParams()).logprobs)) > 1e-2
         self._reload_weights()
         if keeps_old_head:
-            raise self._client.error(
-                "keeps its old output head when weights are pushed, as vLLM does for tied embeddings. "
-                f"Serve the untied copy in {self._weights_dir} instead."
-            )
+            problem = "keeps its old output head when weights are pushed, as vLLM does for tied embeddings"
+            raise self._client.error(f"{problem}. Serve the untied copy in {self._weights_dir} instead.")
 
     def _save(self, blank_head: bool = False) -> str:
         with report_write_errors(str(self._weights_dir)):
@@ -182,9 +174,7 @@ class VLLMSampler:
         """Check that the server's log-probabilities of a probe match the trainer's, and change when those do."""
         probe = run_on_main(lambda: self._probe(params))
         sequence = TokenSequence.from_ids(np.append(self._probe_ids, probe.ids), len(self._probe_ids))
-        ((_, batch),) = self._model.make_micro_batches([[sequence]])
-        with torch.no_grad(), eval_mode(self._policy.model):
-            expected = self._model.score(batch, **params.head_options).logprobs.cpu().numpy()
+        expected = self._model.logprobs(sequence, **params.head_options)
         if not (gap := np.abs(expected - probe.logprobs).mean()) <= _MAX_LOGPROB_GAP:  # NaN fails too.
             raise self._client.error(
                 f"gives log-probs that are {gap:.2f} from the trainer's after a push. It must serve the same model, "
@@ -210,9 +200,8 @@ class VLLMSampler:
         if request.images:
             reply = self._client.request("/v1/chat/completions", body | self._chat_fields(request))
             if not isinstance(reply, dict) or reply.get("prompt_token_ids") != request.prompt.tolist():
-                raise self._client.error(
-                    "makes other tokens of a prompt with images. It needs the same template and processor."
-                )
+                problem = "makes other tokens of a prompt with images"
+                raise self._client.error(f"{problem}. It needs the same template and processor.")
         else:
             reply = self._client.request("/v1/completions", body | {"prompt": request.prompt.tolist(), "logprobs": 0})
         try:

@@ -1,33 +1,41 @@
-"""Where an SAE's activations come from: a language model reading text, or ready tensors."""
+"""Where an SAE's activations come from: a language model reading text, ready tensors, or a cache on disk."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import lru_cache
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from burnish.config.sae import CaptureConfig
 from burnish.data.contexts import ContextPreprocessor
 from burnish.data.sequence import TokenSequence
-from burnish.distributed.world import world_group
-from burnish.models import loading
-from burnish.models.batch import TokenBatch, TokenBudget
-from burnish.models.causal_lm import CausalLM
+from burnish.distributed import world_group
+from burnish.models import CausalLM, ModelSource, TokenBatch, TokenBudget, loading
 from burnish.models.hooks import find_hook_point, patch_activations
-from burnish.models.probes import eval_mode
-from burnish.utils.errors import InputError, first_line
+from burnish.sae.model import JsonObject
+from burnish.utils import InputError, first_line, logger, suggest
 from burnish.utils.fingerprint import fingerprint, weights_fingerprint
+from burnish.utils.modules import eval_mode
 from burnish.utils.seeds import permutation
 
+Contexts = Sequence[TokenSequence]
 Indices = NDArray[np.int64]
 Patch = Callable[[Tensor], Tensor]
+FORMAT = 1
+_MANIFEST = "activations.json"
+_SHARD_TOKENS = 1 << 16
+_CHUNK_TOKENS = 64  # These tokens are read together, as those of a context would be.
 
 
 class ActivationExtractor:
@@ -36,11 +44,8 @@ class ActivationExtractor:
     model: CausalLM
     fingerprint: str
 
-    def __init__(
-        self, source: loading.ModelSource, tokenizer: PreTrainedTokenizerBase | None, args: CaptureConfig
-    ) -> None:
-        self._source, self._args = source, args
-        self.name = loading.model_name(source)
+    def __init__(self, source: ModelSource, tokenizer: PreTrainedTokenizerBase | None, args: CaptureConfig) -> None:
+        self._source, self._args, self.name = source, args, loading.model_name(source)
         self._options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
         self.tokenizer = loading.load_tokenizer(source, self._options) if tokenizer is None else tokenizer
         self.preprocessor = ContextPreprocessor(self.tokenizer, args)
@@ -55,7 +60,7 @@ class ActivationExtractor:
         tokens = 1024 if device.type == "cpu" else 16_384
         self.model = CausalLM(model, dtype, budget=TokenBudget(tokens, tokens))
 
-    def activations(self, contexts: Sequence[TokenSequence], hooks: Sequence[str]) -> dict[str, Tensor]:
+    def activations(self, contexts: Contexts, hooks: Sequence[str]) -> dict[str, Tensor]:
         """Return [tokens, width] by hook for the tokens in the contexts' loss masks. The ranks share the work."""
         ranks = world_group()
         if len(contexts) < ranks.size:
@@ -64,13 +69,13 @@ class ActivationExtractor:
         return {hook: ranks.all_gather(values) for hook, values in local.items()}
 
     @torch.no_grad()
-    def _extract(self, contexts: Sequence[TokenSequence], hooks: Sequence[str]) -> dict[str, Tensor]:
+    def _extract(self, contexts: Contexts, hooks: Sequence[str]) -> dict[str, Tensor]:
         hook_points = [find_hook_point(self.model.runner, name) for name in hooks]
         activations: dict[str, Tensor] = {}
         filled = 0
         with eval_mode(self.model.runner.model):
-            for part, batch in self._micro_batches(contexts):
-                kept = np.flatnonzero(np.concatenate([context.loss_mask for context in contexts[part]]))
+            for batch in self._micro_batches(contexts):
+                kept = np.flatnonzero(np.concatenate([context.loss_mask for context in contexts[batch.groups]]))
                 indices = batch.unshared(torch.arange(len(batch), device=batch.input_ids.device))
                 indices = indices[torch.from_numpy(kept).to(indices.device)]
                 try:
@@ -86,13 +91,11 @@ class ActivationExtractor:
         return activations
 
     @torch.no_grad()
-    def cross_entropy(
-        self, contexts: Sequence[TokenSequence], hooks: Sequence[str] = (), sae: Patch | None = None
-    ) -> float:
+    def cross_entropy(self, contexts: Contexts, hooks: Sequence[str] = (), sae: Patch | None = None) -> float:
         """Return the model's mean loss, with `sae` of the first hook's activations spliced in at the last hook."""
         total, count = 0.0, 0
         with eval_mode(self.model.runner.model), self._splice(hooks[0], hooks[-1], sae) if sae else nullcontext():
-            for _, batch in self._micro_batches(contexts):
+            for batch in self._micro_batches(contexts):
                 total -= self.model.score(batch).logprobs.sum().item()
                 count += len(batch.targets)
         return total / max(count, 1)
@@ -124,7 +127,7 @@ class ActivationExtractor:
         ):
             yield
 
-    def _micro_batches(self, contexts: Sequence[TokenSequence]) -> list[tuple[slice, TokenBatch]]:
+    def _micro_batches(self, contexts: Contexts) -> list[TokenBatch]:
         return self.model.make_micro_batches([[TokenSequence.from_ids(context.ids, 1)] for context in contexts])
 
 
@@ -174,7 +177,7 @@ class ActivationSource(ABC):
 class TextActivations(ActivationSource):
     """Activations that a model computes whenever they are read. A chunk is one context."""
 
-    def __init__(self, extractor: ActivationExtractor, contexts: Sequence[TokenSequence], hooks: Sequence[str]) -> None:
+    def __init__(self, extractor: ActivationExtractor, contexts: Contexts, hooks: Sequence[str]) -> None:
         super().__init__(np.array([context.num_loss_tokens for context in contexts]))
         self.extractor, self._contexts, self._hooks = extractor, contexts, hooks
 
@@ -238,3 +241,56 @@ class ActivationStream:
         chunks = self._source.chunks
         chunks = chunks[permutation(len(chunks), self._seed, "order", epoch)] if self._shuffles else chunks
         return chunks, self._source.lengths[chunks].cumsum()
+
+
+def write_cache(folder: Path, source: ActivationSource, metadata: JsonObject) -> None:
+    """Write all of a source's activations to `folder`."""
+    shards: list[JsonObject] = []
+    total = len(source)
+    for number, piece in enumerate(source.pieces(_SHARD_TOKENS)):
+        activations = piece.read(piece.chunks)
+        shards.append({"file": f"shard-{number:05}.safetensors", "tokens": len(piece)})
+        save_file({hook: values.cpu() for hook, values in activations.items()}, folder / shards[-1]["file"])
+        logger.info(f"Stored {sum(shard['tokens'] for shard in shards):,} of {total:,} tokens.")
+    manifest = {"format": FORMAT, "hooks": list(activations), "digest": source.digest(), "metadata": metadata}
+    (folder / _MANIFEST).write_text(json.dumps(manifest | {"shards": shards}, indent=2) + "\n", encoding="utf-8")
+
+
+class CachedActivations(ActivationSource):
+    def __init__(self, folder: Path, hooks: list[str] | None) -> None:
+        """Open the cache in `folder` for `hooks`, or by default for all hooks that it has."""
+        self._locations: list[tuple[Path, slice]] = []
+        try:
+            manifest = json.loads((folder / _MANIFEST).read_bytes())
+            if manifest["format"] > FORMAT:
+                raise ValueError(f"it has format {manifest['format']}, but this burnish reads up to {FORMAT}.")
+            self.hooks: list[str] = hooks or list(manifest["hooks"])
+            self.metadata, self._digest = dict(manifest["metadata"]), str(manifest["digest"])
+            stored = manifest["hooks"]
+            if missing := set(self.hooks) - set(stored):
+                raise ValueError(f"it has {', '.join(stored)}, not {min(missing)}.{suggest(min(missing), stored)}")
+            for shard in manifest["shards"]:
+                self._add_shard(folder / Path(shard["file"]).name, shard["tokens"])
+        except KeyError as error:
+            raise InputError(f"Cannot read the activations in {folder}: {_MANIFEST} lacks {error}.") from None
+        except (OSError, ValueError, TypeError, RecursionError, SafetensorError) as error:
+            raise InputError(f"Cannot read the activations in {folder}: {first_line(error)}") from None
+        super().__init__(np.array([rows.stop - rows.start for _, rows in self._locations], np.int64))
+
+    def _add_shard(self, file: Path, tokens: int) -> None:
+        with safe_open(file, framework="pt") as shard:
+            if any(shard.get_slice(hook).get_shape()[0] != tokens for hook in self.hooks):
+                raise ValueError(f"{file.name} does not hold {tokens} tokens.")
+        starts = range(0, tokens, _CHUNK_TOKENS)
+        self._locations += [(file, slice(start, min(start + _CHUNK_TOKENS, tokens))) for start in starts]
+
+    def _read(self, chunks: Indices) -> dict[str, Tensor]:
+        parts: dict[str, list[Tensor]] = {hook: [] for hook in self.hooks}
+        for file, rows in (self._locations[chunk] for chunk in chunks):
+            with safe_open(file, framework="pt") as shard:
+                for hook, tensors in parts.items():
+                    tensors.append(shard.get_slice(hook)[rows].clone())
+        return {hook: torch.cat(tensors) for hook, tensors in parts.items()}
+
+    def digest(self) -> str:
+        return self._digest

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from burnish.distributed.world import world_group
+from burnish.distributed import world_group
 from burnish.kernels.sparse import Selection, batch_topk, topk
 from burnish.sae.training_sae import Reconstruction, TrainingSAE
-from burnish.utils.errors import InputError
+from burnish.utils import InputError
 from burnish.utils.terms import Term, metric
 
 _THRESHOLD_RATE = 0.2  # the weight of one step in the moving average of the threshold
@@ -175,3 +175,13 @@ class GatedSAE(StandardSAE):
 
     def latent_tensors(self) -> dict[str, Tensor]:
         return {"b_gate": self.bias, "b_mag": self.magnitude_bias, "r_mag": self.log_gain}
+
+
+ARCHITECTURES: dict[str, type[TrainingSAE]] = {
+    "topk": TopKSAE,
+    "batchtopk": BatchTopKSAE,
+    "matryoshka_batchtopk": MatryoshkaSAE,
+    "jumprelu": JumpReLUSAE,
+    "gated": GatedSAE,
+    "standard": StandardSAE,
+}

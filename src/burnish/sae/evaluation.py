@@ -11,7 +11,7 @@ from burnish.data.sequence import first_occurrences, prefix_ids
 from burnish.models.tokenizer import token_texts
 from burnish.sae.activations import ActivationSource, TextActivations
 from burnish.sae.model import SAE, JsonObject
-from burnish.utils.errors import InputError
+from burnish.utils import InputError
 
 _PIECE_TOKENS = 2048
 _DENSE_FRACTION = 0.1  # A dense latent fires on more than this fraction of the tokens.
@@ -82,13 +82,9 @@ def evaluate_saes(saes: Mapping[str, SAE], source: ActivationSource) -> dict[str
     ablated = cache(lambda hook: extractor.cross_entropy(contexts, [hook], torch.zeros_like))
     for name, sae in saes.items():
         spliced, zeroed = extractor.cross_entropy(contexts, hooks_of(sae), sae), ablated(hooks_of(sae)[-1])
-        metrics[name] |= {
-            "ce_loss_without_sae": clean,
-            "ce_loss_with_sae": spliced,
-            "ce_loss_with_ablation": zeroed,
-            "ce_loss_increase": spliced - clean,
-            "ce_loss_score": (zeroed - spliced) / (zeroed - clean) if zeroed != clean else 0.0,
-        }
+        score = (zeroed - spliced) / (zeroed - clean) if zeroed != clean else 0.0
+        metrics[name].update(ce_loss_without_sae=clean, ce_loss_with_sae=spliced, ce_loss_with_ablation=zeroed)
+        metrics[name].update(ce_loss_increase=spliced - clean, ce_loss_score=score)
     return metrics
 
 
@@ -133,7 +129,6 @@ def profile_latents(sae: SAE, source: ActivationSource) -> JsonObject:
     if not isinstance(source, TextActivations):
         return profile
     locations = [(i, position) for i, row in enumerate(contexts) for position in row.loss_mask.nonzero()[0].tolist()]
-    return profile | {
-        "contexts": [token_texts(source.extractor.tokenizer, row.ids.tolist()) for row in contexts],
-        "top": [[[*locations[index], value] for index, value in strongest.of(latent)] for latent in range(sae.d_sae)],
-    }
+    texts = [token_texts(source.extractor.tokenizer, row.ids.tolist()) for row in contexts]
+    top = [[[*locations[index], value] for index, value in strongest.of(latent)] for latent in range(sae.d_sae)]
+    return profile | {"contexts": texts, "top": top}

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from burnish.utils.errors import InputError, first_line, suggest
+from burnish.utils import InputError, first_line, suggest
 
 Activation = Literal["relu", "topk", "jumprelu", "gated"]
 JsonObject = dict[str, Any]
@@ -46,13 +46,9 @@ def write_sae(folder: Path, form: SAEFormat, tensors: dict[str, Tensor]) -> None
         config["d_out"] = len(tensors["b_dec"])
     if form.activation == "topk":
         config |= {"k": form.k, "rescale_acts_by_decoder_norm": False}
-    config |= {
-        "architecture": architecture,
-        "apply_b_dec_to_input": form.subtracts_b_dec,
-        "normalize_activations": "none",
-        "reshape_activations": "none",
-        "metadata": form.metadata | {"sae_lens_version": _SAE_LENS_VERSION, "burnish_format": FORMAT},
-    }
+    config |= {"architecture": architecture, "apply_b_dec_to_input": form.subtracts_b_dec}
+    config |= {"normalize_activations": "none", "reshape_activations": "none"}
+    config["metadata"] = form.metadata | {"sae_lens_version": _SAE_LENS_VERSION, "burnish_format": FORMAT}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "cfg.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, folder / "sae_weights.safetensors")

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from burnish.config.sae import SAEConfig
-from burnish.distributed.world import world_group
+from burnish.distributed import world_group
 from burnish.kernels.sparse import Selection, sparse_decode, sparse_encode, topk
 from burnish.sae.model import SAE, Activation, JsonObject, SAEFormat
 from burnish.utils.modules import GradientBuffers
 from burnish.utils.seeds import derive_seed
 from burnish.utils.terms import Term, metric
 
+Activations = dict[str, Tensor]  # [tokens, width] by hook name
 _CALIBRATION_TOKENS = 1024
 
 
@@ -28,6 +29,7 @@ class SAESpec:
     hook_out: str | None  # the hook that a transcoder predicts
     d_sae: int
     k: int
+    matmul_dtype: torch.dtype
 
 
 class Reconstruction(NamedTuple):
@@ -50,21 +52,18 @@ class TrainingSAE(nn.Module, ABC):
     scale_out: Tensor
     silence: Tensor
 
-    def __init__(
-        self, spec: SAESpec, args: SAEConfig, inputs: Tensor, targets: Tensor, dtype: torch.dtype,
-        gradient_buffers: GradientBuffers,
-    ) -> None:  # fmt: skip
-        """Initialise from a sample of `inputs` and `targets` [tokens, width]. Dense matmuls run in `dtype`."""
+    def __init__(self, spec: SAESpec, args: SAEConfig, sample: Activations, gradient_buffers: GradientBuffers) -> None:
+        """Initialize from a sample of raw activations."""
         super().__init__()
-        self.spec, self.args, self.dtype, self.gradient_buffers = spec, args, dtype, gradient_buffers
+        self.spec, self.args, self.dtype, self.gradient_buffers = spec, args, spec.matmul_dtype, gradient_buffers
         self.step_tokens = args.train_batch_size_tokens  # over all ranks
-        for side, sample in (("in", inputs), ("out", targets)):
-            std = (sample - sample.mean(0)).square().mean().sqrt()
+        for side, values in (("in", sample[spec.hook]), ("out", sample[spec.hook_out or spec.hook])):
+            std = (values - values.mean(0)).square().mean().sqrt()
             is_scaled = args.normalize_activations != "none" and std > 0
-            self.register_buffer(f"mean_{side}", sample.mean(0))
+            self.register_buffer(f"mean_{side}", values.mean(0))
             self.register_buffer(f"scale_{side}", 1 / std if is_scaled else torch.ones(()))
         self.register_buffer("silence", torch.zeros(spec.d_sae, dtype=torch.long))
-        inputs, targets = self.normalize(inputs, targets)
+        inputs, targets = self.normalize(sample)
         self.encoder, self.decoder = map(nn.Parameter, self._initial_directions(inputs, targets))
         self.bias = nn.Parameter(torch.zeros(spec.d_sae))
         self.offset = nn.Parameter(torch.zeros(targets.shape[1]))
@@ -83,19 +82,19 @@ class TrainingSAE(nn.Module, ABC):
         """Return the saved SAE's tensors of [d_sae] by their SAELens names, for normalised inputs."""
         return {"b_enc": self.bias}
 
-    def normalize(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Centre and scale raw activations. Only a transcoder reads `targets`."""
-        inputs = (inputs - self.mean_in) * self.scale_in
-        return inputs, inputs if self.spec.hook_out is None else (targets - self.mean_out) * self.scale_out
+    def normalize(self, raw: Activations) -> tuple[Tensor, Tensor]:
+        """Return the centered and scaled inputs and targets, which differ only for a transcoder."""
+        inputs, hook_out = (raw[self.spec.hook] - self.mean_in) * self.scale_in, self.spec.hook_out
+        return inputs, inputs if hook_out is None else (raw[hook_out] - self.mean_out) * self.scale_out
 
     @property
     def input_bias(self) -> Tensor | None:
         """Return what is subtracted from the input: the decoder's bias, except in a transcoder."""
         return self.offset if self.spec.hook_out is None else None
 
-    def terms(self, inputs: Tensor, targets: Tensor) -> dict[str, Term]:
-        """Return the losses and metrics of this rank's part of a step, from raw activations [tokens, width]."""
-        inputs, targets = self.normalize(inputs, targets)
+    def terms(self, raw: Activations) -> dict[str, Term]:
+        """Return the losses and metrics of this rank's part of a step."""
+        inputs, targets = self.normalize(raw)
         residual = targets - self.offset
         if self.skip is not None:
             residual = residual - self._matmul(inputs, self.skip.T)

@@ -13,7 +13,7 @@ from burnish.data.loading import LoadedDataset
 from burnish.data.preprocessor import Preprocessor
 from burnish.data.sequence import TokenSequence
 from burnish.models.tokenizer import eos_token_ids
-from burnish.utils.logging import plural
+from burnish.utils import plural
 
 
 def summarize_datasets(preprocessor: Preprocessor, datasets: dict[str, LoadedDataset], num_rows: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from burnish.utils.imports import require_torch
+from burnish.utils import require_torch
 
 _PACKAGES = ("burnish", "torch", "transformers", "datasets", "peft", "safetensors", "triton", "torch-neuronx")
 

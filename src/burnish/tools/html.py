@@ -13,9 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from burnish.utils import io
-from burnish.utils.errors import InputError
-from burnish.utils.logging import escape_control_chars
+from burnish.utils import InputError, escape_control_chars, io
 
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _MAX_POINTS = 600
@@ -32,14 +30,9 @@ def check_page(path: Path, kind: str) -> None:
 
 def write_page(path: Path, kind: str, **values: object) -> None:
     """Render `templates/{kind}.html` and replace `path` atomically, because a browser may be reloading it."""
-    engine = Environment(
-        loader=PackageLoader("burnish.tools"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: escape_control_chars(value) if type(value) is str else value,
-    )
+    engine = Environment(loader=PackageLoader("burnish.tools"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    engine.undefined = StrictUndefined
+    engine.finalize = lambda value: escape_control_chars(value) if type(value) is str else value
     engine.filters["visible"] = lambda token: token.translate(str.maketrans({"\n": r"\n", "\t": r"\t", " ": "␣"}))
     page = engine.get_template(f"{kind}.html").render(kind=kind, **values)
     with io.report_write_errors(str(path)), io.staging_dir(path) as folder:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.tools.html import COLORS, Series, check_page, histogram, line_chart, scatter_chart, write_page
-from burnish.utils.errors import InputError
+from burnish.utils import InputError
 
 _FORMAT = 1  # The newest format of run.json and of an SAE's latent profile.
 _TITLES = {

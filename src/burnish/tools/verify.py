@@ -1,82 +1,69 @@
-"""One small step the plain way, and one with each switch that a run uses."""
+"""`burnish verify`: one small step the plain way, and one with every switch that a run uses."""
 
 import gc
 import math
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from tempfile import TemporaryDirectory
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from burnish.config.online import GroupConfig, RewardedConfig, SamplingConfig
 from burnish.config.settings import field_types
 from burnish.config.training import FastPath, LanguageModelConfig
-from burnish.rollout.sampling import Completion, Sampler, SamplingParams, SamplingRequest
-from burnish.training.loop import in_mode
-from burnish.training.optimizer import accumulate
-from burnish.utils.errors import first_line
-from burnish.utils.hardware import PeakMemory, trim_heap_above
-from burnish.utils.logging import verbosity
-from burnish.utils.terms import Round
+from burnish.data.sequence import TokenSequence
+from burnish.models import CausalLM
+from burnish.rollout.sampler import Completion, Sampler, SamplingParams, SamplingRequest
+from burnish.trainers.model_trainer import ModelTrainer
+from burnish.trainers.online import OnlineTrainer
+from burnish.utils import first_line, verbosity
+from burnish.utils.hardware import PeakMemory, compute_dtype, trim_heap_above
 
-Build = Callable[..., Any]  # (args, **arguments of the trainer that replace the run's own)
+AnyTrainer = ModelTrainer[Any, Any, Any]
+Build = Callable[..., AnyTrainer]  # takes a config, and trainer arguments that replace the run's own
 
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}  # relative
-_FP16_SCALE = 128.0
-_ROWS, _CANDIDATES, _GROUP, _NEW_TOKENS, _LONG_ROW = 4, 256, 4, 24, 1200
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+_NUM_EXAMPLES, _CANDIDATES, _GROUP_SIZE, _NEW_TOKENS, _LONG_EXAMPLE = 4, 256, 4, 24, 1200
+_NO_COMPILE = {"torch_compile": False, "torch_compile_backend": None, "torch_compile_mode": None}
 _PLAIN = {
     "disabled_fast_paths": list(get_args(FastPath)),
     "micro_batch_tokens": 10**9,
-    "activation_checkpointing": False,
     "gradient_checkpointing": None,
-    "activation_offloading": False,
-    "optimizer_offloading": False,
-    "torch_compile": False,
-    "torch_compile_backend": None,
-    "torch_compile_mode": None,
-    "bf16": False,
-    "fp16": False,
-    "memory_budget": 1e18,  # there is no optimizer, which the planner would count
+    "memory_budget": 1e18,  # The step has no optimizer, which the planner would count.
+    **dict.fromkeys(("activation_checkpointing", "activation_offloading", "optimizer_offloading"), False),
+    **dict.fromkeys(("bf16", "fp16"), False),
+    **_NO_COMPILE,
 }
-# What would make the step large, or its loss depend on more than the weights. Each applies if the config has it.
+# These would make the step large, or its loss depend on more than the weights. Each applies if the config has it.
 _SMALL = {
-    "batch_size": _ROWS,
-    "packing": False,
-    "generation_batch_size": None,
-    "steps_per_generation": None,
-    "dynamic_sampling": False,
-    "mask_truncated_completions": False,
-    "log_completions": False,
-    "reward_weights": None,
+    "batch_size": _NUM_EXAMPLES,
+    "log_level": "error",
+    **dict.fromkeys(("packing", "dynamic_sampling", "mask_truncated_completions", "log_completions"), False),
+    **dict.fromkeys(("generation_batch_size", "steps_per_generation", "reward_weights")),
 }
-_ALONE = {"fsdp": False, "fsdp_cpu_offload": False, "fsdp_config": None, "tp_size": 1, "cp_size": 1}
-_ALWAYS = _ALONE | {
-    "eval_fraction": None,
-    "eval_strategy": "no",
-    "eval_on_start": False,
-    "load_best_model_at_end": False,
-    "save_strategy": "no",
-}
+_ONE_PROCESS = {"fsdp_config": None, "tp_size": 1, "cp_size": 1} | dict.fromkeys(("fsdp", "fsdp_cpu_offload"), False)
+_NO_EVALUATION = {"eval_fraction": None, "eval_strategy": "no", "eval_on_start": False, "load_best_model_at_end": False}
 
 
 @dataclass(frozen=True)
 class Switch:
     name: str
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
     fast_paths: tuple[str, ...] = ()
-    rests_on: tuple[str, ...] = ()  # switches that are on in its step too
+    depends_on: tuple[str, ...] = ()  # the other switches that are on in its step
 
 
 @dataclass(frozen=True)
 class Finding:
     switch: str
-    verdict: str  # "ok", "at fault", or "follows" where a switch that it rests on is at fault
-    loss_error: float | None = None
+    verdict: str  # "ok", "at fault", or "follows" if a switch that it depends on is at fault
+    loss_error: float | None = None  # for the sampler, the mean error of its log-probabilities
     gradient_error: float | None = None
     tolerance: float | None = None
     seconds: float | None = None
@@ -85,146 +72,167 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _StepResult:
     loss: float
     gradients: dict[str, Tensor]
     tolerance: float
     seconds: float
     peak_bytes: int
+    sampler_error: float | None  # how far the sampler's log-probabilities are from this step's model
 
 
 def verify(args: LanguageModelConfig, build: Build) -> Iterator[Finding]:
-    """The plain step first, then one finding a switch."""
+    """Yield a finding for the plain step, and then one for every switch and for the sampler."""
     with TemporaryDirectory(prefix="burnish-verify-") as folder:
-        args = _changed(args, _ALWAYS | {"output_dir": folder, "precompute_ref_log_probs": False, "use_vllm": False})
-        switches, rows = _survey(build(args), args)
-        small, samples = _small(args), _Replay()
-        plain = _step(build, _changed(small, _PLAIN | _eager(args)), rows, samples)
-        yield Finding("plain", "ok", seconds=plain.seconds, peak_bytes=plain.peak_bytes)
-        failed: set[str] = set()
-        for switch in switches:
-            disabled = [each for each in get_args(FastPath) if each not in switch.fast_paths]
-            settings = _changed(small, _PLAIN | switch.settings | {"disabled_fast_paths": disabled})
-            blame = "follows" if failed & set(switch.rests_on) else "at fault"
+        changes = {"output_dir": folder, "save_strategy": "no", "precompute_ref_log_probs": False, "use_vllm": False}
+        args = _changed(args, _ONE_PROCESS | _NO_EVALUATION | changes)
+        switches, examples = _survey(build(args), args)
+        small, replay, failed = _small(args), _ReplaySampler(), set[str]()
+
+        def run(switch: Switch) -> _StepResult | Exception:
+            disabled = [path for path in get_args(FastPath) if path not in switch.fast_paths]
+            settings = {**_PLAIN, **switch.settings, "disabled_fast_paths": disabled}
             try:
-                finding = _compared(switch.name, _step(build, settings, rows, samples), plain, blame)
-            except Exception as error:  # the plain step ran, so this is the switch's doing
-                finding = Finding(switch.name, blame, error=f"{type(error).__name__}: {first_line(error)}")
-            failed |= set() if finding.verdict == "ok" else {switch.name}
+                return _run_step(build, _changed(small, settings), examples, replay)
+            except Exception as error:  # If the plain step runs, this is the switch's doing.
+                return error.with_traceback(None)
+
+        # If the method samples, the step with all switches goes first, so that the fast sampler draws for all steps.
+        together = run(switches[-1]) if isinstance(args, SamplingConfig) else None
+        eager = {"model_init_kwargs": (args.model_init_kwargs or {}) | {"attn_implementation": "eager"}}
+        plain = _run_step(build, _changed(small, _PLAIN | eager), examples, replay)
+        yield Finding("plain", "ok", seconds=plain.seconds, peak_bytes=plain.peak_bytes)
+        for switch in switches:
+            verdict = "follows" if failed & set(switch.depends_on) else "at fault"
+            is_last = switch is switches[-1]
+            if is_last and isinstance(together, _StepResult) and (error := plain.sampler_error) is not None:
+                tolerance = together.tolerance
+                yield Finding("sampler", "ok" if error <= tolerance else verdict, error, None, tolerance)
+            finding = _compare(switch.name, together if together and is_last else run(switch), plain, verdict)
+            if finding.verdict != "ok":
+                failed.add(switch.name)
             yield finding
 
 
-def _survey(trainer: Any, args: LanguageModelConfig) -> tuple[list[Switch], list[Any]]:
-    """The switches that the run's own plan uses, and four rows: one that spans tiles, and a short one twice."""
-    method = trainer._method
-    runner, plan = method.model.runner, method.memory_plan.activations
-    activation_policy, packed = plan.activation_policy(plan.needs.row_tokens), ("packing",) * runner.can_pack
-    compiling = {name: getattr(args, name) for name in _PLAIN if name.startswith("torch_compile")}
-    recomputing = {"activation_checkpointing": "selective" if activation_policy.keeps_attention else True}
+def _survey(trainer: AnyTrainer, args: LanguageModelConfig) -> tuple[list[Switch], list[object]]:
+    """Return the switches that the run's plan uses, and four examples: one that spans tiles, and a short one twice."""
+    runner, plan = trainer.model_wrapper.runner, trainer.memory_plan
+    policy = plan.activations.activation_policy(plan.activations.needs.row_tokens)
+    packing = ("packing",) if runner.can_pack else ()
+    checkpointing = {"activation_checkpointing": "selective" if policy.keeps_attention else True}
     candidates = [
         (True, Switch("micro-batches", {"micro_batch_tokens": 1})),
-        (runner.can_pack, Switch("packing", {}, packed)),
-        (runner.can_share_prefixes, Switch("shared prefixes", {}, (*packed, "shared_prefixes"), packed)),
-        (method.model.uses_kernels, Switch("kernels", {}, ("kernels",))),
+        (runner.can_pack, Switch("packing", {}, packing)),
+        (runner.can_share_prefixes, Switch("shared prefixes", {}, (*packing, "shared_prefixes"), packing)),
+        (trainer.model_wrapper.uses_kernels, Switch("kernels", {}, ("kernels",))),
         (runner.fused, Switch("fused layers", {}, ("fused_layers",))),
-        (activation_policy.recomputed, Switch("checkpointing", recomputing, packed, packed)),
-        (activation_policy.offloads, Switch("offloading", {"activation_offloading": True})),
-        (method.memory_plan.offloads_optimizer, Switch("optimizer on the host", {"optimizer_offloading": True})),
-        (args.compiles, Switch("compile", compiling, packed, packed)),
+        (policy.recomputed, Switch("checkpointing", checkpointing, packing, packing)),
+        (policy.offloads, Switch("offloading", {"activation_offloading": True})),
+        (plan.offloads_optimizer, Switch("optimizer on the host", {"optimizer_offloading": True})),
+        (args.compiles, Switch("compile", {name: getattr(args, name) for name in _NO_COMPILE}, packing, packing)),
     ]
     switches = [switch for is_used, switch in candidates if is_used]
-    together = _together("all together", switches)
-    if method.dtype != torch.float32:
+    if compute_dtype(args.device, args.bf16, args.fp16) != torch.float32:
         precision = Switch("precision", {"bf16": args.bf16, "fp16": args.fp16})
-        exact = _together("all but precision", switches)
-        switches += [exact, precision]
-        together = _together("all together", switches)
+        switches += [_combine("all but precision", switches), precision]
 
-    def size(row: Any) -> int:
-        return sum(map(len, trainer._preprocessor.sequences(row).values()))
+    def num_tokens(example: object) -> int:
+        return sum(map(len, trainer.preprocessor.sequences(example).values()))
 
-    rows = sorted(trainer._rows[:_CANDIDATES], key=size)
-    long = max(bisect_right(rows, _LONG_ROW, key=size) - 1, 0)
-    return [*switches, together], [rows[each % len(rows)] for each in (long, 0, 1, 1)]
+    examples = sorted(trainer.train_examples[:_CANDIDATES], key=num_tokens)
+    long = max(bisect_right(examples, _LONG_EXAMPLE, key=num_tokens) - 1, 0)
+    switches.append(_combine("all together", switches))
+    return switches, [examples[index % len(examples)] for index in (long, 0, 1, 1)]
 
 
-def _together(name: str, switches: Sequence[Switch]) -> Switch:
-    settings = {key: value for each in switches[1:] for key, value in each.settings.items()}  # in one micro-batch
-    return Switch(
-        name, settings, tuple(path for each in switches for path in each.fast_paths), tuple(s.name for s in switches)
-    )
+def _combine(name: str, switches: Sequence[Switch]) -> Switch:
+    # The first switch is left out of the settings, so that the examples share one micro-batch.
+    settings = {key: value for switch in switches[1:] for key, value in switch.settings.items()}
+    fast_paths = tuple(path for switch in switches for path in switch.fast_paths)
+    return Switch(name, settings, fast_paths, tuple(switch.name for switch in switches))
 
 
 def _small(args: LanguageModelConfig) -> LanguageModelConfig:
-    changes: dict[str, Any] = dict(_SMALL)
+    changes = dict(_SMALL)
     if isinstance(args, SamplingConfig):
         changes |= {"max_completion_length": min(args.max_completion_length, _NEW_TOKENS), "max_new_tokens": None}
     if isinstance(args, GroupConfig):
-        changes |= {"num_generations": _GROUP, "batch_size": 2 * _GROUP}
+        changes |= {"num_generations": _GROUP_SIZE, "batch_size": 2 * _GROUP_SIZE}
     return _changed(args, changes)
 
 
-def _eager(args: LanguageModelConfig) -> dict[str, Any]:
-    return {"model_init_kwargs": (args.model_init_kwargs or {}) | {"attn_implementation": "eager"}}
-
-
-def _changed(args: LanguageModelConfig, changes: dict[str, Any]) -> LanguageModelConfig:
+def _changed(args: LanguageModelConfig, changes: Mapping[str, object]) -> LanguageModelConfig:
     args = copy(args)
     for name in changes.keys() & field_types(type(args)).keys():
         setattr(args, name, changes[name])
     return args
 
 
-class _Replay:
-    """Every step trains on the samples of the first."""
+class _ReplaySampler:
+    """Samples once, and gives every later step the same completions."""
 
-    sampler: Sampler
+    requests: Sequence[SamplingRequest] = ()
+    _sampler: Sampler | None = None
 
-    def __init__(self) -> None:
-        self._samples: list[list[Completion]] = []
+    def around(self, sampler: Sampler) -> Self:
+        """Draw with `sampler`, unless the completions exist already."""
+        self._sampler = None if self.requests else sampler
+        return self
 
     def sample(self, requests: Sequence[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:
-        self._samples = self._samples or self.sampler.sample(requests, sampling)
-        return self._samples
+        if self._sampler is not None:  # It is dropped afterwards, because it holds its model.
+            self._completions, self._sampler = self._sampler.sample(requests, sampling), None
+            self.requests, self._head_options = requests, sampling.head_options
+        return self._completions
+
+    def logprob_error(self, model: CausalLM) -> float:
+        """Return the mean absolute difference between the sampler's log-probabilities and the model's."""
+        errors = []
+        for request, completions in zip(self.requests, self._completions, strict=True):
+            prompt = TokenSequence.from_ids(request.prompt, len(request.prompt), request.images)
+            for completion in completions:
+                expected = model.logprobs(prompt.with_completion(completion.ids), **self._head_options)
+                errors.append(expected - completion.logprobs)
+        return float(np.abs(np.concatenate(errors)).mean())
 
 
-def _uneven_rewards(completions: Sequence[Any], **columns: Any) -> list[float]:
-    """The run's own may tie, which would leave no gradient to compare."""
-    return [math.sin(1 + each) for each in range(len(completions))]
+def _uneven_rewards(completions: Sequence[object], **columns: object) -> list[float]:
+    """The run's own rewards may tie, which would leave no gradient to compare."""
+    return [math.sin(1 + index) for index in range(len(completions))]
 
 
-def _step(build: Build, args: LanguageModelConfig, rows: list[Any], samples: _Replay) -> _Step:
+def _run_step(build: Build, args: LanguageModelConfig, examples: list[object], replay: _ReplaySampler) -> _StepResult:
     gc.collect()
     trim_heap_above(0)
     rewards = {"reward_funcs": _uneven_rewards} if isinstance(args, RewardedConfig) else {}
+    trainer = build(args, train_dataset=None, eval_dataset=None, lazy=True, **rewards)
     with verbosity("error"):
-        trainer = build(args, train_dataset=None, eval_dataset=None, **rewards)
-    method, weights = trainer._method, trainer._weights
-    if isinstance(args, SamplingConfig):
-        samples.sampler, method.generator.sampler = method.generator.sampler, samples
-    scale = _FP16_SCALE if method.dtype == torch.float16 else 1.0
-    with (
-        verbosity("error"),
-        weights.computing(),
-        in_mode(method.module, training=False),
-        PeakMemory(weights.device) as peak,
-    ):
+        trainer.setup_data()
+        trainer.setup_models()
+        if isinstance(trainer, OnlineTrainer):
+            trainer.setup_training(sampler=replay.around(trainer.create_sampler()))
+        else:
+            trainer.setup_training()
+    with PeakMemory(args.device) as peak:
         started = time.perf_counter()
-        step = next(iter(method.prepare(deepcopy(rows[: method.batch_schedule.examples]), Round(0))))
-        loss = accumulate(method, weights, step, lambda number: number, scale).means()["loss"]
+        loss, gradients = trainer.compute_gradients(deepcopy(examples[: trainer.batch_schedule.examples]))
         seconds = time.perf_counter() - started
-    vars(samples).pop("sampler", None)  # it holds the model
-    gradients = {name: each.div_(scale).cpu() for name, each in zip(weights.masters, weights.gradients, strict=True)}
-    return _Step(loss, gradients, _TOLERANCES[method.dtype], seconds, peak.bytes)
+    sampler_error = replay.logprob_error(trainer.model_wrapper) if replay.requests else None
+    gradients = {name: gradient.cpu() for name, gradient in gradients.items()}
+    tolerance = _TOLERANCES[compute_dtype(args.device, args.bf16, args.fp16)]
+    return _StepResult(loss, gradients, tolerance, seconds, peak.bytes, sampler_error)
 
 
-def _compared(name: str, step: _Step, plain: _Step, blame: str) -> Finding:
-    """The gradient's error is that of its worst tensor. A tiny tensor is measured by a share of the whole."""
-    norms = {key: each.norm().item() for key, each in plain.gradients.items()}
+def _compare(name: str, step: _StepResult | Exception, plain: _StepResult, verdict_if_wrong: str) -> Finding:
+    """The gradient's error is that of its worst tensor. A tiny tensor is measured against a share of the whole."""
+    if isinstance(step, Exception):
+        return Finding(name, verdict_if_wrong, error=f"{type(step).__name__}: {first_line(step)}")
+    norms = {key: gradient.norm().item() for key, gradient in plain.gradients.items()}
     floor = 0.05 * math.hypot(*norms.values()) or 1e-30
-    errors = [(step.gradients[key] - each).norm() / (norms[key] + floor) for key, each in plain.gradients.items()]
-    gradient, loss = torch.stack(errors).max().item(), abs(step.loss - plain.loss) / max(abs(plain.loss), 1)
-    if not math.isfinite(gradient + loss):
-        return Finding(name, blame, error="the loss or the gradient is not finite")
-    verdict = "ok" if max(gradient, loss) <= step.tolerance else blame
-    return Finding(name, verdict, loss, gradient, step.tolerance, step.seconds, step.peak_bytes)
+    errors = [(step.gradients[key] - plain.gradients[key]).norm() / (norm + floor) for key, norm in norms.items()]
+    gradient_error = torch.stack(errors).max().item()
+    loss_error = abs(step.loss - plain.loss) / max(abs(plain.loss), 1)
+    if not math.isfinite(gradient_error + loss_error):
+        return Finding(name, verdict_if_wrong, error="the loss or the gradient is not finite")
+    verdict = "ok" if max(gradient_error, loss_error) <= step.tolerance else verdict_if_wrong
+    return Finding(name, verdict, loss_error, gradient_error, step.tolerance, step.seconds, step.peak_bytes)

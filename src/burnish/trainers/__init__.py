@@ -1,1 +1,1 @@
-"""The public classes: each builds a method and hands it to the loop."""
+"""One subclassable trainer for every method, and the base classes that they share."""

@@ -1,275 +1,378 @@
-"""What every trainer offers, under the names of transformers' `Trainer`."""
+"""`Trainer`, the base of all trainers. It has the interface of transformers' `Trainer` and drives the training loop."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
-from functools import partial
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from os import PathLike, fspath
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from statistics import fmean
+from typing import Any, ClassVar, Generic, TypeVar
 
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from transformers import TrainerState
+from transformers.trainer_utils import TrainOutput
 
-from burnish.config.scaling import ParallelLayout
 from burnish.config.training import TrainingConfig
 from burnish.data.loading import LoadedDataset, load_examples
 from burnish.data.preprocessor import Preprocessor
-from burnish.distributed.mesh import build_mesh
-from burnish.distributed.world import init_distributed, launch_identity, run_on_main, world_group
-from burnish.methods.base import ModelMethod
-from burnish.models.policy import Policy
-from burnish.trainers.rehearsal import reach
-from burnish.training.callbacks import Callbacks, Journal
-from burnish.training.checkpoint import list_checkpoints
-from burnish.training.hub import Hub, holds_other_readme, write_card
-from burnish.training.loop import Training, evaluate
-from burnish.training.master_weights import MasterWeights, ShardedMasterWeights
-from burnish.training.output_dir import OutputDir, save_into
-from burnish.training.progress import format_metrics
-from burnish.utils import io
-from burnish.utils.errors import InputError, suggest
-from burnish.utils.hardware import limit_kernel_caches, reusing_memory
-from burnish.utils.logging import get_logger
-from burnish.utils.process import is_main_process
-from burnish.utils.terms import Method
+from burnish.distributed import init_distributed, run_on_main
+from burnish.trainers import compat
+from burnish.training import optimizer_state
+from burnish.training.callbacks import Callback, CallbackHandler, format_metrics
+from burnish.training.checkpointer import Checkpointable, Checkpointer
+from burnish.training.hub import HubRepo, has_own_readme, write_model_card
+from burnish.training.loop import TrainingLoop, evaluation_loop
+from burnish.training.master_weights import MasterWeights
+from burnish.training.optimizer import MixedPrecisionOptimizer, accumulate_gradients, check_custom_optimizer
+from burnish.training.output_dir import OutputDir
+from burnish.training.schedule import DataOrder
+from burnish.utils import InputError, io, is_main_process, logger, verbosity
+from burnish.utils.hardware import tuned_cpu_allocator
+from burnish.utils.modules import training_mode
+from burnish.utils.seeds import preserve_rng_state
+from burnish.utils.terms import Round, TrainingMethod
 
-logger = get_logger(__name__)
 Config = TypeVar("Config", bound=TrainingConfig)
-
-_REFUSED_ARGUMENTS = {
-    "data_collator": "Nothing is padded or collated; for your own masks, give rows with input_ids and labels.",
-    "compute_loss_func": "Full logits are never formed.",
-    "compute_metrics": "Full logits are never formed; compute metrics in a callback's on_evaluate.",
-    "preprocess_logits_for_metrics": "Full logits are never formed.",
-    "optimizers": "Use the learning_rate, adam_* and lr_scheduler_* fields.",
-    "optimizer_cls_and_kwargs": "Use the learning_rate and adam_* fields.",
-    "model_init": "Pass the model, or its name.",
-    "tools": "Samples are a single turn.",
-    "rollout_func": "Samples come from the built-in sampler.",
-    "environment_factory": "Samples are a single turn.",
-}
-_CARD_ARGUMENTS = {"blocking", "dataset_name", "model_name", "tags"}
+Example = TypeVar("Example")
+Batch = TypeVar("Batch")
+Result = TypeVar("Result")
+Dataset = object  # a file, a folder, a Hub name, a `datasets` object or any iterable of rows
+Callbacks = Iterable[Callback] | None
+Optimizers = tuple[Optimizer | None, LRScheduler | None]
+OptimizerClass = tuple[Callable[..., Optimizer], dict[str, Any]]
+_FINAL_COMMIT = "End of training"
 
 
-class TrainOutput(NamedTuple):
-    global_step: int
-    training_loss: float
-    metrics: dict[str, float]
+class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Example, Batch]):
+    """Sets up data, models and training, in that order so that cheap checks come first. With `lazy`, you do."""
 
-
-class Trainer:
-    """A subclass calls `_configure`, `_read` and `_start` in that order, so that cheap checks come first."""
+    config_class: type[Config]
+    _unsupported_overrides: ClassVar[str] = compat.TRAINER_METHODS
 
     model: Any = None
     processing_class: Any = None
+    optimizer_cls_and_kwargs: OptimizerClass | None = None
+    preprocessor: Preprocessor[Any]
+    _weights: MasterWeights
+    _uses_dropout = True
+    _is_set_up = _is_training = False
 
-    def _configure(self, kind: type[Config], args: Config | None, name: str, **others: Any) -> Config:
-        limit_kernel_caches()
-        quantization = others.pop("quantization_config", None)
-        for argument, value in others.items():
-            if argument not in _REFUSED_ARGUMENTS:
-                known = [*self.__init__.__code__.co_varnames, "formatting_func"]  # type: ignore[misc]
-                raise InputError(f"{type(self).__name__} has no argument {argument!r}.{suggest(argument, known)}")
-            if value is not None and value != (None, None):
-                raise InputError(f"burnish does not support {argument}. {_REFUSED_ARGUMENTS[argument]}")
-        self._base, self._title = name, kind.__name__.removesuffix("Config")
-        args = kind(f"{Path(name).name or 'model'}-{self._title}") if args is None else args
-        if not isinstance(args, kind):
-            given = f"{type(args).__module__}.{type(args).__name__}"
-            raise InputError(f"args must be a burnish.{kind.__name__}, not a {given}.")
+    def __init__(
+        self, model_name: str, args: Config | None, train_dataset: Dataset, eval_dataset: Dataset, callbacks: Callbacks,
+        optimizers: Optimizers | None, lazy: bool,
+    ) -> None:  # fmt: skip
+        self._check_overrides()
+        self._model_name, self._title = model_name, self.config_class.__name__.removesuffix("Config")
+        if args is None:
+            args = self.config_class(f"{Path(model_name).name or 'model'}-{self._title}")
+        if not isinstance(args, self.config_class):
+            actual = f"{type(args).__module__}.{type(args).__name__}"
+            raise InputError(f"args must be a burnish.{self.config_class.__name__}, not a {actual}.")
         args.check()
         init_distributed(args.device, args.ddp_timeout)
-        self.args: Any = args
-        if quantization is not None:
-            self.args.model_init_kwargs = (self.args.model_init_kwargs or {}) | {"quantization_config": quantization}
-        self.state, self._folder = TrainerState(), OutputDir(args)
-        self._data_notes: dict[str, str] = {}
-        self._eval_sets: dict[str, Any] = {}
-        self._loaded: dict[str, LoadedDataset] = {}
-        return args
+        self.args, self.state = args, TrainerState()
+        self.optimizer, self.lr_scheduler = optimizers or (None, None)
+        if self.optimizer_cls_and_kwargs is not None and self.optimizer is not None:
+            raise InputError("optimizers and optimizer_cls_and_kwargs both give an optimizer. Pass only one.")
+        self.train_examples: Sequence[Example] = []
+        self.eval_examples: dict[str, Sequence[Example]] = {}  # A single evaluation set has the name "".
+        self.loaded_datasets: dict[str, LoadedDataset] = {}
+        self._data_notes: dict[str, str] = {}  # for the model card
+        self._train_dataset, self._eval_dataset, self._callbacks = train_dataset, eval_dataset, callbacks or ()
+        self._output_dir = OutputDir(args, model_name)
+        self._default_optimizer: Optimizer | None = None
+        self._created: list[object] = []  # the optimizer and scheduler that the last run made for itself
+        self._metrics: dict[str, dict[str, list[float]]] = {"train": defaultdict(list), "eval": defaultdict(list)}
+        if not lazy:
+            with self._run_context():
+                self.setup_data()
+                self.setup_models()
+                self.setup_training()
 
-    def _read(self, preprocessor: Preprocessor[Any], train_dataset: Any, eval_dataset: Any) -> None:
+    # Setting up
+
+    def setup_data(self) -> None:
+        """Load the tokenizer, and turn the datasets into examples."""
+        raise NotImplementedError
+
+    def setup_models(self, meta: bool = False) -> None:
+        """Load the models and plan their memory. With `meta`, read their configs but no weights."""
+        raise NotImplementedError
+
+    def setup_training(self) -> None:
+        """Make the master weights and the callbacks."""
         args = self.args
-        if args.eval_fraction and eval_dataset is not None:
-            raise InputError("There is an eval_dataset, so leave out eval_fraction.")
-        if eval_dataset is None and not args.eval_fraction and (args.eval_strategy != "no" or args.eval_on_start):
-            raise InputError("The settings ask for evaluations, but there is no eval_dataset or eval_fraction.")
-        self.train_dataset, self.eval_dataset, self._preprocessor = train_dataset, eval_dataset, preprocessor
-        self._rows: Any = [] if train_dataset is None else self._encoded(train_dataset, "train_dataset", True)
-        if eval_dataset is not None:
-            self._eval_sets = self._encoded_sets(eval_dataset)
-        elif args.eval_fraction and train_dataset is not None:
-            self._eval_sets = {"": self._loaded["train_dataset"].held_out}
-        reach("data", self)
+        best = (args.metric_for_best_model or "").removeprefix("eval_")
+        if best and self.eval_examples and not best.startswith(tuple(self.eval_examples)):
+            example = f"{next(iter(self.eval_examples))}_{best}"
+            raise InputError(f"With several evaluation sets, metric_for_best_model names one, as in {example!r}.")
+        self._weights = self._make_master_weights()
+        if self.optimizer is not None or self.lr_scheduler is not None:
+            check_custom_optimizer(self.optimizer, self.lr_scheduler, self._weights)
+        self.callback_handler = CallbackHandler(args, self.state, self.model, self.processing_class)
+        for callback in self._callbacks:
+            self.add_callback(callback)
+        self._is_set_up = True
+
+    @cached_property
+    def accelerator(self) -> compat.Accelerator:
+        """What scripts and overrides use of accelerate's `Accelerator`."""
+        return compat.Accelerator(self.args.device, self._backward)
 
     @property
-    def _longest(self) -> int:
-        return max((each.stats.longest for each in self._loaded.values()), default=0)
+    def train_dataset(self) -> Dataset:
+        """The training data as it was given. Assigning to it replaces the examples."""
+        return self._train_dataset
 
-    def _start(self, method: Method[Any, Any], callbacks: Iterable[Any] | None, policy: Policy | None = None) -> None:
-        if policy is not None:
-            policy.check_length(self._longest)
-            self.model, self.processing_class = policy.model, policy.processing_class
-        if isinstance(method, ModelMethod):
-            method.plan(self._loaded["train_dataset"].stats.largest if len(self._rows) else 0)
-        self._method = method
-        reach("plan", self)
-        best = (self.args.metric_for_best_model or "").removeprefix("eval_")
-        if best and self._eval_sets and not any(best.startswith(name) for name in self._eval_sets):
-            example = f"{next(iter(self._eval_sets))}_{best}"
-            raise InputError(f"With several evaluation sets, metric_for_best_model names one, as in {example!r}.")
-        self._policy = policy
-        on_host = isinstance(method, ModelMethod) and method.memory_plan.offloads_optimizer
-        self._is_sharded = policy is not None and policy.sharded.is_sharded
-        if policy is not None and self._is_sharded:
-            self._weights: MasterWeights = ShardedMasterWeights(policy.sharded, method.dtype, on_host)
-        else:
-            mesh = build_mesh(ParallelLayout(), self.args.device) if policy is None else policy.mesh
-            self._weights = MasterWeights(method.module, method.dtype, on_host, mesh, method.gradient_buffers)
-        if on_host and policy is not None:
-            policy.cast_to_compute_dtype()
-        self._callbacks = Callbacks(callbacks, model=self.model, processing_class=self.processing_class)
-        self._journal = Journal(self.args, self.state, self._callbacks)
+    @train_dataset.setter
+    def train_dataset(self, dataset: Dataset) -> None:
+        if self._is_training:
+            raise InputError("train_dataset cannot change during train(). Stop the run, assign it, and train again.")
+        if self._is_set_up:
+            with self._run_context():
+                self._replace_train_dataset(dataset)
+        self._train_dataset = dataset
+
+    @property
+    def eval_dataset(self) -> Dataset:
+        """The evaluation data as it was given. Assigning to it replaces the examples."""
+        return self._eval_dataset
+
+    @eval_dataset.setter
+    def eval_dataset(self, dataset: Dataset) -> None:
+        if self._is_set_up:
+            self.eval_examples = {} if dataset is None else self._load_eval_sets(dataset)
+        self._eval_dataset = dataset
+
+    # Training and evaluating
 
     def train(self, resume_from_checkpoint: bool | str | PathLike[str] | None = None) -> TrainOutput:
-        """Train. `resume_from_checkpoint` is True for the newest one in `output_dir`, or a folder."""
-        args = self.args
+        """Train the model. `resume_from_checkpoint` is a checkpoint, or True for the newest one in `output_dir`."""
+        args, examples, handler = self.args, self.train_examples, self.callback_handler
         args.check()
-        if not len(self._rows):
+        if not len(examples):
             raise InputError("There is nothing to train on: pass a train_dataset.")
-        self._weights.check_unchanged()
+        self._weights.check_trainable_unchanged()
         resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         resume = fspath(resume) if isinstance(resume, PathLike) else resume
-        is_stream = any(each.is_stream for each in self._loaded.values())
-        training = Training(self._method, self._weights, args, self._rows, self.evaluate, self._journal, is_stream)
-        if args.push_to_hub:
-            run_on_main(lambda: setattr(training.saver, "on_saved", Hub(args).push_checkpoint))
-        description = {"method": self._title, "model": self._base, "settings": args.to_dict()}
-        if (launch := launch_identity()) is not None:
-            description["launch"] = launch
-            if run_on_main(lambda: self._folder.is_restarted(launch) and bool(list_checkpoints(self._folder.path))):
-                resume = True
-        with ExitStack() as stack, reusing_memory(self._weights.device):
-            if checkpoint := run_on_main(lambda: stack.enter_context(self._folder.claimed(resume))):
-                training.saver.resume(checkpoint)
-            run_on_main(lambda: self._folder.begin(resume, self.state.global_step, description))
-            metrics = training.run()
+        is_stream = any(dataset.is_stream for dataset in self.loaded_datasets.values())
+        with self._run_context(), ExitStack() as stack:
+            self._check_ready()
+            order = DataOrder(examples, self.batch_schedule, args, is_stream)
+            handler.restart(order.total_steps, order.steps_per_epoch)
+            optimizer = self._make_optimizer(order.total_steps)
+            stack.enter_context(optimizer.bind_to_masters())
+            checkpointer = Checkpointer(self, order, optimizer, handler)
+            resume = self._output_dir.is_torchrun_restart() or resume
+            if checkpoint := run_on_main(lambda: stack.enter_context(self._output_dir.lock(resume))):
+                checkpointer.resume(checkpoint)
+            self._output_dir.begin_run(resume, self.state.global_step, self._title)
+            stack.enter_context(self._weights.compute_precision())
+            stack.enter_context(training_mode(self._weights.module, self._uses_dropout))
+            stack.enter_context(handler.training(optimizer.optimizer, optimizer.scheduler))
+            stack.callback(setattr, self, "_is_training", False)
+            self._is_training = True
+            metrics = TrainingLoop(self, order, optimizer, checkpointer, handler).run()
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
-    def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
-        """Metrics on `eval_dataset`, by default the trainer's own. A dict of datasets gives them by name."""
-        sets = self._eval_sets if eval_dataset is None else self._encoded_sets(eval_dataset)
-        if not sets:
-            raise InputError("There is nothing to evaluate on: pass an eval_dataset.")
-        if self._policy is not None:
-            self._policy.check_length(self._longest)
+    @compat.accept_ignore_keys
+    def evaluate(self, eval_dataset: Dataset = None, metric_key_prefix: str = "eval") -> dict[str, float]:
+        """Return and log the metrics on `eval_dataset`, by default the trainer's. A dict gives several named sets."""
         metrics: dict[str, float] = {}
-        with self._weights.computing():
-            for name, rows in sets.items():
-                prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
-                found = evaluate(self._method, rows, self.args.seed, self._weights.mesh)
-                metrics |= {f"{prefix}_{key}": value for key, value in found.items()}
-        self.log(metrics)
-        metrics["epoch"] = self.state.epoch or 0.0
-        self._journal.emit("on_evaluate", metrics=metrics)
+        with self._run_context():
+            eval_sets = self.eval_examples if eval_dataset is None else self._load_eval_sets(eval_dataset)
+            if not eval_sets:
+                raise InputError("There is nothing to evaluate on: pass an eval_dataset.")
+            self._check_ready()
+            with self._weights.compute_precision(), training_mode(self._weights.module, False), torch.no_grad():
+                for name, examples in eval_sets.items():
+                    started = time.perf_counter()
+                    results = self._evaluate_examples(examples) | self._pop_recorded_metrics("eval")
+                    runtime = time.perf_counter() - started
+                    results |= {"runtime": round(runtime, 4), "samples_per_second": round(len(examples) / runtime, 3)}
+                    prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
+                    metrics |= {f"{prefix}_{key}": value for key, value in results.items()}
+            self.log(metrics)
+            metrics["epoch"] = self.state.epoch or 0.0
+            self.callback_handler.call_event("on_evaluate", metrics=metrics)
         return metrics
 
+    def compute_gradients(self, examples: Sequence[Example]) -> tuple[float, dict[str, Tensor]]:
+        """Return the loss of one step on `examples` and its fp32 gradients by name, with no dropout and no update."""
+        weights = self._weights
+        scale = 128.0 if weights.dtype == torch.float16 else 1.0
+        with self._run_context(), weights.compute_precision(), training_mode(weights.module, False):
+            step = next(iter(self.iter_steps(examples, Round(0))))
+            loss = accumulate_gradients(self, weights, step, scale, dropout_seed=int)["loss"]
+        shards = map(weights.as_shard, weights.masters, weights.gradients)
+        gradients = {name: shard.full_tensor().div_(scale) for name, shard in zip(weights.masters, shards, strict=True)}
+        weights.free_gradients()
+        return loss, gradients
+
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
+        """Set `self.optimizer` if it is None, and return it. The trainer points it at the fp32 master weights."""
+        if self.optimizer is None:
+            model = self._weights.module if model is None else model
+            decayed = set(self.get_decay_parameter_names(model))
+            groups = optimizer_state.parameter_groups(model, decayed, self.args.weight_decay)
+            if self.optimizer_cls_and_kwargs is not None:
+                optimizer_class, options = self.optimizer_cls_and_kwargs
+                self.optimizer = optimizer_class(groups, **options)
+            else:
+                self.optimizer = optimizer_state.default_optimizer(groups, self.args, self._weights.master_device)
+                self._default_optimizer = self.optimizer
+        return self.optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
+        """Set `self.lr_scheduler` if it is None, and return it."""
+        if self.lr_scheduler is None:
+            optimizer = optimizer or self.optimizer or self.create_optimizer()
+            self.lr_scheduler = optimizer_state.default_scheduler(optimizer, self.args, num_training_steps)
+        return self.lr_scheduler
+
+    def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
+        """Set both. An override of either may return its result or assign it."""
+        self.optimizer = self.create_optimizer() or self.optimizer
+        scheduler = self.create_scheduler(num_training_steps=num_training_steps, optimizer=self.optimizer)
+        self.lr_scheduler = scheduler or self.lr_scheduler
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        """Return the names of the parameters that weight decay applies to: the matrices."""
+        return [name for name, weight in model.named_parameters() if weight.ndim >= 2]
+
+    # Saving and logging
+
     def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
-        """Write the model with its card, by default into the run's `output_dir`. If it is sharded, on all ranks."""
-        target = Path(self.args.output_dir if output_dir is None else output_dir)
-        if output_dir is None and is_main_process():
-            self._folder.check_model()
-        is_run_folder = target.resolve() == self._folder.path.resolve()
-        is_source = bool(self._base) and target.resolve() == Path(self._base).resolve()  # which an adapter needs
-        replaces_all = self.args.overwrite_output_dir and is_run_folder and not is_source
-        keeps_readme = holds_other_readme(target) and not self.args.overwrite_output_dir
+        """Write the model and its card, by default into `output_dir`. If it is sharded, all ranks must call this."""
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        if output_dir is None and is_main_process() and self._output_dir.holds_other_model():
+            self._output_dir.check()
+        keeps_readme = has_own_readme(folder) and not self.args.overwrite_output_dir
         if keeps_readme:
-            logger.info(f"{target / 'README.md'} is not a card of burnish's, so it stays as it is.")
-        self._with_whole_model(lambda: save_into(target, partial(self._export, card=not keeps_readme), replaces_all))
-        if self.args.push_to_hub and is_run_folder:
-            self._push("End of training")
+            logger.info(f"{folder / 'README.md'} is not a card of burnish's, so it stays as it is.")
+        write = partial(self._write_result, with_card=not keeps_readme)
+        self._with_full_model(lambda: self._output_dir.save_result(folder, write))
+        if self.args.push_to_hub and folder.resolve() == self._output_dir.path.resolve():
+            self.push_to_hub()
 
     def push_to_hub(
-        self,
-        commit_message: str = "End of training",
-        token: str | None = None,
-        revision: str | None = None,
-        **card: Any,
+        self, commit_message: str = _FINAL_COMMIT, token: str | None = None, revision: str | None = None, **card: Any
     ) -> str | None:
-        """Upload the model with its card, and return the commit's address. TRL's card arguments are not needed."""
-        if unknown := card.keys() - _CARD_ARGUMENTS:
+        """Upload the model and its card, and return the commit's URL. TRL's arguments for the card are not needed."""
+        if unknown := card.keys() - {"blocking", "dataset_name", "model_name", "tags"}:
             raise InputError(f"push_to_hub has no argument {min(unknown)!r}.")
-        return self._push(commit_message, token, revision)
 
-    def _push(self, message: str, token: str | None = None, revision: str | None = None) -> str | None:
-        """From a folder of its own, so that nothing else in `output_dir` is published."""
+        def push() -> str:  # It uses a folder of its own, so that nothing else in `output_dir` is published.
+            with io.report_write_errors(self.args.output_dir), io.staging_dir(self._output_dir.path / "hub") as folder:
+                self._write_result(folder, with_card=True)
+                return HubRepo(self.args, token, revision).push(folder, commit_message)
 
-        def push() -> str:
-            with io.report_write_errors(str(self._folder.path)), io.staging_dir(self._folder.path / "hub") as folder:
-                self._export(folder)
-                return Hub(self.args, token, revision).push(folder, message)
+        return self._with_full_model(push)
 
-        return self._with_whole_model(push)
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Record metrics in `state.log_history`, `metrics.jsonl`, the terminal and the trackers."""
+        self.callback_handler.log(logs | self._pop_recorded_metrics("train") if "loss" in logs else logs)
 
-    def _export(self, folder: Path, card: bool = True) -> None:
-        self._method.export(folder)
-        if self._policy is not None and self.args.merge_adapter:
-            self._policy.export_merged(folder, folder / "merged")
-        if card:
-            write_card(folder, self._title, self._base, self.args, self._data_notes.values(), self.state.log_history)
-
-    def _with_whole_model(self, action: Callable[[], Any]) -> Any:
-        with self._weights.exact():
-            if self._is_sharded:
-                return run_on_main(action)
-            return action() if is_main_process() else None  # scripts often save on the first rank alone
-
-    def log(self, logs: dict[str, Any]) -> None:
-        self._journal.log(logs)
-
-    def log_metrics(self, split: str, metrics: dict[str, Any]) -> None:
+    def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
+        """Print metrics on one line."""
         logger.info(f"{split}: {format_metrics(metrics)}")
 
-    def save_metrics(self, split: str, metrics: dict[str, Any]) -> None:
+    def save_metrics(self, split: str, metrics: dict[str, float]) -> None:
+        """Write metrics to `<split>_results.json`."""
         self._write_json(f"{split}_results.json", metrics)
 
     def save_state(self) -> None:
+        """Write `state` to `trainer_state.json`."""
         self._write_json("trainer_state.json", vars(self.state))
 
     def is_world_process_zero(self) -> bool:
+        """Return whether this is the main process."""
         return is_main_process()
 
-    @property
-    def accelerator(self) -> SimpleNamespace:
-        """The parts of accelerate's object that scripts use around a run."""
-        return SimpleNamespace(
-            print=print if is_main_process() else lambda *args, **kwargs: None,
-            is_main_process=is_main_process(),
-            process_index=world_group().rank,
-            num_processes=world_group().size,
-            device=self._weights.device,
-            wait_for_everyone=lambda: world_group().all_reduce_max(0),
-        )
+    def add_callback(self, callback: Callback) -> None:
+        """Add a `TrainerCallback`, given as an instance or a class."""
+        self.callback_handler.add_callback(callback)
 
-    def add_callback(self, callback: Any) -> None:
-        self._callbacks.add(callback)
+    def remove_callback(self, callback: Callback) -> None:
+        """Remove one callback, or all callbacks of a class."""
+        self.callback_handler.remove_callback(callback)
 
-    def remove_callback(self, callback: Any) -> None:
-        self._callbacks.remove(callback)
+    # Internals
 
-    def _write_json(self, name: str, values: dict[str, Any]) -> None:
-        if not is_main_process():
-            return
-        self._folder.path.mkdir(parents=True, exist_ok=True)
-        (self._folder.path / name).write_text(json.dumps(values, indent=2, default=str) + "\n", encoding="utf-8")
+    def _make_master_weights(self) -> MasterWeights:
+        raise NotImplementedError
 
-    def _encoded_sets(self, dataset: Any) -> dict[str, Any]:
-        if not isinstance(dataset, Mapping):
-            return {"": self._encoded(dataset, "eval_dataset", False)}
-        return {name: self._encoded(each, f"eval_dataset[{name!r}]", False) for name, each in dataset.items()}
+    def _replace_train_dataset(self, dataset: Dataset) -> None:
+        raise InputError(f"{type(self).__name__} starts its weights from its data, so make a new trainer for new data.")
 
-    def _encoded(self, dataset: Any, role: str, training: bool) -> Any:
-        self._loaded[role] = loaded = load_examples(dataset, role, self._preprocessor, training)
+    def _backward(self, loss: Tensor) -> None:
+        raise InputError("accelerator.backward works only inside training_step.")
+
+    def _check_overrides(self) -> None:
+        compat.check_overrides(self, self._unsupported_overrides.split())
+
+    def _check_ready(self) -> None:
+        self._check_overrides()  # Methods may have been assigned since the trainer was made.
+
+    @contextmanager
+    def _run_context(self) -> Iterator[None]:
+        """Change the process's logging, random generators and allocator only for as long as the trainer works."""
+        device, tunes = self.args.device, self.args.tune_cpu_allocator
+        with verbosity(self.args.log_level), preserve_rng_state(device), tuned_cpu_allocator(device, tunes):
+            yield
+
+    def _load_dataset(self, dataset: Dataset, role: str, training: bool) -> Sequence[Example]:
+        self.loaded_datasets[role] = loaded = load_examples(dataset, role, self.preprocessor, training)
         self._data_notes[role] = loaded.note
         return loaded.items
+
+    def _load_eval_sets(self, dataset: Dataset) -> dict[str, Sequence[Example]]:
+        if not isinstance(dataset, Mapping):
+            return {"": self._load_dataset(dataset, "eval_dataset", False)}
+        return {name: self._load_dataset(rows, f"eval_dataset[{name!r}]", False) for name, rows in dataset.items()}
+
+    def _evaluate_examples(self, examples: Sequence[Example]) -> dict[str, float]:
+        return evaluation_loop(self, examples, self.args.seed, self._weights)
+
+    def _pop_recorded_metrics(self, mode: str) -> dict[str, float]:
+        """Return the means of what an override appended to `self._metrics[mode]`, as TRL's trainers do."""
+        means = {name: fmean(values) for name, values in self._metrics[mode].items() if values}
+        self._metrics[mode].clear()
+        return means
+
+    def _make_optimizer(self, total_steps: int) -> MixedPrecisionOptimizer:
+        # Every run starts afresh, unless the user supplied the optimizer or the scheduler.
+        self.optimizer = None if self.optimizer in self._created else self.optimizer
+        self.lr_scheduler = None if self.lr_scheduler in self._created else self.lr_scheduler
+        supplied = (self.optimizer, self.lr_scheduler)
+        self._created, self._default_optimizer = [], self._default_optimizer if self.optimizer else None
+        self.create_optimizer_and_scheduler(num_training_steps=total_steps)
+        self._created = [made for made in (self.optimizer, self.lr_scheduler) if made not in supplied]
+        is_custom = self.optimizer is not self._default_optimizer
+        check_custom_optimizer(self.optimizer, self.lr_scheduler, self._weights)
+        if self.optimizer is None or self.lr_scheduler is None:
+            raise InputError("create_scheduler must return a scheduler, or set self.lr_scheduler.")
+        return MixedPrecisionOptimizer(self.optimizer, self.lr_scheduler, self._weights, self.args, is_custom)
+
+    def _write_result(self, folder: Path, with_card: bool) -> None:
+        self.export(folder)
+        if with_card:
+            write_model_card(folder, self._title, self._model_name, self.args, self._data_notes, self.state.log_history)
+
+    def _with_full_model(self, action: Callable[[], Result]) -> Result | None:
+        with verbosity(self.args.log_level), self._weights.full_precision():
+            if self._weights.mesh.devices is not None:
+                return run_on_main(action)
+            return action() if is_main_process() else None  # Scripts often save on the main process alone.
+
+    def _write_json(self, name: str, values: Mapping[str, object]) -> None:
+        if is_main_process():
+            self._output_dir.path.mkdir(parents=True, exist_ok=True)
+            text = json.dumps(values, indent=2, default=str)
+            (self._output_dir.path / name).write_text(text + "\n", encoding="utf-8")

@@ -1,114 +1,250 @@
-"""The trainers that learn from the model's own samples."""
+"""The base classes of the methods that learn from the model's own completions."""
 
-from collections.abc import Iterable
-from typing import Any, ClassVar
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
-from burnish.config.online import DistillationConfig, GRPOConfig, OnlineDPOConfig, RLOOConfig
-from burnish.data.prompts import PromptPreprocessor
-from burnish.methods.distillation import Distillation
-from burnish.methods.grpo import GRPO
-from burnish.methods.online import Setting
-from burnish.methods.online_dpo import OnlineDPO
-from burnish.methods.rloo import RLOO
-from burnish.models.loading import ModelSource, model_name
-from burnish.models.policy import Policy, PolicySetup
-from burnish.rollout.rewards import RewardFunctions, resolve_reward_funcs
-from burnish.trainers.base import Trainer
-from burnish.trainers.rehearsal import is_rehearsal
-from burnish.utils.errors import InputError
+import numpy as np
+import torch
+from peft import PeftConfig
+from torch import Tensor
+
+from burnish.config.online import GroupConfig, SamplingConfig
+from burnish.data.prompts import Prompt, PromptPreprocessor
+from burnish.data.sequence import TokenSequence
+from burnish.kernels.lm_head import TokenScores
+from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch, Workload
+from burnish.rollout.advantages import RewardArray
+from burnish.rollout.generator import RolloutGenerator, count_tokens, join_completion, make_sampler
+from burnish.rollout.rewards import CompletionGroup, RewardFunctions, ScoredGroups, resolve_reward_funcs
+from burnish.rollout.sampler import Sampler
+from burnish.trainers import compat
+from burnish.trainers.base import Callbacks, Dataset, Optimizers
+from burnish.trainers.collators import CompletionCollator
+from burnish.trainers.model_trainer import ModelTrainer, Scores
+from burnish.utils import logger
+from burnish.utils.terms import MAX, MIN, BatchSchedule, Round, Step, Term, metric
+
+Config = TypeVar("Config", bound=SamplingConfig)
+RewardFuncs = object  # a function, a reward model or its name, or a list of them
+WeightsAndMetrics = tuple[Tensor, dict[str, Term]]
+GroupArgs = TypeVar("GroupArgs", bound=GroupConfig)
+_CLIP_METRICS = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean")
 
 
-class _GroupTrainer(Trainer):
-    _parts: ClassVar[tuple[Any, Any]]  # config, method
+class OnlineTrainer(ModelTrainer[Config, Prompt, Scores]):
+    """Adds a sampler, reward functions, a reference, and the correction for a sampler whose numerics differ."""
+
+    preprocessor_class = PromptPreprocessor
+    collator_class = CompletionCollator
+    _unsupported_overrides = compat.TRAINER_METHODS + compat.ONLINE_METHODS
+    _group_size = 1  # completions for every prompt
+    _reward_functions: RewardFunctions | None = None
+    _reference: Reference | None = None
+
+    def create_sampler(self) -> Sampler:
+        """Return the sampler that the settings ask for: the built-in one, or a vLLM server's."""
+        return make_sampler(self._policy, self.model_wrapper, self.args, self.state)
+
+    def setup_training(self, sampler: Sampler | None = None) -> None:
+        """Also make the rollout generator, with `sampler` in place of `create_sampler()` if one is given."""
+        self._make_generator(sampler or self.create_sampler())
+        self._corrects_sampler = self.args.server_url is not None and self.args.vllm_importance_sampling_correction
+        if self._corrects_sampler and self._generator.sampling.truncates_distribution:
+            self._corrects_sampler = False
+            cause = "With top_k, top_p, min_p or repetition_penalty, the server's log-probs are not the policy's"
+            logger.warning(f"{cause}, so there is no importance correction.")
+        super().setup_training()
+
+    def count_items(self, sequences: Sequence[TokenSequence]) -> dict[str, float]:
+        counts = super().count_items(sequences)
+        return counts | {"computed_tokens": counts["trained_tokens"]}  # GRPO computes fewer than it trains.
+
+    def checkpoint_identity(self) -> dict[str, str]:
+        reference = {} if self._reference is None else {"reference": self._reference.fingerprint}
+        return super().checkpoint_identity() | reference
+
+    @torch.no_grad()
+    def _server_weights(self, batch: TokenBatch, hidden: Tensor, **head_options: object) -> WeightsAndMetrics:
+        """Return `importance_weights` for a loss that does not itself score tokens as the sampler does."""
+        if self.args.server_url is None:
+            return torch.ones_like(batch.targets, dtype=torch.float32), {}
+        scores = self.model_wrapper.score_hidden(batch, hidden, **head_options | self._head_options)
+        return importance_weights(batch, scores.logprobs, self.args, self._corrects_sampler)
+
+    @property
+    def _head_options(self) -> dict[str, Any]:
+        """The temperature and suppressed tokens, which define the policy and so apply to scoring too."""
+        return self._generator.sampling.head_options
+
+    def _make_generator(self, sampler: Sampler) -> None:
+        rewards = self._reward_functions
+        self._generator = RolloutGenerator(self._policy, sampler, rewards, self.state, self.train_examples)
+
+    def _replace_train_dataset(self, dataset: Dataset) -> None:
+        super()._replace_train_dataset(dataset)
+        self._make_generator(self._generator.sampler)
+
+    def _check_overrides(self) -> None:
+        names = ("data_collator", "compute_metrics", "preprocess_logits_for_metrics")
+        compat.check_arguments(self, {name: getattr(self, name) for name in names})
+        super()._check_overrides()
+
+    def _load_rewards(self, reward_funcs: RewardFuncs, tokenizers: object, weights: Sequence[float] | None) -> None:
+        functions = resolve_reward_funcs(reward_funcs, tokenizers, self._policy)
+        self._reward_functions = RewardFunctions(functions, weights, self.state)
+
+    def _other_weights(self) -> list[Tensor]:
+        weights = self._reward_functions.model_weights if self._reward_functions else []
+        return weights + ([] if self._reference is None else self._reference.extra_weights())
+
+    def _workload(self, largest: int, longest: int) -> Workload:
+        args, prompts = self.args, self.batch_schedule.examples
+        sequence, group = largest + args.max_completion_length, largest + self._group_size * args.max_completion_length
+        cached = (0, 0) if args.server_url else (group, group * prompts)
+        padded = args.per_device_train_batch_size * sequence * (1 + self.is_paired)
+        return Workload(group if self.is_paired else sequence, group * prompts, group, *cached, padded)
+
+
+def importance_weights(batch: TokenBatch, logprobs: Tensor, args: SamplingConfig, corrects: bool) -> WeightsAndMetrics:
+    """Return weights [targets] that correct for the sampler's numerics, or ones without `corrects`, and their metrics.
+
+    `logprobs` [targets] are the trainer's, from the weights with which the completions were sampled.
+    """
+    gaps = (logprobs.detach() - batch.extras["sampling_per_token_logps"]).nan_to_num(0.0)  # NaN was not sampled.
+    terms = {"sampling/sampling_logp_difference/mean": metric(gaps.abs(), per="computed_tokens")}
+    if not corrects:
+        return torch.ones_like(gaps), terms
+    level, _, mode = args.vllm_importance_sampling_mode.partition("_")
+    ratios = (batch.sum_by_sequence(gaps)[batch.sequence_ids] if level == "sequence" else gaps).exp()
+    low, high = args.vllm_importance_sampling_clip_min or 0.0, args.vllm_importance_sampling_clip_max or math.inf
+    weights = ratios.clamp(low, high)
+    weights = torch.where(weights == ratios, ratios, 0) if mode == "mask" else weights
+    return weights, terms | {
+        "sampling/sampling_logp_difference/max": metric(gaps.abs().max(), per=MAX),
+        "sampling/importance_sampling_ratio/min": metric(weights.min(), per=MIN),
+        "sampling/importance_sampling_ratio/mean": metric(weights, per="computed_tokens"),
+        "sampling/importance_sampling_ratio/max": metric(weights.max(), per=MAX),
+        "sampling/frac_modified_importance_sampling_ratio": metric(weights != ratios, per="computed_tokens"),
+    }
+
+
+class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
+    """A round samples `num_generations` completions for each of its prompts, and gives one or more steps."""
 
     def __init__(
-        self,
-        model: ModelSource,
-        reward_funcs: Any = None,
-        args: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        reward_processing_classes: Any = None,
-        callbacks: Iterable[Any] | None = None,
-        *,
-        peft_config: Any = None,
-        **unsupported: Any,
-    ) -> None:
-        config, kind = self._parts
-        args = self._configure(config, args, model_name(model), **unsupported)
-        setup = PolicySetup(model, processing_class, args)
-        self._read(PromptPreprocessor(setup.processing_class, args), train_dataset, eval_dataset)
-        policy = Policy(setup, peft_config, meta=is_rehearsal())
-        reward_functions = RewardFunctions(
-            resolve_reward_funcs(reward_funcs, reward_processing_classes, policy), args.reward_weights, self.state
-        )
-        self._start(kind(policy, args, Setting(self.state, self._rows, reward_functions)), callbacks, policy)
+        self, model: ModelSource, reward_funcs: RewardFuncs = None, args: GroupArgs | None = None,
+        train_dataset: Dataset = None, eval_dataset: Dataset = None, processing_class: ProcessingClass | None = None,
+        reward_processing_classes: object = None, callbacks: Callbacks = None, optimizers: Optimizers = (None, None),
+        quantization_config: object = None, peft_config: PeftConfig | None = None, **kwargs: Any,
+    ) -> None:  # fmt: skip
+        self._reward_sources = (reward_funcs, reward_processing_classes)
+        super().__init__(
+            model, args, train_dataset=train_dataset, eval_dataset=eval_dataset, processing_class=processing_class,
+            callbacks=callbacks, optimizers=optimizers, quantization_config=quantization_config,
+            peft_config=peft_config, **kwargs,
+        )  # fmt: skip
 
+    def setup_data(self) -> None:
+        super().setup_data()
+        args = self.args
+        self._group_size = args.num_generations
+        steps = args.completions_per_round // args.examples_per_step * args.num_iterations
+        self.batch_schedule = BatchSchedule(args.completions_per_round // args.num_generations, steps, drop_last=True)
 
-class GRPOTrainer(_GroupTrainer):
-    """Group relative policy optimization on rows with a `prompt`. Other columns go to the reward functions."""
+    def compute_advantages(self, rewards: RewardArray, batches: Sequence[TokenBatch]) -> RewardArray:
+        """Return advantages from rewards of [prompts, completions]. With a reference, `batches` hold its log-probs."""
+        raise NotImplementedError
 
-    _parts = (GRPOConfig, GRPO)
+    def prepare_steps(self, examples: Sequence[Prompt], round: Round) -> Iterator[Step[TokenBatch]]:
+        args = self.args
+        groups, metrics = self._generate_groups(examples, round)
+        rewards = np.stack([group.rewards for group in groups])
+        completions = [completion for group in groups for completion in group.completions]
+        is_masked = [args.mask_truncated_completions and completion.is_truncated for completion in completions]
+        lengths = np.where(is_masked, 0, [len(completion.ids) for completion in completions])
+        is_computed = lengths > 0
+        if self._reference is None and self._load_balancing is None and not self._is_padded(round):
+            is_computed &= self.compute_advantages(rewards, []).ravel() != 0  # The others have no gradient.
 
+        step_size = args.examples_per_step if round.training else len(completions)
+        step_indices = np.arange(len(completions)).reshape(-1, step_size)
+        steps = [self._make_batches(groups, indices[is_computed[indices]].tolist(), round) for indices in step_indices]
+        batches = [batch for step in steps for batch in step]
+        advantages = torch.tensor(self.compute_advantages(rewards, batches).ravel(), dtype=torch.float32)
+        for batch in batches:
+            batch.extras["advantages"] = advantages.to(self._policy.device)[batch.extras["completion_indices"]]
+            batch.extras["num_items_in_batch"] = torch.tensor(lengths.sum())  # TRL's overrides read it.
 
-class RLOOTrainer(_GroupTrainer):
-    """REINFORCE with a leave-one-out baseline, on the same rows and rewards as `GRPOTrainer`."""
+        new_tokens = count_tokens(groups)
+        for _ in range(args.num_iterations if round.training else 1):
+            for indices, step in zip(step_indices, steps, strict=True):
+                trained, computed = int(lengths[indices].sum()), int((lengths * is_computed)[indices].sum())
+                counts = {"tokens": new_tokens, "trained_tokens": trained, "computed_tokens": computed}
+                yield Step(step, self._denominators(step_size, int(lengths.sum()) / len(steps)) | counts, metrics)
+                new_tokens = 0
 
-    _parts = (RLOOConfig, RLOO)
+    def count_items(self, sequences: Sequence[TokenSequence]) -> dict[str, float]:
+        counts = super().count_items(sequences)
+        return counts | self._denominators(len(sequences), counts["trained_tokens"])
 
+    def compute_scores(self, batch: TokenBatch, hidden: Tensor, **head_options: object) -> TokenScores:
+        return super().compute_scores(batch, hidden, **head_options, **self._head_options)
 
-class OnlineDPOTrainer(Trainer):
-    """DPO on two samples of each `prompt`, ranked by the rewards."""
+    def clipped_loss(
+        self, ratios: Tensor, advantages: Tensor, weights: Tensor | float, per: str, max_ratio: float | None = None
+    ) -> tuple[Tensor, dict[str, Term]]:
+        """Return PPO's loss for every ratio, and how often it clips. A ratio counts as `weights` of one `per`."""
+        args = self.args
+        low, high = 1 - args.epsilon, 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high)
+        is_low, is_high = (ratios < low) & (advantages < 0), (ratios > high) & (advantages > 0)
+        masks = zip(_CLIP_METRICS, (is_low, is_high, is_low | is_high), strict=True)
+        capped = ratios if max_ratio is None else ratios.clamp(max=max_ratio)
+        losses = -torch.minimum(capped * advantages, ratios.clamp(low, high) * advantages)
+        return losses, {name: metric(mask * weights, per) for name, mask in masks}
 
-    def __init__(
-        self,
-        model: ModelSource,
-        ref_model: ModelSource | None = None,
-        reward_funcs: Any = None,
-        args: OnlineDPOConfig | None = None,
-        data_collator: None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        reward_processing_classes: Any = None,
-        peft_config: Any = None,
-        *,
-        callbacks: Iterable[Any] | None = None,
-        **unsupported: Any,
-    ) -> None:
-        args = self._configure(OnlineDPOConfig, args, model_name(model), data_collator=data_collator, **unsupported)
-        setup = PolicySetup(model, processing_class, args)
-        self._read(PromptPreprocessor(setup.processing_class, args), train_dataset, eval_dataset)
-        policy = Policy(setup, peft_config, meta=is_rehearsal())
-        functions = resolve_reward_funcs(reward_funcs or args.reward_model_path, reward_processing_classes, policy)
-        reward_functions = RewardFunctions(functions, args.reward_weights, self.state)
-        self._start(
-            OnlineDPO(policy, args, Setting(self.state, self._rows, reward_functions, ref_model)), callbacks, policy
-        )
+    def _denominators(self, completions: int, mean_trained_tokens: float) -> dict[str, float]:
+        max_tokens = completions * self.args.max_completion_length
+        return {"completions": completions, "mean_trained_tokens": mean_trained_tokens, "max_tokens": max_tokens}
 
+    def _generate_groups(self, prompts: Sequence[Prompt], round: Round) -> ScoredGroups:
+        args = self.args
+        size = args.num_generations if round.training else args.num_generations_eval or args.num_generations
+        groups, metrics = self._generator.generate(prompts, round, size)
+        if args.dynamic_sampling and round.training:
+            replaced = self._generator.resample_tied_groups(groups, round, args.dynamic_sampling_attempts)
+            metrics["frac_groups_replaced"] = replaced / len(groups)
+        self._generator.report(groups, round, self.batch_schedule.steps)
+        # A step whose completions are all skipped still logs these.
+        return groups, metrics | dict.fromkeys([*_CLIP_METRICS, *(["kl"] if args.beta else [])], 0.0)
 
-class DistillationTrainer(Trainer):
-    """Teaches the model a teacher's distribution, on its own samples or on the rows' completions."""
+    def _make_batches(self, groups: list[CompletionGroup], indices: list[int], round: Round) -> list[TokenBatch]:
+        """Return micro-batches of some completions, with the log-probs that must be known before the weights move."""
+        pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
+        sequences = [[join_completion(*pairs[index])] for index in indices]
+        logps = [pairs[index][1].logprobs for index in indices]
+        batches = self.make_micro_batches(sequences, round, completion_indices=indices, sampling_per_token_logps=logps)
+        for batch in batches:
+            if self._needs_old_logps(round):  # The sampler's differ by rounding, which a tight clip takes for change.
+                batch.extras["old_per_token_logps"] = self._current_logps(batch, round)
+            if self._reference is not None:
+                batch.extras["ref_per_token_logps"] = self._reference.logprobs(batch, **self._head_options)
+        return batches
 
-    def __init__(
-        self,
-        model: ModelSource,
-        teacher_model: ModelSource | None = None,
-        args: DistillationConfig | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        callbacks: Iterable[Any] | None = None,
-        *,
-        peft_config: Any = None,
-        **unsupported: Any,
-    ) -> None:
-        args = self._configure(DistillationConfig, args, model_name(model), **unsupported)
-        teacher = args.teacher_model_name_or_path if teacher_model is None else teacher_model
-        setup = PolicySetup(model, processing_class, args)
-        self._read(PromptPreprocessor(setup.processing_class, args), train_dataset, eval_dataset)
-        if teacher is None:
-            raise InputError("Distillation needs a teacher_model (--teacher_model_name_or_path).")
-        policy = Policy(setup, peft_config, meta=is_rehearsal())
-        self._start(Distillation(policy, args, Setting(self.state, self._rows, reference=teacher)), callbacks, policy)
+    def _needs_old_logps(self, round: Round) -> bool:
+        return self.batch_schedule.steps > 1  # With one step, they are those of the step itself.
+
+    @torch.no_grad()
+    def _current_logps(self, batch: TokenBatch, round: Round) -> Tensor:
+        """Score on the path that will train, so that the first step's ratios are exactly 1."""
+        if not self._is_padded(round):
+            return self.model_wrapper.score(batch, **self._head_options).logprobs
+        collator = self._padded.collator
+        rows = collator.uncollate(self._prepare_inputs(collator.collate(batch, ())))
+        with self.model_wrapper.runner.unpacked_forward(0):
+            return self._scores_from_logits(rows, self.model(**rows.model_inputs, use_cache=False).logits).logprobs
+
+    def _load_other_models(self) -> None:
+        self._load_rewards(*self._reward_sources, self.args.reward_weights)
+        self._reference = Reference.of(self._policy, self.model_wrapper, None) if self.args.beta else None
+        self.ref_model = self._reference and ReferenceModule(self._reference)

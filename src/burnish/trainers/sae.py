@@ -1,138 +1,239 @@
+"""Sparse autoencoders: a round captures and shuffles a buffer of activations, and every batch of it is a step."""
+
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+from transformers.trainer_utils import TrainOutput
 
-from burnish.config.sae import CaptureConfig, SAEConfig
+from burnish.config.sae import CaptureConfig, SAEConfig, check_sparsity
+from burnish.config.scaling import ParallelLayout
 from burnish.config.settings import as_list
-from burnish.methods.sae import Autoencoding
+from burnish.distributed import build_mesh, world_group
+from burnish.models import ModelSource, model_name
 from burnish.models.hooks import middle_hook_name
-from burnish.models.loading import ModelSource, model_name
-from burnish.sae.activations import ActivationExtractor, ActivationSource, TensorActivations, TextActivations
-from burnish.sae.cache import CachedActivations
-from burnish.sae.evaluation import profile_latents
-from burnish.sae.model import SAE
-from burnish.trainers.base import Trainer, TrainOutput
-from burnish.utils import io
-from burnish.utils.errors import InputError
-from burnish.utils.hardware import compute_dtype, find_device
-from burnish.utils.logging import get_logger
-from burnish.utils.process import is_main_process
+from burnish.sae import activations as sources
+from burnish.sae.activations import ActivationExtractor, ActivationSource, ActivationStream
+from burnish.sae.architectures import ARCHITECTURES
+from burnish.sae.evaluation import evaluate_saes, profile_latents
+from burnish.sae.model import SAE, write_sae
+from burnish.sae.training_sae import Activations, SAESpec
+from burnish.trainers import compat
+from burnish.trainers.base import Callbacks, Dataset, Trainer
+from burnish.training.master_weights import MasterWeights
+from burnish.utils import InputError, io, is_main_process, logger
+from burnish.utils.hardware import compute_dtype
+from burnish.utils.modules import GradientBuffers
+from burnish.utils.seeds import permutation
+from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term
 
-logger = get_logger(__name__)
-_HELD_OUT_TOKENS = 1 << 14
+Value = TypeVar("Value")
+_BUFFER_BYTES = 2e9
+_INIT_TOKENS = 1 << 14  # from which the mean, the scale and the first directions are taken
+_EVAL_TOKENS, _EVAL_FRACTION = 1 << 14, 0.05  # the default held-out set is the smaller of these
 _PROFILED_TOKENS = 1 << 16
-_HELD_OUT_SHARE = 0.05
 _TOLERATED_L0_ERROR = 0.2
 
 
-class SAETrainer(Trainer):
+class SAETrainer(Trainer[SAEConfig, int, Activations]):
     """Trains sparse autoencoders on a model's activations over text, or on ready `activations`."""
 
-    _method: Autoencoding
+    method_id = "Autoencoding"
+    config_class = SAEConfig
+    _unsupported_overrides = f"{compat.TRAINER_METHODS} compute_loss training_step"
+    train_examples: Any  # an `ActivationSource`, of which the loop needs only the length
 
     def __init__(
-        self,
-        model: ModelSource | None = None,
-        args: SAEConfig | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        *,
-        activations: Tensor | Mapping[str, Tensor] | None = None,
-        callbacks: Iterable[Any] | None = None,
-    ) -> None:
-        args = self._configure(SAEConfig, args, "" if model is None else model_name(model))
-        given = [train_dataset, activations, args.cached_activations_path]
-        if sum(each is not None for each in given) != 1 or (model is None and train_dataset is not None):
-            raise InputError(
-                "SAETrainer needs one of: a model with a train_dataset, activations, cached_activations_path."
-            )
-        device = find_device(args.use_cpu)
-        dtype = compute_dtype(device, args.bf16, args.fp16)
-        self._hooks: list[str] = as_list(args.hook_name or [])
-        self._extractor = extractor = None if model is None else ActivationExtractor(model, processing_class, args)
-        self.train_dataset, self.eval_dataset, metadata = train_dataset, eval_dataset, {}
-        if extractor is not None:
-            self._preprocessor, metadata = extractor.preprocessor, capture_metadata(extractor, args)
-        contexts = None if train_dataset is None else super()._encoded(train_dataset, "train_dataset", True)
-        if extractor is not None:
-            extractor.load(device, dtype)
-            self.model, self.processing_class = extractor.model.runner.model, extractor.tokenizer
-
-        source: ActivationSource
-        if args.cached_activations_path is not None:
-            source = cache = CachedActivations(Path(args.cached_activations_path), self._all_hooks)
-            self._hooks, metadata = self._hooks or cache.hooks, metadata | cache.metadata
-        elif contexts is None or extractor is None:
-            source = self._ready(activations)
-        else:
-            self._hooks = self._hooks or [middle_hook_name(extractor.model.runner)]
-            source = TextActivations(extractor, contexts, self._all_hooks)
-        self._divide(source)
-        self._start(Autoencoding(args, self._rows, self._hooks, device, dtype, metadata), callbacks)
-        for held_out in self._eval_sets.values():  # a trial, so that no run is spent before a fault shows
-            self._method.measure(held_out.split(1)[0])
+        self, model: ModelSource | None = None, args: SAEConfig | None = None, train_dataset: Dataset = None,
+        eval_dataset: Dataset = None, processing_class: PreTrainedTokenizerBase | None = None, *,
+        activations: Tensor | Mapping[str, Tensor] | None = None, callbacks: Callbacks = None, lazy: bool = False,
+    ) -> None:  # fmt: skip
+        self._model_source, self._activations, self.processing_class = model, activations, processing_class
+        name = "" if model is None else model_name(model)
+        super().__init__(name, args, train_dataset, eval_dataset, callbacks, None, lazy)
 
     @property
     def saes(self) -> dict[str, SAE]:
         """The SAEs as they would be saved now, by the names of their folders."""
-        return self._method.saes()
+        return {sae.spec.name: sae.to_sae(self._metadata) for sae in self._training_saes}
 
     @property
     def sae(self) -> SAE:
         """The run's only SAE."""
-        if len(self._method.training_saes) > 1:
+        if len(self._training_saes) > 1:
             raise InputError("The run has several SAEs. Pick one from `saes`.")
         return self.saes[""]
 
-    def train(self, resume_from_checkpoint: Any = None) -> TrainOutput:
+    def setup_data(self) -> None:
+        args, model, dataset = self.args, self._model_source, self.train_dataset
+        num_sources = sum(source is not None for source in (dataset, self._activations, args.cached_activations_path))
+        if num_sources != 1 or (model is None and dataset is not None):
+            raise InputError("SAETrainer needs one of: a model with a dataset, activations, cached_activations_path.")
+        self._hooks: list[str] = as_list(args.hook_name or [])
+        self._extractor = None if model is None else ActivationExtractor(model, self.processing_class, args)
+        self._metadata: dict[str, object] = {}
+        if self._extractor is not None:
+            self.preprocessor, self.processing_class = self._extractor.preprocessor, self._extractor.tokenizer
+            self._metadata = capture_metadata(self._extractor, args)
+        self._contexts: Any = None if dataset is None else super()._load_dataset(dataset, "train_dataset", True)
+
+    def setup_models(self, meta: bool = False) -> None:
+        if meta:
+            raise InputError("An SAE starts from a sample of activations, so its model needs weights.")
+        args, extractor = self.args, self._extractor
+        self._device = args.device
+        self._matmul_dtype = compute_dtype(self._device, args.bf16, args.fp16)
+        if extractor is not None:
+            extractor.load(self._device, self._matmul_dtype)
+            self.model = extractor.model.runner.model
+        source: ActivationSource
+        if args.cached_activations_path is not None:
+            source = cache = sources.CachedActivations(Path(args.cached_activations_path), self._all_hooks)
+            self._hooks = self._hooks or cache.hooks
+            self._metadata |= cache.metadata
+        elif self._contexts is None or extractor is None:
+            source = self._from_tensors(self._activations)
+        else:
+            self._hooks = self._hooks or [middle_hook_name(extractor.model.runner)]
+            source = sources.TextActivations(extractor, self._contexts, self._all_hooks)
+        self._split_off_eval_set(source)
+        self._build_saes()
+
+    def setup_training(self) -> None:
+        super().setup_training()
+        for source in self._eval_sources():  # Try one token, so that no run is spent before a fault shows.
+            self._evaluate_examples(source.split(1)[0])
+
+    def train(self, resume_from_checkpoint: bool | str | PathLike[str] | None = None) -> TrainOutput:
+        """Train the SAEs, and write the profiles of their latents that `burnish report` shows."""
+        if not self.eval_examples:
+            raise InputError("An SAE is always evaluated, so eval_dataset cannot be None.")
         output = super().train(resume_from_checkpoint)
-        self._write_profiles()
-        last = {name: value for entry in self.state.log_history for name, value in entry.items()}
-        for spec in (each.spec for each in self._method.training_saes if self.args.l1_coefficient is None):
-            l0 = last.get(f"eval_{spec.name}/l0" if spec.name else "eval_l0", spec.k)
-            if abs(l0 / spec.k - 1) > _TOLERATED_L0_ERROR:
-                logger.info(f"{spec.name or 'The SAE'} missed its target: held-out L0 is {l0:.3g}, not {spec.k}.")
+        last_values = {name: value for entry in self.state.log_history for name, value in entry.items()}
+        source, folder = self._eval_sources()[0].split(_PROFILED_TOKENS)[0], self._output_dir.path / "latents"
+        with self._run_context():
+            for spec, sae in zip((sae.spec for sae in self._training_saes), self.saes.values(), strict=True):
+                text = json.dumps(profile_latents(sae, source), separators=(",", ":"))
+                if is_main_process():
+                    with io.report_write_errors(str(folder)):
+                        folder.mkdir(exist_ok=True)
+                        (folder / f"{spec.name or 'sae'}.json").write_text(text, encoding="utf-8")
+                l0 = last_values.get(f"eval_{spec.name}/l0" if spec.name else "eval_l0", spec.k)
+                if self.args.l1_coefficient is None and abs(l0 / spec.k - 1) > _TOLERATED_L0_ERROR:
+                    name = spec.name or "The SAE"
+                    logger.warning(f"{name} missed its target: held-out L0 is {l0:.3g}, not {spec.k}.")
         return output
 
-    def _write_profiles(self) -> None:
-        """For `burnish report`."""
-        source, folder = next(iter(self._eval_sets.values())).split(_PROFILED_TOKENS)[0], self._folder.path / "latents"
-        for name, sae in self.saes.items():
-            text = json.dumps(profile_latents(sae, source), separators=(",", ":"))
-            if is_main_process():
-                with io.report_write_errors(str(folder)):
-                    folder.mkdir(exist_ok=True)
-                    (folder / f"{name or 'sae'}.json").write_text(text, encoding="utf-8")
+    def iter_steps(self, examples: Sequence[int], round: Round) -> Iterator[Step[Activations]]:
+        buffer = self._stream.read(examples[0], examples[-1] + 1)
+        order = torch.from_numpy(permutation(len(examples), self.args.order_seed, "buffer", round.index))
+        for indices in order.split(self.args.train_batch_size_tokens):
+            local, batch = world_group().local_slice(len(indices)), {}
+            for hook, values in buffer.items():  # A buffer of one batch needs no shuffling.
+                selected = values[local if self.batch_schedule.steps == 1 else indices[local].to(values.device)]
+                batch[hook] = selected.to(self._device, torch.float32)
+            yield Step([batch], {"tokens": len(indices), "steps": world_group().size})
+
+    def run_batch(self, batch: Activations, backward: Backward | None) -> dict[str, Term]:
+        terms: dict[str, Term] = {}
+        for sae in self._training_saes:
+            terms |= _prefixed(sae.spec.name, sae.terms(batch))
+        if backward is not None:
+            backward(terms)
+        return terms
+
+    def derive_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        for prefix in [name.removesuffix("variance") for name in means if name.endswith("variance")]:
+            variance = means.pop(f"{prefix}variance")
+            means[f"{prefix}explained_variance"] = 1 - means[f"{prefix}mse_loss"] / variance if variance else 0.0
+        return means
+
+    def before_optimizer_step(self, gradients: dict[str, Tensor]) -> None:
+        for index, sae in enumerate(self._training_saes):
+            sae.remove_parallel_gradient(gradients[f"{index}.decoder"])
+
+    def after_optimizer_step(self) -> None:
+        for sae in self._training_saes:
+            sae.normalize_decoder()
+
+    def export(self, folder: Path, exact: bool = False) -> None:
+        for training_sae in self._training_saes:
+            sae = training_sae.to_sae(self._metadata)
+            write_sae(folder / training_sae.spec.name, sae.form, sae.state_dict())
+
+    def checkpoint_tensors(self) -> dict[str, Tensor]:
+        return dict(self._module.named_buffers())
+
+    def checkpoint_identity(self) -> dict[str, str]:
+        specs = "; ".join(f"{sae.spec.hook} with {sae.spec.d_sae} latents" for sae in self._training_saes)
+        data = f"{len(self.train_examples):,} tokens with the digest {self.train_examples.digest()}"
+        saes = f"{self.args.architecture}, scaled by {self.args.normalize_activations}: {specs}"
+        return super().checkpoint_identity() | {"data": data, "SAEs": saes}
+
+    def checkpoint_layout(self) -> dict[str, int]:
+        return {"bits in products": 8 * self._matmul_dtype.itemsize}
+
+    def _build_saes(self) -> None:
+        args, source, batch_size = self.args, self.train_examples, self.args.train_batch_size_tokens
+        self._stream = ActivationStream(source, args.order_seed, args.shuffles)
+        first = self._stream.read(0, min(len(source), _INIT_TOKENS))
+        order = permutation(len(first[self._hooks[0]]), args.seed, "sample")
+        sample = {hook: values.cpu().float()[order] for hook, values in first.items()}
+        widths = {hook: values.shape[1] for hook, values in sample.items()}
+        sae_class, self._gradient_buffers = ARCHITECTURES[args.architecture], GradientBuffers()
+        specs = _make_specs(args, self._hooks, widths, self._matmul_dtype)
+        self._training_saes = [sae_class(spec, args, sample, self._gradient_buffers) for spec in specs]
+        if args.max_grad_norm and len(self._training_saes) > 1:
+            raise InputError("max_grad_norm would tie a run's SAEs to each other. Leave it out, or train them apart.")
+        if batch_size < world_group().size:
+            raise InputError(f"train_batch_size_tokens={batch_size} is less than one token for each process.")
+        self._module = nn.ModuleList(self._training_saes).to(self._device)
+        for tensor in self._module.state_dict().values():
+            tensor.copy_(world_group().broadcast(tensor.contiguous()))
+        fitting = max(int(_BUFFER_BYTES / (4 * batch_size * sum(widths.values()))), 1)
+        batches = 1 if source.is_mixed else min(args.n_batches_in_buffer, fitting)
+        self.batch_schedule = BatchSchedule(batches * batch_size, batches, is_endless=True)
+
+    def _make_master_weights(self) -> MasterWeights:
+        mesh = build_mesh(ParallelLayout(), self._device)  # The weights stay in fp32, and an SAE casts for its matmuls.
+        return MasterWeights(self._module, torch.float32, mesh, self._gradient_buffers, on_host=False)
+
+    def _evaluate_examples(self, examples: Any) -> dict[str, float]:
+        by_sae = evaluate_saes(self.saes, examples)
+        metrics = {"loss": sum(1 - results["explained_variance"] for results in by_sae.values()) / len(by_sae)}
+        for name, results in by_sae.items():
+            metrics |= _prefixed(name, results)
+        return metrics
+
+    def _eval_sources(self) -> list[Any]:
+        return list(self.eval_examples.values())
 
     @property
     def _all_hooks(self) -> list[str]:
         return list(dict.fromkeys([*self._hooks, *as_list(self.args.hook_name_out or [])]))
 
-    def _divide(self, source: ActivationSource) -> None:
-        """Into tokens to train on and tokens to evaluate on."""
-        args, size = self.args, self.args.train_batch_size_tokens
+    def _split_off_eval_set(self, source: Any) -> None:
+        args, batch_size = self.args, self.args.train_batch_size_tokens
         if self.eval_dataset is None:
-            held_out = args.eval_tokens or max(min(_HELD_OUT_TOKENS, int(_HELD_OUT_SHARE * len(source))), 1)
-            self._eval_sets[""], source = source.split(held_out)
+            held_out = args.eval_tokens or max(min(_EVAL_TOKENS, int(_EVAL_FRACTION * len(source))), 1)
+            self.eval_examples[""], source = source.split(held_out)
         else:
-            self._eval_sets = self._encoded_sets(self.eval_dataset)
-        if len(source) < size:
-            raise InputError(
-                f"There are {len(source):,} tokens to train on beside the held-out ones, which is less than one batch. "
-                f"Give more text, or lower train_batch_size_tokens={size}."
-            )
-        self._rows = source
-        self._data_notes["tokens"] = note = (
-            f"{args.steps * size:,} training tokens go {args.steps * size / len(source):.2f} times over the data's "
-            f"{len(source):,}; {sum(map(len, self._eval_sets.values())):,} more are held out"
-        )
+            self.eval_examples = self._load_eval_sets(self.eval_dataset)
+        if len(source) < batch_size:
+            problem = f"There are {len(source):,} tokens beside the held-out ones, which is less than one batch"
+            raise InputError(f"{problem}. Give more text, or lower train_batch_size_tokens={batch_size}.")
+        self.train_examples, tokens = source, args.steps * batch_size
+        passes = f"{tokens:,} training tokens go {tokens / len(source):.2f} times over the data's {len(source):,}"
+        self._data_notes["tokens"] = note = f"{passes}; {sum(map(len, self._eval_sources())):,} more are held out"
         logger.info(f"{note}.")
 
-    def _ready(self, activations: Any) -> ActivationSource:
+    def _from_tensors(self, activations: Any) -> ActivationSource:
         if not isinstance(activations, Mapping):
             if len(self._all_hooks) > 1:
                 raise InputError("For several hooks, give activations as a dict of tensors by hook name.")
@@ -140,28 +241,47 @@ class SAETrainer(Trainer):
         self._hooks = self._hooks or list(activations)
         if missing := set(self._all_hooks) - set(activations):
             raise InputError(f"activations has {', '.join(activations)}, but not {min(missing)}.")
-        return TensorActivations({name: activations[name] for name in self._all_hooks})
+        return sources.TensorActivations({name: activations[name] for name in self._all_hooks})
 
-    def _encoded_sets(self, dataset: Any) -> dict[str, Any]:
+    def _load_eval_sets(self, dataset: Dataset) -> dict[str, Sequence[int]]:
         is_by_hook = isinstance(dataset, Mapping) and set(self._hooks) <= set(dataset)
-        return super()._encoded_sets({"": dataset} if is_by_hook else dataset)
+        return super()._load_eval_sets({"": dataset} if is_by_hook else dataset)
 
-    def _encoded(self, dataset: Any, role: str, training: bool) -> ActivationSource:
+    def _load_dataset(self, dataset: Dataset, role: str, training: bool) -> Any:
         if isinstance(dataset, Tensor | Mapping):
-            source = self._ready(dataset)
+            source = self._from_tensors(dataset)
         elif self._extractor is None:
             raise InputError(f"Without a model, {role} must be a tensor of activations.")
         else:
-            source = TextActivations(self._extractor, super()._encoded(dataset, role, training), self._all_hooks)
+            contexts: Any = super()._load_dataset(dataset, role, training)
+            source = sources.TextActivations(self._extractor, contexts, self._all_hooks)
         return source.split(self.args.eval_tokens)[0] if self.args.eval_tokens else source
 
 
-def capture_metadata(extractor: ActivationExtractor, args: CaptureConfig) -> dict[str, Any]:
-    """What a saved SAE or a cache records of how its activations were taken."""
+def capture_metadata(extractor: ActivationExtractor, args: CaptureConfig) -> dict[str, object]:
+    """Return what a saved SAE or a cache records of how its activations were captured."""
     version = {key: value for key, value in (args.model_init_kwargs or {}).items() if key in ("revision", "subfolder")}
-    names = ("context_size", "prepend_bos", "exclude_special_tokens")
-    return {
-        "model_name": extractor.name,
-        "model_class_name": "AutoModelForCausalLM",
-        "model_from_pretrained_kwargs": version,
-    } | {each: getattr(args, each) for each in names}
+    model = {"model_name": extractor.name, "model_class_name": "AutoModelForCausalLM"}
+    settings = {name: getattr(args, name) for name in ("context_size", "prepend_bos", "exclude_special_tokens")}
+    return {**model, "model_from_pretrained_kwargs": version, **settings}
+
+
+def _prefixed(name: str, values: Mapping[str, Value]) -> dict[str, Value]:
+    return {f"{name}/{key}" if name else key: value for key, value in values.items()}
+
+
+def _make_specs(args: SAEConfig, hooks: Sequence[str], widths: dict[str, int], dtype: torch.dtype) -> list[SAESpec]:
+    """Return a spec for every combination of hook, size and k. Its name holds what tells it from the others."""
+    sizes = list(dict.fromkeys(as_list(args.d_sae or args.expansion_factor or 16)))
+    ks = list(dict.fromkeys(as_list(args.k)))
+    output_hooks = dict(zip(hooks, as_list(args.hook_name_out or [None] * len(hooks)), strict=True))
+    specs = []
+    for (hook, hook_out), size, k in product(output_hooks.items(), sizes, ks):
+        if args.d_in not in (None, widths[hook]):
+            raise InputError(f"d_in={args.d_in} does not fit {hook}, whose width is {widths[hook]}.")
+        d_sae = size if args.d_sae else size * widths[hook]
+        check_sparsity(k, d_sae)
+        parts = ((hook.replace(":", ".").replace("/", "."), output_hooks), (f"d{d_sae}", sizes), (f"k{k}", ks))
+        name = "-".join(part for part, choices in parts if len(choices) > 1)
+        specs.append(SAESpec(name, hook, hook_out, d_sae, k, dtype))
+    return specs

@@ -1,1 +1,1 @@
-"""The one training loop."""
+"""The one training loop, with its optimizer, checkpoints, callbacks and output directory."""

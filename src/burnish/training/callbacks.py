@@ -1,257 +1,225 @@
-"""Calling transformers' `TrainerCallback`s."""
+"""What watches a run: `TrainerCallback`s, `metrics.jsonl`, the terminal and the trackers of `report_to`."""
 
+import json
 import math
 import os
-import signal
-import threading
-from collections.abc import Callable, Iterable, Iterator
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from importlib import import_module
-from importlib.util import find_spec
+from datetime import timedelta
 from pathlib import Path
-from types import FrameType
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, TypeAlias
 
+from rich import progress
+from rich.console import Console
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from transformers.trainer_callback import ExportableState, TrainerCallback, TrainerControl, TrainerState
 
 from burnish.config.training import TrainingConfig
-from burnish.distributed.world import world_group
-from burnish.training.metrics import MetricsFile
-from burnish.training.progress import Progress
-from burnish.utils.errors import InputError
-from burnish.utils.logging import get_logger
-from burnish.utils.process import is_main_process, process_info
+from burnish.distributed import world_group
+from burnish.training.schedule import to_steps
+from burnish.utils import InputError, io, is_main_process, process_info, require_package, show
 
-logger = get_logger(__name__)
+Callback: TypeAlias = TrainerCallback | type[TrainerCallback]
+_CONTROL_FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
+_INTERVALS = ("logging_steps", "eval_steps", "save_steps")
+_SAVED_STATE = ["global_step", "epoch", "num_input_tokens_seen", "log_history"]
+_SAVED_STATE += ["best_metric", "best_global_step", "best_model_checkpoint"]
+Logs = dict[str, float]
+# Metrics whose names contain one of these are left out of the terminal's line. `metrics.jsonl` has them all.
+_HIDDEN_COSTS = ("num_tokens", "runtime", "per_second", "memory_gb")
+_HIDDEN_DETAILS = ("completions/", "clip_ratio", "logits/", "logps/", "/std", "sampling/")
 
 
-class Callbacks:
-    def __init__(self, callbacks: Iterable[Any] | None, **context: Any) -> None:
-        self.all: list[Any] = []
-        self.control = TrainerControl()
-        self.context = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")) | context
-        for callback in callbacks or ():
-            self.add(callback)
+class CallbackHandler:
+    """Calls the callbacks as transformers' class of this name does, and sends logs to their destinations."""
 
-    def add(self, callback: Any) -> None:
+    def __init__(self, args: TrainingConfig, state: TrainerState, model: nn.Module | None, tokenizer: object) -> None:
+        for name in args.report_to:
+            require_package(name, f"report_to={name!r}")
+        self.args, self.state, self._model = args, state, model
+        self.callbacks: list[TrainerCallback] = []
+        self._context = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
+        self._context |= {"model": model, "processing_class": tokenizer}
+        self._metrics_file: MetricsFile | None = None
+        self._progress: ProgressDisplay | None = None
+        self._destinations: list[Callable[[Logs], object]] = []
+        self._reset(TrainerState())
+
+    def add_callback(self, callback: Callback) -> None:
+        """Add a callback, given as an instance or a class."""
         callback = callback() if isinstance(callback, type) else callback
         if not isinstance(callback, TrainerCallback):
             raise InputError(f"A callback must be a transformers.TrainerCallback, not {type(callback).__name__}.")
-        self.all.append(callback)
+        self.callbacks.append(callback)
 
-    def remove(self, callback: Any) -> None:
-        is_kind = isinstance(callback, type)
-        self.all = [each for each in self.all if not (isinstance(each, callback) if is_kind else each is callback)]
+    def remove_callback(self, callback: Callback) -> None:
+        """Remove one instance, or all instances of a class."""
+        self.callbacks = [kept for kept in self.callbacks if kept is not callback and callback not in type(kept).mro()]
 
-    def emit(self, event: str, args: Any, state: Any, **values: Any) -> None:
-        for callback in self.all:
-            control = getattr(callback, event)(args, state, self.control, **self.context, **values)
+    def call_event(self, event: str, **values: object) -> None:
+        """Call the method `event` of every callback."""
+        for callback in self.callbacks:
+            control = getattr(callback, event)(self.args, self.state, self.control, **self._context, **values)
             if control is not None and control is not self.control:
                 vars(self.control).update(vars(control))
 
-    def saved(self) -> dict[str, dict[str, Any]]:
-        """What callbacks such as early stopping have counted."""
-        stateful = (each for each in self.all if isinstance(each, ExportableState))
-        return {type(each).__name__: each.state()["attributes"] for each in stateful}
-
-    def restore(self, saved: dict[str, dict[str, Any]]) -> None:
-        for callback in self.all:
-            vars(callback).update(saved.get(type(callback).__name__, {}))
-
-
-_FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
-_SAVED_STATE = (
-    "global_step",
-    "epoch",
-    "num_input_tokens_seen",
-    "log_history",
-    "best_metric",
-    "best_global_step",
-    "best_model_checkpoint",
-)
-
-
-class Journal:
-    def __init__(self, args: TrainingConfig, state: Any, callbacks: Callbacks) -> None:
-        check_installed(args.report_to)
-        self._args, self.state, self.callbacks = args, state, callbacks
-        self._sinks: list[Sink] = []
-        self._progress: Progress | None = None
-        self._note_rank()
-
-    @property
-    def control(self) -> Any:
-        return self.callbacks.control
-
-    def agreed_control(self) -> Any:
-        """With each flag that a clock or a callback has set on any rank."""
-        flags = world_group().all_reduce_max(*(getattr(self.control, name) for name in _FLAGS))
-        vars(self.control).update(zip(_FLAGS, map(bool, flags), strict=True))
+    def sync_control(self) -> TrainerControl:
+        """Set every flag that a timer or a callback has set on any rank, and return the control."""
+        flags = world_group().all_reduce_max(*(getattr(self.control, name) for name in _CONTROL_FLAGS))
+        vars(self.control).update(zip(_CONTROL_FLAGS, map(bool, flags), strict=True))
         return self.control
 
     def restart(self, total_steps: int, steps_per_epoch: int) -> None:
+        """Reset the state and the control for a new run."""
+        intervals = {name: getattr(self.args, name) or self.args.logging_steps for name in _INTERVALS}
+        steps = {name: to_steps(interval, total_steps) for name, interval in intervals.items()}
         epochs = math.ceil(total_steps / steps_per_epoch)
-        vars(self.state).update(vars(TrainerState(epoch=0.0, max_steps=total_steps, num_train_epochs=epochs)))
-        self.callbacks.control = TrainerControl()
-        self._note_rank()
+        self._reset(TrainerState(epoch=0.0, max_steps=total_steps, num_train_epochs=epochs, **steps))
 
     @contextmanager
-    def open(self, optimizer: Any) -> Iterator[None]:
-        """For the length of the training."""
-        args, state = self._args, self.state
+    def training(self, optimizer: Optimizer, scheduler: LRScheduler) -> Iterator[None]:
+        """Keep the progress display and the trackers open inside the block."""
+        args, state = self.args, self.state
         with ExitStack() as stack:
             try:
-                self.callbacks.context["optimizer"] = optimizer
+                self._context.update(optimizer=optimizer, lr_scheduler=scheduler)
                 if is_main_process():
-                    self._sinks = [MetricsFile(Path(args.output_dir), state.log_history)]
-                    trackers = (closing(TRACKERS[name](args, state)) for name in args.report_to)
-                    self._sinks += map(stack.enter_context, trackers)
-                    self._progress = stack.enter_context(closing(Progress(state, plain=bool(args.disable_tqdm))))
-                    self._sinks.append(self._progress)
+                    # The file outlives the block, because an evaluation after training still belongs in it.
+                    self._metrics_file = MetricsFile(Path(args.output_dir), state.log_history)
+                    trackers = [open_tracker(name, args, state, self._model, stack) for name in args.report_to]
+                    self._progress = stack.enter_context(closing(ProgressDisplay(state, bool(args.disable_tqdm))))
+                    self._destinations = [*trackers, self._progress.log]
                 yield
             finally:
-                # An evaluation after training still belongs in the run's file.
-                self._sinks, self._progress, self.callbacks.context["optimizer"] = self._sinks[:1], None, None
+                self._context.update(optimizer=None, lr_scheduler=None)
+                self._destinations, self._progress = [], None
 
-    def emit(self, event: str, **values: Any) -> None:
-        self.callbacks.emit(event, self._args, self.state, **values)
-
-    def advance(self, loss: float | None) -> None:
+    def show_progress(self, loss: float | None) -> None:
+        """Show that a step has ended."""
         if self._progress is not None:
             self._progress.advance(loss)
 
-    def log(self, metrics: dict[str, Any]) -> None:
-        state = self.state
-        logs = metrics | {"epoch": state.epoch or 0.0}
-        state.log_history.append(logs | {"step": state.global_step})
-        for sink in self._sinks:
-            sink.log(logs, state.global_step)
-        self.emit("on_log", logs=logs)
+    def log(self, metrics: Logs) -> None:
+        """Record metrics for the current step."""
+        logs = metrics | {"epoch": self.state.epoch or 0.0}
+        self.state.log_history.append(logs | {"step": self.state.global_step})
+        if self._metrics_file is not None:
+            self._metrics_file.log(logs, self.state.global_step)
+        for destination in self._destinations:
+            destination(logs)
+        self.call_event("on_log", logs=logs)
 
-    def saved(self) -> dict[str, Any]:
-        return {
-            "state": {name: getattr(self.state, name) for name in _SAVED_STATE},
-            "callbacks": self.callbacks.saved(),
-        }
+    def state_dict(self) -> dict[str, object]:
+        """Return the entries of `checkpoint.json` for the state and for callbacks such as early stopping."""
+        stateful = (callback for callback in self.callbacks if isinstance(callback, ExportableState))
+        states = {type(callback).__name__: callback.state()["attributes"] for callback in stateful}
+        return {"state": {name: getattr(self.state, name) for name in _SAVED_STATE}, "callbacks": states}
 
-    def restore(self, record: dict[str, Any]) -> None:
+    def load_state_dict(self, record: Mapping[str, Any]) -> None:
+        """Restore those entries."""
         vars(self.state).update(record["state"])
-        self.callbacks.restore(record["callbacks"])
+        for callback in self.callbacks:
+            vars(callback).update(record["callbacks"].get(type(callback).__name__, {}))
 
-    def _note_rank(self) -> None:
-        self.state.is_world_process_zero, self.state.is_local_process_zero = (
-            is_main_process(),
-            process_info().local_rank == 0,
-        )
-
-
-class Sink(Protocol):
-    def log(self, metrics: dict[str, Any], step: int) -> None: ...
+    def _reset(self, state: TrainerState) -> None:
+        """The state object stays the same, because reward functions and the trainer hold it."""
+        state.is_world_process_zero, state.is_local_process_zero = is_main_process(), process_info().local_rank == 0
+        vars(self.state).update(vars(state))
+        self.control = TrainerControl()
 
 
-def check_installed(names: Iterable[str]) -> None:
-    for name in names:
-        if find_spec(name) is None:
-            raise InputError(f"report_to names {name}, which is not installed. Run `pip install {name}`.")
+class MetricsFile:
+    """`metrics.jsonl`: one line for every logged step, with its training and evaluation metrics together."""
+
+    def __init__(self, folder: Path, history: Iterable[Logs]) -> None:
+        self._path = folder / "metrics.jsonl"
+        self._last_line: dict[str, float | None] = {}
+        self._last_line_start = self._end = 0
+        # The file is rebuilt from the history, so that a resumed run has no step twice.
+        with io.report_write_errors(str(self._path)):
+            self._path.write_bytes(b"")
+        for entry in history:
+            self.log(entry, entry["step"])
+
+    def log(self, logs: Logs, step: float) -> None:
+        """Add metrics to the line of `step`."""
+        if self._last_line.get("step") != step:
+            self._last_line, self._last_line_start = {"step": step}, self._end
+        for name, value in logs.items():  # JSON has no NaN.
+            self._last_line[name] = None if isinstance(value, float) and not math.isfinite(value) else value
+        with io.report_write_errors(str(self._path), "Earlier checkpoints are whole."), self._path.open("r+b") as file:
+            file.seek(self._last_line_start)
+            file.write(json.dumps(self._last_line, default=str).encode() + b"\n")
+            self._end = file.truncate()
 
 
-def _grouped(metrics: dict[str, Any]) -> dict[str, Any]:
-    """Named as transformers names them, so that runs of both share a chart."""
-    return {
-        f"eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"train/{name}": value
-        for name, value in metrics.items()
-        if isinstance(value, int | float)
-    }
+class ProgressDisplay:
+    """A progress bar in a terminal, and plain lines anywhere else."""
+
+    def __init__(self, state: TrainerState, disable_bar: bool) -> None:
+        self._state = state
+        self._start = (time.perf_counter(), state.global_step, state.num_input_tokens_seen)
+        self._speed = ""
+        self._bar = None
+        if not disable_bar and sys.stderr.isatty():
+            columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TextColumn("{task.description}"))
+            self._bar = progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
+            self._task = self._bar.add_task("", total=state.max_steps, completed=state.global_step)
+            self._bar.start()
+
+    def advance(self, loss: float | None) -> None:
+        """Show that a step has ended."""
+        state = self._state
+        started, first_step, first_tokens = self._start
+        elapsed = time.perf_counter() - started
+        remaining = elapsed / (state.global_step - first_step) * max(state.max_steps - state.global_step, 0)
+        throughput = (state.num_input_tokens_seen - first_tokens) / elapsed
+        self._speed = f"{throughput:,.0f} tokens/s  {timedelta(seconds=round(remaining))} left"
+        if self._bar is not None:
+            text = self._speed if loss is None else f"loss {loss:.4g}  {self._speed}"
+            self._bar.update(self._task, completed=state.global_step, description=text)
+
+    def log(self, logs: Logs) -> None:
+        """Print one line of metrics."""
+        speed = f"  {self._speed}" if "loss" in logs and self._bar is None else ""
+        show(f"step {self._state.global_step}/{self._state.max_steps}  {format_metrics(logs)}{speed}", sys.stderr)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
 
 
-class TensorBoard:
-    def __init__(self, args: TrainingConfig, state: Any) -> None:
+def format_metrics(metrics: Mapping[str, object]) -> str:
+    """Return the main metrics as one line."""
+    hidden = _HIDDEN_COSTS + _HIDDEN_DETAILS
+    shown = ((name, value) for name, value in metrics.items() if not any(part in name for part in hidden))
+    return "  ".join(f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in shown)
+
+
+def open_tracker(
+    name: str, args: TrainingConfig, state: TrainerState, model: nn.Module | None, stack: ExitStack
+) -> Callable[[Logs], object]:
+    """Start transformers' callback for a tracker until `stack` closes, and return the function that logs to it."""
+    from transformers.integrations import get_reporting_integration_callbacks
+
+    package, control = require_package(name, f"report_to={name!r}"), TrainerControl()
+    options = {}
+    if name == "tensorboard":
         from torch.utils.tensorboard import SummaryWriter
 
-        folder = Path(args.output_dir, "runs", args.run_name or "")
-        # Hides what was logged after the step that this run starts from.
-        self._writer = SummaryWriter(str(folder), purge_step=state.global_step + 1)
-
-    def log(self, metrics: dict[str, Any], step: int) -> None:
-        for name, value in _grouped(metrics).items():
-            self._writer.add_scalar(name, value, step)
-        self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()
-
-
-class WeightsAndBiases:
-    def __init__(self, args: TrainingConfig, state: Any) -> None:
-        wandb = import_module("wandb")
-        self._is_ours = wandb.run is None  # a run that the user started is the user's to finish
-        project = (
-            os.environ.get("WANDB_PROJECT", args.project) if args.project == TrainingConfig.project else args.project
-        )
-        self._run = wandb.run or wandb.init(project=project, name=args.run_name, config=args.to_dict())
-        self._run.define_metric("*", step_metric="train/global_step")
-
-    def log(self, metrics: dict[str, Any], step: int) -> None:
-        self._run.log(_grouped(metrics) | {"train/global_step": step})
-
-    def close(self) -> None:
-        if self._is_ours:
-            self._run.finish()
-
-
-class Trackio:
-    def __init__(self, args: TrainingConfig, state: Any) -> None:
-        self._trackio = import_module("trackio")
-        self._trackio.init(project=args.project, name=args.run_name, config=args.to_dict(), resume="allow")
-
-    def log(self, metrics: dict[str, Any], step: int) -> None:
-        self._trackio.log(_grouped(metrics), step=step)
-
-    def close(self) -> None:
-        self._trackio.finish()
-
-
-TRACKERS: dict[str, Callable[[TrainingConfig, Any], Any]] = {
-    "tensorboard": TensorBoard,
-    "wandb": WeightsAndBiases,
-    "trackio": Trackio,
-}
-
-
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-
-
-class StopRequest:
-    def __init__(self) -> None:
-        self.signal: int | None = None
-        self._handlers: dict[int, Any] = {}
-
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():  # no other may handle signals
-            self._handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def is_made(self) -> bool:
-        """Whether any rank has had a signal."""
-        (number,) = world_group().all_reduce_max(self.signal or 0)
-        if number:
-            self.signal = number
-        return bool(number)
-
-    def leave(self, message: str) -> NoReturn:
-        """End as the signal would have, so that no script takes the model for finished."""
-        assert self.signal is not None
-        logger.info(message)
-        raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and self.signal is not None:
-            raise KeyboardInterrupt
-        self.signal = number
-        # `print` cannot be entered again from a handler.
-        if is_main_process():
-            os.write(2, b"\nburnish: Finishing this round and saving. Ctrl-C now stops without a checkpoint.\n")
+        # purge_step hides what was logged after the checkpoint from which this run resumes.
+        folder = str(Path(args.output_dir, "runs", args.run_name or ""))
+        options["tb_writer"] = stack.enter_context(SummaryWriter(folder, purge_step=state.global_step + 1))
+    elif name == "trackio":
+        stack.callback(package.finish)
+    elif package.run is None:  # wandb's callback would ignore `project` and leave the run open.
+        is_default = args.project == TrainingConfig.project
+        project = os.environ.get("WANDB_PROJECT", args.project) if is_default else args.project
+        stack.callback(package.init(project=project, name=args.run_name).finish)
+    callback = get_reporting_integration_callbacks([name])[0](**options)
+    callback.on_train_begin(args, state, control, model=model)
+    return lambda logs: callback.on_log(args, state, control, model=model, logs=logs)

@@ -1,88 +1,97 @@
-"""What a checkpoint holds of the loop, and how it is put back."""
+"""What a checkpoint holds of a run, how a run resumes from it, and which checkpoint is the best."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
-from functools import cached_property, partial
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from burnish.config.training import TrainingConfig
-from burnish.distributed.sharding import TensorShard
-from burnish.distributed.world import run_on_main, run_on_main_with_peers
-from burnish.training.callbacks import Journal
-from burnish.training.checkpoint import WEIGHTS, Checkpoint, compare_runs, prune, write_checkpoint
-from burnish.training.master_weights import MasterWeights
-from burnish.training.metrics import Average
-from burnish.training.optimizer import Counters, Optimizer
-from burnish.utils.errors import InputError, suggest
-from burnish.utils.fingerprint import fingerprint
+from burnish.distributed import TensorShard, run_on_main
+from burnish.distributed.world import run_on_main_with_peers
+from burnish.training.callbacks import CallbackHandler
+from burnish.training.checkpoint import WEIGHT_PREFIX, Checkpoint, Gather, Shards, prune_checkpoints, write_checkpoint
+from burnish.training.hub import HubRepo
+from burnish.training.metrics import RunningMean
+from burnish.training.optimizer import MixedPrecisionOptimizer
+from burnish.training.schedule import DataOrder
+from burnish.utils import InputError, logger, suggest
 from burnish.utils.hardware import dtype_name
-from burnish.utils.logging import get_logger, plural
-from burnish.utils.terms import Method
-
-logger = get_logger(__name__)
 
 
-class Saver:
+class Checkpointable(Protocol):
+    """All that checkpoints know of a trainer. The keys and values that it returns are stored, so they cannot change."""
+
+    method_id: ClassVar[str]
+
+    def export(self, folder: Path, exact: bool = False) -> None:
+        """Write the result in the form that its users open. With `exact`, round no weight."""
+
+    def checkpoint_tensors(self) -> dict[str, Tensor]:
+        """Return the tensors to save beside the trained weights. Resuming fills them in place."""
+        return {}
+
+    def checkpoint_identity(self) -> dict[str, str]:
+        """Return the method's id, and fingerprints of what a resumed run needs unchanged."""
+        return {"method": self.method_id}
+
+    def checkpoint_layout(self) -> dict[str, int]:
+        """Return the sizes that change only rounding and dropout, such as that of a micro-batch."""
+        return {}
+
+    def restore_layout(self, saved: Mapping[str, Any]) -> None:
+        """Use a saved run's sizes if they still fit."""
+        return
+
+
+class Checkpointer:
+    """Saves and resumes one run."""
+
     def __init__(
-        self,
-        method: Method[Any, Any],
-        weights: MasterWeights,
-        optimizer: Optimizer,
-        args: TrainingConfig,
-        rows: Sequence[Any],
-        journal: Journal,
-        averages: dict[str, Average],
+        self, method: Checkpointable, order: DataOrder, optimizer: MixedPrecisionOptimizer, callbacks: CallbackHandler
     ) -> None:
-        self._method, self._weights, self._optimizer, self._args = method, weights, optimizer, args
-        self._rows, self._journal, self._state, self._averages = rows, journal, journal.state, averages
-        self._folder = Path(args.output_dir)
-        self.on_saved: Callable[[Path], None] = lambda path: None  # on the first rank
-        self.keeps_best = args.load_best_model_at_end or args.save_strategy == "best"
+        self._method, self._order, self._optimizer, self._callbacks = method, order, optimizer, callbacks
+        self._args, self._weights, self._state = callbacks.args, optimizer.weights, callbacks.state
+        self._hub = run_on_main(lambda: HubRepo(self._args)) if self._args.push_to_hub else None
+        self.window, self.whole_run = RunningMean(), RunningMean()  # of metrics since the last log, and of the loss
+        self.keeps_best = self._args.load_best_model_at_end or self._args.save_strategy == "best"
 
     def save(self) -> None:
+        """Write a checkpoint of the current step. All ranks must call this together."""
         state = self._state
-        path = self._folder / f"checkpoint-{state.global_step}"
+        path = Path(self._args.output_dir, f"checkpoint-{state.global_step}")
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
-        record = {
-            "step": state.global_step,
-            "optimizer": asdict(self._optimizer.counters),
-            "averages": {name: each.sums for name, each in self._averages.items()},
-            **self._journal.saved(),
-        }
-        parts, export = self._tensors(), partial(self._method.export, exact=True)
+        record = {"step": state.global_step, "averages": {"window": self.window.sums, "whole_run": self.whole_run.sums}}
+        record |= self._optimizer.state_dict() | self._callbacks.state_dict()
+        shards = self._model_tensors() | self._optimizer.state_tensors()
 
-        def write(gather: Callable[[str], Tensor]) -> None:
-            def whole(name: str) -> Tensor:
-                return parts[name].full_tensor() if parts[name].like is None else gather(name)
+        def write(gather: Gather) -> None:
+            def full_tensor(name: str) -> Tensor:
+                return shards[name].full_tensor() if shards[name].like is None else gather(name)
 
-            write_checkpoint(path, export, parts, whole, self._description() | record)
-            prune(path, self._args.save_total_limit, state.best_model_checkpoint)
-            self.on_saved(path)
+            export = partial(self._method.export, exact=True)
+            write_checkpoint(path, export, shards, full_tensor, self._describe() | record)
+            prune_checkpoints(path, self._args.save_total_limit, state.best_model_checkpoint)
+            if self._hub is not None:
+                self._hub.push_checkpoint(path)
 
-        with self._weights.exact():
-            run_on_main_with_peers(write, lambda name: parts[name].full_tensor())
+        with self._weights.full_precision():
+            run_on_main_with_peers(write, lambda name: shards[name].full_tensor())
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        record = checkpoint.record
+        """Restore the run from a checkpoint, and log what has changed since."""
+        record, state = checkpoint.record, self._state
         if record["layout"]["device"] == self._weights.device.type:
-            self._method.keep_layout(record["layout"])
-        changes = run_on_main(
-            lambda: compare_runs(checkpoint.path, record, self._description(), self._args.resume_safe_fields)
-        )
-        checkpoint.fill(self._tensors())
-        self._weights.copy_to_model()
-        self._optimizer.restore(Counters(**record["optimizer"]))
-        for name, average in self._averages.items():
-            average.sums = record["averages"][name]
-        self._journal.restore(record)
-        state = self._state
-        if state.best_model_checkpoint is not None:  # the run's folder may have moved
+            self._method.restore_layout(record["layout"])
+        changes = run_on_main(lambda: _compare_runs(checkpoint, self._describe(), self._args.resume_safe_fields))
+        self._optimizer.load_state_dict(record)
+        self._load(checkpoint, self._model_tensors() | self._optimizer.state_tensors(), strict=True)
+        self.window, self.whole_run = (RunningMean(record["averages"][name]) for name in ("window", "whole_run"))
+        self._callbacks.load_state_dict(record)
+        if state.best_model_checkpoint is not None:  # The run's folder may have moved.
             best = checkpoint.path.with_name(Path(state.best_model_checkpoint).name)
             state.best_model_checkpoint = str(best)
             if self.keeps_best and not run_on_main(best.is_dir):
@@ -91,10 +100,10 @@ class Saver:
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         logger.info(f"Resuming from {checkpoint.path}, after step {state.global_step}.")
         for sentence in changes.values():
-            logger.info(sentence)
+            logger.warning(sentence)
 
-    def rank(self, metrics: dict[str, float]) -> bool:
-        """Note an evaluation, and return whether its weights must be saved as the best so far."""
+    def update_best(self, metrics: dict[str, float]) -> bool:
+        """Record an evaluation, and return whether its weights must be saved as the best so far."""
         args, state = self._args, self._state
         if args.metric_for_best_model is None:
             return False
@@ -109,51 +118,61 @@ class Saver:
         return self.keeps_best
 
     def load_best(self) -> None:
+        """Load the best checkpoint's weights, if `load_best_model_at_end` asks for them."""
         state = self._state
         if not self._args.load_best_model_at_end or state.best_model_checkpoint is None:
             return
         if state.best_global_step != state.global_step:
-            run_on_main(lambda: Checkpoint.open(Path(state.best_model_checkpoint))).fill(
-                self._model_tensors(), whole=False
-            )
-            self._weights.copy_to_model()
+            checkpoint = run_on_main(lambda: Checkpoint.open(Path(state.best_model_checkpoint)))
+            self._load(checkpoint, self._model_tensors(), strict=False)
         logger.info(f"The best model is that of step {state.best_global_step}, with {state.best_metric:.4g}.")
 
-    def _model_tensors(self) -> dict[str, TensorShard]:
-        masters = {WEIGHTS + name: self._weights.part(name, each) for name, each in self._weights.masters.items()}
-        return masters | {f"method/{name}": TensorShard(each) for name, each in self._method.state().items()}
+    def _load(self, checkpoint: Checkpoint, shards: Shards, strict: bool) -> None:
+        # A longer run reads more of a stream, so a method's values for every example grow with it.
+        resizable = [name for name in shards if name.startswith("method/") and self._order.is_stream]
+        checkpoint.load_into(shards, strict, resizable)
+        self._weights.copy_to_model()
 
-    def _tensors(self) -> dict[str, TensorShard]:
-        return self._model_tensors() | self._optimizer.tensors()
+    def _model_tensors(self) -> Shards:
+        weights, others = self._weights, self._method.checkpoint_tensors()
+        masters = {WEIGHT_PREFIX + name: weights.as_shard(name, master) for name, master in weights.masters.items()}
+        return masters | {f"method/{name}": TensorShard(values) for name, values in others.items()}
 
-    @cached_property
-    def _data(self) -> dict[str, str]:
-        rows = self._rows
-        return (
-            {}
-            if self._method.batch_schedule.is_endless
-            else {"data": f"{plural(len(rows), 'row')} with the digest {fingerprint(rows)}"}
-        )
-
-    def _description(self) -> dict[str, Any]:
-        """What a resumed run is compared by."""
-        method, batch_schedule, mesh = self._method, self._method.batch_schedule, self._weights.mesh
+    def _describe(self) -> dict[str, Any]:
+        """Return what a resumed run is compared by. These keys and sentences are stored, so they cannot change."""
+        mesh = self._weights.mesh
         return {
-            "identity": {
-                "method": type(method).__name__,
-                "batch size": f"{plural(batch_schedule.examples, 'row')} for {plural(batch_schedule.steps, 'step')}",
-                "moments": self._args.optimizer_kind,
-                **self._data,
-                **method.identity(),
-            },
+            "identity": self._order.identity | {"moments": self._optimizer.kind} | self._method.checkpoint_identity(),
             "settings": self._args.to_dict(),
             "layout": {
                 "device": self._weights.device.type,
-                "precision": dtype_name(method.dtype),
+                "precision": dtype_name(self._weights.dtype),
                 "threads": torch.get_num_threads(),
                 "torch": str(torch.__version__),
-                "processes": " x ".join(str(each.size) for each in (mesh.data, mesh.context, mesh.tensor)),
+                "processes": " x ".join(str(ranks.size) for ranks in (mesh.data, mesh.context, mesh.tensor)),
                 "shards": mesh.shards.size,
-                **method.layout(),
+                **self._method.checkpoint_layout(),
             },
         }
+
+
+def _compare_runs(checkpoint: Checkpoint, now: dict[str, Any], resume_safe: Collection[str]) -> dict[str, str]:
+    """Refuse a run that the saved position does not fit. For every other change, return a sentence by its name."""
+    saved = checkpoint.record
+    settings = [change for change in _differences(saved["settings"], now["settings"]) if change[0] not in resume_safe]
+    if conflicts := list(_differences(saved["identity"], now["identity"])):
+        lines = "".join(f"\n  {name}: was {old}, is {new}" for name, old, new in conflicts + settings)
+        is_from_processes = saved["layout"].get("processes") != now["layout"]["processes"] and "batch size" in lines
+        hint = " batch_size holds for any number of processes." if is_from_processes else ""
+        advice = f"Undo the change, or start a new run with the checkpoint as its model.{hint}"
+        raise InputError(f"Cannot resume from {checkpoint.path}, because the run is not the same:{lines}\n{advice}")
+    changes = {name: f"{name} was {old!r}; from here on it is {new!r}." for name, old, new in settings}
+    if moves := list(_differences(saved["layout"], now["layout"])):
+        listed = ", ".join(f"{name} {old} to {new}" for name, old, new in moves)
+        changes["layout"] = f"The run goes on as it would have, but not bit for bit: {listed}."
+    return changes
+
+
+def _differences(saved: Mapping[str, object], now: Mapping[str, object]) -> Iterator[tuple[str, object, object]]:
+    """A name that only one side has comes from another release, and is no difference."""
+    return ((name, saved[name], value) for name, value in now.items() if saved.get(name, value) != value)

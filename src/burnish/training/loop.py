@@ -1,225 +1,177 @@
-"""One call of `train`: rounds of rows become steps, and between them the run logs, evaluates and saves."""
+"""The training loop: rounds of examples become optimizer steps, and between them the run logs, evaluates and saves."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import islice
-from typing import Any
+from typing import Generic
 
 import torch
-from torch import nn
 
-from burnish.config.training import TrainingConfig
-from burnish.distributed.mesh import Mesh
-from burnish.distributed.world import world_group
-from burnish.training.callbacks import Journal, StopRequest
-from burnish.training.checkpointer import Saver
+from burnish.distributed import world_group
+from burnish.training.callbacks import CallbackHandler
+from burnish.training.checkpointer import Checkpointer
 from burnish.training.master_weights import MasterWeights
-from burnish.training.metrics import Average, MetricAccumulator
-from burnish.training.optimizer import Optimizer
-from burnish.training.schedule import Cadence, Order
-from burnish.utils.errors import RunError
+from burnish.training.metrics import MetricAccumulator
+from burnish.training.optimizer import MixedPrecisionOptimizer
+from burnish.training.schedule import DataOrder, DefaultFlow, StopSignal
+from burnish.utils import RunError, logger
 from burnish.utils.hardware import peak_memory
-from burnish.utils.logging import get_logger
 from burnish.utils.seeds import seed_everything
-from burnish.utils.terms import Method, Round, Step
-
-logger = get_logger(__name__)
+from burnish.utils.terms import Batch, Example, Round, Step, TrainingMethod
 
 
-class Training:
+class TrainingLoop(Generic[Example, Batch]):
+    """One call of `Trainer.train`. It knows nothing of tokens, rewards or latents."""
+
     def __init__(
-        self,
-        method: Method[Any, Any],
-        weights: MasterWeights,
-        args: TrainingConfig,
-        rows: Sequence[Any],
-        evaluate: Callable[[], dict[str, float]],
-        journal: Journal,
-        is_stream: bool = False,
-    ) -> None:
-        self.method, self.weights, self.args = method, weights, args
-        self.evaluate, self.journal, self.state = evaluate, journal, journal.state
-        self.order = Order(rows, method.batch_schedule, args, args.shuffles and not is_stream)
-        journal.restart(self.order.total_steps, self.order.steps_per_epoch)
-        self.optimizer = Optimizer(method, weights, args, self.order.total_steps)
-        self.cadence = Cadence(args, self.state, self.order.steps_per_epoch)
-        self.window, self.whole_run = Average(), Average()  # since the last log, and since the start
-        averages = {"window": self.window, "whole_run": self.whole_run}
-        # A longer run reads more of a stream, so that is known by its first rows alone.
-        self.saver = Saver(
-            method,
-            weights,
-            self.optimizer,
-            args,
-            rows[: method.batch_schedule.examples] if is_stream and not method.batch_schedule.is_endless else rows,
-            journal,
-            averages,
-        )
-        self.last_norm = 0.0
+        self, method: TrainingMethod[Example, Batch], order: DataOrder[Example], optimizer: MixedPrecisionOptimizer,
+        checkpointer: Checkpointer, callbacks: CallbackHandler,
+    ) -> None:  # fmt: skip
+        self._method, self._order, self._optimizer, self._checkpointer = method, order, optimizer, checkpointer
+        self._callbacks, self._args, self._state = callbacks, callbacks.args, callbacks.state
+        self._flow = DefaultFlow(self._args, self._state, order.steps_per_epoch)
+        self._grad_norm = 0.0
+        self._last_log = (time.perf_counter(), self._state.num_input_tokens_seen)
 
     def run(self) -> dict[str, float]:
-        state, journal = self.state, self.journal
-        started, first_step = time.perf_counter(), state.global_step
-        self._logged = started, state.num_input_tokens_seen
-        try:
-            with (
-                self.weights.computing(),
-                in_mode(self.method.module, self.method.uses_dropout),
-                journal.open(self.optimizer.rule),
-            ):
-                journal.emit("on_train_begin")
-                if self.args.eval_on_start and not first_step:
-                    self.evaluate()
-                with StopRequest() as request:
-                    self._rounds(request)
-                if state.global_step > first_step and not self.optimizer.counters.updates:
-                    raise RunError("No step was applied, because no gradient was finite.")
-                self.saver.load_best()
-                runtime = time.perf_counter() - started
-                summary = {
-                    "train_runtime": round(runtime, 4),
-                    "train_steps_per_second": round((state.global_step - first_step) / runtime, 4),
-                    "train_loss": self.whole_run.means().get("loss", 0.0),
-                }
-                journal.log(summary)
-                journal.emit("on_train_end")
-        finally:
-            self.weights.free_gradients()
+        """Train from `state.global_step` to the end, and return the run's summary."""
+        state, started = self._state, time.perf_counter()
+        first_step = state.global_step
+        self._callbacks.call_event("on_train_begin")
+        if self._args.eval_on_start and not first_step:
+            self._method.evaluate()
+        if first_step >= state.max_steps:
+            logger.warning(f"The run already has its {state.max_steps} steps. Raise max_steps or num_train_epochs.")
+        else:
+            with StopSignal() as stop_signal:
+                self._run_rounds(stop_signal)
+        if state.global_step > first_step and not self._optimizer.counters.updates:
+            raise RunError("No step was applied, because no gradient was finite.")
+        self._checkpointer.load_best()
+        runtime = time.perf_counter() - started
+        summary = {
+            "train_runtime": round(runtime, 4),
+            "train_steps_per_second": round((state.global_step - first_step) / runtime, 4),
+            "train_loss": self._checkpointer.whole_run.means().get("loss", 0.0),
+        }
+        self._method.log(dict(summary))
+        self._callbacks.call_event("on_train_end")
         return summary | {"epoch": state.epoch}
 
-    def _rounds(self, request: StopRequest) -> None:
-        state, journal = self.state, self.journal
-        if state.global_step >= state.max_steps:
-            logger.info(
-                f"The run already has its {state.max_steps} steps. Raise max_steps or num_train_epochs to extend it."
-            )
-            return
-        first_step = state.global_step
-        for round, rows in self.order.rounds(first_step):
-            if journal.agreed_control().should_training_stop:
+    def _run_rounds(self, stop_signal: StopSignal) -> None:
+        state, first_step = self._state, self._state.global_step
+        for round, examples in self._order.rounds(first_step):
+            if self._callbacks.sync_control().should_training_stop:
                 return
-            if state.global_step == first_step or state.global_step % self.order.steps_per_epoch == 0:
-                journal.emit("on_epoch_begin")
-            while not self._try_round(round, rows):
-                if world_group().size > 1:  # the others are waiting in the middle of the step
-                    raise RunError(
-                        f"Step {state.global_step + 1} ran out of memory. Resume with a lower memory_budget."
-                    )
-                if not self.method.reduce_memory():
-                    raise RunError(
-                        f"Step {state.global_step + 1} ran out of memory even with the smallest plan. "
-                        "Use shorter rows, a LoRA adapter or a smaller model."
-                    )
-            has_signal = request.is_made()
-            if has_signal or journal.control.should_save:
+            if state.global_step == first_step or state.global_step % self._order.steps_per_epoch == 0:
+                self._callbacks.call_event("on_epoch_begin")
+            while not self._try_round(round, examples):
+                self._reduce_memory()
+            # Checkpoints lie between rounds, so that a position in the data is all that they need of it.
+            must_stop = stop_signal.received()
+            if must_stop or self._callbacks.control.should_save:
                 self._save()
-            if has_signal and state.global_step < state.max_steps:
-                request.leave(f"Stopped after step {state.global_step}. Go on with resume_from_checkpoint.")
+            if must_stop and state.global_step < state.max_steps:
+                stop_signal.exit(f"Stopped after step {state.global_step}. Go on with resume_from_checkpoint.")
 
-    def _try_round(self, round: Round, rows: Any) -> bool:
-        """Take the steps of a round that have not been taken. Return False if memory ran out in one."""
-        state, batch_schedule = self.state, self.method.batch_schedule
-        seed_everything(self.args.seed, "round", round.index)
-        steps = islice(self.method.prepare(rows, round), state.global_step % batch_schedule.steps, None)
+    def _try_round(self, round: Round, examples: Sequence[Example]) -> bool:
+        """Take the round's remaining steps. Return False if memory ran out in one that can be tried again."""
+        state, steps_per_round = self._state, self._method.batch_schedule.steps
+        seed_everything(self._args.seed, "round", round.index, device=self._optimizer.weights.device)
+        steps = islice(self._method.iter_steps(examples, round), state.global_step % steps_per_round, None)
         while True:
-            updates = self.optimizer.started_updates
+            updates_before = self._optimizer.started_updates
             try:
-                self._step(next(steps))
+                self._take_step(next(steps))
             except torch.OutOfMemoryError:
-                if self.optimizer.started_updates > updates:  # the weights have moved, so it cannot be tried again
+                if self._optimizer.started_updates > updates_before:  # Some weights have already moved.
                     raise
-                logger.info(f"Step {state.global_step + 1} ran out of memory, and is tried again.")
+                logger.warning(f"Step {state.global_step + 1} ran out of memory, and is tried again.")
                 return False
-            if self._report(state.global_step % batch_schedule.steps == 0 or state.global_step >= state.max_steps):
+            round_is_over = state.global_step % steps_per_round == 0 or state.global_step >= state.max_steps
+            stops_early = self._log_and_evaluate(round_is_over)
+            if round_is_over or stops_early:
                 return True
 
-    def _step(self, step: Step[Any]) -> None:
-        state, journal = self.state, self.journal
-        journal.emit("on_step_begin")
-        metrics = self.optimizer.take(step, state.global_step)
+    def _reduce_memory(self) -> None:
+        failure = f"Step {self._state.global_step + 1} ran out of memory"
+        if world_group().size > 1:  # The other ranks are waiting in the middle of the step.
+            raise RunError(f"{failure}. Resume with a lower memory_budget.")
+        if not self._method.reduce_memory():
+            raise RunError(f"{failure} even with the smallest plan. Use shorter rows, LoRA or a smaller model.")
+
+    def _take_step(self, step: Step[Batch]) -> None:
+        state, callbacks = self._state, self._callbacks
+        callbacks.call_event("on_step_begin")
+        metrics = self._optimizer.step(self._method, step, state.global_step)
         state.global_step += 1
-        state.epoch = state.global_step / self.order.steps_per_epoch
+        state.epoch = state.global_step / self._order.steps_per_epoch
         state.num_input_tokens_seen += int(step.counts.get("tokens", 0))
         if metrics is not None:
-            self.last_norm = metrics.pop("grad_norm")
-            self.window.add(metrics)
-            self.whole_run.add({"loss": metrics["loss"]})
-            journal.emit("on_optimizer_step")
-        journal.advance(None if metrics is None else metrics["loss"])
-        self.cadence.mark(journal.control)
-        journal.emit("on_step_end")
-        if journal.control.should_training_stop or state.global_step % self.order.steps_per_epoch == 0:
-            journal.emit("on_epoch_end")
+            self._grad_norm = metrics.pop("grad_norm")
+            self._checkpointer.window.add(metrics)
+            self._checkpointer.whole_run.add({"loss": metrics["loss"]})
+            callbacks.call_event("on_optimizer_step")
+        callbacks.show_progress(None if metrics is None else metrics["loss"])
+        self._flow.update(callbacks.control)
+        callbacks.call_event("on_step_end")
+        if callbacks.control.should_training_stop or state.global_step % self._order.steps_per_epoch == 0:
+            callbacks.call_event("on_epoch_end")
 
-    def _report(self, is_between_rounds: bool) -> bool:
-        """Log and evaluate as the flags ask. Return whether the round is over."""
-        control = self.journal.agreed_control()
+    def _log_and_evaluate(self, round_is_over: bool) -> bool:
+        """Do what the control flags ask. Return whether training may stop without finishing the round."""
+        control = self._callbacks.sync_control()
         if control.should_log or control.should_training_stop:
             self._log()
         # The best checkpoint must hold the weights that were evaluated, so both wait for the round's end.
-        if control.should_evaluate and (is_between_rounds or not self.saver.keeps_best):
+        if control.should_evaluate and (round_is_over or not self._checkpointer.keeps_best):
             control.should_evaluate = False
             try:
-                control.should_save |= self.saver.rank(self.evaluate())
+                control.should_save |= self._checkpointer.update_best(self._method.evaluate())
             except Exception:
-                # So that the training is not lost with it. Other ranks may not have failed, and would never join in.
-                if is_between_rounds and self.args.save_strategy != "no" and world_group().size == 1:
+                # Keep the training done so far. Other ranks may not have failed, and would never join the save.
+                if round_is_over and self._args.save_strategy != "no" and world_group().size == 1:
                     self._save()
                 raise
-        self.journal.agreed_control()
-        is_waiting = control.should_save or control.should_evaluate
+        self._callbacks.sync_control()
         if control.should_training_stop:
             self._log()
-        return is_between_rounds or (control.should_training_stop and not is_waiting)
+        return control.should_training_stop and not (control.should_save or control.should_evaluate)
 
     def _log(self) -> None:
-        self.journal.control.should_log = False
-        if not self.window.sums:
+        self._callbacks.control.should_log = False
+        means = self._checkpointer.window.pop_means()
+        if not means:
             return
-        state, means = self.state, self.window.means()
-        self.window.sums.clear()
-        rate = self.optimizer.learning_rate(state.global_step - 1)
-        head = {"loss": means["loss"], "grad_norm": self.last_norm, "learning_rate": rate}
-        (then, seen), self._logged = self._logged, (time.perf_counter(), state.num_input_tokens_seen)
-        speed = (state.num_input_tokens_seen - seen) / (self._logged[0] - then)
-        cost = {"tokens_per_second": round(speed, 1), "memory_gb": round(peak_memory(self.weights.device) / 1e9, 3)}
-        self.journal.log(head | means | {"num_tokens": state.num_input_tokens_seen} | cost)
+        now, num_tokens = time.perf_counter(), self._state.num_input_tokens_seen
+        last_time, last_tokens = self._last_log
+        self._last_log = (now, num_tokens)
+        logs = {"loss": means["loss"], "grad_norm": self._grad_norm, "learning_rate": self._optimizer.learning_rate}
+        logs |= means
+        logs["num_tokens"] = num_tokens
+        logs["tokens_per_second"] = round((num_tokens - last_tokens) / (now - last_time), 1)
+        logs["memory_gb"] = round(peak_memory(self._optimizer.weights.device) / 1e9, 3)
+        self._method.log(logs)
 
     def _save(self) -> None:
-        self.journal.control.should_save = False
-        self.saver.save()
-        self.cadence.saved()
-        self.journal.emit("on_save")
+        self._callbacks.control.should_save = False
+        self._checkpointer.save()
+        self._flow.restart_save_timer()
+        self._callbacks.call_event("on_save")
 
 
-@contextmanager
-def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
-    before = [(each, each.training) for each in module.modules()]
-    module.train(training)
-    try:
-        yield
-    finally:
-        for each, was_training in before:
-            each.training = was_training
-
-
-def evaluate(method: Method[Any, Any], rows: Sequence[Any], seed: int, mesh: Mesh) -> dict[str, float]:
-    started = time.perf_counter()
-    with in_mode(method.module, training=False), torch.no_grad():
-        metrics = method.measure(rows) or _mean_terms(method, rows, seed, mesh)
-    runtime = time.perf_counter() - started
-    return metrics | {"runtime": round(runtime, 4), "samples_per_second": round(len(rows) / runtime, 3)}
-
-
-def _mean_terms(method: Method[Any, Any], rows: Sequence[Any], seed: int, mesh: Mesh) -> dict[str, float]:
-    tally, size = MetricAccumulator(), method.batch_schedule.examples
-    for index, start in enumerate(range(0, len(rows), size)):
-        part = list(rows[start : start + size])
-        seed_everything(seed, "evaluation", index)
-        for step in method.prepare(part, Round(index, training=False)):
-            tally.add_step(step, weight=len(part))
+def evaluation_loop(
+    method: TrainingMethod[Example, Batch], examples: Sequence[Example], seed: int, weights: MasterWeights
+) -> dict[str, float]:
+    """Return the means of a method's terms, pooled over all the examples."""
+    accumulator, size = MetricAccumulator(), method.batch_schedule.examples
+    for index, start in enumerate(range(0, len(examples), size)):
+        chunk = list(examples[start : start + size])
+        seed_everything(seed, "evaluation", index, device=weights.device)
+        for step in method.iter_steps(chunk, Round(index, training=False)):
+            accumulator.add_step(step, weight=len(chunk))
             for number, batch in enumerate(step.batches):
-                terms = method.loss(batch)
-                tally.add_terms(terms if number < len(step.batches) - step.dummy_batches else {})
-    return method.summarise(tally.over_ranks(mesh).means())
+                terms = method.run_batch(batch, None)
+                if number < len(step.batches) - step.dummy_batches:
+                    accumulator.add_terms(terms)
+    return method.derive_metrics(accumulator.all_reduce(weights.mesh).means())

@@ -1,192 +1,205 @@
-"""One optimizer step: gradients, loss scale, clipping, learning rate and AdamW."""
+"""One optimizer step: gradient accumulation, loss scaling, clipping, the learning rate and the update."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers.optimization import Adafactor, get_scheduler
+from torch import Tensor, optim
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from burnish.config.training import TrainingConfig
-from burnish.distributed.sharding import TensorShard
+from burnish.distributed import TensorShard
+from burnish.training import optimizer_state
 from burnish.training.master_weights import MasterWeights
-from burnish.training.metrics import MetricAccumulator, objective
-from burnish.utils.errors import InputError, RunError, first_line, require_package
-from burnish.utils.logging import get_logger
-from burnish.utils.seeds import derive_seed
-from burnish.utils.terms import Method, Step
+from burnish.training.metrics import MetricAccumulator
+from burnish.utils import InputError, RunError, logger
+from burnish.utils.seeds import derive_seed, seed_torch
+from burnish.utils.terms import Backward, Batch, Example, Step, TrainingMethod
 
-logger = get_logger(__name__)
-_FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
-_MOST_SKIPPED_IN_A_ROW = 3
+_MAX_SKIPPED_STEPS = 3
+# These update every value by itself, so a shard gets the update that it would get as part of the whole.
+_ELEMENTWISE = [getattr(optim, name) for name in ("SGD", "Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "Adagrad")]
+# Entries of a default optimizer's state that are constant or follow from the step, and so are not saved.
+_UNSAVED_STATE = ("step", "qmap", "RMS")
 
 
 @dataclass
 class Counters:
+    """Checkpoints store these under their field names."""
+
     updates: int = 0
     skipped_in_a_row: int = 0
-    loss_scale: float = _FIRST_LOSS_SCALE  # used under fp16 only
+    loss_scale: float = 2.0**16  # used under fp16 only
     steps_at_scale: int = 0
 
 
-class Optimizer:
+class MixedPrecisionOptimizer:
+    """Steps a torch optimizer that was built on the model's parameters, but on their fp32 masters."""
+
     def __init__(
-        self, method: Method[Any, Any], weights: MasterWeights, args: TrainingConfig, total_steps: int
+        self, optimizer: Optimizer, scheduler: LRScheduler, weights: MasterWeights, args: TrainingConfig, custom: bool
     ) -> None:
-        self._method, self._weights, self._args = method, weights, args
-        self._factor = schedule(args, total_steps)
-        self.counters, self.started_updates = Counters(), 0
-        self.rule = make_rule(list(weights.masters.values()), args)
-        self.restore(self.counters)
+        self.optimizer, self.scheduler, self.weights, self._args = optimizer, scheduler, weights, args
+        self.kind, self._is_custom = type(optimizer).__name__ if custom else args.optimizer_kind, custom
+        self.counters = Counters()
+        self.started_updates = 0
+        self.learning_rate = 0.0  # of the last step
+        self._scheduler_step = getattr(scheduler, "last_epoch", 0)
+        self._initial_groups = optimizer_state.group_values(optimizer)
 
-    def tensors(self) -> dict[str, TensorShard]:
-        by_weight = ((name, moments(self.rule, each)) for name, each in self._weights.masters.items())
-        return {
-            f"{kind}/{name}": self._weights.part(name, each) for name, own in by_weight for kind, each in own.items()
-        }
+    @contextmanager
+    def bind_to_masters(self) -> Iterator[None]:
+        """Put the masters in place of the optimizer's parameters inside the block."""
+        weights = self.weights
+        masters = {id(weight): weights.masters[name] for name, weight in weights.parameters.items()}
+        _rebind(self.optimizer, masters)
+        try:
+            if not self._is_custom:
+                optimizer_state.allocate_default_state(self.optimizer, updates=0)
+            elif self.optimizer.state:  # Loading casts the state to the masters' dtype and device.
+                self.optimizer.load_state_dict(self.optimizer.state_dict())
+            yield
+        finally:
+            _rebind(self.optimizer, {id(weights.masters[name]): weight for name, weight in weights.parameters.items()})
+            weights.free_gradients()
 
-    def restore(self, counters: Counters) -> None:
-        self.counters = counters
-        set_updates(self.rule, counters.updates)
-
-    def learning_rate(self, index: int) -> float:
-        return self._args.peak_learning_rate * self._factor(index)
-
-    def take(self, step: Step[Any], index: int) -> dict[str, float] | None:
-        """Take the step and return its metrics, or skip it and return None if it is not finite."""
-        counters, is_scaled = self.counters, self._method.dtype == torch.float16
-        seed = partial(derive_seed, self._args.seed, "dropout", index)
+    def step(self, method: TrainingMethod[Example, Batch], step: Step[Batch], index: int) -> dict[str, float] | None:
+        """Take step number `index` and return its metrics, or skip it and return None if it is not finite."""
+        counters, uses_scaling = self.counters, self.weights.dtype == torch.float16
+        dropout_seed = partial(derive_seed, self._args.seed, "dropout", index)
         while True:
-            scale = counters.loss_scale if is_scaled else 1.0
-            metrics = self._method.summarise(accumulate(self._method, self._weights, step, seed, scale).means())
-            norm = self._weights.norm() / scale
+            scale = counters.loss_scale if uses_scaling else 1.0
+            metrics = accumulate_gradients(method, self.weights, step, scale, dropout_seed)
+            norm = self.weights.grad_norm() / scale
             if math.isfinite(norm) or scale <= 1 or not math.isfinite(metrics["loss"]):
                 break
-            counters.loss_scale, counters.steps_at_scale = scale / 2, 0  # again, so that no rows are lost
+            # The gradient overflowed. Unlike GradScaler, repeat the step, so that no examples are lost.
+            counters.loss_scale, counters.steps_at_scale = scale / 2, 0
+        self._advance_scheduler(index)
+        self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
         if not math.isfinite(norm + metrics["loss"]):
             self._skip(index, "gradient" if math.isfinite(metrics["loss"]) else "loss")
             return None
-        self._update(index, norm, scale)
-        counters.updates, counters.skipped_in_a_row = counters.updates + 1, 0
-        counters.steps_at_scale += is_scaled
+        self._update(method, norm, scale)
+        self._advance_scheduler(index + 1)
+        counters.updates += 1
+        counters.skipped_in_a_row = 0
+        counters.steps_at_scale += uses_scaling
         if counters.steps_at_scale == _STEPS_TO_DOUBLE_SCALE:
             counters.loss_scale, counters.steps_at_scale = scale * 2, 0
+        if counters.updates == 1 and self._args.save_strategy != "no":
+            self.state_dict()  # State that cannot be saved is refused now, and not at the first checkpoint.
         return metrics | {"grad_norm": norm}
 
-    def _update(self, index: int, norm: float, scale: float) -> None:
+    def state_dict(self) -> dict[str, object]:
+        """Return the optimizer's entries in `checkpoint.json`."""
+        record: dict[str, object] = {"optimizer": asdict(self.counters)}
+        if self._is_custom:
+            groups = zip(optimizer_state.group_values(self.optimizer), self._initial_groups, strict=True)
+            record["optimizer_groups"] = [dict(now.items() - initial.items()) for now, initial in groups]
+            record["optimizer_state"] = optimizer_state.describe_state(self.optimizer, self.weights.masters)
+        return record
+
+    def load_state_dict(self, record: Mapping[str, Any]) -> None:
+        """Restore those entries, and create the tensors that the checkpoint then fills."""
+        self.counters = Counters(**record["optimizer"])
+        if not self._is_custom:
+            optimizer_state.allocate_default_state(self.optimizer, self.counters.updates)
+            return
+        optimizer_state.allocate_state(self.optimizer, self.weights.masters, record["optimizer_state"])
+        for group, saved in zip(self.optimizer.param_groups, record["optimizer_groups"], strict=False):
+            group.update(saved)
+
+    def state_tensors(self) -> dict[str, TensorShard]:
+        """Return the tensors of the optimizer's state by their names in a checkpoint."""
+        tensors = {}
+        for name, master in self.weights.masters.items():
+            for key, value in self.optimizer.state.get(master, {}).items():
+                if isinstance(value, Tensor) and (self._is_custom or not key.startswith(_UNSAVED_STATE)):
+                    tensors[f"{key}/{name}"] = self.weights.as_shard(name, value) if value.ndim else TensorShard(value)
+        return tensors
+
+    def _update(self, method: TrainingMethod[Example, Batch], norm: float, scale: float) -> None:
         self.started_updates += 1
-        limit = self._args.max_grad_norm or math.inf
-        factor = min(limit / (norm + 1e-6), 1.0) / scale
+        max_norm = self._args.max_grad_norm or math.inf
+        factor = min(max_norm / (norm + 1e-6), 1.0) / scale
         if factor != 1:
-            torch._foreach_mul_(self._weights.gradients, factor)
-        for group in self.rule.param_groups:
-            group["lr"] = self.learning_rate(index)
-        self._method.before_update(dict(zip(self._weights.masters, self._weights.gradients, strict=True)))
-        self.rule.step()
-        self._weights.copy_to_model()
-        self._method.after_update()
+            torch._foreach_mul_(self.weights.gradients, factor)
+        method.before_optimizer_step(dict(zip(self.weights.masters, self.weights.gradients, strict=True)))
+        self.optimizer.step()
+        self.weights.copy_to_model()
+        method.after_optimizer_step()
+
+    def _advance_scheduler(self, step: int) -> None:
+        """The learning rate is a function of the step, so a resumed run replays the schedule instead of loading it."""
+        if isinstance(self.scheduler, LambdaLR):  # This one can jump.
+            self._scheduler_step = self.scheduler.last_epoch = step - 1
+        elif self._scheduler_step > step:
+            raise InputError(f"The scheduler is at step {self._scheduler_step}, but the run at {step}. Make a new one.")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*lr_scheduler.step")  # torch expects an update before every call.
+            for _ in range(self._scheduler_step, step):
+                self.scheduler.step()
+        self._scheduler_step = step
 
     def _skip(self, index: int, culprit: str) -> None:
         self.counters.skipped_in_a_row += 1
-        if self.counters.skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
-            raise RunError(
-                f"The {culprit} was not finite in {_MOST_SKIPPED_IN_A_ROW} steps in a row, up to step {index + 1}. "
-                "None of them was applied. Try a lower learning_rate or bf16=False, and check the model's weights."
-            )
-        logger.info(f"Step {index + 1} is skipped: its {culprit} is not finite.")
+        if self.counters.skipped_in_a_row == _MAX_SKIPPED_STEPS:
+            problem = f"The {culprit} was not finite in {_MAX_SKIPPED_STEPS} steps in a row, up to step {index + 1}"
+            raise RunError(f"{problem}. None was applied. Try a lower learning_rate or bf16=False, or other weights.")
+        logger.warning(f"Step {index + 1} is skipped: its {culprit} is not finite.")
 
 
-def accumulate(
-    method: Method[Any, Any], weights: MasterWeights, step: Step[Any], seed: Callable[[int], int], scale: float = 1.0
-) -> MetricAccumulator:
-    """Leave the gradient of the step's loss, times `scale`, on the masters. `seed` gives a micro-batch's dropout."""
-    tally, mesh = MetricAccumulator(), weights.mesh
-    tally.add_step(step)
-    with weights.collecting():
+def accumulate_gradients(
+    method: TrainingMethod, weights: MasterWeights, step: Step, loss_scale: float, dropout_seed: Callable[[int], int]
+) -> dict[str, float]:
+    """Leave the gradient of the step's loss, times `loss_scale`, on the masters, and return the step's metrics."""
+    accumulator, mesh = MetricAccumulator(), weights.mesh
+    accumulator.add_step(step)
+    with weights.accumulate(step.exposes_grads):
         for number, batch in enumerate(step.batches):
-            torch.manual_seed(seed(number * mesh.peers.size + mesh.peers.rank))
-            counts = number < len(step.batches) - step.dummy_batches
-            terms = method.loss(batch)
-            loss = objective(terms, step.counts)
-            if loss is not None and loss.requires_grad:
-                # Ranks that split a row each compute its whole loss.
-                (loss * (scale * counts / mesh.context.size)).backward()
-                weights.after_backward()
-            tally.add_terms(terms if counts else {})
-            del terms, loss  # logged terms hold parts of the graph that backward did not free
-    return tally.over_ranks(mesh)
+            seed_torch(dropout_seed(number * mesh.peers.size + mesh.peers.rank), weights.device)
+            is_real = number < len(step.batches) - step.dummy_batches
+            # Under context parallelism, every rank that holds a part of a sequence computes its whole loss.
+            terms = method.run_batch(batch, Backward(step.counts, loss_scale * is_real / mesh.context.size))
+            weights.collect_grads()
+            if is_real:
+                accumulator.add_terms(terms)
+            del terms  # They hold parts of the graph that backward did not free.
+    return method.derive_metrics(accumulator.all_reduce(mesh).means())
 
 
-def schedule(args: TrainingConfig, total_steps: int) -> Callable[[int], float]:
-    """The learning rate's factor as a function of the step, from transformers' schedules."""
-    warmup = int(args.warmup_steps) if args.warmup_steps >= 1 else math.ceil(args.warmup_steps * total_steps)
-    if warmup and args.lr_scheduler_type == "constant":
-        raise InputError("The constant schedule has no warm-up. Use constant_with_warmup, or set warmup_steps=0.")
-    if args.lr_scheduler_kwargs and args.lr_scheduler_type in ("constant", "constant_with_warmup"):
-        raise InputError(f"The {args.lr_scheduler_type} schedule takes no lr_scheduler_kwargs.")
-    stand_in = torch.optim.SGD([torch.zeros(1)], lr=args.peak_learning_rate or 1.0)
-    try:
-        scheduler = get_scheduler(args.lr_scheduler_type, stand_in, warmup, total_steps, args.lr_scheduler_kwargs)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"lr_scheduler_kwargs do not fit {args.lr_scheduler_type}: {first_line(error)}") from None
-    return scheduler.lr_lambdas[0]
+def check_custom_optimizer(optimizer: object, scheduler: object, weights: MasterWeights) -> None:
+    """Refuse a user's optimizer or scheduler that would not do here what it does in transformers."""
+    if isinstance(scheduler, ReduceLROnPlateau) or not isinstance(scheduler, LRScheduler | None):
+        raise InputError(f"Use an LRScheduler that follows the step, not a {type(scheduler).__name__}.")
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"The optimizer must be a torch.optim.Optimizer, not a {name}.")
+    if scheduler is not None and scheduler.optimizer is not optimizer:
+        raise InputError("The scheduler belongs to another optimizer. Pass both as optimizers=(optimizer, scheduler).")
+    if hasattr(optimizer, "eval"):
+        raise InputError(f"{name} swaps the weights for evaluation, which burnish does not support.")
+    if weights.mesh.devices is not None and type(optimizer) not in _ELEMENTWISE:
+        raise InputError(f"{name} may need whole weights, so it cannot run on shards. Leave out fsdp and tp_size.")
+    trained = set(map(id, weights.parameters.values()))
+    held = {id(weight) for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad}
+    if not held or held - trained:
+        raise InputError(
+            f"{name} must hold trainable parameters of the trainer's model, and no others. If the trainer loads, "
+            "adapts or shards the model, build it in create_optimizer. Register any extra module on the model."
+        )
 
 
-_FUSED_DEVICES = ("cpu", "cuda", "xpu", "mps")
-
-
-def make_rule(masters: list[Tensor], args: TrainingConfig) -> Any:
-    groups = [
-        {"params": [each for each in masters if each.ndim >= 2], "weight_decay": args.weight_decay},
-        {"params": [each for each in masters if each.ndim < 2], "weight_decay": 0.0},
-    ]
-    groups = [group for group in groups if group["params"]]
-    if args.optim == "sgd":
-        return torch.optim.SGD(groups, lr=args.peak_learning_rate)
-    if args.optim == "adafactor":
-        return _adafactor(groups, args.peak_learning_rate)
-    options: dict[str, Any] = {
-        "lr": args.peak_learning_rate,
-        "betas": (args.adam_beta1, args.adam_beta2),
-        "eps": args.adam_epsilon,
-    }
-    if args.has_8bit_moments:
-        rule = require_package("bitsandbytes", f"optim={args.optim!r}").optim.AdamW8bit(groups, **options)
-        for number, group in enumerate(rule.param_groups):
-            for index, master in enumerate(group["params"]):
-                rule.init_state(group, master, number, index)
-        return rule
-    rule = torch.optim.AdamW(groups, **options, fused=masters[0].device.type in _FUSED_DEVICES)
-    for master in masters:
-        rule.state[master] = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
-    return rule
-
-
-def _adafactor(groups: list[Any], rate: float) -> Any:
-    rule = Adafactor(groups, lr=rate, scale_parameter=False, relative_step=False)
-    for master in (each for group in groups for each in group["params"]):
-        shapes = {"exp_avg_sq_row": master.shape[:-1], "exp_avg_sq_col": master.shape[:-2] + master.shape[-1:]}
-        shapes = shapes if master.ndim >= 2 else {"exp_avg_sq": master.shape}
-        rule.state[master] = {name: master.new_zeros(shape) for name, shape in shapes.items()}
-    return rule
-
-
-def set_updates(rule: Any, updates: int) -> None:
-    """The count behind the bias correction, in the form that each implementation keeps it."""
-    for master, state in rule.state.items():
-        if isinstance(rule, torch.optim.AdamW):
-            device = master.device if rule.defaults["fused"] else "cpu"
-            state["step"] = torch.tensor(float(updates), dtype=torch.float32, device=device)
-        else:
-            state["step"] = updates
-
-
-def moments(rule: Any, master: Tensor) -> dict[str, Tensor]:
-    """Without the count, and without what is constant or made anew at each step."""
-    return {
-        name: each for name, each in rule.state.get(master, {}).items() if not name.startswith(("step", "qmap", "RMS"))
-    }
+def _rebind(optimizer: Optimizer, replacements: Mapping[int, Tensor]) -> None:
+    for group in optimizer.param_groups:
+        group["params"][:] = [replacements.get(id(weight), weight) for weight in group["params"]]
+    for weight in [weight for weight in optimizer.state if id(weight) in replacements]:
+        optimizer.state[replacements[id(weight)]] = optimizer.state.pop(weight)

@@ -3,120 +3,64 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import count
+from contextlib import contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from burnish.config.training import TrainingConfig
-from burnish.training.checkpoint import Checkpoint, list_checkpoints, newest_checkpoint, step_of
-from burnish.utils import io
-from burnish.utils.errors import InputError
-from burnish.utils.logging import get_logger
+from burnish.distributed.world import launch_identity, run_on_main
+from burnish.training.checkpoint import Checkpoint, checkpoint_step, list_checkpoints, open_last_checkpoint
+from burnish.utils import InputError, io, is_main_process, logger
 
-logger = get_logger(__name__)
 FORMAT = 1
+MERGED = "merged"  # the subfolder that `merge_adapter` writes
+Resume = bool | str | None
 # The files of a full model, of an adapter and of SAEs. An old one would be loaded in place of the new, or beside it.
-_KINDS = (
-    ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*"),
-    ("adapter_model.*", "adapter_config.json"),
-    ("sae_weights.safetensors", "cfg.json"),
-)
-_IN_SUBFOLDERS = ("*/sae_weights.safetensors", "*/cfg.json")
+_FULL_MODEL = ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*")
+_ADAPTER, _SAE = ("adapter_model.*", "adapter_config.json"), ("sae_weights.safetensors", "cfg.json")
+_RESULT_KINDS = (_FULL_MODEL, tuple(f"{MERGED}/{pattern}" for pattern in _FULL_MODEL), _ADAPTER, _SAE)
+_SAES_IN_SUBFOLDERS = ("*/sae_weights.safetensors", "*/cfg.json")
 
 
 class OutputDir:
-    def __init__(self, args: TrainingConfig) -> None:
-        self._args = args
-        self._is_ours = False  # whether this trainer has trained in it
+    """Guards the folder of a run that trains the model `model_name`."""
+
+    def __init__(self, args: TrainingConfig, model_name: str = "") -> None:
+        self._args, self._model_name = args, model_name
+        self._has_trained = False
+        self._earlier_merge = self._merge_stamp()
 
     @property
     def path(self) -> Path:
         return Path(self._args.output_dir)
 
-    def check(self, resume: bool | str | None = None) -> None:
-        """Refuse a folder that holds another run's results, unless this run goes on from its checkpoints."""
+    def check(self, resume: Resume = None) -> None:
+        """Refuse a folder that holds another run's results, unless this run resumes from its checkpoints."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"output_dir cannot be {self.path}: it is a file.")
         checkpoints = list_checkpoints(self.path)
-        if self._args.overwrite_output_dir or (checkpoints and self._continues(resume)):
+        if self._args.overwrite_output_dir or (checkpoints and self._resumes_here(resume)):
             return
-        if checkpoints or (self._holds_model() and not self._is_ours):
+        if checkpoints or self.holds_other_model():
             advice = "Set resume_from_checkpoint to go on with it, " if checkpoints else "Set "
-            raise InputError(
-                f"{self.path} holds the {'checkpoints' if checkpoints else 'model'} of an earlier run. "
-                f"{advice}overwrite_output_dir to replace it, or choose another output_dir."
-            )
+            problem = f"{self.path} holds the {'checkpoints' if checkpoints else 'model'} of an earlier run"
+            raise InputError(f"{problem}. {advice}overwrite_output_dir to replace it, or choose another output_dir.")
+
+    def is_torchrun_restart(self) -> bool:
+        """Return whether an earlier attempt of this same torchrun launch left checkpoints here. All ranks call it."""
+        launch, is_restart = launch_identity(), False
+        if launch is not None and is_main_process() and list_checkpoints(self.path):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                earlier = json.loads((self.path / "run.json").read_bytes())["launch"]
+                is_restart = bool({*launch["agents"]} & {*earlier["agents"]}) and launch["worker"] != earlier["worker"]
+        return launch is not None and run_on_main(lambda: is_restart)
 
     @contextmanager
-    def claimed(self, resume: bool | str | None) -> Iterator[Checkpoint | None]:
-        """Lock the folder for a run, and give the checkpoint from which that is to start."""
+    def lock(self, resume: Resume) -> Iterator[Checkpoint | None]:
+        """Lock the folder for a run, and yield the checkpoint from which it starts. The lock ends with the process."""
         self.check(resume)
-        with self._locked():
-            checkpoint = Checkpoint.open(Path(resume)) if isinstance(resume, str) else None
-            if resume is True and (checkpoint := newest_checkpoint(self.path)) is None:
-                logger.info(f"{self.path} holds no checkpoint, so the run starts from the beginning.")
-            yield checkpoint
-
-    def begin(self, resume: bool | str | None, step: int, description: dict[str, Any]) -> None:
-        """The first change to the folder, once nothing can refuse the run any more."""
-        replaced = [] if self._continues(resume) else list_checkpoints(self.path)
-        if description["model"] and Path(description["model"]).resolve() in map(Path.resolve, replaced):
-            raise InputError(
-                f"Overwriting {self.path} would remove the model {description['model']}. Choose another output_dir."
-            )
-        with io.report_write_errors(str(self.path)):
-            for leftover in self.path.glob(io.PARTIAL_GLOB):
-                shutil.rmtree(leftover)
-            if self._continues(resume):
-                self._set_aside(step)
-            for path in replaced:
-                io.remove_dir(path)
-            for path in self._outdated(step):
-                path.unlink()
-            text = json.dumps({"format": FORMAT, **description}, indent=2)
-            (self.path / "run.json").write_text(text + "\n", encoding="utf-8")
-        self._is_ours = True
-
-    def is_restarted(self, launch: dict[str, Any] | None) -> bool:
-        """Whether an earlier attempt of this very launch of torchrun began the run in this folder."""
-        try:
-            earlier = json.loads((self.path / "run.json").read_bytes())["launch"]
-            is_same = launch is not None and not set(launch["agents"]).isdisjoint(earlier["agents"])
-            return is_same and launch is not None and launch["worker"] != earlier["worker"]
-        except (OSError, ValueError, KeyError, TypeError):
-            return False
-
-    def check_model(self) -> None:
-        """Refuse to save over another run's model."""
-        if not self._is_ours and self._holds_model():
-            self.check()
-
-    def _continues(self, resume: bool | str | None) -> bool:
-        return resume is True or (isinstance(resume, str) and Path(resume).resolve().parent == self.path.resolve())
-
-    def _holds_model(self) -> bool:
-        return bool(_results_in(self.path))
-
-    def _outdated(self, step: int) -> list[Path]:
-        """What an earlier run left for `burnish report` of the steps that are now to come."""
-        if not (self.path / "run.json").exists():
-            return []
-        samples = ((each, each.stem.removeprefix("step-")) for each in self.path.glob("completions/step-*.jsonl"))
-        later = [each for each, number in samples if number.isdecimal() and int(number) > step]
-        return later + [each for each in self.path.glob("latents/*.json") if _is_profile(each)]
-
-    def _set_aside(self, step: int) -> None:
-        """A run that goes on from an earlier checkpoint must not be resumed from the ones that it left behind."""
-        for path in (each for each in list_checkpoints(self.path) if step_of(each) > step):
-            names = (path.with_name(f"{path.name}-superseded-{number}") for number in count(1))
-            logger.info(f"{path} is kept as {path.rename(next(each for each in names if not each.exists())).name}.")
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The system holds the lock, so it ends with the process, however that ends."""
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -126,36 +70,104 @@ class OutputDir:
         except OSError as error:
             raise InputError(f"output_dir cannot be {self.path}: {error.strerror}.") from None
         try:
-            yield
+            checkpoint = Checkpoint.open(Path(resume)) if isinstance(resume, str) else None
+            if resume is True and (checkpoint := open_last_checkpoint(self.path)) is None:
+                logger.warning(f"{self.path} holds no checkpoint, so the run starts from the beginning.")
+            yield checkpoint
         finally:
             lock.release()
 
+    def begin_run(self, resume: Resume, step: int, method: str) -> None:
+        """Clear what the run replaces, and write `run.json`. All ranks call it, once nothing can refuse the run."""
+        record = {"format": FORMAT, "method": method, "model": self._model_name, "settings": self._args.to_dict()}
+        if (launch := launch_identity()) is not None:
+            record["launch"] = launch
+        run_on_main(lambda: self._begin_run(resume, step, json.dumps(record, indent=2)))
+        self._has_trained = True
 
-def save_into(folder: Path, export: Callable[[Path], None], replaces_all: bool) -> None:
-    """Write a result among a folder's other files. An earlier one stays until this one is whole.
+    def save_result(self, folder: Path, export: Callable[[Path], None]) -> None:
+        """Write a model among a folder's other files. An earlier one stays until the new one is complete.
 
-    Then the files of its own kind that it did not replace go; with `replaces_all`, those of any kind.
-    """
-    with io.report_write_errors(f"the model to {folder}"), io.staging_dir(folder / "model") as staged:
-        export(staged)
-        own = [pattern for kind in _KINDS if any(any(staged.glob(each)) for each in kind) for pattern in kind]
-        new = sorted(each.relative_to(staged) for each in staged.rglob("*") if each.is_file())
-        for name in new:
-            io.sync(staged / name)
-        for name in new:
-            (folder / name).parent.mkdir(exist_ok=True)
-            (staged / name).replace(folder / name)
-        for old in _results_in(folder) if replaces_all else [each for pattern in own for each in folder.glob(pattern)]:
-            if old.relative_to(folder) not in new:
-                old.unlink()
+        Then its leftover files go: those of the same kind, or of any kind under `overwrite_output_dir`.
+        """
+        is_run_folder = folder.resolve() == self.path.resolve()
+        overwrites = self._args.overwrite_output_dir and is_run_folder and not self._is_source_model(folder)
+        with io.report_write_errors(f"the model to {folder}"), io.staging_dir(folder / "model") as staged:
+            export(staged)
+            kinds = [kind for kind in _RESULT_KINDS if any(any(staged.glob(pattern)) for pattern in kind)]
+            new_files = sorted(path.relative_to(staged) for path in staged.rglob("*") if path.is_file())
+            for name in new_files:
+                io.sync(staged / name)
+            for name in new_files:
+                (folder / name).parent.mkdir(exist_ok=True)
+                (staged / name).replace(folder / name)
+            outdated = {path for kind in kinds for pattern in kind for path in folder.glob(pattern)}
+            for path in outdated | set(_find_results(folder) if overwrites else ()):
+                if path.relative_to(folder) not in new_files:
+                    path.unlink()
+            merged = folder / MERGED
+            if is_run_folder and self._earlier_merge is not None and self._earlier_merge == self._merge_stamp():
+                if overwrites and not self._is_source_model(merged):
+                    io.remove_dir(merged)
+                else:
+                    logger.warning(f"{merged} is from an earlier run, and does not hold this training.")
+
+    def _begin_run(self, resume: Resume, step: int, record: str) -> None:
+        resumes_here = self._resumes_here(resume)
+        replaced = [] if resumes_here else list_checkpoints(self.path)
+        if any(map(self._is_source_model, replaced)):
+            raise InputError(f"Overwriting {self.path} would remove the model {self._model_name}. Use another folder.")
+        with io.report_write_errors(str(self.path)):
+            for partial in self.path.glob(io.PARTIAL_GLOB):
+                shutil.rmtree(partial)
+            if resumes_here:
+                self._rename_later_checkpoints(step)
+            for path in replaced:
+                io.remove_dir(path)
+            for path in self._outdated_reports(step):
+                path.unlink()
+            (self.path / "run.json").write_text(record + "\n", encoding="utf-8")
+
+    def _resumes_here(self, resume: Resume) -> bool:
+        return resume is True or (isinstance(resume, str) and Path(resume).resolve().parent == self.path.resolve())
+
+    def _is_source_model(self, folder: Path) -> bool:
+        return bool(self._model_name) and Path(self._model_name).resolve() == folder.resolve()
+
+    def holds_other_model(self) -> bool:
+        """Return whether saving here would replace a model that this run did not train."""
+        return not self._has_trained and bool(_find_results(self.path))
+
+    def _merge_stamp(self) -> int | None:
+        """When the merged model was written. It tells an earlier run's from one that this script saved."""
+        config = self.path / MERGED / "config.json"
+        return config.stat().st_mtime_ns if config.is_file() else None
+
+    def _outdated_reports(self, step: int) -> list[Path]:
+        """Return the completions and latent profiles that an earlier run wrote for the steps that are now to come."""
+        if not (self.path / "run.json").exists():
+            return []
+        completions = ((path, path.stem.removeprefix("step-")) for path in self.path.glob("completions/step-*.jsonl"))
+        later = [path for path, number in completions if number.isdecimal() and int(number) > step]
+        return later + list(filter(_is_latent_profile, self.path.glob("latents/*.json")))
+
+    def _rename_later_checkpoints(self, step: int) -> None:
+        """A run that goes back to an earlier checkpoint must not be resumed from those that it left behind."""
+        for path in list_checkpoints(self.path):
+            if checkpoint_step(path) > step:
+                candidates = (path.with_name(f"{path.name}-superseded-{number}") for number in count(1))
+                renamed = path.rename(next(candidate for candidate in candidates if not candidate.exists()))
+                logger.info(f"{path} is kept as {renamed.name}.")
 
 
-def _is_profile(path: Path) -> bool:
+def _is_latent_profile(path: Path) -> bool:
     with path.open("rb") as file:
         return b'"firings":[' in file.read(100)
 
 
-def _results_in(folder: Path) -> list[Path]:
-    found = (each for kind in (*_KINDS, _IN_SUBFOLDERS) for pattern in kind for each in folder.glob(pattern))
-    results = [each for each in found if each.parent == folder or not each.parent.name.startswith((".", "checkpoint-"))]
-    return [each for each in results if each.name != "cfg.json" or each.with_name("sae_weights.safetensors").exists()]
+def _find_results(folder: Path) -> list[Path]:
+    """Return the files of saved models and SAEs, leaving out checkpoints, merged models and others' `cfg.json`."""
+    paths = (path for pattern in chain(*_RESULT_KINDS, _SAES_IN_SUBFOLDERS) for path in folder.glob(pattern))
+    skipped = (".", "checkpoint-", MERGED)
+    paths = (path for path in paths if path.parent == folder or not path.parent.name.startswith(skipped))
+    return [path for path in paths if path.name != "cfg.json" or path.with_name("sae_weights.safetensors").exists()]

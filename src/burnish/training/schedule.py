@@ -1,66 +1,79 @@
-"""The order of the rows: a function of the seed and the epoch, so that a position is one integer."""
+"""What happens when: the order of the examples, the steps that log, evaluate and save, and stopping on a signal."""
 
 import math
+import os
+import signal
+import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property
 from itertools import count
-from typing import Any
+from types import FrameType
+from typing import Generic, NoReturn, Self, TypeVar, cast
 
 import numpy as np
+from transformers import TrainerControl, TrainerState
 
 from burnish.config.training import TrainingConfig
-from burnish.utils.errors import InputError
-from burnish.utils.logging import plural
+from burnish.distributed import world_group
+from burnish.utils import InputError, is_main_process, logger, plural
+from burnish.utils.fingerprint import fingerprint
 from burnish.utils.seeds import permutation
 from burnish.utils.terms import BatchSchedule, Round
 
+Example = TypeVar("Example")
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
-class Order:
-    def __init__(
-        self, rows: Sequence[Any], batch_schedule: BatchSchedule, args: TrainingConfig, shuffles: bool
-    ) -> None:
-        self._rows, self._pace, self._args, self._shuffles = rows, batch_schedule, args, shuffles
-        self._rounds_per_epoch = (
-            len(rows) // batch_schedule.examples
-            if batch_schedule.drop_last
-            else math.ceil(len(rows) / batch_schedule.examples)
-        )
+
+class DataOrder(Generic[Example]):
+    """The order of the examples. It is a function of the seed and the epoch, so a position in it is one integer."""
+
+    def __init__(self, rows: Sequence[Example], schedule: BatchSchedule, args: TrainingConfig, stream: bool) -> None:
+        self._examples, self._schedule, self.is_stream = rows, schedule, stream
+        self._seed, self._shuffle = args.order_seed, args.shuffles and not stream
+        total, size = len(rows), schedule.examples
+        self._rounds_per_epoch = total // size if schedule.drop_last else math.ceil(total / size)
         if not self._rounds_per_epoch:
-            raise InputError(
-                f"A step needs {plural(batch_schedule.examples, 'row')}, but the data has {len(rows)}. Lower the batch size."
-            )
-        by_rows = math.ceil(len(rows) * batch_schedule.steps / batch_schedule.examples)
-        self.steps_per_epoch = by_rows if batch_schedule.is_endless else self._rounds_per_epoch * batch_schedule.steps
+            raise InputError(f"A step needs {plural(size, 'row')}, but the data has {total}. Lower the batch size.")
+        self.steps_per_epoch = self._rounds_per_epoch * schedule.steps
+        if schedule.is_endless:
+            self.steps_per_epoch = math.ceil(total * schedule.steps / size)
         self.total_steps = args.total_steps(self.steps_per_epoch)
 
-    def rounds(self, step: int) -> Iterator[tuple[Round, Any]]:
-        """Without end, from the round that holds `step`."""
-        size, order = self._pace.examples, None
-        for index in count(step // self._pace.steps):
-            if self._pace.is_endless:
-                yield Round(index), range(index * size, (index + 1) * size)
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """What a resumed run needs unchanged. Checkpoints store these sentences, so they cannot change."""
+        schedule = self._schedule
+        identity = {"batch size": f"{plural(schedule.examples, 'row')} for {plural(schedule.steps, 'step')}"}
+        if schedule.is_endless:  # The method reads its data itself, and identifies it.
+            return identity
+        examples = self._examples[: schedule.examples] if self.is_stream else self._examples
+        return identity | {"data": f"{plural(len(examples), 'row')} with the digest {fingerprint(examples)}"}
+
+    def rounds(self, step: int) -> Iterator[tuple[Round, Sequence[Example]]]:
+        """Yield rounds and their examples without end, beginning with the round that holds `step`."""
+        size, total, order = self._schedule.examples, len(self._examples), None
+        for index in count(step // self._schedule.steps):
+            if self._schedule.is_endless:
+                yield Round(index), cast(Sequence[Example], range(index * size, (index + 1) * size))
                 continue
-            epoch, place = divmod(index, self._rounds_per_epoch)
-            order = self._of_epoch(epoch) if order is None or not place else order
-            yield Round(index), [self._rows[each] for each in order[place * size : (place + 1) * size].tolist()]
-
-    def _of_epoch(self, epoch: int) -> np.ndarray:
-        size, args = len(self._rows), self._args
-        return permutation(size, args.order_seed, "order", epoch) if self._shuffles else np.arange(size)
+            epoch, offset = divmod(index, self._rounds_per_epoch)
+            if order is None or offset == 0:
+                order = permutation(total, self._seed, "order", epoch) if self._shuffle else np.arange(total)
+            yield Round(index), [self._examples[number] for number in order[offset * size :][:size].tolist()]
 
 
-class Cadence:
-    def __init__(self, args: TrainingConfig, state: Any, steps_per_epoch: int) -> None:
+class DefaultFlow:
+    """Decides when to log, evaluate, save and stop, as transformers' `DefaultFlowCallback` does."""
+
+    def __init__(self, args: TrainingConfig, state: TrainerState, steps_per_epoch: int) -> None:
         self._args, self._state, self._steps_per_epoch = args, state, steps_per_epoch
-        state.logging_steps = self._in_steps(args.logging_steps)
-        state.eval_steps = self._in_steps(args.eval_steps or args.logging_steps)
-        state.save_steps = self._in_steps(args.save_steps)
-        self.saved()
+        self.restart_save_timer()
 
-    def mark(self, control: Any) -> None:
-        """Set the flags of what falls due after the step just taken. Callbacks may then change them."""
-        args, state = self._args, self._state
-        step = state.global_step
+    def update(self, control: TrainerControl) -> None:
+        """Set the flags of what is due after the step just taken. Callbacks may then change them."""
+        args, state, step = self._args, self._state, self._state.global_step
         is_delayed = (state.epoch if args.eval_strategy == "epoch" else step) < args.eval_delay
         is_overdue = time.monotonic() - self._saved_at >= 60 * (args.save_minutes or math.inf)
         control.should_log |= self._is_due(args.logging_strategy, state.logging_steps)
@@ -70,13 +83,48 @@ class Cadence:
         control.should_save |= self._is_due(args.save_strategy, state.save_steps) or is_overdue
         control.should_training_stop |= step >= state.max_steps
 
-    def saved(self) -> None:
+    def restart_save_timer(self) -> None:
+        """Count `save_minutes` from now."""
         self._saved_at = time.monotonic()
 
     def _is_due(self, strategy: str, steps: int) -> bool:
-        every = {"steps": steps, "epoch": self._steps_per_epoch}.get(strategy)
+        interval = {"steps": steps, "epoch": self._steps_per_epoch}.get(strategy)
         step = self._state.global_step
-        return every is not None and (step % every == 0 or step >= self._state.max_steps)
+        return interval is not None and (step % interval == 0 or step >= self._state.max_steps)
 
-    def _in_steps(self, interval: float) -> int:
-        return int(interval) if interval >= 1 else math.ceil(interval * self._state.max_steps)
+
+def to_steps(interval: float, total_steps: int) -> int:
+    """Return a setting such as `save_steps` in steps. Below 1, it is a fraction of the run."""
+    return int(interval) if interval >= 1 else math.ceil(interval * total_steps)
+
+
+class StopSignal(ExitStack):
+    """Inside its block, a signal asks the run to save and exit. A second Ctrl-C does not wait."""
+
+    _number = 0
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # No other thread may handle signals.
+            for number in _SIGNALS:
+                previous = signal.signal(number, self._handle)
+                self.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
+        return self
+
+    def received(self) -> bool:
+        """Return whether any rank has had a signal."""
+        (number,) = world_group().all_reduce_max(self._number)
+        if number:
+            self._number = number
+        return bool(number)
+
+    def exit(self, message: str) -> NoReturn:
+        """End as the signal would have, so that no script takes the model for finished."""
+        logger.warning(message)
+        raise KeyboardInterrupt if self._number == signal.SIGINT else SystemExit(128 + self._number)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self._number:
+            raise KeyboardInterrupt
+        self._number = number
+        if is_main_process():  # The signal may have interrupted a `print`, which cannot be entered again.
+            os.write(2, b"\nburnish: Finishing this round and saving. Ctrl-C now stops without a checkpoint.\n")

@@ -6,7 +6,7 @@ import platform
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -108,17 +108,6 @@ def tuned_cpu_allocator(device: torch.device, enabled: bool) -> Iterator[None]:
                 stack.callback(libc.malloc_trim, 0)
                 stack.callback(libc.mallopt, _M_TRIM_THRESHOLD, 64 << 20)
         yield
-
-
-def limit_kernel_caches() -> None:
-    """Superseded by `tuned_cpu_allocator`."""
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, str(_CACHED_SHAPES))
-
-
-def reusing_memory(device: torch.device) -> AbstractContextManager[None]:
-    """Superseded by `tuned_cpu_allocator`."""
-    return tuned_cpu_allocator(device, True)
 
 
 def trim_heap_above(size: float) -> None:

@@ -39,39 +39,34 @@ class _StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
-        for handler in _package_logger.handlers + (logging.root.handlers if _package_logger.propagate else []):
+        for handler in logger.handlers + (logging.root.handlers if logger.propagate else []):
             is_console = getattr(handler, "stream", self) in consoles or hasattr(handler, "console")  # As rich's has.
             if is_console and record.levelno >= handler.level:
                 return
         show(f"burnish: {record.getMessage()}", sys.stderr)
 
 
-_package_logger = logging.getLogger("burnish")
-_package_logger.setLevel(_package_logger.level or logging.INFO)
-_package_logger.addHandler(_StderrHandler())
-
-
 def _escape_and_filter(record: logging.LogRecord) -> bool:
+    """Escape a record, and drop it on other ranks, before any handler sees it."""
     record.msg, record.args = escape_control_chars(record.getMessage()), ()
     return is_main_process()
 
 
-def get_logger(name: str) -> logging.Logger:
-    """Return a module's logger. Its records are escaped, and dropped on other ranks, before any handler sees them."""
-    logger = logging.getLogger(name if name.partition(".")[0] == "burnish" else f"burnish.{name}")
-    logger.addFilter(_escape_and_filter)
-    return logger
+logger = logging.getLogger("burnish")
+logger.setLevel(logger.level or logging.INFO)
+logger.addFilter(_escape_and_filter)
+logger.addHandler(_StderrHandler())
 
 
 @contextmanager
 def verbosity(level: str) -> Iterator[None]:
     """Apply one of transformers' `log_level` names inside the block. "passive" keeps the current level."""
-    previous = _package_logger.level
-    _package_logger.setLevel({"passive": previous, "detail": logging.DEBUG}.get(level, level.upper()))
+    previous = logger.level
+    logger.setLevel({"passive": previous, "detail": logging.DEBUG}.get(level, level.upper()))
     try:
         yield
     finally:
-        _package_logger.setLevel(previous)
+        logger.setLevel(previous)
 
 
 def plural(count: int, noun: str) -> str:

@@ -1,26 +1,49 @@
 """Temporary changes to modules and their weights, gradient buffers, and rounding to bf16."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import MISSING
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
 
-@contextmanager
-def override_attributes(objects: Iterable[object], **values: object) -> Iterator[None]:
+def override_attributes(objects: Iterable[object], **values: object) -> AbstractContextManager[None]:
     """Set plain attributes of modules, or of other objects, inside the block."""
-    saved = [(attrs, {name: attrs[name] for name in values if name in attrs}) for attrs in map(vars, objects)]
-    for attrs, _ in saved:
-        attrs.update(values)
+    return _override([(vars(target), name, value) for target in objects for name, value in values.items()])
+
+
+def replace_forwards(forwards: Mapping[nn.Module, Callable[..., object]]) -> AbstractContextManager[None]:
+    """Give each module its new `forward` inside the block."""
+    return _override([(vars(module), "forward", forward) for module, forward in forwards.items()])
+
+
+@contextmanager
+def _override(changes: list[tuple[dict[str, object], str, object]]) -> Iterator[None]:
+    originals = [(attributes, name, attributes.get(name, MISSING)) for attributes, name, _ in changes]
+    for attributes, name, value in changes:
+        attributes[name] = value
     try:
         yield
     finally:
-        for attrs, originals in saved:
-            for name in values:
-                del attrs[name]
-            attrs.update(originals)
+        for attributes, name, original in originals:
+            attributes[name] = original
+            if original is MISSING:
+                del attributes[name]
+
+
+def eval_mode(model: nn.Module) -> AbstractContextManager[None]:
+    """Put a model in evaluation mode inside the block, and restore every module's mode afterwards."""
+    return override_attributes(model.modules(), training=False)
+
+
+@contextmanager
+def training_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Call `model.train(training)`, and restore every module's mode after the block."""
+    with eval_mode(model):
+        model.train(training)
+        yield
 
 
 @contextmanager
@@ -83,12 +106,6 @@ class GradientBuffers:
         if weight is None or weight._backward_hooks or len(weight._post_accumulate_grad_hooks or ()) > 1:
             return None
         return self._buffers.get(id(weight))
-
-
-def total_of(weight: Tensor | None) -> Tensor | None:
-    """Where the loop sums this weight's gradient, if a kernel can add to that and so never hold one whole."""
-    found = getattr(weight, "gradient_sum", None)
-    return None if found is None else found.total()
 
 
 @cache

@@ -20,15 +20,14 @@ def permutation(count: int, seed: int, purpose: str, *position: int) -> np.ndarr
     return np.argsort(np.random.PCG64(derive_seed(seed, purpose, *position)).random_raw(count), kind="stable")
 
 
-def seed_torch(seed: int, device: torch.device | None = None) -> None:
-    """Seed torch on the CPU and on `device`, the current one. Without a device, seed every accelerator."""
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Seed torch on the CPU and on `device`, which is the current one. Other accelerators keep their state."""
     torch.default_generator.manual_seed(seed)
-    if device is None or device.type != "cpu":
-        module = torch if device is None else torch.get_device_module(device)
-        getattr(module, "manual_seed", torch.manual_seed)(seed)
+    if device.type != "cpu":
+        getattr(torch.get_device_module(device), "manual_seed", torch.manual_seed)(seed)
 
 
-def seed_everything(seed: int, purpose: str, *position: int, device: torch.device | None = None) -> None:
+def seed_everything(seed: int, purpose: str, *position: int, device: torch.device) -> None:
     """Seed the global generators, from which dropout and a user's own functions draw."""
     derived = derive_seed(seed, purpose, *position)
     random.seed(derived)

@@ -1,48 +1,71 @@
-"""The contract between the loop and a training method."""
+"""The contract between the training loop and a training method.
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+A method returns sums and names the count that divides each of them. The loop divides by the counts of the whole
+optimizer step, so the gradient depends neither on the micro-batch size nor on the number of processes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-Row = TypeVar("Row")
+Example = TypeVar("Example", contravariant=True)
 Batch = TypeVar("Batch")
 
-# In place of a count's name: the term is logged as its extreme over the step.
-MIN, MAX = "lowest", "highest"
+# A metric with one of these in place of a count is logged as its minimum or maximum over the step.
+MIN, MAX = "min", "max"
 
 
 @dataclass(frozen=True)
 class Term:
-    """A sum over one micro-batch. The loop divides it by a count of the whole step."""
+    """A sum over one micro-batch: a part of the loss, or a metric."""
 
-    total: Tensor
-    per: str  # the count that divides it: "trained_tokens", "pairs"
-    weight: float = 1.0  # its share of the loss; 0 is logged only
+    total: Tensor  # a scalar
+    per: str  # the name of the count that divides it, such as "trained_tokens" or "pairs"
+    weight: float = 1.0  # its coefficient in the loss; with 0 it is only logged
 
 
 def metric(values: Tensor, per: str) -> Term:
-    """A metric: a term without weight."""
+    """Return a term that logs the mean of `values` and adds nothing to the loss."""
     return Term(values.detach().sum(), per, weight=0)
+
+
+def weighted_loss(terms: Mapping[str, Term], counts: Mapping[str, float]) -> Tensor | None:
+    """Return a micro-batch's share of the step's loss, or None if it has none."""
+    parts = (term for term in terms.values() if term.weight and counts[term.per])
+    shares = [term.total * (term.weight / counts[term.per]) for term in parts]
+    return torch.stack(shares).sum() if shares else None
+
+
+@dataclass(frozen=True)
+class Backward:
+    """Normalizes a micro-batch's terms and backpropagates them. The loop makes one for every micro-batch."""
+
+    counts: Mapping[str, float]
+    scale: float  # fp16's loss scale, or 0 for a dummy batch
+
+    def __call__(self, terms: Mapping[str, Term]) -> None:
+        loss = weighted_loss(terms, self.counts)
+        if loss is not None and loss.requires_grad:
+            (loss * self.scale).backward()
 
 
 @dataclass(frozen=True)
 class Step(Generic[Batch]):
     """The work of one optimizer step."""
 
-    batches: Sequence[Batch]
-    counts: dict[str, float]  # what terms are divided by; "tokens" also measures the speed
-    metrics: dict[str, float] = field(default_factory=dict)  # known before the loss is
-    dummy_batches: int = 0  # so many of the last batches count for nothing, and keep this rank in step with the others
+    batches: Sequence[Batch]  # this rank's micro-batches
+    counts: dict[str, float]  # totals over all ranks; "tokens" also measures throughput
+    metrics: dict[str, float] = field(default_factory=dict)  # those known before the forward pass, such as rewards
+    dummy_batches: int = 0  # this many of the last batches have no weight, and only keep the ranks' collectives aligned
+    exposes_grads: bool = False  # whether the method must find each micro-batch's gradient in `.grad`
 
 
 @dataclass(frozen=True)
 class Round:
-    """Where in the run a group of rows stands."""
+    """One draw of examples: a step for SFT, a generation batch for GRPO, a buffer of activations for an SAE."""
 
     index: int
     training: bool = True
@@ -50,67 +73,43 @@ class Round:
 
 @dataclass(frozen=True)
 class BatchSchedule:
-    """How many rows make a round, and how many optimizer steps the round gives."""
+    """How many examples make a round, and how many optimizer steps the round gives."""
 
     examples: int
     steps: int = 1
-    drop_last: bool = False  # leave out an epoch's last round if it is short of rows
-    is_endless: bool = False  # rounds are ranges of positions in a stream of epochs, which the method reads itself
+    drop_last: bool = False  # leave out an epoch's last round if it is incomplete
+    is_endless: bool = False  # the method gets a range of positions in a stream of epochs, and reads them itself
 
 
-class Method(ABC, Generic[Row, Batch]):
-    """Turns rows into steps and micro-batches into sums.
+class TrainingMethod(Protocol[Example, Batch]):
+    """All that the loop knows of a trainer."""
 
-    It never divides by a count, so its gradient cannot depend on how a step is cut.
-    """
-
-    module: nn.Module  # its parameters that require a gradient are trained
-    dtype: torch.dtype  # the precision in which the module computes
     batch_schedule: BatchSchedule
-    gradient_buffers: Any
-    uses_dropout = True
 
-    @abstractmethod
-    def prepare(self, rows: list[Row], round: Round) -> Iterable[Step[Batch]]:
-        """The steps of one round. The optimizer moves between one and the next."""
+    def iter_steps(self, examples: Sequence[Example], round: Round) -> Iterable[Step[Batch]]:
+        """Yield the steps of one round. The optimizer moves between one and the next."""
 
-    @abstractmethod
-    def loss(self, batch: Batch) -> dict[str, Term]:
-        """Terms by the names under which they are logged; `loss` is logged as their weighted sum."""
+    def run_batch(self, batch: Batch, backward: Backward | None) -> dict[str, Term]:
+        """Return a micro-batch's terms by their logged names. In training, also pass them to `backward`."""
 
-    @abstractmethod
-    def export(self, folder: Path, exact: bool = False) -> None:
-        """Write the result in the form that its users open; with `exact`, round no weight."""
-
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
-        """Add the metrics that follow from the means of others."""
+    def derive_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """Return the means of the terms, with the metrics that follow from them."""
         return means
 
-    def measure(self, rows: Any) -> dict[str, float] | None:
-        """Metrics on held-out rows, for a method whose evaluation is not its loss."""
-        return None
+    def before_optimizer_step(self, gradients: dict[str, Tensor]) -> None:
+        """Change the clipped gradients in place, if the method needs to. They come by parameter name."""
+        return
 
-    def before_update(self, gradients: dict[str, Tensor]) -> None:
-        """May change the step's gradients in place, by the names of their weights."""
-
-    def after_update(self) -> None:
-        """Runs after the optimizer has moved the weights."""
-
-    def state(self) -> dict[str, Tensor]:
-        """Tensors beyond the trained weights that a checkpoint saves and fills in place."""
-        return {}
-
-    def identity(self) -> dict[str, str]:
-        """Fingerprints of what a checkpoint does not hold and a resumed run needs unchanged."""
-        return {}
-
-    def keep_layout(self, saved: dict[str, Any]) -> None:
-        """Cut steps as a saved run on this kind of device did, where that still fits."""
+    def after_optimizer_step(self) -> None:
+        """React to the new weights."""
+        return
 
     def reduce_memory(self) -> bool:
-        """After running out of memory: plan for less, and return whether that was possible."""
+        """Plan for less memory after running out of it, and return whether that was possible."""
         return False
 
-    def layout(self) -> dict[str, int]:
-        """How steps are cut. Another cut changes rounding and dropout, so a checkpoint records it."""
-        return {}
+    def evaluate(self) -> dict[str, float]:
+        """Return and log the metrics of the evaluation sets."""
+
+    def log(self, logs: dict[str, float]) -> None:
+        """Record the metrics of the current step."""

@@ -15,15 +15,11 @@ from burnish.config.training import LanguageModelConfig
 from burnish.data.contexts import ContextPreprocessor
 from burnish.data.loading import load_examples
 from burnish.data.sequence import TokenSequence, first_occurrences, prefix_ids
-from burnish.models import loading
-from burnish.models.batch import TokenBatch, TokenBudget
-from burnish.models.causal_lm import CausalLM
+from burnish.models import CausalLM, ModelSource, TokenBatch, TokenBudget, loading
 from burnish.models.hooks import HookPoint, find_hook_point
-from burnish.models.loading import ModelSource
 from burnish.models.tokenizer import check_same_vocabulary, eos_token_ids, token_name, token_texts
-from burnish.rollout.sampler import LocalSampler
-from burnish.rollout.sampling import SamplingParams, SamplingRequest
-from burnish.utils.errors import InputError
+from burnish.rollout.sampler import LocalSampler, SamplingParams, SamplingRequest
+from burnish.utils import InputError
 from burnish.utils.hardware import find_device
 from burnish.utils.seeds import permutation
 
@@ -38,9 +34,7 @@ class ModelPair:
     def __init__(
         self, base: ModelSource, tuned: ModelSource, tokenizer: PreTrainedTokenizerBase | None, args: DiffConfig
     ) -> None:
-        self.args = args
-        self.device = find_device(args.use_cpu)
-        self._sources = (base, tuned)
+        self.args, self.device, self.sources = args, find_device(args.use_cpu), (base, tuned)
         self._kwargs = {"trust_remote_code": args.trust_remote_code}
         self.tokenizer = tokenizer or loading.load_tokenizer(tuned if loading.model_name(tuned) else base, self._kwargs)
         self._base_tokenizer = loading.try_load_tokenizer(base, self._kwargs)
@@ -64,7 +58,7 @@ class ModelPair:
     def load(self, max_length: int) -> None:
         """Load both models, and check that they can be compared on contexts of `max_length` tokens."""
         dtype = torch.bfloat16 if self.args.bf16 else torch.float32
-        base, tuned = (loading.freeze(self._load_merged(source), self.device, dtype) for source in self._sources)
+        base, tuned = (loading.freeze(self._load_merged(source), self.device, dtype) for source in self.sources)
         check_same_vocabulary("base model", tuned, base, self.tokenizer, self._base_tokenizer)
         shapes = [{name: [*tensor.shape] for name, tensor in model.state_dict().items()} for model in (base, tuned)]
         for name in sorted(shapes[0].keys() | shapes[1].keys()):
@@ -83,7 +77,7 @@ class ModelPair:
         """Yield micro-batches that need no padding, with the span of the concatenated contexts that they cover."""
         start = 0
         for chunk in [contexts] if self._packs else [[context] for context in contexts]:
-            for _, batch in self.base.make_micro_batches([[context] for context in chunk]):
+            for batch in self.base.make_micro_batches([[context] for context in chunk]):
                 yield slice(start, start + len(batch)), batch
                 start += len(batch)
 
@@ -148,9 +142,7 @@ class Comparison:
     """One forward pass of both models. Its tensors have a row for every token of the concatenated contexts."""
 
     def __init__(self, pair: ModelPair, contexts: Sequence[TokenSequence], hook_name: str | None) -> None:
-        self.pair = pair
-        self.contexts = contexts
-        self.hook_name = hook_name
+        self.pair, self.contexts, self.hook_name = pair, contexts, hook_name
         self.starts = np.cumsum([0, *map(len, contexts)]).tolist()
         self.prefix_ids = prefix_ids(contexts)
         self.kl = torch.zeros(self.starts[-1])  # KL(tuned || base) of the prediction at every position.
@@ -198,11 +190,8 @@ class Comparison:
         requests = [SamplingRequest(ids, [0], min(_MAX_NEW_TOKENS, limit - len(ids))) for ids in prompts]
         eos_ids = {token for model in models for token in eos_token_ids(model.runner.model, tokenizer)}
         outputs = (LocalSampler(model).sample(requests, SamplingParams(tuple(eos_ids), top_k=1)) for model in models)
-        decode = tokenizer.decode
-        return [
-            {"prompt": decode(prompt), "base": decode(base[0].ids), "tuned": decode(tuned[0].ids)}
-            for prompt, base, tuned in zip(prompts, *outputs, strict=True)
-        ]
+        rows = zip(prompts, *([group[0].ids for group in groups] for groups in outputs), strict=True)
+        return [dict(zip(("prompt", "base", "tuned"), map(tokenizer.decode, row), strict=True)) for row in rows]
 
     def _forward(self, model: CausalLM, batch: TokenBatch) -> list[Tensor]:
         hooks = [find_hook_point(model.runner, self.hook_name)] if self.hook_name else []

@@ -22,7 +22,7 @@ from burnish.sae.evaluation import Strongest
 from burnish.sae.model import SAE
 from burnish.tools.diff.comparison import MAX_HELD_OUT_TOKENS, Comparison
 from burnish.trainers.sae import SAETrainer
-from burnish.utils.logging import verbosity
+from burnish.utils import verbosity
 from burnish.utils.seeds import derive_seed
 
 _D_SAE, _K, _BATCH_TOKENS, _STEPS = 512, 8, 512, 800
@@ -46,8 +46,7 @@ class FeatureSearch:
     """Explains a comparison with `sae`, or with an SAE that it trains. It overwrites the tuned model's activations."""
 
     def __init__(self, comparison: Comparison, sae: SAE | None) -> None:
-        self._comparison = comparison
-        self._pair = comparison.pair
+        self._comparison, self._pair = comparison, comparison.pair
         num_held_out, self._mask = split_tokens(comparison)
         self._base, tuned = comparison.activations
         self._difference = tuned.sub_(self._base)
@@ -106,6 +105,7 @@ class FeatureSearch:
                 folder, architecture="batchtopk", hook_name=self._comparison.hook_name, k=_K, max_steps=_STEPS,
                 d_sae=min(_D_SAE, max(count // 64, 4 * _K)), train_batch_size_tokens=min(_BATCH_TOKENS, count // 2),
                 seed=args.seed, use_cpu=args.use_cpu, save_strategy="no", disable_tqdm=True,
+                tune_cpu_allocator=args.tune_cpu_allocator,
             )  # fmt: skip
             trainer = SAETrainer(args=config, activations=differences)
             trainer.train()

@@ -13,22 +13,20 @@ from transformers import PreTrainedTokenizerBase
 
 from burnish.config.online import SamplingConfig
 from burnish.config.sae import DiffConfig
+from burnish.data.preprocessor import DatasetStats
 from burnish.data.prompts import PromptPreprocessor
 from burnish.data.sequence import TokenSequence
 from burnish.data.sources import Split, as_mixture, describe, open_source
-from burnish.data.stats import DatasetStats
-from burnish.models.loading import ModelSource, model_name
+from burnish.models import ModelSource, model_name
 from burnish.sae.evaluation import hooks_of
 from burnish.sae.model import SAE, write_sae
 from burnish.tools.diff.comparison import Comparison, ModelPair
 from burnish.tools.diff.features import FeatureSearch, split_tokens
 from burnish.tools.html import bar_chart, check_page, line_chart, write_page
-from burnish.utils import io
-from burnish.utils.errors import InputError
-from burnish.utils.hardware import limit_kernel_caches
-from burnish.utils.logging import get_logger
+from burnish.utils import InputError, io, logger
+from burnish.utils.hardware import tuned_cpu_allocator
+from burnish.utils.seeds import preserve_rng_state
 
-logger = get_logger(__name__)
 FORMAT = 1
 MIN_TOKENS = 2000  # With fewer tokens, no features are looked for.
 _CONTROL_TOKENS, _NUM_PROMPTS = 10_000, 3
@@ -43,27 +41,26 @@ _BAR_LABELS = {
 }
 
 
-@torch.no_grad()
 def diff(
-    base: ModelSource,
-    tuned: ModelSource,
-    dataset: object,
-    output_dir: str | PathLike[str],
-    *,
-    processing_class: PreTrainedTokenizerBase | None = None,
-    **settings: Any,
-) -> dict[str, Any]:
+    base: ModelSource, tuned: ModelSource, dataset: object, output_dir: str | PathLike[str], *,
+    processing_class: PreTrainedTokenizerBase | None = None, **settings: Any,
+) -> dict[str, Any]:  # fmt: skip
     """Compare two models, checkpoints or adapters on a dataset. Write report.html and diff.json, and return the JSON.
 
     `settings` are the flags of `burnish diff`, such as `control`, `sae` and `max_tokens`.
     """
-    limit_kernel_caches()
     args = DiffConfig(**settings)
     _check_folder(Path(output_dir))
     sae = None if args.sae is None else SAE.from_pretrained(args.sae)
     if sae is not None and sae.form.is_transcoder:
         raise InputError("A transcoder maps one hook to another, so it cannot explain a difference. Give an SAE.")
     pair = ModelPair(base, tuned, processing_class, args)
+    with torch.no_grad(), preserve_rng_state(pair.device), tuned_cpu_allocator(pair.device, args.tune_cpu_allocator):
+        return _compare_models(pair, dataset, sae, Path(output_dir))
+
+
+def _compare_models(pair: ModelPair, dataset: object, sae: SAE | None, folder: Path) -> dict[str, Any]:
+    args, (base, tuned) = pair.args, pair.sources
     contexts = pair.sample_contexts(dataset, "dataset", args.max_tokens)
     control = [] if args.control is None else _sample_control(pair)
     pair.load(max(map(len, contexts + control)))
@@ -101,7 +98,7 @@ def diff(
             trained_sae = search.sae if sae is None else None
         except torch.OutOfMemoryError:
             result["why_no_features"] = "The search for them ran out of memory. Try bf16 or a lower context_size."
-    _write_files(Path(output_dir), result, trained_sae, args.sae)
+    _write_files(folder, result, trained_sae, args.sae)
     return result
 
 

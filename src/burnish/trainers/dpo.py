@@ -1,0 +1,165 @@
+"""Direct preference optimization (Rafailov et al., 2023) and its variants."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from burnish.config.preference import SMOOTHED_LOSSES, DPOConfig
+from burnish.data.preference import DPOPreprocessor, Pair
+from burnish.kernels.lm_head import TokenScores
+from burnish.models import TokenBatch
+from burnish.trainers.collators import DPOCollator
+from burnish.trainers.reference import ReferenceTrainer
+from burnish.utils import logger
+from burnish.utils.terms import Round, Step, Term, metric
+
+
+class DPOTrainer(ReferenceTrainer[DPOConfig]):
+    """Direct preference optimization on rows of `chosen` and `rejected`, with or without a `prompt`."""
+
+    method_id = "DPO"
+    config_class = DPOConfig
+    preprocessor_class = DPOPreprocessor
+    collator_class = DPOCollator
+    is_paired = True
+
+    def setup_data(self) -> None:
+        super().setup_data()
+        if self.args.label_smoothing and not SMOOTHED_LOSSES & set(self.args.loss_type):
+            name = self.args.loss_type[0]
+            logger.warning(f"label_smoothing has no effect on the {name} loss, as in TRL. The robust loss uses it.")
+
+    def prepare_steps(self, examples: Sequence[Pair], round: Round) -> Iterator[Step[TokenBatch]]:
+        batches = self.batches_with_ref_logps(examples, slice(0, 2), round)
+        counts = self.count_items([tokens for pair in examples for tokens in pair.sequences])
+        yield Step(batches, counts)
+
+    def loss_terms(self, batch: TokenBatch, scores: TokenScores) -> dict[str, Term]:
+        args, is_chosen = self.args, batch.sequence_ids % 2 == 0
+        logps, logratios = (values.view(-1, 2) for values in self.logps_and_logratios(batch, scores.logprobs))
+        transformed = f_divergence_derivative(logratios, args.f_divergence_type, args.f_alpha_divergence_coef)
+        lengths = batch.lengths.view(-1, 2)
+        pairs = PairLogRatios(transformed, lengths, args.beta, args.label_smoothing, args.discopop_tau)
+
+        terms: dict[str, Term] = {}
+        for loss_type, weight in zip(args.loss_type, args.loss_weights or [1.0] * len(args.loss_type), strict=True):
+            name = "loss" if len(args.loss_type) == 1 else f"loss/{loss_type}"
+            weight += terms[name].weight if name in terms else 0  # A loss may be listed twice.
+            if loss_type == "sft":
+                terms[name] = Term(-(scores.logprobs * is_chosen).sum(), "chosen_tokens", weight)
+            else:
+                terms[name] = Term(LOSSES[loss_type](pairs).sum(), "pairs", weight)
+
+        terms |= preference_metrics(logps, args.beta * logratios)
+        return terms | {
+            "entropy": metric(scores.entropy, per="trained_tokens"),
+            "mean_token_accuracy": metric(scores.correct * is_chosen, per="chosen_tokens"),
+            "logits/chosen": metric(scores.mean_logit * is_chosen, per="chosen_tokens"),
+            "logits/rejected": metric(scores.mean_logit * ~is_chosen, per="rejected_tokens"),
+        }
+
+    def checkpoint_identity(self) -> dict[str, str]:
+        return super().checkpoint_identity() | {"ld_alpha": str(self.args.ld_alpha)}  # The stored sums depend on it.
+
+    def _sum_logps(self, batch: TokenBatch, logprobs: Tensor) -> Tensor:
+        if self.args.ld_alpha is not None:  # LD-DPO discounts the tokens by which one answer outgrows the other.
+            shorter = batch.lengths.view(-1, 2).amin(1).repeat_interleave(2)
+            tail_starts = batch.lengths.cumsum(0) - batch.lengths + shorter
+            is_tail = torch.arange(len(logprobs), device=logprobs.device) >= tail_starts[batch.sequence_ids]
+            logprobs = torch.where(is_tail, self.args.ld_alpha * logprobs, logprobs)
+        return super()._sum_logps(batch, logprobs)
+
+
+def preference_metrics(logps: Tensor, rewards: Tensor) -> dict[str, Term]:
+    """Return TRL's metrics of pairs, from log-probabilities and implicit rewards of [pairs, 2]."""
+    chosen, rejected = rewards.unbind(1)
+    return {
+        "rewards/chosen": metric(chosen, per="pairs"),
+        "rewards/rejected": metric(rejected, per="pairs"),
+        "rewards/accuracies": metric(chosen > rejected, per="pairs"),
+        "rewards/margins": metric(chosen - rejected, per="pairs"),
+        "logps/chosen": metric(logps[:, 0], per="pairs"),
+        "logps/rejected": metric(logps[:, 1], per="pairs"),
+    }
+
+
+def f_divergence_derivative(logratios: Tensor, kind: str, alpha: float) -> Tensor:
+    """Return f'(ratio) for an f-divergence, shifted to be 0 at a ratio of 1. For reverse KL, that is the log-ratio."""
+    if kind == "js_divergence":
+        return math.log(2) + logsigmoid(logratios)
+    power = {"reverse_kl": 0.0, "forward_kl": -1.0}.get(kind, alpha - 1)
+    return logratios if abs(power) < 1e-6 else (power * logratios).clamp(max=80).expm1() / power
+
+
+@dataclass(frozen=True)
+class PairLogRatios:
+    """The input of every loss. Tensors are [pairs, 2] with the chosen answer first, and properties are [pairs]."""
+
+    logratios: Tensor  # of the policy to the reference
+    lengths: Tensor
+    beta: float
+    label_smoothing: float = 0.0
+    tau: float = 1.0
+
+    @property
+    def chosen(self) -> Tensor:
+        return self.beta * self.logratios[:, 0]
+
+    @property
+    def rejected(self) -> Tensor:
+        return self.beta * self.logratios[:, 1]
+
+    @property
+    def margin(self) -> Tensor:
+        return self.chosen - self.rejected
+
+    @property
+    def gap_per_token(self) -> Tensor:
+        chosen, rejected = (self.logratios / self.lengths).unbind(1)
+        return chosen - rejected
+
+
+def _robust(pairs: PairLogRatios) -> Tensor:
+    flipped = pairs.label_smoothing
+    return (flipped * logsigmoid(-pairs.margin) - (1 - flipped) * logsigmoid(pairs.margin)) / (1 - 2 * flipped)
+
+
+def _udpo(pairs: PairLogRatios) -> Tensor:
+    odds = pairs.label_smoothing / (1 - pairs.label_smoothing)
+    likelihood = logsigmoid(pairs.margin)
+    if odds:
+        likelihood = likelihood.logaddexp(math.log(odds) + logsigmoid(-pairs.margin))
+    return -(1 + odds**0.5) / (1 - odds**0.5) * likelihood
+
+
+def _exo_pair(pairs: PairLogRatios) -> Tensor:
+    """The KL divergence from the model's preference to the smoothed label."""
+    right, wrong, smoothing = logsigmoid(pairs.margin), logsigmoid(-pairs.margin), pairs.label_smoothing
+    return right.exp() * (right - math.log1p(-smoothing)) + wrong.exp() * (wrong - math.log(smoothing))
+
+
+def _discopop(pairs: PairLogRatios) -> Tensor:
+    # This is computed in log space, because a gate near 0 meets an exponential that overflows.
+    margin, gate = pairs.margin, pairs.margin / pairs.tau
+    return (logsigmoid(gate) - margin).exp() - (-gate).sigmoid() * logsigmoid(margin)
+
+
+LOSSES: dict[str, Callable[[PairLogRatios], Tensor]] = {
+    "sigmoid": lambda p: -logsigmoid(p.margin),
+    "sigmoid_norm": lambda p: -logsigmoid(p.beta * p.gap_per_token),
+    "hinge": lambda p: (1 - p.margin).relu(),
+    "ipo": lambda p: (p.gap_per_token - 0.5 / p.beta) ** 2,
+    "robust": _robust,
+    "udpo": _udpo,
+    "exo_pair": _exo_pair,
+    "nca_pair": lambda p: -logsigmoid(p.chosen) - (logsigmoid(-p.chosen) + logsigmoid(-p.rejected)) / 2,
+    "bco_pair": lambda p: -logsigmoid(p.chosen) - logsigmoid(-p.rejected),
+    "sppo_hard": lambda p: ((p.chosen - 0.5) ** 2 + (p.rejected + 0.5) ** 2) / p.beta**2,
+    "apo_zero": lambda p: (-p.chosen).sigmoid() + p.rejected.sigmoid(),
+    "apo_down": lambda p: p.chosen.sigmoid() + (-p.margin).sigmoid(),
+    "discopop": _discopop,
+}

@@ -1,0 +1,306 @@
+"""`ModelTrainer`, the base of every method that trains a transformers model."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import astuple, replace
+from itertools import product
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from peft import PeftConfig
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from burnish.config.training import LanguageModelConfig
+from burnish.data.preprocessor import Preprocessor
+from burnish.data.sequence import TokenSequence
+from burnish.data.tokenization import ProcessingClass
+from burnish.models import CausalLM, Groups, ModelSource, Policy, PolicySetup, TokenBatch, TokenBudget, model_name
+from burnish.models.loading import adapter_settings
+from burnish.models.moe import LoadBalancingLoss
+from burnish.models.planner import MemoryPlan, MemoryPlanner, Workload
+from burnish.trainers import compat
+from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers, Trainer
+from burnish.trainers.collators import Collator, Inputs, Unpadded
+from burnish.trainers.padded import PaddedBatch, PaddedPath, as_scalar
+from burnish.training.master_weights import MasterWeights, ShardedMasterWeights
+from burnish.training.output_dir import MERGED
+from burnish.utils import InputError, logger
+from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term
+
+Config = TypeVar("Config", bound=LanguageModelConfig)
+Scores = TypeVar("Scores")
+DataCollator = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
+ComputeMetrics = Callable[..., dict[str, float]]
+LogitsFunction = Callable[..., Tensor]
+TermsAndOutputs: TypeAlias = tuple[dict[str, Term], ModelOutput]
+# With these options, the LM head takes its input for finished logits.
+FULL_LOGITS = {"weight": None, "bias": None, "scale": 1.0, "softcap": None, "weight_grad": None}
+_LAYOUT_KEYS = ("micro-batch tokens", "token limit", "cached tokens")  # stored, in the order of `TokenBudget`
+
+
+class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[Config, Example, Scores]):
+    """A method defines `prepare_steps`, which makes micro-batches, and `loss_terms`, which is its formula.
+
+    Micro-batches are packed rows, unless an override or an argument needs the padded path.
+    """
+
+    preprocessor_class: ClassVar[type[Preprocessor[Any]]]
+    collator_class: ClassVar[type[Collator]] = Collator
+    is_paired: ClassVar[bool] = False  # whether sequences alternate between chosen and rejected
+    loss_is_scaled_for_ga: bool | None = False  # as in transformers: whether `compute_loss` covers the whole step
+    compute_loss_func: LogitsFunction | None = None
+    model_wrapper: CausalLM
+    _peft_task: ClassVar[str] = "CAUSAL_LM"
+
+    def __init__(
+        self, model: ModelSource, args: Config | None = None, data_collator: DataCollator | None = None,
+        train_dataset: Dataset = None, eval_dataset: Dataset = None, processing_class: ProcessingClass | None = None,
+        compute_metrics: ComputeMetrics | None = None, callbacks: Callbacks = None,
+        optimizers: Optimizers = (None, None), optimizer_cls_and_kwargs: OptimizerClass | None = None,
+        preprocess_logits_for_metrics: LogitsFunction | None = None, quantization_config: object = None,
+        peft_config: PeftConfig | None = None, *, lazy: bool = False, **unsupported: object,
+    ) -> None:  # fmt: skip
+        compat.check_arguments(self, unsupported)
+        self._model_source, self._quantization_config, self._peft_config = model, quantization_config, peft_config
+        self.processing_class, self.data_collator = processing_class, data_collator
+        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
+        self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
+        super().__init__(model_name(model), args, train_dataset, eval_dataset, callbacks, optimizers, lazy)
+
+    # What a method defines
+
+    def prepare_steps(self, examples: Sequence[Example], round: Round) -> Iterable[Step[TokenBatch]]:
+        """Yield the optimizer steps of one round: micro-batches from `make_micro_batches`, and the step's counts."""
+        raise NotImplementedError
+
+    def loss_terms(self, batch: TokenBatch, scores: Scores) -> dict[str, Term]:
+        """Return a micro-batch's loss and metrics as sums. The loop divides them by the counts that they name."""
+        raise NotImplementedError
+
+    def count_items(self, sequences: Sequence[TokenSequence]) -> dict[str, float]:
+        """Return the counts that terms can be divided by."""
+        trained = [tokens.num_loss_tokens for tokens in sequences]
+        counts: dict[str, float] = {"tokens": sum(map(len, sequences)), "trained_tokens": sum(trained)}
+        if self.is_paired:
+            counts.update(pairs=len(trained) // 2, chosen_tokens=sum(trained[::2]), rejected_tokens=sum(trained[1::2]))
+        return counts
+
+    def compute_scores(self, batch: TokenBatch, hidden: Tensor, **head_options: object) -> Scores:
+        """Return what `loss_terms` takes, from the LM head's input [targets, width]. By default, `TokenScores`."""
+        return self.model_wrapper.score_hidden(batch, hidden, **head_options)  # type: ignore[return-value]
+
+    def make_micro_batches(self, groups: Groups, round: Round, **extras: Sequence[ArrayLike]) -> list[TokenBatch]:
+        """Return this rank's micro-batches. An extra has values for every group, which a batch gets concatenated."""
+        is_padded = self._is_padded(round)
+        batches = self._padded.split(groups, round) if is_padded else self.model_wrapper.local_micro_batches(groups)
+        for batch, (name, by_group) in product(batches, extras.items()):
+            values = torch.from_numpy(np.hstack(by_group[batch.groups]))
+            batch.extras[name] = (values.float() if values.is_floating_point() else values).to(self._policy.device)
+        return batches
+
+    # What a user can override, as in transformers. Doing so selects the padded path.
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, ModelOutput]:
+        """Return the method's loss on padded `inputs`, which have TRL's columns, and optionally the model's outputs."""
+        loss, outputs = self._padded.default_loss(model, inputs, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss
+
+    def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | None = None) -> Tensor:
+        """Run the forward and backward pass of one padded micro-batch, and return its share of the step's loss."""
+        with self.compute_loss_context_manager():
+            loss = as_scalar(self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch), "compute_loss")
+        if not self.loss_is_scaled_for_ga:
+            loss = loss / self.current_gradient_accumulation_steps
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+    def compute_loss_context_manager(self) -> AbstractContextManager[object]:
+        """Return the context of `compute_loss`. The weights are in the compute dtype, so there is no autocast."""
+        return nullcontext()
+
+    @property
+    def current_gradient_accumulation_steps(self) -> float:
+        """The number of micro-batches for every rank in the current step."""
+        return self._padded.accumulation_steps
+
+    def _prepare_inputs(self, inputs: Inputs) -> Inputs:
+        return self._padded.to_device(inputs)
+
+    # Setting up
+
+    def setup_data(self) -> None:
+        args, has_eval_dataset = self.args, self.eval_dataset is not None
+        if args.eval_fraction and has_eval_dataset:
+            raise InputError("There is an eval_dataset, so leave out eval_fraction.")
+        if not has_eval_dataset and not args.eval_fraction and (args.eval_strategy != "no" or args.eval_on_start):
+            raise InputError("The settings ask for evaluations, but there is no eval_dataset or eval_fraction.")
+        if self._quantization_config is not None:
+            args.model_init_kwargs = (args.model_init_kwargs or {}) | {"quantization_config": self._quantization_config}
+        self._policy_setup = PolicySetup(self._model_source, self.processing_class, args)
+        self.processing_class = self._policy_setup.processing_class
+        self.preprocessor = self._make_preprocessor(self.data_collator is not None and not args.remove_unused_columns)
+        self.batch_schedule = BatchSchedule(args.examples_per_step, drop_last=args.dataloader_drop_last)
+        self._load_train_dataset(self.train_dataset)
+        if has_eval_dataset:
+            self.eval_examples = self._load_eval_sets(self.eval_dataset)
+
+    def setup_models(self, meta: bool = False) -> None:
+        self._policy = policy = Policy(self._policy_setup, self._peft_config, self._peft_task, meta)
+        self.model, self.model_wrapper = policy.model, self._wrap_policy(policy)
+        self._uses_dropout = not getattr(self.args, "disable_dropout", False)
+        self._load_balancing = LoadBalancingLoss.of(self.model_wrapper.runner, self.args.router_aux_loss_coef)
+        pad_id, vision = policy.tokenizer.pad_token_id or 0, self.model_wrapper.runner.vision
+        self._padded = PaddedPath(self, self.collator_class(pad_id, vision, self.is_paired))
+        self._load_other_models()
+        self._check_lengths()
+        self._plan_memory()
+
+    def _make_preprocessor(self, keep_columns: bool) -> Preprocessor[Any]:
+        return self.preprocessor_class(self.processing_class, self.args, keep_columns=keep_columns)
+
+    def _wrap_policy(self, policy: Policy) -> Any:
+        return CausalLM(policy.model, policy.dtype, self.args, policy.sharded, policy.image_tokenizer)
+
+    def _load_other_models(self) -> None:
+        """Load the method's reference, teacher or reward models."""
+
+    def _other_weights(self) -> list[Tensor]:
+        """Return the weights of those models, which the memory plan must count."""
+        return []
+
+    def _workload(self, largest: int, longest: int) -> Workload:
+        """`largest` is the number of tokens in the largest example, and `longest` that in the longest sequence."""
+        padded = self.args.per_device_train_batch_size * max(largest, longest * (1 + self.is_paired))
+        return Workload(largest, largest * self.batch_schedule.examples, padded_tokens=padded)
+
+    def _make_master_weights(self) -> MasterWeights:
+        policy, on_host = self._policy, self.memory_plan.offloads_optimizer
+        if policy.sharded.is_sharded:
+            return ShardedMasterWeights(policy.sharded, policy.dtype, on_host)
+        weights = MasterWeights(self.model, policy.dtype, policy.mesh, self.model_wrapper.gradient_buffers, on_host)
+        if on_host:
+            policy.cast_to_compute_dtype()
+        return weights
+
+    def _load_train_dataset(self, dataset: Dataset) -> None:
+        self.train_examples = [] if dataset is None else self._load_dataset(dataset, "train_dataset", True)
+        if dataset is not None and (held_out := self.loaded_datasets["train_dataset"].held_out) is not None:
+            self.eval_examples = {"": held_out}
+
+    def _replace_train_dataset(self, dataset: Dataset) -> None:
+        self._load_train_dataset(dataset)
+        self._plan_memory()
+
+    def _check_ready(self) -> None:
+        super()._check_ready()
+        self._check_lengths()
+        if self._padded_reasons() != self._planned_reasons:
+            self._plan_memory()
+
+    def _check_lengths(self) -> None:
+        self._policy.check_length(max((dataset.stats.longest for dataset in self.loaded_datasets.values()), default=0))
+
+    def _padded_reasons(self) -> list[str]:
+        overrides = ("compute_loss", "training_step", "compute_loss_context_manager")
+        given = [f"{name} is given" for name in ("data_collator", "compute_loss_func") if callable(getattr(self, name))]
+        return [f"{name} is overridden" for name in overrides if compat.is_overridden(self, name)] + given
+
+    def _is_padded(self, round: Round) -> bool:
+        return bool(self._padded_reasons()) or (not round.training and self.compute_metrics is not None)
+
+    def _plan_memory(self) -> None:
+        args, policy = self.args, self._policy
+        self._planned_reasons = reasons = self._padded_reasons()
+        if reasons or self.compute_metrics is not None:
+            self._padded.check_settings()
+        if reasons:
+            costs = "It forms full logits, and its memory and results may depend on per_device_train_batch_size."
+            logger.info(f"Using the padded path, because {' and '.join(reasons)}. {costs}")
+        stats = self.loaded_datasets["train_dataset"].stats if len(self.train_examples) else None
+        workload = self._workload(stats.largest, stats.longest) if stats else self._workload(0, 0)
+        workload = workload if reasons else replace(workload, padded_tokens=0)
+        on_host = self.memory_plan.offloads_optimizer if self._is_set_up else None  # The masters cannot move any more.
+        others = self._other_weights()
+        self._planner = MemoryPlanner(self.model_wrapper, policy.device, policy.dtype, args, workload, others)
+        self._apply_plan(self._planner.plan(on_host))
+        logger.info(str(self.memory_plan))
+
+    def _apply_plan(self, plan: MemoryPlan) -> None:
+        self.memory_plan = plan
+        self.model_wrapper.apply_memory_plan(plan)
+
+    # Running a step
+
+    def iter_steps(self, examples: Sequence[Example], round: Round) -> Iterator[Step[Any]]:
+        for step in self.prepare_steps(examples, round):
+            routing = {} if self._load_balancing is None else self._load_balancing.count_routing(step.batches)
+            num_dummies = sum(batch.is_dummy for batch in step.batches)
+            step = replace(step, counts=step.counts | routing, dummy_batches=num_dummies)
+            yield self._padded.pad_step(step, examples, round) if self._is_padded(round) else step
+
+    def run_batch(self, batch: TokenBatch | PaddedBatch, backward: Backward | None) -> dict[str, Term]:
+        if isinstance(batch, PaddedBatch):
+            return self._padded.run_batch(batch, backward)
+        terms = self.packed_terms(batch)
+        if backward is not None:
+            backward(terms)
+        return terms
+
+    def packed_terms(self, batch: TokenBatch, **score_options: object) -> dict[str, Term]:
+        """Run the model on a packed micro-batch, and return its terms."""
+        moe = self._load_balancing
+        hidden, *router_logits = self.model_wrapper.read(batch, *([moe.hook_point] if moe else []))
+        terms = {"aux_loss": moe.term(batch, *router_logits)} if moe else {}
+        return terms | self.loss_terms(batch, self.compute_scores(batch, hidden, **score_options))
+
+    def padded_terms(self, model: nn.Module, rows: Unpadded, **score_options: object) -> TermsAndOutputs:
+        """Run the ordinary model on padded rows, and return the same terms, with the model's outputs."""
+        moe, terms = self._load_balancing, {}
+        outputs = model(**rows.model_inputs | {"use_cache": False} | ({"output_router_logits": True} if moe else {}))
+        if moe is not None:
+            terms["aux_loss"] = moe.term(rows.batch, torch.cat(outputs.router_logits, dim=-1)[rows.token_indices])
+        scores = self._scores_from_logits(rows, outputs.logits, **score_options)
+        return terms | self.loss_terms(rows.batch, scores), outputs
+
+    def _scores_from_logits(self, rows: Unpadded, logits: Tensor, **score_options: object) -> Scores:
+        return self.compute_scores(rows.batch, rows.at_targets(logits), **FULL_LOGITS, **score_options)
+
+    def _backward(self, loss: Tensor) -> None:
+        self._padded.backward(loss)
+
+    def _evaluate_examples(self, examples: Sequence[Example]) -> dict[str, float]:
+        return super()._evaluate_examples(examples) | self._padded.pop_metrics()
+
+    def after_optimizer_step(self) -> None:
+        if (vision := self.model_wrapper.runner.vision) is not None:
+            vision.clear_cache()
+
+    def reduce_memory(self) -> bool:
+        if (plan := self._planner.reduce(self.memory_plan)) is not None:
+            self._apply_plan(plan)
+            logger.info(str(plan))
+        return plan is not None
+
+    # Saving
+
+    def export(self, folder: Path, exact: bool = False) -> None:
+        self._policy.exporter.export(folder, exact)
+        if self.args.merge_adapter and not exact:
+            self._policy.export_merged(folder, folder / MERGED)
+
+    def checkpoint_identity(self) -> dict[str, str]:
+        frozen = {"frozen weights": self._policy.frozen_fingerprint}
+        return super().checkpoint_identity() | frozen | adapter_settings(self.model)
+
+    def checkpoint_layout(self) -> dict[str, int]:
+        return dict(zip(_LAYOUT_KEYS, astuple(self.model_wrapper.budget), strict=True))
+
+    def restore_layout(self, saved: Mapping[str, Any]) -> None:
+        budget = TokenBudget(*(saved.get(key, value) for key, value in self.checkpoint_layout().items()))
+        self._apply_plan(self._planner.with_budget(self.memory_plan, budget))

@@ -1,0 +1,45 @@
+"""REINFORCE with a leave-one-out baseline (Ahmadian et al., 2024), in which a whole completion is one action."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from burnish.config import RLOOConfig
+from burnish.kernels.lm_head import TokenScores
+from burnish.models import TokenBatch
+from burnish.rollout.advantages import RewardArray, leave_one_out_advantages
+from burnish.trainers.online import GroupTrainer, importance_weights
+from burnish.utils.terms import Round, Term, metric
+
+
+class RLOOTrainer(GroupTrainer[RLOOConfig]):
+    """REINFORCE with a leave-one-out baseline, on the same rows and rewards as `GRPOTrainer`."""
+
+    method_id = "RLOO"
+    config_class = RLOOConfig
+
+    def compute_advantages(self, rewards: RewardArray, batches: Sequence[TokenBatch]) -> RewardArray:
+        args, kl = self.args, np.zeros(rewards.size)
+        if args.reward_clip_range is not None:
+            rewards = rewards.clip(args.reward_clip_range[0], args.reward_clip_range[1])
+        for batch in batches:
+            if args.beta and not batch.is_dummy:
+                logratios = batch.extras["old_per_token_logps"] - batch.extras["ref_per_token_logps"]
+                kl[batch.extras["completion_indices"].tolist()] = batch.sum_by_sequence(logratios).tolist()
+        kl = self.model_wrapper.mesh.data.all_sum(torch.from_numpy(kl)).numpy()
+        return leave_one_out_advantages(rewards - args.beta * kl.reshape(rewards.shape), args.normalize_advantages)
+
+    def loss_terms(self, batch: TokenBatch, scores: TokenScores) -> dict[str, Term]:
+        old_logps = batch.extras.get("old_per_token_logps", scores.logprobs.detach())
+        sampler_weights, terms = importance_weights(batch, old_logps, self.args, self._corrects_sampler)
+        ratios = batch.sum_by_sequence(scores.logprobs - old_logps).exp()
+        losses, clip_metrics = self.clipped_loss(ratios, batch.extras["advantages"], 1, "completions")
+        losses = losses * batch.sum_by_sequence(sampler_weights) / batch.lengths
+        if self.args.beta:
+            terms["kl"] = metric(old_logps - batch.extras["ref_per_token_logps"], per="trained_tokens")
+        return terms | clip_metrics | {"loss": Term(losses.sum(), per="completions")}
+
+    def _needs_old_logps(self, round: Round) -> bool:
+        # The KL penalty is part of the reward, and TRL always passes `old_logps` to `compute_loss`.
+        return super()._needs_old_logps(round) or bool(self.args.beta) or self._is_padded(round)

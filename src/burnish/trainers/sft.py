@@ -1,0 +1,61 @@
+"""Supervised fine-tuning: the negative log-likelihood of the trained tokens."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from peft import PeftConfig
+
+from burnish.config import SFTConfig
+from burnish.data.sft import Formatter, SFTExample, SFTPreprocessor
+from burnish.kernels.lm_head import TokenScores
+from burnish.models import ModelSource, ProcessingClass, TokenBatch
+from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Optimizers
+from burnish.trainers.model_trainer import ComputeMetrics, DataCollator, LogitsFunction, ModelTrainer
+from burnish.utils.terms import Round, Step, Term, metric
+
+
+class SFTTrainer(ModelTrainer[SFTConfig, SFTExample, TokenScores]):
+    """Supervised fine-tuning on rows of `text`, `messages`, `prompt` with `completion`, or `input_ids`.
+
+    `formatting_func` turns any other row into text.
+    """
+
+    method_id = "SFT"
+    config_class = SFTConfig
+    loss_is_scaled_for_ga = True
+
+    def __init__(
+        self, model: ModelSource, args: SFTConfig | None = None, data_collator: DataCollator | None = None,
+        train_dataset: Dataset = None, eval_dataset: Dataset = None, processing_class: ProcessingClass | None = None,
+        compute_loss_func: LogitsFunction | None = None, compute_metrics: ComputeMetrics | None = None,
+        callbacks: Callbacks = None, optimizers: Optimizers = (None, None),
+        optimizer_cls_and_kwargs: OptimizerClass | None = None,
+        preprocess_logits_for_metrics: LogitsFunction | None = None, quantization_config: object = None,
+        peft_config: PeftConfig | None = None, formatting_func: Formatter | None = None, **kwargs: Any,
+    ) -> None:  # fmt: skip
+        self.compute_loss_func, self._formatting_func = compute_loss_func, formatting_func
+        super().__init__(
+            model, args, data_collator, train_dataset, eval_dataset, processing_class, compute_metrics, callbacks,
+            optimizers, optimizer_cls_and_kwargs, preprocess_logits_for_metrics, quantization_config, peft_config,
+            **kwargs,
+        )  # fmt: skip
+
+    def prepare_steps(self, examples: Sequence[SFTExample], round: Round) -> Iterator[Step[TokenBatch]]:
+        sequences = [tokens for example in examples for tokens in example]  # With packing, an example holds several.
+        groups: Sequence[SFTExample] = examples
+        if not self._is_padded(round):  # Sorted by their tokens, neighbors share the longest prefixes.
+            groups = [[tokens] for tokens in sorted(sequences, key=lambda tokens: tokens.ids.tobytes())]
+        yield Step(self.make_micro_batches(groups, round), self.count_items(sequences))
+
+    def loss_terms(self, batch: TokenBatch, scores: TokenScores) -> dict[str, Term]:
+        losses = -scores.logprobs
+        if self.args.loss_type == "dft":  # Dynamic fine-tuning weights a token by its probability.
+            losses = losses * scores.logprobs.detach().exp()
+        return {
+            "loss": Term(losses.sum(), per="trained_tokens"),
+            "entropy": metric(scores.entropy, per="trained_tokens"),
+            "mean_token_accuracy": metric(scores.correct, per="trained_tokens"),
+        }
+
+    def _make_preprocessor(self, keep_columns: bool) -> SFTPreprocessor:
+        return SFTPreprocessor(self.processing_class, self.args, self._formatting_func, keep_columns=keep_columns)

@@ -1,0 +1,119 @@
+"""The default optimizer and schedule, and any optimizer's state in the form that a checkpoint fills in place."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+from transformers.optimization import Adafactor, get_scheduler
+
+from burnish.config.training import TrainingConfig
+from burnish.training.schedule import to_steps
+from burnish.utils import InputError, first_line, require_package
+from burnish.utils.hardware import dtype_name
+
+_FUSED_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_SCALARS = (bool, int, float, str, type(None))
+
+
+def parameter_groups(model: nn.Module, decayed: Collection[str], weight_decay: float) -> list[dict[str, Any]]:
+    """Group the trainable parameters by whether their names are among the `decayed`."""
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    groups = ([p for name, p in trained.items() if (name in decayed) == decays] for decays in (True, False))
+    pairs = zip(groups, (weight_decay, 0.0), strict=True)
+    return [{"params": weights, "weight_decay": decay} for weights, decay in pairs if weights]
+
+
+def default_optimizer(groups: list[dict[str, Any]], args: TrainingConfig, device: torch.device) -> Optimizer:
+    """Build the optimizer that `args.optim` names, for master weights on `device`."""
+    lr = args.peak_learning_rate
+    if args.optim == "sgd":
+        return torch.optim.SGD(groups, lr=lr)
+    if args.optim == "adafactor":
+        return Adafactor(groups, lr=lr, scale_parameter=False, relative_step=False)
+    betas = (args.adam_beta1, args.adam_beta2)
+    if args.optimizer_kind == "8-bit":
+        bitsandbytes = require_package("bitsandbytes", f"optim={args.optim!r}")
+        return bitsandbytes.optim.AdamW8bit(groups, lr=lr, betas=betas, eps=args.adam_epsilon)
+    return torch.optim.AdamW(groups, lr=lr, betas=betas, eps=args.adam_epsilon, fused=device.type in _FUSED_DEVICES)
+
+
+def default_scheduler(optimizer: Optimizer, args: TrainingConfig, total_steps: int) -> LambdaLR:
+    """Build the schedule that `args.lr_scheduler_type` names. It follows a callback that changes the learning rate."""
+    kind, peak = args.lr_scheduler_type, args.peak_learning_rate
+    warmup = to_steps(args.warmup_steps, total_steps)
+    if warmup and kind == "constant":
+        raise InputError("The constant schedule has no warm-up. Use constant_with_warmup, or set warmup_steps=0.")
+    if args.lr_scheduler_kwargs and kind in ("constant", "constant_with_warmup"):
+        raise InputError(f"The {kind} schedule takes no lr_scheduler_kwargs.")
+    # Some schedules divide by the optimizer's rate, which may be 0.
+    placeholder = torch.optim.SGD([torch.zeros(1)], lr=optimizer.defaults.get("lr") or 1.0)
+    try:
+        factor = get_scheduler(kind, placeholder, warmup, total_steps, args.lr_scheduler_kwargs).lr_lambdas[0]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"lr_scheduler_kwargs do not fit {kind}: {first_line(error)}") from None
+    return LambdaLR(optimizer, lambda step: factor(step) * (args.peak_learning_rate / peak if peak else 1.0))
+
+
+def allocate_default_state(optimizer: Optimizer, updates: int) -> None:
+    """Create a default optimizer's moments where they are missing, and set the step of its bias correction."""
+    if isinstance(optimizer, torch.optim.SGD):
+        return
+    for group_index, group in enumerate(optimizer.param_groups):
+        for index, master in enumerate(group["params"]):
+            state = optimizer.state[master]
+            if not state and hasattr(optimizer, "init_state"):  # This is bitsandbytes.
+                optimizer.init_state(group, master, group_index, index)
+            elif not state:
+                state.update({key: master.new_zeros(shape) for key, shape in _moment_shapes(optimizer, master).items()})
+            is_adamw = isinstance(optimizer, torch.optim.AdamW)
+            state["step"] = torch.tensor(float(updates), device=_step_device(group, master)) if is_adamw else updates
+
+
+def describe_state(optimizer: Optimizer, masters: Mapping[str, Tensor]) -> dict[str, dict[str, object]]:
+    """Return a custom optimizer's state as JSON, by parameter name. A tensor gives its dtype and shape."""
+
+    def describe(key: str, value: object, master: Tensor) -> object:
+        if isinstance(value, Tensor):  # A shape of None is the master's, however that is sharded.
+            return {"dtype": dtype_name(value.dtype), "shape": None if value.shape == master.shape else [*value.shape]}
+        if not isinstance(value, _SCALARS):
+            problem = f"{type(optimizer).__name__} keeps a {type(value).__name__} as {key!r}"
+            raise InputError(f"A checkpoint holds tensors and numbers, but {problem}. Set save_strategy='no'.")
+        return value
+
+    states = ((name, master, optimizer.state.get(master, {})) for name, master in masters.items())
+    return {name: {key: describe(key, state[key], master) for key in state} for name, master, state in states}
+
+
+def allocate_state(optimizer: Optimizer, masters: Mapping[str, Tensor], described: Mapping[str, Any]) -> None:
+    """Replace a custom optimizer's state by that of `describe_state`, with zeros for its tensors."""
+    groups = {id(master): group for group in optimizer.param_groups for master in group["params"]}
+    optimizer.state.clear()
+    for name, master in masters.items():
+        for key, value in described.get(name, {}).items() if id(master) in groups else ():
+            if isinstance(value, dict):
+                shape = master.shape if value["shape"] is None else value["shape"]
+                device = _step_device(groups[id(master)], master) if key == "step" else master.device
+                value = torch.zeros(shape, dtype=getattr(torch, value["dtype"]), device=device)
+            optimizer.state[master][key] = value
+
+
+def group_values(optimizer: Optimizer) -> list[dict[str, object]]:
+    """Return the numbers in the parameter groups, where some optimizers keep state. The scheduler owns the rate."""
+    groups = (group.items() for group in optimizer.param_groups)
+    return [{key: value for key, value in group if isinstance(value, _SCALARS) and key != "lr"} for group in groups]
+
+
+def _moment_shapes(optimizer: Optimizer, master: Tensor) -> dict[str, torch.Size]:
+    shape = master.shape
+    if not isinstance(optimizer, Adafactor):
+        return {"exp_avg": shape, "exp_avg_sq": shape}
+    if master.ndim < 2:
+        return {"exp_avg_sq": shape}
+    return {"exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": shape[:-2] + shape[-1:]}
+
+
+def _step_device(group: dict[str, Any], master: Tensor) -> torch.device:
+    return master.device if group.get("fused") or group.get("capturable") else torch.device("cpu")
