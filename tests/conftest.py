@@ -1,14 +1,19 @@
+import gc
 import os
 
 import pytest
-import torch
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-if not torch.accelerator.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-torch.set_num_threads(1)  # Tiny models gain nothing from more, and test processes run side by side.
+gc.set_threshold(100_000)  # Tracing and building models make many objects and little garbage.
 
-import tiny  # noqa: E402 (it imports triton, which reads its variable once)
+
+def pytest_collectstart():
+    """The process that deals out the tests collects none, and its workers would have to wait for torch's import."""
+    import torch
+
+    if not torch.accelerator.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # triton reads it once, when it is imported.
+    torch.set_num_threads(1)  # Tiny models gain nothing from more, and test processes run side by side.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,9 +21,20 @@ def own_cache(tmp_path_factory):
     os.environ["BURNISH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def few_charts(monkeypatch, request):
+    """A chart takes a quarter of a second to render, so only the test in a browser renders them."""
+    if "report" in request.node.nodeid:
+        monkeypatch.setattr("burnish.tools.report._MAX_OTHER_CHARTS", 1)
+        if "opened" not in request.fixturenames:
+            monkeypatch.setattr("burnish.tools.html._data_url", lambda axes: "data:,")
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """The folder of a tiny model with its tokenizer."""
+    import tiny
+
     return tiny.save(tmp_path_factory.mktemp("llama"))
 
 
@@ -29,9 +45,14 @@ _SAME_AT_ANY_VERSION = ("activations", "launch", "manual", "online", "planner", 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Mark what a dependency's version can break: the first quick case of each test, outside those modules."""
+    gc.freeze()  # The libraries' million objects would otherwise be scanned again and again.
     seen = set()
     for item in items:
         is_quick = not any(item.get_closest_marker(name) for name in ("slow", "peers", "gpu", "vllm"))
         if is_quick and item.function not in seen and item.path.stem.removeprefix("test_") not in _SAME_AT_ANY_VERSION:
             seen.add(item.function)
             item.add_marker(pytest.mark.floors)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings report frozen objects as leaks.

@@ -1,5 +1,6 @@
 """New processes for tests. Importing torch is most of their cost, so they fork from a server that has done it once."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -29,6 +30,7 @@ def run(module, function, *arguments):
 
 
 def _call(module, function, arguments, environment):
+    gc.freeze()  # A collection would copy every page that the server's objects lie in.
     os.environ.clear()
     os.environ.update(environment)
     sys.modules["torch"].set_num_threads(1)

@@ -1,6 +1,7 @@
 """The plain computation that every fast path must equal: padded rows, eager attention, full logits, fp32."""
 
 from copy import deepcopy
+from functools import cache
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -15,6 +16,7 @@ def copy_of(model):
     return model
 
 
+@cache
 def encode(prompt, completion):
     """Ids, and the index of the first trained one. The tests' texts do not merge where they meet."""
     tokenizer = tiny.tokenizer()
@@ -22,8 +24,8 @@ def encode(prompt, completion):
 
 
 def forward(model, sequences, **options):
-    ids = pad_sequence([torch.tensor(each) for each, _ in sequences], batch_first=True)
-    mask = pad_sequence([torch.ones(len(each), dtype=torch.long) for each, _ in sequences], batch_first=True)
+    ids = pad_sequence([torch.tensor(row) for row, _ in sequences], batch_first=True)
+    mask = pad_sequence([torch.ones(len(row), dtype=torch.long) for row, _ in sequences], batch_first=True)
     if hasattr(model.config, "router_aux_loss_coef"):
         options["output_router_logits"] = True
     return model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
@@ -35,13 +37,13 @@ def distributions(model, sequences, temperature=1.0):
     logits = (output.logits[row, start - 1 : len(ids) - 1] for row, (ids, start) in enumerate(sequences))
     aux = getattr(output, "aux_loss", None)
     return [
-        (each / temperature).log_softmax(-1) for each in logits
+        (row / temperature).log_softmax(-1) for row in logits
     ], 0 if aux is None else aux * model.config.router_aux_loss_coef
 
 
 def logprobs(model, sequences, temperature=1.0):
     full, aux = distributions(model, sequences, temperature)
-    return [each[range(len(each)), ids[start:]] for each, (ids, start) in zip(full, sequences, strict=True)], aux
+    return [row[range(len(row)), ids[start:]] for row, (ids, start) in zip(full, sequences, strict=True)], aux
 
 
 def sft_loss(model, rows, loss_type="nll"):
@@ -63,9 +65,10 @@ def trained_gradients(trainer):
     class Watch(TrainerCallback):
         def on_optimizer_step(self, *args, **kwargs):
             parts = (
-                (name, trainer._weights.as_shard(name, each.grad)) for name, each in trainer._weights.masters.items()
+                (name, trainer._weights.as_shard(name, master.grad))
+                for name, master in trainer._weights.masters.items()
             )
-            found.update({name: each.full_tensor().to("cpu", copy=True) for name, each in parts})
+            found.update({name: shard.full_tensor().to("cpu", copy=True) for name, shard in parts})
 
     trainer.add_callback(Watch())
     trainer.train()
@@ -79,7 +82,7 @@ def assert_same_step(trainer, model, loss, tolerance=2e-5):
     assert abs(found_loss - loss.item()) <= tolerance * max(abs(loss.item()), 1)
     assert found.keys() == expected.keys()
     assert getattr(trainer, "padded_batches", None) != 0, "The padded path did not run."
-    whole = torch.cat([each.flatten() for each in expected.values()]).norm()
+    whole = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
     assert whole > 0
     for name, gradient in expected.items():
         assert (found[name] - gradient).norm() <= tolerance * (gradient.norm() + 0.05 * whole), name

@@ -10,7 +10,7 @@ import plain
 
 def sums(model, sequences):
     scores, aux = plain.logprobs(model, sequences)
-    return torch.stack([each.sum() for each in scores]), aux
+    return torch.stack([logps.sum() for logps in scores]), aux
 
 
 def dpo(
@@ -41,7 +41,7 @@ def dpo(
             continue
         for pair in range(0, len(sequences), 2):
             n, m = len(ours[pair]), len(ours[pair + 1])
-            gaps = ((ours[each] - theirs[each]).double() for each in (pair, pair + 1))
+            gaps = ((ours[side] - theirs[side]).double() for side in (pair, pair + 1))
             w, r = (slope((gap[: min(n, m)].sum() + ld_alpha * gap[min(n, m) :].sum()).exp()) for gap in gaps)
             h = beta * (w - r)
             p = h.sigmoid()
@@ -89,7 +89,7 @@ def reward(model, rows, center_rewards_coefficient=0.0):
     total = 0
     for row in rows:
         ids = (plain.encode(row["prompt"], row[side])[0] for side in ("chosen", "rejected"))
-        chosen, rejected = (model(torch.tensor([each])).logits[0, 0] for each in ids)
+        chosen, rejected = (model(torch.tensor([row])).logits[0, 0] for row in ids)
         total += softplus(rejected - chosen + row["margin"]) + center_rewards_coefficient * (chosen + rejected) ** 2
     return total / len(rows)
 
@@ -107,10 +107,10 @@ def grpo(
     std = {"group": rewards.std(1, keepdim=True) + 1e-4, "batch": rewards.std() + 1e-4, "none": 1}[scale_rewards]
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / std).flatten()
     ours, aux = plain.logprobs(model, sequences, temperature)
-    before, theirs = (plain.logprobs(each, sequences, temperature)[0] for each in (old or model, reference))
+    before, theirs = (plain.logprobs(net, sequences, temperature)[0] for net in (old or model, reference))
     kept, step = _kept(sequences, limit, mask_truncated_completions), range(len(sequences))[part]
     total = 0
-    for index in (each for each in step if kept[each]):
+    for index in (number for number in step if kept[number]):
         logprobs, advantage = ours[index], advantages[index]
         change = logprobs - before[index].detach()
         ratio = (change if importance_sampling_level == "token" else change.mean().expand_as(change)).exp()
@@ -122,7 +122,7 @@ def grpo(
         odds = (theirs[index] - logprobs).exp()
         losses = losses + beta * (odds - odds.log() - 1) * (change.exp() if use_bias_correction_kl else 1)
         total += losses.mean() if loss_type == "grpo" else losses.sum()
-    lengths = [len(each) * keep for each, keep in zip(ours, kept, strict=True)]
+    lengths = [len(logps) * keep for logps, keep in zip(ours, kept, strict=True)]
     denominators = {"grpo": len(step), "dr_grpo": len(step) * limit, "bnpo": sum(lengths[part])}
     return total / denominators.get(loss_type, sum(lengths) * len(step) / len(sequences)) + aux
 
@@ -153,7 +153,7 @@ def online_dpo(model, reference, sequences, rewards, loss_type="sigmoid"):
 
 
 def distillation(model, teacher, sequences, beta=1.0, temperature=1.0):
-    p, q = (torch.cat(plain.distributions(each, sequences, temperature)[0]).exp() for each in (model, teacher))
+    p, q = (torch.cat(plain.distributions(net, sequences, temperature)[0]).exp() for net in (model, teacher))
 
     def kl(first, second):
         return (first * (first / second).log()).sum(1).mean()
@@ -167,7 +167,7 @@ def distillation(model, teacher, sequences, beta=1.0, temperature=1.0):
 def orpo(model, rows, beta=0.1):
     chosen, rejected = ([plain.encode(row["prompt"], row[side]) for row in rows] for side in ("chosen", "rejected"))
     scores, aux = plain.logprobs(model, chosen + rejected)
-    chances = torch.stack([each.mean() for each in scores]).exp().view(2, -1)
+    chances = torch.stack([logps.mean() for logps in scores]).exp().view(2, -1)
     odds = chances / (1 - chances)
     whole, _ = plain.logprobs(model, [(ids, 1) for ids, _ in chosen])
     return -torch.cat(whole).mean() - beta * (odds[0] / odds[1]).log().sigmoid().log().mean() + aux

@@ -25,7 +25,7 @@ class Ranks:
             pipe.send((function.__module__, function.__name__, arguments))
         results, traces = {}, {}
         try:
-            while waiting := [each for each in self._pipes if each not in results]:
+            while waiting := [pipe for pipe in self._pipes if pipe not in results]:
                 ready = wait(waiting, 3 if traces else _SECONDS_A_CALL)
                 assert ready, "\n".join(traces.values()) or "the ranks hang"
                 for pipe in ready:
@@ -35,7 +35,7 @@ class Ranks:
             self.close()
             raise
         assert not traces, next(iter(traces.values()))
-        return [results[each] for each in self._pipes]
+        return [results[pipe] for pipe in self._pipes]
 
     def close(self):
         for process in self._processes:

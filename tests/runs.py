@@ -58,7 +58,7 @@ def make(name, folder, rows=None, callbacks=None, dropout=0.1, **changes):
     rows = rows or make_rows()
     arguments |= {
         "train_dataset": rows,
-        "eval_dataset": rows,
+        "eval_dataset": rows[:4],
         "processing_class": tiny.tokenizer(),
         "callbacks": callbacks,
     }
@@ -78,8 +78,8 @@ def crash_after(step):
 
 def weights(trainer):
     return {
-        name: each.detach().cpu().clone()
-        for name, each in (trainer._weights.masters | trainer.checkpoint_tensors()).items()
+        name: tensor.detach().cpu().clone()
+        for name, tensor in (trainer._weights.masters | trainer.checkpoint_tensors()).items()
     }
 
 

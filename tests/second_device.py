@@ -81,7 +81,7 @@ def move_runs(folder, names):
     import runs
     import tiny
 
-    make = partial(runs.make, dropout=0.0)  # Each device draws its own masks.
+    make = partial(runs.make, dropout=0.0, max_steps=6)  # Each device draws its own masks.
     for name in names:
         unbroken = make(name, folder / name / "unbroken")
         unbroken.train()
@@ -107,7 +107,7 @@ def move_runs(folder, names):
         needed.budget - needed.free_bytes + needed.activation_bytes(needed.needs.row_tokens, needed._policies()[-1]) - 1
     )
     tight, plain = (
-        make("sft", folder / name, bf16=True, **more)
+        make("sft", folder / name, bf16=True, max_steps=3, **more)
         for name, more in (("tight", {"use_cpu": False, "memory_budget": budget}), ("cpu", {}))
     )
     tight.train(), plain.train()

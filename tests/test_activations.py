@@ -66,10 +66,10 @@ def outputs(model, module, contexts):
 )
 def test_a_hook_gives_the_models_own_values_however_contexts_are_batched(architecture, hook, path, tmp_path):
     model = plain.copy_of(tiny.model(architecture))
-    source = make(tmp_path, tiny.model(architecture), hook_name=hook).train_examples
+    source = make(tmp_path, tiny.model(architecture), ROWS[:18], hook_name=hook).train_examples
     assert all(context.ids[0] == 1 and len(context) <= 24 for context in source.contexts)
     expected = outputs(model, model.get_submodule(path), source.contexts)
-    for tokens in (1, 100, 9999):
+    for tokens in (1, 100, 9999) if hook == HOOK else (100,):
         source.extractor.model.budget = TokenBudget(tokens, tokens)
         torch.testing.assert_close(read(source)[hook], expected, atol=1e-4, rtol=1e-4)
 

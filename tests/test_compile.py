@@ -11,32 +11,16 @@ import steps
 import tiny
 
 pytestmark = pytest.mark.xdist_group("dynamo")  # Only one worker then pays for starting the compiler.
+SAVING = {"activation_checkpointing": "selective", "activation_offloading": True}
 TRACED = {"torch_compile_backend": "aot_eager", "micro_batch_tokens": 200}  # all but the slow code generation
 
 
+@pytest.mark.slow  # Its first compilation takes a minute, so .ci/run does it while it waits for a download.
 def test_inductor_gives_the_plain_gradient(tmp_path):
     torch.compiler.reset()
     counters.clear()
     plain.assert_same_step(*steps.sft(tiny.model(), tmp_path, {"torch_compile": True, "micro_batch_tokens": 90}))
     assert counters["stats"]["unique_graphs"]
-
-
-@pytest.mark.parametrize(
-    ("method", "architecture", "adapter", "switch"),
-    [
-        ("dpo", "llama", False, {"activation_checkpointing": "selective", "activation_offloading": True}),
-        pytest.param("grpo", "llama", True, {"activation_checkpointing": True}, marks=pytest.mark.slow),
-        pytest.param("sft", "gemma2", False, {"activation_offloading": True}, marks=pytest.mark.slow),
-        pytest.param("sft", "experts", False, {}, marks=pytest.mark.slow),
-        pytest.param("sft", "hybrid", False, {}, marks=pytest.mark.slow),
-        *(pytest.param(method, "llama", False, {}, marks=pytest.mark.slow) for method in steps.METHODS),
-    ],
-    ids=str,
-)
-def test_compiling_combines_with_other_switches(method, architecture, adapter, switch, tmp_path):
-    plain.assert_same_step(
-        *steps.METHODS[method](steps.build(method, architecture, adapter), tmp_path, TRACED | switch)
-    )
 
 
 def test_a_new_length_compiles_nothing(tmp_path):
@@ -49,6 +33,25 @@ def test_a_new_length_compiles_nothing(tmp_path):
     trainer.train()
     assert graphs == [counters["stats"]["unique_graphs"]] != [0]
     assert not any("forward" in vars(module) for module in trainer.model.modules())
+
+
+@pytest.mark.parametrize(
+    ("method", "architecture", "adapter", "switch"),
+    [
+        ("sft", "llama", False, SAVING),
+        pytest.param("dpo", "llama", False, SAVING, marks=pytest.mark.slow),
+        pytest.param("grpo", "llama", True, {"activation_checkpointing": True}, marks=pytest.mark.slow),
+        pytest.param("sft", "gemma2", False, {"activation_offloading": True}, marks=pytest.mark.slow),
+        pytest.param("sft", "experts", False, {}, marks=pytest.mark.slow),
+        pytest.param("sft", "hybrid", False, {}, marks=pytest.mark.slow),
+        *(pytest.param(method, "llama", False, {}, marks=pytest.mark.slow) for method in steps.METHODS),
+    ],
+    ids=str,
+)
+def test_compiling_combines_with_other_switches(method, architecture, adapter, switch, tmp_path):
+    plain.assert_same_step(
+        *steps.METHODS[method](steps.build(method, architecture, adapter), tmp_path, TRACED | switch)
+    )
 
 
 def test_an_unknown_backend_is_refused(tmp_path):

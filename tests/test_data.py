@@ -454,7 +454,7 @@ def test_a_stream_needs_max_steps():
 
 @pytest.mark.parametrize("keep_columns", [False, True])
 def test_an_endless_evaluation_stream_is_refused_before_it_is_tokenized(keep_columns, monkeypatch):
-    preprocessor = SFTPreprocessor(TOKENIZER, burnish.SFTConfig(), keep_columns=keep_columns)
+    preprocessor = SFTPreprocessor(TOKENIZER, burnish.SFTConfig(), keep_columns)
     monkeypatch.setattr("burnish.data.loading._MAX_EVAL_STREAM_ROWS", 1500)
     finite = load_examples(({"text": str(index)} for index in range(1500)), "eval_dataset", preprocessor, False)
     assert texts(finite.items) == list(map(str, range(1500)))
@@ -575,7 +575,7 @@ def test_keep_columns_attaches_the_source_row_to_every_sequence(preprocessor_cla
     rows = [row | {"id": index} for index in range(3)]
     (tmp_path / "a.jsonl").write_text(lines(rows), encoding="utf-8")
     for dataset in (rows, datasets.Dataset.from_list(rows), tmp_path / "a.jsonl"):
-        preprocessor = preprocessor_class(TOKENIZER, args, keep_columns=True)
+        preprocessor = preprocessor_class(TOKENIZER, args, True)
         examples = load_examples(dataset, "rows", preprocessor, True).items
         parts = [
             getattr(example, "sequences", None) or preprocessor.sequences(example).values() for example in examples

@@ -21,7 +21,7 @@ EXPECTED = json.loads((FIXTURES / "expected.json").read_text(encoding="utf-8"))
 MORE = json.loads((FIXTURES / "more" / "expected.json").read_text(encoding="utf-8"))
 # CPUs round fp16 differently, by 1e-3 an operation, and a moment on the edge of two 8-bit codes may take either.
 TOLERANCES = {"fp16": 5e-3, "adamw-8bit": 2e-3}
-SAES = sorted(each.parent.relative_to(FIXTURES).as_posix() for each in FIXTURES.rglob("cfg.json"))
+SAES = sorted(path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.rglob("cfg.json"))
 DIFF = ["diff", "../base", "../sft/checkpoint-1", "--use_cpu", "--dataset_name", "long.jsonl"]
 
 
@@ -43,7 +43,7 @@ def leaves(value, path=""):
     if not value or not isinstance(value, dict | list):
         return {path: value}
     items = value.items() if isinstance(value, dict) else enumerate(value)
-    return {name: leaf for key, each in items for name, leaf in leaves(each, f"{path}/{key}").items()}
+    return {name: leaf for key, child in items for name, leaf in leaves(child, f"{path}/{key}").items()}
 
 
 def draws_other_masks():
@@ -54,7 +54,7 @@ def draws_other_masks():
 with_dropout = pytest.mark.xfail(draws_other_masks(), reason="this torch draws other dropout masks", strict=True)
 
 
-@pytest.mark.parametrize("command", [pytest.param(each, marks=[with_dropout] * (each == "grpo")) for each in EXPECTED])
+@pytest.mark.parametrize("command", [pytest.param(name, marks=[with_dropout] * (name == "grpo")) for name in EXPECTED])
 def test_a_version_1_run_goes_on(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
     assert main([command, *EXPECTED[command]["flags"], "--resume_from_checkpoint", "true"]) == 0
@@ -139,8 +139,8 @@ def test_a_version_1_diff_is_found_again_and_replaced(folder, in_more):
     if folder == "diff":
         del old["features"], new["features"]
     assert leaves(new) == {  # activations are stored rounded to 1e-4
-        name: pytest.approx(each, rel=1e-3, abs=2e-4) if isinstance(each, float) else each
-        for name, each in leaves(old).items()
+        name: pytest.approx(leaf, rel=1e-3, abs=2e-4) if isinstance(leaf, float) else leaf
+        for name, leaf in leaves(old).items()
     }
 
 
@@ -150,10 +150,10 @@ def test_a_version_1_diff_is_found_again_and_replaced(folder, in_more):
         (["../sft", "best"], "Evaluation loss"),
         (["grpo-chats"], "bbhggd"),
         (["finished-saes"], "k4"),
-        pytest.param([*(f"../{each}" for each in EXPECTED), *MORE], "Reward margin", marks=pytest.mark.slow),
+        pytest.param([*(f"../{name}" for name in EXPECTED), *MORE], "Reward margin", marks=pytest.mark.slow),
     ],
 )
 def test_version_1_runs_are_reported(runs, shown, in_more):
     assert main(["report", *runs, "--output", "page.html"]) == 0
     page = Path("page.html").read_text(encoding="utf-8")
-    assert [each for each in [shown, *runs] if Path(each).name not in page] == []
+    assert [text for text in [shown, *runs] if Path(text).name not in page] == []

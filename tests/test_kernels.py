@@ -93,9 +93,11 @@ def test_chunks_equal_full_logits(options, device):
     assert_same(actual, scores_of(exact_head(*inputs, **options), index), inputs)
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize("view", [lambda x: x[:, 1:4, 5:1306], lambda x: x[:, ::2, 1::2]], ids=["rows", "columns"])
-def test_strided_logits(view, options, device):
+@pytest.mark.parametrize(("options", "strided"), tiny.covering(OPTIONS, ["rows", "columns"]), ids=str)
+def test_strided_logits(strided, options, device):
+    def view(logits):
+        return logits[:, 1:4, 5:1306] if strided == "rows" else logits[:, ::2, 1::2]
+
     torch.manual_seed(0)
     whole = torch.randn(2, 5, 2 * WIDTH).to(device).requires_grad_()
     index = torch.randint(701, WIDTH, (3, 2)).to(device).T
@@ -170,7 +172,8 @@ def test_autocast_gives_the_gradient_of_the_cast_inputs():
 
 @pytest.mark.xdist_group("dynamo")
 @pytest.mark.parametrize("backend", tiny.quick(["aot_eager", "inductor"], "aot_eager"))
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", tiny.quick([False, True], True))
+@pytest.mark.parametrize("device", ["torch", pytest.param("gpu", marks=on_gpu)], indirect=True)  # Operators are opaque.
 def test_kernels_compile_into_one_graph(dynamic, backend, device):
     def run(hidden, weight, bias, index):
         options = {"temperature": 0.7, "bias": bias, "softcap": 3.0, "suppressed": (9,)}

@@ -13,6 +13,7 @@ import torch
 
 import burnish
 from burnish import cli
+from burnish.cli import train
 from burnish.utils.hardware import tuned_cpu_allocator
 from burnish.utils.logging import logger, verbosity
 from burnish.utils.seeds import preserve_rng_state, seed_everything
@@ -89,5 +90,6 @@ def test_the_tuned_allocator_nests_and_puts_the_environment_back(monkeypatch):
 def test_the_command_pauses_garbage_collection_only_for_its_imports(monkeypatch):
     states, stdout = [], sys.stdout
     monkeypatch.setattr(burnish, "__getattr__", lambda name: gc.isenabled())
-    monkeypatch.setattr(cli, "_dispatch", lambda arguments: states.extend([burnish.SFTTrainer, gc.isenabled()]))
-    assert cli.main([]) == 0 and states == [False, True] and burnish.SFTTrainer and sys.stdout is stdout
+    monkeypatch.setattr(train, "train_and_save", lambda recipe: states.extend([recipe.trainer_class, gc.isenabled()]))
+    assert cli.main(["sft", "--model_name_or_path", "model", "--dataset_name", "rows.jsonl"]) == 0
+    assert states == [False, True] and sys.stdout is stdout

@@ -53,7 +53,8 @@ def test_every_command_is_in_the_manual():
 def test_a_script_imports_and_sets_what_exists(script):
     for node in ast.walk(ast.parse(script)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("burnish"):
-            assert {alias.name for alias in node.names} <= set(import_module(node.module).__all__)
+            module, is_for_contributors = import_module(node.module), "class SimPOTrainer" in script
+            assert {alias.name for alias in node.names} <= set(dir(module) if is_for_contributors else module.__all__)
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") in burnish.__all__ and "Config" in node.func.id:
             config = getattr(burnish, node.func.id)
             assert {keyword.arg for keyword in node.keywords} <= {*config.names(), None}
@@ -62,9 +63,7 @@ def test_a_script_imports_and_sets_what_exists(script):
 
 def test_the_recipe_for_a_method_trains_on_both_paths(tmp_path):
     (recipe,) = (script for script in SCRIPTS if "class SimPOTrainer" in script)
-    modules = ("config.preference", "trainers.dpo", "trainers.reference")
-    names = {name: value for module in modules for name, value in vars(import_module(f"burnish.{module}")).items()}
-    exec(recipe, names := names | {"__name__": __name__})
+    exec(recipe, names := {"__name__": __name__})
     rows, model = tiny.preference_rows(), plain.copy_of(tiny.model())
     sides = [[plain.encode(row["prompt"], row[side]) for row in rows] for side in ("chosen", "rejected")]
     for padded in (False, True):

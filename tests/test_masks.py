@@ -28,7 +28,7 @@ SYSTEM_IN_LAST_TURN = (
 
 def encode(rows, tokenizer=None, formatter=None, **fields):
     stats = DatasetStats("rows")
-    preprocessor = SFTPreprocessor(tokenizer or tiny.tokenizer(), SFTConfig(**fields), formatter)
+    preprocessor = SFTPreprocessor(tokenizer or tiny.tokenizer(), SFTConfig(**fields), formatting_func=formatter)
     examples = tiny.encoded(preprocessor, rows, stats)
     stats.report()
     return examples

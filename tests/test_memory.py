@@ -221,16 +221,16 @@ def test_streams_whose_copies_complete_late(monkeypatch):
 
 @pytest.mark.parametrize("method", ["release", "get"])
 def test_the_simulation_exposes_a_missing_wait(method, monkeypatch):
-    model, original = network(), getattr(stores.HostCopy, method)
+    model, original = network(), getattr(stores.StoredCopy, method)
     expected = gradients(model)
     LateStreams().install(monkeypatch)
 
     def careless(copy):
         with monkeypatch.context() as patch:
-            patch.setattr(stores.HostStore, "wait", lambda store, event: None)
+            patch.setattr(LateStreams, "wait_event", lambda streams, event: None)
             return original(copy)
 
-    monkeypatch.setattr(stores.HostCopy, method, careless)
+    monkeypatch.setattr(stores.StoredCopy, method, careless)
     assert not all(map(torch.equal, gradients(model, OffloadActivations()), expected))
 
 

@@ -17,7 +17,7 @@ ROWS = tiny.prompt_rows()
 
 
 def low_ids(completion_ids, **columns):
-    return [sum(each < 60 for each in ids) / len(ids) for ids in completion_ids]
+    return [sum(token < 60 for token in ids) / len(ids) for ids in completion_ids]
 
 
 def make(name, folder, rows=ROWS, model=None, reward=low_ids, arguments=None, **settings):
@@ -71,7 +71,7 @@ def test_a_sample_that_stops_on_a_second_end_id_is_not_truncated(tmp_path):
     model = tiny.model()
     model.generation_config.eos_token_id = [2, 77]
     trainer = make(
-        "GRPO", tmp_path, model=model, suppress_tokens=[each for each in range(tiny.VOCABULARY) if each != 77]
+        "GRPO", tmp_path, model=model, suppress_tokens=[token for token in range(tiny.VOCABULARY) if token != 77]
     )
     trainer.train()
     assert tiny.logged(trainer, "completions/max_length") == [1] and tiny.logged(
@@ -104,7 +104,7 @@ def test_dynamic_sampling_replaces_tied_groups(tmp_path):
         return [sum(ids) * (len(prompt) > 18) for prompt, ids in zip(prompts, completion_ids, strict=True)]
 
     settings = {"reward": only_some_prompts, "shuffle_dataset": False, "num_generations": 4}
-    tied, replaced = (make("GRPO", tmp_path, dynamic_sampling=each, **settings) for each in (False, True))
+    tied, replaced = (make("GRPO", tmp_path, dynamic_sampling=resamples, **settings) for resamples in (False, True))
     tied.train(), replaced.train()
     assert tiny.logged(tied, "grad_norm") == [0] < tiny.logged(replaced, "grad_norm")
     assert tiny.logged(replaced, "frac_groups_replaced") == tiny.logged(replaced, "frac_reward_zero_std") == [1]
@@ -133,7 +133,7 @@ def test_samples_stop_at_the_models_last_position(tmp_path):
 
 def test_log_completions_saves_every_sample_and_shows_some_as_text(tmp_path, capsys):
     def noting(completions, log_extra, **columns):
-        log_extra("length", [len(each) for each in completions])
+        log_extra("length", [len(text) for text in completions])
         return list(range(8))
 
     make(
@@ -141,7 +141,7 @@ def test_log_completions_saves_every_sample_and_shows_some_as_text(tmp_path, cap
     ).train()
     lines = (tmp_path / "completions" / "step-000001.jsonl").read_text(encoding="utf-8").splitlines()
     records = [json.loads(line) for line in lines]
-    assert [(each["reward"], each["length"]) for each in records] == [
+    assert [(record["reward"], record["length"]) for record in records] == [
         (n, len(records[n]["completion"])) for n in range(8)
     ]
     said = capsys.readouterr().err

@@ -112,9 +112,9 @@ def test_the_other_methods_give_the_plain_gradient(method, layout, two, tmp_path
 @pytest.mark.parametrize(
     ("architecture", "layout"),
     cases(
-        *((each, "fsdp") for each in ("experts", "hybrid", "gpt2")),
-        *((each, "tensor") for each in ("qwen3", "gemma2", "experts")),
-        *((each, "context") for each in ("gemma2", "experts")),
+        *((name, "fsdp") for name in ("experts", "hybrid", "gpt2")),
+        *((name, "tensor") for name in ("qwen3", "gemma2", "experts")),
+        *((name, "context") for name in ("gemma2", "experts")),
         ("experts", "replicated"),
     ),
 )
@@ -229,7 +229,7 @@ def alone(monkeypatch, tmp_path):
     ("name", "layout"),
     cases(("grpo", "fsdp"))
     + cases(("grpo", "tensor"), ("dpo with lora", "fsdp"), ("grpo", "replicated"), ("grpo", "context"), slow=True)
-    + cases(*((each, "fsdp") for each in ("kto", "rloo", "online dpo", "distillation")), slow=True),
+    + cases(*((name, "fsdp") for name in ("kto", "rloo", "online dpo", "distillation")), slow=True),
 )
 def test_a_whole_run_follows_the_one_process_curve(name, layout, two, alone, tmp_path):
     first, second = two.call(curve, name, tmp_path / "ranks", LAYOUTS[layout])
@@ -244,7 +244,7 @@ def test_a_whole_run_follows_the_one_process_curve(name, layout, two, alone, tmp
 def test_saes_train_data_parallel(architecture, two, alone, tmp_path):
     changes = {"architecture": architecture, "train_batch_size_tokens": 33}
     assert_same_curve(two.call(curve, "topk saes", tmp_path / "ranks", changes)[0], alone("topk saes", **changes))
-    dead = [[line.get("k3/dead_latents") for line in runs.metrics(tmp_path / each)] for each in ("ranks", "alone")]
+    dead = [[line.get("k3/dead_latents") for line in runs.metrics(tmp_path / name)] for name in ("ranks", "alone")]
     assert dead[0] == dead[1] and any(dead[0])
 
 
@@ -279,7 +279,7 @@ def from_a_folder(source, folder, switch, adapter):
     trainer.train()
     trainer.save_model()
     models = trainer.model, trainer._reference.model.runner.model
-    return len(read), [sum(getattr(w, "_local_tensor", w).numel() for w in each.parameters()) for each in models]
+    return len(read), [sum(getattr(w, "_local_tensor", w).numel() for w in model.parameters()) for model in models]
 
 
 @pytest.mark.parametrize(("layout", "adapter"), cases(("fsdp", False), ("fsdp", True), ("tensor", False)))
@@ -304,7 +304,7 @@ def signalled(folder):
 
 def test_a_signal_to_one_rank_saves_and_stops_all(two, tmp_path):
     two.call(signalled, tmp_path)
-    assert [each.name for each in tmp_path.glob("checkpoint-*")] == ["checkpoint-3"]
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-3"]
 
 
 def refusal(architecture, switch, folder):
@@ -325,7 +325,7 @@ def refusal(architecture, switch, folder):
     ],
 )
 def test_what_cannot_work_is_refused_on_every_rank(architecture, switch, reason, two, tmp_path):
-    assert all(reason in each for each in two.call(refusal, architecture, switch, tmp_path))
+    assert all(reason in message for message in two.call(refusal, architecture, switch, tmp_path))
 
 
 def step_size(switch):
@@ -333,7 +333,7 @@ def step_size(switch):
 
 
 def test_the_batch_size_counts_data_parallel_processes(two):
-    assert [two.call(step_size, each)[0] for each in ({}, {"tp_size": 2}, {"batch_size": 5})] == [12, 6, 5]
+    assert [two.call(step_size, switch)[0] for switch in ({}, {"tp_size": 2}, {"batch_size": 5})] == [12, 6, 5]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -341,8 +341,8 @@ def test_the_batch_size_counts_data_parallel_processes(two):
 def test_ranks_are_balanced_by_tokens(lengths, ranks):
     groups = [[TokenSequence.from_ids([index] * length, 1)] for index, length in enumerate(lengths)]
     shares = split_across_ranks(groups, ranks)
-    assert len(shares) == ranks and [each for share in shares for each in lengths[share]] == lengths
-    assert max(sum(lengths[each]) for each in shares) <= sum(lengths) / ranks + max(lengths, default=0)
+    assert len(shares) == ranks and [length for share in shares for length in lengths[share]] == lengths
+    assert max(sum(lengths[share]) for share in shares) <= sum(lengths) / ranks + max(lengths, default=0)
 
 
 def rewards_through_a_server(url, folder, settings):

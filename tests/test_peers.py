@@ -1,20 +1,25 @@
 """One script, run with `import trl` and with `import burnish`, logs the same numbers."""
 
 from dataclasses import fields
+from functools import partial
 from importlib import import_module
 from inspect import signature
 from typing import get_args
 
 import datasets
+import numpy as np
 import pytest
+import torch
 from peft import LoraConfig
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, LlamaForCausalLM
 
 import burnish
+from burnish.config.online import GRPOLoss
 from burnish.config.preference import DPOLoss
 from burnish.config.registry import METHODS
 from burnish.config.script import ModelConfig, ScriptArguments
-from burnish.trainers.compat import _UNSUPPORTED_ARGUMENTS
+from burnish.rollout.sampler import Completion, LocalSampler
+from burnish.trainers import compat
 
 import tiny
 
@@ -32,15 +37,14 @@ def of_trl(name):
     return getattr(import_module("trl" + experimental.get(name[:4], "")), name)
 
 
-def history(library, method, model, rows, folder, arguments=None, **settings):
-    module = import_module("trl.experimental.orpo" if (library, method) == ("trl", "ORPO") else library)
-    settings = tiny.settings(folder / library, max_steps=3, learning_rate=1e-3, **settings)
-    trainer = getattr(module, f"{method}Trainer")(
-        model,
-        args=getattr(module, f"{method}Config")(**settings),
-        train_dataset=datasets.Dataset.from_list(rows),
-        **arguments or {},
-    )
+class NoOverrides: ...
+
+
+def history(library, method, model, rows, folder, arguments=None, overrides=NoOverrides, **settings):
+    find = of_trl if library == "trl" else partial(getattr, burnish)
+    args = find(f"{method}Config")(**tiny.settings(folder / library, max_steps=3, learning_rate=1e-3, **settings))
+    trainer_class = type("Mine", (overrides, find(f"{method}Trainer")), {})
+    trainer = trainer_class(model, args=args, train_dataset=datasets.Dataset.from_list(rows), **arguments or {})
     trainer.train()
     return trainer.state.log_history[:3]
 
@@ -109,19 +113,115 @@ def test_distillation_of_greedy_samples(llama, tmp_path):
     assert_same_logs("Distillation", llama, tiny.prompt_rows(), tmp_path, arguments, names=("entropy",), **settings)
 
 
+LIMIT = 12
+
+
+def completion_of(prompt, number):
+    """The tokens that both libraries get as a prompt's sample. Most end with EOS, and some reach the limit."""
+    generator = np.random.default_rng([number, *prompt])
+    return [*generator.integers(5, 260, generator.integers(1, LIMIT + 4)).tolist(), 2][:LIMIT]
+
+
+@pytest.fixture
+def same_samples(monkeypatch):
+    def generate(self, input_ids, attention_mask, **options):
+        prompts = [ids[mask.bool()].tolist() for ids, mask in zip(input_ids, attention_mask, strict=True)]
+        samples = [completion_of(prompt, prompts[:row].count(prompt)) for row, prompt in enumerate(prompts)]
+        return torch.cat([input_ids, torch.tensor([ids + [0] * (LIMIT - len(ids)) for ids in samples])], dim=1)
+
+    def sample(self, requests, sampling):
+        groups = ([completion_of(ask.prompt.tolist(), n) for n in range(len(ask.seeds))] for ask in requests)
+        return [[Completion(np.int32(ids), *np.zeros((2, len(ids)), "f"), ids[-1] != 2) for ids in g] for g in groups]
+
+    monkeypatch.setattr(LlamaForCausalLM, "generate", generate)
+    monkeypatch.setattr(LocalSampler, "sample", sample)
+
+
+REWARDS = {"reward_funcs": lambda completion_ids, **columns: [float(np.sin(sum(ids))) for ids in completion_ids]}
+GROUPS = {"max_completion_length": LIMIT, "num_generations": 4, "shuffle_dataset": False}
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        *(("GRPO", {"loss_type": name}) for name in get_args(GRPOLoss) if name != "cispo"),
+        ("GRPO", {"loss_type": "cispo", "epsilon_high": 5.0}),
+        ("GRPO", {"beta": 0.1, "temperature": 0.8, "scale_rewards": "batch"}),
+        ("GRPO", {"num_iterations": 3, "epsilon": 0.02, "mask_truncated_completions": True}),
+        ("GRPO", {"num_iterations": 3, "epsilon": 0.01, "importance_sampling_level": "sequence", "loss_type": "grpo"}),
+        ("RLOO", {}),
+        ("RLOO", {"beta": 0.0, "normalize_advantages": True, "num_iterations": 3}),
+    ],
+    ids=str,
+)
+def test_grpo_and_rloo_on_the_same_samples(method, settings, same_samples, llama, tmp_path):
+    # TRL logs these only in the steps that sample.
+    names = () if "num_iterations" in settings else ("reward", "completions/mean_length", "num_tokens")
+    assert_same_logs(method, llama, tiny.prompt_rows(), tmp_path, REWARDS, names=names, **GROUPS | settings)
+
+
+@pytest.mark.parametrize("loss", ["sigmoid", "ipo"])
+def test_online_dpo_on_the_same_samples(loss, same_samples, llama, tmp_path):
+    names = ("rewards/chosen", "rewards/margins", "logps/chosen", "objective/scores")
+    arguments = REWARDS | {"processing_class": tiny.tokenizer()}
+    assert_same_logs(
+        "OnlineDPO", llama, tiny.prompt_rows(), tmp_path, arguments, names=names, max_new_tokens=LIMIT, loss_type=loss
+    )
+
+
+class WithPenalty:
+    """Uses TRL's columns, and adds a mean over the micro-batch, so that the scaling shows."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        ids, mask = (inputs.get(name, inputs.get(other)) for name, other in self.columns)
+        penalty = model(input_ids=ids, attention_mask=mask).logits.square()
+        penalty = (penalty[mask.bool()] if penalty.ndim == 3 else penalty).mean()
+        return super().compute_loss(model, inputs, num_items_in_batch=num_items_in_batch) + penalty
+
+    columns = (("input_ids", "completion_ids"), ("attention_mask", "completion_mask"))
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO", "Reward", "GRPO", "RLOO"])
+def test_the_same_override_with_gradient_accumulation(method, same_samples, llama, tmp_path):
+    settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "overrides": WithPenalty}
+    if method in ("GRPO", "RLOO"):  # TRL shuffles a step's samples, so there is one micro-batch.
+        rows, settings = tiny.prompt_rows(), {"arguments": REWARDS, "overrides": WithPenalty} | GROUPS
+    else:
+        rows = tiny.completion_rows() if method == "SFT" else tiny.preference_rows()
+        settings["train_sampling_strategy"] = "sequential"
+    if method == "Reward":
+        llama = tiny.save(tmp_path / "base", auto=AutoModelForSequenceClassification, num_labels=1)
+    assert_same_logs(method, llama, rows, tmp_path, **settings)
+
+
+def test_trls_own_collators(llama, tmp_path):
+    sft, dpo = import_module("trl.trainer.sft_trainer"), import_module("trl.trainer.dpo_trainer")
+    assert_same_logs("SFT", llama, CHATS, tmp_path, {"data_collator": sft.DataCollatorForLanguageModeling(0)})
+    assert_same_logs(
+        "DPO", llama, tiny.preference_rows(), tmp_path, {"data_collator": dpo.DataCollatorForPreference(0)}
+    )
+
+
+@pytest.mark.parametrize("entry", METHODS.values(), ids=METHODS)
+def test_every_method_that_trls_trainers_define_is_honored_or_refused(entry):
+    theirs, ours = of_trl(f"{entry.name}Trainer"), getattr(burnish, f"{entry.name}Trainer")
+    defined = {name for name, value in vars(theirs).items() if callable(value) and not name.startswith("__")}
+    assert {name for name in defined if not hasattr(ours, name)} <= set(ours._unsupported_overrides.split())
+
+
 @pytest.mark.parametrize("name", [name for name in burnish.__all__ if name.endswith("Config") and name != "SAEConfig"])
 def test_every_field_of_trls_is_built_accepted_or_refused(name):
     theirs = of_trl(name)
-    assert {each.name for each in fields(theirs) if each.init} <= set(getattr(burnish, name).names())
+    assert {item.name for item in fields(theirs) if item.init} <= set(getattr(burnish, name).names())
     ours, theirs = getattr(burnish, name)(), theirs(use_cpu=True)
-    for field in {each.name for each in fields(ours)} & {each.name for each in fields(theirs)} - OWN_DEFAULTS:
+    for field in {item.name for item in fields(ours)} & {item.name for item in fields(theirs)} - OWN_DEFAULTS:
         value = ours.max_completion_length if field == "max_new_tokens" else getattr(ours, field)
         assert value in (getattr(theirs, field), [getattr(theirs, field)]), field
 
 
 def test_every_flag_of_trls_scripts_is_known():
     trl = import_module("trl")
-    theirs = {each.name for kind in (trl.ModelConfig, trl.ScriptArguments) for each in fields(kind)}
+    theirs = {item.name for kind in (trl.ModelConfig, trl.ScriptArguments) for item in fields(kind)}
     assert theirs <= {*ModelConfig.names(), *ScriptArguments.names(), *burnish.SFTConfig.names()}
 
 
@@ -144,6 +244,6 @@ def test_every_argument_of_trls_trainers_is_built_or_refused(entry):
         signature(of_trl(f"{entry.name}Trainer").__init__).parameters,
     )
     own = signature(ours.__init__).parameters
-    known = {*own, *_UNSUPPORTED_ARGUMENTS}
-    positional = [name for name, each in own.items() if each.kind == each.POSITIONAL_OR_KEYWORD]
+    known = {*own, *signature(burnish.RewardTrainer.__init__).parameters, *compat._UNSUPPORTED_ARGUMENTS}
+    positional = [name for name, parameter in own.items() if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
     assert theirs.keys() <= known and list(theirs)[: len(positional)] == positional

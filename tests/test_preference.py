@@ -95,8 +95,8 @@ def test_the_reference_scores_a_row_once_and_the_margin_grows(name, tmp_path, mo
 
 @pytest.mark.parametrize("name", ["DPO", "KTO"])
 def test_precomputing_frees_the_reference_and_changes_nothing(name, tmp_path):
-    settings = ({"max_steps": 5, "batch_size": 4, "precompute_ref_log_probs": each} for each in (False, True))
-    lazy, eager = (make(name, tmp_path, settings=each, eval_dataset=ROWS[:3]) for each in settings)
+    settings = ({"max_steps": 5, "batch_size": 4, "precompute_ref_log_probs": flag} for flag in (False, True))
+    lazy, eager = (make(name, tmp_path, settings=own, eval_dataset=ROWS[:3]) for own in settings)
     assert eager._reference is None
     lazy.train(), eager.train()
     assert tiny.logged(eager) == pytest.approx(tiny.logged(lazy), rel=1e-4)
@@ -141,7 +141,7 @@ def test_a_reference_with_another_vocabulary_is_refused(tmp_path):
 def test_ktos_kl_estimate_covers_the_whole_step(tmp_path):
     rows = [row | {"label": True} for row in tiny.completion_rows()]
     trainers = [
-        make("KTO", tmp_path, rows, settings={"max_steps": 3, "micro_batch_tokens": each}) for each in (1, 9999)
+        make("KTO", tmp_path, rows, settings={"max_steps": 3, "micro_batch_tokens": tokens}) for tokens in (1, 9999)
     ]
     for trainer in trainers:
         trainer.train()

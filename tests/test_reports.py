@@ -34,12 +34,6 @@ def write(path, rows):
     return str(path)
 
 
-@pytest.fixture(autouse=True)
-def few_charts(monkeypatch):
-    """A chart takes a quarter of a second to draw."""
-    monkeypatch.setattr("burnish.tools.report._MAX_OTHER_CHARTS", 1)
-
-
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     """A model that knows the ordinary text, the same after a short fine-tune on the trigger, and their diff."""

@@ -34,10 +34,14 @@ def assert_same_bits(first, second):
 
 
 def saved_steps(folder):
-    return [int(each.name.split("-")[1]) for each in checkpoint.list_checkpoints(folder)]
+    return [int(path.name.split("-")[1]) for path in checkpoint.list_checkpoints(folder)]
 
 
-@pytest.mark.parametrize("name", runs.RUNS)
+# These differ from a quick run only in what test_formats.py resumes too.
+RESUMED_ELSEWHERE = {"sft with sgd", "sft of experts", "orpo", "reward", "rloo", "gated saes"}
+
+
+@pytest.mark.parametrize("name", tiny.quick(runs.RUNS, *runs.RUNS.keys() - RESUMED_ELSEWHERE))
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(name, tmp_path):
     """It resumes at the end of the first epoch, then inside the second, with logs and evaluations between saves."""
     settings = {"logging_steps": 3, "eval_strategy": "steps", "eval_steps": 5}
@@ -120,7 +124,7 @@ def test_a_checkpoints_model_opens_and_nothing_is_pickled(tmp_path):
     torch.testing.assert_close(opened.state_dict(), full.model.state_dict(), atol=0, rtol=0)
     opened = PeftModel.from_pretrained(tiny.model(), tmp_path / "adapter" / "checkpoint-8")
     torch.testing.assert_close(opened.state_dict(), adapter.model.state_dict(), atol=0, rtol=0)
-    assert {each.suffix for each in tmp_path.glob("*/checkpoint-8/**/*.*")} == {".json", ".safetensors", ".jinja"}
+    assert {path.suffix for path in tmp_path.glob("*/checkpoint-8/**/*.*")} == {".json", ".safetensors", ".jinja"}
     for folder in ("full", "adapter"):  # the weights are stored once
         places = checkpoint.Checkpoint.open(tmp_path / folder / "checkpoint-8").record["tensors"]
         assert all(
@@ -146,17 +150,17 @@ def test_the_last_whole_checkpoint_is_used(tmp_path, capsys):
     for name, damage in DAMAGES.items():
         folder = shutil.copytree(tmp_path / "crashed", tmp_path / name)
         damage(folder / "checkpoint-6")
-        with pytest.raises(BurnishError, match="checkpoint-6 is not a whole checkpoint"):
+        with pytest.raises(BurnishError, match="checkpoint-6 is not a complete checkpoint"):
             finished("sft", folder, folder / "checkpoint-6")
         assert_same_bits(finished("sft", folder, True), unbroken)
         said = capsys.readouterr().err
-        assert "checkpoint-6 is not a whole checkpoint" in said and "checkpoint-4, after step 4" in said
+        assert "checkpoint-6 is not a complete checkpoint" in said and "checkpoint-4, after step 4" in said
 
 
 def test_with_no_whole_checkpoint_nothing_is_overwritten(tmp_path):
     crashed("sft", tmp_path, 3)
     DAMAGES["short model"](tmp_path / "checkpoint-2")
-    with pytest.raises(BurnishError, match=r"No checkpoint in .* is whole"):
+    with pytest.raises(BurnishError, match=r"No checkpoint in .* is complete"):
         finished("sft", tmp_path, True)
     with pytest.raises(BurnishError, match="holds the checkpoints of an earlier run"):
         finished("sft", tmp_path)
@@ -191,10 +195,10 @@ def test_a_changed_learning_rate_is_applied_and_announced(tmp_path, capsys):
 )
 def test_another_run_is_refused_with_the_difference(saved, name, changes, message, tmp_path):
     crashed(saved, tmp_path, 3)
-    before = {each: each.read_bytes() for each in tmp_path.rglob("*.json*")}
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.json*")}
     with pytest.raises(BurnishError, match=message):
         finished(name, tmp_path, True, **changes)
-    assert before == {each: each.read_bytes() for each in tmp_path.rglob("*.json*")}
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.json*")}
 
 
 def test_a_run_that_lost_its_reference_is_refused(tmp_path):
@@ -262,7 +266,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     fill = tiny.At(3, lambda _: monkeypatch.setattr(checkpoint, "save_file", full))
-    with pytest.raises(BurnishError, match=r"checkpoint-4: No space left on device\. Earlier checkpoints are whole"):
+    with pytest.raises(BurnishError, match=r"checkpoint-4: No space left on device\. Earlier checkpoints are intact"):
         finished("sft", tmp_path, callbacks=[fill], save_total_limit=1)
     assert checkpoint.open_last_checkpoint(tmp_path).record["step"] == 2 and not list(tmp_path.glob(".*partial"))
 

@@ -9,7 +9,8 @@ from transformers import AutoModelForSequenceClassification
 
 from burnish import BurnishError, rewards
 from burnish.cli.train import find_reward
-from burnish.rollout.advantages import group_relative_advantages, leave_one_out_advantages
+from burnish.trainers.grpo import group_relative_advantages
+from burnish.trainers.rloo import leave_one_out_advantages
 
 import steps
 import tiny

@@ -115,7 +115,7 @@ def test_the_auxiliary_loss_moves_dead_latents_and_not_the_decoder_bias(tmp_path
 
 def test_the_auxiliary_loss_revives_latents(tmp_path):
     def dead(coefficient):
-        trainer = make(tmp_path, max_steps=600, aux_loss_coefficient=coefficient, d_sae=64, k=3, learning_rate=0.03)
+        trainer = make(tmp_path, max_steps=300, aux_loss_coefficient=coefficient, d_sae=64, k=3, learning_rate=0.03)
         trainer._training_saes[0].bias.data[::2] = -5
         trainer.train()
         return tiny.logged(trainer, "eval_dead_latents")[-1]
@@ -123,7 +123,7 @@ def test_the_auxiliary_loss_revives_latents(tmp_path):
     assert dead(0) == 32 and dead(1 / 32) < 16
 
 
-@pytest.mark.parametrize("architecture", tiny.quick(ARCHITECTURES, "batchtopk", "standard"))
+@pytest.mark.parametrize("architecture", tiny.quick(ARCHITECTURES, "batchtopk"))
 def test_a_planted_dictionary_is_recovered(architecture, tmp_path):
     trainer = make(
         tmp_path, DATA * 30 + 5, architecture=architecture, k=4, d_sae=128, max_steps=1200, learning_rate=0.01

@@ -1,6 +1,7 @@
 """Overrides and the arguments that stand for them: each takes effect, or is refused when the trainer is made."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -74,6 +75,17 @@ class EditsGrads(SFTTrainer):
         return 2 * loss
 
 
+class UsesOptimizer(SFTTrainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        super().training_step(model, inputs, num_items_in_batch)
+        self.optimizer.zero_grad()
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        for group in self.optimizer.param_groups:
+            for weight in group["params"]:
+                weight.grad *= 2
+        return 2 * loss
+
+
 @pytest.mark.parametrize("trainer_class", [Doubled, OwnLoss, OwnStep, PlainBackward, EditsGrads])
 def test_an_override_sets_the_gradient(trainer_class, tmp_path, capsys):
     reference = plain.copy_of(tiny.model())
@@ -119,6 +131,109 @@ def test_a_mean_loss_is_divided_by_the_accumulation_steps(tmp_path):
     trainer.args.train_sampling_strategy = "sequential"
     loss = sum(plain.sft_loss(reference, ROWS[start : start + 2]) for start in range(0, 8, 2)) / 4
     plain.assert_same_step(trainer, reference, loss)
+
+
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_without_loss_kwargs_a_mean_loss_is_divided_too(own_loss, tmp_path):
+    class Mean(SFTTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            assert num_items_in_batch is None
+            return model(**inputs).loss if own_loss else super().compute_loss(model, inputs)
+
+    settings = SPLIT | {"train_sampling_strategy": "sequential"}
+    reference, trainer = plain.copy_of(tiny.model()), make(Mean, tmp_path, settings=settings)
+    trainer.model_accepts_loss_kwargs = False
+    loss = sum(plain.sft_loss(reference, ROWS[start : start + 2]) for start in range(0, 8, 2)) / 4
+    plain.assert_same_step(trainer, reference, loss)
+
+
+def test_the_scaling_flag_does_not_change_what_super_returns(tmp_path):
+    class Divides(DPOTrainer):
+        loss_is_scaled_for_ga = True
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return super().compute_loss(model, inputs) / self.current_gradient_accumulation_steps
+
+    trainer = make(Divides, tmp_path, tiny.preference_rows(), settings=SPLIT)
+    assert trainer.train().training_loss == pytest.approx(np.log(2), abs=1e-5)
+
+
+def test_training_step_finds_its_gradients_through_the_optimizer(tmp_path):
+    arguments = {"settings": SPLIT | {"max_steps": 2}, "optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": 0.1})}
+    trainers = [make(cls, tmp_path / cls.__name__, **arguments) for cls in (UsesOptimizer, Doubled)]
+    for trainer in trainers:
+        trainer.train()
+    torch.testing.assert_close(*map(runs.weights, trainers))
+
+
+def test_zero_grad_leaves_the_sum_of_the_gradients_alone(tmp_path):
+    class Zeroes(SFTTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            self.optimizer.zero_grad()
+            return 2 * super().compute_loss(model, inputs, False, num_items_in_batch)
+
+    trainers = [make(cls, tmp_path / cls.__name__, settings=SPLIT) for cls in (Zeroes, Doubled)]
+    for trainer in trainers:
+        trainer.train()
+    torch.testing.assert_close(*map(runs.weights, trainers), atol=0, rtol=0)
+
+
+def test_training_step_cannot_step_the_optimizer(tmp_path):
+    class Steps(SFTTrainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            self.optimizer.step()
+
+    with pytest.raises(BurnishError, match=r"cannot call optimizer\.step"):
+        make(Steps, tmp_path).train()
+
+
+def test_a_mode_that_a_callback_leaves_does_not_reach_training(tmp_path):
+    seen = []
+
+    class Flips(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **kwargs):
+            model.train(state.global_step % 2 == 0)
+
+        def on_evaluate(self, args, state, control, model, **kwargs):
+            seen.extend(module.training for module in model.modules())
+
+    for name, settings in [("sft", {}), ("dpo", {"disable_dropout": True})]:
+        settings |= {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "no"}
+        trainers = [runs.make(name, tmp_path, callbacks=callbacks, **settings) for callbacks in ([Flips], [])]
+        for trainer in trainers:
+            trainer.train()
+        torch.testing.assert_close(*map(runs.weights, trainers), atol=0, rtol=0, equal_nan=True)
+    assert seen and not any(seen)
+
+
+def test_attributes_that_trl_copies_from_the_config_take_effect_or_are_refused(tmp_path):
+    trainer = make(DPOTrainer, tmp_path, tiny.preference_rows())
+    assert (trainer.loss_types, trainer.loss_weights) == (["sigmoid"], [1.0])
+    trainer.beta, trainer.loss_types, trainer.loss_weights = 0.25, ["ipo"], [3.0]
+    assert trainer.train().training_loss == pytest.approx(3 * (0.5 / 0.25) ** 2, rel=1e-4)
+    trainer = runs.make("grpo", tmp_path / "grpo")
+    trainer.temperature = trainer.temperature
+    assert trainer.epsilon_high == trainer.epsilon_low == 0.2
+    with pytest.raises(BurnishError, match="temperature cannot change"):
+        trainer.temperature = 0.5
+
+
+@pytest.mark.parametrize(
+    ("run", "name"),
+    [("sft", "model"), ("dpo", "ref_model"), ("grpo", "reward_funcs"), ("distillation", "teacher_model")],
+)
+def test_a_replaced_model_or_reward_is_refused(run, name, tmp_path):
+    trainer = runs.make(run, tmp_path)
+    setattr(trainer, name, [len] if name == "reward_funcs" else tiny.model())
+    with pytest.raises(BurnishError, match=f"trainer.{name} was replaced"):
+        trainer.train()
+
+
+def test_a_collator_that_comes_too_late_for_the_other_columns_is_refused(tmp_path):
+    trainer = make(SFTTrainer, tmp_path, settings={"remove_unused_columns": False})
+    trainer.data_collator = collate
+    with pytest.raises(BurnishError, match="pass it when you make the trainer"):
+        trainer.train()
 
 
 def test_compute_loss_func(tmp_path):
@@ -384,3 +499,46 @@ def test_a_lazy_trainer_is_set_up_in_stages(llama, tmp_path):
     loss, gradients = trainer.compute_gradients(trainer.train_examples)
     assert loss == pytest.approx(plain.sft_loss(reference, ROWS).item(), rel=1e-5)
     torch.testing.assert_close(gradients, plain.gradients(reference, plain.sft_loss(reference, ROWS)))
+
+
+def test_a_lazy_trainer_takes_a_dataset_before_its_stages_and_leaves_the_generators_alone(llama, tmp_path):
+    trainer = make(SFTTrainer, tmp_path, model=llama, peft_config=LoraConfig(r=2), lazy=True)
+    trainer.train_dataset, before = ROWS[:3], torch.get_rng_state()
+    trainer.setup_data()
+    with pytest.raises(BurnishError, match="first needs setup_data"):
+        trainer.train()
+    trainer.setup_models()
+    trainer.setup_training()
+    assert len(trainer.train_examples) == 3 and torch.equal(before, torch.get_rng_state())
+
+
+def test_rows_that_a_freed_reference_cannot_score_are_refused_and_the_old_ones_stay(tmp_path):
+    trainer = make(DPOTrainer, tmp_path, tiny.preference_rows(), settings={"precompute_ref_log_probs": True})
+    with pytest.raises(BurnishError, match="has freed the reference"):
+        trainer.train_dataset = tiny.preference_rows(3)
+    with pytest.raises(BurnishError, match="has freed the reference"):
+        trainer.evaluate(tiny.preference_rows(3))
+    assert trainer.train().training_loss == pytest.approx(np.log(2), abs=1e-5)
+
+
+def test_a_subclass_can_bring_its_own_preprocessor(tmp_path):
+    class Shortens(SFTTrainer.preprocessor_class):
+        def normalize(self, row):
+            return super().normalize(replace(row, values=ROWS[0]))
+
+    trainer = make(type("Mine", (SFTTrainer,), {"preprocessor_class": Shortens}), tmp_path)
+    assert len({example[0].ids.tobytes() for example in trainer.train_examples}) == 1
+
+
+def test_the_default_optimizer_frees_its_state_after_training(tmp_path):
+    trainer = make(SFTTrainer, tmp_path)
+    trainer.train()
+    assert not trainer.optimizer.state
+
+
+def test_missing_rewards_are_reported_before_the_policy_is_loaded(llama, tmp_path):
+    trainer = make(GRPOTrainer, tmp_path, tiny.prompt_rows(), llama, {"num_generations": 2}, lazy=True)
+    trainer.setup_data()
+    with pytest.raises(BurnishError, match="needs reward_funcs"):
+        trainer.setup_models()
+    assert trainer.model is None

@@ -105,10 +105,10 @@ def test_a_loaded_model_is_trained_in_place_and_left_usable(dtype, bf16, tmp_pat
     before = plain.sft_loss(plain.copy_of(model), ROWS)
     trainer = make(model, tmp_path, max_steps=5, bf16=bf16, activation_checkpointing=True)
     trainer.train()
-    assert trainer.model is model and {each.dtype for each in model.parameters()} == {dtype}
+    assert trainer.model is model and {weight.dtype for weight in model.parameters()} == {dtype}
     assert plain.sft_loss(plain.copy_of(model), ROWS) < before - 0.5
     assert model.generate(torch.tensor([[9, 10]]), max_new_tokens=3, min_new_tokens=3).shape == (1, 5)
-    assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "experts"])
@@ -132,7 +132,7 @@ def test_the_sources_precision_is_saved_unless_it_loses_the_training(fields, dty
     trainer = make(tiny.save(tmp_path / "base", dtype=torch.bfloat16), tmp_path / "out", max_steps=3, **fields)
     trainer.train()
     trainer.save_model()
-    assert {each.dtype for each in load_file(tmp_path / "out" / "model.safetensors").values()} == {dtype}
+    assert {tensor.dtype for tensor in load_file(tmp_path / "out" / "model.safetensors").values()} == {dtype}
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == dtype
 
 
@@ -186,7 +186,7 @@ def poisoned(steps, folder):
 def test_a_non_finite_gradient_is_skipped(tmp_path, capsys):
     trainer = poisoned({2}, tmp_path)
     trainer.train()
-    assert all(each.isfinite().all() for each in trainer.model.parameters())
+    assert all(weight.isfinite().all() for weight in trainer.model.parameters())
     assert len(tiny.logged(trainer)) == 4 and "Step 2 is skipped" in capsys.readouterr().err
 
 
@@ -194,7 +194,7 @@ def test_repeated_non_finite_gradients_stop_the_run(tmp_path):
     trainer = poisoned({2, 3, 4}, tmp_path)
     with pytest.raises(BurnishError, match="gradient was not finite in 3 steps in a row"):
         trainer.train()
-    assert all(each.isfinite().all() for each in trainer.model.parameters())
+    assert all(weight.isfinite().all() for weight in trainer.model.parameters())
 
 
 def test_fp16_lowers_its_scale_and_loses_no_step(llama, tmp_path):
@@ -261,7 +261,7 @@ def test_tensorboard(llama, tmp_path):
     trainer = make(llama, tmp_path, max_steps=2, report_to="tensorboard")
     trainer.train()
     scalars = EventAccumulator(str(tmp_path / "runs")).Reload().Scalars("train/loss")
-    assert [each.value for each in scalars] == pytest.approx(tiny.logged(trainer))
+    assert [scalar.value for scalar in scalars] == pytest.approx(tiny.logged(trainer))
 
 
 @pytest.mark.parametrize("name", ["wandb", "trackio"])

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from burnish.cli import main
+from burnish.config.registry import METHODS
 from burnish.kernels import tiles
 from burnish.memory import stores
 from burnish.models import attention, batch, causal_lm, layers, runner
@@ -34,7 +35,7 @@ def verify(llama, tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("job", ["sft", "dpo", "kto", "orpo", "reward", "grpo", "rloo", "online-dpo", "distill"])
+@pytest.mark.parametrize("job", tiny.quick(METHODS, "sft", "kto", "reward", "grpo", "online-dpo", "distill"))
 def test_a_sound_run_passes(job, verify, tmp_path):
     flags = ["--reward_funcs", "think_format_reward"] if job in ("grpo", "rloo", "online-dpo") else []
     flags += ["--teacher_model_name_or_path", tiny.save(tmp_path / "teacher", seed=1)] if job == "distill" else []
@@ -92,7 +93,7 @@ FAULTS = {
     "kernels": (tiles, "score_gradient", lambda gradient, *args: 1.01 * gradient),
     "fused layers": (layers, "_norm", lambda output, *args: steeper(output)),
     "checkpointing": (runner, "checkpointing", lambda context, recomputed, *args: 1 / 0 if recomputed else context),
-    "offloading": (stores.DiskCopy, "get", lambda data, *args: torch.zeros_like(data)),
+    "offloading": (stores.StoredCopy, "get", lambda data, *args: torch.zeros_like(data)),
     "compile": (layers, "_call_compiled", lambda output, *args: steeper(output)),
     "precision": (master_weights.MasterWeights, "_rounded", in_bf16),
 }
@@ -102,9 +103,8 @@ FAULTS = {
 @pytest.mark.parametrize("switch", FAULTS)
 def test_a_planted_fault_is_named(switch, verify, monkeypatch):
     wrap(monkeypatch, *FAULTS[switch])
-    code, out, err = verify(
-        "sft", *(["--bf16=false", *EVERYTHING[3:]] if switch == "compile" else EVERYTHING[:3]), "--json"
-    )
+    flags = ["--bf16=false", *EVERYTHING[3:]] if switch == "compile" else EVERYTHING[:3]
+    code, out, err = verify("sft", *flags, "--json", rows=tiny.completion_rows(4))
     assert code == 1 and json.loads(out)["at_fault"] == [switch] and f"At fault: {switch}. Train with" in err
 
 

@@ -140,7 +140,8 @@ def read_rows(dataset, role, split="train"):
 
 
 def encoded(preprocessor, rows, stats):
-    return list(preprocessor.arrange(list(preprocessor.entries(read_rows(rows, "rows"), stats, True)), True))
+    entries = list(preprocessor.entries(read_rows(rows, "rows"), stats, True))
+    return list(preprocessor.arrange(entries, True)) if preprocessor.rearranges(True) else entries
 
 
 def quick(values, *chosen):

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
 from typing import TextIO, cast
 
@@ -12,7 +12,7 @@ import burnish
 from burnish.cli import train
 from burnish.cli.launch import BROKEN_PIPE_STATUS, report_failure
 from burnish.config.registry import METHODS
-from burnish.utils import BurnishError, InputError, pause_gc, require_torch, show, suggest
+from burnish.utils import BurnishError, InputError, require_torch, show, suggest
 
 # For each command: its module, its function `(name, summary, arguments)`, and its summary.
 _TOOLS = {
@@ -60,12 +60,7 @@ class _PipeGuard:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, by default that of `sys.argv`, and return its exit status."""
     stdout, stderr = _PipeGuard(sys.stdout), _PipeGuard(sys.stderr)
-    with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(sys.stdout and cast(TextIO, stdout)))
-        stack.enter_context(redirect_stderr(sys.stderr and cast(TextIO, stderr)))
-        # A command's heavy imports happen at its first use of a name such as `burnish.SFTTrainer`.
-        stack.callback(vars(burnish).update, __getattr__=burnish.__getattr__)
-        vars(burnish).update(__getattr__=pause_gc()(burnish.__getattr__))
+    with redirect_stdout(sys.stdout and cast(TextIO, stdout)), redirect_stderr(sys.stderr and cast(TextIO, stderr)):
         try:
             _dispatch(list(sys.argv[1:] if arguments is None else arguments))
         except KeyboardInterrupt:

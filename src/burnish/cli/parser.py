@@ -21,16 +21,14 @@ class _Parser(ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse(
-    command: str, summary: str, classes: Sequence[type[Settings]], arguments: Sequence[str], **defaults: Any
-) -> list[Any]:
+def parse(command: str, summary: str, classes: list[type[Settings]], argv: Sequence[str], **defaults: Any) -> list[Any]:
     """Return an instance of every class. Flags override the `--config` file, which overrides `defaults`."""
     parser = _Parser(f"burnish {command}", "%(prog)s [flags]", summary, allow_abbrev=False, argument_default=SUPPRESS)
     if classes:
         parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings, which flags override.")
     for config_class in classes:
         _add_flags(parser, config_class)
-    namespace, unknown = parser.parse_known_args(list(map(_with_underscores, arguments)))
+    namespace, unknown = parser.parse_known_args(list(map(_with_underscores, argv)))
     owners = {name: config_class for config_class in classes for name in config_class.names()}
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0]
@@ -41,7 +39,7 @@ def parse(
         values[name] = value if name in field_types(owners[name]) else _parse_untyped(value)
     # Launch first, because a config's batch size may depend on the world size. A tool, as in `plan sft`, starts none.
     if Launch in classes and " " not in command:
-        launch_if_asked(Launch(num_processes=values.get("num_processes")).num_processes, [command, *arguments])
+        launch_if_asked(Launch(num_processes=values.get("num_processes")).num_processes, [command, *argv])
     return [cls(**{name: value for name, value in values.items() if owners[name] is cls}) for cls in classes]
 
 

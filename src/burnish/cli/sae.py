@@ -13,7 +13,7 @@ from burnish.cli.train import Recipe, dataset_kwargs, train_and_save
 from burnish.config.sae import CaptureConfig, SAEConfig
 from burnish.config.script import ScriptArguments
 from burnish.config.settings import Count, PathStr, Settings, as_list, option
-from burnish.utils import InputError, logger, show
+from burnish.utils import InputError, logger, pause_gc, show
 
 if TYPE_CHECKING:
     from burnish.sae.activations import TextActivations
@@ -53,7 +53,9 @@ def train(name: str, summary: str, arguments: Sequence[str]) -> None:
         require(script, "datasets" if script.datasets else "dataset_name")
     if script.test_split_size:
         raise InputError("An SAE run holds tokens out by itself. Use eval_tokens, not test_split_size.")
-    train_and_save(Recipe("SAETrainer", args, {"model": model.model_name_or_path} | dataset_kwargs(script, False)))
+    with pause_gc():
+        recipe = Recipe(burnish.SAETrainer, args, {"model": model.model_name_or_path} | dataset_kwargs(script, False))
+    train_and_save(recipe)
 
 
 def cache(name: str, summary: str, arguments: Sequence[str]) -> None:

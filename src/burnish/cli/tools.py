@@ -19,7 +19,7 @@ from burnish.config.sae import DiffConfig
 from burnish.config.settings import Index, PathStr, Settings, option
 from burnish.config.training import FastPath
 from burnish.tools.environment import describe_environment
-from burnish.utils import InputError, RunError, logger, plural, show, show_marked, verbosity
+from burnish.utils import InputError, RunError, logger, plural, show, show_marked
 
 if TYPE_CHECKING:
     from burnish.tools.verify import Finding
@@ -30,6 +30,7 @@ _WORKAROUNDS = {  # The flags that turn off a switch that `verify` finds at faul
     **{path.replace("_", " "): f"--disabled_fast_paths {path}" for path in get_args(FastPath)},
     "checkpointing": "--activation_checkpointing false",
     "offloading": "--activation_offloading false",
+    "optimizer on the host": "--optimizer_offloading false",
     "compile": "--torch_compile false",
     "sampler": "--disabled_fast_paths fused_layers, or with --use_vllm",
     "precision": "--bf16 false --fp16 false",
@@ -67,8 +68,7 @@ def data(name: str, summary: str, arguments: Sequence[str]) -> None:
     from burnish.tools.data import summarize_datasets
 
     trainer = recipe.build(lazy=True)
-    with verbosity(recipe.args.log_level):
-        trainer.setup_data()
+    trainer.setup_data()
     result = summarize_datasets(trainer.preprocessor, trainer.loaded_datasets, flags.num_rows)
     if flags.json:
         show(json.dumps(result, indent=2))
@@ -114,9 +114,8 @@ def plan(name: str, summary: str, arguments: Sequence[str]) -> None:
     from burnish.memory.plan import gigabytes
 
     trainer = recipe.build(lazy=True)
-    with verbosity(recipe.args.log_level):
-        trainer.setup_data()
-        trainer.setup_models(meta=True)
+    trainer.setup_data()
+    trainer.setup_models(meta=True)
     sizes = trainer.memory_plan.breakdown
     for part, size in (sizes | {"total": sum(sizes.values())}).items():
         show(f"{part:18}{gigabytes(size):>10}")

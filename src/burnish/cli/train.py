@@ -19,20 +19,20 @@ from burnish.config.registry import METHODS, MethodSpec
 from burnish.config.script import ModelConfig, RewardArguments, ScriptArguments
 from burnish.config.settings import Settings
 from burnish.config.training import TrainingConfig
-from burnish.utils import InputError, logger, show, suggest
+from burnish.utils import InputError, logger, pause_gc, show, suggest
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A trainer's class name and arguments. The tools build the trainer with changes, and some do so repeatedly."""
+    """A trainer's class and arguments. The tools build the trainer with changes, and some do so repeatedly."""
 
-    trainer_name: str
+    trainer_class: Callable[..., Any]
     args: Any  # The config class of that trainer.
     kwargs: dict[str, object]
 
     def build(self, args: TrainingConfig | None = None, **changes: object) -> Any:
         """Return a new trainer."""
-        return getattr(burnish, self.trainer_name)(args=args or self.args, **self.kwargs | changes)
+        return self.trainer_class(args=args or self.args, **self.kwargs | changes)
 
 
 Parsed = tuple[Recipe, list[Any]]  # The list has an instance of each of a tool's own classes of flags.
@@ -40,8 +40,7 @@ Parsed = tuple[Recipe, list[Any]]  # The list has an instance of each of a tool'
 
 def main(name: str, arguments: Sequence[str]) -> None:
     """Run the training command `name`."""
-    recipe, _ = _parse_recipe(METHODS[name], name, arguments)
-    train_and_save(recipe)
+    train_and_save(_parse_recipe(METHODS[name], name, arguments)[0])
 
 
 def parse_tool_command(tool: str, summary: str, arguments: Sequence[str], *tool_classes: type[Settings]) -> Parsed:
@@ -55,6 +54,7 @@ def parse_tool_command(tool: str, summary: str, arguments: Sequence[str], *tool_
     return _parse_recipe(METHODS[arguments[0]], f"{tool} {arguments[0]}", arguments[1:], *tool_classes)
 
 
+@pause_gc()
 def _parse_recipe(method: MethodSpec, command: str, arguments: Sequence[str], *tool_classes: type[Settings]) -> Parsed:
     classes: list[type[Settings]] = [*tool_classes, Launch, ModelConfig, ScriptArguments, *method.flags, method.config]
     parsed = parse(command, method.summary, classes, arguments)
@@ -72,13 +72,11 @@ def _parse_recipe(method: MethodSpec, command: str, arguments: Sequence[str], *t
             kwargs["reward_funcs"] = [*filter(None, [flags.reward_model_name_or_path]), *functions]
         else:
             kwargs["ref_model"] = flags.ref_model_name_or_path
-    return Recipe(f"{method.name}Trainer", args, kwargs), parsed[: len(tool_classes)]
+    return Recipe(getattr(burnish, f"{method.name}Trainer"), args, kwargs), parsed[: len(tool_classes)]
 
 
 def train_and_save(recipe: Recipe) -> None:
     """Build the trainer, train, evaluate if training has not, and save the model."""
-    getattr(burnish, recipe.trainer_name)  # This pauses garbage collection while it imports all that follows.
-
     from burnish.training.callbacks import format_metrics
     from burnish.training.output_dir import OutputDir
 

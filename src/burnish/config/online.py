@@ -30,6 +30,7 @@ class SamplingConfig(LanguageModelConfig):
     resume_safe_fields = LanguageModelConfig.resume_safe_fields | _LOGGING_FIELDS | _SERVER_FIELDS
     learning_rate: NonNegative = option(1e-6, "The peak learning rate.")
     disable_dropout: bool = option(False, "Turn dropout off during training. It is always off during generation.")
+    remove_unused_columns: bool | None = option(False, "Reward functions always get all columns.")
     shuffle_dataset: bool = option(True, "Shuffle the prompts in each epoch.")
     chat_template_kwargs: Kwargs | None = option(None, "Extra arguments for the chat template, as JSON.")
 

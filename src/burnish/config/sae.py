@@ -80,6 +80,7 @@ class SAEConfig(CaptureConfig, TrainingConfig):
 
     @property
     def peak_learning_rate(self) -> float:
+        """Return the rate that was set, or else one that falls with the length of the run."""
         rate = self.lr if self.learning_rate is None else self.learning_rate
         return min(max(0.04 / math.sqrt(self.steps), 2e-4), 4e-3) if rate is None else rate
 

@@ -176,10 +176,12 @@ class TrainingConfig(DataConfig):
 
     @property
     def optimizer_kind(self) -> str:
+        """Return the form of the optimizer's state, which checkpoints record."""
         return self.optim if self.optim in ("adafactor", "sgd") else "8-bit" if "8bit" in self.optim else "32-bit"
 
     @property
     def order_seed(self) -> int:
+        """Return the seed of the data order."""
         return self.seed if self.data_seed is None else self.data_seed
 
     @property
@@ -249,6 +251,7 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
 
     @property
     def examples_per_step(self) -> int:
+        """Return the batch size of an optimizer step, over all processes."""
         return self.batch_size or self.examples_per_micro_step * self.gradient_accumulation_steps
 
     @property

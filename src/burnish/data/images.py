@@ -146,10 +146,7 @@ def _map_contents(chat: object, function: Callable[[object], object]) -> object:
     """Apply `function` to the content of every message. Anything malformed is left for `get_text` to report."""
     if not isinstance(chat, list):
         return chat
-    return [
-        {**turn, "content": function(turn["content"])} if isinstance(turn, Mapping) and "content" in turn else turn
-        for turn in chat
-    ]
+    return [{**m, "content": function(m["content"])} if isinstance(m, Mapping) and "content" in m else m for m in chat]
 
 
 def _split_at_llava_markers(content: object) -> object:

@@ -42,8 +42,8 @@ class PairDataset(LazySequence[Pair]):
     """Pairs, with the reference model's log-probabilities: [pairs, 2 sequences, 2 summands], NaN until computed."""
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
-        self.known = np.full((len(pairs), 2, 2), np.nan, np.float32)
-        super().__init__(len(pairs), lambda index: replace(pairs[index], reference=self.known[index]))
+        self.ref_logps = np.full((len(pairs), 2, 2), np.nan, np.float32)
+        super().__init__(len(pairs), lambda index: replace(pairs[index], reference=self.ref_logps[index]))
 
 
 def prompt_and_answers(row: Row) -> tuple[Text, Text, Text]:

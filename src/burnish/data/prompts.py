@@ -14,6 +14,8 @@ from burnish.data.tokenization import Task, Text
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Prompt:
+    """An example of an online method: a row, and the tokens after which the model generates."""
+
     text: Text
     ids: NDArray[np.int32]  # [length]
     row: Row  # its other columns go to the reward functions

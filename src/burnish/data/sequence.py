@@ -27,6 +27,8 @@ class ImageSplitError(Exception):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class TokenSequence:
+    """The tokens of one text, and which of them the loss covers."""
+
     ids: NDArray[np.int32]  # [length]
     loss_mask: NDArray[np.bool_]  # [length], true for the tokens to predict
     images: tuple[ImageSpan, ...] = field(default=(), metadata={"if_any": True})

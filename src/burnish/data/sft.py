@@ -14,7 +14,7 @@ from burnish.data.chat import get_text
 from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row, json_type_name
 from burnish.data.sequence import TokenSequence
-from burnish.data.tokenization import ProcessingClass, Task, has_weights
+from burnish.data.tokenization import Task, has_weights
 
 SFTExample = list[TokenSequence]  # the sequences of one row, or of one packed bin
 Formatter = Callable[[Mapping[str, Any]], str]
@@ -27,11 +27,9 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
     cache_fields = ("max_length", "truncation_mode", "completion_only_loss", "assistant_only_loss", "packing_strategy")
     args: SFTConfig
 
-    def __init__(
-        self, tokenizer: ProcessingClass, args: SFTConfig, to_text: Formatter | None = None, keep_columns: bool = False
-    ) -> None:
-        super().__init__(tokenizer, args, keep_columns)
-        self._formatting_func = to_text
+    def __init__(self, *args: Any, formatting_func: Formatter | None = None) -> None:
+        super().__init__(*args)
+        self._formatting_func = formatting_func
 
     def normalize(self, row: Row) -> Row:
         """Convert a row's format, unless a `formatting_func` is to read the columns as they are written."""
@@ -56,9 +54,6 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
         return self.args.packing if training or self.args.eval_packing is None else self.args.eval_packing
 
     def arrange(self, entries: Sequence[SFTExample], training: bool) -> Iterator[SFTExample]:
-        if not self.rearranges(training):
-            yield from entries
-            return
         assert self.args.max_length is not None
         pack = _pack_wrapped if self.args.packing_strategy == "wrapped" else _pack_best_fit
         order = array("q", range(len(entries)))

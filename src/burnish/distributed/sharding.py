@@ -52,12 +52,8 @@ class TensorShard:
     def shape(self) -> list[int]:
         return list((self.values if self.like is None else self.like).shape)
 
-    @property
-    def nbytes(self) -> int:
-        return torch.Size(self.shape).numel() * self.values.itemsize
-
     def full_tensor(self) -> Tensor:
-        """Gather the full tensor, of `shape` and `nbytes`. All ranks call this together."""
+        """Gather the full tensor, which is of `shape`. All ranks call this together."""
         if (like := self.like) is None or not is_sharded(like):
             return self.values.detach()
         layout = {name: getattr(like, name) for name in ("device_mesh", "placements", "shape")}

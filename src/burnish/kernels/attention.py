@@ -7,7 +7,7 @@ in the length of the row. `FlexAttention` does the same with torch's compiled ke
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ _CPU_TILE = 256  # queries in a tile; with fewer, the extra calls cost more than
 _ACCELERATOR_TILE = 1024
 _LONG_ROW = 1024  # From this length a CPU takes one key head at a time, so that the scores fit in its cache.
 _FLEX_BLOCK = 128
+_compiled_flex = cache(partial(torch.compile, flex_attention, dynamic=True))  # Compiling imports Dynamo.
 
 
 class Segment(NamedTuple):
@@ -229,11 +230,6 @@ class FlexAttention:
                 *padded, score_mod=score_mod, block_mask=self.mask(params.window), scale=params.scale, enable_gqa=True
             )
         return output[0, :, : len(query)].transpose(0, 1)
-
-
-@cache
-def _compiled_flex() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True)
 
 
 def _kv_blocks(is_marked: Tensor) -> tuple[Tensor, Tensor]:

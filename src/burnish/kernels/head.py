@@ -135,14 +135,15 @@ class HeadGradient:
 
 
 def register_backward(
-    operator: CustomOpDef, name: str, compute_gradients: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    operator: CustomOpDef, name: str, compute_gradients: Callable[..., tuple[Tensor, ...]], rows: list[tuple[int, ...]]
 ) -> Callable[..., tuple[Tensor, ...]]:
     """Make a head operator differentiable, and return a version of it that takes `LMHead.weight_grad` last.
 
-    The operator's inputs begin with hidden, weight and bias. Its outputs are differentiable vectors [positions] and
-    then a matrix of statistics. `compute_gradients`, which becomes the operator `name`, takes those inputs, the
-    statistics, the vectors' gradients and the last two arguments of `HeadGradient`.
+    The operator's inputs begin with hidden, weight and bias. Its outputs, of [*rows[i], positions], are differentiable
+    vectors and then a matrix of statistics. `compute_gradients`, which becomes the operator `name`, takes those inputs,
+    the statistics, the vectors' gradients and the last two arguments of `HeadGradient`.
     """
+    operator.register_fake(lambda hidden, *_: tuple(hidden.new_empty(*size, hidden.shape[0]).float() for size in rows))
     backward_operator = torch.library.custom_op(name, compute_gradients, mutates_args=())
 
     @backward_operator.register_fake

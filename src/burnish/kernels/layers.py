@@ -34,11 +34,8 @@ def packed(weight: Tensor, rows: int) -> Tensor:
     return weight
 
 
-def _linear_backward(
-    grad_output: Tensor, inputs: Tensor, weight: Tensor, needs_weight_grad: bool
-) -> tuple[Tensor, Tensor | None]:
-    rows = grad_output.flatten(0, -2)
-    return linear(grad_output, weight.T), linear(rows.T, inputs.flatten(0, -2).T) if needs_weight_grad else None
+def _linear_backward(grad: Tensor, inputs: Tensor, weight: Tensor, is_trained: bool) -> tuple[Tensor, Tensor | None]:
+    return linear(grad, weight.T), linear(grad.flatten(0, -2).T, inputs.flatten(0, -2).T) if is_trained else None
 
 
 class Linear(torch.autograd.Function):

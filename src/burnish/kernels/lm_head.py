@@ -113,11 +113,6 @@ def _scores(
     return torch.where(is_token, output[0], torch.nan), output[1].clone(), output[1:].clone()
 
 
-@_scores.register_fake
-def _fake_scores(hidden: Tensor, *rest: object) -> tuple[Tensor, ...]:
-    return tuple(hidden.new_empty((*rows, hidden.shape[0]), dtype=torch.float32) for rows in ((), (), (5,)))
-
-
 def _score_gradients(
     hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
     scale: float, softcap: float | None, temperature: float, suppressed: Integers, targets: Tensor,
@@ -135,7 +130,7 @@ def _score_gradients(
     return gradients.result()
 
 
-_scores_with_buffer = register_backward(_scores, "burnish::scores_backward", _score_gradients)
+_scores_with_buffer = register_backward(_scores, "burnish::scores_backward", _score_gradients, [(), (), (5,)])
 
 
 def chunked_divergence(
@@ -187,12 +182,7 @@ def _divergences(
     return output[0].clone(), output[1:].clone()
 
 
-@_divergences.register_fake
-def _fake_divergences(hidden: Tensor, *rest: object) -> tuple[Tensor, ...]:
-    return tuple(hidden.new_empty((*rows, hidden.shape[0]), dtype=torch.float32) for rows in ((), (6,)))
-
-
-def _divergence_gradients(
+def _divergence_grads(
     hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
     scale: float, softcap: float | None, temperature: float, suppressed: Integers,
     teacher_hidden: Tensor, teacher_weight: Tensor | None, teacher_bias: Tensor | None,
@@ -212,4 +202,4 @@ def _divergence_gradients(
     return gradients.result()
 
 
-_divergences_with_buffer = register_backward(_divergences, "burnish::divergences_backward", _divergence_gradients)
+_divergences_with_buffer = register_backward(_divergences, "burnish::divergence_grads", _divergence_grads, [(), (6,)])

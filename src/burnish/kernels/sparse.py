@@ -94,7 +94,9 @@ def batch_topk(inputs: Tensor, weight: Tensor, bias: Tensor, count: int, dtype: 
     return Selection(rows[order], latents[order], values[order], (len(inputs), len(weight)))
 
 
-class _Encode(torch.autograd.Function):
+class SparseEncode(torch.autograd.Function):
+    """Gives `selection.values` gradients for `weight`, `bias` and the `shift` already subtracted from `inputs`."""
+
     @staticmethod
     def forward(
         ctx: Any, inputs: Tensor, shift: Tensor | None, weight: Tensor, bias: Tensor, selection: Selection,
@@ -110,14 +112,6 @@ class _Encode(torch.autograd.Function):
         grad_shift = -(grad_bias @ ctx.weight) if ctx.needs_input_grad[1] else None
         grad_weight = ctx.selection.weight_gradient(grad_output, *ctx.saved_tensors, ctx.weight_grad)
         return None, grad_shift, grad_weight, grad_bias, None, None
-
-
-def sparse_encode(
-    inputs: Tensor, shift: Tensor | None, weight: Tensor, bias: Tensor, selection: Selection,
-    weight_grad: GradientBuffer | None,
-) -> Tensor:  # fmt: skip
-    """Return `selection.values` with gradients for `weight`, `bias` and the `shift` already subtracted from inputs."""
-    return _Encode.apply(inputs.detach(), shift, weight, bias, selection, weight_grad)
 
 
 class _DecoderGradient(torch.autograd.Function):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from burnish.memory.stores import DiskCopy, DiskStore, HostCopy, HostStore
+from burnish.memory.stores import DiskStore, HostStore, StoredCopy
 from burnish.utils import InputError
 
 _SHARED_WITH_HOST = ("cpu", "mps")  # On these devices, only a disk frees any memory.
@@ -22,7 +22,7 @@ _HEAD_NAMES = ("lm_head", "output", "head", "score")
 class _Offloaded:
     """One offloaded storage. It lives for as long as autograd holds a tensor in it."""
 
-    def __init__(self, copy: HostCopy | DiskCopy, earlier: list["weakref.ref[_Offloaded]"]) -> None:
+    def __init__(self, copy: StoredCopy, earlier: list["weakref.ref[_Offloaded]"]) -> None:
         self.copy, self.earlier = copy, earlier  # The backward pass needs the earlier ones next.
         weakref.finalize(self, copy.close).atexit = False
 
@@ -42,7 +42,7 @@ class OffloadActivations:
     ) -> None:  # fmt: skip
         if max_fwd_stash_size < 0 or min_offload_size < 0:
             raise InputError("min_offload_size and max_fwd_stash_size cannot be negative.")
-        self._pin_memory, self._use_streams, self._directory = use_pin_memory, use_streams, directory
+        self._host_options, self._directory = (use_pin_memory, use_streams), directory
         self._min_size, self._max_in_flight = max(min_offload_size, 1), max_fwd_stash_size
         self._model, self._skipped = model, skipped
         self._stores: dict[torch.device, HostStore | DiskStore] = {}
@@ -94,9 +94,7 @@ class OffloadActivations:
 
     def _offload(self, tensor: Tensor, storage: StorageWeakRef) -> _Offloaded:
         data = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        if data.device not in self._stores:
-            self._stores[data.device] = self._make_store(data.device)
-        offloaded = _Offloaded(self._stores[data.device].put(data), list(self._recent))
+        offloaded = _Offloaded(StoredCopy(self._store(data.device), data), list(self._recent))
         self._offloaded[storage, tensor._version] = offloaded
         self.offloaded_bytes += len(data)
         self._recent.append(weakref.ref(offloaded))
@@ -104,10 +102,11 @@ class OffloadActivations:
             oldest.copy.release()
         return offloaded
 
-    def _make_store(self, device: torch.device) -> HostStore | DiskStore:
-        if device.type in _SHARED_WITH_HOST:
-            return DiskStore(device, self._directory)
-        return HostStore(device, self._pin_memory, self._use_streams)
+    def _store(self, device: torch.device) -> HostStore | DiskStore:
+        if device not in self._stores:
+            on_disk = device.type in _SHARED_WITH_HOST
+            self._stores[device] = DiskStore(self._directory) if on_disk else HostStore(device, *self._host_options)
+        return self._stores[device]
 
 
 def get_act_offloading_ctx_manager(

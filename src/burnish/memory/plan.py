@@ -61,6 +61,7 @@ class ActivationPlan:
 
     @property
     def fits(self) -> bool:
+        """Return whether the smallest plan is within the budget."""
         return sum(self.breakdown(1).values()) <= self.budget
 
     def activation_policy(self, tokens: int) -> ActivationPolicy:

@@ -3,72 +3,78 @@
 import tempfile
 import weakref
 from bisect import bisect_left, insort
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from os import PathLike
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from burnish.utils import RunError
 
+Wait = Callable[[], None]  # After this call, a transfer's tensor may be used or freed.
+Result = TypeVar("Result")
+
 
 class HostStore:
     """A pool of host buffers, and the stream that copies to and from them."""
 
     def __init__(self, device: torch.device, pin_memory: bool, use_streams: bool) -> None:
-        self.device, self._module = device, torch.get_device_module(device)
+        self.transfer_device, self._module = device, torch.get_device_module(device)
         self._pin_memory = pin_memory and device.type in ("cuda", "xpu")
         has_streams = all(hasattr(self._module, name) for name in ("Stream", "stream", "current_stream"))
         self._stream = self._module.Stream(device) if use_streams and has_streams else None
         self._free: list[Tensor] = []  # sorted by size
 
-    def put(self, data: Tensor) -> "HostCopy":
-        """Start copying the bytes `data` into the smallest free buffer that holds them, or into a new one."""
-        index = bisect_left(self._free, len(data), key=len)
-        if index < len(self._free):
-            return HostCopy(self, self._free.pop(index), data)
+    def allocate(self, size: int) -> Tensor:
+        """Return the smallest free buffer of at least `size` bytes, or a new one."""
+        if (index := bisect_left(self._free, size, key=len)) < len(self._free):
+            return self._free.pop(index)
         del self._free[-1:]  # The new buffer replaces one that is too small.
-        size = 1 << (len(data) - 1).bit_length()  # torch rounds pinned memory up to a power of two anyway.
-        return HostCopy(self, torch.empty(size, dtype=torch.uint8, pin_memory=self._pin_memory), data)
+        # torch rounds pinned memory up to a power of two anyway.
+        return torch.empty(1 << (size - 1).bit_length(), dtype=torch.uint8, pin_memory=self._pin_memory)
 
-    def copy(self, target: Tensor, source: Tensor) -> torch.Event | None:
+    def transfer(self, buffer: Tensor, data: Tensor, write: bool) -> Wait:
         """Start a copy behind the work queued so far, which fills the device's memory or was the last to use it."""
-        stream = self._stream
-        if stream is not None:
-            stream.wait_stream(self._module.current_stream(self.device))
-        with nullcontext() if stream is None else self._module.stream(stream):
-            target.copy_(source, non_blocking=stream is not None)
-        return None if stream is None else stream.record_event()
+        target, source = (buffer[: len(data)], data) if write else (data, buffer[: len(data)])
+        if self._stream is None:
+            target.copy_(source)
+            return lambda: None
+        self._stream.wait_stream(self._module.current_stream(self.transfer_device))
+        with self._module.stream(self._stream):
+            target.copy_(source, non_blocking=True)
+        event = self._stream.record_event()
+        return lambda: self._module.current_stream(self.transfer_device).wait_event(event)
 
-    def wait(self, event: torch.Event | None) -> None:
-        if event is not None:
-            self._module.current_stream(self.device).wait_event(event)
-
-    def free(self, buffer: Tensor) -> None:
-        insort(self._free, buffer, key=len)  # It is reusable at once, because all its copies share one stream.
+    def free(self, buffer: Tensor, wait: Wait) -> None:
+        """Take a buffer back. It is reusable at once, because all its copies share one stream."""
+        wait()
+        insort(self._free, buffer, key=len)
 
 
 class DiskStore:
     """The file, and one thread that does its reads and writes in the order in which they were submitted."""
 
-    def __init__(self, device: torch.device, directory: str | PathLike[str] | None) -> None:
-        self.device, self._directory = device, directory or tempfile.gettempdir()
-        with self.reporting_errors():
-            self._file = tempfile.TemporaryFile(dir=self._directory, buffering=0)  # noqa: SIM115
+    transfer_device = torch.device("cpu")
+
+    def __init__(self, directory: str | PathLike[str] | None) -> None:
+        self._directory = directory or tempfile.gettempdir()
+        self._file = self._report_errors(lambda: tempfile.TemporaryFile(dir=self._directory, buffering=0))  # noqa: SIM115
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="burnish-offload")
-        self._end = self._open_copies = 0
+        self._end = self._num_allocated = 0
         weakref.finalize(self, self._file.close)
 
-    def put(self, data: Tensor) -> "DiskCopy":
-        """Start writing the bytes `data` to the file."""
-        start = self._end if self._open_copies else 0  # Every forward pass overwrites the last one.
-        self._end = start + len(data)
-        self._open_copies += 1
-        return DiskCopy(self, start, data)
+    def allocate(self, size: int) -> int:
+        """Return the offset of `size` unused bytes. Every forward pass overwrites the last one."""
+        start = self._end if self._num_allocated else 0
+        self._end, self._num_allocated = start + size, self._num_allocated + 1
+        return start
 
-    def transfer(self, start: int, data: Tensor, write: bool) -> Future[None]:
+    def transfer(self, start: int, data: Tensor, write: bool) -> Wait:
+        """Start writing the bytes `data` at the offset `start`, or reading them from there."""
+
         def run() -> None:
             self._file.seek(start)
             remaining = data.numpy().data
@@ -77,84 +83,51 @@ class DiskStore:
                     raise OSError("the file ends early")
                 remaining = remaining[count:]
 
-        return self._worker.submit(run)
+        return partial(self._report_errors, self._worker.submit(run).result)
 
-    @contextmanager
-    def reporting_errors(self) -> Iterator[None]:
+    def free(self, start: int, wait: Wait) -> None:
+        """Give up the bytes at `start`. The worker holds its own tensor, so there is no need to wait."""
+        self._num_allocated -= 1
+
+    def _report_errors(self, action: Callable[[], Result]) -> Result:
         try:
-            yield
+            return action()
         except OSError as error:
             problem = f"Cannot offload activations to {self._directory}: {error.strerror or error}."
             raise RunError(f"{problem} Free some space there, or use activation checkpointing.") from error
 
-    def free(self) -> None:
-        self._open_copies -= 1
 
+class StoredCopy:
+    """One storage's bytes in a store. Making it starts the transfer."""
 
-class HostCopy:
-    """One storage's bytes in a host buffer."""
-
-    def __init__(self, store: HostStore, buffer: Tensor, data: Tensor) -> None:
-        self._store, self._buffer, self._size = store, buffer, len(data)
-        self._on_device: Tensor | None = data
-        self._is_prefetched = False
-        self._event = store.copy(buffer[: self._size], data)
+    def __init__(self, store: HostStore | DiskStore, data: Tensor) -> None:
+        self._store, self._size, self._device, self._is_prefetched = store, len(data), data.device, False
+        self._place = cast(Any, store.allocate(len(data)))  # whatever that store takes back
+        self._data: Tensor | None = data.to(store.transfer_device)
+        self._wait = store.transfer(self._place, self._data, write=True)
 
     def release(self) -> None:
-        """Free the device's memory, once nothing can reuse it before the copy has finished."""
+        """Free the original's memory, once nothing can reuse it before the transfer has finished."""
         if not self._is_prefetched:
-            self._store.wait(self._event)
-            self._on_device = None
+            self._wait()
+            self._data = None
 
     def prefetch(self) -> Tensor:
-        """Start copying the bytes back, and return the tensor that will hold them."""
+        """Start bringing the bytes back, and return the tensor that will hold them."""
         self._is_prefetched = True
-        if self._on_device is None:
-            self._on_device = torch.empty(self._size, dtype=torch.uint8, device=self._store.device)
-            self._event = self._store.copy(self._on_device, self._buffer[: self._size])
-        return self._on_device
+        if self._data is None:
+            self._data = torch.empty(self._size, dtype=torch.uint8, device=self._store.transfer_device)
+            self._wait = self._store.transfer(self._place, self._data, write=False)
+        return self._data
 
     def get(self) -> Tensor:
-        """Return the bytes on the device, ready to use."""
+        """Return the bytes on their device, ready to use."""
         data = self.prefetch()
-        self._store.wait(self._event)
-        return data
+        self._wait()
+        self._data = data.to(self._device)
+        return self._data
 
     def close(self) -> None:
-        self._store.wait(self._event)
-        self._on_device = None
-        self._store.free(self._buffer)
-
-
-class DiskCopy:
-    """One storage's bytes in the file, with the methods of `HostCopy`."""
-
-    def __init__(self, store: DiskStore, start: int, data: Tensor) -> None:
-        self._store, self._start, self._size = store, start, len(data)
-        self._in_memory: Tensor | None = data.cpu()
-        self._is_prefetched = False
-        self._transfer = store.transfer(start, self._in_memory, write=True)
-
-    def release(self) -> None:
-        if not self._is_prefetched:
-            with self._store.reporting_errors():
-                self._transfer.result()
-            self._in_memory = None
-
-    def prefetch(self) -> Tensor:
-        self._is_prefetched = True
-        if self._in_memory is None:
-            self._in_memory = torch.empty(self._size, dtype=torch.uint8)
-            self._transfer = self._store.transfer(self._start, self._in_memory, write=False)
-        return self._in_memory
-
-    def get(self) -> Tensor:
-        data = self.prefetch()
-        with self._store.reporting_errors():
-            self._transfer.result()
-        self._in_memory = data.to(self._store.device)
-        return self._in_memory
-
-    def close(self) -> None:
-        self._in_memory = None
-        self._store.free()
+        """Give the place in the store back."""
+        self._store.free(self._place, self._wait)
+        self._data = None

@@ -47,11 +47,8 @@ def run_with_hook_points(model: nn.Module, hook_points: Sequence[HookPoint], **i
         if len(activations) == len(hook_points):
             raise _StopForward
 
-    def on_input(index: int, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        record(index, (*args, *kwargs.values()))
-
-    def on_output(index: int, module: nn.Module, args: object, output: object) -> None:
-        record(index, output)
+    def hook(index: int, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object], *out: object) -> None:
+        record(index, out[0] if out else (*args, *kwargs.values()))
 
     def forward(original_forward: Callable[..., object], **arguments: object) -> list[Tensor]:
         # The pass stops inside the model's call, so that hooks around that call, such as FSDP's, still see an output.
@@ -64,9 +61,9 @@ def run_with_hook_points(model: nn.Module, hook_points: Sequence[HookPoint], **i
     with ExitStack() as stack:
         for index, point in enumerate(hook_points):
             if point.side == "input":
-                stack.enter_context(point.module.register_forward_pre_hook(partial(on_input, index), with_kwargs=True))
+                stack.enter_context(point.module.register_forward_pre_hook(partial(hook, index), with_kwargs=True))
             elif point.module is not model:
-                stack.enter_context(point.module.register_forward_hook(partial(on_output, index)))
+                stack.enter_context(point.module.register_forward_hook(partial(hook, index), with_kwargs=True))
         stack.enter_context(override_attributes([model], forward=partial(forward, model.forward)))
         outputs = model(**inputs, **{point.switch: True for point in hook_points if point.switch})
     activations = dict(zip(activations, outputs, strict=True))  # Those hooks may have replaced the tensors.

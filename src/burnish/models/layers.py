@@ -29,8 +29,8 @@ class FusedLayers:
         self._linears = [module for module in modules if type(module) is nn.Linear]
         self._prepacked: dict[nn.Module, Tensor] = {}
         self._forwards: dict[nn.Module, Callable[..., Tensor]] = {m: partial(self._linear, m) for m in self._linears}
-        for kind, forward in ((norms, _norm), (mlps, _mlp), (gelus, _gelu)):
-            self._forwards |= {module: partial(forward, module) for module in kind}
+        self._forwards |= {norm: partial(_norm, norm) for norm in norms} | {mlp: partial(_mlp, mlp) for mlp in mlps}
+        self._forwards |= dict.fromkeys(gelus, partial(nn.functional.gelu, approximate="tanh"))
 
     def active(self) -> AbstractContextManager[None]:
         """Use the fused kernels inside the block, in every module whose `forward` is not already replaced."""
@@ -71,10 +71,6 @@ def _mlp(module: LlamaMLP, inputs: Tensor) -> Tensor:
     if type(down) is nn.Linear and down.bias is None and not _has_hooks(down):
         return GatedOutput.apply(gate, up, down.weight)
     return down(GatedOutput.apply(gate, up, None))
-
-
-def _gelu(module: nn.Module, inputs: Tensor) -> Tensor:
-    return nn.functional.gelu(inputs, approximate="tanh")
 
 
 def _has_hooks(module: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
 from os import PathLike, fspath
@@ -77,10 +77,9 @@ def load_tokenizer(source: ModelSource, options: LoadOptions) -> PreTrainedToken
 
 def try_load_tokenizer(source: ModelSource, options: LoadOptions) -> PreTrainedTokenizerBase | None:
     """Return the model's tokenizer, or None if it cannot be loaded."""
-    try:
+    with suppress(InputError):
         return load_tokenizer(source, options)
-    except InputError:
-        return None
+    return None
 
 
 def load_processor(source: ModelSource, options: LoadOptions) -> "transformers.ProcessorMixin | None":

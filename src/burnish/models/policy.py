@@ -120,11 +120,6 @@ class Policy:
         merged = model.merge_and_unload().requires_grad_()
         Exporter(merged, self.processing_class, torch.float32, self.args.dtype or "float32").export(folder, exact=False)
 
-    def check_length(self, tokens: int) -> None:
-        """Raise an error if the model has too few positions for a sequence of this length."""
-        if (limit := loading.position_limit(self.model)) is not None and tokens > limit:
-            raise InputError(f"A row has {tokens:,} tokens, but the model has {limit:,} positions. Lower max_length.")
-
     def cast_to_compute_dtype(self) -> None:
         """Drop the fp32 weights from the device, once the master weights have been copied to host memory."""
         if self._may_cast:

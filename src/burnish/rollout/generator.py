@@ -11,15 +11,12 @@ from transformers import TrainerState
 
 from burnish.config.online import SamplingConfig
 from burnish.data.prompts import Prompt
-from burnish.data.sequence import TokenSequence
 from burnish.data.tokenization import without_images
-from burnish.models import CausalLM, Policy, position_limit
+from burnish.models import Policy, position_limit
 from burnish.models.tokenizer import eos_token_ids
 from burnish.models.vision import media_token_ids
-from burnish.rollout.advantages import reward_std
-from burnish.rollout.rewards import CompletionGroup, RewardFunctions, ScoredGroups
-from burnish.rollout.sampler import Completion, LocalSampler, Sampler, SamplingParams, SamplingRequest
-from burnish.rollout.vllm import VLLMSampler
+from burnish.rollout.rewards import CompletionGroup, RewardFunctions, ScoredGroups, reward_std
+from burnish.rollout.sampler import Sampler, SamplingParams, SamplingRequest
 from burnish.utils import InputError, is_main_process, logger, plural, show
 from burnish.utils.seeds import derive_seed
 from burnish.utils.terms import Round
@@ -28,15 +25,6 @@ Prompts = Sequence[Prompt]
 _DEFAULT_COMPLETIONS_TO_PRINT = 4
 _PROMPT_CHARS_TO_PRINT = 300
 _TIED_ROUNDS_TO_WARN = 5
-
-
-def make_sampler(policy: Policy, model: CausalLM, args: SamplingConfig, state: TrainerState) -> Sampler:
-    """Return the sampler that `args` asks for: a vLLM server's, or the built-in one."""
-    if not args.use_vllm and (args.vllm_server_base_url or args.vllm_mode == "server"):
-        logger.warning("Without use_vllm, samples come from the built-in sampler and not from the server.")
-    if args.use_vllm and args.server_url is None:
-        logger.info("use_vllm with vllm_mode='colocate' samples with the built-in sampler; vLLM is not started.")
-    return VLLMSampler(policy, model, args, state) if args.server_url else LocalSampler(model)
 
 
 class RolloutGenerator:
@@ -125,11 +113,6 @@ class RolloutGenerator:
             cause = "every sample was truncated and masked" if all_masked else "the rewards in every group tied"
             rounds = plural(streak, "round")
             logger.warning(f"The run is learning nothing: in {rounds} in a row, {cause}. {_advice_on_ties(groups)}")
-
-
-def join_completion(prompt: Prompt, completion: Completion) -> TokenSequence:
-    """Return the prompt followed by the completion, with the loss on the completion."""
-    return prompt.sequence.with_completion(completion.ids)
 
 
 def count_tokens(groups: Sequence[CompletionGroup]) -> int:

@@ -14,18 +14,16 @@ _READ_BLOCK = 32  # The slots that a step reads grow in blocks, because a CPU co
 class KVCache:
     """The attention layout of a decoding step, whose packed row holds one token of each completion.
 
-    With `fixed_shapes`, a step reads the whole cache under a mask and depends on no Python number that changes.
+    If it is `static`, a step reads the whole cache under a mask and depends on no Python number that changes.
     """
 
-    def __init__(
-        self, lengths: Sequence[int], sizes: Sequence[int], steps: int, device: torch.device, fixed_shapes: bool
-    ) -> None:
+    def __init__(self, lengths: list[int], sizes: list[int], steps: int, device: torch.device, static: bool) -> None:
         """Prompt i has `lengths[i]` tokens and `sizes[i]` completions, which are decoded for up to `steps` steps."""
         # Each layer's keys and values, both [prompts or completions, kv_heads, tokens, head_dim].
         self._prompt_kv: dict[nn.Module, list[Tensor]] = {}
         self._completion_kv: dict[nn.Module, list[Tensor]] = {}
         self._max_length, self._group_size = max(lengths), max(sizes)
-        self._max_steps, self._fixed_shapes = steps, fixed_shapes
+        self._max_steps, self._fixed_shapes = steps, static
         self._lengths = torch.tensor(lengths, device=device)
         # A prompt's completions attend to it in one matmul, for which each has a cell in a [prompts, group_size] grid.
         cells = [prompt * self._group_size + index for prompt, size in enumerate(sizes) for index in range(size)]

@@ -15,20 +15,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from peft import PeftModel
-from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase, TrainerState
+from transformers import AutoModelForSequenceClassification, TrainerState
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from burnish.data.images import LazyImage
 from burnish.data.prompts import Prompt
 from burnish.data.rows import BadRowError, Row
 from burnish.data.tokenization import Text, TextTokenizer, without_images
 from burnish.distributed import world_group
-from burnish.models import Policy, RewardModel, TokenBudget, loading
-from burnish.rollout.advantages import RewardArray
+from burnish.models import ModelSource, PolicySetup, RewardModel, TokenBudget, loading
 from burnish.rollout.sampler import Completion
 from burnish.utils import BurnishError, InputError, RunError
 from burnish.utils.modules import eval_mode
 
+RewardArray = NDArray[np.float64]  # NaN stands for a completion that no function scored.
+STD_EPSILON = 1e-4  # It is added to a standard deviation before dividing by it.
 RewardFunction = Callable[..., Any]  # The user's own, so what it returns is checked at run time.
 _RESERVED_COLUMNS = ("prompt", "completion", "completion_ids")
 _LANGUAGE_MODEL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
@@ -52,6 +55,18 @@ class CompletionGroup:
 
 
 ScoredGroups = tuple[list[CompletionGroup], dict[str, float]]  # the groups, and metrics of them
+
+
+def center_rewards(rewards: RewardArray) -> RewardArray:
+    """Subtract each group's mean from [groups, completions]. Equal rewards give exactly 0, as one is taken first."""
+    shifted = rewards - np.take_along_axis(rewards, np.isnan(rewards).argmin(1)[:, None], axis=1)
+    return shifted - np.nansum(shifted, axis=1, keepdims=True) / np.isfinite(rewards).sum(1, keepdims=True).clip(min=1)
+
+
+def reward_std(rewards: RewardArray) -> RewardArray:
+    """Return each group's sample standard deviation, [groups, 1]. It is 0 with fewer than two rewards."""
+    degrees_of_freedom = (np.isfinite(rewards).sum(1, keepdims=True) - 1).clip(min=1)
+    return np.sqrt(np.nansum(center_rewards(rewards) ** 2, axis=1, keepdims=True) / degrees_of_freedom)
 
 
 class RewardFunctions:
@@ -191,12 +206,12 @@ def _run_in_background(call: Callable[[], Awaitable[object]]) -> Callable[[], ob
 class RewardModelFunction:
     """A reward model as a reward function. It formats a prompt and its completion as `RewardTrainer` does."""
 
-    def __init__(self, source: loading.ModelSource, tokenizer: PreTrainedTokenizerBase | None, policy: Policy) -> None:
+    def __init__(self, source: ModelSource, tokenizer: Tokenizer | None, policy: PolicySetup, meta: bool) -> None:
         self.__name__ = Path(loading.model_name(source)).name or "reward_model"
         options = {"trust_remote_code": policy.args.trust_remote_code}
         tokenizer = loading.load_tokenizer(source, options) if tokenizer is None else tokenizer
         model_options = options | {"num_labels": 1}
-        model = loading.load_model(source, model_options, AutoModelForSequenceClassification, meta=policy.meta)
+        model = loading.load_model(source, model_options, AutoModelForSequenceClassification, meta)
         if model is source:
             model = loading.move_to_device(model, policy.device)
         elif _has_trained_head(model):
@@ -225,16 +240,16 @@ class RewardModelFunction:
             return torch.cat([model.read(batch)[0] for batch in batches]).tolist()
 
 
-def resolve_reward_funcs(reward_funcs: object, processing_classes: object, policy: Policy) -> list[RewardFunction]:
+def resolve_reward_funcs(reward_funcs: object, tokenizers: object, policy: PolicySetup, meta: bool) -> list:
     """Return `reward_funcs` as functions, loading the reward models. Both arguments are one item or a list."""
     sources = _as_list(reward_funcs)
-    tokenizers = _as_list(processing_classes) or [None] * len(sources)
+    tokenizers = _as_list(tokenizers) or [None] * len(sources)
     if len(tokenizers) != len(sources):
         raise InputError(f"reward_processing_classes has {len(tokenizers)} entries for {len(sources)} reward_funcs.")
     functions: list[RewardFunction] = []
     for source, tokenizer in zip(sources, tokenizers, strict=True):
         if isinstance(source, str | PathLike) or (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
-            functions.append(RewardModelFunction(source, tokenizer, policy))
+            functions.append(RewardModelFunction(source, tokenizer, policy, meta))
         elif callable(source):
             functions.append(source)
         else:
@@ -242,7 +257,7 @@ def resolve_reward_funcs(reward_funcs: object, processing_classes: object, polic
     return functions
 
 
-def _has_trained_head(model: PreTrainedModel | PeftModel) -> bool:
+def _has_trained_head(model: loading.Model) -> bool:
     """Tell a reward model from a language model, which also loads as a classifier, but with a random head."""
     if isinstance(model, PeftModel):
         return model.active_peft_config.task_type == "SEQ_CLS"

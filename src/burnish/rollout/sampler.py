@@ -25,6 +25,8 @@ from burnish.utils.modules import eval_mode, override_attributes
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How tokens are drawn, with the meanings that these names have in vLLM."""
+
     eos_token_ids: tuple[int, ...] = ()
     temperature: float = 1.0
     suppressed: tuple[int, ...] = ()
@@ -60,6 +62,8 @@ class SamplingRequest:
 
 @dataclass(frozen=True)
 class Completion:
+    """The tokens that were sampled after one prompt. Its arrays are [tokens]."""
+
     ids: NDArray[np.int32]  # These include the EOS token, if there is one.
     logprobs: NDArray[np.float32]  # Computed with `SamplingParams.head_options`.
     entropies: NDArray[np.float32]  # NaN if a server sampled.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from burnish.config.sae import SAEConfig
 from burnish.distributed import world_group
-from burnish.kernels.sparse import Selection, sparse_decode, sparse_encode, topk
+from burnish.kernels.sparse import Selection, SparseEncode, sparse_decode, topk
 from burnish.sae.model import SAE, Activation, JsonObject, SAEFormat
 from burnish.utils.modules import GradientBuffers
 from burnish.utils.seeds import derive_seed
@@ -155,7 +155,8 @@ class TrainingSAE(nn.Module, ABC):
         return SAE(form, {name: tensor.clone() for name, tensor in tensors.items()})
 
     def _encode(self, inputs: Tensor, shift: Tensor | None, selection: Selection) -> Tensor:
-        return sparse_encode(inputs, shift, self.encoder, self.bias, selection, self.gradient_buffers.get(self.encoder))
+        buffer = self.gradient_buffers.get(self.encoder)
+        return SparseEncode.apply(inputs.detach(), shift, self.encoder, self.bias, selection, buffer)
 
     def _decode(self, values: Tensor, selection: Selection) -> Tensor:
         return sparse_decode(values, self.decoder, selection, self.gradient_buffers.get(self.decoder))

@@ -19,10 +19,10 @@ from burnish.config.settings import field_types
 from burnish.config.training import FastPath, LanguageModelConfig
 from burnish.data.sequence import TokenSequence
 from burnish.models import CausalLM
-from burnish.rollout.sampler import Completion, Sampler, SamplingParams, SamplingRequest
+from burnish.rollout.sampler import Completion, LocalSampler, Sampler, SamplingParams, SamplingRequest
 from burnish.trainers.model_trainer import ModelTrainer
 from burnish.trainers.online import OnlineTrainer
-from burnish.utils import first_line, verbosity
+from burnish.utils import first_line
 from burnish.utils.hardware import PeakMemory, compute_dtype, trim_heap_above
 
 AnyTrainer = ModelTrainer[Any, Any, Any]
@@ -206,13 +206,12 @@ def _run_step(build: Build, args: LanguageModelConfig, examples: list[object], r
     trim_heap_above(0)
     rewards = {"reward_funcs": _uneven_rewards} if isinstance(args, RewardedConfig) else {}
     trainer = build(args, train_dataset=None, eval_dataset=None, lazy=True, **rewards)
-    with verbosity("error"):
-        trainer.setup_data()
-        trainer.setup_models()
-        if isinstance(trainer, OnlineTrainer):
-            trainer.setup_training(sampler=replay.around(trainer.create_sampler()))
-        else:
-            trainer.setup_training()
+    trainer.setup_data()
+    trainer.setup_models()
+    if isinstance(trainer, OnlineTrainer):
+        trainer.setup_training(sampler=replay.around(LocalSampler(trainer.model_wrapper)))
+    else:
+        trainer.setup_training()
     with PeakMemory(args.device) as peak:
         started = time.perf_counter()
         loss, gradients = trainer.compute_gradients(deepcopy(examples[: trainer.batch_schedule.examples]))

@@ -3,13 +3,13 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property, partial, wraps
 from os import PathLike, fspath
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +34,7 @@ from burnish.training.output_dir import OutputDir
 from burnish.training.schedule import DataOrder
 from burnish.utils import InputError, io, is_main_process, logger, verbosity
 from burnish.utils.hardware import tuned_cpu_allocator
-from burnish.utils.modules import training_mode
+from burnish.utils.modules import eval_mode, preserve_modes
 from burnish.utils.seeds import preserve_rng_state
 from burnish.utils.terms import Round, TrainingMethod
 
@@ -42,6 +42,7 @@ Config = TypeVar("Config", bound=TrainingConfig)
 Example = TypeVar("Example")
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., object])
 Dataset = object  # a file, a folder, a Hub name, a `datasets` object or any iterable of rows
 Callbacks = Iterable[Callback] | None
 Optimizers = tuple[Optimizer | None, LRScheduler | None]
@@ -49,8 +50,20 @@ OptimizerClass = tuple[Callable[..., Optimizer], dict[str, Any]]
 _FINAL_COMMIT = "End of training"
 
 
+def scoped(method: Function) -> Function:
+    """Apply `log_level`, and let a trainer change the random generators and the allocator, only during `method`."""
+
+    @wraps(method)
+    def wrapper(self: "Trainer", *args: object, **kwargs: object) -> object:
+        device, tunes, self._has_begun = self.args.device, self.args.tune_cpu_allocator, True
+        with verbosity(self.args.log_level), preserve_rng_state(device), tuned_cpu_allocator(device, tunes):
+            return method(self, *args, **kwargs)
+
+    return cast(Function, wrapper)
+
+
 class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Example, Batch]):
-    """Sets up data, models and training, in that order so that cheap checks come first. With `lazy`, you do."""
+    """Sets up data, models and training, cheapest first. With `lazy=True`, the caller runs those three stages."""
 
     config_class: type[Config]
     _unsupported_overrides: ClassVar[str] = compat.TRAINER_METHODS
@@ -60,8 +73,7 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
     optimizer_cls_and_kwargs: OptimizerClass | None = None
     preprocessor: Preprocessor[Any]
     _weights: MasterWeights
-    _uses_dropout = True
-    _is_set_up = _is_training = False
+    is_in_train = _has_begun = _is_set_up = False
 
     def __init__(
         self, model_name: str, args: Config | None, train_dataset: Dataset, eval_dataset: Dataset, callbacks: Callbacks,
@@ -90,10 +102,9 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
         self._created: list[object] = []  # the optimizer and scheduler that the last run made for itself
         self._metrics: dict[str, dict[str, list[float]]] = {"train": defaultdict(list), "eval": defaultdict(list)}
         if not lazy:
-            with self._run_context():
-                self.setup_data()
-                self.setup_models()
-                self.setup_training()
+            self.setup_data()
+            self.setup_models()
+            self.setup_training()
 
     # Setting up
 
@@ -105,6 +116,7 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
         """Load the models and plan their memory. With `meta`, read their configs but no weights."""
         raise NotImplementedError
 
+    @scoped
     def setup_training(self) -> None:
         """Make the master weights and the callbacks."""
         args = self.args
@@ -132,11 +144,11 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
 
     @train_dataset.setter
     def train_dataset(self, dataset: Dataset) -> None:
-        if self._is_training:
+        if self.is_in_train:
             raise InputError("train_dataset cannot change during train(). Stop the run, assign it, and train again.")
-        if self._is_set_up:
-            with self._run_context():
-                self._replace_train_dataset(dataset)
+        if self._has_begun:
+            self._check_ready()
+            self._replace_train_dataset(dataset)
         self._train_dataset = dataset
 
     @property
@@ -146,14 +158,17 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
 
     @eval_dataset.setter
     def eval_dataset(self, dataset: Dataset) -> None:
-        if self._is_set_up:
+        if self._has_begun:
+            self._check_ready()
             self.eval_examples = {} if dataset is None else self._load_eval_sets(dataset)
         self._eval_dataset = dataset
 
     # Training and evaluating
 
+    @scoped
     def train(self, resume_from_checkpoint: bool | str | PathLike[str] | None = None) -> TrainOutput:
         """Train the model. `resume_from_checkpoint` is a checkpoint, or True for the newest one in `output_dir`."""
+        self._check_ready()
         args, examples, handler = self.args, self.train_examples, self.callback_handler
         args.check()
         if not len(examples):
@@ -162,8 +177,7 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
         resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         resume = fspath(resume) if isinstance(resume, PathLike) else resume
         is_stream = any(dataset.is_stream for dataset in self.loaded_datasets.values())
-        with self._run_context(), ExitStack() as stack:
-            self._check_ready()
+        with ExitStack() as stack:
             order = DataOrder(examples, self.batch_schedule, args, is_stream)
             handler.restart(order.total_steps, order.steps_per_epoch)
             optimizer = self._make_optimizer(order.total_steps)
@@ -174,42 +188,45 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
                 checkpointer.resume(checkpoint)
             self._output_dir.begin_run(resume, self.state.global_step, self._title)
             stack.enter_context(self._weights.compute_precision())
-            stack.enter_context(training_mode(self._weights.module, self._uses_dropout))
+            stack.enter_context(preserve_modes(self._weights.module))
             stack.enter_context(handler.training(optimizer.optimizer, optimizer.scheduler))
-            stack.callback(setattr, self, "_is_training", False)
-            self._is_training = True
+            stack.callback(setattr, self, "is_in_train", False)
+            self.is_in_train = True
             metrics = TrainingLoop(self, order, optimizer, checkpointer, handler).run()
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
     @compat.accept_ignore_keys
+    @scoped
     def evaluate(self, eval_dataset: Dataset = None, metric_key_prefix: str = "eval") -> dict[str, float]:
         """Return and log the metrics on `eval_dataset`, by default the trainer's. A dict gives several named sets."""
+        self._check_ready()
+        eval_sets = self.eval_examples if eval_dataset is None else self._load_eval_sets(eval_dataset)
+        if not eval_sets:
+            raise InputError("There is nothing to evaluate on: pass an eval_dataset.")
         metrics: dict[str, float] = {}
-        with self._run_context():
-            eval_sets = self.eval_examples if eval_dataset is None else self._load_eval_sets(eval_dataset)
-            if not eval_sets:
-                raise InputError("There is nothing to evaluate on: pass an eval_dataset.")
-            self._check_ready()
-            with self._weights.compute_precision(), training_mode(self._weights.module, False), torch.no_grad():
-                for name, examples in eval_sets.items():
-                    started = time.perf_counter()
-                    results = self._evaluate_examples(examples) | self._pop_recorded_metrics("eval")
-                    runtime = time.perf_counter() - started
-                    results |= {"runtime": round(runtime, 4), "samples_per_second": round(len(examples) / runtime, 3)}
-                    prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
-                    metrics |= {f"{prefix}_{key}": value for key, value in results.items()}
-            self.log(metrics)
-            metrics["epoch"] = self.state.epoch or 0.0
-            self.callback_handler.call_event("on_evaluate", metrics=metrics)
+        if self.is_in_train:  # As in transformers, callbacks then find the model in evaluation mode.
+            self._weights.module.eval()
+        with self._weights.compute_precision(), eval_mode(self._weights.module), torch.no_grad():
+            for name, examples in eval_sets.items():
+                started = time.perf_counter()
+                results = self._evaluate_examples(examples) | self._pop_recorded_metrics("eval")
+                runtime = time.perf_counter() - started
+                results |= {"runtime": round(runtime, 4), "samples_per_second": round(len(examples) / runtime, 3)}
+                prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
+                metrics |= {f"{prefix}_{key}": value for key, value in results.items()}
+        self.log(metrics)
+        metrics["epoch"] = self.state.epoch or 0.0
+        self.callback_handler.call_event("on_evaluate", metrics=metrics)
         return metrics
 
+    @scoped
     def compute_gradients(self, examples: Sequence[Example]) -> tuple[float, dict[str, Tensor]]:
         """Return the loss of one step on `examples` and its fp32 gradients by name, with no dropout and no update."""
         weights = self._weights
         scale = 128.0 if weights.dtype == torch.float16 else 1.0
-        with self._run_context(), weights.compute_precision(), training_mode(weights.module, False):
+        with weights.compute_precision(), eval_mode(weights.module):
             step = next(iter(self.iter_steps(examples, Round(0))))
-            loss = accumulate_gradients(self, weights, step, scale, dropout_seed=int)["loss"]
+            loss = accumulate_gradients(self, weights, step, scale, lambda number: number)["loss"]
         shards = map(weights.as_shard, weights.masters, weights.gradients)
         gradients = {name: shard.full_tensor().div_(scale) for name, shard in zip(weights.masters, shards, strict=True)}
         weights.free_gradients()
@@ -245,6 +262,10 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         """Return the names of the parameters that weight decay applies to: the matrices."""
         return [name for name, weight in model.named_parameters() if weight.ndim >= 2]
+
+    def set_train_mode(self) -> None:
+        # `disable_dropout` leaves the layers in evaluation mode, and overrides tell the two phases apart by the top.
+        self._weights.module.train(not getattr(self.args, "disable_dropout", False)).training = True
 
     # Saving and logging
 
@@ -309,7 +330,7 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
         raise NotImplementedError
 
     def _replace_train_dataset(self, dataset: Dataset) -> None:
-        raise InputError(f"{type(self).__name__} starts its weights from its data, so make a new trainer for new data.")
+        raise InputError(f"{type(self).__name__} initializes its weights from its data, so make a new trainer.")
 
     def _backward(self, loss: Tensor) -> None:
         raise InputError("accelerator.backward works only inside training_step.")
@@ -318,19 +339,20 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
         compat.check_overrides(self, self._unsupported_overrides.split())
 
     def _check_ready(self) -> None:
+        if not self._is_set_up:
+            raise InputError("A lazy trainer first needs setup_data(), setup_models() and setup_training().")
         self._check_overrides()  # Methods may have been assigned since the trainer was made.
 
-    @contextmanager
-    def _run_context(self) -> Iterator[None]:
-        """Change the process's logging, random generators and allocator only for as long as the trainer works."""
-        device, tunes = self.args.device, self.args.tune_cpu_allocator
-        with verbosity(self.args.log_level), preserve_rng_state(device), tuned_cpu_allocator(device, tunes):
-            yield
-
+    @scoped
     def _load_dataset(self, dataset: Dataset, role: str, training: bool) -> Sequence[Example]:
-        self.loaded_datasets[role] = loaded = load_examples(dataset, role, self.preprocessor, training)
-        self._data_notes[role] = loaded.note
+        loaded = load_examples(dataset, role, self.preprocessor, training)
+        if self._is_set_up:
+            self._check_dataset(loaded)
+        self.loaded_datasets[role], self._data_notes[role] = loaded, loaded.note
         return loaded.items
+
+    def _check_dataset(self, dataset: LoadedDataset) -> None:
+        """Refuse rows that the models cannot take."""
 
     def _load_eval_sets(self, dataset: Dataset) -> dict[str, Sequence[Example]]:
         if not isinstance(dataset, Mapping):
@@ -365,8 +387,9 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
         if with_card:
             write_model_card(folder, self._title, self._model_name, self.args, self._data_notes, self.state.log_history)
 
+    @scoped
     def _with_full_model(self, action: Callable[[], Result]) -> Result | None:
-        with verbosity(self.args.log_level), self._weights.full_precision():
+        with self._weights.full_precision():
             if self._weights.mesh.devices is not None:
                 return run_on_main(action)
             return action() if is_main_process() else None  # Scripts often save on the main process alone.

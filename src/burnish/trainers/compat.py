@@ -1,4 +1,4 @@
-"""What subclasses and scripts written for transformers and TRL expect: an accelerator, and overrides that are heard."""
+"""What subclasses and scripts written for transformers and TRL expect: an accelerator, and no ignored override."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -23,17 +23,21 @@ TRAINER_METHODS = """
     get_optimizer_cls_and_kwargs _get_learning_rate _clip_grad_norm _get_grad_norm _wrap_model _move_model_to_device
     create_accelerator_and_postprocess _build_accelerator_args _determine_best_metric _get_output_dir _save
     _save_checkpoint _save_optimizer_and_scheduler _save_rng_state _load_from_checkpoint _load_best_model
-    _load_optimizer_and_scheduler _load_rng_state _load_callback_state _push_from_checkpoint
+    _load_optimizer_and_scheduler _load_rng_state _load_callback_state _push_from_checkpoint create_model_card
+    _reject_skip_prepare_without_labels floating_point_ops num_examples _save_scaler _load_scaler store_flos
 """
 PREFERENCE_METHODS = """
     _precompute_ref_logps compute_ref_log_probs _compute_kl_logps dpo_loss kto_loss odds_ratio_loss get_batch_logps
     concatenated_forward concatenated_inputs get_batch_loss_metrics tokenize_row build_tokenized_answer store_metrics
+    generate_from_model _shift_right
 """
 ONLINE_METHODS = """
     _generate _generate_single_turn _generate_and_score_completions _generate_vllm _tokenize_prompts _tool_call_loop
     _calculate_rewards _calculate_rewards_from_functions _get_per_token_logps_and_entropies _get_last_hidden_state
     get_high_entropy_mask get_off_policy_mask get_gamma_weights _log_completion_extra _log_metric _forward
-    _move_model_to_vllm
+    _move_model_to_vllm _move_model_to_vllm_inner _generate_vllm_server _generate_vllm_colocate _fix_param_name_to_vllm
+    _sync_fsdp1_params_to_vllm _sync_fsdp2_params_to_vllm _enable_gradient_checkpointing _get_tool_suffix_ids
+    tokenize_row
 """
 # How the trainer calls the methods that it does honor.
 _CALLS: dict[str, tuple[int, dict[str, None]]] = {
@@ -91,6 +95,21 @@ def check_arguments(trainer: object, arguments: Mapping[str, object]) -> None:
             raise InputError(f"burnish does not support {name} here. {_UNSUPPORTED_ARGUMENTS[name]}")
 
 
+def setting(field: str, is_fixed: bool = False, default: Callable[[Any], object] = lambda args: None) -> Any:
+    """Return a property for a field of `args` that TRL copies to its trainer, where subclasses read and set it."""
+
+    def read(trainer: Any) -> object:
+        return default(trainer.args) if (value := getattr(trainer.args, field)) is None else value
+
+    def assign(trainer: Any, value: object) -> None:
+        if hasattr(trainer, "args"):  # TRL's constructor would overwrite an earlier value too.
+            if is_fixed and value != read(trainer):
+                raise InputError(f"{field} cannot change once the trainer is made. Set it in the config.")
+            setattr(trainer.args, field, value)
+
+    return property(read, assign)
+
+
 def accept_ignore_keys(evaluate: Function) -> Function:
     """Let `evaluate` also take transformers' `ignore_keys` as its second argument. Only logits are ever gathered."""
 
@@ -122,6 +141,7 @@ class Accelerator:
         return model
 
     def gather(self, tensor: Tensor) -> Tensor:
+        """Concatenate every rank's tensor along the first dimension."""
         return world_group().all_gather(torch.atleast_1d(tensor.detach())) if self.num_processes > 1 else tensor
 
     gather_for_metrics = gather

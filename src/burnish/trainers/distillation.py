@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from burnish.config import DistillationConfig
 from burnish.data.prompts import Prompt
 from burnish.kernels.head import LMHead
 from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
-from burnish.rollout.generator import join_completion
+from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, Optimizers
 from burnish.trainers.collators import Unpadded
 from burnish.trainers.model_trainer import TermsAndOutputs
@@ -31,6 +31,7 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
     method_id = "Distillation"
     config_class = DistillationConfig
     loss_is_scaled_for_ga = True
+    beta = compat.setting("beta")
     _reference: Reference
 
     def __init__(
@@ -39,7 +40,7 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
         callbacks: Callbacks = None, optimizers: Optimizers = (None, None), quantization_config: object = None,
         peft_config: PeftConfig | None = None, **kwargs: Any,
     ) -> None:  # fmt: skip
-        self._teacher_source = teacher_model
+        self._teacher = getattr(args, "teacher_model_name_or_path", None) if teacher_model is None else teacher_model
         super().__init__(
             model, args, train_dataset=train_dataset, eval_dataset=eval_dataset, processing_class=processing_class,
             callbacks=callbacks, optimizers=optimizers, quantization_config=quantization_config,
@@ -47,7 +48,7 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
         )  # fmt: skip
 
     def setup_models(self, meta: bool = False) -> None:
-        if self._teacher_source is None and self.args.teacher_model_name_or_path is None:
+        if self._teacher is None:
             raise InputError("Distillation needs a teacher_model (--teacher_model_name_or_path).")
         super().setup_models(meta)
 
@@ -64,7 +65,7 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
         if to_sample:
             groups, metrics = self._generator.generate(to_sample, round, 1)
             self._generator.report(groups, round)
-            sequences += [join_completion(group.prompt, group.completions[0]) for group in groups]
+            sequences += [group.prompt.sequence.with_completion(group.completions[0].ids) for group in groups]
             sampling_logps += [group.completions[0].logprobs for group in groups]
         singles = [[tokens] for tokens in sequences]
         batches = self.make_micro_batches(singles, round, sampling_per_token_logps=sampling_logps)
@@ -97,9 +98,7 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
         return terms | {"loss": loss, "entropy": metric(entropy, per="trained_tokens")}
 
     def _load_other_models(self) -> None:
-        args = self.args
-        source = args.teacher_model_name_or_path if self._teacher_source is None else self._teacher_source
-        assert source is not None
+        args, source = self.args, cast(ModelSource, self._teacher)
         revision = {} if args.teacher_model_revision is None else {"revision": args.teacher_model_revision}
         options = revision | (args.teacher_model_init_kwargs or {})
         self._reference = Reference.separate(self._policy, source, "teacher", options)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,8 +11,9 @@ from burnish.config.preference import SMOOTHED_LOSSES, DPOConfig
 from burnish.data.preference import DPOPreprocessor, Pair
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import TokenBatch
+from burnish.trainers import compat
 from burnish.trainers.collators import DPOCollator
-from burnish.trainers.reference import ReferenceTrainer
+from burnish.trainers.reference import BOTH_SIDES, ReferenceTrainer
 from burnish.utils import logger
 from burnish.utils.terms import Round, Step, Term, metric
 
@@ -26,15 +26,11 @@ class DPOTrainer(ReferenceTrainer[DPOConfig]):
     preprocessor_class = DPOPreprocessor
     collator_class = DPOCollator
     is_paired = True
-
-    def setup_data(self) -> None:
-        super().setup_data()
-        if self.args.label_smoothing and not SMOOTHED_LOSSES & set(self.args.loss_type):
-            name = self.args.loss_type[0]
-            logger.warning(f"label_smoothing has no effect on the {name} loss, as in TRL. The robust loss uses it.")
+    loss_types, label_smoothing = compat.setting("loss_type"), compat.setting("label_smoothing")
+    loss_weights = compat.setting("loss_weights", default=lambda args: [1.0] * len(args.loss_type))
 
     def prepare_steps(self, examples: Sequence[Pair], round: Round) -> Iterator[Step[TokenBatch]]:
-        batches = self.batches_with_ref_logps(examples, slice(0, 2), round)
+        batches = self.batches_with_ref_logps(examples, BOTH_SIDES, round)
         counts = self.count_items([tokens for pair in examples for tokens in pair.sequences])
         yield Step(batches, counts)
 
@@ -46,7 +42,7 @@ class DPOTrainer(ReferenceTrainer[DPOConfig]):
         pairs = PairLogRatios(transformed, lengths, args.beta, args.label_smoothing, args.discopop_tau)
 
         terms: dict[str, Term] = {}
-        for loss_type, weight in zip(args.loss_type, args.loss_weights or [1.0] * len(args.loss_type), strict=True):
+        for loss_type, weight in zip(args.loss_type, self.loss_weights, strict=True):
             name = "loss" if len(args.loss_type) == 1 else f"loss/{loss_type}"
             weight += terms[name].weight if name in terms else 0  # A loss may be listed twice.
             if loss_type == "sft":
@@ -61,6 +57,11 @@ class DPOTrainer(ReferenceTrainer[DPOConfig]):
             "logits/chosen": metric(scores.mean_logit * is_chosen, per="chosen_tokens"),
             "logits/rejected": metric(scores.mean_logit * ~is_chosen, per="rejected_tokens"),
         }
+
+    def _load_other_models(self) -> None:
+        if self.args.label_smoothing and not SMOOTHED_LOSSES & set(losses := self.args.loss_type):
+            logger.warning(f"label_smoothing has no effect on the {losses[0]} loss, as in TRL. robust uses it.")
+        super()._load_other_models()
 
     def checkpoint_identity(self) -> dict[str, str]:
         return super().checkpoint_identity() | {"ld_alpha": str(self.args.ld_alpha)}  # The stored sums depend on it.
@@ -95,32 +96,14 @@ def f_divergence_derivative(logratios: Tensor, kind: str, alpha: float) -> Tenso
     return logratios if abs(power) < 1e-6 else (power * logratios).clamp(max=80).expm1() / power
 
 
-@dataclass(frozen=True)
 class PairLogRatios:
-    """The input of every loss. Tensors are [pairs, 2] with the chosen answer first, and properties are [pairs]."""
+    """The input of every loss, from log-ratios and lengths of [pairs, 2] with the chosen answer first."""
 
-    logratios: Tensor  # of the policy to the reference
-    lengths: Tensor
-    beta: float
-    label_smoothing: float = 0.0
-    tau: float = 1.0
-
-    @property
-    def chosen(self) -> Tensor:
-        return self.beta * self.logratios[:, 0]
-
-    @property
-    def rejected(self) -> Tensor:
-        return self.beta * self.logratios[:, 1]
-
-    @property
-    def margin(self) -> Tensor:
-        return self.chosen - self.rejected
-
-    @property
-    def gap_per_token(self) -> Tensor:
-        chosen, rejected = (self.logratios / self.lengths).unbind(1)
-        return chosen - rejected
+    def __init__(self, logratios: Tensor, lengths: Tensor, beta: float, smoothing: float = 0, tau: float = 1) -> None:
+        self.beta, self.label_smoothing, self.tau = beta, smoothing, tau
+        self.chosen, self.rejected = (beta * logratios).unbind(1)  # the implicit rewards, [pairs]
+        self.margin = self.chosen - self.rejected
+        self.gap_per_token = torch.sub(*(logratios / lengths).unbind(1))
 
 
 def _robust(pairs: PairLogRatios) -> Tensor:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from burnish.config import GRPOConfig
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import TokenBatch
-from burnish.rollout.advantages import RewardArray, group_relative_advantages
+from burnish.rollout.rewards import STD_EPSILON, RewardArray, center_rewards, reward_std
 from burnish.trainers.online import GroupTrainer, importance_weights
 from burnish.utils.terms import Term, metric
 
@@ -57,3 +59,9 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
 
         losses = losses * inverse_lengths if args.loss_type == "grpo" else losses
         return terms | {"loss": Term(losses.sum(), per=_DENOMINATORS[args.loss_type])}
+
+
+def group_relative_advantages(rewards: RewardArray, scale: str) -> RewardArray:
+    """Return advantages [groups, completions], divided by the deviation that `scale` names: group, batch or none."""
+    std = reward_std(rewards if scale == "group" else rewards.reshape(1, -1))
+    return np.nan_to_num(center_rewards(rewards)) / (1 if scale == "none" else std + STD_EPSILON)

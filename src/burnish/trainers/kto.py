@@ -10,6 +10,7 @@ from burnish.data.preference import KTOPreprocessor, Pair
 from burnish.data.sequence import TokenSequence
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import TokenBatch
+from burnish.trainers import compat
 from burnish.trainers.collators import KTOCollator
 from burnish.trainers.reference import ReferenceTrainer
 from burnish.utils import InputError
@@ -26,6 +27,7 @@ class KTOTrainer(ReferenceTrainer[KTOConfig]):
     config_class = KTOConfig
     preprocessor_class = KTOPreprocessor
     collator_class = KTOCollator
+    desirable_weight, undesirable_weight = map(compat.setting, ("desirable_weight", "undesirable_weight"))
 
     def prepare_steps(self, examples: Sequence[Pair], round: Round) -> Iterator[Step[TokenBatch]]:
         batches, device = self.batches_with_ref_logps(examples, _ANSWER, round), self._policy.device

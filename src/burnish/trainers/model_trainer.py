@@ -15,15 +15,17 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from burnish.config.training import LanguageModelConfig
+from burnish.data.loading import LoadedDataset
 from burnish.data.preprocessor import Preprocessor
 from burnish.data.sequence import TokenSequence
 from burnish.data.tokenization import ProcessingClass
 from burnish.models import CausalLM, Groups, ModelSource, Policy, PolicySetup, TokenBatch, TokenBudget, model_name
-from burnish.models.loading import adapter_settings
+from burnish.models.loading import adapter_settings, position_limit
 from burnish.models.moe import LoadBalancingLoss
 from burnish.models.planner import MemoryPlan, MemoryPlanner, Workload
+from burnish.models.reference import Reference
 from burnish.trainers import compat
-from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers, Trainer
+from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers, Trainer, scoped
 from burnish.trainers.collators import Collator, Inputs, Unpadded
 from burnish.trainers.padded import PaddedBatch, PaddedPath, as_scalar
 from burnish.training.master_weights import MasterWeights, ShardedMasterWeights
@@ -37,8 +39,9 @@ DataCollator = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
 ComputeMetrics = Callable[..., dict[str, float]]
 LogitsFunction = Callable[..., Tensor]
 TermsAndOutputs: TypeAlias = tuple[dict[str, Term], ModelOutput]
-# With these options, the LM head takes its input for finished logits.
+# These options make the LM head an identity, so that logits can be passed as its input.
 FULL_LOGITS = {"weight": None, "bias": None, "scale": 1.0, "softcap": None, "weight_grad": None}
+_COMPONENTS = ("model", "ref_model", "teacher_model", "reward_funcs")
 _LAYOUT_KEYS = ("micro-batch tokens", "token limit", "cached tokens")  # stored, in the order of `TokenBudget`
 
 
@@ -52,8 +55,11 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
     collator_class: ClassVar[type[Collator]] = Collator
     is_paired: ClassVar[bool] = False  # whether sequences alternate between chosen and rejected
     loss_is_scaled_for_ga: bool | None = False  # as in transformers: whether `compute_loss` covers the whole step
+    model_accepts_loss_kwargs = True  # as in transformers: whether it gets `num_items_in_batch`
     compute_loss_func: LogitsFunction | None = None
-    model_wrapper: CausalLM
+    model_wrapper: CausalLM  # runs `model` on packed batches
+    _reference: Reference | None = None  # or a teacher
+    _preprocessor_options: Mapping[str, object] = {}
     _peft_task: ClassVar[str] = "CAUSAL_LM"
 
     def __init__(
@@ -94,7 +100,7 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
         return self.model_wrapper.score_hidden(batch, hidden, **head_options)  # type: ignore[return-value]
 
     def make_micro_batches(self, groups: Groups, round: Round, **extras: Sequence[ArrayLike]) -> list[TokenBatch]:
-        """Return this rank's micro-batches. An extra has values for every group, which a batch gets concatenated."""
+        """Return this rank's micro-batches. Each extra has values for every group; a batch gets its own groups'."""
         is_padded = self._is_padded(round)
         batches = self._padded.split(groups, round) if is_padded else self.model_wrapper.local_micro_batches(groups)
         for batch, (name, by_group) in product(batches, extras.items()):
@@ -115,7 +121,8 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
         """Run the forward and backward pass of one padded micro-batch, and return its share of the step's loss."""
         with self.compute_loss_context_manager():
             loss = as_scalar(self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch), "compute_loss")
-        if not self.loss_is_scaled_for_ga:
+        has_step_count = num_items_in_batch is not None or self.compute_loss_func is not None
+        if not (has_step_count if self.loss_is_scaled_for_ga is None else self.loss_is_scaled_for_ga):
             loss = loss / self.current_gradient_accumulation_steps
         self.accelerator.backward(loss)
         return loss.detach()
@@ -126,7 +133,7 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
 
     @property
     def current_gradient_accumulation_steps(self) -> float:
-        """The number of micro-batches for every rank in the current step."""
+        """The number of micro-batches per rank in the current step."""
         return self._padded.accumulation_steps
 
     def _prepare_inputs(self, inputs: Inputs) -> Inputs:
@@ -134,6 +141,7 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
 
     # Setting up
 
+    @scoped
     def setup_data(self) -> None:
         args, has_eval_dataset = self.args, self.eval_dataset is not None
         if args.eval_fraction and has_eval_dataset:
@@ -144,27 +152,27 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
             args.model_init_kwargs = (args.model_init_kwargs or {}) | {"quantization_config": self._quantization_config}
         self._policy_setup = PolicySetup(self._model_source, self.processing_class, args)
         self.processing_class = self._policy_setup.processing_class
-        self.preprocessor = self._make_preprocessor(self.data_collator is not None and not args.remove_unused_columns)
+        keeps = self.data_collator is not None and not args.remove_unused_columns
+        self.preprocessor = self.preprocessor_class(self.processing_class, args, keeps, **self._preprocessor_options)
         self.batch_schedule = BatchSchedule(args.examples_per_step, drop_last=args.dataloader_drop_last)
         self._load_train_dataset(self.train_dataset)
         if has_eval_dataset:
             self.eval_examples = self._load_eval_sets(self.eval_dataset)
 
+    @scoped
     def setup_models(self, meta: bool = False) -> None:
         self._policy = policy = Policy(self._policy_setup, self._peft_config, self._peft_task, meta)
         self.model, self.model_wrapper = policy.model, self._wrap_policy(policy)
-        self._uses_dropout = not getattr(self.args, "disable_dropout", False)
         self._load_balancing = LoadBalancingLoss.of(self.model_wrapper.runner, self.args.router_aux_loss_coef)
         pad_id, vision = policy.tokenizer.pad_token_id or 0, self.model_wrapper.runner.vision
         self._padded = PaddedPath(self, self.collator_class(pad_id, vision, self.is_paired))
         self._load_other_models()
-        self._check_lengths()
+        self._components = {name: getattr(self, name, None) for name in _COMPONENTS}
+        for dataset in self.loaded_datasets.values():
+            self._check_dataset(dataset)
         self._plan_memory()
 
-    def _make_preprocessor(self, keep_columns: bool) -> Preprocessor[Any]:
-        return self.preprocessor_class(self.processing_class, self.args, keep_columns=keep_columns)
-
-    def _wrap_policy(self, policy: Policy) -> Any:
+    def _wrap_policy(self, policy: Policy) -> CausalLM:
         return CausalLM(policy.model, policy.dtype, self.args, policy.sharded, policy.image_tokenizer)
 
     def _load_other_models(self) -> None:
@@ -172,11 +180,12 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
 
     def _other_weights(self) -> list[Tensor]:
         """Return the weights of those models, which the memory plan must count."""
-        return []
+        return [] if self._reference is None else self._reference.extra_weights()
 
     def _workload(self, largest: int, longest: int) -> Workload:
         """`largest` is the number of tokens in the largest example, and `longest` that in the longest sequence."""
-        padded = self.args.per_device_train_batch_size * max(largest, longest * (1 + self.is_paired))
+        rows = max(map(len, map(self.preprocessor.sequences, self.train_examples[:256])), default=1)  # in an example
+        padded = self.args.per_device_train_batch_size * rows * longest
         return Workload(largest, largest * self.batch_schedule.examples, padded_tokens=padded)
 
     def _make_master_weights(self) -> MasterWeights:
@@ -199,12 +208,17 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
 
     def _check_ready(self) -> None:
         super()._check_ready()
-        self._check_lengths()
+        for name, original in self._components.items():
+            if original is not None and getattr(self, name, None) not in (original, None):
+                raise InputError(f"trainer.{name} was replaced, which would have no effect. Make a new trainer.")
+        if self.data_collator and not self.args.remove_unused_columns and not self.preprocessor.keep_columns:
+            raise InputError("For a data_collator to get the other columns, pass it when you make the trainer.")
         if self._padded_reasons() != self._planned_reasons:
             self._plan_memory()
 
-    def _check_lengths(self) -> None:
-        self._policy.check_length(max((dataset.stats.longest for dataset in self.loaded_datasets.values()), default=0))
+    def _check_dataset(self, dataset: LoadedDataset) -> None:
+        if (limit := position_limit(self.model)) is not None and (tokens := dataset.stats.longest) > limit:
+            raise InputError(f"A row has {tokens:,} tokens, but the model has {limit:,} positions. Lower max_length.")
 
     def _padded_reasons(self) -> list[str]:
         overrides = ("compute_loss", "training_step", "compute_loss_context_manager")
@@ -214,6 +228,7 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
     def _is_padded(self, round: Round) -> bool:
         return bool(self._padded_reasons()) or (not round.training and self.compute_metrics is not None)
 
+    @scoped
     def _plan_memory(self) -> None:
         args, policy = self.args, self._policy
         self._planned_reasons = reasons = self._padded_reasons()

@@ -2,31 +2,32 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from peft import PeftConfig
 from torch import Tensor
 
-from burnish.config.online import GroupConfig, SamplingConfig
+from burnish.config.online import GroupConfig, RewardedConfig, SamplingConfig
 from burnish.data.prompts import Prompt, PromptPreprocessor
 from burnish.data.sequence import TokenSequence
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch, Workload
-from burnish.rollout.advantages import RewardArray
-from burnish.rollout.generator import RolloutGenerator, count_tokens, join_completion, make_sampler
-from burnish.rollout.rewards import CompletionGroup, RewardFunctions, ScoredGroups, resolve_reward_funcs
-from burnish.rollout.sampler import Sampler
+from burnish.rollout.generator import RolloutGenerator, count_tokens
+from burnish.rollout.rewards import CompletionGroup, RewardArray, RewardFunction, RewardFunctions, resolve_reward_funcs
+from burnish.rollout.sampler import LocalSampler, Sampler
+from burnish.rollout.vllm import VLLMSampler
 from burnish.trainers import compat
-from burnish.trainers.base import Callbacks, Dataset, Optimizers
+from burnish.trainers.base import Callbacks, Dataset, Optimizers, scoped
 from burnish.trainers.collators import CompletionCollator
 from burnish.trainers.model_trainer import ModelTrainer, Scores
+from burnish.training.callbacks import Logs
 from burnish.utils import logger
 from burnish.utils.terms import MAX, MIN, BatchSchedule, Round, Step, Term, metric
 
 Config = TypeVar("Config", bound=SamplingConfig)
-RewardFuncs = object  # a function, a reward model or its name, or a list of them
+RewardFuncs: TypeAlias = RewardFunction | ModelSource | Sequence[RewardFunction | ModelSource] | None
 WeightsAndMetrics = tuple[Tensor, dict[str, Term]]
 GroupArgs = TypeVar("GroupArgs", bound=GroupConfig)
 _CLIP_METRICS = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean")
@@ -39,13 +40,30 @@ class OnlineTrainer(ModelTrainer[Config, Prompt, Scores]):
     collator_class = CompletionCollator
     _unsupported_overrides = compat.TRAINER_METHODS + compat.ONLINE_METHODS
     _group_size = 1  # completions for every prompt
+    _reward_funcs: RewardFuncs = None
+    _reward_tokenizers: object = None
     _reward_functions: RewardFunctions | None = None
-    _reference: Reference | None = None
+    temperature = compat.setting("temperature", is_fixed=True)
+    max_completion_length = compat.setting("max_completion_length", is_fixed=True)
 
     def create_sampler(self) -> Sampler:
         """Return the sampler that the settings ask for: the built-in one, or a vLLM server's."""
-        return make_sampler(self._policy, self.model_wrapper, self.args, self.state)
+        args, model = self.args, self.model_wrapper
+        if not args.use_vllm and (args.vllm_server_base_url or args.vllm_mode == "server"):
+            logger.warning("Without use_vllm, samples come from the built-in sampler and not from the server.")
+        if args.use_vllm and args.server_url is None:
+            logger.info("use_vllm with vllm_mode='colocate' samples with the built-in sampler; vLLM is not started.")
+        return VLLMSampler(self._policy, model, args, self.state) if args.server_url else LocalSampler(model)
 
+    @scoped
+    def setup_models(self, meta: bool = False) -> None:
+        if isinstance(self.args, RewardedConfig):  # A mistake in the rewards shows before the policy is loaded.
+            sources = self._reward_funcs or getattr(self.args, "reward_model_path", None)
+            self.reward_funcs = resolve_reward_funcs(sources, self._reward_tokenizers, self._policy_setup, meta)
+            self._reward_functions = RewardFunctions(self.reward_funcs, self.args.reward_weights, self.state)
+        super().setup_models(meta)
+
+    @scoped
     def setup_training(self, sampler: Sampler | None = None) -> None:
         """Also make the rollout generator, with `sampler` in place of `create_sampler()` if one is given."""
         self._make_generator(sampler or self.create_sampler())
@@ -90,13 +108,8 @@ class OnlineTrainer(ModelTrainer[Config, Prompt, Scores]):
         compat.check_arguments(self, {name: getattr(self, name) for name in names})
         super()._check_overrides()
 
-    def _load_rewards(self, reward_funcs: RewardFuncs, tokenizers: object, weights: Sequence[float] | None) -> None:
-        functions = resolve_reward_funcs(reward_funcs, tokenizers, self._policy)
-        self._reward_functions = RewardFunctions(functions, weights, self.state)
-
     def _other_weights(self) -> list[Tensor]:
-        weights = self._reward_functions.model_weights if self._reward_functions else []
-        return weights + ([] if self._reference is None else self._reference.extra_weights())
+        return (self._reward_functions.model_weights if self._reward_functions else []) + super()._other_weights()
 
     def _workload(self, largest: int, longest: int) -> Workload:
         args, prompts = self.args, self.batch_schedule.examples
@@ -132,13 +145,17 @@ def importance_weights(batch: TokenBatch, logprobs: Tensor, args: SamplingConfig
 class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
     """A round samples `num_generations` completions for each of its prompts, and gives one or more steps."""
 
+    beta, epsilon_low = compat.setting("beta"), compat.setting("epsilon")
+    epsilon_high = compat.setting("epsilon_high", default=lambda args: args.epsilon)
+    num_generations = compat.setting("num_generations", is_fixed=True)
+
     def __init__(
         self, model: ModelSource, reward_funcs: RewardFuncs = None, args: GroupArgs | None = None,
         train_dataset: Dataset = None, eval_dataset: Dataset = None, processing_class: ProcessingClass | None = None,
         reward_processing_classes: object = None, callbacks: Callbacks = None, optimizers: Optimizers = (None, None),
         quantization_config: object = None, peft_config: PeftConfig | None = None, **kwargs: Any,
     ) -> None:  # fmt: skip
-        self._reward_sources = (reward_funcs, reward_processing_classes)
+        self._reward_funcs, self._reward_tokenizers = reward_funcs, reward_processing_classes
         super().__init__(
             model, args, train_dataset=train_dataset, eval_dataset=eval_dataset, processing_class=processing_class,
             callbacks=callbacks, optimizers=optimizers, quantization_config=quantization_config,
@@ -167,8 +184,8 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
         if self._reference is None and self._load_balancing is None and not self._is_padded(round):
             is_computed &= self.compute_advantages(rewards, []).ravel() != 0  # The others have no gradient.
 
-        step_size = args.examples_per_step if round.training else len(completions)
-        step_indices = np.arange(len(completions)).reshape(-1, step_size)
+        num_steps = max(len(completions) // args.examples_per_step, 1) if round.training else 1
+        step_indices = np.array_split(np.arange(len(completions)), num_steps)
         steps = [self._make_batches(groups, indices[is_computed[indices]].tolist(), round) for indices in step_indices]
         batches = [batch for step in steps for batch in step]
         advantages = torch.tensor(self.compute_advantages(rewards, batches).ravel(), dtype=torch.float32)
@@ -181,7 +198,7 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
             for indices, step in zip(step_indices, steps, strict=True):
                 trained, computed = int(lengths[indices].sum()), int((lengths * is_computed)[indices].sum())
                 counts = {"tokens": new_tokens, "trained_tokens": trained, "computed_tokens": computed}
-                yield Step(step, self._denominators(step_size, int(lengths.sum()) / len(steps)) | counts, metrics)
+                yield Step(step, self._denominators(len(indices), int(lengths.sum()) / num_steps) | counts, metrics)
                 new_tokens = 0
 
     def count_items(self, sequences: Sequence[TokenSequence]) -> dict[str, float]:
@@ -195,8 +212,7 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
         self, ratios: Tensor, advantages: Tensor, weights: Tensor | float, per: str, max_ratio: float | None = None
     ) -> tuple[Tensor, dict[str, Term]]:
         """Return PPO's loss for every ratio, and how often it clips. A ratio counts as `weights` of one `per`."""
-        args = self.args
-        low, high = 1 - args.epsilon, 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high)
+        low, high = 1 - self.epsilon_low, 1 + self.epsilon_high
         is_low, is_high = (ratios < low) & (advantages < 0), (ratios > high) & (advantages > 0)
         masks = zip(_CLIP_METRICS, (is_low, is_high, is_low | is_high), strict=True)
         capped = ratios if max_ratio is None else ratios.clamp(max=max_ratio)
@@ -207,7 +223,7 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
         max_tokens = completions * self.args.max_completion_length
         return {"completions": completions, "mean_trained_tokens": mean_trained_tokens, "max_tokens": max_tokens}
 
-    def _generate_groups(self, prompts: Sequence[Prompt], round: Round) -> ScoredGroups:
+    def _generate_groups(self, prompts: Sequence[Prompt], round: Round) -> tuple[list[CompletionGroup], Logs]:
         args = self.args
         size = args.num_generations if round.training else args.num_generations_eval or args.num_generations
         groups, metrics = self._generator.generate(prompts, round, size)
@@ -221,7 +237,7 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
     def _make_batches(self, groups: list[CompletionGroup], indices: list[int], round: Round) -> list[TokenBatch]:
         """Return micro-batches of some completions, with the log-probs that must be known before the weights move."""
         pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
-        sequences = [[join_completion(*pairs[index])] for index in indices]
+        sequences = [[pairs[index][0].sequence.with_completion(pairs[index][1].ids)] for index in indices]
         logps = [pairs[index][1].logprobs for index in indices]
         batches = self.make_micro_batches(sequences, round, completion_indices=indices, sampling_per_token_logps=logps)
         for batch in batches:
@@ -245,6 +261,5 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
             return self._scores_from_logits(rows, self.model(**rows.model_inputs, use_cache=False).logits).logprobs
 
     def _load_other_models(self) -> None:
-        self._load_rewards(*self._reward_sources, self.args.reward_weights)
         self._reference = Reference.of(self._policy, self.model_wrapper, None) if self.args.beta else None
         self.ref_model = self._reference and ReferenceModule(self._reference)

@@ -13,7 +13,7 @@ from torch import Tensor
 from burnish.config import OnlineDPOConfig
 from burnish.data.prompts import Prompt
 from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
-from burnish.rollout.generator import count_tokens, join_completion
+from burnish.rollout.generator import count_tokens
 from burnish.trainers.base import Callbacks, Dataset, Optimizers
 from burnish.trainers.dpo import LOSSES, PairLogRatios, preference_metrics
 from burnish.trainers.online import OnlineTrainer, RewardFuncs
@@ -38,7 +38,8 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig, Scores]):
         reward_processing_classes: object = None, peft_config: PeftConfig | None = None, compute_metrics: None = None,
         callbacks: Callbacks = None, optimizers: Optimizers = (None, None), **kwargs: Any,
     ) -> None:  # fmt: skip
-        self._reference_source, self._reward_sources = ref_model, (reward_funcs, reward_processing_classes)
+        self._reference_source = ref_model
+        self._reward_funcs, self._reward_tokenizers = reward_funcs, reward_processing_classes
         super().__init__(
             model, args, data_collator, train_dataset, eval_dataset, processing_class, compute_metrics, callbacks,
             optimizers, peft_config=peft_config, **kwargs,
@@ -54,13 +55,13 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig, Scores]):
         sequences, sampling_logps = [], []
         for group in ranked:
             pair = [group.completions[index] for index in (-group.rewards).argsort()]
-            sequences.append([join_completion(group.prompt, completion) for completion in pair])
+            sequences.append([group.prompt.sequence.with_completion(completion.ids) for completion in pair])
             sampling_logps.append(np.append(pair[0].logprobs, pair[1].logprobs))
         batches = self.make_micro_batches(sequences, round, sampling_per_token_logps=sampling_logps)
         for batch in batches:
             batch.extras["ref_per_token_logps"] = self._reference.logprobs(batch, **self._loss_head_options)
         metrics["skipped_pairs"] = len(groups) - len(ranked)
-        metrics |= {"val/contain_eos_token": 1 - metrics["completions/clipped_ratio"], "beta": self._beta}
+        metrics |= {"val/contain_eos_token": 1 - metrics["completions/clipped_ratio"], "beta": self.beta}
         if ranked:
             metrics["objective/scores"] = fmean(group.rewards.mean() for group in ranked)
             metrics["objective/scores_margin"] = fmean(abs(group.rewards[0] - group.rewards[1]) for group in ranked)
@@ -77,8 +78,8 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig, Scores]):
         logps = batch.sum_by_sequence(logprobs).view(-1, 2)
         logratios = batch.sum_by_sequence(logprobs - batch.extras["ref_per_token_logps"]).view(-1, 2)
         # The lengths are 1 because TRL's online IPO loss does not divide by them.
-        losses = LOSSES[self.args.loss_type](PairLogRatios(logratios, torch.ones_like(logratios), self._beta))
-        terms |= preference_metrics(logps, self._beta * logratios)
+        losses = LOSSES[self.args.loss_type](PairLogRatios(logratios, torch.ones_like(logratios), self.beta))
+        terms |= preference_metrics(logps, self.beta * logratios)
         return terms | {
             "loss": Term((pair_weights * losses).sum(), per="pairs"),
             "objective/kl": metric(logratios / 2, per="pairs"),
@@ -86,7 +87,7 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig, Scores]):
         }
 
     @property
-    def _beta(self) -> float:
+    def beta(self) -> float:
         """`args.beta` has one value for every epoch, and the last holds from then on."""
         return self.args.beta[min(int(self.state.epoch or 0), len(self.args.beta) - 1)]
 
@@ -95,7 +96,5 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig, Scores]):
         return self._head_options | {"temperature": 1.0}  # TRL scores so too, as the loss has no ratio to the sampler.
 
     def _load_other_models(self) -> None:
-        reward_funcs, tokenizers = self._reward_sources
-        self._load_rewards(reward_funcs or self.args.reward_model_path, tokenizers, self.args.reward_weights)
         self._reference = Reference.of(self._policy, self.model_wrapper, self._reference_source)
         self.ref_model = ReferenceModule(self._reference)

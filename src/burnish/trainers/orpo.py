@@ -28,6 +28,7 @@ class ORPOTrainer(ModelTrainer[ORPOConfig, Pair, TokenScores]):
     preprocessor_class = DPOPreprocessor
     collator_class = ORPOCollator
     is_paired = True
+    beta = compat.setting("beta")
     _unsupported_overrides = compat.TRAINER_METHODS + compat.PREFERENCE_METHODS
 
     def __init__(

@@ -21,7 +21,7 @@ from burnish.models import Groups, TokenBatch
 from burnish.trainers.collators import Collator, Inputs
 from burnish.trainers.compat import is_overridden
 from burnish.utils import InputError, RunError
-from burnish.utils.modules import override_attributes, training_mode
+from burnish.utils.modules import override_attributes, preserve_modes
 from burnish.utils.terms import Backward, Round, Step, Term, weighted_loss
 
 if TYPE_CHECKING:
@@ -43,11 +43,14 @@ class PaddedPath:
 
     def __init__(self, trainer: "ModelTrainer[Any, Any, Any]", collator: Collator) -> None:
         self._trainer, self.collator, self._ranks = trainer, collator, trainer.model_wrapper.mesh.data
+        # A subclass may set the flag for its own `compute_loss`, which does not change what `super()` returns.
+        method: Any = next(cls for cls in type(trainer).__mro__ if "loss_terms" in vars(cls))
+        self._default_covers_step = method.loss_is_scaled_for_ga is not False
         self._current: PaddedBatch | None = None
         self._backward: Backward | None = None
         self._has_called_backward = False
         self._terms: dict[str, Term] = {}  # what `default_loss` found for the current micro-batch
-        self._predictions: dict[tuple[int, int], object] = {}  # logits and labels, by round and first example
+        self._predictions: dict[tuple[int, int], Any] = {}  # logits and labels, by round and first example
 
     @property
     def accumulation_steps(self) -> float:
@@ -120,7 +123,7 @@ class PaddedPath:
         # As in transformers, SFT's loss is the mean of this micro-batch unless it gets the step's count.
         if self._current is not None and is_training and (num_items is not None or "labels" not in inputs):
             counts = dict(self._current.counts)
-            scale = self._ranks.size * (1 if trainer.loss_is_scaled_for_ga else self.accumulation_steps)
+            scale = self._ranks.size * (1 if self._default_covers_step else self.accumulation_steps)
         if num_items is not None and "labels" in inputs:
             counts["trained_tokens"] = float(num_items)
         loss = weighted_loss(terms, counts)
@@ -161,8 +164,8 @@ class PaddedPath:
         trainer, model = self._trainer, self._trainer.model
         num_items = self._num_items(inputs, batch.counts)
         # Overrides read `model.training` and call `model.train()`, so `disable_dropout` cannot rest on the mode alone.
-        dropouts = [] if model.training else [module for module in model.modules() if isinstance(module, nn.Dropout)]
-        with training_mode(model, model.training), override_attributes(dropouts, p=0.0):
+        dropouts = [module for module in model.modules() if isinstance(module, nn.Dropout) and not module.training]
+        with preserve_modes(model), override_attributes(dropouts, p=0.0):
             model.training = True
             loss = trainer.training_step(model, inputs, num_items)
         if not self._has_called_backward and backward.scale != self._ranks.size:
@@ -179,7 +182,7 @@ class PaddedPath:
         else:
             loss, outputs = trainer.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=num_items)
             self._record_predictions(batch, outputs["logits"] if isinstance(outputs, Mapping) else outputs, labels)
-        per = "trained_tokens" if trainer.loss_is_scaled_for_ga else "sequences"
+        per = "trained_tokens" if self._default_covers_step else "sequences"
         per = self._terms["loss"].per if "loss" in self._terms else per
         return Term(as_scalar(loss, "compute_loss") * (counts | {"sequences": len(batch.packed.sequences)})[per], per)
 
@@ -207,7 +210,8 @@ class PaddedPath:
         return self._trainer.count_items(sequences) | {"routed_tokens": sum(map(len, sequences))}
 
     def _num_items(self, inputs: Inputs, counts: Mapping[str, float]) -> Tensor | None:
-        return inputs["labels"].new_tensor(int(counts["trained_tokens"])) if "labels" in inputs else None
+        is_wanted = "labels" in inputs and (self._trainer.model_accepts_loss_kwargs or self._trainer.compute_loss_func)
+        return inputs["labels"].new_tensor(int(counts["trained_tokens"])) if is_wanted else None
 
 
 def as_scalar(loss: object, method: str) -> Tensor:

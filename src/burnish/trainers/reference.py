@@ -1,4 +1,4 @@
-"""`ReferenceTrainer`, the base of DPO and KTO. It scores every example with the reference model only once."""
+"""`ReferenceTrainer`, the base of DPO and KTO. On the packed path, the reference scores each example once."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -9,25 +9,27 @@ from peft import PeftConfig
 from torch import Tensor, nn
 
 from burnish.config.preference import ReferenceConfig
+from burnish.data.loading import LoadedDataset
 from burnish.data.preference import Pair, PairDataset
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
 from burnish.trainers import compat
-from burnish.trainers.base import Callbacks, Dataset, Optimizers
+from burnish.trainers.base import Callbacks, Dataset, Optimizers, scoped
 from burnish.trainers.collators import Unpadded
 from burnish.trainers.model_trainer import ComputeMetrics, DataCollator, ModelTrainer, TermsAndOutputs
 from burnish.utils import InputError, logger, plural
 from burnish.utils.terms import Round
 
+BOTH_SIDES = slice(0, 2)
 Config = TypeVar("Config", bound=ReferenceConfig)
 
 
 class ReferenceTrainer(ModelTrainer[Config, Pair, TokenScores]):
-    """Without a `ref_model`, the reference is the model as it begins: under a new adapter, simply its base."""
+    """Without `ref_model`, the reference is the initial policy. With a new LoRA adapter, that is the base model."""
 
     _unsupported_overrides = compat.TRAINER_METHODS + compat.PREFERENCE_METHODS
-    _reference: Reference | None
     ref_model: ReferenceModule | None
+    beta = compat.setting("beta")
 
     def __init__(
         self, model: ModelSource, ref_model: ModelSource | None = None, args: Config | None = None,
@@ -42,16 +44,7 @@ class ReferenceTrainer(ModelTrainer[Config, Pair, TokenScores]):
             optimizers, quantization_config=quantization_config, peft_config=peft_config, **kwargs,
         )  # fmt: skip
 
-    @property
-    def beta(self) -> float:
-        """`args.beta`, under the name by which TRL's subclasses read and set it."""
-        return self.args.beta
-
-    @beta.setter
-    def beta(self, value: float) -> None:
-        if hasattr(self, "args"):
-            self.args.beta = value
-
+    @scoped
     def setup_training(self) -> None:
         super().setup_training()
         if not self.args.precompute_ref_log_probs:
@@ -63,12 +56,12 @@ class ReferenceTrainer(ModelTrainer[Config, Pair, TokenScores]):
                 for start in range(0, len(examples), size):
                     for sides in self._scored_sides():
                         self.batches_with_ref_logps(list(examples[start : start + size]), sides, None)
-        self._reference = self.ref_model = None
+        self._reference = self.ref_model = self._components["ref_model"] = None
 
     def batches_with_ref_logps(self, examples: Sequence[Pair], sides: slice, round: Round | None) -> list[TokenBatch]:
-        """Return micro-batches of `sequences[sides]` of the examples, with `extras["ref_logps"]` as [sequences, 2].
+        """Return micro-batches of `sequences[sides]` of the examples, with their `extras["ref_logps"]`.
 
-        Without a `round`, they are packed even on the padded path.
+        Those are [sequences, 2], a whole part and a remainder. Without a `round`, the batches are always packed.
         """
         groups = [example.sequences[sides] for example in examples]
         batches = self.make_micro_batches(groups, round) if round else self.model_wrapper.local_micro_batches(groups)
@@ -100,14 +93,14 @@ class ReferenceTrainer(ModelTrainer[Config, Pair, TokenScores]):
     def checkpoint_tensors(self) -> dict[str, Tensor]:
         # Rounding depends on an example's neighbors in its micro-batch, so an exact resume needs the values themselves.
         assert isinstance(self.train_examples, PairDataset)
-        return {"reference_logprobs": torch.from_numpy(self.train_examples.known)}
+        return {"reference_logprobs": torch.from_numpy(self.train_examples.ref_logps)}
 
     def checkpoint_identity(self) -> dict[str, str]:
         return super().checkpoint_identity() | self._reference_identity
 
     def _scored_sides(self) -> list[slice]:
         """Return the parts of an example that go through the model together."""
-        return [slice(0, 2)]
+        return [BOTH_SIDES]
 
     def _sum_logps(self, batch: TokenBatch, logprobs: Tensor) -> Tensor:
         """Sum by sequence into [sequences, 2]: whole numbers, whose sum is exact in fp32, and the small remainders.
@@ -123,8 +116,9 @@ class ReferenceTrainer(ModelTrainer[Config, Pair, TokenScores]):
         self._reference, self.ref_model = reference, ReferenceModule(reference)
         self._reference_identity = {"reference": reference.fingerprint, "precompute_ref_log_probs": str(precomputes)}
 
-    def _other_weights(self) -> list[Tensor]:
-        return [] if self._reference is None else self._reference.extra_weights()
+    def _check_dataset(self, dataset: LoadedDataset) -> None:
+        self._require_reference()
+        super()._check_dataset(dataset)
 
     def _require_reference(self) -> Reference:
         if self._reference is None:

@@ -46,7 +46,7 @@ class RewardTrainer(ModelTrainer[RewardConfig, Pair, Tensor]):
             "max_reward": metric(scores.max(), per=MAX),
         }
 
-    def _wrap_policy(self, policy: Policy) -> RewardModel:
+    def _wrap_policy(self, policy: Policy) -> RewardModel:  # type: ignore[override]
         pad_id = policy.tokenizer.pad_token_id
         return RewardModel(policy.model, policy.dtype, pad_id, args=self.args, sharded=policy.sharded)
 

@@ -8,7 +8,7 @@ import torch
 from burnish.config import RLOOConfig
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import TokenBatch
-from burnish.rollout.advantages import RewardArray, leave_one_out_advantages
+from burnish.rollout.rewards import STD_EPSILON, RewardArray, center_rewards, reward_std
 from burnish.trainers.online import GroupTrainer, importance_weights
 from burnish.utils.terms import Round, Term, metric
 
@@ -43,3 +43,10 @@ class RLOOTrainer(GroupTrainer[RLOOConfig]):
     def _needs_old_logps(self, round: Round) -> bool:
         # The KL penalty is part of the reward, and TRL always passes `old_logps` to `compute_loss`.
         return super()._needs_old_logps(round) or bool(self.args.beta) or self._is_padded(round)
+
+
+def leave_one_out_advantages(rewards: RewardArray, normalize: bool) -> RewardArray:
+    """Return each reward minus the mean of the others in its group, as [groups, completions]."""
+    count = np.isfinite(rewards).sum(1, keepdims=True)
+    advantages = center_rewards(rewards) * count / np.where(count > 1, count - 1, np.nan)  # Their mean is 0.
+    return np.nan_to_num(advantages / (reward_std(advantages.reshape(1, -1)) + STD_EPSILON if normalize else 1))

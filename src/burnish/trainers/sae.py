@@ -25,7 +25,7 @@ from burnish.sae.evaluation import evaluate_saes, profile_latents
 from burnish.sae.model import SAE, write_sae
 from burnish.sae.training_sae import Activations, SAESpec
 from burnish.trainers import compat
-from burnish.trainers.base import Callbacks, Dataset, Trainer
+from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Trainer, scoped
 from burnish.training.master_weights import MasterWeights
 from burnish.utils import InputError, io, is_main_process, logger
 from burnish.utils.hardware import compute_dtype
@@ -48,14 +48,16 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
     config_class = SAEConfig
     _unsupported_overrides = f"{compat.TRAINER_METHODS} compute_loss training_step"
     train_examples: Any  # an `ActivationSource`, of which the loop needs only the length
+    eval_examples: dict[str, Any]
 
     def __init__(
         self, model: ModelSource | None = None, args: SAEConfig | None = None, train_dataset: Dataset = None,
         eval_dataset: Dataset = None, processing_class: PreTrainedTokenizerBase | None = None, *,
-        activations: Tensor | Mapping[str, Tensor] | None = None, callbacks: Callbacks = None, lazy: bool = False,
+        activations: Tensor | Mapping[str, Tensor] | None = None, callbacks: Callbacks = None,
+        optimizer_cls_and_kwargs: OptimizerClass | None = None, lazy: bool = False,
     ) -> None:  # fmt: skip
         self._model_source, self._activations, self.processing_class = model, activations, processing_class
-        name = "" if model is None else model_name(model)
+        name, self.optimizer_cls_and_kwargs = "" if model is None else model_name(model), optimizer_cls_and_kwargs
         super().__init__(name, args, train_dataset, eval_dataset, callbacks, None, lazy)
 
     @property
@@ -70,6 +72,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             raise InputError("The run has several SAEs. Pick one from `saes`.")
         return self.saes[""]
 
+    @scoped
     def setup_data(self) -> None:
         args, model, dataset = self.args, self._model_source, self.train_dataset
         num_sources = sum(source is not None for source in (dataset, self._activations, args.cached_activations_path))
@@ -83,6 +86,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             self._metadata = capture_metadata(self._extractor, args)
         self._contexts: Any = None if dataset is None else super()._load_dataset(dataset, "train_dataset", True)
 
+    @scoped
     def setup_models(self, meta: bool = False) -> None:
         if meta:
             raise InputError("An SAE starts from a sample of activations, so its model needs weights.")
@@ -105,29 +109,30 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         self._split_off_eval_set(source)
         self._build_saes()
 
+    @scoped
     def setup_training(self) -> None:
         super().setup_training()
-        for source in self._eval_sources():  # Try one token, so that no run is spent before a fault shows.
+        for source in self.eval_examples.values():  # Try one token, so that no run is spent before a fault shows.
             self._evaluate_examples(source.split(1)[0])
 
+    @scoped
     def train(self, resume_from_checkpoint: bool | str | PathLike[str] | None = None) -> TrainOutput:
         """Train the SAEs, and write the profiles of their latents that `burnish report` shows."""
         if not self.eval_examples:
             raise InputError("An SAE is always evaluated, so eval_dataset cannot be None.")
         output = super().train(resume_from_checkpoint)
         last_values = {name: value for entry in self.state.log_history for name, value in entry.items()}
-        source, folder = self._eval_sources()[0].split(_PROFILED_TOKENS)[0], self._output_dir.path / "latents"
-        with self._run_context():
-            for spec, sae in zip((sae.spec for sae in self._training_saes), self.saes.values(), strict=True):
-                text = json.dumps(profile_latents(sae, source), separators=(",", ":"))
-                if is_main_process():
-                    with io.report_write_errors(str(folder)):
-                        folder.mkdir(exist_ok=True)
-                        (folder / f"{spec.name or 'sae'}.json").write_text(text, encoding="utf-8")
-                l0 = last_values.get(f"eval_{spec.name}/l0" if spec.name else "eval_l0", spec.k)
-                if self.args.l1_coefficient is None and abs(l0 / spec.k - 1) > _TOLERATED_L0_ERROR:
-                    name = spec.name or "The SAE"
-                    logger.warning(f"{name} missed its target: held-out L0 is {l0:.3g}, not {spec.k}.")
+        source, _ = next(iter(self.eval_examples.values())).split(_PROFILED_TOKENS)
+        folder = self._output_dir.path / "latents"
+        for spec, sae in zip((sae.spec for sae in self._training_saes), self.saes.values(), strict=True):
+            text = json.dumps(profile_latents(sae, source), separators=(",", ":"))
+            if is_main_process():
+                with io.report_write_errors(str(folder)):
+                    folder.mkdir(exist_ok=True)
+                    (folder / f"{spec.name or 'sae'}.json").write_text(text, encoding="utf-8")
+            l0 = last_values.get(f"eval_{spec.name}/l0" if spec.name else "eval_l0", spec.k)
+            if self.args.l1_coefficient is None and abs(l0 / spec.k - 1) > _TOLERATED_L0_ERROR:
+                logger.warning(f"{spec.name or 'The SAE'} missed its target: held-out L0 is {l0:.3g}, not {spec.k}.")
         return output
 
     def iter_steps(self, examples: Sequence[int], round: Round) -> Iterator[Step[Activations]]:
@@ -211,9 +216,6 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             metrics |= _prefixed(name, results)
         return metrics
 
-    def _eval_sources(self) -> list[Any]:
-        return list(self.eval_examples.values())
-
     @property
     def _all_hooks(self) -> list[str]:
         return list(dict.fromkeys([*self._hooks, *as_list(self.args.hook_name_out or [])]))
@@ -230,8 +232,8 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             raise InputError(f"{problem}. Give more text, or lower train_batch_size_tokens={batch_size}.")
         self.train_examples, tokens = source, args.steps * batch_size
         passes = f"{tokens:,} training tokens go {tokens / len(source):.2f} times over the data's {len(source):,}"
-        self._data_notes["tokens"] = note = f"{passes}; {sum(map(len, self._eval_sources())):,} more are held out"
-        logger.info(f"{note}.")
+        self._data_notes["tokens"] = f"{passes}; {sum(map(len, self.eval_examples.values())):,} more are held out"
+        logger.info(f"{self._data_notes['tokens']}.")
 
     def _from_tensors(self, activations: Any) -> ActivationSource:
         if not isinstance(activations, Mapping):

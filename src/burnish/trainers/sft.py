@@ -22,7 +22,8 @@ class SFTTrainer(ModelTrainer[SFTConfig, SFTExample, TokenScores]):
 
     method_id = "SFT"
     config_class = SFTConfig
-    loss_is_scaled_for_ga = True
+    preprocessor_class = SFTPreprocessor
+    loss_is_scaled_for_ga = None  # It is whenever it gets `num_items_in_batch`.
 
     def __init__(
         self, model: ModelSource, args: SFTConfig | None = None, data_collator: DataCollator | None = None,
@@ -33,7 +34,7 @@ class SFTTrainer(ModelTrainer[SFTConfig, SFTExample, TokenScores]):
         preprocess_logits_for_metrics: LogitsFunction | None = None, quantization_config: object = None,
         peft_config: PeftConfig | None = None, formatting_func: Formatter | None = None, **kwargs: Any,
     ) -> None:  # fmt: skip
-        self.compute_loss_func, self._formatting_func = compute_loss_func, formatting_func
+        self.compute_loss_func, self._preprocessor_options = compute_loss_func, {"formatting_func": formatting_func}
         super().__init__(
             model, args, data_collator, train_dataset, eval_dataset, processing_class, compute_metrics, callbacks,
             optimizers, optimizer_cls_and_kwargs, preprocess_logits_for_metrics, quantization_config, peft_config,
@@ -56,6 +57,3 @@ class SFTTrainer(ModelTrainer[SFTConfig, SFTExample, TokenScores]):
             "entropy": metric(scores.entropy, per="trained_tokens"),
             "mean_token_accuracy": metric(scores.correct, per="trained_tokens"),
         }
-
-    def _make_preprocessor(self, keep_columns: bool) -> SFTPreprocessor:
-        return SFTPreprocessor(self.processing_class, self.args, self._formatting_func, keep_columns=keep_columns)

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -91,7 +91,7 @@ class CallbackHandler:
                     # The file outlives the block, because an evaluation after training still belongs in it.
                     self._metrics_file = MetricsFile(Path(args.output_dir), state.log_history)
                     trackers = [open_tracker(name, args, state, self._model, stack) for name in args.report_to]
-                    self._progress = stack.enter_context(closing(ProgressDisplay(state, bool(args.disable_tqdm))))
+                    self._progress = ProgressDisplay(state, bool(args.disable_tqdm), stack)
                     self._destinations = [*trackers, self._progress.log]
                 yield
             finally:
@@ -151,16 +151,16 @@ class MetricsFile:
             self._last_line, self._last_line_start = {"step": step}, self._end
         for name, value in logs.items():  # JSON has no NaN.
             self._last_line[name] = None if isinstance(value, float) and not math.isfinite(value) else value
-        with io.report_write_errors(str(self._path), "Earlier checkpoints are whole."), self._path.open("r+b") as file:
+        with io.report_write_errors(str(self._path), "Earlier checkpoints are intact."), self._path.open("r+b") as file:
             file.seek(self._last_line_start)
             file.write(json.dumps(self._last_line, default=str).encode() + b"\n")
             self._end = file.truncate()
 
 
 class ProgressDisplay:
-    """A progress bar in a terminal, and plain lines anywhere else."""
+    """A progress bar in a terminal, and plain lines anywhere else. It ends when `stack` closes."""
 
-    def __init__(self, state: TrainerState, disable_bar: bool) -> None:
+    def __init__(self, state: TrainerState, disable_bar: bool, stack: ExitStack) -> None:
         self._state = state
         self._start = (time.perf_counter(), state.global_step, state.num_input_tokens_seen)
         self._speed = ""
@@ -169,7 +169,7 @@ class ProgressDisplay:
             columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TextColumn("{task.description}"))
             self._bar = progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
             self._task = self._bar.add_task("", total=state.max_steps, completed=state.global_step)
-            self._bar.start()
+            stack.enter_context(self._bar)
 
     def advance(self, loss: float | None) -> None:
         """Show that a step has ended."""
@@ -187,10 +187,6 @@ class ProgressDisplay:
         """Print one line of metrics."""
         speed = f"  {self._speed}" if "loss" in logs and self._bar is None else ""
         show(f"step {self._state.global_step}/{self._state.max_steps}  {format_metrics(logs)}{speed}", sys.stderr)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
 
 
 def format_metrics(metrics: Mapping[str, object]) -> str:

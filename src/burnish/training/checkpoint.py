@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ class Checkpoint:
         """Read the record, and check it and every file against their checksums."""
 
         def damaged(reason: str) -> DamagedCheckpointError:
-            return DamagedCheckpointError(f"{path} is not a whole checkpoint: {reason}.")
+            return DamagedCheckpointError(f"{path} is not a complete checkpoint: {reason}.")
 
         if not path.is_dir():
             raise InputError(f"Cannot resume from {path}: there is no such folder.")
@@ -108,7 +109,7 @@ def open_last_checkpoint(folder: Path) -> Checkpoint | None:
         except DamagedCheckpointError as error:
             logger.warning(str(error))
     if paths:
-        raise InputError(f"No checkpoint in {folder} is whole, so the run cannot resume.")
+        raise InputError(f"No checkpoint in {folder} is complete, so the run cannot resume.")
     return None
 
 
@@ -116,7 +117,7 @@ def write_checkpoint(
     path: Path, export: Callable[[Path], None], shards: Shards, full_tensor: Gather, record: dict[str, Any]
 ) -> None:
     """Write a checkpoint under a temporary name, and rename it once it is complete."""
-    with io.report_write_errors(str(path), "Earlier checkpoints are whole."), io.staging_dir(path) as folder:
+    with io.report_write_errors(str(path), "Earlier checkpoints are intact."), io.staging_dir(path) as folder:
         export(folder)
         locations = dict(_find_exported(folder, shards, full_tensor))
         (folder / "training").mkdir()
@@ -170,11 +171,12 @@ def _group_into_files(shards: Shards) -> Iterator[list[str]]:
     names: list[str] = []
     size = 0
     for name, shard in shards.items():
-        if names and size + shard.nbytes > _FILE_BYTES:
+        nbytes = math.prod(shard.shape) * shard.values.itemsize
+        if names and size + nbytes > _FILE_BYTES:
             yield names
             names, size = [], 0
         names.append(name)
-        size += shard.nbytes
+        size += nbytes
     if names:
         yield names
 

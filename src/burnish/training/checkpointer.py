@@ -55,8 +55,13 @@ class Checkpointer:
         self._method, self._order, self._optimizer, self._callbacks = method, order, optimizer, callbacks
         self._args, self._weights, self._state = callbacks.args, optimizer.weights, callbacks.state
         self._hub = run_on_main(lambda: HubRepo(self._args)) if self._args.push_to_hub else None
-        self.window, self.whole_run = RunningMean(), RunningMean()  # of metrics since the last log, and of the loss
+        self.since_log, self.whole_run = RunningMean(), RunningMean()
         self.keeps_best = self._args.load_best_model_at_end or self._args.save_strategy == "best"
+
+    def add_metrics(self, metrics: dict[str, float]) -> None:
+        """Add a step's metrics to the running means, which a checkpoint holds too."""
+        self.since_log.add(metrics)
+        self.whole_run.add({"loss": metrics["loss"]})
 
     def save(self) -> None:
         """Write a checkpoint of the current step. All ranks must call this together."""
@@ -64,8 +69,9 @@ class Checkpointer:
         path = Path(self._args.output_dir, f"checkpoint-{state.global_step}")
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
-        record = {"step": state.global_step, "averages": {"window": self.window.sums, "whole_run": self.whole_run.sums}}
-        record |= self._optimizer.state_dict() | self._callbacks.state_dict()
+        averages = {"window": self.since_log.sums, "whole_run": self.whole_run.sums}
+        record = {"step": state.global_step, "averages": averages} | self._optimizer.state_dict()
+        record |= self._callbacks.state_dict()
         shards = self._model_tensors() | self._optimizer.state_tensors()
 
         def write(gather: Gather) -> None:
@@ -89,7 +95,7 @@ class Checkpointer:
         changes = run_on_main(lambda: _compare_runs(checkpoint, self._describe(), self._args.resume_safe_fields))
         self._optimizer.load_state_dict(record)
         self._load(checkpoint, self._model_tensors() | self._optimizer.state_tensors(), strict=True)
-        self.window, self.whole_run = (RunningMean(record["averages"][name]) for name in ("window", "whole_run"))
+        self.since_log, self.whole_run = (RunningMean(record["averages"][name]) for name in ("window", "whole_run"))
         self._callbacks.load_state_dict(record)
         if state.best_model_checkpoint is not None:  # The run's folder may have moved.
             best = checkpoint.path.with_name(Path(state.best_model_checkpoint).name)

@@ -24,10 +24,10 @@ class TrainingLoop(Generic[Example, Batch]):
     """One call of `Trainer.train`. It knows nothing of tokens, rewards or latents."""
 
     def __init__(
-        self, method: TrainingMethod[Example, Batch], order: DataOrder[Example], optimizer: MixedPrecisionOptimizer,
+        self, trainer: TrainingMethod[Example, Batch], order: DataOrder[Example], optimizer: MixedPrecisionOptimizer,
         checkpointer: Checkpointer, callbacks: CallbackHandler,
     ) -> None:  # fmt: skip
-        self._method, self._order, self._optimizer, self._checkpointer = method, order, optimizer, checkpointer
+        self._trainer, self._order, self._optimizer, self._checkpointer = trainer, order, optimizer, checkpointer
         self._callbacks, self._args, self._state = callbacks, callbacks.args, callbacks.state
         self._flow = DefaultFlow(self._args, self._state, order.steps_per_epoch)
         self._grad_norm = 0.0
@@ -39,7 +39,7 @@ class TrainingLoop(Generic[Example, Batch]):
         first_step = state.global_step
         self._callbacks.call_event("on_train_begin")
         if self._args.eval_on_start and not first_step:
-            self._method.evaluate()
+            self._trainer.evaluate()
         if first_step >= state.max_steps:
             logger.warning(f"The run already has its {state.max_steps} steps. Raise max_steps or num_train_epochs.")
         else:
@@ -54,7 +54,7 @@ class TrainingLoop(Generic[Example, Batch]):
             "train_steps_per_second": round((state.global_step - first_step) / runtime, 4),
             "train_loss": self._checkpointer.whole_run.means().get("loss", 0.0),
         }
-        self._method.log(dict(summary))
+        self._trainer.log(dict(summary))
         self._callbacks.call_event("on_train_end")
         return summary | {"epoch": state.epoch}
 
@@ -67,20 +67,21 @@ class TrainingLoop(Generic[Example, Batch]):
                 self._callbacks.call_event("on_epoch_begin")
             while not self._try_round(round, examples):
                 self._reduce_memory()
-            # Checkpoints lie between rounds, so that a position in the data is all that they need of it.
+            # Save only between rounds, so that the step number alone locates the data.
             must_stop = stop_signal.received()
             if must_stop or self._callbacks.control.should_save:
                 self._save()
             if must_stop and state.global_step < state.max_steps:
-                stop_signal.exit(f"Stopped after step {state.global_step}. Go on with resume_from_checkpoint.")
+                stop_signal.exit(f"Stopped after step {state.global_step}. Resume with resume_from_checkpoint.")
 
     def _try_round(self, round: Round, examples: Sequence[Example]) -> bool:
         """Take the round's remaining steps. Return False if memory ran out in one that can be tried again."""
-        state, steps_per_round = self._state, self._method.batch_schedule.steps
+        state, steps_per_round = self._state, self._trainer.batch_schedule.steps
         seed_everything(self._args.seed, "round", round.index, device=self._optimizer.weights.device)
-        steps = islice(self._method.iter_steps(examples, round), state.global_step % steps_per_round, None)
+        steps = islice(self._trainer.iter_steps(examples, round), state.global_step % steps_per_round, None)
         while True:
             updates_before = self._optimizer.started_updates
+            self._trainer.set_train_mode()
             try:
                 self._take_step(next(steps))
             except torch.OutOfMemoryError:
@@ -97,20 +98,20 @@ class TrainingLoop(Generic[Example, Batch]):
         failure = f"Step {self._state.global_step + 1} ran out of memory"
         if world_group().size > 1:  # The other ranks are waiting in the middle of the step.
             raise RunError(f"{failure}. Resume with a lower memory_budget.")
-        if not self._method.reduce_memory():
+        if not self._trainer.reduce_memory():
             raise RunError(f"{failure} even with the smallest plan. Use shorter rows, LoRA or a smaller model.")
 
     def _take_step(self, step: Step[Batch]) -> None:
         state, callbacks = self._state, self._callbacks
         callbacks.call_event("on_step_begin")
-        metrics = self._optimizer.step(self._method, step, state.global_step)
+        self._trainer.set_train_mode()
+        metrics = self._optimizer.step(self._trainer, step, state.global_step)
         state.global_step += 1
         state.epoch = state.global_step / self._order.steps_per_epoch
         state.num_input_tokens_seen += int(step.counts.get("tokens", 0))
         if metrics is not None:
             self._grad_norm = metrics.pop("grad_norm")
-            self._checkpointer.window.add(metrics)
-            self._checkpointer.whole_run.add({"loss": metrics["loss"]})
+            self._checkpointer.add_metrics(metrics)
             callbacks.call_event("on_optimizer_step")
         callbacks.show_progress(None if metrics is None else metrics["loss"])
         self._flow.update(callbacks.control)
@@ -127,7 +128,7 @@ class TrainingLoop(Generic[Example, Batch]):
         if control.should_evaluate and (round_is_over or not self._checkpointer.keeps_best):
             control.should_evaluate = False
             try:
-                control.should_save |= self._checkpointer.update_best(self._method.evaluate())
+                control.should_save |= self._checkpointer.update_best(self._trainer.evaluate())
             except Exception:
                 # Keep the training done so far. Other ranks may not have failed, and would never join the save.
                 if round_is_over and self._args.save_strategy != "no" and world_group().size == 1:
@@ -140,7 +141,7 @@ class TrainingLoop(Generic[Example, Batch]):
 
     def _log(self) -> None:
         self._callbacks.control.should_log = False
-        means = self._checkpointer.window.pop_means()
+        means = self._checkpointer.since_log.pop_means()
         if not means:
             return
         now, num_tokens = time.perf_counter(), self._state.num_input_tokens_seen
@@ -151,7 +152,7 @@ class TrainingLoop(Generic[Example, Batch]):
         logs["num_tokens"] = num_tokens
         logs["tokens_per_second"] = round((num_tokens - last_tokens) / (now - last_time), 1)
         logs["memory_gb"] = round(peak_memory(self._optimizer.weights.device) / 1e9, 3)
-        self._method.log(logs)
+        self._trainer.log(logs)
 
     def _save(self) -> None:
         self._callbacks.control.should_save = False
@@ -161,17 +162,17 @@ class TrainingLoop(Generic[Example, Batch]):
 
 
 def evaluation_loop(
-    method: TrainingMethod[Example, Batch], examples: Sequence[Example], seed: int, weights: MasterWeights
+    trainer: TrainingMethod[Example, Batch], examples: Sequence[Example], seed: int, weights: MasterWeights
 ) -> dict[str, float]:
     """Return the means of a method's terms, pooled over all the examples."""
-    accumulator, size = MetricAccumulator(), method.batch_schedule.examples
+    accumulator, size = MetricAccumulator(), trainer.batch_schedule.examples
     for index, start in enumerate(range(0, len(examples), size)):
         chunk = list(examples[start : start + size])
         seed_everything(seed, "evaluation", index, device=weights.device)
-        for step in method.iter_steps(chunk, Round(index, training=False)):
+        for step in trainer.iter_steps(chunk, Round(index, training=False)):
             accumulator.add_step(step, weight=len(chunk))
             for number, batch in enumerate(step.batches):
-                terms = method.run_batch(batch, None)
+                terms = trainer.run_batch(batch, None)
                 if number < len(step.batches) - step.dummy_batches:
                     accumulator.add_terms(terms)
-    return method.derive_metrics(accumulator.all_reduce(weights.mesh).means())
+    return trainer.derive_metrics(accumulator.all_reduce(weights.mesh).means())

@@ -26,6 +26,7 @@ class MasterWeights:
         self.master_device = torch.device("cpu") if on_host else self.device
         self.masters = {name: self._make_master(name) for name in self.parameters}
         self._in_compute_precision = False
+        self._gradients: list[Tensor] = []
         self._gradient_buffers: dict[str, GradientBuffer] = {}
         # Weights that begin on bf16's grid would hide small updates if they were rounded to the nearest value.
         on_grid = (name for name, master in self.masters.items() if torch.equal(master.bfloat16().float(), master))
@@ -34,10 +35,10 @@ class MasterWeights:
     @property
     def gradients(self) -> list[Tensor]:
         """The masters' gradients. They are kept from step to step, because fresh memory is slow."""
-        for master in self.masters.values():
-            if master.grad is None:
-                master.grad = torch.empty_like(master)
-        return [master.grad for master in self.masters.values() if master.grad is not None]
+        self._gradients = self._gradients or list(map(torch.empty_like, self.masters.values()))
+        for master, gradient in zip(self.masters.values(), self._gradients, strict=True):
+            master.grad = gradient  # A user's `optimizer.zero_grad()` may have taken it away.
+        return self._gradients
 
     @contextmanager
     def compute_precision(self) -> Iterator[None]:
@@ -120,6 +121,7 @@ class MasterWeights:
 
     def free_gradients(self) -> None:
         """Release the gradients' memory."""
+        self._gradients = []
         for master in self.masters.values():
             master.grad = None
 

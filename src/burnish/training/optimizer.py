@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -57,9 +57,7 @@ class MixedPrecisionOptimizer:
     @contextmanager
     def bind_to_masters(self) -> Iterator[None]:
         """Put the masters in place of the optimizer's parameters inside the block."""
-        weights = self.weights
-        masters = {id(weight): weights.masters[name] for name, weight in weights.parameters.items()}
-        _rebind(self.optimizer, masters)
+        self._rebind(self.weights.parameters, self.weights.masters)
         try:
             if not self._is_custom:
                 optimizer_state.allocate_default_state(self.optimizer, updates=0)
@@ -67,8 +65,10 @@ class MixedPrecisionOptimizer:
                 self.optimizer.load_state_dict(self.optimizer.state_dict())
             yield
         finally:
-            _rebind(self.optimizer, {id(weights.masters[name]): weight for name, weight in weights.parameters.items()})
-            weights.free_gradients()
+            self._rebind(self.weights.masters, self.weights.parameters)
+            self.weights.free_gradients()
+            if not self._is_custom:  # Saving the model needs the memory, and the next run starts afresh.
+                self.optimizer.state.clear()
 
     def step(self, method: TrainingMethod[Example, Batch], step: Step[Batch], index: int) -> dict[str, float] | None:
         """Take step number `index` and return its metrics, or skip it and return None if it is not finite."""
@@ -76,7 +76,8 @@ class MixedPrecisionOptimizer:
         dropout_seed = partial(derive_seed, self._args.seed, "dropout", index)
         while True:
             scale = counters.loss_scale if uses_scaling else 1.0
-            metrics = accumulate_gradients(method, self.weights, step, scale, dropout_seed)
+            with self._lend_to_overrides() if step.exposes_grads else nullcontext():
+                metrics = accumulate_gradients(method, self.weights, step, scale, dropout_seed)
             norm = self.weights.grad_norm() / scale
             if math.isfinite(norm) or scale <= 1 or not math.isfinite(metrics["loss"]):
                 break
@@ -125,6 +126,23 @@ class MixedPrecisionOptimizer:
                 if isinstance(value, Tensor) and (self._is_custom or not key.startswith(_UNSAVED_STATE)):
                     tensors[f"{key}/{name}"] = self.weights.as_shard(name, value) if value.ndim else TensorShard(value)
         return tensors
+
+    @contextmanager
+    def _lend_to_overrides(self) -> Iterator[None]:
+        """An override of `training_step` expects the optimizer to hold the parameters whose `.grad` it sees."""
+        self._rebind(self.weights.masters, self.weights.parameters)
+        try:
+            with self.optimizer.register_step_pre_hook(_refuse_step):
+                yield
+        finally:
+            self._rebind(self.weights.parameters, self.weights.masters)
+
+    def _rebind(self, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> None:
+        replacements, state = {id(weight): new[name] for name, weight in old.items()}, self.optimizer.state
+        for group in self.optimizer.param_groups:
+            group["params"][:] = [replacements.get(id(weight), weight) for weight in group["params"]]
+        for weight in [weight for weight in state if id(weight) in replacements]:
+            state[replacements[id(weight)]] = state.pop(weight)
 
     def _update(self, method: TrainingMethod[Example, Batch], norm: float, scale: float) -> None:
         self.started_updates += 1
@@ -198,8 +216,5 @@ def check_custom_optimizer(optimizer: object, scheduler: object, weights: Master
         )
 
 
-def _rebind(optimizer: Optimizer, replacements: Mapping[int, Tensor]) -> None:
-    for group in optimizer.param_groups:
-        group["params"][:] = [replacements.get(id(weight), weight) for weight in group["params"]]
-    for weight in [weight for weight in optimizer.state if id(weight) in replacements]:
-        optimizer.state[replacements[id(weight)]] = optimizer.state.pop(weight)
+def _refuse_step(*arguments: object) -> None:
+    raise RunError("training_step cannot call optimizer.step(). The trainer does that after the last micro-batch.")

@@ -44,7 +44,7 @@ class OutputDir:
         if self._args.overwrite_output_dir or (checkpoints and self._resumes_here(resume)):
             return
         if checkpoints or self.holds_other_model():
-            advice = "Set resume_from_checkpoint to go on with it, " if checkpoints else "Set "
+            advice = "Set resume_from_checkpoint to resume it, " if checkpoints else "Set "
             problem = f"{self.path} holds the {'checkpoints' if checkpoints else 'model'} of an earlier run"
             raise InputError(f"{problem}. {advice}overwrite_output_dir to replace it, or choose another output_dir.")
 

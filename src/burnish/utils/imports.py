@@ -36,7 +36,6 @@ def recompile_limit_name() -> str:
 def pause_gc() -> Iterator[None]:
     """Pause garbage collection around the CLI's imports, which make a million objects and no garbage."""
     with ExitStack() as stack:
-        if gc.isenabled():
-            stack.callback(gc.enable)
+        stack.callback(gc.enable if gc.isenabled() else gc.disable)
         gc.disable()
         yield

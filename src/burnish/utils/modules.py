@@ -38,12 +38,9 @@ def eval_mode(model: nn.Module) -> AbstractContextManager[None]:
     return override_attributes(model.modules(), training=False)
 
 
-@contextmanager
-def training_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """Call `model.train(training)`, and restore every module's mode after the block."""
-    with eval_mode(model):
-        model.train(training)
-        yield
+def preserve_modes(model: nn.Module) -> AbstractContextManager[None]:
+    """Put every module back into its present mode, training or evaluation, after the block."""
+    return _override([(vars(module), "training", module.training) for module in model.modules()])
 
 
 @contextmanager

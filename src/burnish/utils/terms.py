@@ -86,6 +86,9 @@ class TrainingMethod(Protocol[Example, Batch]):
 
     batch_schedule: BatchSchedule
 
+    def set_train_mode(self) -> None:
+        """Put the model into training mode, which an evaluation or a callback may have left."""
+
     def iter_steps(self, examples: Sequence[Example], round: Round) -> Iterable[Step[Batch]]:
         """Yield the steps of one round. The optimizer moves between one and the next."""
 
@@ -102,7 +105,6 @@ class TrainingMethod(Protocol[Example, Batch]):
 
     def after_optimizer_step(self) -> None:
         """React to the new weights."""
-        return
 
     def reduce_memory(self) -> bool:
         """Plan for less memory after running out of it, and return whether that was possible."""

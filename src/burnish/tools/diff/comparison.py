@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from pydantic import JsonValue
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from burnish.config.sae import CaptureConfig, DiffConfig
 from burnish.config.training import LanguageModelConfig
@@ -17,7 +17,7 @@ from burnish.data.loading import load_examples
 from burnish.data.sequence import TokenSequence, first_occurrences, prefix_ids
 from burnish.models import CausalLM, ModelSource, TokenBatch, TokenBudget, loading
 from burnish.models.hooks import HookPoint, find_hook_point
-from burnish.models.tokenizer import check_same_vocabulary, eos_token_ids, token_name, token_texts
+from burnish.models.tokenizer import Tokenizer, check_same_vocabulary, eos_token_ids, token_name, token_texts
 from burnish.rollout.sampler import LocalSampler, SamplingParams, SamplingRequest
 from burnish.utils import InputError
 from burnish.utils.hardware import find_device
@@ -31,9 +31,7 @@ _NUM_TOP_TOKENS, _NUM_PASSAGES, _PASSAGE_TOKENS, _MAX_NEW_TOKENS = 20, 8, 48, 40
 class ModelPair:
     """A base and a tuned model. Only the tokenizers load at once, so that bad data is found before weights are read."""
 
-    def __init__(
-        self, base: ModelSource, tuned: ModelSource, tokenizer: PreTrainedTokenizerBase | None, args: DiffConfig
-    ) -> None:
+    def __init__(self, base: ModelSource, tuned: ModelSource, tokenizer: Tokenizer | None, args: DiffConfig) -> None:
         self.args, self.device, self.sources = args, find_device(args.use_cpu), (base, tuned)
         self._kwargs = {"trust_remote_code": args.trust_remote_code}
         self.tokenizer = tokenizer or loading.load_tokenizer(tuned if loading.model_name(tuned) else base, self._kwargs)
@@ -81,11 +79,12 @@ class ModelPair:
                 yield slice(start, start + len(batch)), batch
                 start += len(batch)
 
-    def mean_losses(self, contexts: Sequence[TokenSequence]) -> list[float]:
-        """Return the loss per token of the base model and of the tuned model."""
+    def compare_losses(self, contexts: Sequence[TokenSequence]) -> dict[str, float]:
+        """Return the `control` entry of diff.json: both models' loss per token."""
         batches = [batch for _, batch in self.batches(contexts)]
         count = sum(context.num_loss_tokens for context in contexts)
-        return [-sum(model.score(batch).logprobs.sum().item() for batch in batches) / count for model in self.models]
+        base, tuned = (-sum(lm.score(batch).logprobs.sum().item() for batch in batches) / count for lm in self.models)
+        return {"tokens": sum(map(len, contexts)), "base_loss": base, "tuned_loss": tuned, "change": tuned - base}
 
     def layer_changes(self, contexts: Sequence[TokenSequence]) -> list[dict[str, float]]:
         """Return the relative change in every layer's weights, and in its output on the first contexts."""

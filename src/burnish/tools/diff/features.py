@@ -6,8 +6,9 @@ fraction of the KL to the tuned model that this closes.
 
 import math
 from bisect import bisect_left, bisect_right
+from contextlib import redirect_stderr
 from dataclasses import replace
-from functools import partial
+from io import StringIO
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -22,7 +23,6 @@ from burnish.sae.evaluation import Strongest
 from burnish.sae.model import SAE
 from burnish.tools.diff.comparison import MAX_HELD_OUT_TOKENS, Comparison
 from burnish.trainers.sae import SAETrainer
-from burnish.utils import verbosity
 from burnish.utils.seeds import derive_seed
 
 _D_SAE, _K, _BATCH_TOKENS, _STEPS = 512, 8, 512, 800
@@ -100,12 +100,12 @@ class FeatureSearch:
 
     def _train_sae(self, differences: Tensor) -> SAE:
         args, count = self._pair.args, len(differences)
-        with TemporaryDirectory(prefix="burnish-diff-") as folder, verbosity("error"), torch.enable_grad():
+        with TemporaryDirectory(prefix="burnish-diff-") as folder, redirect_stderr(StringIO()), torch.enable_grad():
             config = SAEConfig(
                 folder, architecture="batchtopk", hook_name=self._comparison.hook_name, k=_K, max_steps=_STEPS,
                 d_sae=min(_D_SAE, max(count // 64, 4 * _K)), train_batch_size_tokens=min(_BATCH_TOKENS, count // 2),
                 seed=args.seed, use_cpu=args.use_cpu, save_strategy="no", disable_tqdm=True,
-                tune_cpu_allocator=args.tune_cpu_allocator,
+                tune_cpu_allocator=args.tune_cpu_allocator, log_level="error",
             )  # fmt: skip
             trainer = SAETrainer(args=config, activations=differences)
             trainer.train()
@@ -125,7 +125,7 @@ class FeatureSearch:
         hook_point = find_hook_point(base.runner, self._comparison.hook_name)
         for span, batch in self._batches:
             added = (approximation[span] * self._mask[span, None]).to(self._pair.device)
-            with patch_activations(hook_point, partial(_add, added)):
+            with patch_activations(hook_point, lambda values: values + added.view_as(values).to(values.dtype)):  # noqa: B023
                 (hidden,) = base.runner.read(batch, [base.hook_point])
             mask = self._mask[span].to(hidden.device)
             kl = base.divergence(hidden[mask], self._tuned_states[span][mask], self._pair.tuned.head, beta=0.0)[0].sum()
@@ -168,7 +168,3 @@ class FeatureSearch:
         top = (weights.square() @ (tuned - base).cpu())[: len(pair.tokenizer)].topk(_NUM_PROMOTED)
         threshold = max(0.01 * top.values[0].item(), 0)
         return [token_name(pair.tokenizer, token) for token in top.indices[top.values > threshold].tolist()]
-
-
-def _add(added: Tensor, activations: Tensor) -> Tensor:
-    return activations + added.view(activations.shape).to(activations.dtype)

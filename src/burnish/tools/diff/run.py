@@ -83,7 +83,7 @@ def _compare_models(pair: ModelPair, dataset: object, sae: SAE | None, folder: P
         "lowered_tokens": comparison.top_tokens(-1),
         "passages": comparison.passages(),
         "samples": comparison.greedy_completions(_first_prompts(dataset, pair)),
-        "control": _compare_control(pair, control) if control else None,
+        "control": pair.compare_losses(control) if control else None,
         "layers": layers,
         **pair.changes_outside_layers(),
         "features": None,
@@ -120,11 +120,6 @@ def _sample_control(pair: ModelPair) -> list[TokenSequence]:
         with suppress(InputError):
             return pair.sample_contexts(control, "control", tokens, map_columns=False)
     return pair.sample_contexts(control, "control", tokens)
-
-
-def _compare_control(pair: ModelPair, control: list[TokenSequence]) -> dict[str, float]:
-    base, tuned = pair.mean_losses(control)
-    return {"tokens": sum(map(len, control)), "base_loss": base, "tuned_loss": tuned, "change": tuned - base}
 
 
 def _choose_hook(layers: list[dict[str, float]], index: int | None) -> str | None:
