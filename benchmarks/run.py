@@ -84,7 +84,7 @@ class Worker:
             sys.exit(
                 f"{self.folder.name} failed:\n{(self.folder / 'log').read_bytes()[-3000:].decode(errors='replace')}"
             )
-        start, (first, *rest) = self.turns[0], (each / self._steps_per_turn for each in self.turns[1:])
+        start, (first, *rest) = self.turns[0], (turn / self._steps_per_turn for turn in self.turns[1:])
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         facts = json.loads((self.folder / "facts.json").read_text(encoding="utf-8"))
         return {"step": mean(rest), "first": first, "start": start, "peak": peak / 1e9} | facts
@@ -97,8 +97,8 @@ def race(name, libraries, variant, args):
             workers.append(Worker(name, library, variant, args, folder))
             running += workers[-1:] * workers[-1].take_turn()
         while running:
-            running = [each for each in running if each.take_turn()]
-        return [each.result() for each in workers]
+            running = [worker for worker in running if worker.take_turn()]
+        return [worker.result() for worker in workers]
 
 
 def work(args):
@@ -119,7 +119,7 @@ def work(args):
 
 def print_row(name, peer, runs, ceiling):
     def both(key, form=".3g"):
-        return " / ".join(format(each[key], form) for each in runs)
+        return " / ".join(format(run[key], form) for run in runs)
 
     ours = runs[0]
     share = f"{ours['operations'] / ours['step'] / ceiling:.0%}" if "operations" in ours else ""

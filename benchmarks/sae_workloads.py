@@ -142,7 +142,7 @@ def _scored(folder, contexts):
     extractor, scores = ActivationExtractor(MODEL, None, CaptureConfig()), Scores(burnish.SAE.from_pretrained(folder))
     extractor.load(torch.device(_device()), torch.float32)
     encoded = load_examples(
-        [{"input_ids": each} for each in contexts], "test", extractor.preprocessor, training=False
+        [{"input_ids": ids} for ids in contexts], "test", extractor.preprocessor, training=False
     ).items
     for piece in TextActivations(extractor, encoded, [HOOK]).pieces(1024):
         activations = piece.read(piece.chunks)[HOOK]

@@ -11,7 +11,7 @@ rows = [{"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "soluti
 
 def ends_with_the_sum(completions, completion_ids, solution, **columns):
     """1 for a reply that finishes within the limit, with the right number as its last word."""
-    last_words = [(each[0]["content"].split() or [""])[-1].rstrip(".") for each in completions]
+    last_words = [(chat[0]["content"].split() or [""])[-1].rstrip(".") for chat in completions]
     return [
         float(word == str(number) and len(ids) < 16)
         for word, number, ids in zip(last_words, solution, completion_ids, strict=True)
