@@ -584,3 +584,9 @@ def test_keep_columns_attaches_the_source_row_to_every_sequence(preprocessor_cla
         assert all(row in rows for row in columns) and all(row in columns for row in rows)
         plain = load_examples(dataset, "rows", preprocessor_class(TOKENIZER, args), True).items
         assert fingerprint(list(examples)) == fingerprint(list(plain))
+
+
+@pytest.mark.parametrize(("header", "second"), [("prompt, completion", "4"), ("prompt,completion", " 4")])
+def test_quoted_cells_do_not_hide_the_spaces_after_separators(header, second, tmp_path):
+    (path := tmp_path / "rows.csv").write_text(f'{header}\n"1,000 or 2","Yes, ""2"""\n2+2?, 4\n', encoding="utf-8")
+    assert [row["completion"] for row in tiny.read_rows(str(path), "rows")] == ['Yes, "2"', second]

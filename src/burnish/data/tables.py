@@ -32,8 +32,9 @@ def read_csv(file: DataFile) -> Iterator[Row]:
     with file.open_text() as text:
         start = text.read(1 << 16)
     delimiter = _find_delimiter(start, "\t,;" if format_suffix(file.path) == ".tsv" else ",;\t", file.column_names)
-    lines = [line for line in start.splitlines()[:_MAX_TITLE_LINES] if delimiter in line]
-    has_spaces = len(lines) > 1 and all(line.count(delimiter) == line.count(f"{delimiter} ") for line in lines)
+    # A quoted cell may hold the delimiter, and needs no space before it.
+    lines = [line for line in re.sub('"[^"]*"', '"', start).splitlines()[:_MAX_TITLE_LINES] if delimiter in line]
+    has_spaces = len(lines) > 1 and f"{delimiter} " in lines[0] and not re.search(f'{delimiter}[^ "]', "\n".join(lines))
     if has_spaces:
         logger.info(f"{file.path} has a space after each separator, which is not read as part of the cells.")
     quoting: int = csv.QUOTE_MINIMAL
