@@ -13,7 +13,8 @@ from burnish.training.checkpointer import Checkpointer
 from burnish.training.master_weights import MasterWeights
 from burnish.training.metrics import MetricAccumulator
 from burnish.training.optimizer import MixedPrecisionOptimizer
-from burnish.training.schedule import DataOrder, DefaultFlow, StopSignal
+from burnish.training.schedule import DataOrder, DefaultFlow
+from burnish.training.signals import StopSignal
 from burnish.utils import RunError, logger
 from burnish.utils.hardware import peak_memory
 from burnish.utils.seeds import seed_everything
