@@ -12,6 +12,7 @@ from burnish.config.training import LanguageModelConfig
 from burnish.distributed import to_local, world_group
 from burnish.memory.plan import ActivationPlan, MemoryNeeds, gigabytes
 from burnish.models.batch import TokenBudget
+from burnish.models.sizes import LayerWidths
 from burnish.utils import InputError, process_info
 from burnish.utils.hardware import default_memory_budget, total_memory
 
@@ -132,13 +133,9 @@ class MemoryPlanner:
     def _estimate_needs(self) -> MemoryNeeds:
         """Estimate the sizes of the run, assuming Llama-like layers."""
         runner, mesh, work, itemsize = self.model.runner, self.model.mesh, self.workload, self.dtype.itemsize
-        config = runner.config
         is_peft = isinstance(runner.model, PeftModel)
-        width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
-        head_dim = getattr(config, "head_dim", None) or width // heads
-        queries, keys = heads * head_dim, (getattr(config, "num_key_value_heads", None) or heads) * head_dim
-        inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-        inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
+        width, layers = runner.config.hidden_size, LayerWidths.of(runner.config, runner.layers)
+        queries, keys, inner = map(max, zip(*layers, strict=True))  # Any of the layers may be those that are kept.
 
         def layer_bytes(fp32_norms: int, mlp_tensors: int) -> int:
             # A layer holds its norms' inputs and outputs, attention's inputs and output, a gated MLP and dropout masks.
@@ -151,15 +148,14 @@ class MemoryPlanner:
         saved = layer_bytes(fp32_norms=0, mlp_tensors=3 if is_peft else 2) if is_fused else working
         # An allocator holds more than is in use. Context parallelism splits only packed rows.
         scale = (1.34 if self.device.type == "cpu" else 1.2) / (1 if work.padded_tokens else mesh.context.size)
-        layers = len(runner.layers) or config.num_hidden_layers
         typical = min(max(self._preferred_tokens + work.row_tokens // 2, work.group_tokens), work.step_tokens)
         return MemoryNeeds(
             self._fixed_bytes(),
-            layers,
+            len(layers),
             saved_bytes=int(scale * saved),
             working_bytes=int(scale * saved) + int(scale * (working - saved)),
             hidden_bytes=int(scale * itemsize * max(width, queries)),
-            cache_bytes=2 * layers * keys * itemsize // mesh.tensor.size,
+            cache_bytes=2 * sum(layer.keys for layer in layers) * itemsize // mesh.tensor.size,
             row_tokens=work.padded_tokens or work.row_tokens,
             typical_tokens=work.padded_tokens or typical,
             min_cache_tokens=work.min_cache_tokens,

@@ -17,6 +17,7 @@ from burnish.models.attention import UnpackableError
 from burnish.models.batch import TokenBatch
 from burnish.models.hooks import HookPoint, run_with_hook_points
 from burnish.models.runner import Capabilities, ModelRunner
+from burnish.models.sizes import layer_configs
 from burnish.models.vision import VisionTower
 from burnish.utils import first_line, logger
 from burnish.utils.modules import eval_mode, override_attributes
@@ -102,13 +103,16 @@ def probe_images(runner: ModelRunner, vision: VisionTower, last: HookPoint) -> b
 
 def _packed_limit(config: PretrainedConfig, windows: set[int | None]) -> int | None:
     """Return the length beyond which the model does something that a probe of a few tokens cannot show."""
-    limits = [getattr(config, "attention_chunk_size", None)]
-    layer_types = getattr(config, "layer_types", None)
-    if windows == {None} and (layer_types is None or "sliding_attention" in layer_types):
-        limits.append(getattr(config, "sliding_window", None))  # only the model's own mask applies it
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("dynamic", "longrope"):  # these rescale by the longest row in a batch
-        limits.append(rope.get("original_max_position_embeddings", config.max_position_embeddings))
+    limits = []
+    for layer in layer_configs(config):
+        limits.append(getattr(layer, "attention_chunk_size", None))
+        layer_types = getattr(layer, "layer_types", None)
+        if windows == {None} and (layer_types is None or "sliding_attention" in layer_types):
+            limits.append(getattr(layer, "sliding_window", None))  # only the model's own mask applies it
+        rope = getattr(layer, "rope_parameters", None) or {}
+        for scaling in (rope, *(rope.get(kind) or {} for kind in set(layer_types or ()))):
+            if scaling.get("rope_type") in ("dynamic", "longrope"):  # these rescale by the longest row in a batch
+                limits.append(scaling.get("original_max_position_embeddings", layer.max_position_embeddings))
     return min(filter(None, limits), default=None)
 
 

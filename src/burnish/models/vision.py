@@ -20,8 +20,8 @@ _CACHE_BYTES = 1 << 27
 
 
 def media_token_ids(model: Model) -> set[int]:
-    """Return the placeholder tokens of images and videos, which a policy must never sample."""
-    ids = (getattr(model.config, name, None) for name in ("image_token_id", "video_token_id"))
+    """Return the placeholder tokens of images, videos and audio, which a policy must never sample."""
+    ids = (getattr(model.config, name, None) for name in ("image_token_id", "video_token_id", "audio_token_id"))
     return {token for token in ids if token is not None}
 
 
