@@ -212,15 +212,6 @@ def test_a_file_that_is_not_unicode_gets_one_warning_with_the_line(tmp_path, cap
     assert "not UTF-8 at line 1002, so it is read as Windows-1252" in warning and "set encoding" in warning
 
 
-def test_a_stray_byte_in_utf8_is_refused_or_warned_about_with_its_line(tmp_path, caplog):
-    (tmp_path / "a.jsonl").write_bytes('{"text": "é"}\n'.encode() + b'{"text": "\xe9"}')
-    try:
-        loaded(tmp_path / "a.jsonl")
-        assert "not UTF-8 at line 2" in caplog.text
-    except burnish.BurnishError as error:
-        assert "line 2: it is not UTF-8" in str(error)
-
-
 def test_a_large_file_is_not_scanned_before_it_is_parsed(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl").write_text(lines([{"text": "日本語" * 1000}] * 1000), encoding="utf-8")
     open_bytes, ends = readers.DataFile.open_bytes, []

@@ -1,19 +1,20 @@
 """Reads configs from flags and a YAML file, spelled as they are for TRL's command."""
 
-import os
 from argparse import SUPPRESS, ArgumentParser
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
-import yaml
+import psutil
 
 from burnish.cli.launch import Launch, launch_if_asked
-from burnish.config.settings import FlagAction, Settings, field_types, type_members
+from burnish.cli.yaml_file import parse_value, read_settings
+from burnish.config.settings import FlagAction, Settings, field_types, parse_constant, type_members
 from burnish.utils import InputError, suggest
+
+_PROCESS_BYTES = 400_000_000  # A process takes this much for importing torch and transformers.
 
 
 class _Parser(ArgumentParser):
@@ -34,12 +35,15 @@ def parse(command: str, summary: str, classes: list[type[Settings]], argv: Seque
         name = unknown[0].lstrip("-").partition("=")[0]
         raise InputError(f"burnish {command} has no flag {unknown[0]!r}.{suggest(name, owners)}")
     flags = vars(namespace)
-    values = defaults | (_read_yaml(Path(flags.pop("config")), owners) if "config" in flags else {})
+    values = defaults | (read_settings(flags.pop("config"), owners) if "config" in flags else {})
     for name, value in flags.items():
         values[name] = value if name in field_types(owners[name]) else _parse_untyped(value)
     # Launch first, because a config's batch size may depend on the world size. A tool, as in `plan sft`, starts none.
     if Launch in classes and " " not in command:
-        launch_if_asked(Launch(num_processes=values.get("num_processes")).num_processes, [command, *argv])
+        count = Launch(num_processes=values.get("num_processes")).num_processes
+        if count and count > (limit := max(psutil.virtual_memory().total // _PROCESS_BYTES, 1)):
+            raise InputError(f"num_processes cannot be {count:,}: this machine has the memory for {limit} at most.")
+        launch_if_asked(count, [command, *argv])
     return [cls(**{name: value for name, value in values.items() if owners[name] is cls}) for cls in classes]
 
 
@@ -77,32 +81,11 @@ def _help_text(field: Field, members: list[object]) -> str:
 
 def _parse_untyped(words: list[str]) -> object:
     """Read the value of a TRL-only flag, which has no type hint."""
-    with suppress(yaml.YAMLError):
-        return yaml.safe_load(" ".join(words)) if words else True
+    with suppress(InputError):
+        return parse_constant(parse_value(" ".join(words), "a flag"), [type(None)]) if words else True
     return " ".join(words)
 
 
 def _with_underscores(argument: str) -> str:
     name, equals, value = argument.partition("=")
     return "--" + name[2:].replace("-", "_") + equals + value if name.startswith("--") else argument
-
-
-def _read_yaml(path: Path, known_names: Mapping[str, object]) -> dict[str, Any]:
-    """Return the file's settings, and export the environment variables under its `env` key, as TRL does."""
-    try:
-        values = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        location = f"{path}, line {mark.line + 1}" if mark else path
-        reason = getattr(error, "problem", None) or getattr(error, "reason", None) or error
-        raise InputError(f"{location}: it is not valid YAML ({reason}).") from None
-    environment = (values.pop("env", None) or {}) if isinstance(values, dict) else None
-    if not isinstance(environment, dict):
-        raise InputError(f"{path} must hold lines of the form `name: value`.")
-    for name in values:
-        if name not in known_names:
-            raise InputError(f"{path}: there is no setting {name!r}.{suggest(str(name), known_names)}")
-    os.environ.update({str(name): str(value) for name, value in environment.items()})
-    return values

@@ -91,9 +91,11 @@ def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
     keys = ("hook_name", "hook_name_out", "context_size", "prepend_bos")
     defaults = {key: metadata[key] for key in keys if metadata.get(key) is not None}
     defaults["model_name_or_path"] = metadata.get("model_name") or None
-    defaults["exclude_special_tokens"] = bool(metadata.get("exclude_special_tokens", True))
+    excluded = metadata.get("exclude_special_tokens", True)  # SAELens may list the tokens.
+    defaults["exclude_special_tokens"] = excluded if isinstance(excluded, str) else bool(excluded)
     if flags.model_name_or_path is None:  # The file may be a stranger's, so trust only arguments that pick a version.
-        saved = metadata.get("model_from_pretrained_kwargs") or {}
+        saved = metadata.get("model_from_pretrained_kwargs")
+        saved = saved if isinstance(saved, dict) else {}
         defaults["model_init_kwargs"] = {key: saved[key] for key in ("revision", "subfolder") if key in saved}
     flags, capture = parse(name, summary, [EvalArguments, CaptureConfig], arguments, **defaults)
     require(flags, "model_name_or_path")

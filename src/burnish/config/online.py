@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from burnish.config import trl_fields
 from burnish.config.settings import Count, Floats, Index, Kwargs, NonNegative, PathStr, Positive, Ratio, as_list, option
-from burnish.config.training import LanguageModelConfig
+from burnish.config.training import MAX_SECONDS, LanguageModelConfig
 from burnish.utils import InputError
 
 _GENERATION_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens", "eos_token_id")
@@ -16,7 +16,10 @@ _SERVER_FIELDS = {"vllm_server_base_url", "vllm_server_host", "vllm_server_port"
 _SCALES = {True: "group", "true": "group", False: "none", "false": "none"}
 RewardScale = Annotated[Literal["group", "batch", "none"], BeforeValidator(lambda name: _SCALES.get(name, name))]
 TokenIds = Annotated[list[Index], BeforeValidator(as_list)]
-GroupSize = Annotated[int, Field(ge=2)]
+Draws = Annotated[Count, Field(le=1 << 16)]
+GroupSize = Annotated[int, Field(ge=2, le=1 << 16)]
+Port = Annotated[Count, Field(le=65_535)]
+Seconds = Annotated[Positive, Field(le=MAX_SECONDS)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Range = Annotated[Floats, Field(min_length=2, max_length=2)]
 Betas = Annotated[list[Positive], BeforeValidator(as_list), Field(min_length=1)]
@@ -48,8 +51,8 @@ class SamplingConfig(LanguageModelConfig):
     vllm_mode: Literal["colocate", "server"] = option("colocate", "Only server uses vLLM; a base URL implies it.")
     vllm_server_base_url: str | None = option(None, "The vLLM server's URL, which overrides its host and port.")
     vllm_server_host: str = option("127.0.0.1", "The vLLM server's host.")
-    vllm_server_port: Count = option(8000, "The vLLM server's port.")
-    vllm_server_timeout: Positive = option(240.0, "The seconds to wait for the server to start, and for each response.")
+    vllm_server_port: Port = option(8000, "The vLLM server's port.")
+    vllm_server_timeout: Seconds = option(240.0, "The seconds to wait for the server to start, and for each response.")
     vllm_importance_sampling_correction: bool = option(True, "Weight the loss by the policy-to-vLLM probability ratio.")
     vllm_importance_sampling_mode: Correction = option("sequence_mask", "Where to take that ratio and how to bound it.")
     vllm_importance_sampling_clip_min: NonNegative | None = option(None, "The lower bound of the policy-to-vLLM ratio.")
@@ -90,7 +93,7 @@ class GroupConfig(RewardedConfig):
     """The settings that GRPO and RLOO share. The batch size counts completions, and one prompt's form a group."""
 
     num_generations: GroupSize = option(8, "The number of completions to generate for each prompt.")
-    num_generations_eval: Count | None = option(None, "The completions per evaluation prompt, if not num_generations.")
+    num_generations_eval: Draws | None = option(None, "The completions per evaluation prompt, if not num_generations.")
     generation_batch_size: Count | None = option(None, "The completions to generate at once. Defaults to one step's.")
     steps_per_generation: Count | None = option(
         None, "Generate this many times batch_size at once, or without it per_device_train_batch_size per process."
@@ -101,7 +104,7 @@ class GroupConfig(RewardedConfig):
     epsilon_high: NonNegative | None = option(None, "The upper clipping range. Defaults to epsilon, or 5 for cispo.")
     mask_truncated_completions: bool = option(False, "Do not train on completions that reach max_completion_length.")
     dynamic_sampling: bool = option(False, "Replace groups whose rewards are all equal with groups of other prompts.")
-    dynamic_sampling_attempts: Count = option(4, "How many times a generation batch may draw replacement groups.")
+    dynamic_sampling_attempts: Draws = option(4, "How many times a generation batch may draw replacement groups.")
 
     @property
     def completions_per_round(self) -> int:

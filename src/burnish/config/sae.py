@@ -12,7 +12,10 @@ from burnish.config.training import DataConfig, TrainingConfig
 from burnish.utils import InputError
 
 Architecture = Literal["topk", "batchtopk", "matryoshka_batchtopk", "jumprelu", "gated", "standard"]
-Counts = TypeAliasType("Counts", Count | Annotated[list[Count], Field(min_length=1)])
+Tokens = Annotated[Count, Field(le=10**18)]
+Batches = Annotated[Count, Field(le=10**6)]
+Width = Annotated[Count, Field(le=1 << 28)]
+Counts = TypeAliasType("Counts", Width | Annotated[list[Width], Field(min_length=1, max_length=100)])
 Widths = Annotated[list[Count], BeforeValidator(as_list)]
 Hooks = TypeAliasType("Hooks", str | Annotated[list[str], Field(min_length=1)])
 
@@ -52,12 +55,12 @@ class SAEConfig(CaptureConfig, TrainingConfig):
         "expected_average_only_in", "Scale inputs to unit variance in training. The saved SAE takes raw activations."
     )
     aux_loss_coefficient: NonNegative = option(1 / 32, "The weight of the auxiliary loss that revives dead latents.")
-    dead_after_tokens: Count | None = option(
+    dead_after_tokens: Tokens | None = option(
         None, "A latent is dead after this many tokens without firing. Defaults to a twentieth of the run, up to 10M."
     )
-    training_tokens: Count = option(2_000_000, "The number of tokens to train on. The data repeats if it has fewer.")
+    training_tokens: Tokens = option(2_000_000, "The number of tokens to train on. The data repeats if it has fewer.")
     train_batch_size_tokens: Count = option(4096, "The number of tokens in an optimizer step.")
-    n_batches_in_buffer: Count = option(16, "The number of batches to shuffle together, up to 2 GB of activations.")
+    n_batches_in_buffer: Batches = option(16, "The number of batches to shuffle together, up to 2 GB of activations.")
     cached_activations_path: PathStr | None = option(None, "Train on a folder from `burnish cache-activations`.")
     eval_tokens: Count | None = option(None, "The most tokens to evaluate on. Defaults to all, or 16,384 held out.")
 

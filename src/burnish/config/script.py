@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from burnish.config import trl_fields
 from burnish.config.settings import Count, OneOrMore, PathStr, Positive, Ratio, Settings, option
 
 Names = Annotated[list[str], OneOrMore]
+Paths = Annotated[list[PathStr], OneOrMore]
+Rank = Annotated[Count, Field(le=1 << 14)]
 Weights = Annotated[list[Positive], OneOrMore]
 
 
@@ -19,7 +21,7 @@ class ModelConfig(Settings):
     model_revision: str | None = option(None, "The branch, tag or commit of the model.")
     attn_implementation: str | None = option(None, "The attention implementation for batches that cannot be packed.")
     use_peft: bool = option(False, "Train a LoRA adapter instead of the whole model.")
-    lora_r: Count = option(16, "The rank of the LoRA matrices.")
+    lora_r: Rank = option(16, "The rank of the LoRA matrices.")
     lora_alpha: Positive = option(32, "The LoRA update is scaled by lora_alpha / lora_r.")
     lora_dropout: Ratio = option(0.05, "The dropout probability on the adapter's input.")
     lora_target_modules: Names | None = option(None, "The modules to adapt. Defaults to peft's choice, or all-linear.")
@@ -33,9 +35,9 @@ class ModelConfig(Settings):
 
 
 class DatasetEntry(BaseModel, extra="forbid"):
-    path: str
+    path: PathStr
     name: str | None = None
-    data_dir: str | None = None
+    data_dir: PathStr | None = None
     data_files: str | list[str] | dict[str, str | list[str]] | None = None
     split: str = "train"
     columns: list[str] | None = None
@@ -46,7 +48,7 @@ class DatasetEntry(BaseModel, extra="forbid"):
 @dataclass(kw_only=True)
 class ScriptArguments(Settings):
     trl_only_fields = trl_fields.SCRIPT
-    dataset_name: Names | None = option(None, "The files, folders, globs or Hub datasets to train on.")
+    dataset_name: Paths | None = option(None, "The files, folders, globs or Hub datasets to train on.")
     dataset_weights: Weights | None = option(None, "Mix the datasets in these proportions, repeating the small ones.")
     datasets: list[DatasetEntry] | None = option(None, "In a YAML file, a dataset mixture in place of dataset_name.")
     dataset_streaming: bool = option(False, "Stream the data in order, and read only the rows that the run needs.")

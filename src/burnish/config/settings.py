@@ -5,25 +5,69 @@ import dataclasses
 import json
 import os
 import re
+import reprlib
 from collections.abc import Mapping
+from decimal import Decimal
 from functools import cache, partial
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
 from burnish.config.trl_fields import TRLOnlyField
 from burnish.utils import InputError, suggest
 
+MAX_DEPTH = 100  # of lists and objects in a setting
+_MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 4000
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
+_SHORT = reprlib.Repr()  # It quotes a bad value of any size in a message.
+_SHORT.maxstring = _SHORT.maxother = 120
+_SHORT.maxlevel = 3
 
 
 def _parse_size(value: object) -> object:
     if not isinstance(value, str):
         return value
-    if not (size := re.fullmatch(r"\s*([\d.]+)\s*([kmgt])(i?)b\s*", value.lower())):
+    if not (size := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt])(i?)b\s*", value.lower())):
         raise ValueError("it should be a size with a unit, such as 4GB")
     return float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2])
+
+
+def _parse_whole_number(value: object) -> object:
+    """Read a count that is written like 2e6."""
+    is_scientific = isinstance(value, str | float) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,3}", str(value))
+    return int(number) if is_scientific and (number := Decimal(str(value))) == int(number) else value
+
+
+def _parse_json(value: object) -> object:
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+        level: list[Any] = [value]
+        for _ in range(MAX_DEPTH + 1):
+            groups = (item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list))
+            level = list({id(item): item for group in groups for item in group}.values())
+    except RecursionError:
+        level = [value]
+    if level:
+        raise ValueError(f"it is nested too deeply; the limit is {MAX_DEPTH} levels")
+    return value
+
+
+def _check_path(path: str) -> str:
+    names = re.split(rb"[/\\]", os.fsencode(path))
+    if max(map(len, names)) > _MAX_NAME_BYTES or len(os.fsencode(path)) > _MAX_PATH_BYTES:
+        raise ValueError(f"it is too long: a name may have {_MAX_NAME_BYTES} bytes, and a path {_MAX_PATH_BYTES:,}")
+    if "\0" in path:
+        raise ValueError("a path cannot hold a zero byte")
+    return os.path.expanduser(path)  # noqa: PTH111 (a Path would drop the "./" that tells a folder from a Hub name)
+
+
+def user_path(path: str | os.PathLike[str], name: str) -> str:
+    """Return a path that is not a config's field with ~ expanded, or refuse it as `PathStr` would."""
+    try:
+        return _check_path(os.fspath(path))
+    except ValueError as error:
+        raise InputError(f"{name} cannot be {_SHORT.repr(os.fspath(path))}: {error}.") from None
 
 
 def as_list(value: Any) -> Any:
@@ -32,16 +76,18 @@ def as_list(value: Any) -> Any:
 
 
 OneOrMore = BeforeValidator(as_list)
-Count = Annotated[int, Field(ge=1)]
-Index = Annotated[int, Field(ge=0)]
-AtLeastTwo = Annotated[int, Field(ge=2)]
+Whole = BeforeValidator(_parse_whole_number)
+Count = Annotated[int, Field(ge=1), Whole]
+Index = Annotated[int, Field(ge=0), Whole]
+AtLeastTwo = Annotated[int, Field(ge=2), Whole]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Ratio = Annotated[float, Field(ge=0, le=1)]
 Floats = Annotated[list[float], OneOrMore]
 Size = Annotated[Positive, BeforeValidator(_parse_size)]
-Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda text: json.loads(text) if isinstance(text, str) else text)]
-PathStr = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
+Kwargs = Annotated[dict[str, Any], BeforeValidator(_parse_json)]
+_PathName = BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
+PathStr = Annotated[str, _PathName, AfterValidator(_check_path)]
 
 
 class FlagAction(argparse.Action):
@@ -56,9 +102,15 @@ class FlagAction(argparse.Action):
         super().__init__(**options)
 
     def __call__(self, parser: object, namespace: object, values: object, option_string: str | None = None) -> None:
-        word = str(values[0] if isinstance(values, list) and len(values) == 1 else values).lower()
-        is_constant = word in _CONSTANTS and word not in self.members and type(_CONSTANTS[word]) in self.members
-        setattr(namespace, self.dest, _CONSTANTS[word] if is_constant else values)
+        setattr(namespace, self.dest, parse_constant(values, self.members))
+
+
+def parse_constant(value: object, members: list[object]) -> object:
+    """Return the value of a word such as "none" or "true" if a field of these types takes it, and else the word."""
+    word = value[0] if isinstance(value, list) and len(value) == 1 else value
+    word = word.lower() if isinstance(word, str) else ""
+    is_constant = word in _CONSTANTS and word not in members and type(_CONSTANTS[word]) in members
+    return _CONSTANTS[word] if is_constant else value
 
 
 def type_members(hint: object) -> list[object]:
@@ -91,6 +143,15 @@ def field_types(config_class: type) -> dict[str, type]:
 def _validator(config_class: type, name: str) -> TypeAdapter[object]:
     rules = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True, coerce_numbers_to_str=True)
     return TypeAdapter(field_types(config_class)[name], config=rules)
+
+
+def _describe(error: ValidationError, name: str) -> str:
+    """Return why a value is refused. Of a union's faults, a wrong type says the least."""
+    fault = min(error.errors(), key=lambda fault: fault["type"].endswith(("_type", "bool_parsing")))
+    reason = fault["msg"].replace("Input should", "it should").removeprefix("Value error, ")
+    if fault["type"] == "less_than_equal":
+        reason = f"it should be at most {fault['ctx']['le']:,.13g}"
+    return ": ".join([*(key for key in fault["loc"] if name == "datasets" and isinstance(key, str)), reason])
 
 
 class _AcceptsTRLOnlyFields(type):
@@ -132,9 +193,7 @@ class Settings(metaclass=_AcceptsTRLOnlyFields):
             try:
                 value = _validator(config_class, name).validate_python(value)
             except ValidationError as error:
-                reason = error.errors()[0]["msg"].replace("Input should", "it should").removeprefix("Value error, ")
-                keys = [key for key in error.errors()[0]["loc"] if name == "datasets" and isinstance(key, str)]
-                raise InputError(f"{name} cannot be {value!r}: {': '.join([*keys, reason])}.") from None
+                raise InputError(f"{name} cannot be {_SHORT.repr(value)}: {_describe(error, name)}.") from None
         elif name in self.trl_only_fields:
             self.trl_only_fields[name].check(name, value)
         elif not name.startswith("_") and (suggestion := suggest(name, self.names())):

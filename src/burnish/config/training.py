@@ -9,7 +9,18 @@ from typing_extensions import TypeAliasType
 
 from burnish.config import trl_fields
 from burnish.config.scaling import ScalingConfig
-from burnish.config.settings import Count, Kwargs, NonNegative, PathStr, Positive, Settings, Size, as_list, option
+from burnish.config.settings import (
+    Count,
+    Kwargs,
+    NonNegative,
+    PathStr,
+    Positive,
+    Settings,
+    Size,
+    Whole,
+    as_list,
+    option,
+)
 from burnish.utils import InputError, is_main_process, process_info
 
 
@@ -38,6 +49,10 @@ Dtype = Annotated[Literal["float32", "bfloat16", "float16"] | None, _DtypeName]
 Trackers = Annotated[list[Literal["tensorboard", "wandb", "trackio"]], _TrackerNames]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical", "passive"], _LevelName]
 EvalSize = Annotated[int, AfterValidator(lambda size: max(size, 1))]  # transformers accepts 0 if nothing is evaluated.
+MAX_SECONDS = 10**9  # of a timeout, which the system counts in nanoseconds
+Timeout = Annotated[Count, Field(le=MAX_SECONDS)]
+StepLimit = Annotated[int, Field(ge=-1, le=10**19), Whole]  # sys.maxsize is allowed, as a way to say no limit.
+Epochs = Annotated[Positive, Field(le=1e19)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 HeldOut = Annotated[float, Field(gt=0, lt=1)]
 Order = Literal["random", "sequential"]
@@ -104,8 +119,8 @@ class TrainingConfig(DataConfig):
     output_dir: PathStr = option("trainer_output", "The folder that receives the model, metrics and checkpoints.")
     _: KW_ONLY
     overwrite_output_dir: bool = option(False, "Replace the model and checkpoints of an earlier run in output_dir.")
-    num_train_epochs: Positive = option(3.0, "The number of passes over the training data.")
-    max_steps: Annotated[int, Field(ge=-1)] = option(-1, "If positive, train this many steps instead of by epochs.")
+    num_train_epochs: Epochs = option(3.0, "The number of passes over the training data.")
+    max_steps: StepLimit = option(-1, "If positive, train this many steps instead of by epochs.")
     seed: int = option(42, "The seed for new weights, dropout, sampling and the data order.")
     data_seed: int | None = option(None, "The seed for the data order. If unset, seed is used.")
     train_sampling_strategy: Order = option("random", "The order in which training examples are read.")
@@ -125,7 +140,7 @@ class TrainingConfig(DataConfig):
     bf16: bool | None = option(None, "Compute in bf16. If unset, use bf16 where it is fast, and fp32 elsewhere.")
     fp16: bool = option(False, "Compute in fp16, with loss scaling.")
     tune_cpu_allocator: bool = option(True, "On a CPU, make glibc keep freed memory and limit oneDNN's kernel cache.")
-    ddp_timeout: Count = option(1800, "The number of seconds that a process waits for the other processes.")
+    ddp_timeout: Timeout = option(1800, "The number of seconds that a process waits for the other processes.")
 
     log_level: LogLevel = option("passive", "The lowest level that burnish logs; passive keeps the current level.")
     logging_strategy: Strategy = option("steps", "When to log metrics. The last step is always logged.")

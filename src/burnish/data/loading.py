@@ -1,9 +1,9 @@
 """From a dataset to a run's examples: rows are tokenized, held out, mixed and arranged."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,14 @@ from burnish.data.cache import cache_key, read_cache, write_table
 from burnish.data.preprocessor import DatasetStats, Entry, LazySequence, Preprocessor
 from burnish.data.rows import Row
 from burnish.data.sources import Mixture, Source, Split, as_mixture, describe, open_source
-from burnish.utils import InputError, is_main_process, logger, plural
+from burnish.utils import InputError, escape_control_chars, is_main_process, logger, plural
 from burnish.utils.seeds import permutation
 
 _STREAM_WINDOW = 1024  # a stream is arranged in such windows, so that a longer run begins with the same examples
-_MAX_EVAL_STREAM_ROWS = 100_000
+_MAX_EVAL_STREAM_ROWS, _MAX_EVAL_STREAM_CHARS = 100_000, 500_000_000
+_MAX_UNUSABLE_ROWS = 10_000  # one after another, in a stream
+_MAX_STREAM_EXAMPLES = 10**10
+_MAX_MIXTURE_ROWS, _MAX_MIXTURE_GROWTH = 10_000_000, 100  # an epoch is refused if it is past both
 
 
 @dataclass(frozen=True)
@@ -85,9 +88,10 @@ def _tokenize(
         table, stats = cached[0], replace(cached[1], name=name)
     else:
         stats = DatasetStats(name)
-        entries = preprocessor.entries(_with_progress(source, name), stats, training)
         if source.is_stream and enough is not None:
-            entries = _take(entries, enough, preprocessor)
+            entries = _take(source, enough, preprocessor, stats, training)
+        else:
+            entries = preprocessor.entries(_with_progress(source, name), stats, training)
         table = list(entries) if source.is_in_memory else write_table(entries, stats, key)
     if not stats.kept + stats.dropped.total() + stats.skipped:
         raise InputError(f"{source.name} has no rows.")
@@ -103,28 +107,49 @@ def _keep_columns(source: Source, dataset: Any) -> Source:
 
 
 def _refuse_endless(source: Source) -> Iterator[Row]:
-    rows = iter(source.rows)
-    yield from islice(rows, _MAX_EVAL_STREAM_ROWS)
-    if next(rows, None) is not None:
-        problem = f"{source.name} is a stream of more than {_MAX_EVAL_STREAM_ROWS:,} rows, so it may be endless"
-        raise InputError(f"{problem}. Cut it with .take(n), or pass a Dataset or a file, which have no such limit.")
+    num_chars = 0
+    for number, row in enumerate(source.rows, start=1):
+        num_chars += len(repr(row.values))
+        if number > _MAX_EVAL_STREAM_ROWS or num_chars > _MAX_EVAL_STREAM_CHARS:
+            is_large = num_chars > _MAX_EVAL_STREAM_CHARS
+            limit = f"{_MAX_EVAL_STREAM_CHARS:,} characters" if is_large else f"{_MAX_EVAL_STREAM_ROWS:,} rows"
+            problem = f"{source.name} is a stream of more than {limit}, so it may be endless"
+            raise InputError(f"{problem}. Cut it with .take(n), or pass a Dataset or a file, which have no such limit.")
+        yield row
 
 
-def _take(entries: Iterable[Entry], enough: float, preprocessor: Preprocessor[Entry]) -> Iterator[Entry]:
-    total = 0.0
-    for number, entry in enumerate(entries, start=1):
+def _take(
+    source: Source, enough: float, preprocessor: Preprocessor[Entry], stats: DatasetStats, training: bool
+) -> Iterator[Entry]:
+    """Yield a stream's entries until they give `enough` examples. Unless it is in files here, it may be endless."""
+    if enough > _MAX_STREAM_EXAMPLES and not source.is_local:
+        problem = f"{stats.name} is a stream, which is read before the run, and {enough:.3g} examples or tokens are due"
+        raise InputError(f"{problem}. The limit is {_MAX_STREAM_EXAMPLES:.0e}, so lower max_steps or the batch size.")
+    total, num_before = 0.0, 0  # the examples so far, and the rows that were left out before the last of them
+
+    def is_stuck() -> bool:
+        return not source.is_local and stats.dropped.total() + stats.skipped - num_before >= _MAX_UNUSABLE_ROWS
+
+    rows = takewhile(lambda _: not is_stuck(), _with_progress(source, stats.name))
+    for number, entry in enumerate(preprocessor.entries(rows, stats, training), start=1):
         yield entry
-        total += preprocessor.min_examples(entry)
+        total, num_before = total + preprocessor.min_examples(entry), stats.dropped.total() + stats.skipped
         if total >= enough and number % _STREAM_WINDOW == 0:
             return
+    if total < enough and is_stuck():
+        problem = f"The stream gave {_MAX_UNUSABLE_ROWS:,} unusable rows one after another, and it may be endless"
+        raise InputError(f"{problem}. {stats}." + "".join(f" The first bad one: {error}" for error in stats.bad[:1]))
 
 
 def _with_progress(source: Source, name: str) -> Iterator[Row]:
-    columns = TextColumn(name, markup=False), BarColumn(), TextColumn("{task.completed:,} rows"), TimeElapsedColumn()
+    label = TextColumn("{task.description}", markup=False)  # a column's own text is a format string
+    columns = label, BarColumn(), TextColumn("{task.completed:,} rows"), TimeElapsedColumn()
     is_shown = sys.stderr.isatty() and is_main_process()
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not is_shown) as bar:
-        task = bar.add_task("", total=source.count)
+        task = bar.add_task(escape_control_chars(name), total=source.count)
         for number, row in enumerate(source.rows, start=1):
+            if source.count is not None and number > source.count + _MAX_EVAL_STREAM_ROWS:
+                raise InputError(f"{name} goes on past its length of {source.count:,}, so it may be endless.")
             if number % 256 == 0:
                 bar.update(task, completed=number)
             if number % 200_000 == 0 and not is_shown:
@@ -151,7 +176,13 @@ def _mix(indices: list[np.ndarray], mixture: Mixture, role: str) -> np.ndarray:
     if mixture.shares is None:
         return np.concatenate(indices)
     scales = [len(part) / share for part, share in zip(indices, mixture.shares, strict=True)]
-    sizes = [round((max(scales) if mixture.repeats else min(scales)) * share) for share in mixture.shares]
+    exact_sizes = [(max(scales) if mixture.repeats else min(scales)) * share for share in mixture.shares]
+    if sum(exact_sizes) > (limit := max(_MAX_MIXTURE_ROWS, _MAX_MIXTURE_GROWTH * sum(map(len, indices)))):
+        problem = f"The dataset_weights {', '.join(map(str, mixture.shares))} repeat rows into an epoch of more than"
+        raise InputError(f"{problem} {limit:,}, the limit for these datasets. Bring the weights closer together.")
+    sizes = list(map(round, exact_sizes))
+    if not all(sizes):
+        logger.warning(f"{role}: the share of {describe(mixture.datasets[sizes.index(0)])} is less than one row.")
     parts = (f"{size:,} from {describe(dataset)}" for size, dataset in zip(sizes, mixture.datasets, strict=True))
     logger.info(f"{role}: an epoch has {', '.join(parts)}.")
     return np.concatenate(list(map(np.resize, indices, sizes)))

@@ -1,57 +1,52 @@
-"""Decompression, text decoding, and the readers that stream rows from text, JSON, Parquet and Arrow files."""
+"""A data file, possibly compressed, and the readers that stream rows from plain text, Parquet and Arrow."""
 
-import codecs
-import json
-import re
+import lzma
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from io import BufferedReader, TextIOWrapper
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import TextIO
 
 import pyarrow
-from charset_normalizer import from_bytes
 
 from burnish.data.rows import MAX_ROW_CHARS, TOO_LONG, Row, json_type_name
-from burnish.utils import InputError, logger
+from burnish.utils import InputError
+from burnish.utils.text import TextFile
 
-MAX_DEPTH = 100
-_TOO_DEEP = f"it is nested too deeply; the limit is {MAX_DEPTH} levels"
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5": "zstd"}  # by first bytes: browsers unpack a file and keep its name
-_ENCODINGS = ["utf_32", "utf_16", "utf_8", "utf_16_le", "utf_16_be", "cp1252"]  # of several that fit, the first wins
-_NO_END = "it is not valid JSON (a comma or the array's end is missing)"
+MAX_DEPTH = 100  # of a row's lists and objects
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
+# These go by the first bytes, since browsers unpack a file and keep its name.
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4", b"\xfd7zXZ": "xz"}
+_COMPRESSIONS |= {b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)}
+READ_ERRORS = (OSError, EOFError, OverflowError, UnicodeError, lzma.LZMAError, pyarrow.ArrowException)
 
 
 def format_suffix(path: Path) -> str:
     """Return the suffix that names a file's format, such as ".csv" for "rows.CSV.gz"."""
-    return (path.with_suffix("") if path.suffix.lower() in (".gz", ".zst", ".zstd") else path).suffix.lower()
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED_SUFFIXES else path).suffix.lower()
 
 
-class DataFile:
-    """A file of rows, possibly compressed. Unless `encoding` is given, a text file's encoding is detected once."""
+class DataFile(TextFile):
+    """A file of rows, possibly compressed."""
 
     def __init__(self, path: Path, column_names: Collection[str], encoding: str | None) -> None:
-        self.path = path
-        self.column_names = column_names  # in lower case; they tell a table's header from a title above it
-        self._encoding = encoding
+        super().__init__(path, self.open_bytes, encoding, "set encoding")
+        self.column_names = column_names  # in lower case
+
+    def is_known(self, name: str) -> bool:
+        """Return whether a column of this name is read. That tells a table's header from a title above it."""
+        return name.strip().lower() in self.column_names
 
     @contextmanager
     def open_bytes(self) -> Iterator[BufferedReader]:
         """Open the decompressed bytes."""
         with self.path.open("rb") as file:
-            compression = _COMPRESSIONS.get(file.peek(2)[:2])
-            yield file if compression is None else BufferedReader(pyarrow.input_stream(file, compression))
-
-    @contextmanager
-    def open_text(self) -> Iterator[TextIO]:
-        """Open the text without its byte order mark, and with every line ending turned into a line feed."""
-        self._encoding = encoding = codecs.lookup(self._encoding or self._detect_encoding()).name
-        with self.open_bytes() as file:
-            try:
-                yield TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding)
-            except UnicodeError:
-                place = f"{self.path}, line {self._first_non_utf8_line()}" if encoding == "utf-8" else self.path
-                raise InputError(f"{place}: it is not {encoding.upper()} text. Mend it, or set encoding.") from None
+            start = file.peek(10)
+            compression = next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
+            if compression == "xz":
+                with lzma.open(file) as unpacked:
+                    yield BufferedReader(unpacked)
+            else:
+                yield file if compression is None else BufferedReader(pyarrow.input_stream(file, compression))
 
     def lines(self) -> Iterator[str]:
         """Yield the lines with their line feeds."""
@@ -61,29 +56,6 @@ class DataFile:
                     reason = "it is not text: it holds zero bytes" if "\0" in line else TOO_LONG
                     raise InputError(f"{self.path}, line {number}: {reason}.")
                 yield line
-
-    def _detect_encoding(self) -> str:
-        with self.open_bytes() as file:
-            blocks = (file.read(1 << 20) for _ in range(64))  # plain ASCII says nothing about the encoding
-            sample = next((block for block in blocks if not block.isascii() or 0 in block), b"")
-        with suppress(UnicodeDecodeError):  # the detector can mistake valid UTF-8 with rare characters for cp1252
-            if "\0" not in codecs.getincrementaldecoder("utf-8")().decode(sample, final=len(sample) < 1 << 20):
-                return "utf-8"
-        # The threshold is high because code and markup look like noise to the detector.
-        matches = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=0.5, preemptive_behaviour=False)
-        encoding = min((match.encoding for match in matches), key=_ENCODINGS.index, default=None)
-        if encoding is None:
-            place = f"{self.path}, line {self._first_non_utf8_line()}"
-            raise InputError(f"{place}: it is not UTF-8 text, nor Windows-1252. Save it as UTF-8, or set encoding.")
-        if encoding == "cp1252":
-            problem = f"{self.path} is not UTF-8 at line {self._first_non_utf8_line()}"
-            logger.warning(f"{problem}, so it is read as Windows-1252 (cp1252). If that is wrong, set encoding.")
-        return encoding
-
-    def _first_non_utf8_line(self) -> int:
-        with self.open_bytes() as file, TextIOWrapper(file, "utf-8", "surrogateescape") as text:
-            lines = enumerate(iter(lambda: text.readline(MAX_ROW_CHARS), ""), start=1)
-            return next((number for number, line in lines if re.search("[\0\udc80-\udcff]", line)), 1)
 
 
 def make_row(value: object, place: str) -> Row:
@@ -112,77 +84,9 @@ def _without_nulls(value: object) -> object:
 def read_text(file: DataFile) -> Iterator[Row]:
     """Yield every line that is not blank as a row with the column "text"."""
     for number, line in enumerate(file.lines(), start=1):
-        if not line.isspace():
-            yield Row({"text": line.removesuffix("\n")}, f"{file.path}, line {number}")
-
-
-def read_json(file: DataFile) -> Iterator[Row]:
-    """Yield the rows of JSON Lines, of an array, or of indented objects one after another, whatever the suffix says."""
-    with file.open_text() as text:
-        start = text.read(4096)
-        if re.match(r"\s*(\[|\{[ \t]*\n)", start):
-            yield from _read_json_values(text, start, file.path)
-            return
-    for row in read_text(file):
-        line = row.values["text"].removeprefix("\ufeff")  # concatenated files keep their byte order marks
-        try:
-            value = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            yield Row({}, row.place, _describe_json_error(error))
-        else:
-            is_too_deep = line.count("[") + line.count("{") > MAX_DEPTH and _is_too_deep(value)
-            yield Row({}, row.place, _TOO_DEEP) if is_too_deep else make_row(value, row.place)
-
-
-def _describe_json_error(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"it is not valid JSON ({error.msg}: column {error.colno})"
-    return _TOO_DEEP if isinstance(error, RecursionError) else "it holds a number with too many digits"
-
-
-def _is_too_deep(value: object, levels: int = MAX_DEPTH) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return levels == 0 or any(_is_too_deep(item, levels - 1) for item in items if isinstance(item, dict | list))
-
-
-def _read_json_values(text: TextIO, buffer: str, path: Path) -> Iterator[Row]:
-    """Feed `json` one value at a time. Unlike ijson, it reads NaN, keeps strings exact and can name the line."""
-    is_array = buffer.lstrip().startswith("[")
-    position, line, number = 0, 1, 1  # where the last value ended in the buffer, that place's line, and the next row
-
-    def error_at(index: int, reason: str) -> InputError:
-        error_line = line + buffer.count("\n", position, index)
-        return InputError(f"{path}, line {error_line}: {reason}.")
-
-    while True:
-        separator = "" if not is_array else "[" if number == 1 else ","
-        gap = re.compile(rf"\s*({re.escape(separator)})?\s*").match(buffer, position)
-        assert gap is not None
-        start = gap.end()
-        try:
-            value, end = json.JSONDecoder().raw_decode(buffer, start)
-        except json.JSONDecodeError as error:
-            rest = buffer[start:].strip()
-            may_be_cut = rest == "]" or error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
-            if may_be_cut and len(buffer) - position > MAX_ROW_CHARS:
-                raise error_at(start, TOO_LONG) from None
-            if may_be_cut and (more := text.read(max(len(buffer) - position, 1 << 16))):
-                buffer, position = buffer[position:] + more, 0
-                continue
-            if rest == ("]" if is_array else ""):
-                return
-            reason = "there is more after the array's end" if rest[:1] == "]" else error.msg.removesuffix(" at")
-            raise error_at(error.pos, f"it is not valid JSON ({reason})" if rest else _NO_END) from None
-        except (ValueError, RecursionError) as error:
-            raise error_at(start, _describe_json_error(error)) from None
-        if gap[1] is None:
-            raise error_at(start, _NO_END)
-        line += buffer.count("\n", position, start)
-        place = f"{path}, line {line}, row {number}"
-        yield Row({}, place, _TOO_DEEP) if _is_too_deep(value) else make_row(value, place)
-        line += buffer.count("\n", start, end)
-        position = end
-        number += 1
+        text = line.removeprefix("\ufeff").removesuffix("\n")  # concatenated files keep their byte order marks
+        if text.strip():
+            yield Row({"text": text}, f"{file.path}, line {number}")
 
 
 def read_arrow(file: DataFile) -> Iterator[Row]:

@@ -6,24 +6,25 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, S
 from dataclasses import dataclass, replace
 from glob import glob
 from math import inf
+from mimetypes import guess_type
 from numbers import Real
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pyarrow
-
-from burnish.config.settings import as_list
-from burnish.data.readers import DataFile, format_suffix, make_arrow_row, make_row, read_arrow, read_json, read_text
+from burnish.config.settings import as_list, user_path
+from burnish.data.json_files import read_json
+from burnish.data.readers import READ_ERRORS, DataFile, format_suffix, make_arrow_row, make_row, read_arrow
 from burnish.data.rows import Row
-from burnish.data.tables import read_csv, read_xlsx
+from burnish.data.tables import read_csv, read_txt
+from burnish.data.workbooks import read_xlsx
 from burnish.utils import InputError, first_line, logger, plural
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 _READERS = {".jsonl": read_json, ".ndjson": read_json, ".json": read_json, ".csv": read_csv, ".tsv": read_csv}
-_READERS |= {".xlsx": read_xlsx, ".txt": read_text, ".parquet": read_arrow, ".arrow": read_arrow}
+_READERS |= {".xlsx": read_xlsx, ".txt": read_txt, ".parquet": read_arrow, ".arrow": read_arrow}
 _SPLITS = {"train": "train training", "test": "test testing eval", "validation": "validation valid val dev"}
 _SPLIT_BY_WORD = {word: split for split, words in _SPLITS.items() for word in words.split()}
 _NOT_DATA = ("readme", "license", "licence", "requirements", "dataset_info", "dataset_infos")
@@ -59,6 +60,7 @@ class Source:
     cache_key: str | None = None  # changes whenever the rows do
     is_stream: bool = False
     is_in_memory: bool = False
+    is_local: bool = False  # whether the rows are in files here, and so end
 
 
 def as_mixture(dataset: object) -> Mixture:
@@ -85,7 +87,8 @@ def describe(dataset: object) -> str:
     """Return a dataset's name for a model card. A path is cut to its last part."""
     name = dataset.name if isinstance(dataset, Split) else dataset
     if isinstance(name, str | PathLike):
-        return fspath(name) if _HUB_NAME.fullmatch(fspath(name)) and not Path(name).exists() else Path(name).name
+        is_local = os.path.exists(name)  # noqa: PTH110 (unlike Path's, it never raises)
+        return fspath(name) if _HUB_NAME.fullmatch(fspath(name)) and not is_local else Path(name).name
     return str(getattr(getattr(dataset, "info", None), "dataset_name", None) or "rows given in Python")
 
 
@@ -95,11 +98,18 @@ def open_source(dataset: object, role: str, split: str, names: Collection[str], 
         dataset = Split(fspath(dataset), split)
     if not isinstance(dataset, Split):
         return _open_iterable(dataset, role)
-    if files := _find_files(dataset):
+    if not dataset.name:  # As a path, it would mean every file below the working directory.
+        raise InputError(f"The name of {role} is empty.")
+    dataset = replace(dataset, name=user_path(dataset.name, role))
+    try:
+        files = _find_files(dataset)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or dataset.name}: {error.strerror}.") from None
+    if files:
         rows: Iterable[Row] = (row for file in files for row in _read_file(DataFile(file, names, encoding)))
         stats = zip(files, map(Path.stat, files), strict=True)
         key = repr([(file, file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats])
-        source = Source(dataset.name, rows, None, None if dataset.streaming else key, is_stream=dataset.streaming)
+        source = Source(dataset.name, rows, None, None if dataset.streaming else key, dataset.streaming, is_local=True)
     else:
         source = _open_iterable(_load_with_datasets(dataset), dataset.name)
     if dataset.columns is None:
@@ -114,7 +124,7 @@ def _read_file(file: DataFile) -> Iterator[Row]:
         raise InputError(f"Cannot read {path}: its name must end in one of {', '.join(_READERS)}.")
     try:
         yield from (Row(row.values, row.place, row.fault, folder) for row in _READERS[format_suffix(path)](file))
-    except (OSError, pyarrow.ArrowException) as error:
+    except READ_ERRORS as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}.") from None
 
 
@@ -148,7 +158,7 @@ def _iterate_undecoded(dataset: "Dataset") -> Iterator[dict[str, object]]:
 
 def _find_files(split: Split) -> list[Path]:
     """Return the local files of a split, or none if the `datasets` library has to load it."""
-    path = Path(split.name).expanduser()
+    path = Path(split.name)
     if split.data_dir is not None or split.data_files is not None:
         return _find_data_files(split)
     if not path.exists() and set(split.name) & set("*?["):
@@ -165,7 +175,7 @@ def _find_files(split: Split) -> list[Path]:
 
 def _is_saved(split: Split) -> bool:
     """Return whether a split is to be read from a folder that `save_to_disk` wrote."""
-    has_marker = any(Path(split.name, name).expanduser().exists() for name in ("dataset_dict.json", "state.json"))
+    has_marker = any(Path(split.name, name).exists() for name in ("dataset_dict.json", "state.json"))
     return has_marker and split.config is None and split.data_dir is None and split.data_files is None
 
 
@@ -182,7 +192,8 @@ def _find_data_files(split: Split) -> list[Path]:
 
 
 def _glob(pattern: Path) -> list[Path]:
-    return [Path(name) for name in sorted(glob(str(pattern), recursive=True)) if Path(name).is_file()]  # noqa: PTH207
+    paths = map(Path, sorted(glob(str(pattern.expanduser()), recursive=True)))  # noqa: PTH207
+    return [path for path in paths if path.is_file() and not path.name.startswith("~$")]
 
 
 def _find_split_files(path: Path, split: Split) -> list[Path]:
@@ -192,19 +203,36 @@ def _find_split_files(path: Path, split: Split) -> list[Path]:
             raise _missing_split(split, [])
         return [path]
     by_split: dict[str | None, list[Path]] = {}
-    for file in sorted(path.rglob("*")):
-        relative = file.relative_to(path)
-        is_ignored = file.stem.lower() in _NOT_DATA or any(part[0] == "." for part in relative.parts)
-        if format_suffix(file) in _READERS and not is_ignored and file.is_file():
-            by_split.setdefault(_infer_split(relative, split.split), []).append(file)
-    if not by_split:
-        raise InputError(f"{path} holds no file whose name ends in one of {', '.join(_READERS)}.")
+    for file in _list_data_files(path):
+        by_split.setdefault(_infer_split(file.relative_to(path), split.split), []).append(file)
     if not (files := by_split.pop(split.split, None) or (not split.required and by_split.pop(None, None))):
         raise _missing_split(split, filter(None, by_split))
     if others := sorted(str(file.relative_to(path)) for group in by_split.values() for file in group):
-        more = f" and {len(others) - 5} more" if len(others) > 5 else ""
-        logger.info(f"{path}: {split.split!r} is {plural(len(files), 'file')}, without {', '.join(others[:5])}{more}.")
+        logger.info(f"{path}: {split.split!r} is {plural(len(files), 'file')}, without {_first_few(others)}.")
     return files
+
+
+def _list_data_files(folder: Path) -> list[Path]:
+    """Return the files that can be read, and warn of the others that may hold rows."""
+    files, unread = [], []
+    for path in sorted(folder.rglob("*")):
+        relative = path.relative_to(folder)
+        is_hidden = any(part.startswith((".", "~$")) for part in relative.parts)  # Excel locks a file with ~$name.
+        if is_hidden or path.stem.lower() in _NOT_DATA or (path.is_dir() and not path.is_symlink()):
+            continue
+        if format_suffix(path) in _READERS and path.is_file():
+            files.append(path)
+        elif not (guess_type(path.name)[0] or "").startswith("image/"):  # Rows refer to images.
+            unread.append(str(relative))
+    if not files:
+        raise InputError(f"{folder} holds no file whose name ends in one of {', '.join(_READERS)}.")
+    if unread:
+        logger.warning(f"{folder}: left out {_first_few(unread)}. Only files in {', '.join(_READERS)} are read.")
+    return files
+
+
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
 def _infer_split(file: Path, wanted: str) -> str | None:

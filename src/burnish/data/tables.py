@@ -1,50 +1,76 @@
-"""Readers for CSV, TSV and Excel files. Every cell is read as text."""
+"""The reader of CSV and TSV files, and finding the header of any table. Every cell is read as text."""
 
 import csv
 import re
-import warnings
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing, suppress
-from datetime import datetime, time
-from io import BytesIO, StringIO
-from itertools import chain, islice
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from io import StringIO
+from itertools import chain, dropwhile, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from burnish.data.readers import DataFile, format_suffix
+from burnish.data.readers import DataFile, format_suffix, read_text
 from burnish.data.rows import MAX_ROW_CHARS, TOO_LONG, Row
-from burnish.utils import BurnishError, InputError, first_line, logger, plural
-
-if TYPE_CHECKING:
-    from openpyxl.cell import Cell
-    from openpyxl.worksheet.worksheet import Worksheet
+from burnish.utils import InputError, logger, plural
 
 Record = tuple[int, list[str]]  # the number of its first line, and its cells
-_MAX_TITLE_LINES = 10
+MAX_TITLE_LINES = 10
+_MAX_COLUMNS = 100_000
+_QUOTED_CELL = re.compile(' *"(?:[^"]|"")*+"')
+_NEEDLESSLY_QUOTED_CELL = re.compile('"[^",;]+"')
 
 
-class _FormulaError(str):
-    """The text of a cell whose formula failed, such as #DIV/0!."""
+class UnusableCell(str):
+    """Stands for a cell that has no text to train on, and says why."""
+
+
+def read_txt(file: DataFile) -> Iterator[Row]:
+    """Yield a file's lines, unless it is a table: spreadsheets save tab-separated values as .txt."""
+    with file.open_text() as text:
+        is_table = sum(map(file.is_known, text.read(4096).lstrip("\n").partition("\n")[0].split("\t"))) > 1
+    if is_table:
+        logger.info(f"{file.path} begins with the names of columns, so it is read as a table.")
+    return read_csv(file) if is_table else read_text(file)
 
 
 def read_csv(file: DataFile) -> Iterator[Row]:
-    """Yield the rows of a table whose cells are separated by commas, semicolons or tabs."""
+    """Yield the rows of a table whose cells are separated by commas, semicolons, tabs or bars."""
     with file.open_text() as text:
         start = text.read(1 << 16)
-    delimiter = _find_delimiter(start, "\t,;" if format_suffix(file.path) == ".tsv" else ",;\t", file.column_names)
+    delimiter = _find_delimiter(start, ",;\t" if format_suffix(file.path) == ".csv" else "\t,;", file)
     # A quoted cell may hold the delimiter, and needs no space before it.
-    lines = [line for line in re.sub('"[^"]*"', '"', start).splitlines()[:_MAX_TITLE_LINES] if delimiter in line]
-    has_spaces = len(lines) > 1 and f"{delimiter} " in lines[0] and not re.search(f'{delimiter}[^ "]', "\n".join(lines))
+    lines = [line for line in re.sub('"[^"]*"', '"', start).splitlines()[:MAX_TITLE_LINES] if delimiter in line]
+    is_tight = re.search(f'[{delimiter}][^ "]', "\n".join(lines))
+    has_spaces = len(lines) > 1 and f"{delimiter} " in lines[0] and not is_tight
     if has_spaces:
         logger.info(f"{file.path} has a space after each separator, which is not read as part of the cells.")
-    quoting: int = csv.QUOTE_MINIMAL
-    if delimiter == "\t":  # programs that write tabs seldom quote, so a cell may begin with a plain quotation mark
-        try:
-            all(_parse_csv(file.lines(), file.path, delimiter))
-        except InputError:
-            quoting = csv.QUOTE_NONE
+    quoting = csv.QUOTE_NONE if delimiter == "\t" and _are_quotes_text(file) else csv.QUOTE_MINIMAL
     records = _parse_csv(file.lines(), file.path, delimiter, quoting=quoting, skipinitialspace=has_spaces)
-    yield from _to_rows(records, file.column_names, f"{file.path}, line")
+    yield from table_rows(records, file, f"{file.path}, line")
+
+
+def _are_quotes_text(file: DataFile) -> bool:
+    """Return whether a TSV file has no quoting. Spreadsheets quote cells, but most programs just join them."""
+    lines = dropwhile(lambda pair: "\t" not in pair[1], enumerate(file.lines(), start=1))
+    widths, first_quoted, needless, has_stray_quote, is_header_quoted = set(), 0, 0, False, None
+    for number, line in lines:
+        is_header_quoted = '"' in line if is_header_quoted is None else is_header_quoted
+        widths |= {line.count("\t")} if line.strip() else set()
+        for cell in line.rstrip("\n").split("\t") if '"' in line else ():
+            has_stray_quote |= '"' in cell and not _QUOTED_CELL.fullmatch(cell.removeprefix("\ufeff"))
+            first_quoted = first_quoted or number * cell.startswith('"')
+            needless = needless or number * bool(_NEEDLESSLY_QUOTED_CELL.fullmatch(cell))
+    is_text = has_stray_quote and len(widths) == 1  # Every line is a whole row, so no quoted cell spans lines.
+    try:
+        is_text = is_text or not all(_parse_csv(file.lines(), file.path, "\t"))
+    except InputError:
+        is_text = True
+    advice = "If that is wrong, save it as CSV or JSON Lines."
+    if is_text and first_quoted:
+        logger.warning(f"{file.path}, line {first_quoted}: quotation marks are read as text, not as quoting. {advice}")
+    elif needless and not is_header_quoted:
+        logger.warning(f"{file.path}, line {needless}: the quotation marks around a cell are left out. {advice}")
+    return is_text
 
 
 def _parse_csv(lines: Iterable[str], path: Path | None, delimiter: str, **dialect: int) -> Iterator[Record]:
@@ -65,104 +91,72 @@ def _parse_csv(lines: Iterable[str], path: Path | None, delimiter: str, **dialec
             yield line, cells
 
 
-def _find_delimiter(start: str, candidates: str, column_names: Collection[str]) -> str:
+def _find_delimiter(start: str, candidates: str, file: DataFile) -> str:
     """Return the delimiter that gives the header with the most known names, and then with the most cells."""
 
     def score(delimiter: str) -> tuple[int, int]:
         records: list[Record] = []
         with suppress(InputError):
-            records.extend(islice(_parse_csv(StringIO(start), None, delimiter), _MAX_TITLE_LINES))
-        header = records[_find_header(records, column_names)][1] if records else []
-        return _count_known(header, column_names), len(header)
+            records.extend(islice(_parse_csv(StringIO(start), None, delimiter), MAX_TITLE_LINES))
+        header = records[_find_header(records, file)][1] if records else []
+        return sum(map(file.is_known, header)), len(header) * (delimiter in candidates)
 
-    return max(candidates, key=score)
-
-
-def _count_known(cells: list[str], column_names: Collection[str]) -> int:
-    return sum(cell.strip().lower() in column_names for cell in cells)
+    return max(f"{candidates}|", key=score)
 
 
-def _find_header(records: list[Record], column_names: Collection[str]) -> int:
+def _find_header(records: list[Record], file: DataFile) -> int:
     """Return the first record with two known names, or with one if it stands alone or is wider than all above it."""
     widths = [sum(map(bool, map(str.strip, cells))) for _, cells in records]
     for index, (_, cells) in enumerate(records):
-        num_known = _count_known(cells, column_names)
+        num_known = sum(map(file.is_known, cells))
         if num_known >= min(2, widths[index]) or (num_known and max(widths[:index], default=0) < widths[index]):
             return index
     return 0
 
 
-def _to_rows(records: Iterator[Record], column_names: Collection[str], where: str) -> Iterator[Row]:
-    if not (head := list(islice(records, _MAX_TITLE_LINES))):
+def table_rows(records: Iterator[Record], file: DataFile, where: str, is_padded: bool = True) -> Iterator[Row]:
+    """Yield the rows below the header. Unless `is_padded`, a record may lack the empty cells at its end."""
+    if not (head := list(islice(records, MAX_TITLE_LINES))):
         return
-    num_titles = _find_header(head, column_names)
+    num_titles = _find_header(head, file)
     line, cells = head[num_titles]
-    header = [name.strip() for name in cells]
     if num_titles:
         logger.info(f"{where} {line} is the header, and the {plural(num_titles, 'line')} above it left out.")
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise InputError(f"{where} {line}: two columns are named {repeated[0]!r}.")
-    min_cells = max(index for index, name in enumerate(header) if name) + 1
+    header = _check_header(cells, f"{where} {line}")
+    by_lower_case = {name.lower(): name for name in header}
+    min_cells, repeats = max(index for index, name in enumerate(header) if name) + 1, []
     for line, cells in chain(head[num_titles + 1 :], records):
-        if len(cells) < min_cells or any(map(str.strip, cells[len(header) :])):
+        cells = cells if is_padded else cells + [""] * (min_cells - len(cells))
+        if (again := _as_header(cells, by_lower_case)) is not None:
+            header, min_cells = again, max(index for index, name in enumerate(again) if name) + 1
+            repeats.append(line)
+        elif len(cells) < min_cells or any(map(str.strip, cells[len(header) :])):
             yield Row({}, f"{where} {line}", f"it has {plural(len(cells), 'cell')}, but the header has {len(header)}")
-        elif errors := [cell for cell in cells if isinstance(cell, _FormulaError)]:
-            yield Row({}, f"{where} {line}", f"it has the spreadsheet error {errors[0]}")
+        elif fault := next((cell for cell in cells if isinstance(cell, UnusableCell)), None):
+            yield Row({}, f"{where} {line}", str(fault))
         else:
             yield Row({name: cell for name, cell in zip(header, cells, strict=False) if name}, f"{where} {line}")
+    if repeats:
+        logger.info(
+            f"{where} {repeats[0]} repeats the header, so it is left out ({plural(len(repeats), 'time')} in all)."
+        )
 
 
-def read_xlsx(file: DataFile) -> Iterator[Row]:
-    """Yield the rows of the one visible sheet that has any, or else of the one that has a known column."""
-    from openpyxl import load_workbook
-
-    def has_header(sheet: "Worksheet") -> bool:
-        return any(_count_known(cells, file.column_names) for _, cells in islice(_read_sheet(sheet), _MAX_TITLE_LINES))
-
-    path = file.path
-    with file.open_bytes() as stream:
-        content = BytesIO(stream.read())
-    try:
-        with warnings.catch_warnings(action="ignore"):  # they are about styles, which do not matter
-            book = load_workbook(content, read_only=True, data_only=True)
-        with closing(book):
-            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible" and any(_read_sheet(sheet))]
-            sheets = list(filter(has_header, sheets)) or sheets
-            if len(sheets) > 1:
-                titles = ", ".join(repr(sheet.title) for sheet in sheets)
-                raise InputError(f"{path} has rows on the sheets {titles}. Save the one to use as a file of its own.")
-            for sheet in sheets:
-                yield from _to_rows(_read_sheet(sheet), file.column_names, f"{path}, row")
-    except BurnishError:
-        raise
-    except Exception as error:  # zipfile, the XML parser and openpyxl all raise their own types
-        raise InputError(f"Cannot read {path} as an Excel workbook: {first_line(error)}.") from None
+def _check_header(cells: list[str], place: str) -> list[str]:
+    if len(cells) > _MAX_COLUMNS:
+        raise InputError(f"{place}: it has {len(cells):,} columns, and the limit is {_MAX_COLUMNS:,}.")
+    header = [name.strip() for name in cells]
+    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise InputError(f"{place}: two columns are named {repeated[0]!r}.")
+    return header
 
 
-def _read_sheet(sheet: "Worksheet") -> Iterator[Record]:
-    sheet.reset_dimensions()  # some programs record them wrongly
-    width = 0
-    for number, cells in enumerate(sheet.iter_rows(), start=1):
-        texts = list(map(_cell_text, cells))
-        width = max(width, len(texts))
-        if any(map(str.strip, texts)):
-            yield number, texts + [""] * (width - len(texts))
-
-
-def _cell_text(cell: "Cell") -> str:
-    """Return a cell as its author typed it, such as 007 or 25%."""
-    value = cell.value
-    if cell.data_type == "e":
-        return _FormulaError(value)
-    if isinstance(value, str):
-        return re.sub(r"_x(00[01][0-9A-F]|005F)_", lambda match: chr(int(match[1], 16)), value).replace("\r\n", "\n")
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, int | float):
-        form = re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or "")
-        if form is None:
-            return str(value) if isinstance(value, int) else f"{value:.15g}"
-        return f"{value * (100 if form[3] else 1):0{len(form[0]) - len(form[3])}.{len(form[2] or '')}f}{form[3]}"
-    if isinstance(value, datetime) and value.time() == time():
-        return str(value.date())
-    return "" if value is None else str(value)
+def _as_header(cells: list[str], by_lower_case: dict[str, str]) -> list[str] | None:
+    """Return the columns if a record names them all again, in any order, as the header of an appended file does."""
+    header = []
+    for cell in cells:
+        name = cell.removeprefix("\ufeff").strip('"') if cell.startswith("\ufeff") else cell
+        if (name := name.strip().lower()) and name not in by_lower_case:
+            return None
+        header.append(by_lower_case.get(name, ""))
+    return header if sorted(filter(None, header)) == sorted(filter(None, by_lower_case.values())) else None

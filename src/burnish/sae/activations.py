@@ -28,12 +28,14 @@ from burnish.utils import InputError, first_line, logger, suggest
 from burnish.utils.fingerprint import fingerprint, weights_fingerprint
 from burnish.utils.modules import eval_mode
 from burnish.utils.seeds import permutation
+from burnish.utils.text import read_text_file
 
 Contexts = Sequence[TokenSequence]
 Indices = NDArray[np.int64]
 Patch = Callable[[Tensor], Tensor]
 FORMAT = 1
 _MANIFEST = "activations.json"
+_MAX_MANIFEST_MEGABYTES = 100
 _SHARD_TOKENS = 1 << 16
 _CHUNK_TOKENS = 64  # These tokens are read together, as those of a context would be.
 
@@ -260,8 +262,9 @@ class CachedActivations(ActivationSource):
     def __init__(self, folder: Path, hooks: list[str] | None) -> None:
         """Open the cache in `folder` for `hooks`, or by default for all hooks that it has."""
         self._locations: list[tuple[Path, slice]] = []
+        text = read_text_file(folder / _MANIFEST, _MAX_MANIFEST_MEGABYTES)
         try:
-            manifest = json.loads((folder / _MANIFEST).read_bytes())
+            manifest = json.loads(text)
             if manifest["format"] > FORMAT:
                 raise ValueError(f"it has format {manifest['format']}, but this burnish reads up to {FORMAT}.")
             self.hooks: list[str] = hooks or list(manifest["hooks"])
@@ -269,20 +272,33 @@ class CachedActivations(ActivationSource):
             stored = manifest["hooks"]
             if missing := set(self.hooks) - set(stored):
                 raise ValueError(f"it has {', '.join(stored)}, not {min(missing)}.{suggest(min(missing), stored)}")
-            for shard in manifest["shards"]:
-                self._add_shard(folder / Path(shard["file"]).name, shard["tokens"])
+            widths = {
+                self._add_shard(folder / Path(shard["file"]).name, shard["tokens"]) for shard in manifest["shards"]
+            }
+            if not self.hooks or not self._locations:
+                raise ValueError("it holds none.")
+            if len(widths) > 1:
+                raise ValueError("its shards differ in width, so they are not of one cache.")
+        except json.JSONDecodeError as error:
+            raise InputError(f"{folder / _MANIFEST} is not valid JSON: {error}.") from None
         except KeyError as error:
             raise InputError(f"Cannot read the activations in {folder}: {_MANIFEST} lacks {error}.") from None
-        except (OSError, ValueError, TypeError, RecursionError, SafetensorError) as error:
+        except (OSError, ValueError, TypeError, RecursionError) as error:
             raise InputError(f"Cannot read the activations in {folder}: {first_line(error)}") from None
         super().__init__(np.array([rows.stop - rows.start for _, rows in self._locations], np.int64))
 
-    def _add_shard(self, file: Path, tokens: int) -> None:
-        with safe_open(file, framework="pt") as shard:
-            if any(shard.get_slice(hook).get_shape()[0] != tokens for hook in self.hooks):
-                raise ValueError(f"{file.name} does not hold {tokens} tokens.")
+    def _add_shard(self, file: Path, tokens: int) -> tuple[int, ...]:
+        """Add a shard's chunks, and return its width for each hook."""
+        try:
+            with safe_open(file, framework="pt") as shard:
+                shapes = [shard.get_slice(hook).get_shape() for hook in self.hooks]
+        except SafetensorError as error:
+            raise ValueError(f"{file.name} is damaged or cut short ({error}).") from None
+        if any(len(shape) != 2 or shape[0] != tokens or not shape[1] for shape in shapes):
+            raise ValueError(f"{file.name} does not hold {tokens} tokens as [tokens, width].")
         starts = range(0, tokens, _CHUNK_TOKENS)
         self._locations += [(file, slice(start, min(start + _CHUNK_TOKENS, tokens))) for start in starts]
+        return tuple(width for _, width in shapes)
 
     def _read(self, chunks: Indices) -> dict[str, Tensor]:
         parts: dict[str, list[Tensor]] = {hook: [] for hook in self.hooks}

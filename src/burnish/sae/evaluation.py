@@ -13,7 +13,7 @@ from burnish.sae.activations import ActivationSource, TextActivations
 from burnish.sae.model import SAE, JsonObject
 from burnish.utils import InputError
 
-_PIECE_TOKENS = 2048
+PIECE_TOKENS = 2048
 _DENSE_FRACTION = 0.1  # A dense latent fires on more than this fraction of the tokens.
 _TOP_EXAMPLES = 4
 _PROFILE_FORMAT = 1
@@ -70,7 +70,7 @@ class Scores:
 def evaluate_saes(saes: Mapping[str, SAE], source: ActivationSource) -> dict[str, dict[str, float]]:
     """Return every SAE's metrics. On text, they include the model's cross-entropy with that SAE spliced in."""
     scores = {name: Scores(sae) for name, sae in saes.items()}
-    for piece in source.pieces(_PIECE_TOKENS):
+    for piece in source.pieces(PIECE_TOKENS):
         activations = piece.read(piece.chunks)
         for name, sae in saes.items():
             scores[name].add(activations[hooks_of(sae)[0]], activations[hooks_of(sae)[-1]])

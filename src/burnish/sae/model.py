@@ -11,11 +11,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from burnish.config.settings import user_path
 from burnish.utils import InputError, first_line, suggest
+from burnish.utils.text import read_text_file
 
 Activation = Literal["relu", "topk", "jumprelu", "gated"]
 JsonObject = dict[str, Any]
 FORMAT = 1
+_MAX_CONFIG_MEGABYTES = 10
 _SAE_LENS_VERSION = "6.0.0"  # SAELens drops the metadata of a folder from an earlier version.
 _ACTIVATIONS: dict[str, Activation] = {  # by SAELens's name of the architecture
     "standard": "relu", "transcoder": "relu", "skip_transcoder": "relu", "topk": "topk", "gated": "gated",
@@ -60,11 +63,17 @@ def read_sae(folder: Path) -> tuple[SAEFormat, dict[str, Tensor]]:
         subfolders = sorted(path.parent.name for path in folder.glob("*/cfg.json"))
         hint = f" These do: {', '.join(subfolders)}." if subfolders else ""
         raise InputError(f"{folder} holds no SAE: it lacks cfg.json.{hint}")
+    text = read_text_file(folder / "cfg.json", _MAX_CONFIG_MEGABYTES)
     try:
-        config = json.loads((folder / "cfg.json").read_bytes())
+        config = json.loads(text)
+        if not isinstance(config, dict):
+            raise ValueError("cfg.json must hold an object.")
         is_sparsify = (folder / "sae.safetensors").exists()
         form, tensors = (_from_sparsify if is_sparsify else _from_sae_lens)(folder, config)
         return form, _check_tensors(form, tensors)
+    except (json.JSONDecodeError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise InputError(f"{folder / 'cfg.json'} is not valid JSON: {reason}.") from None
     except KeyError as error:
         raise InputError(f"Cannot open the SAE in {folder}: it lacks {error}.") from None
     except (OSError, ValueError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
@@ -73,6 +82,8 @@ def read_sae(folder: Path) -> tuple[SAEFormat, dict[str, Tensor]]:
 
 def _from_sae_lens(folder: Path, config: JsonObject) -> tuple[SAEFormat, dict[str, Tensor]]:
     metadata = config.get("metadata") or {name: config[name] for name in _OLD_METADATA if name in config}
+    if not isinstance(metadata, dict):
+        raise ValueError("its metadata must be an object.")
     if metadata.get("burnish_format", FORMAT) > FORMAT:
         raise ValueError(f"it has format {metadata['burnish_format']}, but this burnish reads up to {FORMAT}.")
     architecture, k = config.get("architecture", "standard"), config.get("k")
@@ -81,6 +92,7 @@ def _from_sae_lens(folder: Path, config: JsonObject) -> tuple[SAEFormat, dict[st
         architecture, k = "topk", config["activation_fn_kwargs"]["k"]
     elif old_activation != "relu":
         architecture = old_activation
+    architecture = str(architecture).lower()
     if architecture not in _ACTIVATIONS:
         raise ValueError(f"its architecture {architecture!r} is unknown.{suggest(architecture, _ACTIVATIONS)}")
     if k is not None and _ACTIVATIONS[architecture] == "relu":
@@ -88,33 +100,56 @@ def _from_sae_lens(folder: Path, config: JsonObject) -> tuple[SAEFormat, dict[st
     if config.get("normalize_activations") not in (None, False, True, "none", "expected_average_only_in"):
         raise ValueError(f"normalize_activations={config['normalize_activations']!r} is not supported.")
 
-    tensors = {name: value.float() for name, value in load_file(folder / "sae_weights.safetensors").items()}
+    tensors = _load_tensors(folder / "sae_weights.safetensors")
     for name in ("scaling_factor", "finetuning_scaling_factor"):
         if name in tensors:
             tensors["W_dec"] = tensors["W_dec"] * tensors.pop(name)[:, None]
-    if architecture == "topk" and config.get("rescale_acts_by_decoder_norm"):
+    if architecture == "topk" and _flag(config, "rescale_acts_by_decoder_norm", False):
         norms = tensors["W_dec"].norm(dim=1)
         tensors["W_enc"], tensors["b_enc"] = tensors["W_enc"] * norms, tensors["b_enc"] * norms
         tensors["W_dec"] = tensors["W_dec"] / norms[:, None]
     if "skip" in architecture and "W_skip" not in tensors:
         raise KeyError("W_skip")
     is_transcoder = architecture.endswith("transcoder")
-    subtracts_b_dec = bool(config.get("apply_b_dec_to_input", True)) and not is_transcoder
+    subtracts_b_dec = _flag(config, "apply_b_dec_to_input", True) and not is_transcoder
     return SAEFormat(_ACTIVATIONS[architecture], k, subtracts_b_dec, is_transcoder, metadata), tensors
 
 
 def _from_sparsify(folder: Path, config: JsonObject) -> tuple[SAEFormat, dict[str, Tensor]]:
     if config.get("activation", "topk") != "topk":
         raise ValueError(f"its activation {config['activation']!r} is not supported.")
-    tensors = load_file(folder / "sae.safetensors")
+    tensors = _load_tensors(folder / "sae.safetensors")
     tensors |= {"W_enc": tensors.pop("encoder.weight").T, "b_enc": tensors.pop("encoder.bias")}
-    is_transcoder = bool(config.get("transcode"))
+    is_transcoder = _flag(config, "transcode", False)
     hook = folder.resolve().name  # sparsify names a folder after its module.
     metadata = {"hook_name": f"{hook}:input", "hook_name_out": hook} if is_transcoder else {"hook_name": hook}
     return SAEFormat("topk", config["k"], not is_transcoder, is_transcoder, metadata), tensors
 
 
+def _flag(config: JsonObject, name: str, default: bool) -> bool:
+    """Return a switch. Python would take the text "false" for true."""
+    if (value := config.get(name, default)) not in (True, False, None):
+        raise ValueError(f"its {name} must be true or false, not {value!r}.")
+    return bool(value)
+
+
+def _load_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        tensors = {name: value.float() for name, value in load_file(path).items()}
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            is_pointer = file.read(23) == b"version https://git-lfs"
+        problem = "is a Git LFS pointer. Run `git lfs pull`" if is_pointer else f"is damaged or cut short ({error})"
+        raise ValueError(f"{path.name} {problem}.") from None
+    for name, value in tensors.items():
+        if value.isnan().any() or (name != "threshold" and value.isinf().any()):  # Infinity turns a latent off.
+            raise ValueError(f"{name} holds values that are not finite.")
+    return tensors
+
+
 def _check_tensors(form: SAEFormat, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    if tensors["W_enc"].dim() != 2:
+        raise ValueError(f"W_enc has the shape {list(tensors['W_enc'].shape)}, not [d_in, d_sae].")
     d_in, d_sae = tensors["W_enc"].shape
     d_out = len(tensors["b_dec"]) if form.is_transcoder else d_in
     shapes: dict[str, tuple[int, ...]] = {"W_enc": (d_in, d_sae), "W_dec": (d_sae, d_out), "b_dec": (d_out,)}
@@ -125,7 +160,7 @@ def _check_tensors(form: SAEFormat, tensors: dict[str, Tensor]) -> dict[str, Ten
             raise ValueError(f"{name} has the shape {list(tensors[name].shape)}, not {list(shape)}.")
     if unused := tensors.keys() - shapes.keys() - {"b_enc"}:
         raise ValueError(f"it holds {min(unused)}, which its architecture would ignore.")
-    if form.activation == "topk" and not (isinstance(form.k, int) and 0 < form.k <= d_sae):
+    if form.activation == "topk" and not (type(form.k) is int and 0 < form.k <= d_sae):
         raise ValueError(f"its k must lie between 1 and {d_sae}, not {form.k!r}.")
     return {name: tensors[name] for name in shapes}
 
@@ -154,7 +189,7 @@ class SAE(nn.Module):
     @classmethod
     def from_pretrained(cls, folder: str | PathLike[str], device: str | torch.device = "cpu") -> Self:
         """Open a folder written by burnish, SAELens or sparsify."""
-        return cls(*read_sae(Path(folder))).to(device)
+        return cls(*read_sae(Path(user_path(folder, "The SAE's folder")))).to(device)
 
     @property
     def hook_name(self) -> str | None:

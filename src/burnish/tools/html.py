@@ -1,7 +1,9 @@
 """Charts, and HTML pages that work offline. The template engine escapes everything that goes into a page."""
 
+import re
 from base64 import b64encode
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from io import BytesIO
 from itertools import count, cycle
 from pathlib import Path
@@ -14,17 +16,26 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from burnish.utils import InputError, escape_control_chars, io
+from burnish.utils.text import open_text_file
 
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _MAX_POINTS = 600
 Series = tuple[Sequence[float], Sequence[float]]  # The x values and the y values.
 
 
+def holds(path: Path, pattern: str, max_chars: int = 1 << 20) -> bool:
+    """Return whether `path` is a text file with this pattern near its start. An editor may have saved it again."""
+    if path.is_file():
+        with suppress(InputError), open_text_file(path) as text:
+            return re.search(pattern, text.read(max_chars)) is not None
+    return False
+
+
 def check_page(path: Path, kind: str) -> None:
     """Refuse to overwrite anything but an earlier page of this kind."""
     if any(parent.is_file() for parent in path.parents):
         raise InputError(f"Cannot write {path}: one of its folders is a file.")
-    if path.is_dir() or (path.exists() and f'content="burnish {kind}"'.encode() not in path.read_bytes()[:1000]):
+    if path.exists() and not holds(path, f'content="burnish {kind}"', 1000):
         raise InputError(f"{path} is not a page of `burnish {kind}`, so it stays. Choose another place.")
 
 

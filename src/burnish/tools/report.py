@@ -10,10 +10,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from burnish.config.settings import user_path
 from burnish.tools.html import COLORS, Series, check_page, histogram, line_chart, scatter_chart, write_page
-from burnish.utils import InputError
+from burnish.utils import InputError, logger, plural
+from burnish.utils.text import open_text_file, read_text_file
 
 _FORMAT = 1  # The newest format of run.json and of an SAE's latent profile.
+_MAX_RECORD_MEGABYTES = 10
 _TITLES = {
     "loss": "Loss",
     "eval_loss": "Evaluation loss",
@@ -54,7 +57,10 @@ def report(*runs: str | PathLike[str], output: str | PathLike[str] | None = None
     """Write the page and return its path. The default is report.html in the run's folder, or here for several runs."""
     if not runs:
         raise InputError("Name the output_dir of one run, or of several.")
-    path = Path(output or (Path(runs[0], "report.html") if len(runs) == 1 else "report.html"))
+    runs = tuple(user_path(folder, "A run's folder") for folder in runs)
+    path = Path(
+        user_path(output, "output") if output else (Path(runs[0], "report.html") if len(runs) == 1 else "report.html")
+    )
     names = [Path(folder).resolve().name for folder in runs]
     names = [name if names.count(name) == 1 else str(folder) for folder, name in zip(runs, names, strict=True)]
     loaded = list(map(_load_run, map(Path, runs), names))
@@ -87,23 +93,39 @@ def report(*runs: str | PathLike[str], output: str | PathLike[str] | None = None
 
 
 def _load_run(folder: Path, name: str) -> Run:
+    problem = f"{folder} is not the output_dir of a run: it has no run.json that can be read"
     try:
-        record = json.loads((folder / "run.json").read_bytes())
-        if (version := record["format"]) <= _FORMAT:
-            lines = _read_jsonl(folder / "metrics.jsonl")
-            logs = [{key: value for key, value in line.items() if _is_number(value)} for line in lines]
-            logs = [log for log in logs if "step" in log]
-            return Run(name, folder, str(record["method"]), dict(record["settings"]), logs)
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        raise InputError(f"{folder} is not the output_dir of a run: it has no run.json that can be read.") from None
-    raise InputError(f"{folder} has format {version}, but this burnish reads up to {_FORMAT}. Upgrade it.")
+        record = json.loads(read_text_file(folder / "run.json", _MAX_RECORD_MEGABYTES))
+        if is_readable := record["format"] <= _FORMAT:
+            method, settings = str(record["method"]), dict(record["settings"])
+    except (InputError, json.JSONDecodeError) as error:
+        raise InputError(f"{problem}. {str(error).removesuffix('.')}.") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(f"{problem}.") from None
+    if not is_readable:
+        raise InputError(f"{folder} has format {record['format']}, but this burnish reads up to {_FORMAT}. Upgrade it.")
+    lines = _read_jsonl(folder / "metrics.jsonl")
+    logs = [{key: value for key, value in line.items() if _is_number(value)} for line in lines]
+    if logs and not any("step" in log for log in logs):
+        logger.warning(f"{folder / 'metrics.jsonl'}: no line has a number under 'step', so nothing is drawn of it.")
+    return Run(name, folder, method, settings, [log for log in logs if "step" in log])
 
 
 def _read_jsonl(path: Path) -> Iterator[dict[str, Any]]:
-    for line in path.read_bytes().splitlines() if path.is_file() else ():
-        with suppress(ValueError, RecursionError):  # The last line may be half written.
-            if isinstance(value := json.loads(line), dict):
+    if not path.is_file():
+        return
+    unread = []
+    with open_text_file(path) as text:
+        for number, line in enumerate(text, start=1):
+            value = None
+            with suppress(ValueError, RecursionError):
+                value = json.loads(line.removeprefix("\ufeff"))
+            if isinstance(value, dict):
                 yield value
+            elif line.strip() and line.endswith("\n"):  # The last line may be half written.
+                unread.append(number)
+    if unread:
+        logger.warning(f"{path}, line {unread[0]}: it is not a JSON object. {plural(len(unread), 'line')} left out.")
 
 
 def _is_number(value: object) -> bool:
@@ -122,7 +144,8 @@ def _completions(run: Run) -> Iterator[dict[str, object]]:
             prompt = record.get("prompt")
             if isinstance(prompt, list) and prompt and isinstance(prompt[-1], dict):
                 prompt = prompt[-1].get("content")
-            text = "".join(part.get("text", "[image]") for part in prompt) if isinstance(prompt, list) else str(prompt)
+            parts = prompt if isinstance(prompt, list) else [prompt]
+            text = "".join(str(part.get("text", "[image]") if isinstance(part, dict) else part) for part in parts)
             yield {key: record.get(key) for key in ("step", "completion", "reward")} | {"prompt": text[-_PROMPT_CHARS:]}
 
 
@@ -136,7 +159,7 @@ def _evaluated_saes(run: Run) -> Iterator[dict[str, Any]]:
         name = scope.removesuffix("/")
         explained = last.get(l0_key.removesuffix("l0") + "explained_variance", 0)
         sae = {"name": f"{run.name} {name}".strip(), "l0": last[l0_key], "explained": explained, "profile": None}
-        with suppress(OSError, ValueError, KeyError, TypeError, ZeroDivisionError):
+        with suppress(OSError, ValueError, KeyError, TypeError, ArithmeticError, RecursionError):
             profile = json.loads((run.folder / "latents" / f"{name or 'sae'}.json").read_bytes())
             if profile["format"] <= _FORMAT:
                 densities = [math.log10(count / profile["tokens"]) for count in profile["firings"] if count]

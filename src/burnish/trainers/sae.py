@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 from transformers.trainer_utils import TrainOutput
 
-from burnish.config.sae import CaptureConfig, SAEConfig, check_sparsity
+from burnish.config.sae import CaptureConfig, SAEConfig
 from burnish.config.scaling import ParallelLayout
 from burnish.config.settings import as_list
 from burnish.distributed import build_mesh, world_group
@@ -23,7 +22,8 @@ from burnish.sae.activations import ActivationExtractor, ActivationSource, Activ
 from burnish.sae.architectures import ARCHITECTURES
 from burnish.sae.evaluation import evaluate_saes, profile_latents
 from burnish.sae.model import SAE, write_sae
-from burnish.sae.training_sae import Activations, SAESpec
+from burnish.sae.specs import check_sizes, make_specs
+from burnish.sae.training_sae import Activations
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Trainer, scoped
 from burnish.training.master_weights import MasterWeights
@@ -192,7 +192,9 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         sample = {hook: values.cpu().float()[order] for hook, values in first.items()}
         widths = {hook: values.shape[1] for hook, values in sample.items()}
         sae_class, self._gradient_buffers = ARCHITECTURES[args.architecture], GradientBuffers()
-        specs = _make_specs(args, self._hooks, widths, self._matmul_dtype)
+        specs = make_specs(args, self._hooks, widths, self._matmul_dtype)
+        eval_tokens = max(map(len, self.eval_examples.values()), default=0)
+        check_sizes(specs, args, widths, eval_tokens, self._device)
         self._training_saes = [sae_class(spec, args, sample, self._gradient_buffers) for spec in specs]
         if args.max_grad_norm and len(self._training_saes) > 1:
             raise InputError("max_grad_norm would tie a run's SAEs to each other. Leave it out, or train them apart.")
@@ -270,20 +272,3 @@ def capture_metadata(extractor: ActivationExtractor, args: CaptureConfig) -> dic
 
 def _prefixed(name: str, values: Mapping[str, Value]) -> dict[str, Value]:
     return {f"{name}/{key}" if name else key: value for key, value in values.items()}
-
-
-def _make_specs(args: SAEConfig, hooks: Sequence[str], widths: dict[str, int], dtype: torch.dtype) -> list[SAESpec]:
-    """Return a spec for every combination of hook, size and k. Its name holds what tells it from the others."""
-    sizes = list(dict.fromkeys(as_list(args.d_sae or args.expansion_factor or 16)))
-    ks = list(dict.fromkeys(as_list(args.k)))
-    output_hooks = dict(zip(hooks, as_list(args.hook_name_out or [None] * len(hooks)), strict=True))
-    specs = []
-    for (hook, hook_out), size, k in product(output_hooks.items(), sizes, ks):
-        if args.d_in not in (None, widths[hook]):
-            raise InputError(f"d_in={args.d_in} does not fit {hook}, whose width is {widths[hook]}.")
-        d_sae = size if args.d_sae else size * widths[hook]
-        check_sparsity(k, d_sae)
-        parts = ((hook.replace(":", ".").replace("/", "."), output_hooks), (f"d{d_sae}", sizes), (f"k{k}", ks))
-        name = "-".join(part for part, choices in parts if len(choices) > 1)
-        specs.append(SAESpec(name, hook, hook_out, d_sae, k, dtype))
-    return specs

@@ -86,6 +86,13 @@ def total_memory(device: torch.device) -> int:
     return total
 
 
+def check_fits(num_bytes: int, device: torch.device, what: str, advice: str) -> None:
+    """Refuse what cannot fit before it is allocated, since Linux would end the process without a word."""
+    if num_bytes > (total := total_memory(device)):
+        needs = f"{what} needs at least {num_bytes // 10**9:,} GB"
+        raise InputError(f"{needs}, but the {device.type} has {total / 1e9:.1f} GB of memory. {advice}")
+
+
 @contextmanager
 def tuned_cpu_allocator(device: torch.device, enabled: bool) -> Iterator[None]:
     """Make a CPU run faster and smaller by changing process-wide settings inside the block. Blocks may nest.

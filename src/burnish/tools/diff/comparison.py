@@ -39,7 +39,12 @@ class ModelPair:
 
     def sample_contexts(self, dataset: object, role: str, tokens: int, map_columns: bool = True) -> list[TokenSequence]:
         """Return about `tokens` tokens of distinct contexts in a random order, with a loss on every token."""
-        names = ("context_size", "skip_bad_rows", *(("dataset_text_field", "columns") if map_columns else ()))
+        names = (
+            "context_size",
+            "skip_bad_rows",
+            "encoding",
+            *(("dataset_text_field", "columns") if map_columns else ()),
+        )
         adds_bos = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
         capture = CaptureConfig(prepend_bos=adds_bos, **{name: getattr(self.args, name) for name in names})
         preprocessor = ContextPreprocessor(self.tokenizer, capture)

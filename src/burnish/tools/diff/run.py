@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from burnish.config.online import SamplingConfig
 from burnish.config.sae import DiffConfig
+from burnish.config.settings import user_path
 from burnish.data.preprocessor import DatasetStats
 from burnish.data.prompts import PromptPreprocessor
 from burnish.data.sequence import TokenSequence
@@ -22,7 +23,7 @@ from burnish.sae.evaluation import hooks_of
 from burnish.sae.model import SAE, write_sae
 from burnish.tools.diff.comparison import Comparison, ModelPair
 from burnish.tools.diff.features import FeatureSearch, split_tokens
-from burnish.tools.html import bar_chart, check_page, line_chart, write_page
+from burnish.tools.html import bar_chart, check_page, holds, line_chart, write_page
 from burnish.utils import InputError, io, logger
 from burnish.utils.hardware import tuned_cpu_allocator
 from burnish.utils.seeds import preserve_rng_state
@@ -31,6 +32,7 @@ FORMAT = 1
 MIN_TOKENS = 2000  # With fewer tokens, no features are looked for.
 _CONTROL_TOKENS, _NUM_PROMPTS = 10_000, 3
 _SAE_FOLDER = "difference-sae"
+_RESULT_MARK, _SAE_MARK = '"mean_kl"', r'"input"\s*:\s*"difference"'
 _BAR_LABELS = {
     "mean_difference": "The mean difference alone",
     "random_directions": "Random directions",
@@ -50,6 +52,10 @@ def diff(
     `settings` are the flags of `burnish diff`, such as `control`, `sae` and `max_tokens`.
     """
     args = DiffConfig(**settings)
+    output_dir = user_path(output_dir, "output_dir")
+    base, tuned = (
+        user_path(model, "A model") if isinstance(model, str | PathLike) else model for model in (base, tuned)
+    )
     _check_folder(Path(output_dir))
     sae = None if args.sae is None else SAE.from_pretrained(args.sae)
     if sae is not None and sae.form.is_transcoder:
@@ -105,9 +111,9 @@ def _compare_models(pair: ModelPair, dataset: object, sae: SAE | None, folder: P
 def _check_folder(folder: Path) -> None:
     """Refuse to replace any file that an earlier diff did not write."""
     check_page(folder / "report.html", "diff")
-    for name, file, marker in (("diff.json", "", b'"mean_kl"'), (_SAE_FOLDER, "cfg.json", b'"input": "difference"')):
+    for name, file, marker in (("diff.json", "", _RESULT_MARK), (_SAE_FOLDER, "cfg.json", _SAE_MARK)):
         path = folder / name
-        if path.exists() and not ((path / file).is_file() and marker in (path / file).read_bytes()):
+        if path.exists() and not holds(path / file, marker):
             raise InputError(f"{path} was not written by `burnish diff`, so it stays. Choose another output_dir.")
 
 
@@ -148,7 +154,8 @@ def _why_no_features(comparison: Comparison) -> str | None:
 def _first_prompts(dataset: object, pair: ModelPair) -> list[np.ndarray]:
     preprocessor = PromptPreprocessor(pair.tokenizer, SamplingConfig(columns=pair.args.columns, skip_bad_rows=True))
     with suppress(InputError):  # The rows need not have prompts.
-        source = open_source(as_mixture(dataset).datasets[0], "dataset", "train", preprocessor.layouts.names)
+        first = as_mixture(dataset).datasets[0]
+        source = open_source(first, "dataset", "train", preprocessor.layouts.names, pair.args.encoding)
         prompts = preprocessor.entries(islice(source.rows, _NUM_PROMPTS), DatasetStats("prompts"), False)
         return [prompt.ids for prompt in prompts if len(prompt.ids) <= pair.args.context_size]
     return []
