@@ -31,11 +31,14 @@ class _ValueLoader(yaml.SafeLoader):
 class _TextLoader(yaml.SafeLoader):
     """Leaves everything but null as it is written, such as the name 1.10."""
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return node.value
+
 
 for _kind in ("int", "float", "timestamp", "str"):
     _ValueLoader.add_constructor(_TAG + _kind, _ValueLoader.construct_word)
 for _kind in ("int", "float", "timestamp", "bool"):
-    _TextLoader.add_constructor(_TAG + _kind, _TextLoader.construct_yaml_str)
+    _TextLoader.add_constructor(_TAG + _kind, _TextLoader.construct_text)
 
 
 def parse_value(text: str, place: str) -> object:

@@ -28,7 +28,7 @@ from burnish.utils import InputError, first_line, logger, suggest
 from burnish.utils.fingerprint import fingerprint, weights_fingerprint
 from burnish.utils.modules import eval_mode
 from burnish.utils.seeds import permutation
-from burnish.utils.text import read_text_file
+from burnish.utils.text import check_format, read_json_file
 
 Contexts = Sequence[TokenSequence]
 Indices = NDArray[np.int64]
@@ -262,11 +262,9 @@ class CachedActivations(ActivationSource):
     def __init__(self, folder: Path, hooks: list[str] | None) -> None:
         """Open the cache in `folder` for `hooks`, or by default for all hooks that it has."""
         self._locations: list[tuple[Path, slice]] = []
-        text = read_text_file(folder / _MANIFEST, _MAX_MANIFEST_MEGABYTES)
+        manifest = read_json_file(folder / _MANIFEST, _MAX_MANIFEST_MEGABYTES)
+        check_format(manifest.get("format"), FORMAT, folder / _MANIFEST)
         try:
-            manifest = json.loads(text)
-            if manifest["format"] > FORMAT:
-                raise ValueError(f"it has format {manifest['format']}, but this burnish reads up to {FORMAT}.")
             self.hooks: list[str] = hooks or list(manifest["hooks"])
             self.metadata, self._digest = dict(manifest["metadata"]), str(manifest["digest"])
             stored = manifest["hooks"]
@@ -279,11 +277,9 @@ class CachedActivations(ActivationSource):
                 raise ValueError("it holds none.")
             if len(widths) > 1:
                 raise ValueError("its shards differ in width, so they are not of one cache.")
-        except json.JSONDecodeError as error:
-            raise InputError(f"{folder / _MANIFEST} is not valid JSON: {error}.") from None
         except KeyError as error:
             raise InputError(f"Cannot read the activations in {folder}: {_MANIFEST} lacks {error}.") from None
-        except (OSError, ValueError, TypeError, RecursionError) as error:
+        except (OSError, ValueError, TypeError) as error:
             raise InputError(f"Cannot read the activations in {folder}: {first_line(error)}") from None
         super().__init__(np.array([rows.stop - rows.start for _, rows in self._locations], np.int64))
 
@@ -295,7 +291,7 @@ class CachedActivations(ActivationSource):
         except SafetensorError as error:
             raise ValueError(f"{file.name} is damaged or cut short ({error}).") from None
         if any(len(shape) != 2 or shape[0] != tokens or not shape[1] for shape in shapes):
-            raise ValueError(f"{file.name} does not hold {tokens} tokens as [tokens, width].")
+            raise ValueError(f"{file.name} does not hold {tokens!r} tokens as [tokens, width].")
         starts = range(0, tokens, _CHUNK_TOKENS)
         self._locations += [(file, slice(start, min(start + _CHUNK_TOKENS, tokens))) for start in starts]
         return tuple(width for _, width in shapes)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from burnish.config.settings import user_path
 from burnish.utils import InputError, first_line, suggest
-from burnish.utils.text import read_text_file
+from burnish.utils.text import check_format, read_json_file
 
 Activation = Literal["relu", "topk", "jumprelu", "gated"]
 JsonObject = dict[str, Any]
@@ -63,17 +63,11 @@ def read_sae(folder: Path) -> tuple[SAEFormat, dict[str, Tensor]]:
         subfolders = sorted(path.parent.name for path in folder.glob("*/cfg.json"))
         hint = f" These do: {', '.join(subfolders)}." if subfolders else ""
         raise InputError(f"{folder} holds no SAE: it lacks cfg.json.{hint}")
-    text = read_text_file(folder / "cfg.json", _MAX_CONFIG_MEGABYTES)
+    config = read_json_file(folder / "cfg.json", _MAX_CONFIG_MEGABYTES)
     try:
-        config = json.loads(text)
-        if not isinstance(config, dict):
-            raise ValueError("cfg.json must hold an object.")
         is_sparsify = (folder / "sae.safetensors").exists()
         form, tensors = (_from_sparsify if is_sparsify else _from_sae_lens)(folder, config)
         return form, _check_tensors(form, tensors)
-    except (json.JSONDecodeError, RecursionError) as error:
-        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise InputError(f"{folder / 'cfg.json'} is not valid JSON: {reason}.") from None
     except KeyError as error:
         raise InputError(f"Cannot open the SAE in {folder}: it lacks {error}.") from None
     except (OSError, ValueError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
@@ -84,8 +78,7 @@ def _from_sae_lens(folder: Path, config: JsonObject) -> tuple[SAEFormat, dict[st
     metadata = config.get("metadata") or {name: config[name] for name in _OLD_METADATA if name in config}
     if not isinstance(metadata, dict):
         raise ValueError("its metadata must be an object.")
-    if metadata.get("burnish_format", FORMAT) > FORMAT:
-        raise ValueError(f"it has format {metadata['burnish_format']}, but this burnish reads up to {FORMAT}.")
+    check_format(metadata.get("burnish_format", FORMAT), FORMAT, Path("cfg.json"))
     architecture, k = config.get("architecture", "standard"), config.get("k")
     old_activation = config.get("activation_fn_str", config.get("activation_fn", "relu"))  # before SAELens 6
     if old_activation == "topk":

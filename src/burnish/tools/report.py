@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,10 +14,10 @@ from typing import Any
 from burnish.config.settings import user_path
 from burnish.tools.html import COLORS, Series, check_page, histogram, line_chart, scatter_chart, write_page
 from burnish.utils import InputError, logger, plural
-from burnish.utils.text import open_text_file, read_text_file
+from burnish.utils.text import check_format, open_text_file, read_json_file
 
 _FORMAT = 1  # The newest format of run.json and of an SAE's latent profile.
-_MAX_RECORD_MEGABYTES = 10
+_MAX_RECORD_MEGABYTES, _MAX_PROFILE_MEGABYTES = 10, 500
 _TITLES = {
     "loss": "Loss",
     "eval_loss": "Evaluation loss",
@@ -93,17 +94,13 @@ def report(*runs: str | PathLike[str], output: str | PathLike[str] | None = None
 
 
 def _load_run(folder: Path, name: str) -> Run:
-    problem = f"{folder} is not the output_dir of a run: it has no run.json that can be read"
-    try:
-        record = json.loads(read_text_file(folder / "run.json", _MAX_RECORD_MEGABYTES))
-        if is_readable := record["format"] <= _FORMAT:
-            method, settings = str(record["method"]), dict(record["settings"])
-    except (InputError, json.JSONDecodeError) as error:
-        raise InputError(f"{problem}. {str(error).removesuffix('.')}.") from None
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise InputError(f"{problem}.") from None
-    if not is_readable:
-        raise InputError(f"{folder} has format {record['format']}, but this burnish reads up to {_FORMAT}. Upgrade it.")
+    if not os.path.isfile(path := folder / "run.json"):  # noqa: PTH113 (unlike Path's, it never raises)
+        raise InputError(f"{folder} is not the output_dir of a run: it has no run.json.")
+    record = read_json_file(path, _MAX_RECORD_MEGABYTES)
+    check_format(record.get("format"), _FORMAT, path)
+    if "method" not in record or not isinstance(record.get("settings"), dict):
+        raise InputError(f"{path} is not the record of a run: it lacks the method or the settings.")
+    method, settings = str(record["method"]), record["settings"]
     lines = _read_jsonl(folder / "metrics.jsonl")
     logs = [{key: value for key, value in line.items() if _is_number(value)} for line in lines]
     if logs and not any("step" in log for log in logs):
@@ -159,10 +156,19 @@ def _evaluated_saes(run: Run) -> Iterator[dict[str, Any]]:
         name = scope.removesuffix("/")
         explained = last.get(l0_key.removesuffix("l0") + "explained_variance", 0)
         sae = {"name": f"{run.name} {name}".strip(), "l0": last[l0_key], "explained": explained, "profile": None}
-        with suppress(OSError, ValueError, KeyError, TypeError, ArithmeticError, RecursionError):
-            profile = json.loads((run.folder / "latents" / f"{name or 'sae'}.json").read_bytes())
-            if profile["format"] <= _FORMAT:
-                densities = [math.log10(count / profile["tokens"]) for count in profile["firings"] if count]
-                chart = histogram(densities, "log10 of the fraction of tokens on which it fires", "latents")
-                sae |= {"profile": profile, "density": chart, "dead": len(profile["firings"]) - len(densities)}
-        yield sae
+        yield sae | _read_profile(run.folder / "latents" / f"{name or 'sae'}.json")
+
+
+def _read_profile(path: Path) -> dict[str, object]:
+    """Return an SAE's latent profile with its histogram, or nothing if there is none that can be read."""
+    try:
+        profile = read_json_file(path, _MAX_PROFILE_MEGABYTES)
+        check_format(profile.get("format"), _FORMAT, path)
+        densities = [math.log10(count / profile["tokens"]) for count in profile["firings"] if count]
+        chart = histogram(densities, "log10 of the fraction of tokens on which it fires", "latents")
+    except (ValueError, KeyError, TypeError, ArithmeticError) as error:
+        if os.path.exists(path):  # noqa: PTH110 (unlike Path's, it never raises)
+            reason = error if isinstance(error, InputError) else f"{path} lacks the counts of tokens and firings."
+            logger.warning(f"The latents are left out. {reason}")
+        return {}
+    return {"profile": profile, "density": chart, "dead": len(profile["firings"]) - len(densities)}

@@ -1,12 +1,13 @@
 """Reading the text files that users write, in Unicode or Windows-1252 and with any line ending."""
 
 import codecs
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from burnish.utils.errors import InputError
 from burnish.utils.logging import logger
@@ -95,3 +96,24 @@ def read_text_file(path: Path, max_megabytes: int) -> str:
         raise InputError(f"{path} is larger than {max_megabytes} MB, the limit for such a file.")
     with TextFile(path, lambda: BytesIO(content), None, _ADVICE).open_text() as text:
         return text.read()
+
+
+def read_json_file(path: Path, max_megabytes: int) -> dict[str, Any]:
+    """Return the object in a JSON file. Some tools write 4 as 4.0, which is read as the whole number."""
+    text = read_text_file(path, max_megabytes)
+    try:
+        value = json.loads(text, parse_float=lambda word: int(word[:-2]) if word.endswith(".0") else float(word))
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise InputError(f"{path} is not valid JSON: {reason}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return value
+
+
+def check_format(version: object, newest: int, path: Path) -> None:
+    """Refuse a file of burnish's own whose format version is unknown."""
+    if not isinstance(version, int):
+        raise InputError(f"{path}: its format must be a whole number, not {version!r}.")
+    if version > newest:
+        raise InputError(f"{path} has format {version}, but this burnish reads up to {newest}. Upgrade it.")
