@@ -14,7 +14,7 @@ import pandas
 import pyarrow
 import pytest
 
-from burnish import BurnishError
+from burnish import BurnishError, diff
 from burnish.data.formats import RowFormats
 from burnish.data.sources import open_source
 
@@ -248,3 +248,11 @@ def test_a_workbook_past_the_limits_is_refused(read, monkeypatch):
     monkeypatch.setattr("burnish.data.workbooks._MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(BurnishError, match="the limit for a workbook"):
         read("a.xlsx", workbook(["text"], ["a"]))
+
+
+def test_diff_reads_its_datasets_in_the_given_encoding(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.tools.html._data_url", lambda axes: "data:,")
+    (path := tmp_path / "a.csv").write_bytes("prompt,completion\n今天天气,很好\n".encode("gbk"))
+    other = tiny.save(tmp_path / "other", seed=1)
+    result = diff(llama, other, path, tmp_path / "out", control=path, encoding="gbk", use_cpu=True)
+    assert result["samples"][0]["prompt"] == "今天天气" and result["control"]
