@@ -20,7 +20,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenized import TOKENIZER, loaded, texts, tokens
 
 import burnish
 from burnish.cli import main
@@ -39,6 +38,7 @@ from burnish.utils.fingerprint import fingerprint
 import runs
 import steps
 import tiny
+from tokenized import TOKENIZER, loaded, texts, tokens
 
 ROWS = [
     {"prompt": 'café, "so"; then', "completion": "007"},

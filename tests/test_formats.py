@@ -97,6 +97,32 @@ def test_a_version_1_checkpoint_stays_the_best(in_more):
     )
 
 
+def test_a_version_1_run_goes_on_with_corrected_tokens(in_more, capsys):
+    """Its rows have the role `Assistant`, which was rendered as typed."""
+    flags = [*read("corrected", "flags.json"), "--resume_from_checkpoint", "true"]
+    assert main(["dpo", *flags]) == 0
+    said = capsys.readouterr().err
+    assert "after step 1" in said and "up to 4 rows now tokenize differently" in said and "starts again" in said
+    assert read("corrected", "checkpoint-3", "checkpoint.json")["state"]["best_global_step"] == 2
+
+    def reference(step):
+        entry = read("corrected", f"checkpoint-{step}", "checkpoint.json")["tensors"]["method/reference_logprobs"]
+        return load_file(Path("corrected", f"checkpoint-{step}", entry["file"]))[entry["key"]]
+
+    assert not torch.isclose(reference(1).sum(2), reference(3).sum(2)).any()
+    rows = Path("corrected.jsonl")
+    rows.write_text(rows.read_text(encoding="utf-8").replace("Yes", "Yet"), encoding="utf-8")
+    assert main(["dpo", *flags]) != 0  # Its newest checkpoint knows the corrected tokens.
+    assert "the run is not the same" in capsys.readouterr().err
+
+
+def test_a_version_1_run_still_refuses_other_rows(in_more, capsys):
+    rows = Path("../rows.jsonl")
+    rows.write_text(rows.read_text(encoding="utf-8").replace("say", "ask"), encoding="utf-8")
+    assert main(["sft", *MORE["best"]["flags"], "--resume_from_checkpoint", "true"]) != 0
+    assert "the run is not the same" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", SAES)
 def test_a_version_1_sae_opens(name):
     folder = FIXTURES / name

@@ -3,12 +3,12 @@
 import json
 
 import pytest
-from tokenized import loaded, tokens
 
 import burnish
 from burnish.data.preference import DPOPreprocessor
 
 import tiny
+from tokenized import loaded, tokens
 
 ASKED = {"prompt": tiny.chat("q"), "completion": tiny.chat("q", "a")[1:]}
 CALL = {"name": "f", "arguments": {"x": 1}}

@@ -8,7 +8,6 @@ import sys
 
 import pytest
 import torch
-from tokenized import TOKENIZER, loaded, texts
 
 import burnish
 from burnish import BurnishError, SFTConfig
@@ -20,6 +19,7 @@ from burnish.data.sft import SFTPreprocessor
 from burnish.data.sources import Split
 
 import tiny
+from tokenized import TOKENIZER, loaded, texts
 
 LONG = "a" * 300
 

@@ -233,6 +233,16 @@ def test_the_best_model_is_kept_and_loaded_across_a_resume(name, tmp_path):
     assert saved_steps(tmp_path) == [2, 8] and trainer.evaluate()["eval_loss"] == max(losses) > losses[-1]
 
 
+@pytest.mark.parametrize("name", ["sft", "topk saes"])
+def test_other_evaluation_rows_start_the_search_for_the_best_model_again(name, tmp_path, capsys):
+    worst = {"load_best_model_at_end": True, "greater_is_better": True, "eval_strategy": "steps", "eval_steps": 2}
+    crashed(name, tmp_path, 5, **worst)
+    trainer = make(name, tmp_path, **worst)
+    trainer.eval_dataset = trainer.train_dataset[4:]
+    trainer.train(resume_from_checkpoint=True)
+    assert trainer.state.best_global_step > 4 and "evaluation examples have changed" in capsys.readouterr().err
+
+
 def test_early_stopping_keeps_its_count(tmp_path):
     flat = {"eval_strategy": "steps", "metric_for_best_model": "loss", "learning_rate": 0}
     with pytest.raises(Crash):

@@ -46,10 +46,11 @@ ARCHITECTURES = {
 }
 
 
-def tokenizer(template=CHATML, adds_bos=False, adds_eos=False, pad="<pad>"):
+def tokenizer(template=CHATML, adds_bos=False, adds_eos=False, pad="<pad>", merges=()):
     """One token a byte, and the merge of a space with a following `a`."""
-    tokens = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġa"]
-    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [("Ġ", "a")]))
+    merges = [("Ġ", "a"), *merges]
+    tokens = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(_SPECIAL)

@@ -1,5 +1,7 @@
 """Rows as a run would tokenize them."""
 
+import numpy as np
+
 import burnish
 from burnish.data.loading import load_examples
 from burnish.data.sft import SFTPreprocessor
@@ -22,3 +24,11 @@ def tokens(source, **options):
 
 def texts(items):
     return [TOKENIZER.decode(item[0].ids.tolist(), skip_special_tokens=True) for item in items]
+
+
+def trained_spans(sequence, tokenizer):
+    """Return the text before each stretch of trained tokens, and that of the stretch."""
+    spans = np.flatnonzero(np.diff(sequence.loss_mask, prepend=False, append=False)).reshape(-1, 2)
+    return [
+        (tokenizer.decode(sequence.ids[:start]), tokenizer.decode(sequence.ids[start:stop])) for start, stop in spans
+    ]

@@ -22,14 +22,15 @@ import pyarrow
 from burnish.data.preference import Pair
 from burnish.data.preprocessor import DatasetStats, Entry, LazySequence
 from burnish.data.prompts import Prompt
-from burnish.data.rows import Row
+from burnish.data.rows import Row, RowReport
 from burnish.data.sequence import TokenSequence
 from burnish.utils import io
 
 _MIN_CACHED_ROWS = 1000
 _CACHE_SECONDS = 30 * 86400  # an unused cache file is deleted after this time
 _BATCH_ROWS = 256
-_CACHEABLE: list[Callable[..., object]] = [TokenSequence, Pair, Prompt, Row, DatasetStats, Counter, np.frombuffer]
+_CACHEABLE: list[Callable[..., object]] = [TokenSequence, Pair, Prompt, Row, RowReport, DatasetStats, Counter]
+_CACHEABLE += [np.frombuffer]
 _CACHEABLE += [Decimal, datetime.date, datetime.datetime, datetime.time, datetime.timedelta]  # in reward columns
 
 

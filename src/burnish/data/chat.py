@@ -1,112 +1,298 @@
-"""Checks the messages of a chat, and renders them without letting the chat template leave any out."""
+"""Renders chats. Short probe chats show in which form a template reads messages, and how it ends a turn."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
-from typing import Any
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import product, takewhile
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import render_jinja_template
 
+from burnish.data.messages import (
+    END_THINK,
+    IMAGE_PART,
+    REASONING_FIELDS,
+    THINK,
+    USUAL_ROLES,
+    Chat,
+    Message,
+    is_plain,
+    parse_json,
+    reasoning_field,
+    split_reasoning,
+)
 from burnish.data.rows import BadRowError, Row, json_type_name
 from burnish.utils import first_line
 
-Message = dict[str, Any]
-Chat = list[Message]
-IMAGE_PART = {"type": "image"}
-SENTINEL = "\ue000"  # a private-use character, which no template writes itself
-_TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, KeyError, AttributeError)
+SENTINEL = "zqxjvkwz"  # No template writes it, and none escapes or trims it.
+QUESTION = {"role": "user", "content": "?"}
+_ANSWER = {"role": "assistant", "content": "!"}
+_CALL_ID = "a00000000"  # Mistral's templates insist on nine letters and digits.
+_FALLBACK_ROLES = {"developer": "system", "observation": "tool"}
+_TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, KeyError, AttributeError, IndexError)
 
 
-def get_text(row: Row, column: str) -> str | Chat:
-    """Return a column that must hold a string or a chat. A message's content is one string unless it has images."""
-    value = row[column]
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list | tuple):
-        raise BadRowError(f"{column!r} must be text or a list of messages, not {json_type_name(value)}")
-    for number, message in enumerate(value, start=1):
-        where = f"message {number} of {column!r}"
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise BadRowError(f"{where} must be an object with a 'role' and a 'content'")
-        content = message.get("content")
-        if not isinstance(content, str | list) and not (content is None and message.get("tool_calls")):
-            raise BadRowError(f"the 'content' of {where} must be text, not {json_type_name(content)}")
-    return [{**message, "content": _join_parts(message.get("content") or "")} for message in value]
+def probe_message(role: str, content: str = SENTINEL, calls: Sequence[str] = ()) -> Message:
+    """Return a made-up message, with one tool call for each argument in `calls`."""
+    message: Message = {"role": role, "content": content}
+    if calls:
+        functions = [{"name": "f", "arguments": {"key": argument}} for argument in calls]
+        message["tool_calls"] = [{"id": _CALL_ID, "type": "function", "function": function} for function in functions]
+    return message | ({"tool_call_id": _CALL_ID, "name": "f"} if role == "tool" else {})
 
 
-def _join_parts(content: str | list[Any]) -> str | list[object]:
-    if isinstance(content, str):
-        return content
-    texts = [part.get("text") if isinstance(part, Mapping) else None for part in content if part != IMAGE_PART]
-    if not all(isinstance(text, str) for text in texts):
-        raise BadRowError("a message has a part that is neither text nor an image")
-    if IMAGE_PART not in content:
-        return "".join(map(str, texts))
-    return [part if part == IMAGE_PART else {"type": "text", "text": part["text"]} for part in content]
+def probe_tool(name: str, description: str) -> dict[str, object]:
+    """Return a made-up tool definition, without OpenAI's wrapper."""
+    properties = {"key": {"type": "string", "description": description}}
+    return {"name": name, "description": description, "parameters": {"type": "object", "properties": properties}}
+
+
+class CallForm(NamedTuple):
+    """How a template wants a message with tool calls."""
+
+    as_text: bool  # whether the arguments are JSON text rather than an object
+    null_content: bool  # whether the calls are rendered only if the content is None
+
+
+class Ending(NamedTuple):
+    """What a template writes after the assistant's last message, and what the turn then lacks to be over."""
+
+    written: str = ""
+    missing: str = ""
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, object], image_token: str) -> None:
-        self._tokenizer, self._options, self._image_token = tokenizer, options, image_token
-        self._source = str(tokenizer.chat_template)
-        self._renders = cache(self._probe)
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, object] | None = None, image_token: str = ""
+    ) -> None:
+        self.tokenizer, self.image_token, self._options = tokenizer, image_token, options or {}
+        self.source = str(tokenizer.chat_template)
+        self._renders_role = cache(self._probe_role)
 
-    def render(self, chat: Chat, row: Row, **options: object) -> Any:
-        """Return what `apply_chat_template` does, by default a string, with the row's own tools and options."""
-        if self._tokenizer.chat_template is None:
+    def conversation(self, chat: Chat, row: Row) -> "Conversation":
+        """Return a row's chat and tools in the form that this template reads."""
+        if self.tokenizer.chat_template is None:
             raise BadRowError("it is a chat, but the tokenizer has no chat template. Set chat_template_path")
-        if not chat:
-            raise BadRowError("it has a chat with no messages")
         tools, row_options = template_arguments(row)
-        options = {"tokenize": False, **self._options, **row_options, **options}
-        chat = list(map(self._adapt, chat))
+        messages, wrapped = list(map(self.adapt, chat)), tools and list(map(self.adapt_tool, tools))
+        if wrapped != tools or (messages != chat and not all(map(is_plain, chat))):
+            row.report.is_corrected = True
+        return Conversation(self, messages, wrapped, row_options, row)
+
+    def apply(self, chat: Chat, tools: list[object] | None = None, **options: object) -> Any:
+        """Return what `apply_chat_template` does for adapted messages, by default a string."""
+        options = {**self._options, **options}
+        if not any("tool_calls" in message for message in chat) or not (self._call_form and self._call_form[1]):
+            return self.tokenizer.apply_chat_template(chat, tools=tools, **{"tokenize": False, **options})
+        return self._apply_with_null_content(chat, tools, options)
+
+    def _apply_with_null_content(self, chat: Chat, tools: list[object] | None, options: Mapping[str, object]) -> str:
+        """`apply_chat_template` drops a content that is None, so this calls the function under it."""
+        chat = [message | {"content": None} if "tool_calls" in message else message for message in chat]
+        source, variables = self.tokenizer.get_chat_template(None, tools), self.tokenizer.special_tokens_map
+        return render_jinja_template([chat], tools, chat_template=source, **{**variables, **options})[0][0]
+
+    def adapt(self, message: Message) -> Message:
+        """Return a message in the form that this template reads."""
+        if not is_plain(message) or END_THINK in message["content"]:
+            message = {key: value for key, value in message.items() if key != "tool_calls" or value}
+            message["role"] = self._adapt_role(message["role"])
+            if message["role"] == "assistant":
+                message = self._adapt_reasoning(message)
+            if "tool_calls" in message:
+                if self._call_form is None:
+                    raise BadRowError("the chat template leaves out its tool_calls. Set chat_template_path to another")
+                message["tool_calls"] = [_convert_arguments(call, self._call_form[0]) for call in message["tool_calls"]]
+        return _as_parts(message) if self._needs_parts else message
+
+    def adapt_tool(self, tool: object) -> object:
+        """Wrap a bare function as OpenAI does, unless the template reads it as it is."""
+        is_bare = isinstance(tool, Mapping) and "function" not in tool and "name" in tool
+        return {"type": "function", "function": tool} if is_bare and not self._reads_bare_tools else tool
+
+    def _adapt_role(self, role: str) -> str:
+        if role in _FALLBACK_ROLES and role not in self.source:
+            role = _FALLBACK_ROLES[role]
+        if role not in USUAL_ROLES and not self._renders_role(role):
+            raise BadRowError(f"the chat template leaves out a message whose role is {role!r}")
+        return role
+
+    def _adapt_reasoning(self, message: Message) -> Message:
+        reasoning, content = reasoning_field(message), message["content"]
+        is_inline = isinstance(content, str) and END_THINK in content
+        if is_inline and not reasoning and self._doubles_inline_reasoning:
+            reasoning, content = split_reasoning(content)
+        elif reasoning and isinstance(content, str) and not is_inline and self._reads_only_inline_reasoning:
+            others = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+            return others | {"content": f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"}
+        return message | {"content": content} | (dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else {})
+
+    # Probes
+
+    def _try(self, chat: Chat, tools: list[object] | None = None, **options: object) -> str:
+        """Render a probe chat. Return "" if the template refuses it."""
+        with suppress(BadRowError, *_TEMPLATE_ERRORS):
+            adapted = [self.adapt(m) if "tool_calls" in m else self._with_parts(m) for m in chat]
+            return self.apply(adapted, tools, **options)
+        return ""
+
+    def _with_parts(self, message: Message) -> Message:
+        return _as_parts(message) if self._needs_parts else message
+
+    def _after_sentinel(self, *messages: Message, **options: object) -> str:
+        _, sentinel, rest = self._try([QUESTION, *messages], None, **options).rpartition(SENTINEL)
+        return rest if sentinel else ""
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        def renders(message: Message) -> bool:
+            with suppress(*_TEMPLATE_ERRORS):
+                return SENTINEL in self.apply([message])
+            return False
+
+        return not renders(probe_message("user")) and renders(_as_parts(probe_message("user")))
+
+    def _probe_role(self, role: str) -> bool:
+        """A template that refuses the probe is given the row, and then says what is wrong with it."""
+        message, call = probe_message(role), probe_message("assistant", "", ["!"])
+        texts = [self._try(chat) for chat in ([QUESTION, _ANSWER, message], [QUESTION, call, message])]
+        return not any(texts) or SENTINEL in "".join(texts) or SENTINEL in self._try([message, QUESTION])
+
+    @cached_property
+    def _call_form(self) -> CallForm | None:
+        forms = []
+        for null_content, as_text in product((False, True), repeat=2):
+            message = self._with_parts(probe_message("assistant", "", [SENTINEL]))
+            message["tool_calls"] = [_convert_arguments(call, as_text) for call in message["tool_calls"]]
+            chat = [self._with_parts(QUESTION), message]
+            with suppress(*_TEMPLATE_ERRORS):
+                if null_content:
+                    text = self._apply_with_null_content(chat, None, self._options)
+                else:
+                    text = self.tokenizer.apply_chat_template(chat, tokenize=False, **self._options)
+                if SENTINEL in text:  # An object that is printed, and not converted to JSON, has Python's quotes.
+                    forms.append(("{'key':" in text, CallForm(as_text, null_content)))
+        if forms:
+            return min(forms, key=lambda form: form[0])[1]
+        return CallForm(False, False) if "tool_calls" in self.source else None
+
+    @cached_property
+    def _reads_bare_tools(self) -> bool:
+        tool = probe_tool(SENTINEL, SENTINEL)
+        bare, wrapped = (self._try([QUESTION], [form]) for form in (tool, {"type": "function", "function": tool}))
+        return bare.count(SENTINEL) >= wrapped.count(SENTINEL)
+
+    @cached_property
+    def _reads_reasoning_field(self) -> bool:
+        return SENTINEL in self._try([QUESTION, _ANSWER | dict.fromkeys(REASONING_FIELDS, SENTINEL)])
+
+    @cached_property
+    def _reads_only_inline_reasoning(self) -> bool:
+        knows_tags = THINK in self.source or END_THINK in self.source
+        return knows_tags and "reasoning_content" not in self.source and not self._reads_reasoning_field
+
+    @cached_property
+    def _doubles_inline_reasoning(self) -> bool:
+        """Whether the template puts its own empty think block before one that the content has."""
+        text = self._try([probe_message("user"), probe_message("assistant", f"{THINK}?{END_THINK}!")])
+        return self._reads_reasoning_field and text.rpartition(SENTINEL)[2].count(END_THINK) > 1
+
+    @cached_property
+    def generation_prompt(self) -> str:
+        """All that follows the text of a last user message."""
+        return self._try([probe_message("user")], None, add_generation_prompt=True).rpartition(SENTINEL)[2]
+
+    @cached_property
+    def answer_ending(self) -> Ending:
+        answer = probe_message("assistant")
+        if (written := self._after_sentinel(answer)).strip() or SENTINEL not in self._try([QUESTION, answer]):
+            return Ending(written)
+        marker = self._leading_token(self._after_sentinel(answer, QUESTION).removeprefix(written))
+        return Ending(written, marker or self.tokenizer.eos_token or "")
+
+    @cached_property
+    def call_ending(self) -> Ending:
+        call, calls = probe_message("assistant", "", [SENTINEL]), probe_message("assistant", "", ["!", SENTINEL])
+        written = self._after_sentinel(call)
+        if self.answer_ending.missing:
+            marker = self._leading_token(self._after_sentinel(call, probe_message("tool", "!")).removeprefix(written))
+            return Ending(written, marker or self.answer_ending.missing)
+        after_two = self._after_sentinel(calls)  # Some templates close the turn only from the second call on.
+        return Ending(written, after_two[len(written) :] if written and after_two.startswith(written) else "")
+
+    @cached_property
+    def next_header(self) -> str:
+        """The start of another answer, which some templates write after the last one even when it is not asked for."""
+        written, token = self.answer_ending.written, self._leading_token(self.answer_ending.written)
+        header = written[len(token) :]
+        return header if token and re.search(r"\w", self._token_pattern.sub("", header)) else ""
+
+    @cached_property
+    def stop_token_ids(self) -> list[int]:
+        """The tokens with which the assistant ends an answer or its tool calls."""
+        answer, call = ("".join(end).removesuffix(self.next_header) for end in (self.answer_ending, self.call_ending))
+        tokens = self._token_pattern.findall(answer)
+        earlier = self._token_pattern.findall(self._after_sentinel(probe_message("assistant"), QUESTION))
+        # Of several tokens, the turn ends with the last that an earlier answer has too. Any after it end the chat.
+        shared = [pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(tokens, earlier, strict=False))]
+        stops, call_tokens = shared[-1:] or tokens[-1:], self._token_pattern.findall(call)
+        if call_tokens and call.rstrip().endswith(call_tokens[-1]) and not set(stops) & set(call_tokens):
+            stops.append(call_tokens[-1])
+        return self.tokenizer.convert_tokens_to_ids(stops)
+
+    def _leading_token(self, text: str) -> str:
+        match = self._token_pattern.match(text.lstrip()) or re.match(r"<\|\w+\|>", text.lstrip())
+        return text[: len(text) - len(text.lstrip())] + match[0] if match else ""
+
+    @cached_property
+    def _token_pattern(self) -> re.Pattern[str]:
+        return any_of([token.content for token in self.tokenizer.added_tokens_decoder.values()])
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """A row's adapted messages, with all else that the template gets from the row."""
+
+    template: ChatTemplate
+    messages: Chat
+    tools: list[object] | None
+    options: dict[str, object]
+    row: Row
+
+    def render(self, messages: Chat, **options: object) -> Any:
+        """Render these or other adapted messages, by default to a string."""
+        if not messages:
+            raise BadRowError("it has a chat with no messages")
+        template = self.template
         try:
-            rendered = self._tokenizer.apply_chat_template(chat, tools=tools, **options)
+            rendered = template.apply(messages, self.tools, **self.options | options)
         except _TEMPLATE_ERRORS as error:
             raise BadRowError(f"the chat template refuses it: {first_line(error)}") from None
-        num_images = sum(turn["content"].count(IMAGE_PART) for turn in chat if isinstance(turn["content"], list))
-        if num_images and isinstance(rendered, str) and rendered.count(self._image_token) < num_images:
-            raise BadRowError("the chat template leaves out its images")
+        if self.row.lazy_images and isinstance(rendered, str):
+            images = sum(turn["content"].count(IMAGE_PART) for turn in messages if isinstance(turn["content"], list))
+            if rendered.count(template.image_token) < images:
+                raise BadRowError("the chat template leaves out its images")
         return rendered
 
-    def _adapt(self, message: Message) -> Message:
-        """Return a message in the form that this template reads."""
-        role = message["role"]
-        needs_parts = bool(not self._renders("user", False) and self._renders("user", True))
-        if role == "developer" and "developer" not in self._source:
-            message = message | {"role": "system"}
-        elif role not in ("system", "user", "assistant") and self._renders(role, needs_parts) is False:
-            raise BadRowError(f"the chat template leaves out a message whose role is {role!r}")
-        if needs_parts and isinstance(message["content"], str):
-            message = message | {"content": [{"type": "text", "text": message["content"]}]}
-        calls = message.get("tool_calls")
-        if calls and "tool_calls" not in self._source:
-            raise BadRowError("the chat template leaves out its tool_calls. Set chat_template_path to one with them")
-        if isinstance(calls, list) and "tojson" in self._source:  # OpenAI's arguments are JSON already
-            message = message | {"tool_calls": list(map(_parse_arguments, calls))}
-        return message
 
-    def _probe(self, role: str, as_parts: bool) -> bool | None:
-        """Return whether the template renders the text of such a message, or None if it raises."""
-        turns = [(role, SENTINEL)] if role == "user" else [("user", "a"), ("assistant", "b"), (role, SENTINEL)]
-        chat = [{"role": who, "content": [{"type": "text", "text": text}] if as_parts else text} for who, text in turns]
-        with suppress(*_TEMPLATE_ERRORS):
-            return SENTINEL in self._tokenizer.apply_chat_template(chat, tokenize=False, **self._options)
-        return None
+def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the tokens with which the chat template ends an assistant's turn."""
+    return [] if tokenizer.chat_template is None else ChatTemplate(tokenizer).stop_token_ids
+
+
+def any_of(tokens: Sequence[str]) -> re.Pattern[str]:
+    """Return a pattern for the tokens that are not whitespace. It takes the longest, as a tokenizer does."""
+    return re.compile("|".join(map(re.escape, sorted(filter(str.strip, tokens), key=len, reverse=True))) or "(?!)")
 
 
 def template_arguments(row: Row) -> tuple[list[object] | None, dict[str, object]]:
     """Return a row's `tools` and `chat_template_kwargs`."""
     return _json_column(row, "tools", list), _json_column(row, "chat_template_kwargs", dict) or {}
-
-
-def _parse_arguments(call: Message) -> Message:
-    with suppress(TypeError, KeyError, ValueError):
-        if isinstance(arguments := json.loads(call["function"]["arguments"]), dict):
-            return call | {"function": call["function"] | {"arguments": arguments}}
-    return call
 
 
 def _json_column(row: Row, column: str, expected: type) -> Any:
@@ -118,9 +304,17 @@ def _json_column(row: Row, column: str, expected: type) -> Any:
     return value or None
 
 
-def parse_json(text: str, subject: str) -> object:
-    """Parse JSON that a row holds as text. `subject` begins the error message."""
-    try:
-        return json.loads(text)
-    except (ValueError, TypeError, RecursionError):
-        raise BadRowError(f"{subject} is not valid JSON") from None
+def _as_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _convert_arguments(call: Message, as_text: bool) -> Message:
+    """Arguments that are not an object in JSON stay as they are."""
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = parsed if isinstance(parsed := json.loads(arguments), dict) else arguments
+    if as_text and not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+    return call | {"function": call["function"] | {"arguments": arguments}}

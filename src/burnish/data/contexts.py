@@ -6,13 +6,14 @@ from itertools import chain
 import numpy as np
 
 from burnish.config.sae import CaptureConfig
-from burnish.data.chat import get_text
+from burnish.data.batching import Task
+from burnish.data.messages import get_text
 from burnish.data.preference import prompt_and_answers
 from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import DroppedRow, Row
 from burnish.data.sequence import TokenSequence
 from burnish.data.sft import get_token_ids
-from burnish.data.tokenization import ProcessingClass, Task
+from burnish.data.tokenization import ProcessingClass
 
 
 class ContextPreprocessor(Preprocessor[list[TokenSequence]]):
@@ -27,11 +28,11 @@ class ContextPreprocessor(Preprocessor[list[TokenSequence]]):
         self.excluded = sorted(special) if args.exclude_special_tokens else []
 
     def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[list[TokenSequence]]:
-        ids = (yield from self._tokenize(row)).tolist()
+        ids = yield from self._tokenize(row)
         size = self.args.context_size - len(self._bos)
         contexts = []
-        for start in range(1 if self._bos and ids[:1] == self._bos else 0, len(ids), size):
-            context = np.array(self._bos + ids[start : start + size], np.int32)
+        for start in range(1 if self._bos and ids[:1].tolist() == self._bos else 0, len(ids), size):
+            context = np.array(self._bos + ids[start : start + size].tolist(), np.int32)
             mask = ~np.isin(context, self.excluded)
             mask[0] = not self.args.exclude_special_tokens  # in most models the first norm is far above all others
             if mask.any():
@@ -61,7 +62,7 @@ class ContextPreprocessor(Preprocessor[list[TokenSequence]]):
             content = get_text(row, field if field in row else "messages")
         elif "chosen" in row and "rejected" in row:
             prompt, chosen, _ = prompt_and_answers(row)
-            return (yield from self.text.encode_completion(prompt, chosen, row))[0].ids
+            return (yield from self.masks.completion(prompt, chosen, row))[0].ids
         elif "prompt" not in row:
             raise row.missing_column_error(f"{field!r}, 'messages', 'prompt' or 'input_ids'", field, "messages")
         elif completions := [name for name in ("completion", "chosen") if name in row]:

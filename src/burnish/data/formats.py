@@ -1,10 +1,13 @@
 """Converts the common dataset formats (ShareGPT, Alpaca, question and answer) to TRL's columns, row by row."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from math import isnan
+from typing import Any
 
-from burnish.data.chat import Chat, parse_json
+from burnish.data.checks import contains
+from burnish.data.messages import Chat, from_sharegpt, looks_like_chat, parse_json, standardize, strings
 from burnish.data.rows import BadRowError, Row
 
 _KNOWN_COLUMNS = """
@@ -12,13 +15,19 @@ _KNOWN_COLUMNS = """
     question context response answer system solution tools chat_template_kwargs image images
     input_ids labels attention_mask completion_mask assistant_masks
 """
-_ASSISTANT_NAMES = ("gpt", "chatgpt", "model", "bot", "bing", "bard")
-_SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(_ASSISTANT_NAMES, "assistant")
 _PAIRED_COLUMNS = [("prompt", "completion"), ("instruction", "output"), ("question", "answer")]
+_CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
+_CONTEXT_COLUMNS = frozenset(["system", "system_prompt", "instruction", "context", "input", "history", "documents"])
+_REASONING_COLUMNS = frozenset(("reasoning", "reasoning_content", "thinking"))
 
 
 class RowFormats:
-    def __init__(self, columns: Mapping[str, str] | None, text_field: str, has_template: bool) -> None:
+    """With `reads_text`, the method can train on the `text_field` column."""
+
+    def __init__(
+        self, columns: Mapping[str, str] | None, text_field: str, has_template: bool, reads_text: bool = False
+    ) -> None:
+        self._reads_text = reads_text
         self._columns, self._text_field, self._has_template = columns or {}, text_field, has_template
         names = (*_KNOWN_COLUMNS.split(), text_field, *self._columns.values())
         self._spellings = {name.lower(): name for name in names}
@@ -30,16 +39,23 @@ class RowFormats:
         values = dict(self.map_columns(replace(row, values=self._respell(row))).values)
         if "" in (value for value in values.values() if isinstance(value, str)):
             self._drop_blank_formats(values)
-        for name in ("messages", "conversations", "prompt", "completion", "chosen", "rejected"):
-            if name in values:
-                values[name] = _to_chat(values[name], name)
+        row = replace(row, values=values)
+        _parse_chats(values, row)
         if values.get("conversations") is not None and values.get("messages") is None:
-            values["messages"] = values.pop("conversations")
+            text = values.get(self._text_field)
+            if self._reads_text and text and isinstance(text, str):  # TRL's examples render the chat into it.
+                row.report.is_corrected = True
+            else:
+                values["messages"] = values.pop("conversations")
+        if values.get("functions") and not values.get("tools") and isinstance(values.get("messages"), list):
+            values["tools"], row.report.is_corrected = values["functions"], True  # OpenAI's older name
         if values.get("prompt") is None:
-            self._find_prompt(values)
+            self._find_prompt(values, row)
         elif isinstance(values["prompt"], list):
-            values["prompt"] = _with_system(values["prompt"], values)
-        return replace(row, values=values)
+            values["prompt"] = _with_system(values["prompt"], row)
+        _add_system_to_pair(values, row)
+        self._report_unused_columns(row)
+        return row
 
     def map_columns(self, row: Row) -> Row:
         """Apply the `columns` setting. A row may lack a mapped column that earlier rows had, if it has the target."""
@@ -71,63 +87,106 @@ class RowFormats:
         if len(blank) < len(formats):
             values.update({name: None for columns in blank for name in columns if name in values})
 
-    def _find_prompt(self, values: dict[str, object]) -> None:
+    def _find_prompt(self, values: dict[str, object], row: Row) -> None:
         chosen, chat = values.get("chosen"), values.get("messages")
         has_completions = isinstance(chosen, str) or (isinstance(chosen, list) and _role(chosen, 0) == "assistant")
         if isinstance(chat, list):
-            values["messages"] = _with_system(chat, values)
+            values["messages"] = _with_system(chat, row)
             if has_completions and _role(chat, -1) != "assistant":
                 values["prompt"] = values.pop("messages")
                 _wrap_as_assistant(values, "chosen", "rejected")
         elif chat is None and (has_completions or chosen is None):
-            self._join_question(values, None if has_completions else values.get(self._text_field))
+            self._join_question(values, None if has_completions else values.get(self._text_field), row)
 
-    def _join_question(self, values: dict[str, object], text: object) -> None:
-        scalars = {name: str(value) for name, value in values.items() if type(value) in (str, int, float)}
-        parts = [scalars[name] for name in ("instruction", "context", "input", "question") if name in scalars]
-        answer = next((scalars[name] for name in ("output", "answer", "response") if name in scalars), None)
+    def _join_question(self, values: dict[str, object], text: object, row: Row) -> None:
+        names = [name for name in ("instruction", "context", "input", "question") if values.get(name) is not None]
+        parts = [_as_text(values[name]) for name in names]
+        answers = (values.get(name) for name in ("output", "answer", "response"))
+        answer = next((_as_text(value) for value in answers if type(value) in (str, int, float, dict)), None)
         # In Alpaca's own files, the text is the other columns put together.
-        if text and answer and not self._columns and not all(part.strip() in str(text) for part in parts):
+        scalars = [part for name, part in zip(names, parts, strict=True) if not isinstance(values[name], list | dict)]
+        if text and answer and not self._columns and not all(part.strip() in str(text) for part in scalars):
             problem = f"it has a question with its answer, and another {self._text_field!r}"
             raise BadRowError(f"{problem}. Choose with --columns")
         if text or not parts:
             return
-        chat = _with_system([*_history(values), {"role": "user", "content": "\n\n".join(filter(None, parts))}], values)
+        row.report.is_corrected |= any(type(values[name]) not in (str, int, float) for name in names)
+        if len(names) == 1 and _role(values[names[0]], 0):  # OpenAI's evaluations have the chat in `input`.
+            chat = _with_system(_to_chat(values[names[0]], row), row)
+        else:
+            chat = _with_system([*_history(values), {"role": "user", "content": "\n\n".join(filter(None, parts))}], row)
         if values.get("completion") is None:
             values["completion"] = answer
         values["prompt"] = chat if self._has_template else "".join(f"{message['content']}\n\n" for message in chat)
         if self._has_template:
             _wrap_as_assistant(values, "completion", "chosen", "rejected")
 
-
-def _role(chat: Chat, index: int) -> object:
-    return chat[index].get("role") if chat and isinstance(chat[index], Mapping) else None
-
-
-def _to_chat(value: object, column: str) -> object:
-    """Convert ShareGPT's messages to OpenAI's. In a table, a column that can only hold a chat holds it as JSON."""
-    if isinstance(value, str) and column in ("messages", "conversations") and value.lstrip().startswith("["):
-        value = parse_json(value, f"{column!r} is text that")
-    value = [value] if isinstance(value, Mapping) and value.keys() & {"from", "role"} else value
-    return list(map(_from_sharegpt, value)) if isinstance(value, list | tuple) else value
-
-
-def _from_sharegpt(message: object) -> object:
-    if not isinstance(message, Mapping) or not isinstance(message.get("from"), str) or "role" in message:
-        return message
-    speaker = message["from"].lower()
-    weight = {} if message.get("weight") is None else {"weight": message["weight"]}
-    if speaker != "function_call":
-        return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.get("value"), **weight}
-    parsed = parse_json(message.get("value", ""), "its function_call")
-    calls = [{"type": "function", "function": call} for call in (parsed if isinstance(parsed, list) else [parsed])]
-    return {"role": "assistant", "content": "", "tool_calls": calls, **weight}
+    def _report_unused_columns(self, row: Row) -> None:
+        """Have the run name the columns that look like a part of the row, but whose text the model will not see."""
+        names = _CONTEXT_COLUMNS | (_REASONING_COLUMNS if self._reads_text else frozenset())
+        if "input_ids" in row or not (unused := [name for name in names if row.get(name)]):
+            return
+        used = [row.get(name) for name in (*_CHAT_COLUMNS, self._text_field, "chat_template_kwargs")]
+        text = "\n".join(strings(used))
+        for name in unused:
+            if not all(contains(text, part) for part in strings(row[name], "role", "type", "from")):
+                row.report.warnings.add(f"the column {name!r} is left out of the text")
 
 
-def _with_system(chat: Chat, values: Mapping[str, object]) -> Chat:
-    system = values.get("system")
-    is_needed = isinstance(system, str) and system and _role(chat, 0) != "system"
-    return [{"role": "system", "content": system}, *chat] if is_needed else chat
+def _role(chat: object, index: int) -> object:
+    return chat[index].get("role") if isinstance(chat, list) and chat and isinstance(chat[index], Mapping) else None
+
+
+def _as_text(value: object) -> str:
+    """Return a list of texts as paragraphs, and an object or any other list as JSON."""
+    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        return "\n\n".join(value)
+    if isinstance(value, list | tuple | Mapping):
+        return json.dumps(value, ensure_ascii=False, default=str) if value else ""
+    return str(value)
+
+
+def _parse_chats(values: dict[str, object], row: Row) -> None:
+    """Convert the columns that hold chats. A table has them as JSON, which a completion alone may be by chance."""
+    pairs = (("prompt", "completion"), ("chosen", "rejected"))
+    as_json = {name for pair in pairs if all(looks_like_chat(values.get(name)) for name in pair) for name in pair}
+    if isinstance(values.get("completion") or [], list) and isinstance(values.get("chosen") or [], list):
+        as_json |= {"prompt"}
+    as_json |= {"prompt"} if "chosen" in as_json else set()
+    for name in _CHAT_COLUMNS:
+        if (value := values.get(name)) is None:
+            continue
+        if name in as_json and looks_like_chat(value):
+            value, row.report.is_corrected = parse_json(str(value), f"{name!r} is text that"), True
+        elif name in ("messages", "conversations") and isinstance(value, str) and value.lstrip().startswith("["):
+            value = parse_json(value, f"{name!r} is text that")
+        value = [value] if isinstance(value, Mapping) and value.keys() & {"from", "role"} else value
+        values[name] = _to_chat(value, row) if isinstance(value, list | tuple) else value
+
+
+def _to_chat(messages: Any, row: Row) -> Chat:
+    converted = list(map(from_sharegpt, messages))
+    chat: list[Any] = list(map(standardize, converted))
+    row.report.is_corrected |= chat != converted
+    return chat
+
+
+def _with_system(chat: Chat, row: Row) -> Chat:
+    system = row.get("system")
+    if not system or not isinstance(system, str | list | Mapping) or _role(chat, 0) in ("system", "developer"):
+        return chat
+    if not isinstance(system, str):
+        system, row.report.is_corrected = "\n\n".join(strings(system, "role", "type", "cache_control")), True
+    return [{"role": "system", "content": system}, *chat]
+
+
+def _add_system_to_pair(values: dict[str, Any], row: Row) -> None:
+    """Give the `system` column to two chats that have their prompt in them."""
+    if not row.get("system") or isinstance(values.get("prompt"), list):
+        return
+    if all(_role(values.get(name), 0) == "user" for name in ("chosen", "rejected")):
+        values.update({name: _with_system(values[name], row) for name in ("chosen", "rejected")})
+        row.report.is_corrected = True
 
 
 def _history(values: Mapping[str, object]) -> Chat:

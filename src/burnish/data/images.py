@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
-from burnish.data.chat import IMAGE_PART
+from burnish.data.messages import IMAGE_PART
 from burnish.data.rows import BadRowError, Row, json_type_name
 from burnish.utils import RunError, first_line, plural
 

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from burnish.config.training import DataConfig
-from burnish.data.chat import get_text
+from burnish.data.batching import Task
+from burnish.data.messages import Text, get_text
 from burnish.data.preprocessor import DatasetStats, LazySequence, Preprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import TokenSequence, common_prefix
 from burnish.data.sft import get_token_ids
-from burnish.data.tokenization import ProcessingClass, Task, Text
+from burnish.data.tokenization import ProcessingClass
 from burnish.utils import InputError
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -80,7 +81,7 @@ class PairPreprocessor(Preprocessor[Any]):
         """Return the prompt with every completion. The loss starts at the same token in all of them."""
         encoded = []
         for completion in completions:
-            encoded.append((yield from self.text.encode_completion(prompt, completion, row)))
+            encoded.append((yield from self.masks.completion(prompt, completion, row)))
         start = min(start for _, start in encoded)
         if not start and not prompt:
             raise BadRowError("it has no prompt, so nothing predicts the first token of its answer. Give it a 'prompt'")
@@ -140,6 +141,23 @@ def _get_margin(row: Row) -> float:
     raise BadRowError(f"'margin' must be a finite number, not {row['margin']!r}")
 
 
+def _get_label(row: Row) -> bool:
+    column = "kto_tag" if "kto_tag" in row and "label" not in row else "label"  # LLaMA-Factory has both names.
+    if (label := _LABELS.get(str(row[column]).strip().lower())) is None:
+        raise BadRowError(f"{column!r} must be true or false, not {row[column]!r}")
+    return label
+
+
+def _labelled_completion(row: Row) -> tuple[Text, Text]:
+    """Return a prompt and a completion. The label of a whole chat is about its last message."""
+    if "messages" not in row or "completion" in row:
+        return get_text(row, "prompt"), get_text(row, "completion")
+    chat = get_text(row, "messages")
+    if isinstance(chat, str) or not chat or chat[-1]["role"] != "assistant":
+        raise BadRowError("its 'messages' must be a chat that ends with the assistant's answer")
+    return chat[:-1], chat[-1:]
+
+
 class KTOPreprocessor(PairPreprocessor):
     """Reads rows with a `label`, or pairs, which give one desirable and one undesirable example."""
 
@@ -147,11 +165,9 @@ class KTOPreprocessor(PairPreprocessor):
         if "chosen" in row and "completion" not in row:
             prompt, *completions = prompt_and_answers(row)
             labels = [True, False]
-        elif (label := _LABELS.get(str(row["label"]).strip().lower())) is not None:
-            prompt, completions = get_text(row, "prompt"), [get_text(row, "completion")]
-            labels = [label]
         else:
-            raise BadRowError(f"'label' must be true or false, not {row['label']!r}")
+            prompt, completion = _labelled_completion(row)
+            completions, labels = [completion], [_get_label(row)]
         sequences = []
         for completion in completions:
             sequences += yield from self._encode_completions(prompt, [completion], row)

@@ -2,22 +2,25 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from burnish.data.batching import Task, run_tasks
+from burnish.data.checks import CONTROL_TOKEN
 from burnish.data.formats import RowFormats
 from burnish.data.images import attach_images
+from burnish.data.masks import LossMasks
 from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import ImageSplitError, TokenSequence
-from burnish.data.tokenization import ProcessingClass, Task, TextTokenizer
+from burnish.data.tokenization import ProcessingClass, TextTokenizer
 from burnish.utils import InputError, logger, plural
 
 _MAX_LOGGED_ERRORS = 20
 _MAX_RECORDED_ERRORS = 10_000
 Entry = TypeVar("Entry")
+Rejection = BadRowError | DroppedRow
 
 
 @dataclass
@@ -32,13 +35,17 @@ class DatasetStats:
     images: int = 0
     skipped: int = 0
     bad: list[str] = field(default_factory=list)  # the error messages of the first skipped rows
+    warnings: Counter[str] = field(default_factory=Counter)  # the number of kept rows with each `RowReport` warning
+    first_rows: dict[str, str] = field(default_factory=dict)  # the place of the first of them
+    corrected: int = 0  # the rows whose report has `is_corrected`
 
     @classmethod
     def merge(cls, name: str, parts: Sequence[Self]) -> Self:
         """Return the statistics of several datasets taken together."""
         total = cls(name, longest=max(part.longest for part in parts), largest=max(part.largest for part in parts))
-        for key in vars(total).keys() - {"name", "longest", "largest"}:
+        for key in vars(total).keys() - {"name", "longest", "largest", "first_rows"}:
             setattr(total, key, sum((getattr(part, key) for part in parts), start=getattr(total, key)))
+        total.first_rows = dict(ChainMap(*(part.first_rows for part in parts)))
         return total
 
     def record_kept(
@@ -51,6 +58,19 @@ class DatasetStats:
         self.notes["truncated"] += num_truncated > 0
         self.longest = max(self.longest, *lengths)
         self.largest = max(self.largest, batch_tokens, *lengths)
+
+    def record_warnings(self, row: Row) -> None:
+        """Count the warnings of a kept row."""
+        for warning in sorted(row.report.warnings):
+            self.warnings[warning] += 1
+            self.first_rows.setdefault(warning, row.place)
+
+    def warning_sentences(self) -> list[str]:
+        """Return what differs between the rows and what is trained, with how many rows and the first of them."""
+        return [
+            f"{self.name}: In {plural(count, 'row')}, {warning}. The first is {self.first_rows[warning]}."
+            for warning, count in self.warnings.items()
+        ]
 
     def __str__(self) -> str:
         notes = "".join(f", {count:,} {note}" for note, count in self.notes.items() if count)
@@ -68,6 +88,11 @@ class DatasetStats:
         if not self.kept:
             raise InputError(f"No row is left to use. {self}.")
         logger.info(f"{self}.")
+        sentences = sorted(self.warning_sentences(), key=lambda sentence: CONTROL_TOKEN in sentence)
+        for sentence in sentences[:_MAX_LOGGED_ERRORS]:
+            logger.warning(sentence)
+        if len(sentences) > _MAX_LOGGED_ERRORS:
+            logger.warning(f"`burnish data` lists {len(sentences) - _MAX_LOGGED_ERRORS:,} more such warnings.")
 
 
 class LazySequence(Sequence[Entry]):
@@ -96,8 +121,11 @@ class Preprocessor(ABC, Generic[Entry]):
         self.args = args  # the method's config
         self.keep_columns = keep_columns
         self.text = TextTokenizer(processing_class, getattr(args, "chat_template_kwargs", None))
+        self.masks = LossMasks(self.text)
         self._text_field = getattr(args, "dataset_text_field", "text")
-        self.layouts = RowFormats(args.columns, self._text_field, self.text.tokenizer.chat_template is not None)
+        has_template = self.text.tokenizer.chat_template is not None
+        reads_text = hasattr(args, "dataset_text_field") and not getattr(args, "assistant_only_loss", False)
+        self.layouts = RowFormats(args.columns, self._text_field, has_template, reads_text)
 
     @abstractmethod
     def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[Entry]:
@@ -136,21 +164,23 @@ class Preprocessor(ABC, Generic[Entry]):
 
     def entries(self, rows: Iterable[Row], stats: DatasetStats, training: bool) -> Iterator[Entry]:
         """Yield the entries of the usable rows, and count the other rows in `stats`."""
-        remaining = iter(rows)
-        while batch := list(islice(remaining, 256)):
-            results = self.text.together([self._try_encode(row, stats, training) for row in batch])
-            for row, result in zip(batch, results, strict=True):
-                if isinstance(result, DroppedRow):
-                    stats.dropped[str(result)] += 1
-                elif not isinstance(result, BadRowError):
-                    yield result
-                elif self.args.skip_bad_rows:
-                    stats.skipped += 1
-                    stats.bad += [str(row.error(result))] if stats.skipped <= _MAX_RECORDED_ERRORS else []
-                else:
-                    raise row.error(result) from result.__cause__
+        for row, result in run_tasks(self.text.tokenizer, (self._with_row(row, stats, training) for row in rows)):
+            stats.corrected += row.report.is_corrected
+            if isinstance(result, DroppedRow):
+                stats.dropped[str(result)] += 1
+            elif not isinstance(result, BadRowError):
+                stats.record_warnings(row)
+                yield result
+            elif self.args.skip_bad_rows:
+                stats.skipped += 1
+                stats.bad += [str(row.error(result))] if stats.skipped <= _MAX_RECORDED_ERRORS else []
+            else:
+                raise row.error(result) from result.__cause__
 
-    def _try_encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[Entry | BadRowError | DroppedRow]:
+    def _with_row(self, row: Row, stats: DatasetStats, training: bool) -> Task[tuple[Row, Entry | Rejection]]:
+        return row, (yield from self._try_encode(row, stats, training))
+
+    def _try_encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[Entry | Rejection]:
         if row.fault is not None:
             return BadRowError(row.fault)
         if self.keep_columns and row.source_columns is None:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.data.chat import get_text
+from burnish.data.batching import Task
+from burnish.data.messages import Text, get_text
 from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import BadRowError, Row
 from burnish.data.sequence import ImageSpan, TokenSequence
-from burnish.data.tokenization import Task, Text
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,7 +37,7 @@ class PromptPreprocessor(Preprocessor[Prompt]):
         prompt = yield from self.text.encode_prompt(text, row)
         if not prompt:
             raise BadRowError("its prompt is empty")
-        full = None if completion is None else (yield from self.text.encode_completion(text, completion, row))[0]
+        full = None if completion is None else (yield from self.masks.completion(text, completion, row))[0]
         max_length = getattr(self.args, "max_length", None)
         kept = prompt.truncate(max_length and max_length - self.args.max_completion_length, "keep_end")
         completed = None if full is None else full[: len(prompt) + self.args.max_completion_length]

@@ -31,6 +31,7 @@ class DataFile(TextFile):
     def __init__(self, path: Path, column_names: Collection[str], encoding: str | None) -> None:
         super().__init__(path, self.open_bytes, encoding, "set encoding")
         self.column_names = column_names  # in lower case
+        self.is_corrected = path.suffix.lower() in (".bz2", ".xz", ".lz4")  # It goes into each row's `RowReport`.
 
     def is_known(self, name: str) -> bool:
         """Return whether a column of this name is read. That tells a table's header from a title above it."""

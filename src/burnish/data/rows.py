@@ -21,6 +21,14 @@ class DroppedRow(Exception):
     """A valid row that has nothing to train on. The message continues "5 rows ...", as in "with no answer"."""
 
 
+@dataclass(slots=True)
+class RowReport:
+    """What a run has to say about a row. All copies of the row share it."""
+
+    warnings: set[str] = field(default_factory=set)  # Each continues "In 5 rows, ...".
+    is_corrected: bool = False  # whether its tokens may differ from those that a checkpoint of format 1 was trained on
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     """A row's values by column. A column that holds null counts as missing."""
@@ -31,6 +39,7 @@ class Row:
     folder: str = field(default=".", hash=False)  # where its relative paths start
     lazy_images: tuple["LazyImage", ...] = field(default=(), hash=False)
     source_columns: Mapping[str, object] | None = field(default=None, hash=False)  # as given, with `keep_columns`
+    report: RowReport = field(default_factory=RowReport, hash=False, compare=False, repr=False)
 
     def __contains__(self, column: str) -> bool:
         return self.values.get(column) is not None

@@ -46,7 +46,9 @@ class TokenSequence:
     @classmethod
     def from_ids(cls, ids: Ids, start: int, images: Sequence[ImageSpan] = (), columns: Columns = None) -> Self:
         """Return a sequence whose loss covers the tokens from index `start` on."""
-        return cls.of(ids, np.arange(len(ids)) >= start, images, columns)
+        mask = np.zeros(len(ids), np.bool_)
+        mask[start:] = True
+        return cls.of(ids, mask, images, columns)
 
     def with_loss_from(self, start: int) -> Self:
         """Return the same tokens with the loss on those from index `start` on."""
@@ -70,7 +72,8 @@ class TokenSequence:
         if any(span.start < edge < span.stop for span in self.images for edge in (start, stop)):
             raise ImageSplitError
         images = [ImageSpan(low - start, end - start, image) for low, end, image in self.images if start <= low < stop]
-        return self.of(self.ids[part], self.loss_mask[part], images, self.columns)
+        # A view would keep all of a long document in memory.
+        return self.of(self.ids[part].copy(), self.loss_mask[part], images, self.columns)
 
     @property
     def num_loss_tokens(self) -> int:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from burnish.config.sft import SFTConfig
-from burnish.data.chat import get_text
+from burnish.data.batching import Task
+from burnish.data.messages import get_text, has_weights
 from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row, json_type_name
 from burnish.data.sequence import TokenSequence
-from burnish.data.tokenization import Task, has_weights
 
 SFTExample = list[TokenSequence]  # the sequences of one row, or of one packed bin
 Formatter = Callable[[Mapping[str, Any]], str]
@@ -86,18 +86,22 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
         args = self.args
         if "input_ids" in row:
             return [self._from_input_ids(row)]
+        field = args.dataset_text_field
+        has_own_field = field in row and field not in ("text", "messages", "prompt", "completion")
+        if has_own_field and ("messages" in row or ("prompt" in row and "completion" in row)):
+            row.report.warnings.add(f"the chat or the completion is trained, as in TRL, and not {field!r}")
 
         if "prompt" in row and "completion" in row:
             prompt, completion = get_text(row, "prompt"), get_text(row, "completion")
             stats.notes["with an empty prompt or completion"] += not (prompt and completion)
             trains_prompt = args.completion_only_loss is False
             if not (args.assistant_only_loss or has_weights(completion)):
-                sequence, _ = yield from self.text.encode_completion(prompt, completion, row)
-                return [sequence.with_loss_from(0) if trains_prompt else sequence]
+                (sequence, *branches), _ = yield from self.masks.completion_branches(prompt, completion, row)
+                return [sequence.with_loss_from(0) if trains_prompt else sequence, *branches]
             if isinstance(prompt, str) or isinstance(completion, str):
                 raise BadRowError(_NEEDS_CHATS)
             first = 0 if trains_prompt else len(prompt)
-            return (yield from self.text.encode_assistant_turns(prompt + completion, row, first))
+            return (yield from self.masks.assistant_turns(prompt + completion, row, first))
 
         column = "messages" if "messages" in row else args.dataset_text_field
         if column not in row:
@@ -109,10 +113,10 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
         if column != args.dataset_text_field and isinstance(content, str):
             raise BadRowError(f"{column!r} must be a list of messages, not text")
         if not (args.assistant_only_loss or has_weights(content)):
-            return [(yield from self.text.whole(content, row))]
+            return (yield from self.masks.whole(content, row))
         if isinstance(content, str):
             raise BadRowError(_NEEDS_CHATS)
-        return (yield from self.text.encode_assistant_turns(content, row))
+        return (yield from self.masks.assistant_turns(content, row))
 
     def _from_input_ids(self, row: Row) -> TokenSequence:
         ids = get_token_ids(row, "input_ids", len(self.text.tokenizer))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from burnish.config.settings import as_list, user_path
 from burnish.data.json_files import read_json
 from burnish.data.readers import READ_ERRORS, DataFile, format_suffix, make_arrow_row, make_row, read_arrow
-from burnish.data.rows import Row
+from burnish.data.rows import Row, RowReport
 from burnish.data.tables import read_csv, read_txt
 from burnish.data.workbooks import read_xlsx
 from burnish.utils import InputError, first_line, logger, plural
@@ -123,7 +123,8 @@ def _read_file(file: DataFile) -> Iterator[Row]:
     if format_suffix(path) not in _READERS:
         raise InputError(f"Cannot read {path}: its name must end in one of {', '.join(_READERS)}.")
     try:
-        yield from (Row(row.values, row.place, row.fault, folder) for row in _READERS[format_suffix(path)](file))
+        for row in _READERS[format_suffix(path)](file):
+            yield Row(row.values, row.place, row.fault, folder, report=RowReport(is_corrected=file.is_corrected))
     except READ_ERRORS as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}.") from None
 

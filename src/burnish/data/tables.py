@@ -29,6 +29,7 @@ def read_txt(file: DataFile) -> Iterator[Row]:
     with file.open_text() as text:
         is_table = sum(map(file.is_known, text.read(4096).lstrip("\n").partition("\n")[0].split("\t"))) > 1
     if is_table:
+        file.is_corrected = True
         logger.info(f"{file.path} begins with the names of columns, so it is read as a table.")
     return read_csv(file) if is_table else read_text(file)
 
@@ -67,6 +68,7 @@ def _are_quotes_text(file: DataFile) -> bool:
         is_text = True
     advice = "If that is wrong, save it as CSV or JSON Lines."
     if is_text and first_quoted:
+        file.is_corrected = True
         logger.warning(f"{file.path}, line {first_quoted}: quotation marks are read as text, not as quoting. {advice}")
     elif needless and not is_header_quoted:
         logger.warning(f"{file.path}, line {needless}: the quotation marks around a cell are left out. {advice}")
@@ -130,6 +132,7 @@ def table_rows(records: Iterator[Record], file: DataFile, where: str, is_padded:
         if (again := _as_header(cells, by_lower_case)) is not None:
             header, min_cells = again, max(index for index, name in enumerate(again) if name) + 1
             repeats.append(line)
+            file.is_corrected = True
         elif len(cells) < min_cells or any(map(str.strip, cells[len(header) :])):
             yield Row({}, f"{where} {line}", f"it has {plural(len(cells), 'cell')}, but the header has {len(header)}")
         elif fault := next((cell for cell in cells if isinstance(cell, UnusableCell)), None):

@@ -72,7 +72,7 @@ class _Workbook:
             titles = ", ".join(repr(sheet.title) for sheet in sheets)
             raise InputError(f"{file.path} has rows on the sheets {titles}. Save the one to use as a file of its own.")
         for sheet in sheets:
-            records = self._blank_unused_formulas(_fill_merged(self._records(sheet), sheet), heads[sheet])
+            records = self._blank_unused_formulas(_fill_merged(self._records(sheet), sheet, file), heads[sheet])
             yield from table_rows(records, file, f"{file.path}, row", is_padded=False)
 
     def _records(self, sheet: "Worksheet") -> Iterator[Record]:
@@ -89,6 +89,7 @@ class _Workbook:
                 for index, (cell, formula) in enumerate(zip(cells, formulas, strict=True)):
                     if formula.data_type == "f" and self._may_lack_value(cell):
                         texts[index] = _Uncalculated(f"the formula in {cell.coordinate} has no stored value. {_RESAVE}")
+                        self._file.is_corrected = True
             if sum(map(len, texts)) > MAX_ROW_CHARS:
                 raise InputError(f"{self._file.path}, row {number}: {TOO_LONG}.")
             if any(map(str.strip, texts)):
@@ -115,7 +116,7 @@ class _Uncalculated(UnusableCell):
     """Stands for a formula that no spreadsheet has calculated yet."""
 
 
-def _fill_merged(records: Iterator[Record], sheet: "Worksheet") -> Iterator[Record]:
+def _fill_merged(records: Iterator[Record], sheet: "Worksheet", file: DataFile) -> Iterator[Record]:
     """Give the text of a cell that is merged over several rows to each of them. Only the first one stores it."""
     from openpyxl.utils import range_boundaries
 
@@ -130,7 +131,7 @@ def _fill_merged(records: Iterator[Record], sheet: "Worksheet") -> Iterator[Reco
         merged = {column: pair for column, pair in merged.items() if number <= pair[1]}
         for column, (text, _) in merged.items():
             cells += [""] * (column + 1 - len(cells))
-            cells[column] = text
+            cells[column], file.is_corrected = text, True
         merged |= {column: (cells[column], bottom) for column, bottom in starts.get(number, ()) if column < len(cells)}
         yield number, cells
 

@@ -10,8 +10,8 @@ import numpy as np
 from transformers import TrainerState
 
 from burnish.config.online import SamplingConfig
+from burnish.data.messages import without_images
 from burnish.data.prompts import Prompt
-from burnish.data.tokenization import without_images
 from burnish.models import Policy, position_limit
 from burnish.models.tokenizer import eos_token_ids
 from burnish.models.vision import media_token_ids

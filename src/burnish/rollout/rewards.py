@@ -21,9 +21,10 @@ from transformers import AutoModelForSequenceClassification, TrainerState
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from burnish.data.images import LazyImage
+from burnish.data.messages import Text, without_images
 from burnish.data.prompts import Prompt
 from burnish.data.rows import BadRowError, Row
-from burnish.data.tokenization import Text, TextTokenizer, without_images
+from burnish.data.tokenization import TextTokenizer
 from burnish.distributed import world_group
 from burnish.models import ModelSource, PolicySetup, RewardModel, TokenBudget, loading
 from burnish.rollout.sampler import Completion

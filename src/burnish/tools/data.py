@@ -45,7 +45,8 @@ def summarize_datasets(preprocessor: Preprocessor, datasets: dict[str, LoadedDat
             for example in examples[:num_rows]
         ],
     }
-    return summary | {"warnings": list(_warnings(summary, scan.counts))}
+    told = [sentence for loaded in datasets.values() for sentence in loaded.stats.warning_sentences()]
+    return summary | {"warnings": [*told, *_warnings(summary, scan.counts)]}
 
 
 class _Scan:

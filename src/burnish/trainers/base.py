@@ -33,6 +33,7 @@ from burnish.training.optimizer import MixedPrecisionOptimizer, accumulate_gradi
 from burnish.training.output_dir import OutputDir
 from burnish.training.schedule import DataOrder
 from burnish.utils import InputError, io, is_main_process, logger, verbosity
+from burnish.utils.fingerprint import fingerprint
 from burnish.utils.hardware import tuned_cpu_allocator
 from burnish.utils.modules import eval_mode, preserve_modes
 from burnish.utils.seeds import preserve_rng_state
@@ -323,6 +324,13 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
     def remove_callback(self, callback: Callback) -> None:
         """Remove one callback, or all callbacks of a class."""
         self.callback_handler.remove_callback(callback)
+
+    def evaluation_digest(self) -> str:
+        return fingerprint(self.eval_examples)
+
+    def num_corrected_rows(self, training: bool) -> int:
+        datasets = self.loaded_datasets  # Evaluation rows may be held out of the training data.
+        return sum(data.stats.corrected for role, data in datasets.items() if not training or role == "train_dataset")
 
     # Internals
 

@@ -181,6 +181,9 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         saes = f"{self.args.architecture}, scaled by {self.args.normalize_activations}: {specs}"
         return super().checkpoint_identity() | {"data": data, "SAEs": saes}
 
+    def evaluation_digest(self) -> str:
+        return " ".join(f"{len(source)} {source.digest()}" for source in self.eval_examples.values())
+
     def checkpoint_layout(self) -> dict[str, int]:
         return {"bits in products": 8 * self._matmul_dtype.itemsize}
 

@@ -17,8 +17,11 @@ from burnish.training.hub import HubRepo
 from burnish.training.metrics import RunningMean
 from burnish.training.optimizer import MixedPrecisionOptimizer
 from burnish.training.schedule import DataOrder
-from burnish.utils import InputError, logger, suggest
+from burnish.utils import InputError, logger, plural, suggest
 from burnish.utils.hardware import dtype_name
+
+_DATA_VERSION = 2  # of how rows become tokens. A checkpoint that has none is of version 1.
+_REFERENCE_LOGPROBS = "method/reference_logprobs"  # They belong to the examples' tokens, and can be computed again.
 
 
 class Checkpointable(Protocol):
@@ -36,6 +39,14 @@ class Checkpointable(Protocol):
     def checkpoint_identity(self) -> dict[str, str]:
         """Return the method's id, and fingerprints of what a resumed run needs unchanged."""
         return {"method": self.method_id}
+
+    def evaluation_digest(self) -> str:
+        """Return a fingerprint of the evaluation examples, on which the best model depends."""
+        return ""
+
+    def num_corrected_rows(self, training: bool) -> int:
+        """Return how many rows may have had other tokens in a run with an earlier `data_version`."""
+        return 0
 
     def checkpoint_layout(self) -> dict[str, int]:
         """Return the sizes that change only rounding and dropout, such as that of a micro-batch."""
@@ -71,7 +82,9 @@ class Checkpointer:
             state.best_model_checkpoint = str(path)
         averages = {"window": self.since_log.sums, "whole_run": self.whole_run.sums}
         record = {"step": state.global_step, "averages": averages} | self._optimizer.state_dict()
-        record |= self._callbacks.state_dict()
+        record |= self._callbacks.state_dict() | {"data_version": _DATA_VERSION}
+        if state.best_metric is not None:
+            record["evaluation"] = self._method.evaluation_digest()
         shards = self._model_tensors() | self._optimizer.state_tensors()
 
         def write(gather: Gather) -> None:
@@ -92,9 +105,21 @@ class Checkpointer:
         record, state = checkpoint.record, self._state
         if record["layout"]["device"] == self._weights.device.type:
             self._method.restore_layout(record["layout"])
-        changes = run_on_main(lambda: _compare_runs(checkpoint, self._describe(), self._args.resume_safe_fields))
+        now, shards = self._describe(), self._model_tensors() | self._optimizer.state_tensors()
+        corrected = self._num_corrected_rows(checkpoint, training=True)
+        has_new_tokens = bool(corrected) and record["identity"].get("data") != now["identity"].get("data")
+        if has_new_tokens:
+            del now["identity"]["data"]
+            shards.pop(_REFERENCE_LOGPROBS, None)
+            record["tensors"].pop(_REFERENCE_LOGPROBS, None)
+        changes = run_on_main(lambda: _compare_runs(checkpoint, now, self._args.resume_safe_fields))
+        if has_new_tokens:
+            changes["data"] = (
+                f"An earlier burnish wrote this checkpoint, and up to {plural(corrected, 'row')} now tokenize "
+                "differently. The run goes on with the corrected tokens, and cannot check that the rows are the same."
+            )
         self._optimizer.load_state_dict(record)
-        self._load(checkpoint, self._model_tensors() | self._optimizer.state_tensors(), strict=True)
+        self._load(checkpoint, shards, strict=True)
         self.since_log, self.whole_run = (RunningMean(record["averages"][name]) for name in ("window", "whole_run"))
         self._callbacks.load_state_dict(record)
         if state.best_model_checkpoint is not None:  # The run's folder may have moved.
@@ -102,6 +127,8 @@ class Checkpointer:
             state.best_model_checkpoint = str(best)
             if self.keeps_best and not run_on_main(best.is_dir):
                 changes["best"] = f"{best} is gone, so the search for the best model starts again."
+        if state.best_metric is not None and self._has_other_evaluation(checkpoint):
+            changes["best"] = "The evaluation examples have changed, so the search for the best model starts again."
         if changes.keys() & {"best", "metric_for_best_model", "greater_is_better"}:
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         logger.info(f"Resuming from {checkpoint.path}, after step {state.global_step}.")
@@ -132,6 +159,15 @@ class Checkpointer:
             checkpoint = run_on_main(lambda: Checkpoint.open(Path(state.best_model_checkpoint)))
             self._load(checkpoint, self._model_tensors(), strict=False)
         logger.info(f"The best model is that of step {state.best_global_step}, with {state.best_metric:.4g}.")
+
+    def _num_corrected_rows(self, checkpoint: Checkpoint, training: bool) -> int:
+        is_older = checkpoint.record.get("data_version", 1) < _DATA_VERSION
+        return self._method.num_corrected_rows(training) if is_older else 0
+
+    def _has_other_evaluation(self, checkpoint: Checkpoint) -> bool:
+        if "evaluation" in checkpoint.record:
+            return checkpoint.record["evaluation"] != self._method.evaluation_digest()
+        return self._num_corrected_rows(checkpoint, training=False) > 0
 
     def _load(self, checkpoint: Checkpoint, shards: Shards, strict: bool) -> None:
         # A longer run reads more of a stream, so a method's values for every example grow with it.

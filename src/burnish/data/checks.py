@@ -1,0 +1,178 @@
+"""Finds the parts of a chat that its rendered text lacks, and text that would become a control token."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from burnish.data.chat import SENTINEL, ChatTemplate, Conversation, any_of, probe_message, probe_tool
+from burnish.data.messages import (
+    END_THINK,
+    THINK,
+    Chat,
+    Message,
+    content_text,
+    reasoning_field,
+    split_reasoning,
+    strings,
+)
+from burnish.data.rows import BadRowError, Row
+
+REASONING, TOOL_CALLS, TOOLS = "reasoning", "tool calls", "tool definitions"
+CONTROL_TOKEN = "becomes a control token"
+_CONTENT_NAMES = {"tool": "tool results", "developer": "system text"}
+# A template may rewrite tags and whitespace and escape these characters, and still keep the text.
+_REWRITTEN = re.compile(r"""<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]|[\x00-\x1f"'\\<>&]""")
+_MARKER = re.compile(rf"{SENTINEL}(\d+)")
+_MAX_CACHED_SHAPES = 4096
+
+
+class Part(NamedTuple):
+    message: int  # the index, or -1 for the tool definitions
+    name: str  # as a warning has it
+
+
+class _Shape(NamedTuple):
+    """Which parts a message has."""
+
+    role: str
+    has_text: bool
+    has_inline_reasoning: bool = False
+    has_reasoning_field: bool = False
+    num_calls: int = 0
+
+
+def contains(text: str, part: str) -> bool:
+    """Return whether a rendered text has `part`, though perhaps trimmed, escaped or with its tags rewritten."""
+    if part in text:
+        return True
+    position = 0
+    for piece in filter(None, map(str.strip, _REWRITTEN.split(part))):
+        if (found := text.find(piece, position)) < 0:
+            piece = json.dumps(piece)[1:-1]
+            if (found := text.find(piece, position)) < 0:
+                return False
+        position = found + len(piece)
+    return True
+
+
+def parts(message: Message) -> Iterator[tuple[str, str]]:
+    """Yield the name and the text of a message's parts."""
+    role, content = message["role"], content_text(message)
+    if role == "assistant" and END_THINK in content:
+        reasoning, content = split_reasoning(content)
+        yield REASONING, reasoning
+    yield _content_name(role), content
+    if len(message) > 2:
+        yield REASONING, reasoning_field(message)
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            yield from ((TOOL_CALLS, text) for text in strings([function.get("name"), function["arguments"]]))
+
+
+def report_missing(row: Row, missing: Iterable[Part]) -> None:
+    """Have the run say that the row lacks these parts."""
+    row.report.warnings.update(f"the chat template leaves out {part.name}" for part in missing)
+
+
+class RenderChecks:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._dropped_by_shape: dict[object, frozenset[Part]] = {}
+
+    def missing(self, conversation: Conversation, messages: Chat, text: str, as_prompt: bool = False) -> set[Part]:
+        """Return the parts of `messages` that `text`, their rendering, lacks."""
+        missing = set(self.dropped(conversation, messages, as_prompt))
+        for index, message in enumerate(messages):
+            missing.update(Part(index, name) for name, part in parts(message) if not contains(text, part))
+        return missing
+
+    def missing_from_answer(self, conversation: Conversation, message: Message, text: str) -> set[str]:
+        """Return the names of the parts that `text`, what the model is to write for a message, lacks."""
+        missing = {name for name, part in parts(message) if not contains(text, part)}
+        if "tool_calls" in message:
+            missing |= {part.name for part in self.dropped_from_answer(conversation, message)} & {TOOL_CALLS}
+        return missing
+
+    def dropped_from_answer(self, conversation: Conversation, message: Message) -> list[Part]:
+        """Return the parts of a message that the template drops even when it is the last."""
+        return [part for part in self.dropped(conversation, [probe_message("user"), message]) if part.message == 1]
+
+    def dropped(self, conversation: Conversation, messages: Chat, as_prompt: bool = False) -> frozenset[Part]:
+        """Return the parts that the template drops from any chat of this shape.
+
+        A search for a part's own text can find it elsewhere by chance. This renders a marker in the place of each.
+        """
+        shapes, num_tools = tuple(map(_shape, messages)), len(conversation.tools or ())
+        key = shapes, num_tools, as_prompt, repr(conversation.options)
+        if key not in self._dropped_by_shape:
+            if len(self._dropped_by_shape) == _MAX_CACHED_SHAPES:
+                self._dropped_by_shape.clear()
+            self._dropped_by_shape[key] = self._probe(conversation, shapes, num_tools, as_prompt)
+        return self._dropped_by_shape[key]
+
+    def _probe(
+        self, conversation: Conversation, shapes: tuple[_Shape, ...], num_tools: int, as_prompt: bool
+    ) -> frozenset[Part]:
+        marked: list[Part] = []
+
+        def marker(index: int, name: str) -> str:
+            marked.append(Part(index, name))
+            return f"{SENTINEL}{len(marked) - 1}x"
+
+        def message(index: int, shape: _Shape) -> Message:
+            content = f"{THINK}{marker(index, REASONING)}{END_THINK}" if shape.has_inline_reasoning else ""
+            content += marker(index, _content_name(shape.role)) if shape.has_text else ""
+            result = probe_message(shape.role, content, [marker(index, TOOL_CALLS) for _ in range(shape.num_calls)])
+            return result | ({"reasoning_content": marker(index, REASONING)} if shape.has_reasoning_field else {})
+
+        functions = [probe_tool(marker(-1, TOOLS), marker(-1, TOOLS)) for _ in range(num_tools)]
+        tools: list[object] = [{"type": "function", "function": function} for function in functions]
+        if num_tools and not any(isinstance(tool, dict) and "function" in tool for tool in conversation.tools or ()):
+            tools = list(functions)
+        try:
+            chat = [self._template.adapt(message(index, shape)) for index, shape in enumerate(shapes)]
+            text = replace(conversation, tools=tools or None).render(chat, add_generation_prompt=as_prompt)
+        except BadRowError:  # The template checks more than the shape, so only the row's own text can tell.
+            return frozenset()
+        found = set(map(int, _MARKER.findall(text)))
+        return frozenset(part for number, part in enumerate(marked) if number not in found)
+
+    def report_control_tokens(self, conversation: Conversation) -> None:
+        """Have the run say where a row's text spells a control token, which the tokenizer will take for one."""
+        in_any_text, in_answers = self._control_tokens
+        texts = [(in_any_text, TOOLS, text) for text in strings(conversation.tools)]
+        for message in conversation.messages:
+            for name, text in parts(message):
+                is_answer = message["role"] == "assistant" and name != TOOL_CALLS
+                texts.append((in_answers if is_answer else in_any_text, name, text))
+        for pattern, name, text in texts:
+            if match := pattern.search(text):
+                conversation.row.report.warnings.add(f"{match[0]} in {name} {CONTROL_TOKEN}")
+
+    @cached_property
+    def _control_tokens(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
+        """The assistant writes markup such as think tags on purpose, but not what starts or ends a turn."""
+        template = self._template
+        added = template.tokenizer.added_tokens_decoder
+        tokens = {token.content for token in added.values() if token.special or token.content in template.source}
+        tokens -= {template.image_token}
+        stops = {added[token].content for token in template.stop_token_ids}
+        frame = template.generation_prompt.replace(THINK, "").replace(END_THINK, "")
+        ends = (template.tokenizer.bos_token, template.tokenizer.eos_token, *stops)
+        return any_of(list(tokens)), any_of([token for token in tokens if token in frame or token in ends])
+
+
+def _content_name(role: str) -> str:
+    return _CONTENT_NAMES.get(role) or f"{role} text"
+
+
+def _shape(message: Message) -> _Shape:
+    role, content = message["role"], content_text(message)
+    if role != "assistant":
+        return _Shape(role, bool(content.strip()))
+    reasoning, content = split_reasoning(content)
+    num_calls = len(message.get("tool_calls", ()))
+    return _Shape(role, bool(content.strip()), bool(reasoning), bool(reasoning_field(message).strip()), num_calls)

@@ -1,0 +1,168 @@
+"""Renders an assistant's turn as it happens at inference: the generation prompt, then what the model has to write."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from burnish.data.chat import SENTINEL, ChatTemplate, Conversation
+from burnish.data.checks import contains
+from burnish.data.messages import END_THINK, THINK, Chat, Message, content_text, reasoning_field, split_reasoning
+
+_OPEN_REASONING = re.compile(r"([<\[])([\w:]*(?:think|thought|reason)\w*[>\]])(\s*)$", re.IGNORECASE)
+_EMPTY_REASONING = re.compile(rf"({THINK}\s*)?{END_THINK}\s*$")
+_DOUBLED_REASONING = re.compile(rf"{END_THINK}\s*{THINK}")
+_UNFINISHED_TAG = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*)$")
+_TAIL = 64  # characters, more than any tag has
+_WINDOW = 12  # messages
+
+
+class Turn(NamedTuple):
+    prompt: str  # It ends with the generation prompt.
+    text: str  # the prompt with the completion
+    context_length: int = 0  # how many of the prompt's last characters are messages since the assistant's last one
+
+    @property
+    def completion(self) -> str:
+        return self.text[shared_length(self.prompt, self.text) :]
+
+
+def shared_length(first: str, second: str) -> int:
+    """Return how many leading characters two texts share."""
+    if second.startswith(first):
+        return len(first)
+    return bisect_left(range(len(first)), True, key=lambda index: not second.startswith(first[: index + 1]))
+
+
+def missing_ending(template: ChatTemplate, message: Message, text: str) -> str:
+    """Return what a text that ends with `message` lacks for the assistant's turn to be over."""
+    if message["role"] != "assistant":
+        return ""
+    missing = (template.call_ending if "tool_calls" in message else template.answer_ending).missing
+    return "" if text.endswith(missing) else missing
+
+
+def render_turn(conversation: Conversation, prompt: Chat, completion: Chat) -> Turn:
+    """Return a prompt and a completion that continues it, where a template alone may give neither."""
+    template, first, last = conversation.template, completion[0], completion[-1]
+    if prompt:
+        prefix = conversation.render(prompt, add_generation_prompt=True)
+        rendered = conversation.render(prompt + completion)
+    else:
+        rendered = conversation.render(completion)
+        probe = conversation.render([template.adapt({"role": first["role"], "content": SENTINEL})])
+        prefix = rendered[: shared_length(probe.rpartition(SENTINEL)[0], rendered)]
+    text = _after_prompt(conversation, prompt, prefix, completion, rendered)
+    if last["role"] == "assistant":
+        text = _restore_content(conversation, prompt, prefix, completion, text)
+        text = text.removesuffix(template.next_header) + missing_ending(template, last, text)
+    if first["role"] == "assistant" and not text.startswith(prefix):
+        text = _continue_prefill(conversation, prompt, prefix, completion, text)
+    if text != rendered:
+        conversation.row.report.is_corrected = True
+    return Turn(prefix, text)
+
+
+def _after_prompt(conversation: Conversation, prompt: Chat, prefix: str, completion: Chat, text: str) -> str:
+    """Return `text` with the earlier messages as `prefix` has them. Templates rewrite those once an answer follows."""
+    header = conversation.template.generation_prompt
+    if text.startswith(prefix.removesuffix(header)):
+        return text
+    adapt = conversation.template.adapt
+    blank = [m if "tool_calls" in m else adapt(m | {"content": SENTINEL}) for m in prompt]
+    blank_text = conversation.render(blank + completion)
+    prefix_tail = conversation.render(blank, add_generation_prompt=True).rpartition(SENTINEL)[2]
+    if SENTINEL not in blank_text or not prefix.endswith(prefix_tail):
+        return text
+    return prefix.removesuffix(prefix_tail) + blank_text.rpartition(SENTINEL)[2]
+
+
+def _restore_content(conversation: Conversation, prompt: Chat, prefix: str, completion: Chat, text: str) -> str:
+    """Put back what a template strips from an answer, because it takes every answer for an earlier one."""
+    *others, last = completion
+    content, written = content_text(last), text[max(shared_length(prefix, text) - _TAIL, 0) :]
+    if contains(written, content) and not (END_THINK in content and _DOUBLED_REASONING.search(written)):
+        return text
+    placeholder = SENTINEL.upper()
+    blank = [*others, conversation.template.adapt(last | {"content": placeholder})]
+    blank_text = _after_prompt(conversation, prompt, prefix, blank, conversation.render(prompt + blank))
+    before, found, after = blank_text.rpartition(placeholder)
+    if found and END_THINK in content and (empty := _EMPTY_REASONING.search(before, len(before) - _TAIL)):
+        before = before[: empty.start()] + ("" if THINK in content else THINK)
+    return before + content + after if found else text
+
+
+def _continue_prefill(conversation: Conversation, prompt: Chat, prefix: str, completion: Chat, text: str) -> str:
+    """Join a generation prompt that begins the answer, as with `<think>`, and an answer that begins otherwise."""
+    start = shared_length(prefix, text)
+    if unfinished := _UNFINISHED_TAG.search(prefix, max(start - _TAIL, 0), start):
+        start = unfinished.start()
+    while start and prefix[start - 1 : start + 1].isalpha():
+        start -= 1
+    prefill, answer, first = prefix[start:], text[start:], completion[0]
+    if opened := _OPEN_REASONING.search(prefill):
+        bracket, name, space = opened.groups()
+        answer = answer.lstrip().removeprefix(bracket + name).lstrip()
+        closing = f"{bracket}/{name}"
+        return prefix + (answer if closing in answer else closing + 2 * space + answer)
+    if not prefill.strip():
+        return prefix + answer
+    if reasoning_field(first).strip() or split_reasoning(content_text(first))[0]:
+        if contains(answer, reasoning_field(first) or split_reasoning(content_text(first))[0]):
+            advice = "so set chat_template_kwargs to turn thinking on"
+            conversation.row.report.warnings.add(f"the answer has reasoning that its generation prompt skips, {advice}")
+            return text
+        return prefix + answer
+    # If the prefill opens the reasoning in other words, the template knows how to close it.
+    thinking = [conversation.template.adapt(first | {"reasoning_content": SENTINEL.upper()}), *completion[1:]]
+    probe = _after_prompt(conversation, prompt, prefix, thinking, conversation.render(prompt + thinking))
+    return probe.replace(SENTINEL.upper(), "") if probe.startswith(prefix + SENTINEL.upper()) else prefix + answer
+
+
+def render_turns(conversation: Conversation, indices: Sequence[int], with_context: bool = False) -> list[Turn]:
+    """Render each of the messages at `indices` after those before it.
+
+    Rendering every prompt in full takes quadratic time. So a long chat is rendered through a window of its latest
+    messages, behind the text of the earlier ones. The last prompt, rendered in full, shows whether that was right.
+    """
+    messages = conversation.messages
+
+    def render(prompt: Chat, index: int) -> Turn:
+        turn = render_turn(conversation, prompt, [messages[index]])
+        return turn._replace(context_length=context_length(conversation, prompt, turn.prompt)) if with_context else turn
+
+    turns: list[Turn] = []
+    head: Chat = []
+    start, history, stub = 0, "", ""  # In the window's text, `stub` stands where the whole chat has `history`.
+    for index in indices:
+        turn = render(head + messages[start:index], index)
+        if not (turn.prompt.startswith(stub) and turn.text.startswith(stub)):
+            break
+        turns.append(turn._replace(prompt=history + turn.prompt[len(stub) :], text=history + turn.text[len(stub) :]))
+        if index - start > _WINDOW and len(turns) > 2 and indices[-1] - index > _WINDOW // 2:
+            start = indices[len(turns) - 3]
+            head = _window_head(messages, start)
+            short, whole = conversation.render(head + messages[start:index], add_generation_prompt=True), turns[-1][0]
+            shared = shared_length(short[::-1], whole[: -len(short) - 1 : -1])
+            stub, history = short[: len(short) - shared], whole[: len(whole) - shared]
+    else:
+        if not start or turns[-1].prompt == conversation.render(messages[: indices[-1]], add_generation_prompt=True):
+            return turns
+    return [render(messages[:index], index) for index in indices]
+
+
+def _window_head(messages: Chat, start: int) -> Chat:
+    """Return the system message and the question to which the message at `start` belongs."""
+    question = next(([messages[at]] for at in range(start - 1, -1, -1) if messages[at]["role"] == "user"), [])
+    return messages[:1] * (messages[0]["role"] in ("system", "developer")) + question
+
+
+def context_length(conversation: Conversation, prompt: Chat, text: str, add_generation_prompt: bool = True) -> int:
+    """Return how many of the last characters of `text`, a rendered prompt, follow the assistant's last message."""
+    index = next((at for at in range(len(prompt), 0, -1) if prompt[at - 1]["role"] == "assistant"), 0)
+    if index in (0, len(prompt)):
+        return 0 if index else len(text)
+    marked = conversation.template.adapt(prompt[index] | {"content": SENTINEL + content_text(prompt[index]).lstrip()})
+    chat = [*prompt[:index], marked, *prompt[index + 1 :]]
+    _, found, rest = conversation.render(chat, add_generation_prompt=add_generation_prompt).rpartition(SENTINEL)
+    return len(rest) if found and text.endswith(rest) else 0
