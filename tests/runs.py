@@ -65,8 +65,8 @@ def make(name, folder, rows=None, callbacks=None, dropout=0.1, **changes):
     return getattr(burnish, f"{kind}Trainer")(model, args=args, **arguments)
 
 
-class Crash(Exception):
-    pass
+class Crash(BaseException):
+    """Ends a run as a kill would, with no time to save."""
 
 
 def crash_after(step):

@@ -78,6 +78,10 @@ def report_failure(error: Exception) -> bool:
     first = report
     world = sys.modules.get("burnish.distributed.world")  # An error in the flags must not wait for torch's import.
     if world is not None and world.world_group().size > 1:
+        from burnish.distributed.failures import RankFailedError
+
+        if isinstance(error, RankFailedError):
+            time.sleep(2)  # The rank that failed reports the cause.
         time.sleep(0.5 if rank else 0)  # An error that all ranks meet is the main process's to report.
         first = world.first_failure(report)
     elif local_rank:

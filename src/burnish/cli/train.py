@@ -155,7 +155,7 @@ def find_reward(name: str, max_completion_length: int) -> Callable[..., object]:
             sys.path.append(str(Path.cwd()))  # A script in this folder would find the module too.
             module = import_module(source)
         function = getattr(module, attribute, None)
-    except Exception as error:  # The user's code can raise anything.
+    except (Exception, SystemExit) as error:  # The user's code can raise anything.
         raise InputError(f"Cannot load the reward {name}: {type(error).__name__}: {error}") from error
     if not callable(function):
         raise InputError(f"{source} has no function {attribute!r}.{suggest(attribute, dir(module))}")

@@ -112,6 +112,11 @@ def world_group() -> RankGroup:
     return _state.get("world", RankGroup())
 
 
+def check_group() -> RankGroup:
+    """Return a group of all ranks that serves only to tell whether one has failed."""
+    return _state.get("checks", RankGroup())
+
+
 def init_distributed(device: torch.device, timeout: int) -> None:
     """Join the processes that a launcher started, once. A default process group that the user made is kept."""
     rank, size, _, _ = process_info()
@@ -129,6 +134,7 @@ def init_distributed(device: torch.device, timeout: int) -> None:
     # The main process may take hours to write or check a large checkpoint. If it dies, its connections close.
     long_waits = dist.new_group(backend="gloo", timeout=timedelta(days=1))
     _state.update(world=RankGroup(dist.new_group(**options), rank, size), long_waits=long_waits, options=options)
+    _state["checks"] = RankGroup(dist.new_group(backend="gloo", timeout=options["timeout"]), rank, size)
 
 
 def _rendezvous(timeout: int) -> dist.Store:

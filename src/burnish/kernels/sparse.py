@@ -74,7 +74,8 @@ def topk(inputs: Tensor, weight: Tensor, bias: Tensor, k: int, dtype: torch.dtyp
         values.append(top.values)
         latents.append(top.indices // groups.shape[1] * num_groups + groups.gather(1, top.indices % groups.shape[1]))
     rows = torch.arange(len(inputs), device=inputs.device).repeat_interleave(k)
-    return Selection(rows, torch.cat(latents).flatten(), torch.cat(values).flatten(), (len(inputs), len(weight)))
+    selected = torch.cat(latents).flatten().clamp_(max=len(weight) - 1)  # With a NaN in its row, padding can win.
+    return Selection(rows, selected, torch.cat(values).flatten(), (len(inputs), len(weight)))
 
 
 @torch.no_grad()
@@ -90,6 +91,7 @@ def batch_topk(inputs: Tensor, weight: Tensor, bias: Tensor, count: int, dtype: 
     candidates = torch.cat([tile[row, :, group] for tile, row, group in by_tile])
     values, indices = candidates.flatten().float().topk(count, sorted=False)
     rows, latents = rows[indices // _GROUP_SIZE], indices % _GROUP_SIZE * num_groups + groups[indices // _GROUP_SIZE]
+    latents.clamp_(max=len(weight) - 1)
     order = (rows * len(weight) + latents).argsort()
     return Selection(rows[order], latents[order], values[order], (len(inputs), len(weight)))
 

@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 import math
+import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -26,6 +28,7 @@ from burnish.data.prompts import Prompt
 from burnish.data.rows import BadRowError, Row
 from burnish.data.tokenization import TextTokenizer
 from burnish.distributed import world_group
+from burnish.distributed.failures import check_ranks
 from burnish.models import ModelSource, PolicySetup, RewardModel, TokenBudget, loading
 from burnish.rollout.sampler import Completion
 from burnish.utils import BurnishError, InputError, RunError
@@ -87,8 +90,9 @@ class RewardFunctions:
     def score(self, groups: list[CompletionGroup], columns: Sequence[str]) -> ScoredGroups:
         """Return the groups with their rewards, and the mean of each metric that was passed to `log_metric`."""
         # A rank takes whole groups, in case a function compares the completions of a prompt.
-        local_groups = groups[world_group().local_slice(len(groups))]
-        by_rank = world_group().all_gather_object(self._score_locally(local_groups, columns))
+        local_results = self._score_locally(groups[world_group().local_slice(len(groups))], columns)
+        check_ranks()
+        by_rank = world_group().all_gather_object(local_results)
         results = [result for rank_results, _ in by_rank for result in rank_results]
         logged = [call for _, rank_logged in by_rank for call in rank_logged]
         scored = []
@@ -112,13 +116,13 @@ class RewardFunctions:
         loggers = {"log_metric": lambda name, value: logged.append((name, float(value))), "log_extra": log_extra}
         # All functions are started before any is awaited, so that async ones overlap.
         pending = [self._start(function, groups, columns, **loggers) for function in self.functions]
-        scores = []
+        scores, process = [], os.getpid()
         for function, name, get_result in zip(self.functions, self.names, pending, strict=True):
             try:
                 values = get_result()
-            except BurnishError:
-                raise
-            except Exception as error:
+            except BaseException as error:  # Code that a reward runs may call `exit()`, which would look like success.
+                if isinstance(error, BurnishError | KeyboardInterrupt) or os.getpid() != process:
+                    raise
                 location = self._locate_failure(function, groups, columns)
                 raise RunError(f"The reward function {name} raised {error!r} on {location}.") from error
             scores.append(_validate_scores(values, name, groups))
@@ -149,7 +153,7 @@ class RewardFunctions:
         for group in groups if len(groups) > 1 else ():
             try:
                 self._start(function, [group], columns, **no_loggers)()
-            except Exception:
+            except (Exception, SystemExit, asyncio.CancelledError):
                 return group.prompt.row.place
         return _name_rows(groups)
 
@@ -193,7 +197,13 @@ def _name_rows(groups: list[CompletionGroup]) -> str:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """Start one loop for the whole process: async clients bind to theirs, and a notebook's is already running."""
     loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, name="burnish-rewards", daemon=True).start()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # These stop the loop, but its task still has to report them.
+                loop.run_forever()
+
+    Thread(target=serve, name="burnish-rewards", daemon=True).start()
     return loop
 
 

@@ -19,8 +19,8 @@ from burnish.kernels.layers import linear
 from burnish.models import CausalLM, TokenBatch
 from burnish.models.attention import use_attn_implementation
 from burnish.rollout.kv_cache import KVCache, Prefill
-from burnish.utils import RunError
 from burnish.utils.modules import eval_mode, override_attributes
+from burnish.utils.terms import DivergenceError
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,8 @@ class TokenSampler:
         completions = []
         for row, length in enumerate(self._lengths.tolist()):
             if np.isnan(logprobs[row, :length]).any():
-                raise RunError("The model's logits are not finite, so it cannot be sampled. Try bf16 or fp32.")
+                problem = "The model's logits are not finite, so it cannot be sampled"
+                raise DivergenceError(f"{problem}. Try a lower learning_rate, or bf16 or fp32.")
             ids = tokens[row, :length].astype(np.int32)
             is_truncated = ids[-1] not in self._params.eos_token_ids
             completions.append(Completion(ids, logprobs[row, :length], entropies[row, :length], is_truncated))

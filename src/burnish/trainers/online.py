@@ -167,7 +167,8 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
         args = self.args
         self._group_size = args.num_generations
         steps = args.completions_per_round // args.examples_per_step * args.num_iterations
-        self.batch_schedule = BatchSchedule(args.completions_per_round // args.num_generations, steps, drop_last=True)
+        prompts = args.completions_per_round // args.num_generations
+        self.batch_schedule = BatchSchedule(prompts, steps, drop_last=True, is_on_policy=True)
 
     def compute_advantages(self, rewards: RewardArray, batches: Sequence[TokenBatch]) -> RewardArray:
         """Return advantages from rewards of [prompts, completions]. With a reference, `batches` hold its log-probs."""

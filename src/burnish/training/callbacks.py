@@ -20,6 +20,7 @@ from transformers.trainer_callback import ExportableState, TrainerCallback, Trai
 
 from burnish.config.training import TrainingConfig
 from burnish.distributed import world_group
+from burnish.distributed.failures import check_ranks
 from burnish.training.schedule import to_steps
 from burnish.utils import InputError, io, is_main_process, process_info, require_package, show
 
@@ -69,6 +70,7 @@ class CallbackHandler:
 
     def sync_control(self) -> TrainerControl:
         """Set every flag that a timer or a callback has set on any rank, and return the control."""
+        check_ranks()
         flags = world_group().all_reduce_max(*(getattr(self.control, name) for name in _CONTROL_FLAGS))
         vars(self.control).update(zip(_CONTROL_FLAGS, map(bool, flags), strict=True))
         return self.control
@@ -117,11 +119,14 @@ class CallbackHandler:
         """Return the entries of `checkpoint.json` for the state and for callbacks such as early stopping."""
         stateful = (callback for callback in self.callbacks if isinstance(callback, ExportableState))
         states = {type(callback).__name__: callback.state()["attributes"] for callback in stateful}
-        return {"state": {name: getattr(self.state, name) for name in _SAVED_STATE}, "callbacks": states}
+        pending = {"should_evaluate": True} if self.control.should_evaluate else {}  # An error came before it.
+        return {"state": {name: getattr(self.state, name) for name in _SAVED_STATE}, "callbacks": states, **pending}
 
     def load_state_dict(self, record: Mapping[str, Any]) -> None:
         """Restore those entries."""
         vars(self.state).update(record["state"])
+        is_wanted = self.args.eval_strategy != "no" or self.args.always_evaluates
+        self.control.should_evaluate = is_wanted and record.get("should_evaluate", False)
         for callback in self.callbacks:
             vars(callback).update(record["callbacks"].get(type(callback).__name__, {}))
 

@@ -1,24 +1,27 @@
 """The training loop: rounds of examples become optimizer steps, and between them the run logs, evaluates and saves."""
 
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Generic
 
 import torch
 
 from burnish.distributed import world_group
+from burnish.distributed.failures import RankFailedError, announce_failure, check_ranks
 from burnish.training.callbacks import CallbackHandler
 from burnish.training.checkpointer import Checkpointer
 from burnish.training.master_weights import MasterWeights
 from burnish.training.metrics import MetricAccumulator
-from burnish.training.optimizer import MixedPrecisionOptimizer
+from burnish.training.optimizer import MixedPrecisionOptimizer, check_ranks_after_passes
 from burnish.training.schedule import DataOrder, DefaultFlow
 from burnish.training.signals import StopSignal
-from burnish.utils import RunError, logger
+from burnish.utils import RunError, first_line, logger
 from burnish.utils.hardware import peak_memory
 from burnish.utils.seeds import seed_everything
-from burnish.utils.terms import Batch, Example, Round, Step, TrainingMethod
+from burnish.utils.terms import Batch, DivergenceError, Example, Round, Step, TrainingMethod
 
 
 class TrainingLoop(Generic[Example, Batch]):
@@ -32,22 +35,26 @@ class TrainingLoop(Generic[Example, Batch]):
         self._callbacks, self._args, self._state = callbacks, callbacks.args, callbacks.state
         self._flow = DefaultFlow(self._args, self._state, order.steps_per_epoch)
         self._grad_norm = 0.0
+        self._saved_step = self._state.global_step
+        self._finished_updates = 0
+        self._evaluates_between_rounds = checkpointer.keeps_best  # The best checkpoint must hold what was evaluated.
         self._last_log = (time.perf_counter(), self._state.num_input_tokens_seen)
 
     def run(self) -> dict[str, float]:
         """Train from `state.global_step` to the end, and return the run's summary."""
         state, started = self._state, time.perf_counter()
         first_step = state.global_step
-        self._callbacks.call_event("on_train_begin")
-        if self._args.eval_on_start and not first_step:
-            self._trainer.evaluate()
-        if first_step >= state.max_steps:
-            logger.warning(f"The run already has its {state.max_steps} steps. Raise max_steps or num_train_epochs.")
-        else:
-            with StopSignal() as stop_signal:
-                self._run_rounds(stop_signal)
-        if state.global_step > first_step and not self._optimizer.counters.updates:
-            raise RunError("No step was applied, because no gradient was finite.")
+        with _refusing_quiet_exit():
+            self._begin()
+            if first_step >= state.max_steps:
+                logger.warning(f"The run already has its {state.max_steps} steps. Raise max_steps or num_train_epochs.")
+            else:
+                with StopSignal() as stop_signal, self._saving_on_error():
+                    self._run_rounds(stop_signal)
+        if state.global_step > first_step and not self._finished_updates:
+            raise DivergenceError("No step was applied, because no gradient was finite.")
+        if state.global_step > self._saved_step:
+            self._optimizer.check_not_diverged(self._trainer, state.global_step)
         self._checkpointer.load_best()
         runtime = time.perf_counter() - started
         summary = {
@@ -59,6 +66,16 @@ class TrainingLoop(Generic[Example, Batch]):
         self._callbacks.call_event("on_train_end")
         return summary | {"epoch": state.epoch}
 
+    def _begin(self) -> None:
+        self._callbacks.call_event("on_train_begin")
+        if not self._state.global_step:
+            if self._args.eval_on_start:
+                self._trainer.evaluate()
+        elif self._callbacks.control.should_evaluate:  # The run that saved this step failed before its evaluation.
+            self._evaluate()
+            if self._callbacks.sync_control().should_save:
+                self._save()
+
     def _run_rounds(self, stop_signal: StopSignal) -> None:
         state, first_step = self._state, self._state.global_step
         for round, examples in self._order.rounds(first_step):
@@ -66,6 +83,7 @@ class TrainingLoop(Generic[Example, Batch]):
                 return
             if state.global_step == first_step or state.global_step % self._order.steps_per_epoch == 0:
                 self._callbacks.call_event("on_epoch_begin")
+                check_ranks()
             while not self._try_round(round, examples):
                 self._reduce_memory()
             # Save only between rounds, so that the step number alone locates the data.
@@ -81,12 +99,11 @@ class TrainingLoop(Generic[Example, Batch]):
         seed_everything(self._args.seed, "round", round.index, device=self._optimizer.weights.device)
         steps = islice(self._trainer.iter_steps(examples, round), state.global_step % steps_per_round, None)
         while True:
-            updates_before = self._optimizer.started_updates
             self._trainer.set_train_mode()
             try:
                 self._take_step(next(steps))
             except torch.OutOfMemoryError:
-                if self._optimizer.started_updates > updates_before:  # Some weights have already moved.
+                if self._is_inside_update:
                     raise
                 logger.warning(f"Step {state.global_step + 1} ran out of memory, and is tried again.")
                 return False
@@ -105,6 +122,7 @@ class TrainingLoop(Generic[Example, Batch]):
     def _take_step(self, step: Step[Batch]) -> None:
         state, callbacks = self._state, self._callbacks
         callbacks.call_event("on_step_begin")
+        check_ranks()
         self._trainer.set_train_mode()
         metrics = self._optimizer.step(self._trainer, step, state.global_step)
         state.global_step += 1
@@ -113,9 +131,11 @@ class TrainingLoop(Generic[Example, Batch]):
         if metrics is not None:
             self._grad_norm = metrics.pop("grad_norm")
             self._checkpointer.add_metrics(metrics)
+        self._finished_updates = self._optimizer.started_updates
+        self._flow.update(callbacks.control)
+        if metrics is not None:
             callbacks.call_event("on_optimizer_step")
         callbacks.show_progress(None if metrics is None else metrics["loss"])
-        self._flow.update(callbacks.control)
         callbacks.call_event("on_step_end")
         if callbacks.control.should_training_stop or state.global_step % self._order.steps_per_epoch == 0:
             callbacks.call_event("on_epoch_end")
@@ -125,20 +145,24 @@ class TrainingLoop(Generic[Example, Batch]):
         control = self._callbacks.sync_control()
         if control.should_log or control.should_training_stop:
             self._log()
-        # The best checkpoint must hold the weights that were evaluated, so both wait for the round's end.
-        if control.should_evaluate and (round_is_over or not self._checkpointer.keeps_best):
-            control.should_evaluate = False
+        if control.should_evaluate and (round_is_over or not self._evaluates_between_rounds):
             try:
-                control.should_save |= self._checkpointer.update_best(self._trainer.evaluate())
-            except Exception:
-                # Keep the training done so far. Other ranks may not have failed, and would never join the save.
-                if round_is_over and self._args.save_strategy != "no" and world_group().size == 1:
-                    self._save()
-                raise
+                self._evaluate()
+            except Exception as error:
+                if self._can_resume_here or world_group().size > 1:
+                    raise
+                logger.warning(f"The evaluation failed, and is tried again at the round's end: {first_line(error)}")
+                self._evaluates_between_rounds = True
         self._callbacks.sync_control()
         if control.should_training_stop:
             self._log()
         return control.should_training_stop and not (control.should_save or control.should_evaluate)
+
+    def _evaluate(self) -> None:
+        control = self._callbacks.control
+        check_ranks()
+        control.should_save |= self._checkpointer.update_best(self._trainer.evaluate())
+        control.should_evaluate = False
 
     def _log(self) -> None:
         self._callbacks.control.should_log = False
@@ -157,9 +181,64 @@ class TrainingLoop(Generic[Example, Batch]):
 
     def _save(self) -> None:
         self._callbacks.control.should_save = False
-        self._checkpointer.save()
+        self._write_checkpoint()
         self._flow.restart_save_timer()
         self._callbacks.call_event("on_save")
+
+    def _write_checkpoint(self) -> None:
+        self._saved_step = self._state.global_step  # A save that fails is not tried again.
+        self._optimizer.check_not_diverged(self._trainer, self._saved_step)  # It would push out a good checkpoint.
+        self._checkpointer.save()
+
+    @property
+    def _is_inside_update(self) -> bool:
+        """Whether some weights may have moved in a step that has not ended."""
+        return self._optimizer.started_updates > self._finished_updates
+
+    @property
+    def _can_resume_here(self) -> bool:
+        """Whether a run that went on from a checkpoint of this moment would equal an unbroken one."""
+        schedule, step = self._trainer.batch_schedule, self._state.global_step
+        is_inside_round = schedule.is_on_policy and step % schedule.steps and step < self._state.max_steps
+        return not (is_inside_round or self._is_inside_update)
+
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """If the block raises, save the finished steps first, unless the run writes no checkpoints."""
+        args, process = self._args, os.getpid()
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            is_wanted = args.save_strategy != "no" or args.save_minutes
+            is_worth_it = self._state.global_step > self._saved_step and not isinstance(error, DivergenceError)
+            if is_wanted and is_worth_it and os.getpid() == process:  # A forked child may leave through here too.
+                try:
+                    self._save_after(error)
+                except Exception as reason:
+                    logger.warning(f"Step {self._state.global_step} is not saved. {first_line(reason)}")
+            raise
+
+    def _save_after(self, error: BaseException) -> None:
+        if not isinstance(error, RankFailedError) and not announce_failure():
+            raise RunError("Another rank has died or is still inside its work.")
+        step = self._state.global_step
+        if set(world_group().all_gather_object(step if self._can_resume_here else None)) != {step}:
+            raise RunError("The error came inside an update or an on-policy round, where no run can resume exactly.")
+        self._write_checkpoint()
+        logger.warning(f"Step {step} is saved. Once the error is mended, go on with resume_from_checkpoint.")
+
+
+@contextmanager
+def _refusing_quiet_exit() -> Iterator[None]:
+    """Turn `exit(0)` into an error, because a script or a scheduler would take the run for finished."""
+    process = os.getpid()
+    try:
+        yield
+    except SystemExit as error:
+        if error.code not in (0, None) or os.getpid() != process:  # A forked child is free to end so.
+            raise
+        problem = f"A callback or other code of yours raised {error!r} before training had ended"
+        raise RunError(f"{problem}. To stop early, set control.should_training_stop in a callback.") from error
 
 
 def evaluation_loop(
@@ -176,4 +255,5 @@ def evaluation_loop(
                 terms = trainer.run_batch(batch, None)
                 if number < len(step.batches) - step.dummy_batches:
                     accumulator.add_terms(terms)
+            check_ranks_after_passes(weights.mesh)
     return trainer.derive_metrics(accumulator.all_reduce(weights.mesh).means())

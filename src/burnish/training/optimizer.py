@@ -14,16 +14,19 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from burnish.config.training import TrainingConfig
-from burnish.distributed import TensorShard
+from burnish.distributed import Mesh, TensorShard, world_group
+from burnish.distributed.failures import check_ranks
 from burnish.training import optimizer_state
 from burnish.training.master_weights import MasterWeights
 from burnish.training.metrics import MetricAccumulator
 from burnish.utils import InputError, RunError, logger
 from burnish.utils.seeds import derive_seed, seed_torch
-from burnish.utils.terms import Backward, Batch, Example, Step, TrainingMethod
+from burnish.utils.terms import Backward, Batch, DivergenceError, Example, Step, TrainingMethod
 
 _STEPS_TO_DOUBLE_SCALE = 2000
 _MAX_SKIPPED_STEPS = 3
+_MAX_WEIGHT = math.sqrt(torch.finfo(torch.float32).max)  # The product of two larger ones is not finite.
+_ADVICE_ON_DIVERGENCE = "Try a lower learning_rate or bf16=False, or other weights."
 # These update every value by itself, so a shard gets the update that it would get as part of the whole.
 _ELEMENTWISE = [getattr(optim, name) for name in ("SGD", "Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "Adagrad")]
 # Entries of a default optimizer's state that are constant or follow from the step, and so are not saved.
@@ -53,6 +56,7 @@ class MixedPrecisionOptimizer:
         self.learning_rate = 0.0  # of the last step
         self._scheduler_step = getattr(scheduler, "last_epoch", 0)
         self._initial_groups = optimizer_state.group_values(optimizer)
+        self._last_applied: tuple[Step, int] | None = None
 
     @contextmanager
     def bind_to_masters(self) -> Iterator[None]:
@@ -73,12 +77,9 @@ class MixedPrecisionOptimizer:
     def step(self, method: TrainingMethod[Example, Batch], step: Step[Batch], index: int) -> dict[str, float] | None:
         """Take step number `index` and return its metrics, or skip it and return None if it is not finite."""
         counters, uses_scaling = self.counters, self.weights.dtype == torch.float16
-        dropout_seed = partial(derive_seed, self._args.seed, "dropout", index)
         while True:
             scale = counters.loss_scale if uses_scaling else 1.0
-            with self._lend_to_overrides() if step.exposes_grads else nullcontext():
-                metrics = accumulate_gradients(method, self.weights, step, scale, dropout_seed)
-            norm = self.weights.grad_norm() / scale
+            metrics, norm = self._accumulate(method, step, index, scale)
             if math.isfinite(norm) or scale <= 1 or not math.isfinite(metrics["loss"]):
                 break
             # The gradient overflowed. Unlike GradScaler, repeat the step, so that no examples are lost.
@@ -90,6 +91,7 @@ class MixedPrecisionOptimizer:
             return None
         self._update(method, norm, scale)
         self._advance_scheduler(index + 1)
+        self._last_applied = (step, index)
         counters.updates += 1
         counters.skipped_in_a_row = 0
         counters.steps_at_scale += uses_scaling
@@ -98,6 +100,20 @@ class MixedPrecisionOptimizer:
         if counters.updates == 1 and self._args.save_strategy != "no":
             self.state_dict()  # State that cannot be saved is refused now, and not at the first checkpoint.
         return metrics | {"grad_norm": norm}
+
+    def check_not_diverged(self, method: TrainingMethod[Example, Batch], steps: int) -> None:
+        """Raise if the weights after so many `steps` are not worth saving. All ranks must call this together."""
+        limit = min(torch.finfo(self.weights.dtype).max, _MAX_WEIGHT)
+        extremes = [torch.stack(master.aminmax()) for master in self.weights.masters.values() if master.numel()]
+        is_finite = all(bool((pair.abs() <= limit).all()) for pair in extremes)
+        problem = "its weights overflow or are not finite" if world_group().all_reduce_max(not is_finite)[0] else ""
+        if not problem and self.counters.skipped_in_a_row and self._last_applied is not None:
+            # If a step that once was finite no longer is, the fault is in the weights and not in the skipped rows.
+            method.set_train_mode()
+            metrics, norm = self._accumulate(method, *self._last_applied, scale=1.0)
+            problem = "" if math.isfinite(norm + metrics["loss"]) else "its loss or gradient is no longer finite"
+        if problem:
+            raise DivergenceError(f"The run has diverged: after step {steps}, {problem}. {_ADVICE_ON_DIVERGENCE}")
 
     def state_dict(self) -> dict[str, object]:
         """Return the optimizer's entries in `checkpoint.json`."""
@@ -126,6 +142,15 @@ class MixedPrecisionOptimizer:
                 if isinstance(value, Tensor) and (self._is_custom or not key.startswith(_UNSAVED_STATE)):
                     tensors[f"{key}/{name}"] = self.weights.as_shard(name, value) if value.ndim else TensorShard(value)
         return tensors
+
+    def _accumulate(
+        self, method: TrainingMethod[Example, Batch], step: Step[Batch], index: int, scale: float
+    ) -> tuple[dict[str, float], float]:
+        """Compute the gradient of step number `index`, and return the step's metrics and the gradient's norm."""
+        dropout_seed = partial(derive_seed, self._args.seed, "dropout", index)
+        with self._lend_to_overrides() if step.exposes_grads else nullcontext():
+            metrics = accumulate_gradients(method, self.weights, step, scale, dropout_seed)
+        return metrics, self.weights.grad_norm() / scale
 
     @contextmanager
     def _lend_to_overrides(self) -> Iterator[None]:
@@ -171,7 +196,7 @@ class MixedPrecisionOptimizer:
         self.counters.skipped_in_a_row += 1
         if self.counters.skipped_in_a_row == _MAX_SKIPPED_STEPS:
             problem = f"The {culprit} was not finite in {_MAX_SKIPPED_STEPS} steps in a row, up to step {index + 1}"
-            raise RunError(f"{problem}. None was applied. Try a lower learning_rate or bf16=False, or other weights.")
+            raise DivergenceError(f"{problem}. None was applied. {_ADVICE_ON_DIVERGENCE}")
         logger.warning(f"Step {index + 1} is skipped: its {culprit} is not finite.")
 
 
@@ -191,7 +216,14 @@ def accumulate_gradients(
             if is_real:
                 accumulator.add_terms(terms)
             del terms  # They hold parts of the graph that backward did not free.
+        check_ranks_after_passes(mesh)
     return method.derive_metrics(accumulator.all_reduce(mesh).means())
+
+
+def check_ranks_after_passes(mesh: Mesh) -> None:
+    """Raise if another rank has failed in its micro-batches, unless this one's may still wait for it on the device."""
+    if mesh.devices is None and mesh.context.size == 1:
+        check_ranks()
 
 
 def check_custom_optimizer(optimizer: object, scheduler: object, weights: MasterWeights) -> None:

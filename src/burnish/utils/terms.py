@@ -11,11 +11,17 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from burnish.utils.errors import RunError
+
 Example = TypeVar("Example", contravariant=True)
 Batch = TypeVar("Batch")
 
 # A metric with one of these in place of a count is logged as its minimum or maximum over the step.
 MIN, MAX = "min", "max"
+
+
+class DivergenceError(RunError):
+    """The weights no longer give finite numbers, so the loop must not save them."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,7 @@ class BatchSchedule:
     steps: int = 1
     drop_last: bool = False  # leave out an epoch's last round if it is incomplete
     is_endless: bool = False  # the method gets a range of positions in a stream of epochs, and reads them itself
+    is_on_policy: bool = False  # a round's steps depend on its first weights, so resuming inside it is not exact
 
 
 class TrainingMethod(Protocol[Example, Batch]):
