@@ -31,9 +31,12 @@ def accuracy_reward(
     return [float(math_verify.verify(gold, answer, timeout_seconds=limit)) if gold else None for gold, answer in pairs]
 
 
-def think_format_reward(completions: _Completions, **columns: object) -> list[float]:
-    """Return 1 where the completion opens with its only `<think>` and closes it, and 0 elsewhere."""
-    texts = _texts(completions)
+def think_format_reward(
+    completions: _Completions, prompts: _Completions | None = None, **columns: object
+) -> list[float]:
+    """Return 1 where the completion, or its prompt's end, opens the only `<think>` and it is closed, or else 0."""
+    openings = ["<think>" * _ends_in_think(prompt) for prompt in prompts or [""] * len(completions)]
+    texts = [opening + text for opening, text in zip(openings, _texts(completions), strict=True)]
     return [float(text.startswith("<think>") and text.count("<think>") == 1 and "</think>" in text) for text in texts]
 
 
@@ -51,3 +54,10 @@ def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int
 
 def _texts(completions: _Completions) -> list[str]:
     return [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
+
+
+def _ends_in_think(prompt: str | Sequence[Mapping[str, str]]) -> bool:
+    """Return whether the user has begun the answer so. A chat template's `<think>` is part of the completion."""
+    if not isinstance(prompt, str):
+        prompt = prompt[-1]["content"] if prompt and prompt[-1]["role"] == "assistant" else ""
+    return isinstance(prompt, str) and prompt.rstrip().endswith("<think>")

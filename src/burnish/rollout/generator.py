@@ -15,6 +15,7 @@ from burnish.data.prompts import Prompt
 from burnish.models import Policy, position_limit
 from burnish.models.tokenizer import eos_token_ids
 from burnish.models.vision import media_token_ids
+from burnish.rollout.decoding import CompletionDecoder
 from burnish.rollout.rewards import CompletionGroup, RewardFunctions, ScoredGroups, reward_std
 from burnish.rollout.sampler import Sampler, SamplingParams, SamplingRequest
 from burnish.utils import InputError, is_main_process, logger, plural, show
@@ -37,7 +38,7 @@ class RolloutGenerator:
         assert isinstance(policy.args, SamplingConfig)
         self._args, self._state, self._reward_functions, self._prompts = policy.args, state, rewards, prompts
         self.sampler, self.sampling = sampler, _sampling_params(self._args, policy)
-        self._tokenizer = policy.tokenizer
+        self._decoder = CompletionDecoder(policy.tokenizer)
         self._max_positions = position_limit(policy.model) or sys.maxsize
         self._columns = dict.fromkeys(name for prompt in prompts for name in prompt.row.values)
         self._num_rounds = self._tied_rounds_in_a_row = 0
@@ -51,7 +52,8 @@ class RolloutGenerator:
             max_tokens = min(self._args.max_completion_length, self._max_positions - len(prompt.ids))
             requests.append(SamplingRequest(prompt.ids, seeds, max_tokens, prompt.images, prompt))
         for prompt, completions in zip(prompts, self.sampler.sample(requests, self.sampling), strict=True):
-            texts = [self._tokenizer.decode(sample.ids.tolist(), skip_special_tokens=True) for sample in completions]
+            prefill = self._decoder.prefill(prompt)
+            texts = [prefill + self._decoder.decode(sample.ids.tolist()) for sample in completions]
             groups.append(CompletionGroup(prompt, completions, texts))
         if self._reward_functions is None:
             return groups, _completion_metrics(groups)
