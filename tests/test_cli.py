@@ -1,6 +1,7 @@
 """The `burnish` command: its flags, its errors, and a short run of every method."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -114,14 +115,74 @@ def test_the_demo_changes_the_answers(capsys):
     assert ["Over and out" in line for line in lines if line.startswith("  ")] == [False, True] * 3
 
 
-@pytest.mark.parametrize("command", ["dpo", "kto", "orpo", "reward", "grpo", "rloo", "online-dpo", "distill"])
-def test_each_command_leaves_a_model(command, llama, tmp_path):
-    (tmp_path / "rows.json").write_text(json.dumps(tiny.preference_rows()), encoding="utf-8")
-    flags = ["--model_name_or_path", llama, "--dataset_name", str(tmp_path / "rows.json"), "--max_steps", "1"]
+def method_flags(command, llama, folder):
+    (folder / "rows.json").write_text(json.dumps(tiny.preference_rows()), encoding="utf-8")
+    flags = [command, "--model_name_or_path", llama, "--output_dir", str(folder / "out"), "--max_steps", "1"]
     if command in ("grpo", "rloo", "online-dpo"):
         flags += ["--reward_funcs", "think_format_reward", "get_soft_overlong_punishment"]
         flags += ["--max_completion_length", "5"]
     if command == "distill":
         flags += ["--max_completion_length", "5", "--teacher_model_name_or_path", llama]
-    assert main([command, *flags, "--output_dir", str(tmp_path / "out")]) == 0
+    return flags + ["--columns", "completion=chosen"] * (command == "sft")
+
+
+@pytest.mark.parametrize("command", [name for name in METHODS if name != "sft"])
+def test_each_command_leaves_a_model(command, llama, tmp_path):
+    assert main([*method_flags(command, llama, tmp_path), "--dataset_name", str(tmp_path / "rows.json")]) == 0
     assert {"model.safetensors", "README.md", "metrics.jsonl"} <= {path.name for path in (tmp_path / "out").iterdir()}
+
+
+ONLY_EVALUATE = ["--do_train", "false", "--do_eval"]
+
+
+@pytest.mark.parametrize("command", METHODS)
+def test_each_command_can_only_evaluate(command, llama, tmp_path, capsys):
+    flags = [*method_flags(command, llama, tmp_path), "--eval_dataset_name", str(tmp_path / "rows.json")]
+    assert main([*flags, *ONLY_EVALUATE]) == 0
+    assert math.isfinite(json.loads(capsys.readouterr().out)["eval_loss"]) and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("rows", [["--eval_fraction", "0.25"], ["--eval_strategy", "epoch"]], ids=["held out", "split"])
+@pytest.mark.parametrize("model", [[], ["--use_peft"]], ids=["full", "lora"])
+def test_evaluating_a_result_gives_the_runs_last_loss_and_changes_no_file(model, rows, llama, tmp_path, capsys):
+    out, data = tmp_path / "out", tmp_path / "data"
+    data.mkdir()
+    for split, count in (("train", 8), ("test", 3)):
+        (data / f"{split}.json").write_text(json.dumps(tiny.completion_rows(count)), encoding="utf-8")
+    flags = ["sft", "--dataset_name", str(data), "--output_dir", str(out), "--bf16", "false", *rows]
+    assert main([*flags, *model, "--model_name_or_path", llama, "--max_steps", "2", "--learning_rate", "0.01"]) == 0
+    last_line = json.loads((out / "metrics.jsonl").read_text(encoding="utf-8").splitlines()[-1])
+    files = {path: path.stat().st_mtime_ns for path in out.rglob("*")}
+    assert main([*flags, "--model_name_or_path", str(out), *ONLY_EVALUATE]) == 0
+    assert json.loads(capsys.readouterr().out)["eval_loss"] == pytest.approx(last_line["eval_loss"], abs=1e-5)
+    assert files == {path: path.stat().st_mtime_ns for path in out.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "message"),
+    [
+        ("sft", ["--do_train", "false"], "nothing to do"),
+        ("sft", ["--do_train", "later"], "do_train cannot be 'later'"),
+        ("sft", ONLY_EVALUATE, "has no split 'test'"),
+        ("sft", [*ONLY_EVALUATE, "--resume_from_checkpoint"], "give it as model_name_or_path"),
+        ("sae", ONLY_EVALUATE, "burnish sae-eval"),
+    ],
+)
+def test_nothing_trains_without_do_train(command, flags, message, llama, data, tmp_path, capsys):
+    usual = ["--model_name_or_path", llama, "--dataset_name", data, "--output_dir", str(tmp_path / "out")]
+    assert main([*command.split(), *usual, *flags]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_tool_says_that_it_assumes_training(llama, data, capsys):
+    flags = ["plan", "sft", "--model_name_or_path", llama, "--eval_dataset_name", data, *ONLY_EVALUATE]
+    assert main([*flags, "--dataset_name", data]) == 0 and "as if it trained" in capsys.readouterr().err
+    assert main(flags) == 2 and "--dataset_name is required" in capsys.readouterr().err
+
+
+def test_do_eval_beside_training(llama, data, tmp_path, capsys):
+    flags = ["sft", "--model_name_or_path", llama, "--dataset_name", data, "--max_steps", "1", "--output_dir"]
+    assert main([*flags, str(tmp_path / "a"), "--do_eval"]) == 0
+    assert "do_eval has no effect" in capsys.readouterr().err
+    assert main([*flags, str(tmp_path / "b"), "--do_train", "--do_eval", "false", "--eval_dataset_name", data]) == 0
+    assert "eval_loss" not in capsys.readouterr().err

@@ -27,10 +27,13 @@ def parse(command: str, summary: str, classes: list[type[Settings]], argv: Seque
     parser = _Parser(f"burnish {command}", "%(prog)s [flags]", summary, allow_abbrev=False, argument_default=SUPPRESS)
     if classes:
         parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings, which flags override.")
+    owners = {name: config_class for config_class in classes for name in config_class.trl_only_fields}
+    owners |= {name: config_class for config_class in classes for name in field_types(config_class)}
     for config_class in classes:
         _add_flags(parser, config_class)
+    for name in (name for name, owner in owners.items() if name not in field_types(owner)):
+        parser.add_argument(f"--{name}", nargs="*", help=SUPPRESS)
     namespace, unknown = parser.parse_known_args(list(map(_with_underscores, argv)))
-    owners = {name: config_class for config_class in classes for name in config_class.names()}
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0]
         raise InputError(f"burnish {command} has no flag {unknown[0]!r}.{suggest(name, owners)}")
@@ -63,8 +66,6 @@ def _add_flags(parser: ArgumentParser, config_class: type[Settings]) -> None:
             group.add_argument(f"--no_{name}", dest=name, action="store_const", const=False, help=SUPPRESS)
         action: Any = partial(FlagAction, field, hints[name])
         group.add_argument(f"--{name}", action=action, metavar="VALUE", help=_help_text(field, members))
-    for name in config_class.trl_only_fields.keys() - hints.keys():
-        group.add_argument(f"--{name}", nargs="*", help=SUPPRESS)
 
 
 def _help_text(field: Field, members: list[object]) -> str:

@@ -11,7 +11,7 @@ from burnish.cli.launch import Launch
 from burnish.cli.parser import parse, require
 from burnish.cli.train import Recipe, dataset_kwargs, train_and_save
 from burnish.config.sae import CaptureConfig, SAEConfig
-from burnish.config.script import ScriptArguments
+from burnish.config.script import RunArguments, ScriptArguments
 from burnish.config.settings import Count, PathStr, Settings, as_list, option
 from burnish.utils import InputError, logger, pause_gc, show
 
@@ -47,14 +47,18 @@ class EvalArguments(TextArguments):
 
 def train(name: str, summary: str, arguments: Sequence[str]) -> None:
     """Train SAEs on a model's activations, or on a cache of them."""
-    _, model, script, args = parse(name, summary, [Launch, ModelArguments, ScriptArguments, SAEConfig], arguments)
+    classes: list[type[Settings]] = [Launch, RunArguments, ModelArguments, ScriptArguments, SAEConfig]
+    _, run, model, script, args = parse(name, summary, classes, arguments)
+    if not run.do_train:
+        raise InputError("Without do_train there is no SAE to evaluate. For a saved one, use `burnish sae-eval`.")
     if args.cached_activations_path is None:
         require(model, "model_name_or_path")
         require(script, "datasets" if script.datasets else "dataset_name")
     if script.test_split_size:
         raise InputError("An SAE run holds tokens out by itself. Use eval_tokens, not test_split_size.")
     with pause_gc():
-        recipe = Recipe(burnish.SAETrainer, args, {"model": model.model_name_or_path} | dataset_kwargs(script, False))
+        kwargs = {"model": model.model_name_or_path} | dataset_kwargs(script, False)
+        recipe = Recipe(burnish.SAETrainer, args, kwargs, run)
     train_and_save(recipe)
 
 

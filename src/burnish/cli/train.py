@@ -1,5 +1,6 @@
 """The training commands, such as `burnish sft`, which turn flags into a trainer, train it and save the model."""
 
+import json
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from burnish import rewards
 from burnish.cli.launch import Launch
 from burnish.cli.parser import parse, require
 from burnish.config.registry import METHODS, MethodSpec
-from burnish.config.script import ModelConfig, RewardArguments, ScriptArguments
+from burnish.config.script import ModelConfig, RewardArguments, RunArguments, ScriptArguments
 from burnish.config.settings import Settings
 from burnish.config.training import TrainingConfig
 from burnish.utils import InputError, logger, pause_gc, show, suggest
@@ -29,6 +30,7 @@ class Recipe:
     trainer_class: Callable[..., Any]
     args: Any  # The config class of that trainer.
     kwargs: dict[str, object]
+    run: RunArguments
 
     def build(self, args: TrainingConfig | None = None, **changes: object) -> Any:
         """Return a new trainer."""
@@ -40,7 +42,11 @@ Parsed = tuple[Recipe, list[Any]]  # The list has an instance of each of a tool'
 
 def main(name: str, arguments: Sequence[str]) -> None:
     """Run the training command `name`."""
-    train_and_save(_parse_recipe(METHODS[name], name, arguments)[0])
+    recipe, _ = _parse_recipe(METHODS[name], name, arguments)
+    if recipe.run.do_train:
+        train_and_save(recipe)
+    else:
+        _evaluate_only(recipe)
 
 
 def parse_tool_command(tool: str, summary: str, arguments: Sequence[str], *tool_classes: type[Settings]) -> Parsed:
@@ -51,20 +57,26 @@ def parse_tool_command(tool: str, summary: str, arguments: Sequence[str], *tool_
         raise SystemExit(0)
     if arguments[0] not in METHODS:
         raise InputError(f"burnish {tool} does not take {arguments[0]!r}; {usage}.")
-    return _parse_recipe(METHODS[arguments[0]], f"{tool} {arguments[0]}", arguments[1:], *tool_classes)
+    recipe, flags = _parse_recipe(METHODS[arguments[0]], f"{tool} {arguments[0]}", arguments[1:], *tool_classes)
+    if not recipe.run.do_train:
+        if "train_dataset" not in recipe.kwargs:
+            raise InputError(f"burnish {tool} is about a run that trains, so --dataset_name is required.")
+        logger.warning(f"do_train is false, but burnish {tool} describes the run as if it trained.")
+    return recipe, flags
 
 
 @pause_gc()
 def _parse_recipe(method: MethodSpec, command: str, arguments: Sequence[str], *tool_classes: type[Settings]) -> Parsed:
-    classes: list[type[Settings]] = [*tool_classes, Launch, ModelConfig, ScriptArguments, *method.flags, method.config]
-    parsed = parse(command, method.summary, classes, arguments)
-    _, model, script, *method_flags, args = parsed[len(tool_classes) :]
+    classes: list[type[Settings]] = [Launch, RunArguments, ModelConfig, ScriptArguments, *method.flags, method.config]
+    parsed = parse(command, method.summary, [*tool_classes, *classes], arguments)
+    _, run, model, script, *method_flags, args = parsed[len(tool_classes) :]
     require(model, "model_name_or_path")
-    require(script, "datasets" if script.datasets else "dataset_name")
+    if run.do_train or script.eval_dataset_name is None:
+        require(script, "datasets" if script.datasets else "dataset_name")
     args.eval_fraction = args.eval_fraction or script.test_split_size or None
     if init_kwargs := _model_init_kwargs(model):
         args.model_init_kwargs = init_kwargs | (args.model_init_kwargs or {})
-    needs_test_split = (args.eval_strategy != "no" or args.eval_on_start) and not args.eval_fraction
+    needs_test_split = (args.eval_strategy != "no" or args.eval_on_start or not run.do_train) and not args.eval_fraction
     kwargs = {"model": model.model_name_or_path} | _peft_kwargs(model) | dataset_kwargs(script, needs_test_split)
     for flags in method_flags:
         if isinstance(flags, RewardArguments):
@@ -72,7 +84,7 @@ def _parse_recipe(method: MethodSpec, command: str, arguments: Sequence[str], *t
             kwargs["reward_funcs"] = [*filter(None, [flags.reward_model_name_or_path]), *functions]
         else:
             kwargs["ref_model"] = flags.ref_model_name_or_path
-    return Recipe(getattr(burnish, f"{method.name}Trainer"), args, kwargs), parsed[: len(tool_classes)]
+    return Recipe(getattr(burnish, f"{method.name}Trainer"), args, kwargs, run), parsed[: len(tool_classes)]
 
 
 def train_and_save(recipe: Recipe) -> None:
@@ -84,11 +96,24 @@ def train_and_save(recipe: Recipe) -> None:
     if "TORCHELASTIC_RUN_ID" not in os.environ:  # A restart by torchrun resumes by itself.
         OutputDir(args).check(args.resume_from_checkpoint)  # Fail before minutes are spent on loading.
     trainer = recipe.build()
+    if recipe.run.do_eval and not trainer.eval_examples:
+        logger.warning("do_eval has no effect without evaluation rows. Set eval_dataset_name or eval_fraction.")
     trainer.train()
-    if trainer.eval_examples and args.eval_strategy == "no" and not args.always_evaluates:
+    has_evaluated = args.eval_strategy != "no" or args.always_evaluates
+    if trainer.eval_examples and not has_evaluated and recipe.run.do_eval is not False:
         logger.info(format_metrics(trainer.evaluate()))
     trainer.save_model()
     logger.info(f"Saved to {args.output_dir}.")
+
+
+def _evaluate_only(recipe: Recipe) -> None:
+    """Print the model's metrics as JSON, and write no file."""
+    if recipe.args.resume_from_checkpoint:
+        raise InputError("Without do_train nothing resumes. To evaluate a checkpoint, give it as model_name_or_path.")
+    trainer = recipe.build() if recipe.args.eval_fraction else recipe.build(train_dataset=None)
+    metrics = trainer.evaluate()
+    del metrics["epoch"]
+    show(json.dumps(metrics, indent=2))
 
 
 def dataset_kwargs(script: ScriptArguments, needs_test_split: bool) -> dict[str, object]:

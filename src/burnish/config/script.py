@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from burnish.config import trl_fields
 from burnish.config.settings import Count, OneOrMore, PathStr, Positive, Ratio, Settings, option
+from burnish.utils import InputError
 
 Names = Annotated[list[str], OneOrMore]
 Paths = Annotated[list[PathStr], OneOrMore]
@@ -59,6 +60,16 @@ class ScriptArguments(Settings):
     dataset_test_split: str = option("test", "The split to evaluate on.")
     eval_dataset_name: PathStr | None = option(None, "Evaluate on this dataset instead of dataset_name's test split.")
     eval_dataset_config: str | None = option(None, "The configuration of eval_dataset_name, if it is on the Hub.")
+
+
+@dataclass(kw_only=True)
+class RunArguments(Settings):
+    do_train: bool = option(True, "Train and save the model. Set it to false, with --do_eval, to only evaluate.")
+    do_eval: bool | None = option(None, "Evaluate at the end. If unset, do so whenever there are evaluation rows.")
+
+    def check(self) -> None:
+        if not (self.do_train or self.do_eval):
+            raise InputError("do_train is false, so there is nothing to do. Leave it out, or add --do_eval.")
 
 
 @dataclass(kw_only=True)

@@ -44,7 +44,8 @@ TRAINING = {
     **harmless(enable_jit_checkpoint=False, restore_callback_states_from_checkpoint=False),
     **harmless(log_on_each_node=True, log_level_replica="warning"),
     **harmless(logging_nan_inf_filter=True, include_num_input_tokens_seen="no", skip_memory_metrics=True),
-    **harmless(do_train=False, do_eval=False, do_predict=False, local_rank=-1, save_on_each_node=False),
+    **harmless(do_train=False, do_eval=False),  # They are for a script to read. The commands have flags of these names.
+    **harmless(do_predict=False, local_rank=-1, save_on_each_node=False),
     **harmless(ddp_find_unused_parameters=None, ddp_bucket_cap_mb=None, ddp_broadcast_buffers=None),
     **harmless(ddp_static_graph=None, ddp_backend=None),
     **harmless(hub_always_push=False),  # An upload always ends before the next one begins.
