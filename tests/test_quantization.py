@@ -57,3 +57,16 @@ def test_8_bit_moments_learn_alike_and_do_not_mix_with_others(wide, tmp_path):
     assert tiny.logged(small) == pytest.approx(tiny.logged(full), rel=0.02) and tiny.logged(small) != tiny.logged(full)
     with pytest.raises(BurnishError, match="moments: was 32-bit, is 8-bit"):
         make("adamw_8bit", "full").train(resume_from_checkpoint=True)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_base_that_is_stored_in_4_bits_is_merged(is_loaded, wide, tmp_path):
+    quantized = AutoModelForCausalLM.from_pretrained(wide, quantization_config=four_bits(), device_map="cpu")
+    quantized.save_pretrained(tmp_path / "base"), tiny.tokenizer().save_pretrained(tmp_path / "base")
+    args = SFTConfig(**tiny.settings(tmp_path / "out", max_steps=1, learning_rate=1e-2, merge_adapter=True))
+    model = quantized if is_loaded else str(tmp_path / "base")
+    trainer = SFTTrainer(model, args, None, ROWS, ROWS, tiny.tokenizer(), peft_config=LoraConfig(r=2))
+    trainer.train()
+    trainer.save_model()
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "merged")
+    assert plain.sft_loss(merged, ROWS).item() == pytest.approx(trainer.evaluate()["eval_loss"], rel=1e-4)

@@ -217,12 +217,6 @@ def test_another_runs_results_are_not_overwritten_unasked(llama, tmp_path):
     assert (tmp_path / "model.safetensors").exists() and not list(tmp_path.glob("adapter*"))
 
 
-def test_saving_an_adapter_beside_its_base_keeps_the_base(tmp_path):
-    base = tiny.save(tmp_path)
-    make(base, tmp_path, peft_config=LoraConfig(r=2), overwrite_output_dir=True).save_model()
-    assert (tmp_path / "model.safetensors").exists() and (tmp_path / "adapter_model.safetensors").exists()
-
-
 def test_embeddings_that_the_user_resized_are_saved_with_the_adapter(llama, tmp_path):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(llama), tiny.tokenizer()
     tokenizer.add_tokens([f"<x{number}>" for number in range(20)])

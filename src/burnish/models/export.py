@@ -1,27 +1,44 @@
 """Saving a trained model in the form that `from_pretrained` opens."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import torch
-from peft import PeftModel
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import GenerationConfig
 
 from burnish.data.tokenization import ProcessingClass
+from burnish.models.adapter_base import AdapterBase
+from burnish.models.adapters import subtracts_from_base, token_layers
 from burnish.models.loading import Model, without_progress_bars
-from burnish.utils import logger
+from burnish.utils import RunError, logger
 from burnish.utils.fingerprint import sample_values
 from burnish.utils.hardware import dtype_name
+from burnish.utils.modules import override_attributes
 
 _SHARD_SIZE = "2GB"  # The host holds this much at once of a model that is on an accelerator.
 _TOLERATED_ROUNDING = 0.1  # relative to the norm of the change that training made
 
 
+class ExportError(RunError):
+    """An export is not the model that was trained."""
+
+
+class MergeError(RunError):
+    """An adapter was exported, but could not be merged into its base."""
+
+
 class Exporter:
     """Saves a model. It samples the initial weights, to tell whether their dtype would round the training away."""
 
-    def __init__(self, model: Model, tokenizer: ProcessingClass, source_dtype: torch.dtype, dtype: str | None) -> None:
-        self._model, self._tokenizer = model, tokenizer
+    def __init__(
+        self, model: Model, tokenizer: ProcessingClass, source_dtype: torch.dtype, dtype: str | None,
+        base: AdapterBase | None = None,
+    ) -> None:  # fmt: skip
+        self._model, self._tokenizer, self.base = model, tokenizer, base
         self._source_dtype, self._requested_dtype = source_dtype, dtype
         self._initial_sample = self._sample_weights()
 
@@ -31,14 +48,24 @@ class Exporter:
         model = self._model
         is_adapter = isinstance(model, PeftModel)
         cast: dict[int, Tensor] = {}  # It is keyed by parameter, so that tied weights stay tied.
-        for weight in model.parameters():
+        # transformers opens these in fp32 whatever the model's dtype. Most are routers, which rounding would upset.
+        in_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+        for name, weight in model.named_parameters():
             if weight.is_floating_point() and (weight.requires_grad or not (exact or is_adapter)):
-                cast[id(weight)] = weight.detach().to(dtype)
+                cast[id(weight)] = weight.detach().to(torch.float32 if any(map(name.__contains__, in_fp32)) else dtype)
         state = {name: cast.get(id(value), value.detach()) for name, value in model.state_dict(keep_vars=True).items()}
         self._write(folder, state, dtype)
         if is_adapter and not exact and model.active_peft_config.task_type == "SEQ_CLS":
             pad_token_id = model.config.get_text_config().pad_token_id
             logger.info(f"Open this adapter with num_labels=1 and pad_token_id={pad_token_id}.")
+
+    def export_settings(self, folder: Path) -> None:
+        """Save the tokenizer and the configs."""
+        self._tokenizer.save_pretrained(folder)
+        if (generation := getattr(self._model, "generation_config", None)) is not None:
+            generation.to_json_file(folder / "generation_config.json")
+        if self.base is None and not (folder / "config.json").exists():
+            self._model.config.save_pretrained(folder)
 
     @property
     def is_tied(self) -> bool:
@@ -59,15 +86,16 @@ class Exporter:
 
     def _write(self, folder: Path, state: dict[str, Tensor], dtype: torch.dtype) -> None:
         model = self._model
-        with without_progress_bars():
-            if isinstance(model, PeftModel):
-                options = {"selected_adapters": [model.active_adapter], "save_embedding_layers": _is_resized(model)}
-                model.save_pretrained(folder, state_dict=state, **options)
-                (folder / "README.md").unlink(missing_ok=True)
-            else:
+        if self.base is not None:
+            _write_adapter(model, self.base, folder, state)
+        else:
+            # transformers refuses to save generation settings that it loads with a warning, so they go separately.
+            with without_progress_bars(), override_attributes([model], generation_config=GenerationConfig()):
                 model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
-                _patch_config(folder, "dtype", dtype_name(dtype))
-        self._tokenizer.save_pretrained(folder)
+            _patch_config(folder, "dtype", dtype_name(dtype))
+            if len(token_layers(model)) == 2 and not self.is_tied:
+                _patch_config(folder, "tie_word_embeddings", False)
+        self.export_settings(folder)
 
     def _choose_dtype(self) -> torch.dtype:
         requested = self._requested_dtype
@@ -89,14 +117,43 @@ class Exporter:
         return torch.cat([sample_values(weight) for weight in self._model.parameters() if weight.requires_grad])
 
 
-def _is_resized(model: PeftModel) -> bool:
-    """Return whether frozen embeddings differ in size from the base model's. peft's own check would ask the Hub."""
-    embeddings = model.get_input_embeddings().weight
-    try:
-        stored = type(model.config).from_pretrained(model.config._name_or_path, local_files_only=True)
-    except (OSError, ValueError):  # The model was built in memory.
-        return False
-    return not embeddings.requires_grad and len(embeddings) != stored.get_text_config().vocab_size
+def adapter_folder(model: PeftModel, folder: Path) -> Path:
+    """Return where peft saves the model's adapter inside `folder`."""
+    return folder if model.active_adapter == "default" else folder / model.active_adapter
+
+
+def _write_adapter(model: PeftModel, base: AdapterBase, folder: Path, state: dict[str, Tensor]) -> None:
+    """Save an adapter that gives the live model on the stored base. peft also loads weights of the base from it."""
+    name, config = model.active_adapter, deepcopy(model.active_peft_config)
+    options = {"state_dict": state, "save_embedding_layers": False}
+    model.save_pretrained(folder, selected_adapters=[name], **options)
+    (folder / "README.md").unlink(missing_ok=True)
+    saved = set(map(id, get_peft_model_state_dict(model, adapter_name=name, **options).values()))
+    unfrozen = [key for key, weight in model.named_parameters() if weight.requires_grad and id(state[key]) not in saved]
+    if not (unfrozen or base.changed or base.subtracted):
+        return
+    file = adapter_folder(model, folder) / "adapter_model.safetensors"
+    tensors = {key: values.clone() for key, values in load_file(file).items()}
+    if base.subtracted:
+        _add_subtracted(tensors, base.subtracted)
+        factor = 2**0.5 if config.use_rslora else 2  # This keeps the scale at twice the rank.
+        config.r, config.lora_alpha = 2 * config.r, factor * config.lora_alpha
+        config.rank_pattern = {key: 2 * rank for key, rank in config.rank_pattern.items()}
+        config.alpha_pattern = {key: factor * alpha for key, alpha in config.alpha_pattern.items()}
+    if subtracts_from_base(config) and (base.subtracted or base.can_reopen):
+        config.init_lora_weights, config.inference_mode = True, True  # Or peft would change the base again.
+        config.save_pretrained(file.parent)
+    tensors |= {key: state[key].cpu().contiguous() for key in (*unfrozen, *base.changed)}
+    save_file(tensors, file, {"format": "pt"})
+
+
+def _add_subtracted(tensors: dict[str, Tensor], subtracted: dict[str, tuple[Tensor, Tensor]]) -> None:
+    """Turn B A into B A - B0 A0, which is a plain LoRA of twice the rank."""
+    for layer in [key.removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")]:
+        first, second = tensors[f"{layer}.lora_A.weight"], tensors[f"{layer}.lora_B.weight"]
+        first_lost, second_lost = subtracted.get(layer, (torch.zeros_like(first), torch.zeros_like(second)))
+        tensors[f"{layer}.lora_A.weight"] = torch.cat([first, first_lost.to(first)])
+        tensors[f"{layer}.lora_B.weight"] = torch.cat([second, -second_lost.to(second)], dim=1)
 
 
 def _patch_config(folder: Path, name: str, value: str | bool) -> None:

@@ -1,9 +1,8 @@
 """Loading models, adapters, tokenizers and processors by name or folder, with errors that a user can act on."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from copy import deepcopy
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
@@ -11,13 +10,11 @@ from typing import Any, TypeAlias
 
 import torch
 import transformers
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
-from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
+from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file, logging
 
 from burnish.utils import BurnishError, InputError, first_line, is_main_process, logger, require_package
@@ -27,7 +24,6 @@ ModelSource = str | PathLike[str] | nn.Module
 AutoClass = type[AutoModelForCausalLM]  # or another of transformers' auto classes
 LoadOptions = dict[str, Any]  # the user's keyword arguments for `from_pretrained`
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
-_SCALING_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout")
 
 
 def model_name(model: ModelSource) -> str:
@@ -49,16 +45,36 @@ def load_model(source: ModelSource, options: LoadOptions, auto: AutoClass | None
         if adapter is None:
             auto = auto or auto_class(_load_config(name, options))
             if not meta:
-                return auto.from_pretrained(name, **{"dtype": "auto", **options})
+                model, report = auto.from_pretrained(name, **{"dtype": "auto", **options}, output_loading_info=True)
+                model.weights_not_stored = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+                return model
             config = AutoConfig.from_pretrained(name, **without(options, "dtype", "device_map", "quantization_config"))
             return auto.from_config(config, trust_remote_code=options.get("trust_remote_code", False))
         model = load_model(str(adapter.base_model_name_or_path), without(options, "revision", "subfolder"), auto, meta)
         if meta:
             return get_peft_model(model, replace(adapter, inference_mode=False))
-        vocab_size = len(load_tokenizer(name, options))
-        if vocab_size > model.get_input_embeddings().weight.shape[0]:
-            model.resize_token_embeddings(vocab_size, mean_resizing=False)  # the adapter holds the new rows
-        return PeftModel.from_pretrained(model, name, is_trainable=True, **_hub_options(options))
+        fit_embeddings(model, name, options)
+        if model.can_generate():
+            with suppress(OSError):  # Not every adapter has one.
+                model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub_options(options))
+        return PeftModel.from_pretrained(model, name, is_trainable=True, **hub_options(options))
+
+
+def fit_embeddings(model: PreTrainedModel, adapter: str, options: LoadOptions) -> None:
+    """Resize a base model's embeddings to those that an adapter holds, if it holds any."""
+    embeddings = model.get_input_embeddings()
+    prefix = f"base_model.model.{module_name(model, embeddings)}."
+    for key, values in load_peft_weights(adapter, device="cpu", **hub_options(options)).items():
+        is_table = key.startswith(prefix) and key.endswith(".weight") and values.ndim == 2
+        rows = values.shape[-1] if key == f"{prefix}lora_embedding_A" else len(values) if is_table else None
+        if rows not in (None, len(embeddings.weight)):
+            model.resize_token_embeddings(rows, mean_resizing=False)
+            return
+
+
+def module_name(model: nn.Module, module: nn.Module) -> str:
+    """Return the name under which a model holds a module."""
+    return next(name for name, other in model.named_modules() if other is module)
 
 
 def load_tokenizer(source: ModelSource, options: LoadOptions) -> PreTrainedTokenizerBase:
@@ -182,12 +198,13 @@ def without_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _hub_options(options: LoadOptions) -> LoadOptions:
+def hub_options(options: LoadOptions) -> LoadOptions:
+    """Return the options that say where a model's files are."""
     return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
 def _code_and_hub_options(options: LoadOptions) -> LoadOptions:
-    return {"trust_remote_code": options.get("trust_remote_code", False), **_hub_options(options)}
+    return {"trust_remote_code": options.get("trust_remote_code", False), **hub_options(options)}
 
 
 def _load_config(name: str, options: LoadOptions) -> PretrainedConfig:
@@ -195,8 +212,8 @@ def _load_config(name: str, options: LoadOptions) -> PretrainedConfig:
 
 
 def _adapter_config(name: str, options: LoadOptions) -> PeftConfig | None:
-    is_adapter = find_adapter_config_file(name, **_hub_options(options)) is not None
-    return PeftConfig.from_pretrained(name, **_hub_options(options)) if is_adapter else None
+    is_adapter = find_adapter_config_file(name, **hub_options(options)) is not None
+    return PeftConfig.from_pretrained(name, **hub_options(options)) if is_adapter else None
 
 
 @contextmanager
@@ -212,44 +229,3 @@ def _loading(name: str) -> Iterator[None]:
         raise
     except (OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError, SafetensorError) as error:
         raise InputError(f"Cannot open the model {name}: {first_line(error)}") from error
-
-
-def add_adapter(model: Model, config: PeftConfig, task: str, new_tokens: Sequence[int] = ()) -> PeftModel:
-    """Return the model with a new adapter. With `new_tokens`, the embeddings and the head are trained too."""
-    if not isinstance(config, PeftConfig):
-        raise InputError(f"peft_config must be one of peft's configs, not {type(config).__name__}.")
-    if isinstance(model, PeftModel):
-        raise InputError("The model already has an adapter. Merge it, or leave out peft_config (--use_peft).")
-    config = deepcopy(config)
-    config.task_type = task
-    if isinstance(config, LoraConfig):
-        if model.device.type == "meta":  # Some initialisations would read the weights.
-            config.init_lora_weights = bool(config.init_lora_weights)
-        has_default = model.config.model_type in DEFAULT_TARGETS
-        if not (config.target_modules or config.target_parameters or has_default):
-            config.target_modules = "all-linear"
-        config.fan_in_fan_out |= any(isinstance(module, Conv1D) for module in model.modules())
-        if new_tokens:
-            names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
-            layers = (model.get_input_embeddings(), model.get_output_embeddings())
-            embeddings = {names[layer] for layer in layers if layer is not None}
-            config.modules_to_save = sorted(embeddings.union(config.modules_to_save or ()))
-    try:
-        return get_peft_model(model, config)
-    except ValueError as error:
-        raise InputError(f"Cannot add the adapter: {first_line(error)}") from error
-
-
-def adapter_settings(model: Model) -> dict[str, str]:
-    """Return the settings that change what an adapter computes but not the shapes of its weights."""
-    config = model.active_peft_config if isinstance(model, PeftModel) else None
-    settings = {name: getattr(config, name) for name in _SCALING_SETTINGS if hasattr(config, name)}
-    return {name: str(float(value) if type(value) is int else value) for name, value in settings.items()}
-
-
-def is_blank_adapter(model: Model) -> bool:
-    """Return whether disabling the adapter will give the model as it is now, however long it is trained."""
-    if not isinstance(model, PeftModel) or not isinstance(model.active_peft_config, LoraConfig):
-        return False
-    trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
-    return all(".lora_A." in name or (".lora_B." in name and (p.is_meta or not p.any())) for name, p in trained)

@@ -1,26 +1,33 @@
 """The model that a run trains. `PolicySetup` does the cheap work, and `Policy` then loads the weights."""
 
-from copy import deepcopy
 from pathlib import Path
 
 import torch
 from peft import PeftConfig, PeftModel
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, set_seed
 
 from burnish.config.training import LanguageModelConfig
 from burnish.data.images import ImageTokenizer
 from burnish.data.tokenization import ProcessingClass
-from burnish.distributed import build_mesh, run_on_main
+from burnish.distributed import build_mesh, run_on_main, world_group
 from burnish.models import loading
+from burnish.models.adapter_base import AdapterBase
+from burnish.models.adapters import AdapterSummary, add_adapter, check_adapter, describe_adapter, is_blank_adapter
 from burnish.models.export import Exporter
-from burnish.models.loading import ModelSource, add_adapter, is_blank_adapter
+from burnish.models.export_check import check_adapter_export, check_adapter_loads, check_full_export
+from burnish.models.loading import Model, ModelSource
+from burnish.models.merging import check_can_merge, export_merged
+from burnish.models.reopening import quietly
 from burnish.models.sharding import load_for_mesh, shard_model
-from burnish.models.tokenizer import align_model, configure_tokenizer
+from burnish.models.token_rows import TokenUsage, report_unlearned, unlearned_tokens
+from burnish.models.tokenizer import align_model, configure_tokenizer, has_row
 from burnish.models.vision import vision_parameters
-from burnish.utils import InputError, logger
+from burnish.utils import InputError, is_main_process, logger
 from burnish.utils.fingerprint import weights_fingerprint
 from burnish.utils.hardware import compute_dtype, find_device, total_memory
+
+_PROBE_TEXT = "The sky is blue, and 2 + 2 = 4."
 
 
 class PolicySetup:
@@ -42,6 +49,7 @@ class PolicySetup:
         if args.fsdp and self.mesh.shards.size == 1:
             logger.warning("fsdp has no other processes to shard over. Use --num_processes or torchrun.")
         self.options = loading.with_quantization(options, self.device, self.dtype)
+        self.is_tokenizer_given = processor is not None
         if processor is None:
             processor = loading.load_processor(source, self.options) or loading.load_tokenizer(source, self.options)
         self.processing_class = processor
@@ -56,7 +64,9 @@ class PolicySetup:
 class Policy:
     """The loaded model, with its adapter and on its device. With `meta`, it has a config but no weights."""
 
-    def __init__(self, setup: PolicySetup, peft_config: PeftConfig | None, task: str, meta: bool) -> None:
+    def __init__(
+        self, setup: PolicySetup, peft_config: PeftConfig | None, task: str, meta: bool, data: TokenUsage | None = None
+    ) -> None:
         self.setup, self.args, self.meta = setup, setup.args, meta
         self.device, self.dtype, self.mesh = setup.device, setup.dtype, setup.mesh
         self.processing_class, self.tokenizer = setup.processing_class, setup.tokenizer
@@ -68,32 +78,94 @@ class Policy:
         set_seed(self.args.seed % 2**32)
         model = load_for_mesh(self.mesh, setup.source, self._options, self._auto_class, meta)
         source_dtype = model.get_input_embeddings().weight.dtype
-        align_model(model, self.tokenizer, setup.new_tokens)
-        if peft_config is not None:
-            model = add_adapter(model, peft_config, task, setup.new_tokens)
+        data = data or TokenUsage()
+        base = AdapterBase.of(model, self._options) if peft_config is not None or isinstance(model, PeftModel) else None
+        added = self._fit_embeddings(model, data)
+        if base is not None:
+            model = self._adapt(model, base, peft_config, task, data, added)
         self.model = model
+        self.pad_token_id = self.tokenizer.pad_token_id if has_row(model, self.tokenizer.pad_token_id) else 0
         self._prepare_for_training()
+        self.adapter_summary = None if base is None else self._summarize_adapter(base)
         self.frozen_fingerprint = weights_fingerprint(p for p in model.parameters() if not p.requires_grad)
-        self.trained_fingerprint = weights_fingerprint(p for p in model.parameters() if p.requires_grad)
-        self.is_blank_adapter = run_on_main(lambda: is_blank_adapter(model))
+        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        if peft_config is not None and not getattr(peft_config, "trainable_token_indices", None):
+            # Rows that were added here start as the base's, so they do not change what the reference is.
+            trained = {name: weight for name, weight in trained.items() if ".trainable_tokens_delta." not in name}
+        self.trained_fingerprint = weights_fingerprint(trained.values())
+        self.is_blank_adapter = run_on_main(lambda: is_blank_adapter(model, trained))
         if self._may_cast and isinstance(model, PeftModel):
             loading.cast_weights((p for name, p in model.named_parameters() if "lora_" not in name), self.dtype)
         elif self._may_cast and (self.device.type == "cpu" or 16 * model.num_parameters() < total_memory(self.device)):
             # There is room for fp32 weights, gradients and moments, so the weights are their own master weights.
             loading.cast_weights(model.parameters(), torch.float32)
-        self.exporter = Exporter(model, self.processing_class, source_dtype, self.args.dtype)
-        self.sharded = shard_model(model, self.mesh, self.device, self.dtype)
+        self.exporter = Exporter(model, self.processing_class, source_dtype, self.args.dtype, base)
+        self.sharded = shard_model(model, self.mesh, self.device, self.dtype, base.changed if base else ())
+
+    def _fit_embeddings(self, model: Model, data: TokenUsage) -> range:
+        """Give the model a row for every token that the run uses, and return the rows that this adds."""
+        tokenizer, rows = self.tokenizer, len(model.get_input_embeddings().weight)
+        if isinstance(model, PeftModel):
+            data.check_fits(model, tokenizer)
+        # Some tokenizers have spare tokens without a row, so their size alone is no reason. A reward model pads.
+        lacks_pad = self._auto_class is not None and not has_row(model, tokenizer.pad_token_id or 0)
+        resizes = bool(self.setup.new_tokens) or lacks_pad or data.first_without_row(model, tokenizer) is not None
+        align_model(model, tokenizer, resizes)
+        added = range(rows, len(model.get_input_embeddings().weight))
+        if added:
+            logger.info(f"The embeddings grow from {rows:,} to {added.stop:,} rows, for the tokenizer's new tokens.")
+        return added
+
+    def _adapt(
+        self, model: Model, base: AdapterBase, config: PeftConfig | None, task: str, data: TokenUsage, added: range
+    ) -> PeftModel:
+        """Add the adapter unless the model has one, and find what it must train and save beyond its own weights."""
+        setup, has_weights = self.setup, run_on_main(lambda: not next(model.parameters()).is_meta)
+        is_pristine = not isinstance(setup.source, nn.Module) and not isinstance(model, PeftModel)
+        samples = base.sample(model, is_pristine) if has_weights and is_main_process() else {}
+        rows = run_on_main(lambda: self._unlearned_tokens(model, base, data, added)) if has_weights else []
+        if config is not None:
+            # vLLM cannot serve an adapter that has rows of the embeddings.
+            trained_rows = [] if getattr(self.args, "use_vllm", False) else rows
+            model = add_adapter(model, config, task, bool(setup.new_tokens), trained_rows)
+            if samples:
+                base.note_subtracted(model)
+        check_adapter(model, self.dtype == torch.float32 and self.device.type == "cpu" and world_group().size == 1)
+        if has_weights:
+            run_on_main(lambda: check_adapter_loads(model))
+        base.changed = run_on_main(lambda: base.find_changes(model, samples))
+        report_unlearned(model, self.tokenizer, rows)
+        return model
+
+    def _unlearned_tokens(self, model: Model, base: AdapterBase, data: TokenUsage, added: range) -> list[int]:
+        tokenizer, first_new = self.tokenizer, min(added.start, base.stored_rows or added.start)
+        if self.setup.is_tokenizer_given and base.name:  # Its new tokens may have taken spare rows.
+            with quietly():
+                first_new = min(first_new, len(loading.try_load_tokenizer(base.name, base.options) or tokenizer))
+        return unlearned_tokens(model, tokenizer, data, range(first_new, len(tokenizer)))
+
+    def _summarize_adapter(self, base: AdapterBase) -> AdapterSummary:
+        settings, config = describe_adapter(self.model), self.model.config
+        rank = f" of rank {settings['r']}" if "r" in settings else ""
+        others = f", and {settings['also trained']}" if "also trained" in settings else ""
+        trained = f"{settings['trainable parameters']} parameters are trainable"
+        logger.info(f"Training an adapter{rank} on {settings['targets']}{others}: {trained}.")
+        generates, rows = self._auto_class is None, config.get_text_config().vocab_size
+        options = {} if generates else {"num_labels": 1, "pad_token_id": self.tokenizer.pad_token_id}
+        auto_class = (self._auto_class or loading.auto_class(config)).__name__
+        resized_to = None if base.stored_rows in (None, rows) else rows
+        return AdapterSummary(base.name, settings, auto_class, options, resized_to, generates)
 
     def _prepare_for_training(self) -> None:
         model = self.model
-        if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
-            raise InputError("Prompt-learning adapters are not supported. Use LoRA or another layer adapter.")
         for module in model.modules():
             # On some CPUs, bitsandbytes repacks weights in a no-grad pass, into a form that has no backward.
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 module.support_avx512bf16_for_cpu = False
         if self.args.merge_adapter and not isinstance(model, PeftModel):
             raise InputError("merge_adapter needs an adapter. Give a peft_config (--use_peft).")
+        if self.args.merge_adapter:
+            check_can_merge(model)
         if self.args.freeze_vision_tower:
             if not (tower := vision_parameters(model)):
                 raise InputError("freeze_vision_tower is set, but the model has none.")
@@ -102,23 +174,36 @@ class Policy:
         if getattr(model, "is_quantized", False) and not isinstance(model, PeftModel):
             raise InputError("A quantized model cannot be trained in full. Give a peft_config (--use_peft).")
         if not any(weight.requires_grad for weight in model.parameters()):
-            raise InputError("The model has no trainable weights. Load an adapter with is_trainable=True.")
+            raise InputError("The model has no trainable weights. Set is_trainable=True or inference_mode=False.")
         if next(model.parameters()).is_meta and not self.meta and self.mesh.devices is None:
             raise InputError("The model is on the meta device, so it has no weights. Load them, or pass its name.")
 
+    @property
+    def probe_ids(self) -> Tensor:
+        """The tokens on which an export is compared with the live model, as [1, tokens]."""
+        ids = self.tokenizer(_PROBE_TEXT, return_tensors="pt")["input_ids"][:, : loading.position_limit(self.model)]
+        return ids.clamp(max=self.model.config.get_text_config().vocab_size - 1)
+
+    def check_export(self, folder: Path, sharded_logits: Tensor | None) -> None:
+        """Raise an `ExportError` unless the export is the live model. A sharded one gives its logits beforehand."""
+        if (base := self.exporter.base) is None:
+            check_full_export(self.model, folder, self.probe_ids, self.device, sharded_logits, self.dtype)
+        else:
+            check_adapter_export(self.model, base, folder, self.probe_ids, self.device, sharded_logits, self.dtype)
+
     def export_merged(self, adapter: Path, folder: Path) -> None:
         """Merge the saved adapter into the base as it is stored, not as the run rounded or quantized it."""
-        if isinstance(self.setup.source, nn.Module):
-            model = deepcopy(self.model).cpu().float()
-        else:
-            options = loading.without(self._options, "quantization_config", "device_map") | {"dtype": torch.float32}
-            base = loading.load_model(self.setup.source, options, self._auto_class)
-            base = base.unload() if isinstance(base, PeftModel) else base
-            align_model(base, self.tokenizer, self.setup.new_tokens)
-            base.config.get_text_config().pad_token_id = self.model.config.get_text_config().pad_token_id
-            model = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
-        merged = model.merge_and_unload().requires_grad_()
-        Exporter(merged, self.processing_class, torch.float32, self.args.dtype or "float32").export(folder, exact=False)
+        base = self.exporter.base
+        assert base is not None
+
+        def load_base() -> tuple[Model, bool]:
+            if isinstance(self.setup.source, nn.Module):
+                return base.copy(self.model), False
+            options = loading.without(self._options, "quantization_config", "device_map", "revision", "subfolder")
+            options |= base.options | {"dtype": torch.float32}
+            return loading.load_model(base.name, options, self._auto_class), True
+
+        export_merged(self.model, load_base, adapter, folder, self.processing_class, self.args.dtype, self.probe_ids)
 
     def cast_to_compute_dtype(self) -> None:
         """Drop the fp32 weights from the device, once the master weights have been copied to host memory."""

@@ -1,11 +1,13 @@
 """Loading a transformers model for a device mesh, and sharding it with FSDP and tensor parallelism."""
 
 import re
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import torch
 from peft import PeftModel, get_peft_model
 from peft.tuners.lora import Linear as LoraLinear
+from peft.utils.other import TrainableTokensWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -42,8 +44,13 @@ def load_for_mesh(mesh: Mesh, source: ModelSource, options: LoadOptions, auto: A
         return empty if peft_config is None else get_peft_model(empty, peft_config)
 
 
-def shard_model(model: Model, mesh: Mesh, device: torch.device, dtype: torch.dtype) -> ShardedModel:
-    """Put a model on the device, sharded if the mesh says so. A sharded model stays in `dtype` from then on."""
+def shard_model(
+    model: Model, mesh: Mesh, device: torch.device, dtype: torch.dtype, saved: Collection[str] = ()
+) -> ShardedModel:
+    """Put a model on the device, sharded if the mesh says so. A sharded model stays in `dtype` from then on.
+
+    `saved` names the frozen weights that an adapter's export needs.
+    """
     if mesh.devices is None:
         replicated = ShardedModel(loading.move_to_device(model, device), mesh, device)
         replicated.replicate()
@@ -56,9 +63,12 @@ def shard_model(model: Model, mesh: Mesh, device: torch.device, dtype: torch.dty
     styles, partial_ids = _tensor_parallel_plan(decoder, mesh.tensor.size) if mesh.tensor.size > 1 else ({}, set())
     frozen_ids = {id(weight) for layer in layers for weight in layer.parameters() if not weight.requires_grad}
     partial = {name for name, weight in model.named_parameters() if id(weight) in partial_ids}
-    frozen = {name for name, weight in model.named_parameters() if id(weight) in frozen_ids}
+    frozen = {name for name, weight in model.named_parameters() if id(weight) in frozen_ids} - set(saved)
     sharded = ShardedModel(model, mesh, device, partial=partial, unsaved=frozen if isinstance(model, PeftModel) else ())
     sharded.shard(base, layers, styles, dtype)
+    for layer in model.modules():
+        if isinstance(layer, TrainableTokensWrapper):  # peft computes its `weight` on each read, which shards cannot.
+            vars(layer)["weight"] = layer.original_module.weight
     return sharded
 
 

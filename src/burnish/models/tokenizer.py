@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from burnish.config.settings import as_list
 from burnish.config.training import LanguageModelConfig
+from burnish.data.chat import stop_token_ids
 from burnish.models.loading import Model, load_tokenizer
 from burnish.utils import InputError
 
@@ -42,31 +43,26 @@ def _load_chat_template(tokenizer: Tokenizer, source: str, trust_remote_code: bo
     tokenizer.eos_token = donor.eos_token
 
 
-def align_model(model: Model, tokenizer: Tokenizer, new_tokens: list[int]) -> None:
-    """Resize the embeddings for new tokens, and make `generate` stop where the model is trained to."""
-    if new_tokens and len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
+def align_model(model: Model, tokenizer: Tokenizer, resizes: bool) -> None:
+    """Make `generate` stop where the model is trained to. If it `resizes`, give every token a row of the embeddings."""
+    if resizes and len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=model.device.type != "meta")
     if (generation := getattr(model, "generation_config", None)) is not None:
         generation.eos_token_id = list(eos_token_ids(model, tokenizer)) or None
-        if generation.pad_token_id is None:
+        if generation.pad_token_id is None and has_row(model, tokenizer.pad_token_id):
             generation.pad_token_id = tokenizer.pad_token_id
+
+
+def has_row(model: Model, token: int | None) -> bool:
+    """Return whether the model's embeddings have a row for a token."""
+    return token is not None and token < model.get_input_embeddings().weight.shape[0]
 
 
 def eos_token_ids(model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
     """Return every token that ends a completion: the model's, the tokenizer's and the chat template's."""
     model_ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    ids = [*as_list([] if model_ids is None else model_ids), tokenizer.eos_token_id, _end_of_turn(tokenizer)]
+    ids = [*as_list([] if model_ids is None else model_ids), tokenizer.eos_token_id, *stop_token_ids(tokenizer)]
     return tuple(dict.fromkeys(token for token in ids if token is not None))
-
-
-def _end_of_turn(tokenizer: Tokenizer) -> int | None:
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
-    try:
-        ending = tokenizer.apply_chat_template(chat, tokenize=False).partition("\ue000")[2]
-    except Exception:  # There is no template, or it rejects this conversation.
-        return None
-    first = tokenizer.encode(ending.lstrip(), add_special_tokens=False)[:1]
-    return first[0] if first and first[0] in tokenizer.added_tokens_decoder else None
 
 
 def check_same_vocabulary(

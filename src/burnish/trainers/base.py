@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -22,9 +23,12 @@ from burnish.config.training import TrainingConfig
 from burnish.data.loading import LoadedDataset, load_examples
 from burnish.data.preprocessor import Preprocessor
 from burnish.distributed import init_distributed, run_on_main
+from burnish.models.adapters import AdapterSummary
+from burnish.models.export import ExportError
 from burnish.trainers import compat
 from burnish.training import optimizer_state
 from burnish.training.callbacks import Callback, CallbackHandler, format_metrics
+from burnish.training.checkpoint import read_tensors
 from burnish.training.checkpointer import Checkpointable, Checkpointer
 from burnish.training.hub import HubRepo, has_own_readme, write_model_card
 from burnish.training.loop import TrainingLoop, evaluation_loop
@@ -32,7 +36,7 @@ from burnish.training.master_weights import MasterWeights
 from burnish.training.optimizer import MixedPrecisionOptimizer, accumulate_gradients, check_custom_optimizer
 from burnish.training.output_dir import OutputDir
 from burnish.training.schedule import DataOrder
-from burnish.utils import InputError, io, is_main_process, logger, verbosity
+from burnish.utils import InputError, first_line, io, is_main_process, logger, verbosity
 from burnish.utils.fingerprint import fingerprint
 from burnish.utils.hardware import tuned_cpu_allocator
 from burnish.utils.modules import eval_mode, preserve_modes
@@ -49,6 +53,7 @@ Callbacks = Iterable[Callback] | None
 Optimizers = tuple[Optimizer | None, LRScheduler | None]
 OptimizerClass = tuple[Callable[..., Optimizer], dict[str, Any]]
 _FINAL_COMMIT = "End of training"
+_RAW = "trained_weights.safetensors"
 
 
 def scoped(method: Function) -> Function:
@@ -185,6 +190,7 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
             stack.enter_context(optimizer.bind_to_masters())
             checkpointer = Checkpointer(self, order, optimizer, handler)
             resume = self._output_dir.is_torchrun_restart() or resume
+            run_on_main(lambda: self._output_dir.check_can_save(self._export_settings))
             if checkpoint := run_on_main(lambda: stack.enter_context(self._output_dir.lock(resume))):
                 checkpointer.resume(checkpoint)
             self._output_dir.begin_run(resume, self.state.global_step, self._title)
@@ -275,7 +281,7 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
         if output_dir is None and is_main_process() and self._output_dir.holds_other_model():
             self._output_dir.check()
-        keeps_readme = has_own_readme(folder) and not self.args.overwrite_output_dir
+        keeps_readme = has_own_readme(folder)
         if keeps_readme:
             logger.info(f"{folder / 'README.md'} is not a card of burnish's, so it stays as it is.")
         write = partial(self._write_result, with_card=not keeps_readme)
@@ -391,9 +397,39 @@ class Trainer(TrainingMethod[Example, Batch], Checkpointable, Generic[Config, Ex
         return MixedPrecisionOptimizer(self.optimizer, self.lr_scheduler, self._weights, self.args, is_custom)
 
     def _write_result(self, folder: Path, with_card: bool) -> None:
-        self.export(folder)
+        """Export the model and check it. If that fails, the folder also gets the trained weights as they are."""
+        trained = {name: weight for name, weight in self._weights.module.named_parameters() if weight.requires_grad}
+        try:
+            for name, weight in trained.items():
+                if not weight.isfinite().all():
+                    raise ExportError(f"The model cannot be saved, because {name} is not finite.")
+            self.export(folder)
+            self._check_export(folder)
+        except Exception as error:  # The libraries can refuse a model in any way.
+            if io.is_write_error(error):
+                raise
+            save_file({name: weight.detach().cpu().contiguous() for name, weight in trained.items()}, folder / _RAW)
+            if isinstance(error, ExportError):
+                raise
+            raise ExportError(f"The model cannot be saved: {first_line(error).rstrip('.')}.") from error
         if with_card:
-            write_model_card(folder, self._title, self._model_name, self.args, self._data_notes, self.state.log_history)
+            history, notes = self.state.log_history, self._data_notes
+            write_model_card(folder, self._title, self._model_name, self.args, notes, history, self._adapter())
+
+    def _adapter(self) -> AdapterSummary | None:
+        """Describe the adapter that is trained, if there is one."""
+        return None
+
+    def _export_settings(self, folder: Path) -> None:
+        """Write at least those files of an export that hold no weights."""
+        self.export(folder)
+
+    def _check_export(self, folder: Path) -> None:
+        """Raise an `ExportError` unless the folder holds what was trained."""
+        for file in folder.rglob("*.safetensors"):
+            for name, values in read_tensors(file):
+                if values.isnan().any():
+                    raise ExportError(f"The model cannot be saved, because {name} is not finite.")
 
     @scoped
     def _with_full_model(self, action: Callable[[], Result]) -> Result | None:

@@ -20,17 +20,20 @@ from burnish.data.preprocessor import Preprocessor
 from burnish.data.sequence import TokenSequence
 from burnish.data.tokenization import ProcessingClass
 from burnish.models import CausalLM, Groups, ModelSource, Policy, PolicySetup, TokenBatch, TokenBudget, model_name
-from burnish.models.loading import adapter_settings, position_limit
+from burnish.models.adapters import AdapterSummary, adapter_settings
+from burnish.models.loading import position_limit
 from burnish.models.moe import LoadBalancingLoss
 from burnish.models.planner import MemoryPlan, MemoryPlanner, Workload
 from burnish.models.reference import Reference
+from burnish.models.token_rows import TokenUsage
 from burnish.trainers import compat
-from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers, Trainer, scoped
+from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers, Result, Trainer, scoped
 from burnish.trainers.collators import Collator, Inputs, Unpadded
 from burnish.trainers.padded import PaddedBatch, PaddedPath, as_scalar
 from burnish.training.master_weights import MasterWeights, ShardedMasterWeights
-from burnish.training.output_dir import MERGED
+from burnish.training.results import MERGED
 from burnish.utils import InputError, logger
+from burnish.utils.modules import eval_mode
 from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term
 
 Config = TypeVar("Config", bound=LanguageModelConfig)
@@ -59,6 +62,7 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
     compute_loss_func: LogitsFunction | None = None
     model_wrapper: CausalLM  # runs `model` on packed batches
     _reference: Reference | None = None  # or a teacher
+    _sharded_logits: Tensor | None = None  # what an export of a sharded model is checked against
     _preprocessor_options: Mapping[str, object] = {}
     _peft_task: ClassVar[str] = "CAUSAL_LM"
 
@@ -161,10 +165,12 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
 
     @scoped
     def setup_models(self, meta: bool = False) -> None:
-        self._policy = policy = Policy(self._policy_setup, self._peft_config, self._peft_task, meta)
+        data = TokenUsage(self.preprocessor, [self.train_examples], list(self.eval_examples.values()))
+        self._policy = policy = Policy(self._policy_setup, self._peft_config, self._peft_task, meta, data)
+        self._output_dir.base_name = policy.exporter.base.name if policy.exporter.base else ""
         self.model, self.model_wrapper = policy.model, self._wrap_policy(policy)
         self._load_balancing = LoadBalancingLoss.of(self.model_wrapper.runner, self.args.router_aux_loss_coef)
-        pad_id, vision = policy.tokenizer.pad_token_id or 0, self.model_wrapper.runner.vision
+        pad_id, vision = policy.pad_token_id, self.model_wrapper.runner.vision
         self._padded = PaddedPath(self, self.collator_class(pad_id, vision, self.is_paired))
         self._load_other_models()
         self._components = {name: getattr(self, name, None) for name in _COMPONENTS}
@@ -219,6 +225,8 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
     def _check_dataset(self, dataset: LoadedDataset) -> None:
         if (limit := position_limit(self.model)) is not None and (tokens := dataset.stats.longest) > limit:
             raise InputError(f"A row has {tokens:,} tokens, but the model has {limit:,} positions. Lower max_length.")
+        if self._is_set_up:  # The embeddings were fitted to the first datasets.
+            TokenUsage(self.preprocessor, [], [dataset.items]).check_fits(self.model, self._policy.tokenizer)
 
     def _padded_reasons(self) -> list[str]:
         overrides = ("compute_loss", "training_step", "compute_loss_context_manager")
@@ -306,8 +314,29 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
 
     def export(self, folder: Path, exact: bool = False) -> None:
         self._policy.exporter.export(folder, exact)
-        if self.args.merge_adapter and not exact:
+
+    def _export_settings(self, folder: Path) -> None:
+        self._policy.exporter.export_settings(folder)
+
+    def _check_export(self, folder: Path) -> None:
+        self._policy.check_export(folder, self._sharded_logits)
+
+    def _write_result(self, folder: Path, with_card: bool) -> None:
+        super()._write_result(folder, with_card)
+        if self.args.merge_adapter:
             self._policy.export_merged(folder, folder / MERGED)
+
+    def _adapter(self) -> AdapterSummary | None:
+        return self._policy.adapter_summary
+
+    def _with_full_model(self, action: Callable[[], Result]) -> Result | None:
+        runner = self.model_wrapper.runner
+        if runner.sharded.is_sharded:  # It runs only on all ranks together, and the main process saves alone.
+            ids = self._policy.probe_ids.to(runner.device)
+            with torch.no_grad(), eval_mode(self.model):
+                (logits,) = runner.call(runner.default_attention, [runner.logits_hook_point], {"input_ids": ids}, 0)
+            self._sharded_logits = logits.float().cpu()
+        return super()._with_full_model(action)
 
     def checkpoint_identity(self) -> dict[str, str]:
         frozen = {"frozen weights": self._policy.frozen_fingerprint}

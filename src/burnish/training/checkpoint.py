@@ -15,11 +15,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from burnish.distributed import TensorShard, world_group
-from burnish.utils import InputError, io, is_main_process, logger
+from burnish.utils import InputError, RunError, io, is_main_process, logger
 
 FORMAT = 1
 RECORD = "checkpoint.json"
 WEIGHT_PREFIX = "weight/"  # begins the names of tensors that the exported model may already hold
+_TOKEN_ROWS = ".trainable_tokens_delta."  # peft's name for them. Checkpoints of 0.1.0 may lack them.
 _FILE_BYTES = 1 << 28  # the most that saving copies at once, unless one tensor is larger
 Shards = dict[str, TensorShard]
 Gather = Callable[[str], Tensor]  # returns the full tensor of a shard, by its name
@@ -69,6 +70,9 @@ class Checkpoint:
         With `strict`, the checkpoint may hold no others. A `resizable` tensor takes the rows that both sides have.
         """
         entries = self.record["tensors"]
+        if fresh := {name for name in shards.keys() - entries.keys() if _TOKEN_ROWS in name}:
+            logger.warning(f"{self.path} did not train the rows of single tokens. They are trained from here on.")
+            shards = {name: shard for name, shard in shards.items() if name not in fresh}
         unmatched = shards.keys() ^ entries.keys() if strict else shards.keys() - entries.keys()
         if unmatched:
             raise InputError(f"{self.path} is of another model or adapter: only one has {max(unmatched)}.")
@@ -124,7 +128,13 @@ def write_checkpoint(
         remaining = {name: shard for name, shard in shards.items() if name not in locations}
         for number, names in enumerate(_group_into_files(remaining)):
             file = f"training/state-{number:05}.safetensors"
-            save_file({name: full_tensor(name).cpu().contiguous() for name in names}, folder / file)
+            tensors = {name: full_tensor(name).cpu().contiguous() for name in names}
+            for name in names:  # Such a checkpoint could push the last good one past `save_total_limit`.
+                if name.startswith(WEIGHT_PREFIX) and not tensors[name].isfinite().all():
+                    problem = f"{name.removeprefix(WEIGHT_PREFIX)} is not finite, so {path} is not written"
+                    raise RunError(f"{problem}. Earlier checkpoints are intact. Try a lower learning_rate.")
+            save_file(tensors, folder / file)
+            del tensors
             locations |= {name: {"file": file, "key": name} for name in names}
         files = sorted(filter(Path.is_file, folder.rglob("*")))
         record = {
@@ -148,16 +158,23 @@ def prune_checkpoints(newest: Path, limit: int | None, best: str | None) -> None
         io.remove_dir(path)
 
 
+def read_tensors(file: Path) -> Iterator[tuple[str, Tensor]]:
+    """Yield a file's tensors with their keys, one at a time."""
+    with safe_open(file, framework="pt") as opened:
+        keys = opened.keys()
+    return ((key, _read_tensor(file, key)) for key in keys)
+
+
 def _find_exported(folder: Path, shards: Shards, full_tensor: Gather) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield the weights that the exported model holds unchanged, which need not be written twice."""
     # peft leaves the adapter's name out of its keys.
     names = {name.removeprefix(WEIGHT_PREFIX).replace(".default.", "."): name for name in shards}
     for file in sorted(folder.glob("*.safetensors")):
-        with safe_open(file, framework="pt") as opened:
-            keys = [key for key in opened.keys() if key in names]  # noqa: SIM118
-        for key in keys:
-            saved, live = _read_tensor(file, key), full_tensor(names[key])
-            if saved.dtype == live.dtype and torch.equal(saved, live.cpu()):
+        for key, saved in read_tensors(file):
+            if key not in names:
+                continue
+            live = full_tensor(names[key])
+            if saved.dtype == live.dtype and torch.equal(saved, live.cpu()) and saved.isfinite().all():
                 yield names[key], {"file": file.name, "key": key}
 
 

@@ -12,6 +12,7 @@ import yaml
 from huggingface_hub import HfApi
 
 from burnish.config.training import TrainingConfig
+from burnish.models.adapters import AdapterSummary
 from burnish.training.callbacks import Logs
 from burnish.training.checkpoint import RECORD
 from burnish.utils import RunError, escape_control_chars, first_line, logger
@@ -59,12 +60,15 @@ class HubRepo:
 
 
 def write_model_card(
-    folder: Path, method: str, base: str, args: TrainingConfig, data: Mapping[str, str], history: Iterable[Logs]
-) -> None:
-    """Write a `README.md` with the run's data, results, settings and package versions."""
+    folder: Path, method: str, base: str, args: TrainingConfig, data: Mapping[str, str], history: Iterable[Logs],
+    adapter: AdapterSummary | None,
+) -> None:  # fmt: skip
+    """Write a `README.md` with the run's adapter, data, results, settings and package versions."""
+    base = adapter.base if adapter else base
     is_local = not base or Path(base).exists()
     base = Path(base).name if is_local else base  # A path says nothing to a reader, and may say too much.
     header = {"tags": ["burnish", method.lower()], **({} if is_local else {"base_model": base})}
+    header |= {"library_name": "peft"} if adapter else {}
     # A user's subclass may have required fields, so the defaults are those of burnish's own class.
     defaults = next(cls for cls in type(args).__mro__ if cls.__module__.startswith("burnish."))().to_dict()
     del defaults["learning_rate"]  # It is always shown.
@@ -76,6 +80,7 @@ def write_model_card(
         f"---\n{yaml.safe_dump(header)}---",
         f"# {method}" + (f" of {_code_span(base)}" if base else ""),
         f"{_SIGNATURE}.",
+        *(_adapter_sections(adapter, base) if adapter else ()),
         "## Data",
         "\n".join(f"- {_code_span(line)}" for line in data.values()),
         "## Results",
@@ -94,6 +99,23 @@ def has_own_readme(folder: Path) -> bool:
     """Return whether the folder has a README that someone wrote, as opposed to a generated card."""
     path = folder / "README.md"
     return path.exists() and _SIGNATURE.encode() not in path.read_bytes()
+
+
+def _adapter_sections(adapter: AdapterSummary, base: str) -> list[str]:
+    options = "".join(f", {name}={value!r}" for name, value in adapter.load_options.items())
+    lines = [
+        "from peft import PeftModel",
+        f"from transformers import {adapter.auto_class}, AutoTokenizer{', GenerationConfig' * adapter.generates}",
+        "",
+        'adapter = "."  # this folder, or its name on the Hub',
+        "tokenizer = AutoTokenizer.from_pretrained(adapter)",
+        f"base = {adapter.auto_class}.from_pretrained({base or 'the base model'!a}{options})",
+        *[f"base.resize_token_embeddings({adapter.resized_to})"] * (adapter.resized_to is not None),
+        *["base.generation_config = GenerationConfig.from_pretrained(adapter)"] * adapter.generates,
+        "model = PeftModel.from_pretrained(base, adapter)",
+    ]
+    # `ascii` keeps the base's name on its line, where it cannot end the block.
+    return ["## Adapter", _table("Setting", adapter.settings), "\n".join(["```python", *lines, "```"])]
 
 
 def _table(heading: str, values: Mapping[str, object]) -> str:

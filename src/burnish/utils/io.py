@@ -19,14 +19,18 @@ def _temporary_path(path: Path, purpose: str) -> Path:
     return temporary
 
 
+def is_write_error(error: Exception) -> bool:
+    """Return whether the system refused a write. tokenizers reports that as a plain Exception."""
+    return isinstance(error, OSError | SafetensorError) or "os error" in str(error)
+
+
 @contextmanager
 def report_write_errors(what: str, advice: str = "") -> Iterator[None]:
     """Turn a failed write, as on a full disk, into a `RunError` that names `what` was being written."""
     try:
         yield
     except Exception as error:
-        # tokenizers reports the system's errors as plain Exceptions.
-        if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
+        if not is_write_error(error):
             raise
         reason = getattr(error, "strerror", None) or first_line(error)
         raise RunError(f"Cannot write {what}: {reason}. {advice}".strip()) from error

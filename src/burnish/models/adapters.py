@@ -1,0 +1,188 @@
+"""Adding one of peft's adapters to a model, and describing it."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from dataclasses import dataclass
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
+from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from burnish.models.loading import LoadOptions, Model, module_name
+from burnish.utils import InputError, first_line, logger
+
+_SCALING_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout")
+# These take their first B @ A out of the base's weights.
+_SUBTRACTING_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
+
+
+@dataclass(frozen=True)
+class AdapterSummary:
+    """What the model card says of an adapter, and of how to open it."""
+
+    base: str
+    settings: dict[str, object]
+    auto_class: str
+    load_options: LoadOptions
+    resized_to: int | None
+    generates: bool
+
+
+def add_adapter(model: Model, config: PeftConfig, task: str, trains_embeddings: bool, rows: list[int]) -> PeftModel:
+    """Return the model with a new adapter. A LoRA also trains the embeddings and the head, or these `rows` of them."""
+    if not isinstance(config, PeftConfig):
+        raise InputError(f"peft_config must be one of peft's configs, not {type(config).__name__}.")
+    if isinstance(model, PeftModel):
+        raise InputError("The model already has an adapter. Merge it, or leave out peft_config (--use_peft).")
+    config = deepcopy(config)
+    config.task_type = task
+    if isinstance(config, LoraConfig):
+        if subtracts_from_base(config) and getattr(model, "is_quantized", False):
+            problem = f"init_lora_weights={config.init_lora_weights!r} would change the quantized weights"
+            raise InputError(f"{problem}, which an adapter cannot hold. Leave it out, or do not quantize.")
+        if getattr(config, "arrow_config", None):
+            raise InputError("arrow_config routes between trained adapters, and trains none. Leave it out.")
+        for name in ("kasa_config", "monteclora_config"):
+            if getattr(config, name, None):
+                logger.warning(f"The regularizer of {name} is not part of the loss, unless compute_loss adds it.")
+        if config.init_lora_weights == "eva":
+            advice = "Call peft's initialize_lora_eva_weights, and pass the adapted model."
+            logger.warning(f"init_lora_weights='eva' has seen no data, so A starts at random. {advice}")
+        if model.device.type == "meta":  # Some initialisations would read the weights.
+            config.init_lora_weights = bool(config.init_lora_weights)
+        _choose_targets(model, config)
+        *_, head = layers = token_layers(model)
+        is_tied = len(layers) == 2 and head.weight is layers[0].weight
+        if subtracts_from_base(config) and is_tied and check_target_module_exists(config, module_name(model, head)):
+            problem = f"init_lora_weights={config.init_lora_weights!r} on a tied head also changes the embeddings"
+            logger.warning(f"{problem}, so training starts from another model. Leave the head out of target_modules.")
+        config.fan_in_fan_out |= any(isinstance(module, Conv1D) for module in model.modules())
+        if trains_embeddings:
+            embeddings = {module_name(model, layer).rpartition(".")[2] for layer in token_layers(model)}
+            config.modules_to_save = sorted(embeddings.union(config.modules_to_save or ()))
+        elif rows and not config.trainable_token_indices:
+            _train_rows(model, config, rows)
+    try:
+        return get_peft_model(model, config)
+    except (ValueError, TypeError, IndexError, ImportError) as error:
+        raise InputError(f"Cannot add the adapter: {first_line(error)}") from error
+
+
+def check_adapter(model: PeftModel, keeps_storage: bool) -> None:
+    """Refuse an adapter that would not be trained as peft runs it. `keeps_storage` if no weight is cast or moved."""
+    config = model.active_peft_config
+    if config.is_prompt_learning:
+        raise InputError("Prompt-learning adapters are not supported. Use LoRA or another layer adapter.")
+    if getattr(config, "alora_invocation_tokens", None):
+        raise InputError("alora_invocation_tokens is not supported. Leave it out to train a plain LoRA.")
+    if getattr(config, "target_modules_to_tie", None) and not keeps_storage:
+        problem = "ensure_weight_tying ties LoRA on the embeddings and the head only in fp32 in one process on a CPU"
+        raise InputError(f"{problem}. Leave it out and target both, or put the embeddings in modules_to_save.")
+    for layer in model.modules():
+        if isinstance(layer, TrainableTokensWrapper) and isinstance(layer.original_module, AuxiliaryTrainingWrapper):
+            raise InputError("trainable_token_indices also covers a tied head, so leave that out of modules_to_save.")
+    text = model.config.get_text_config()
+    if (
+        getattr(config, "layer_replication", None)
+        and 0 < len(getattr(text, "layer_types", ())) < text.num_hidden_layers
+    ):
+        raise InputError("layer_replication cannot add layers to a model whose config has layer_types.")
+
+
+def token_layers(model: Model) -> list[nn.Embedding | nn.Linear]:
+    """Return the layers that have a row for each token: the input embeddings, and the LM head if there is one."""
+    return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
+
+
+def subtracts_from_base(config: PeftConfig) -> bool:
+    """Return whether the adapter's initialization moves a part of the base's weights into the adapter."""
+    return str(getattr(config, "init_lora_weights", "")).lower().startswith(_SUBTRACTING_INITS)
+
+
+def adapter_settings(model: Model) -> dict[str, str]:
+    """Return the settings that change what an adapter computes but not the shapes of its weights."""
+    config = model.active_peft_config if isinstance(model, PeftModel) else None
+    settings = {name: getattr(config, name) for name in _SCALING_SETTINGS if hasattr(config, name)}
+    settings |= {"trainable_token_indices": rows} if (rows := getattr(config, "trainable_token_indices", None)) else {}
+    return {name: str(float(value) if type(value) is int else value) for name, value in settings.items()}
+
+
+def describe_adapter(model: PeftModel) -> dict[str, object]:
+    """Return the adapter's kind, rank and targets, and how much of the model it trains."""
+    config, (trained, total) = model.active_peft_config, model.get_nb_trainable_parameters()
+    targets, others = [], []
+    for name, module in model.named_modules():
+        path = [part for part in name.split(".") if part != "base_layer" and not part.isdecimal()]
+        if isinstance(module, AuxiliaryTrainingWrapper):
+            others.append(f"rows of {path[-1]}" if isinstance(module, TrainableTokensWrapper) else path[-1])
+        elif isinstance(module, BaseTunerLayer) and path[-1] != "token_adapter":
+            targets.append(".".join(filter(None, [path[-1], getattr(module, "parameter_name", None)])))
+    settings = {"peft_type": config.peft_type.value}
+    names = ("r", "rank_pattern", "use_dora", "lora_bias", "init_lora_weights", *_SCALING_SETTINGS)
+    settings |= {name: value for name in names if (value := getattr(config, name, None))}
+    settings["targets"] = ", ".join(dict.fromkeys(targets))
+    settings |= {"also trained": ", ".join(dict.fromkeys(others))} if others else {}
+    return settings | {"trainable parameters": f"{trained:,} of {total:,} ({trained / total:.2%})"}
+
+
+def is_blank_adapter(model: Model, trained: Iterable[str]) -> bool:
+    """Return whether disabling the adapter will give the model as it is now, however the `trained` weights change."""
+    if not isinstance(model, PeftModel) or not isinstance(model.active_peft_config, LoraConfig):
+        return False
+
+    def is_zero(factors: nn.Module) -> bool:
+        return all(weight.is_meta or not weight.any() for weight in factors.parameters())
+
+    layers = [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
+    return all(".lora_A." in name or ".lora_B." in name for name in trained) and all(
+        is_zero(layer.lora_B) or (is_zero(layer.lora_A) and not any(layer.lora_bias.values())) for layer in layers
+    )
+
+
+def _choose_targets(model: PreTrainedModel, config: LoraConfig) -> None:
+    """Spell out the default targets, which peft loses on models whose experts it converts."""
+    linears = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
+    if not (config.target_modules or config.target_parameters):
+        defaults = DEFAULT_TARGETS.get(model.config.model_type, ())
+        has_experts = any(weight.ndim == 3 and "experts" in name for name, weight in model.named_parameters())
+        if isinstance(defaults, str) or any(name.endswith(tuple(defaults)) for name in linears):
+            config.target_modules = defaults if isinstance(defaults, str) else set(defaults)
+        elif has_experts and (config.lora_dropout or config.use_dora or config.lora_bias):
+            # "all-linear" would take in the experts, for which peft has none of these.
+            inside = set(model.base_model.modules())
+            config.target_modules = {name for name, layer in linears.items() if layer in inside and _is_linear(layer)}
+        else:
+            config.target_modules = "all-linear"
+    routers = {name for name, layer in linears.items() if not _is_linear(layer)}
+    if routers and config.target_modules == "all-linear" and not isinstance(config.exclude_modules, str):
+        config.exclude_modules = routers.union(config.exclude_modules or ())
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    """Some routers are subclasses of `nn.Linear` that return several tensors, which LoRA cannot add to."""
+    if not type(layer).__module__.startswith("transformers.models.") or not isinstance(layer, nn.Linear):
+        return True
+    with torch.no_grad():
+        return isinstance(layer(layer.weight.new_zeros(1, layer.in_features)), Tensor)
+
+
+def _train_rows(model: PreTrainedModel, config: LoraConfig, rows: list[int]) -> None:
+    """Train `rows` of those of the embeddings and the head that the config leaves frozen."""
+    layers = token_layers(model)
+    names = [module_name(model, layer) for layer in layers]
+    saved = tuple(config.modules_to_save or ())
+    frozen = [name for name in names if not (name.endswith(saved) or check_target_module_exists(config, name))]
+    if len(layers) == 2 and layers[0].weight is layers[1].weight:
+        # peft carries the embeddings' rows over to a tied head, which must therefore be free too.
+        if frozen == names:
+            frozen = names[:1]
+        elif frozen != names[1:] or config.ensure_weight_tying:
+            return
+    if frozen:
+        config.trainable_token_indices = rows if frozen == names[:1] else dict.fromkeys(frozen, rows)

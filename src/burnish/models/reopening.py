@@ -1,0 +1,128 @@
+"""Opening a saved model beside the live one, and running either in fp32, with one layer in memory at a time."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from accelerate.hooks import remove_hook_from_module
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from burnish.models.adapters import token_layers
+from burnish.models.attention import use_attn_implementation
+from burnish.models.loading import LoadOptions, Model, without_progress_bars
+from burnish.utils.modules import eval_mode, swap_weights
+
+Read = Callable[[Tensor], Tensor]  # gives the values of a model's parameter or buffer
+_CHUNK = 1 << 20
+
+
+class StoredWeights:
+    """Reads the weights of a model whose parameters are only placeholders, unless something has written to them."""
+
+    def __init__(self) -> None:
+        self._readers: dict[Tensor, tuple[Callable[[], Tensor], int, int]] = {}
+
+    def placeholder(self, like: Tensor, read: Callable[[], Tensor] | None) -> nn.Parameter:
+        """Return zeros that stand for what `read` returns. numpy's take no memory until they are written."""
+        zeros = torch.from_numpy(np.zeros(max(like.nbytes, 8), np.uint8))[: like.nbytes].view(like.dtype)
+        weight = nn.Parameter(zeros.view(like.shape), requires_grad=False)
+        if read is not None:
+            self._readers[weight] = (read, weight._version, weight.data_ptr())
+        return weight
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        if weight not in self._readers:
+            return weight.data
+        read, *state = self._readers[weight]
+        return read() if state == [weight._version, weight.data_ptr()] else weight.data
+
+
+@contextmanager
+def open_on_disk(
+    model_class: type[PreTrainedModel], name: str | Path, options: LoadOptions, scratch: Path | None = None
+) -> Iterator[tuple[PreTrainedModel, StoredWeights]]:
+    """Yield what `from_pretrained` opens, with its weights left in their files. Those that it lacks are zero.
+
+    transformers writes weights that it has to convert, such as those of experts, to a folder inside `scratch`.
+    """
+    with TemporaryDirectory(dir=scratch, prefix=".offload-") as offloaded:
+        device_map = {"": "disk", "no_such_module": "cpu"}  # Older releases of accelerate refuse the disk alone.
+        placement = {"device_map": device_map, "offload_folder": offloaded, "output_loading_info": True}
+        with quietly():
+            model, report = model_class.from_pretrained(name, **options, **placement)
+        stored, placeholders = StoredWeights(), {}
+        lacking = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        for key, weight in list(model.named_parameters(remove_duplicate=False)):
+            owner, _, attribute = key.rpartition(".")
+            module = model.get_submodule(owner)
+            if weight not in placeholders and (weight.is_meta or key in lacking):
+                read = None if key in lacking else partial(module._hf_hook.weights_map.__getitem__, attribute)
+                placeholders[weight] = stored.placeholder(weight, read)
+            setattr(module, attribute, placeholders.get(weight, weight))
+        for module in model.modules():
+            vars(getattr(module, "_hf_hook", stored)).get("original_devices", {}).clear()  # Or it would load them.
+            remove_hook_from_module(module)
+        vars(model).pop("hf_device_map", None)
+        yield model, stored
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide the libraries' remarks on a model that the user has not asked for."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with without_progress_bars(), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(previous)
+
+
+def equal_when_rounded(first: Tensor, second: Tensor) -> bool:
+    """Return whether one tensor is the other, rounded. Loading may have cast it back to fp32 since."""
+    second = second.to(first.device)
+    if first.dtype == second.dtype and torch.equal(first, second):
+        return True
+    if first.shape != second.shape or not (first.is_floating_point() and second.is_floating_point()):
+        return False
+    ways = dict.fromkeys([first.dtype, second.dtype, torch.bfloat16, torch.float16])
+    chunks = list(zip(first.reshape(-1).split(_CHUNK), second.reshape(-1).split(_CHUNK), strict=True))
+    return any(
+        all(torch.equal(values.to(dtype).to(rounded.dtype), rounded) for values, rounded in pairs)
+        for dtype in ways
+        for pairs in (map(reversed, chunks), chunks)
+    )
+
+
+@torch.no_grad()
+def fp32_logits(model: Model, ids: Tensor, device: torch.device, read: Read = lambda weight: weight.data) -> Tensor:
+    """Return the model's own output for `ids`. Each layer is cast to fp32 and put on `device` only while it runs."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers += token_layers(model)
+    in_layers = {weight for layer in layers for weight in layer.parameters()}
+
+    def load(weights: list[nn.Parameter], stack: ExitStack) -> None:
+        for weight in weights:
+            if weight.is_floating_point() and not hasattr(weight, "quant_state"):
+                stack.enter_context(swap_weights([(weight, read(weight).to(device, torch.float32))]))
+            elif weight.device != device:
+                stack.enter_context(swap_weights([(weight, read(weight).to(device))]))
+
+    with ExitStack() as stack, eval_mode(model), use_attn_implementation(model.config.get_text_config(), "eager"):
+        load([*(weight for weight in model.parameters() if weight not in in_layers), *model.buffers()], stack)
+        for layer in layers:
+            running = stack.enter_context(ExitStack())
+            weights = list(layer.parameters())
+            stack.enter_context(layer.register_forward_pre_hook(lambda *_, w=weights, s=running: load(w, s)))
+            stack.enter_context(layer.register_forward_hook(lambda *_, s=running: s.close()))
+        embeddings = model.get_input_embeddings()
+        stack.enter_context(embeddings.register_forward_hook(lambda module, args, output: output.float()))
+        return model(input_ids=ids.to(device), use_cache=False).logits.float().cpu()
