@@ -225,6 +225,14 @@ def test_an_endless_stream_of_unusable_rows_is_refused(row, fields, message, num
         loaded(itertools.chain([{"text": "a"}] * num_good, itertools.repeat(row)), max_steps=5, **fields)
 
 
+def test_an_endless_stream_of_long_rows_is_refused_sooner(monkeypatch):
+    monkeypatch.setattr("burnish.data.loading._MAX_UNUSABLE_CHARS", 10_000)
+    long_row, fields = {"prompt": "b" * 100, "completion": "a"}, {"max_length": 4, "max_steps": 1}
+    with pytest.raises(BurnishError, match="10,000 characters of unusable rows"):
+        loaded(itertools.repeat(long_row), **fields)
+    assert texts(loaded(iter([{"text": "a"}, *[long_row] * 600, {"text": "b"}]), **fields).items) == ["a", "b"]
+
+
 def test_a_stream_with_enough_usable_rows_is_not_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("burnish.data.loading._MAX_UNUSABLE_ROWS", 300)
     good, fields = {"text": "a"}, {"max_steps": 1, "batch_size": 4, "skip_bad_rows": True}

@@ -256,6 +256,8 @@ def test_tensorboard(llama, tmp_path):
     trainer.train()
     scalars = EventAccumulator(str(tmp_path / "runs")).Reload().Scalars("train/loss")
     assert [scalar.value for scalar in scalars] == pytest.approx(tiny.logged(trainer))
+    with pytest.raises(BurnishError, match=r"run_name cannot be .* too long"):
+        make(llama, tmp_path, report_to="tensorboard", run_name="x" * 300).train()
 
 
 @pytest.mark.parametrize("name", ["wandb", "trackio"])

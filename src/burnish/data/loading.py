@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from burnish.utils.seeds import permutation
 _STREAM_WINDOW = 1024  # a stream is arranged in such windows, so that a longer run begins with the same examples
 _MAX_EVAL_STREAM_ROWS, _MAX_EVAL_STREAM_CHARS = 100_000, 500_000_000
 _MAX_UNUSABLE_ROWS = 10_000  # one after another, in a stream
+_FEW_UNUSABLE_ROWS, _MAX_UNUSABLE_CHARS = 20, 5_000_000  # at a stream's start, since long rows are slow to tokenize
 _MAX_STREAM_EXAMPLES = 10**10
 _MAX_MIXTURE_ROWS, _MAX_MIXTURE_GROWTH = 10_000_000, 100  # an epoch is refused if it is past both
 
@@ -126,18 +126,29 @@ def _take(
         problem = f"{stats.name} is a stream, which is read before the run, and {enough:.3g} examples or tokens are due"
         raise InputError(f"{problem}. The limit is {_MAX_STREAM_EXAMPLES:.0e}, so lower max_steps or the batch size.")
     total, num_before = 0.0, 0  # the examples so far, and the rows that were left out before the last of them
+    passed_limit = ""
 
-    def is_stuck() -> bool:
-        return not source.is_local and stats.dropped.total() + stats.skipped - num_before >= _MAX_UNUSABLE_ROWS
+    def read_until_stuck() -> Iterator[Row]:
+        nonlocal passed_limit
+        num_chars = 0
+        for row in _with_progress(source, stats.name):
+            unusable = 0 if source.is_local else stats.dropped.total() + stats.skipped - num_before
+            num_chars = 0 if total else num_chars + len(repr(row.values))
+            if unusable >= _MAX_UNUSABLE_ROWS:
+                passed_limit = f"{_MAX_UNUSABLE_ROWS:,} unusable rows"
+            elif unusable >= _FEW_UNUSABLE_ROWS and num_chars > _MAX_UNUSABLE_CHARS:
+                passed_limit = f"{_MAX_UNUSABLE_CHARS:,} characters of unusable rows"
+            if passed_limit:
+                return
+            yield row
 
-    rows = takewhile(lambda _: not is_stuck(), _with_progress(source, stats.name))
-    for number, entry in enumerate(preprocessor.entries(rows, stats, training), start=1):
+    for number, entry in enumerate(preprocessor.entries(read_until_stuck(), stats, training), start=1):
         yield entry
         total, num_before = total + preprocessor.min_examples(entry), stats.dropped.total() + stats.skipped
         if total >= enough and number % _STREAM_WINDOW == 0:
             return
-    if total < enough and is_stuck():
-        problem = f"The stream gave {_MAX_UNUSABLE_ROWS:,} unusable rows one after another, and it may be endless"
+    if total < enough and passed_limit:
+        problem = f"The stream gave {passed_limit} one after another, and it may be endless"
         raise InputError(f"{problem}. {stats}." + "".join(f" The first bad one: {error}" for error in stats.bad[:1]))
 
 

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers.trainer_callback import ExportableState, TrainerCallback, TrainerControl, TrainerState
 
+from burnish.config.settings import user_path
 from burnish.config.training import TrainingConfig
 from burnish.distributed import world_group
 from burnish.distributed.failures import check_ranks
@@ -213,7 +214,7 @@ def open_tracker(
         from torch.utils.tensorboard import SummaryWriter
 
         # purge_step hides what was logged after the checkpoint from which this run resumes.
-        folder = str(Path(args.output_dir, "runs", args.run_name or ""))
+        folder = user_path(Path(args.output_dir, "runs", args.run_name or ""), "The folder for run_name")
         options["tb_writer"] = stack.enter_context(SummaryWriter(folder, purge_step=state.global_step + 1))
     elif name == "trackio":
         stack.callback(package.finish)
