@@ -46,13 +46,20 @@ def pairs(*cells):
 
 @pytest.mark.parametrize(
     ("first", "strays"),
-    [("Hi 🙂", 1), ("Hi 🙂", 12), ("é", 1), ("日本語", 1), ("Grüße aus Köln " * 50, 3)],
+    [("Hi 🙂", 1), ("Hi 🙂", 500), ("é", 30), ("日本語", 1), ("Grüße aus Köln " * 50, 3)],
     ids=range(5),
 )
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
 def test_stray_bytes_do_not_turn_utf8_into_windows_1252(first, strays, name, read):
     with pytest.raises(BurnishError, match="line 2: it is not UTF-8 text"):
         read(name, f'{{"text": "{first}"}}\n'.encode() + b'{"text": "it\x92s fine"}\n' * strays)
+
+
+def test_one_windows_1252_byte_in_a_large_file(read):
+    content = b"it\x92s\n" + b"a" * 2**21 + b"\n"
+    assert read("a.txt", content)[0] == {"text": "it\u2019s"}
+    with pytest.raises(BurnishError, match="line 1: it is not UTF-8 text"):
+        read("a.txt", content + "🙂".encode())
 
 
 def test_windows_1252_that_is_valid_utf8_in_places_is_still_read(read):
@@ -87,6 +94,8 @@ def test_a_quoted_tsv_is_unquoted_without_a_word(answer, quoting, read, caplog):
 def test_quotation_marks_that_may_be_text_are_not_dropped_in_silence(read, caplog):
     assert read("a.tsv", 'prompt\tcompletion\nGreet:\t"Hello"\n') == pairs("Greet:", "Hello")
     assert "line 2: the quotation marks around a cell are left out" in caplog.text
+    assert len(read("a.tsv", 'prompt\tcompletion\tnote\nGreet:\t"Hello\nHeight:\t6 ft 2"\ttall\n')) == 1
+    assert "line 2: a quotation mark joins the next line to this row" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -102,6 +111,25 @@ def test_quotation_marks_that_may_be_text_are_not_dropped_in_silence(read, caplo
 def test_the_header_of_an_appended_table_is_not_a_row(appended, read, caplog):
     assert read("a.csv", "prompt,completion\nprompt,b\n" + appended) == pairs("prompt", "b", "c", "d")
     assert "line 3 repeats the header" in caplog.text
+
+
+def test_an_appended_table_may_have_other_unused_columns(read):
+    rows = read("a.csv", "id,prompt,completion\n1,a,b\nprompt,completion,source\nc,d,web\nprompt,completion\ne,f\n")
+    assert rows == [pairs("a", "b")[0] | {"id": "1"}, pairs("c", "d")[0] | {"source": "web"}, *pairs("e", "f")]
+    assert read("a.csv", "id,text\n1,text\n") == [{"id": "1", "text": "text"}]
+
+
+@pytest.mark.parametrize("delimiter", ";|")
+def test_the_delimiter_of_a_very_wide_table(delimiter, read):
+    header = [*(f"column {index}" for index in range(8000)), "text"]
+    csv.writer(file := io.StringIO(), delimiter=delimiter, quoting=csv.QUOTE_ALL).writerows([header, range(8001)])
+    assert read("a.csv", file.getvalue())[0]["text"] == "8000"
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl.gz", "a.parquet", "a.xlsx"])
+def test_a_git_lfs_pointer_is_not_data(name, read):
+    with pytest.raises(BurnishError, match="git lfs pull"):
+        read(name, "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
 
 
 def test_other_ways_to_save_a_table(read):
@@ -181,6 +209,7 @@ def test_a_table_in_one_object_has_its_own_limit(read, monkeypatch):
 )
 def test_compressed_files_in_a_folder(suffix, compress, read, tmp_path):
     assert read(f"b.jsonl.{suffix}", compress(LINES) * 2) == ROWS * 2
+    assert not read(f"empty.jsonl.{suffix}", compress(b""))
     assert read("a.jsonl", LINES) * 3 == rows_of(tmp_path)
     with pytest.raises(BurnishError, match="Cannot read"):
         read(f"b.jsonl.{suffix}", compress(LINES)[:-20])
@@ -192,6 +221,12 @@ def test_a_folder_names_the_files_that_it_cannot_read(read, tmp_path, caplog):
     (tmp_path / "moved.jsonl").symlink_to("nowhere")
     assert read("a.jsonl", LINES) == rows_of(tmp_path) == ROWS
     assert "left out b.xls, c.jsonl.zip, moved.jsonl." in caplog.text
+
+
+def test_a_folder_skips_a_readme_but_not_data_of_such_a_name(read, tmp_path, caplog):
+    for name in ("README.txt", "LICENSE", "requirements.txt", "dataset_info.json"):
+        (tmp_path / name).write_bytes(b"other")
+    assert read("requirements.jsonl", LINES) == rows_of(tmp_path) == ROWS and not caplog.records
 
 
 def workbook(*records, merge=(), edits=()):

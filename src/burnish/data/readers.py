@@ -10,13 +10,13 @@ import pyarrow
 
 from burnish.data.rows import MAX_ROW_CHARS, TOO_LONG, Row, json_type_name
 from burnish.utils import InputError
-from burnish.utils.text import TextFile
+from burnish.utils.text import LFS_POINTER, TextFile
 
 MAX_DEPTH = 100  # of a row's lists and objects
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 # These go by the first bytes, since browsers unpack a file and keep its name.
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4", b"\xfd7zXZ": "xz"}
-_COMPRESSIONS |= {b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)}
+_COMPRESSIONS |= {b"BZh%d%b" % (level, mark): "bz2" for level in range(1, 10) for mark in (b"1AY&SY", b"\x17rE8P")}
 READ_ERRORS = (OSError, EOFError, OverflowError, UnicodeError, lzma.LZMAError, pyarrow.ArrowException)
 
 
@@ -41,7 +41,9 @@ class DataFile(TextFile):
     def open_bytes(self) -> Iterator[BufferedReader]:
         """Open the decompressed bytes."""
         with self.path.open("rb") as file:
-            start = file.peek(10)
+            start = file.peek(len(LFS_POINTER))
+            if start.startswith(LFS_POINTER):
+                raise InputError(f"{self.path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
             compression = next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
             if compression == "xz":
                 with lzma.open(file) as unpacked:

@@ -27,7 +27,7 @@ _READERS = {".jsonl": read_json, ".ndjson": read_json, ".json": read_json, ".csv
 _READERS |= {".xlsx": read_xlsx, ".txt": read_txt, ".parquet": read_arrow, ".arrow": read_arrow}
 _SPLITS = {"train": "train training", "test": "test testing eval", "validation": "validation valid val dev"}
 _SPLIT_BY_WORD = {word: split for split, words in _SPLITS.items() for word in words.split()}
-_NOT_DATA = ("readme", "license", "licence", "requirements", "dataset_info", "dataset_infos")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|requirements)(\.(txt|md|rst))?|dataset_infos?\.json", re.IGNORECASE)
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?")
 
 
@@ -219,7 +219,7 @@ def _list_data_files(folder: Path) -> list[Path]:
     for path in sorted(folder.rglob("*")):
         relative = path.relative_to(folder)
         is_hidden = any(part.startswith((".", "~$")) for part in relative.parts)  # Excel locks a file with ~$name.
-        if is_hidden or path.stem.lower() in _NOT_DATA or (path.is_dir() and not path.is_symlink()):
+        if is_hidden or _NOT_DATA.fullmatch(path.name) or (path.is_dir() and not path.is_symlink()):
             continue
         if format_suffix(path) in _READERS and path.is_file():
             files.append(path)

@@ -37,7 +37,7 @@ def read_txt(file: DataFile) -> Iterator[Row]:
 def read_csv(file: DataFile) -> Iterator[Row]:
     """Yield the rows of a table whose cells are separated by commas, semicolons, tabs or bars."""
     with file.open_text() as text:
-        start = text.read(1 << 16)
+        start = text.read(1 << 16) + text.readline(MAX_ROW_CHARS)  # A wide header may be longer.
     delimiter = _find_delimiter(start, ",;\t" if format_suffix(file.path) == ".csv" else "\t,;", file)
     # A quoted cell may hold the delimiter, and needs no space before it.
     lines = [line for line in re.sub('"[^"]*"', '"', start).splitlines()[:MAX_TITLE_LINES] if delimiter in line]
@@ -66,13 +66,26 @@ def _are_quotes_text(file: DataFile) -> bool:
         is_text = is_text or not all(_parse_csv(file.lines(), file.path, "\t"))
     except InputError:
         is_text = True
+    joined = 0 if is_text or not has_stray_quote else _first_joined_line(file)
     advice = "If that is wrong, save it as CSV or JSON Lines."
     if is_text and first_quoted:
         file.is_corrected = True
         logger.warning(f"{file.path}, line {first_quoted}: quotation marks are read as text, not as quoting. {advice}")
+    elif joined:
+        logger.warning(f"{file.path}, line {joined}: a quotation mark joins the next line to this row. {advice}")
     elif needless and not is_header_quoted:
         logger.warning(f"{file.path}, line {needless}: the quotation marks around a cell are left out. {advice}")
     return is_text
+
+
+def _first_joined_line(file: DataFile) -> int:
+    """Return where a quoted cell spans lines that would each be a row without quoting, or 0."""
+    records = dropwhile(lambda record: len(record[1]) < 2, _parse_csv(file.lines(), file.path, "\t"))
+    for number, cells in records:
+        lines = "\t".join(cells).split("\n")
+        if len(lines) > 1 and all("\t" in line.strip() for line in lines):
+            return number
+    return 0
 
 
 def _parse_csv(lines: Iterable[str], path: Path | None, delimiter: str, **dialect: int) -> Iterator[Record]:
@@ -83,8 +96,8 @@ def _parse_csv(lines: Iterable[str], path: Path | None, delimiter: str, **dialec
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            reason = f"it is not valid CSV ({error}). Check its quotation marks"
-            raise InputError(f"{path}, line {line}: {TOO_LONG if 'field limit' in reason else reason}.") from None
+            reason = TOO_LONG if "field limit" in str(error) else f"it is not valid CSV ({error})"
+            raise InputError(f"{path}, line {line}: {reason}. Check its quotation marks.") from None
         finally:
             csv.field_size_limit(previous_limit)
         if cells is None:
@@ -125,12 +138,14 @@ def table_rows(records: Iterator[Record], file: DataFile, where: str, is_padded:
     if num_titles:
         logger.info(f"{where} {line} is the header, and the {plural(num_titles, 'line')} above it left out.")
     header = _check_header(cells, f"{where} {line}")
-    by_lower_case = {name.lower(): name for name in header}
+    by_lower_case = {name.lower(): name for name in header if name}
+    known = set(filter(file.is_known, by_lower_case))
     min_cells, repeats = max(index for index, name in enumerate(header) if name) + 1, []
     for line, cells in chain(head[num_titles + 1 :], records):
         cells = cells if is_padded else cells + [""] * (min_cells - len(cells))
-        if (again := _as_header(cells, by_lower_case)) is not None:
-            header, min_cells = again, max(index for index, name in enumerate(again) if name) + 1
+        if (again := _as_header(cells, by_lower_case, known)) is not None:
+            header = _check_header(again, f"{where} {line}")
+            min_cells = max(index for index, name in enumerate(header) if name) + 1
             repeats.append(line)
             file.is_corrected = True
         elif len(cells) < min_cells or any(map(str.strip, cells[len(header) :])):
@@ -154,12 +169,10 @@ def _check_header(cells: list[str], place: str) -> list[str]:
     return header
 
 
-def _as_header(cells: list[str], by_lower_case: dict[str, str]) -> list[str] | None:
-    """Return the columns if a record names them all again, in any order, as the header of an appended file does."""
-    header = []
-    for cell in cells:
-        name = cell.removeprefix("\ufeff").strip('"') if cell.startswith("\ufeff") else cell
-        if (name := name.strip().lower()) and name not in by_lower_case:
-            return None
-        header.append(by_lower_case.get(name, ""))
-    return header if sorted(filter(None, header)) == sorted(filter(None, by_lower_case.values())) else None
+def _as_header(cells: list[str], by_lower_case: dict[str, str], known: set[str]) -> list[str] | None:
+    """Return the columns if a record is an appended file's header, whose order and unknown columns may differ."""
+    first = cells[0].removeprefix("\ufeff").strip('"') if cells[0].startswith("\ufeff") else cells[0]
+    names = [name.strip() for name in (first, *cells[1:])]
+    found = {name.lower() for name in names if name}
+    is_header = known <= found if len(known) > 1 else found == by_lower_case.keys()  # One name may be a row's text.
+    return [by_lower_case.get(name.lower(), name) for name in names] if is_header else None

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from burnish.config.settings import user_path
 from burnish.utils import InputError, first_line, suggest
-from burnish.utils.text import check_format, read_json_file
+from burnish.utils.text import LFS_POINTER, check_format, read_json_file
 
 Activation = Literal["relu", "topk", "jumprelu", "gated"]
 JsonObject = dict[str, Any]
@@ -131,7 +131,7 @@ def _load_tensors(path: Path) -> dict[str, Tensor]:
         tensors = {name: value.float() for name, value in load_file(path).items()}
     except SafetensorError as error:
         with path.open("rb") as file:
-            is_pointer = file.read(23) == b"version https://git-lfs"
+            is_pointer = file.read(len(LFS_POINTER)) == LFS_POINTER
         problem = "is a Git LFS pointer. Run `git lfs pull`" if is_pointer else f"is damaged or cut short ({error})"
         raise ValueError(f"{path.name} {problem}.") from None
     for name, value in tensors.items():

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from io import BytesIO, TextIOWrapper
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -13,7 +14,10 @@ from burnish.utils.errors import InputError
 from burnish.utils.logging import logger
 
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "utf_16_le", "utf_16_be", "cp1252"]  # of several that fit, the first wins
+# UTF-8's accented letters, punctuation and emoji. As Windows-1252 they are pairs such as "Ã©", which nobody writes.
+_SURELY_UTF8 = re.compile(rb"\xc3[\xa1-\xba]|\xe2\x80[\x90-\xa6]|\xf0\x9f[\x80-\xbf]{2}")
 _BLOCK_BYTES = 1 << 20
+LFS_POINTER = b"version https://git-lfs"  # begins what a clone without Git LFS has in place of a large file
 _ADVICE = "save it as UTF-8"
 _STRAY_BYTE = re.compile("[\0\udc80-\udcff]")  # in UTF-8 that was decoded with surrogateescape
 OpenBytes = Callable[[], AbstractContextManager[BinaryIO]]
@@ -40,12 +44,14 @@ class TextFile:
         with self._open_bytes() as file:
             blocks = (file.read(_BLOCK_BYTES) for _ in range(64))  # plain ASCII says nothing about the encoding
             sample = next((block for block in blocks if not block.isascii() or 0 in block), b"")
-        if _is_meant_as_utf8(sample):
-            return "utf-8"
+            is_wide = 0 in sample or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            if not is_wide and (_is_mostly_utf8(sample) or any(map(_SURELY_UTF8.search, chain([sample], blocks)))):
+                return "utf-8"
         from charset_normalizer import from_bytes  # it is slow to import, and UTF-8 does not need it
 
         # The threshold is high because code and markup look like noise to the detector.
-        matches = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=0.5, preemptive_behaviour=False)
+        candidates = _ENCODINGS if is_wide else ["cp1252"]  # Almost any even number of bytes is also valid UTF-16.
+        matches = from_bytes(sample, cp_isolation=candidates, threshold=0.5, preemptive_behaviour=False)
         encoding = min((match.encoding for match in matches), key=_ENCODINGS.index, default=None)
         if encoding is None:
             place = f"{self.path}, line {self._first_non_utf8_line()}"
@@ -65,14 +71,11 @@ class TextFile:
         return 1
 
 
-def _is_meant_as_utf8(sample: bytes) -> bool:
+def _is_mostly_utf8(sample: bytes) -> bool:
     """Return whether this is UTF-8, if perhaps damaged. As Windows-1252, all its valid characters would be garbled."""
     text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, final=len(sample) < _BLOCK_BYTES)
     num_valid = len(text.encode("utf-8", "ignore")) - len(text.encode("ascii", "ignore"))
-    is_wide = 0 in sample or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return (
-        not is_wide and len(_STRAY_BYTE.findall(text)) <= 5 * num_valid
-    )  # other encodings match by chance, but seldom
+    return len(_STRAY_BYTE.findall(text)) <= 5 * num_valid  # Other encodings match by chance, but seldom.
 
 
 @contextmanager
