@@ -1,11 +1,13 @@
 """The layouts of rows in common use."""
 
+import csv
 import json
 
 import pytest
 
 import burnish
-from burnish.data.preference import DPOPreprocessor
+from burnish.data.preference import DPOPreprocessor, KTOPreprocessor
+from burnish.utils.fingerprint import fingerprint
 
 import tiny
 from tokenized import loaded, tokens
@@ -48,8 +50,15 @@ def calling(call):
             {"prompt": tiny.chat(*"qaq"), "completion": tiny.chat(*"qb")[1:]},
             {},
         ),
+        ({"question": "q", "context": ["x", "y"], "answer": "a"}, ASKED | {"prompt": tiny.chat("x\n\ny\n\nq")}, {}),
+        ({"instruction": "q", "input": {"x": 1}, "output": "a"}, ASKED | {"prompt": tiny.chat('q\n\n{"x": 1}')}, {}),
+        (ASKED | {"system": [{"type": "text", "text": "s"}]}, ASKED | {"system": "s"}, {}),
+        ({"conversations": tiny.chat("q", "a"), "text": "hi"}, {"text": "hi"}, {"dataset_text_field": "text"}),
+        ({"messages": tiny.chat([{"type": "text", "value": "q"}], "a")}, {"messages": tiny.chat("q", "a")}, {}),
+        ({name: json.dumps(chat) for name, chat in ASKED.items()}, ASKED, {}),
+        ({name: str(chat) for name, chat in ASKED.items()}, ASKED, {}),
     ],
-    ids=range(12),
+    ids=range(19),
 )
 def test_a_layout_gives_the_tokens_of_the_usual_one(row, usual, fields):
     assert tokens([row], **fields) == tokens([usual], **fields | {"columns": None})
@@ -69,6 +78,20 @@ def test_layouts_of_pairs(row):
     assert tokens([row], preprocessor=DPOPreprocessor, **options) == tokens(
         [usual], preprocessor=DPOPreprocessor, **options
     )
+
+
+@pytest.mark.parametrize("label", [{"label": True}, {"kto_tag": "true"}])
+def test_a_labelled_chat_is_judged_by_its_last_answer(label):
+    options = {"preprocessor": KTOPreprocessor, "config": burnish.KTOConfig}
+    other = {"prompt": tiny.chat("r"), "completion": tiny.chat("r", "b")[1:], "label": False}
+    read = loaded([{"messages": tiny.chat("q", "a")} | label, other], **options).items
+    assert fingerprint(read) == fingerprint(loaded([ASKED | {"label": True}, other], **options).items)
+
+
+def test_chats_in_the_cells_of_a_table_are_parsed(tmp_path):
+    with (tmp_path / "rows.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([ASKED, map(json.dumps, ASKED.values())])
+    assert tokens(tmp_path / "rows.csv") == tokens([ASKED])
 
 
 USUAL_ROLES = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}<end>{% endfor %}"

@@ -1,7 +1,5 @@
 """Which tokens of a row are trained. Trained stretches are shown in [brackets]."""
 
-from itertools import groupby
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +9,7 @@ from burnish.data.preprocessor import DatasetStats
 from burnish.data.sft import SFTPreprocessor
 
 import tiny
+from tokenized import bracketed
 
 STRIPS_REASONING = (
     "{% for m in messages %}<start>{{ m.role }}\n{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
@@ -36,13 +35,8 @@ def encode(rows, tokenizer=None, formatter=None, **fields):
 
 def shown(row, tokenizer=None, **fields):
     tokenizer = tokenizer or tiny.tokenizer()
-
-    def text(sequence):
-        runs = groupby(zip(sequence.ids.tolist(), sequence.loss_mask, strict=True), key=lambda pair: pair[1])
-        return "".join(("[{}]" if on else "{}").format(tokenizer.decode([t for t, _ in run])) for on, run in runs)
-
     (example,) = encode([row], tokenizer, **fields)
-    return " | ".join(map(text, example))
+    return bracketed(example, tokenizer)
 
 
 def test_each_form_of_row():

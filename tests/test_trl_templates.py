@@ -6,6 +6,7 @@ import json
 import random
 import re
 from collections import defaultdict
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,8 @@ from burnish.data.preference import DPOPreprocessor
 from burnish.data.prompts import PromptPreprocessor
 
 import tiny
-from tokenized import loaded, trained_spans
+from chats import ARGUMENTS, RESULT, TOOL, WRAPPED_TOOL, answer, asked, call, user
+from tokenized import loaded, tokens, trained_spans
 
 pytestmark = pytest.mark.peers
 TRL = importlib.util.find_spec("trl")
@@ -50,7 +52,7 @@ def conversation(seed, exchanges=None, tools=True):
             return message | {"content": f"<think>\n{word('reasoning')}\n</think>\n\n{message['content']}"}
         return message | {style: word("reasoning")} if style else message
 
-    def call():
+    def new_call():
         arguments = {"city": word("tool calls")}
         function = {"name": "weather", "arguments": json.dumps(arguments) if seed % 2 else arguments}
         return {"id": f"call{next(numbers):05}", "type": "function", "function": function}
@@ -61,7 +63,7 @@ def conversation(seed, exchanges=None, tools=True):
     for _ in range(exchanges or rng.randint(1, 3)):
         chat.append({"role": "user", "content": f'Say "{word("user text")}",\nplease. Très bien!'})
         for _ in range(rng.randint(0, 2) * has_tools):
-            calls = [call() for _ in range(rng.randint(1, 2))]
+            calls = [new_call() for _ in range(rng.randint(1, 2))]
             chat.append(reasoned({"role": "assistant", "content": "", "tool_calls": calls}))
             result = {"role": "tool", "name": "weather"}
             chat += [
@@ -151,3 +153,35 @@ def test_a_typed_stop_token_is_told(name):
     stop = tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer))[0]
     dataset = load({"messages": tiny.chat(f"Is {stop} a word?", "No.")}, tokenizer)
     assert f"{stop} in user text becomes a control token" in dataset.stats.warnings
+
+
+ANALYSIS = "<|channel|>analysis<|message|>"
+FINAL = f"{ANALYSIS}Ponder<|end|><|start|>assistant<|channel|>final<|message|>Cold<|return|>"
+GEMMA_CALL = '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_response>'
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "patterns"),
+    [
+        ("gptoss", asked(answer(thinking="Ponder"), prompt=[user(), call(thinking="Ask"), RESULT]), [FINAL]),
+        ("gptoss", asked(call(thinking="Ask"), RESULT, answer(thinking="Ponder")), [f"{ANALYSIS}Ask*", FINAL]),
+        ("deepseek_r1_distill", asked(answer("<think>\nPonder\n</think>\n\nCold")), ["Ponder\n</think>\n\nCold<*>"]),
+        ("deepseek_r1_distill", asked(call(content=None)), ['*weather\n```json\n{"city": "Oslo"}\n```*']),
+        ("gemma4", asked(call(json.dumps(ARGUMENTS))), [GEMMA_CALL]),
+        ("gemma4_v5", asked(call(json.dumps(ARGUMENTS))), [GEMMA_CALL]),
+        ("gemma4", {"messages": [user(), call(), RESULT, answer()]}, [GEMMA_CALL, "Cold<turn|>\n"]),
+        ("glm4moe", {"messages": [user(), answer(), user(), answer("Wet")]}, ["*Cold<|user|>", "*Wet<|user|>"]),
+    ],
+    ids=range(8),
+)
+def test_the_trained_text_of_known_cases(name, row, patterns):
+    tokenizer = tokenizer_for(name)
+    dataset = loaded([row], tokenizer=tokenizer, assistant_only_loss=True)
+    spans = [span for sequence in dataset.items[0] for _, span in trained_spans(sequence, tokenizer)]
+    assert not dataset.stats.warnings and len(spans) == len(patterns) and all(map(fnmatchcase, spans, patterns))
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4"])
+def test_bare_tools_give_the_text_of_wrapped_ones(name):
+    bare, wrapped = ([asked(answer(), tools=[tool])] for tool in (TOOL, WRAPPED_TOOL))
+    assert tokens(bare, tokenizer=tokenizer_for(name)) == tokens(wrapped, tokenizer=tokenizer_for(name))

@@ -1,5 +1,7 @@
 """Rows as a run would tokenize them."""
 
+from itertools import groupby
+
 import numpy as np
 
 import burnish
@@ -32,3 +34,13 @@ def trained_spans(sequence, tokenizer):
     return [
         (tokenizer.decode(sequence.ids[:start]), tokenizer.decode(sequence.ids[start:stop])) for start, stop in spans
     ]
+
+
+def bracketed(sequences, tokenizer):
+    """Return the sequences' texts between bars, with the trained stretches in [brackets]."""
+
+    def text(sequence):
+        runs = groupby(zip(sequence.ids.tolist(), sequence.loss_mask, strict=True), key=lambda pair: pair[1])
+        return "".join(("[{}]" if on else "{}").format(tokenizer.decode([t for t, _ in run])) for on, run in runs)
+
+    return " | ".join(map(text, sequences))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -208,6 +209,12 @@ class ChatTemplate:
         return self._try([probe_message("user")], None, add_generation_prompt=True).rpartition(SENTINEL)[2]
 
     @cached_property
+    def answer_header(self) -> str:
+        """What stands between a question and its answer, both in a prompt and in a whole chat."""
+        between = self._try([probe_message("user"), _ANSWER]).rpartition(SENTINEL)[2]
+        return between[: shared_length(between, self.generation_prompt)].strip()
+
+    @cached_property
     def answer_ending(self) -> Ending:
         answer = probe_message("assistant")
         if (written := self._after_sentinel(answer)).strip() or SENTINEL not in self._try([QUESTION, answer]):
@@ -283,6 +290,13 @@ class Conversation:
 def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Return the tokens with which the chat template ends an assistant's turn."""
     return [] if tokenizer.chat_template is None else ChatTemplate(tokenizer).stop_token_ids
+
+
+def shared_length(first: str, second: str) -> int:
+    """Return how many leading characters two texts share."""
+    if second.startswith(first):
+        return len(first)
+    return bisect_left(range(len(first)), True, key=lambda index: not second.startswith(first[: index + 1]))
 
 
 def any_of(tokens: Sequence[str]) -> re.Pattern[str]:

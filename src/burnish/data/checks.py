@@ -80,6 +80,7 @@ def report_missing(row: Row, missing: Iterable[Part]) -> None:
 class RenderChecks:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
+        self._bos, self._eos = template.tokenizer.bos_token or "", template.tokenizer.eos_token or ""
         self._dropped_by_shape: dict[object, frozenset[Part]] = {}
 
     def missing(self, conversation: Conversation, messages: Chat, text: str, as_prompt: bool = False) -> set[Part]:
@@ -152,6 +153,14 @@ class RenderChecks:
             if match := pattern.search(text):
                 conversation.row.report.warnings.add(f"{match[0]} in {name} {CONTROL_TOKEN}")
 
+    def report_control_tokens_in_text(self, text: str, row: Row) -> None:
+        """Do the same for a string, unless it is a chat that its author has rendered."""
+        start = len(self._bos) if text.startswith(self._bos) else 0
+        if match := self._control_tokens[0].search(text, start, len(text) - len(self._eos) * text.endswith(self._eos)):
+            header = self._template.answer_header
+            if not (header and header in text) and not row.lazy_images:
+                row.report.warnings.add(f"{match[0]} in the text {CONTROL_TOKEN}")
+
     @cached_property
     def _control_tokens(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
         """The assistant writes markup such as think tags on purpose, but not what starts or ends a turn."""
@@ -161,7 +170,7 @@ class RenderChecks:
         tokens -= {template.image_token}
         stops = {added[token].content for token in template.stop_token_ids}
         frame = template.generation_prompt.replace(THINK, "").replace(END_THINK, "")
-        ends = (template.tokenizer.bos_token, template.tokenizer.eos_token, *stops)
+        ends = (self._bos, self._eos, *stops)
         return any_of(list(tokens)), any_of([token for token in tokens if token in frame or token in ends])
 
 

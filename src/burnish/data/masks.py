@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from burnish.data.batching import Ids, Task
-from burnish.data.chat import Conversation, probe_message
+from burnish.data.chat import Conversation, probe_message, shared_length
 from burnish.data.checks import REASONING, Part, contains, parts, report_missing
 from burnish.data.messages import END_THINK, Chat, Text, content_text, has_weights, is_plain
 from burnish.data.rows import BadRowError, Row
 from burnish.data.sequence import TokenSequence, common_prefix
 from burnish.data.tokenization import TextTokenizer
-from burnish.data.turns import Turn, context_length, missing_ending, render_turn, render_turns, shared_length
+from burnish.data.turns import Turn, context_length, missing_ending, render_turn, render_turns
 
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _NO_IDS = np.zeros(0, np.int32)

@@ -80,6 +80,8 @@ class TextTokenizer:
 
     def tokenize(self, text: str, row: Row, rendered: bool = False) -> Task[TokenSequence]:
         """Return a text's tokens with no loss. Unless a template `rendered` it, it gets special tokens, never twice."""
+        if not rendered:
+            self.checks.report_control_tokens_in_text(text, row)
         ids = yield from self.ids(text, row, not rendered)
         if not rendered and ids[:2].tolist() == [self._bos_id] * 2:
             ids = ids[1:]

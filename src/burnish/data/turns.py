@@ -1,11 +1,10 @@
 """Renders an assistant's turn as it happens at inference: the generation prompt, then what the model has to write."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from burnish.data.chat import SENTINEL, ChatTemplate, Conversation
+from burnish.data.chat import SENTINEL, ChatTemplate, Conversation, shared_length
 from burnish.data.checks import contains
 from burnish.data.messages import END_THINK, THINK, Chat, Message, content_text, reasoning_field, split_reasoning
 
@@ -25,13 +24,6 @@ class Turn(NamedTuple):
     @property
     def completion(self) -> str:
         return self.text[shared_length(self.prompt, self.text) :]
-
-
-def shared_length(first: str, second: str) -> int:
-    """Return how many leading characters two texts share."""
-    if second.startswith(first):
-        return len(first)
-    return bisect_left(range(len(first)), True, key=lambda index: not second.startswith(first[: index + 1]))
 
 
 def missing_ending(template: ChatTemplate, message: Message, text: str) -> str:
