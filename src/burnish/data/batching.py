@@ -1,16 +1,22 @@
 """Calls the tokenizer for many rows at once, with a bound on the text of a call, since its memory follows that."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from itertools import chain, pairwise
-from typing import TypeVar
+from itertools import chain, islice, pairwise
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+
+class Request(NamedTuple):
+    text: str
+    add_special_tokens: bool = False
+    held_chars: int = 0  # what else the task keeps in memory, so that fewer others run beside it
+
+
 Result = TypeVar("Result")
 Ids = NDArray[np.int32]
-Request = tuple[str, bool]  # a text, and `add_special_tokens`
 Task = Generator[Request, Ids, Result]  # yields requests, and is sent their ids
 _BATCH_ROWS = 256
 _BATCH_CHARS = 1 << 19
@@ -30,13 +36,13 @@ def run_tasks(tokenizer: PreTrainedTokenizerBase, tasks: Iterable[Task[Result]])
         except StopIteration as stop:
             results[index] = stop.value
             return 0
-        return len(requests[index][0])
+        return len(requests[index].text) + requests[index].held_chars
 
     def finish() -> Iterator[Result]:
         while requests:
-            for add_special_tokens in (False, True):
-                indices = [index for index, request in requests.items() if request[1] == add_special_tokens]
-                replies = _tokenize(tokenizer, [requests.pop(index)[0] for index in indices], add_special_tokens)
+            for adds in (False, True):
+                indices = [index for index, request in requests.items() if request.add_special_tokens == adds]
+                replies = _tokenize(tokenizer, [requests.pop(index).text for index in indices], adds)
                 for index, ids in zip(indices, replies, strict=True):
                     advance(index, ids)
         yield from (results.pop(index) for index in range(len(running)))
@@ -87,7 +93,7 @@ def _tokenize_long(tokenizer: PreTrainedTokenizerBase, text: str, add_special_to
 
 
 def _in_calls(tokenizer: PreTrainedTokenizerBase, texts: Iterator[str]) -> Iterator[list[Ids]]:
-    while batch := [text for _, text in zip(range(_BATCH_CHARS // _CHUNK_CHARS), texts, strict=False)]:
+    while batch := list(islice(texts, _BATCH_CHARS // _CHUNK_CHARS)):
         yield _call(tokenizer, batch)
 
 

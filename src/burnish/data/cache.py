@@ -20,11 +20,12 @@ import numpy as np
 import pyarrow
 
 from burnish.data.preference import Pair
-from burnish.data.preprocessor import DatasetStats, Entry, LazySequence
+from burnish.data.preprocessor import DatasetStats, Entry
 from burnish.data.prompts import Prompt
 from burnish.data.rows import Row, RowReport
 from burnish.data.sequence import TokenSequence
 from burnish.utils import io
+from burnish.utils.lazy import LazySequence
 
 _MIN_CACHED_ROWS = 1000
 _CACHE_SECONDS = 30 * 86400  # an unused cache file is deleted after this time

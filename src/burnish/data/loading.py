@@ -10,10 +10,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from burnish.data.cache import cache_key, read_cache, write_table
-from burnish.data.preprocessor import DatasetStats, Entry, LazySequence, Preprocessor
+from burnish.data.preprocessor import DatasetStats, Entry, Preprocessor
 from burnish.data.rows import Row
 from burnish.data.sources import Mixture, Source, Split, as_mixture, describe, open_source
 from burnish.utils import InputError, escape_control_chars, is_main_process, logger, plural
+from burnish.utils.lazy import LazySequence
 from burnish.utils.seeds import permutation
 
 _STREAM_WINDOW = 1024  # a stream is arranged in such windows, so that a longer run begins with the same examples

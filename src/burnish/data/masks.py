@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from burnish.data.batching import Ids, Task
+from burnish.data.batching import Ids, Request, Task
 from burnish.data.chat import Conversation, probe_message, shared_length
 from burnish.data.checks import REASONING, Part, contains, parts, report_missing
 from burnish.data.messages import END_THINK, Chat, Text, content_text, has_weights, is_plain
@@ -14,8 +14,10 @@ from burnish.data.rows import BadRowError, Row
 from burnish.data.sequence import TokenSequence, common_prefix
 from burnish.data.tokenization import TextTokenizer
 from burnish.data.turns import Turn, context_length, missing_ending, render_turn, render_turns
+from burnish.utils.lazy import LazySequence
 
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_MANY_TURNS = 16
 _NO_IDS = np.zeros(0, np.int32)
 
 
@@ -97,7 +99,7 @@ class LossMasks:
             missing |= {Part(last, name) for name in names}
         return missing
 
-    def _missing_from_turns(self, conversation: Conversation, indices: list[int], turns: list[Turn]) -> set[Part]:
+    def _missing_from_turns(self, conversation: Conversation, indices: list[int], turns: Sequence[Turn]) -> set[Part]:
         if not indices:
             return set()
         messages, checks, trained = conversation.messages, self._checks, set(indices)
@@ -126,20 +128,19 @@ class LossMasks:
                     return True
         return False
 
-    def _turns_with_context(self, conversation: Conversation, first: int) -> tuple[list[Turn], set[Part]]:
+    def _turns_with_context(self, conversation: Conversation, first: int) -> tuple[Sequence[Turn], set[Part]]:
         """Return turns that train the other roles' messages from index `first` on too."""
         messages, indices = conversation.messages, _assistant_indices(conversation.messages, first)
         conversation.row.report.is_corrected = True
         turns = render_turns(conversation, indices, with_context=True)
-        if first and indices[0] == first:
-            turns[0] = turns[0]._replace(context_length=0)
         missing = self._missing_from_turns(conversation, indices, turns)
-        if indices[-1] < len(messages) - 1:
+        others = {0: turns[0]._replace(context_length=0)} if first and indices[0] == first else {}
+        if ends_unanswered := indices[-1] < len(messages) - 1:
             text = conversation.render(messages)
-            turns.append(Turn(text, text, context_length(conversation, messages, text, add_generation_prompt=False)))
+            others[len(turns)] = Turn(text, text, context_length(conversation, messages, text, False))
             at_end = self._checks.missing(conversation, messages, text)
             missing |= {part for part in at_end if part.message > indices[-1]}
-        return turns, missing
+        return LazySequence(len(turns) + ends_unanswered, lambda index: others.get(index) or turns[index]), missing
 
     # From text to tokens
 
@@ -148,6 +149,8 @@ class LossMasks:
         self._report_missing_stop(row)
         masked: list[tuple[Ids, np.ndarray]] = []
         known = "", _NO_IDS
+        if len(turns) > _MANY_TURNS:  # Each may become a branch, with its own copy of the tokens before it.
+            yield Request("", held_chars=len(turns) * len(turns[-1].text) // _MANY_TURNS)
         for turn in turns:
             prompt_ids = yield from self._ids(turn.prompt, known, row)
             ids = yield from self._ids(turn.text, (turn.prompt, prompt_ids), row)

@@ -11,12 +11,13 @@ import numpy as np
 from burnish.config.training import DataConfig
 from burnish.data.batching import Task
 from burnish.data.messages import Text, get_text
-from burnish.data.preprocessor import DatasetStats, LazySequence, Preprocessor
+from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import TokenSequence, common_prefix
 from burnish.data.sft import get_token_ids
 from burnish.data.tokenization import ProcessingClass
 from burnish.utils import InputError
+from burnish.utils.lazy import LazySequence
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 

@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -93,20 +93,6 @@ class DatasetStats:
             logger.warning(sentence)
         if len(sentences) > _MAX_LOGGED_ERRORS:
             logger.warning(f"`burnish data` lists {len(sentences) - _MAX_LOGGED_ERRORS:,} more such warnings.")
-
-
-class LazySequence(Sequence[Entry]):
-    """A sequence that calls `get(index)` for an item whenever it is read."""
-
-    def __init__(self, length: int, get: Callable[[int], Entry]) -> None:
-        self._indices, self._get = range(length), get
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        selected = self._indices[index]
-        return self._get(selected) if isinstance(selected, int) else list(map(self._get, selected))
 
 
 class Preprocessor(ABC, Generic[Entry]):

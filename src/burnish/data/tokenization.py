@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from burnish.data.batching import Ids, Result, Task, run_tasks
+from burnish.data.batching import Ids, Request, Result, Task, run_tasks
 from burnish.data.chat import ChatTemplate, Conversation
 from burnish.data.checks import RenderChecks, report_missing
 from burnish.data.images import ImageTokenizer, LazyImage
@@ -76,7 +76,7 @@ class TextTokenizer:
         if self.image_token and row.lazy_images:
             before, _, after = self._image_tokens(row.lazy_images[0])
             text = text.replace(self.image_token, before + self.image_token + after)
-        return (yield text, add_special_tokens)
+        return (yield Request(text, add_special_tokens))
 
     def tokenize(self, text: str, row: Row, rendered: bool = False) -> Task[TokenSequence]:
         """Return a text's tokens with no loss. Unless a template `rendered` it, it gets special tokens, never twice."""

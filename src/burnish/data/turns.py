@@ -1,12 +1,13 @@
 """Renders an assistant's turn as it happens at inference: the generation prompt, then what the model has to write."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from burnish.data.chat import SENTINEL, ChatTemplate, Conversation, shared_length
 from burnish.data.checks import contains
 from burnish.data.messages import END_THINK, THINK, Chat, Message, content_text, reasoning_field, split_reasoning
+from burnish.utils.lazy import LazySequence
 
 _OPEN_REASONING = re.compile(r"([<\[])([\w:]*(?:think|thought|reason)\w*[>\]])(\s*)$", re.IGNORECASE)
 _EMPTY_REASONING = re.compile(rf"({THINK}\s*)?{END_THINK}\s*$")
@@ -111,7 +112,7 @@ def _continue_prefill(conversation: Conversation, prompt: Chat, prefix: str, com
     return probe.replace(SENTINEL.upper(), "") if probe.startswith(prefix + SENTINEL.upper()) else prefix + answer
 
 
-def render_turns(conversation: Conversation, indices: Sequence[int], with_context: bool = False) -> list[Turn]:
+def render_turns(conversation: Conversation, indices: Sequence[int], with_context: bool = False) -> Sequence[Turn]:
     """Render each of the messages at `indices` after those before it.
 
     Rendering every prompt in full takes quadratic time. So a long chat is rendered through a window of its latest
@@ -123,24 +124,42 @@ def render_turns(conversation: Conversation, indices: Sequence[int], with_contex
         turn = render_turn(conversation, prompt, [messages[index]])
         return turn._replace(context_length=context_length(conversation, prompt, turn.prompt)) if with_context else turn
 
-    turns: list[Turn] = []
-    head: Chat = []
-    start, history, stub = 0, "", ""  # In the window's text, `stub` stands where the whole chat has `history`.
-    for index in indices:
-        turn = render(head + messages[start:index], index)
-        if not (turn.prompt.startswith(stub) and turn.text.startswith(stub)):
-            break
-        turns.append(turn._replace(prompt=history + turn.prompt[len(stub) :], text=history + turn.text[len(stub) :]))
-        if index - start > _WINDOW and len(turns) > 2 and indices[-1] - index > _WINDOW // 2:
-            start = indices[len(turns) - 3]
-            head = _window_head(messages, start)
-            short, whole = conversation.render(head + messages[start:index], add_generation_prompt=True), turns[-1][0]
-            shared = shared_length(short[::-1], whole[: -len(short) - 1 : -1])
-            stub, history = short[: len(short) - shared], whole[: len(whole) - shared]
-    else:
-        if not start or turns[-1].prompt == conversation.render(messages[: indices[-1]], add_generation_prompt=True):
-            return turns
-    return [render(messages[:index], index) for index in indices]
+    def through_window() -> Iterator[Turn]:
+        head: Chat = []
+        start, history, stub = 0, "", ""  # In the window's text, `stub` stands where the whole chat has `history`.
+        for number, index in enumerate(indices):
+            prompt, text, context = render(head + messages[start:index], index)
+            if not (prompt.startswith(stub) and text.startswith(stub)):
+                return
+            whole = history + prompt[len(stub) :]
+            yield Turn(whole, history + text[len(stub) :], context)
+            if index - start > _WINDOW and number > 1 and indices[-1] - index > _WINDOW // 2:
+                start = indices[number - 2]
+                head = _window_head(messages, start)
+                short = conversation.render(head + messages[start:index], add_generation_prompt=True)
+                shared = shared_length(short[::-1], whole[: -len(short) - 1 : -1])
+                stub, history = short[: len(short) - shared], whole[: len(whole) - shared]
+
+    in_full = (render(messages[:index], index) for index in indices)
+    if not indices or indices[-1] <= 2 * _WINDOW:
+        return list(in_full)
+    last_prompt = conversation.render(messages[: indices[-1]], add_generation_prompt=True)
+    turns = _compact(through_window(), last_prompt)
+    return turns if len(turns) == len(indices) and turns[-1].prompt == last_prompt else _compact(in_full, last_prompt)
+
+
+def _compact(turns: Iterable[Turn], base: str) -> Sequence[Turn]:
+    """Keep of each turn only what follows the start that it shares with `base`."""
+    tails = []
+    for prompt, text, context in turns:
+        start = min(shared_length(prompt, base), shared_length(prompt, text))
+        tails.append((start, Turn(prompt[start:], text[start:], context)))
+
+    def get(index: int) -> Turn:
+        start, (prompt, text, context) = tails[index]
+        return Turn(base[:start] + prompt, base[:start] + text, context)
+
+    return LazySequence(len(tails), get)
 
 
 def _window_head(messages: Chat, start: int) -> Chat:
