@@ -75,10 +75,13 @@ def test_the_reference_keeps_the_bases_rows(tmp_path):
 
 def test_a_checkpoint_that_did_not_train_the_rows_resumes(tmp_path, monkeypatch, capsys):
     base = unlearned_base(tmp_path / "base")
+    fields = {"save_strategy": "steps", "eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+    fields |= {"metric_for_best_model": "loss", "greater_is_better": True, "eval_fraction": 0.5}  # The first is best.
     with monkeypatch.context() as patch:
         patch.setattr("burnish.models.policy.unlearned_tokens", lambda *arguments: [])
-        assert moved_rows(make(base, tmp_path, lora={}, save_strategy="steps")) == []
-    assert moved_rows(make(base, tmp_path, lora={}, max_steps=3, resume_from_checkpoint=True)) == [END]
+        assert moved_rows(make(base, tmp_path, CHATS * 2, lora={}, **fields)) == []
+    resumed = make(base, tmp_path, CHATS * 2, lora={}, max_steps=3, resume_from_checkpoint=True, **fields)
+    assert moved_rows(resumed) == [END] and resumed.state.best_global_step == 3
     assert "They are trained from here on" in capsys.readouterr().err
 
 

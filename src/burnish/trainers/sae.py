@@ -16,6 +16,7 @@ from burnish.config.scaling import ParallelLayout
 from burnish.config.settings import as_list
 from burnish.distributed import build_mesh, world_group
 from burnish.models import ModelSource, model_name
+from burnish.models.export import ExportError
 from burnish.models.hooks import middle_hook_name
 from burnish.sae import activations as sources
 from burnish.sae.activations import ActivationExtractor, ActivationSource, ActivationStream
@@ -171,6 +172,14 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         for training_sae in self._training_saes:
             sae = training_sae.to_sae(self._metadata)
             write_sae(folder / training_sae.spec.name, sae.form, sae.state_dict())
+
+    def _check_export(self, folder: Path) -> None:
+        for training_sae in self._training_saes:
+            sae, saved = training_sae.to_sae(self._metadata).cpu(), SAE.from_pretrained(folder / training_sae.spec.name)
+            inputs = torch.randn(8, sae.d_in, generator=torch.Generator().manual_seed(0))
+            has_same_weights = all(torch.equal(weight, getattr(sae, name)) for name, weight in saved.named_parameters())
+            if not (has_same_weights and torch.allclose(saved(inputs), sae(inputs), rtol=1e-3, atol=1e-3)):
+                raise ExportError("The saved SAE is not the trained one when it is opened.")
 
     def checkpoint_tensors(self) -> dict[str, Tensor]:
         return dict(self._module.named_buffers())

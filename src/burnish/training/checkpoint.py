@@ -20,7 +20,7 @@ from burnish.utils import InputError, RunError, io, is_main_process, logger
 FORMAT = 1
 RECORD = "checkpoint.json"
 WEIGHT_PREFIX = "weight/"  # begins the names of tensors that the exported model may already hold
-_TOKEN_ROWS = ".trainable_tokens_delta."  # peft's name for them. Checkpoints of 0.1.0 may lack them.
+_TOKEN_ROWS = ".trainable_tokens_delta."  # peft's name for the single rows of the embeddings that it trains
 _FILE_BYTES = 1 << 28  # the most that saving copies at once, unless one tensor is larger
 Shards = dict[str, TensorShard]
 Gather = Callable[[str], Tensor]  # returns the full tensor of a shard, by its name
@@ -64,15 +64,16 @@ class Checkpoint:
                 raise damaged(f"{name} is cut short or has changed")
         return cls(path, record)
 
+    def lacking_token_rows(self, shards: Shards) -> set[str]:
+        """Return the tensors for single rows of the embeddings that the saved run did not train."""
+        return {name for name in shards.keys() - self.record["tensors"].keys() if _TOKEN_ROWS in name}
+
     def load_into(self, shards: Shards, strict: bool, resizable: Collection[str] = ()) -> None:
         """Fill tensors in place with what the main process reads.
 
         With `strict`, the checkpoint may hold no others. A `resizable` tensor takes the rows that both sides have.
         """
         entries = self.record["tensors"]
-        if fresh := {name for name in shards.keys() - entries.keys() if _TOKEN_ROWS in name}:
-            logger.warning(f"{self.path} did not train the rows of single tokens. They are trained from here on.")
-            shards = {name: shard for name, shard in shards.items() if name not in fresh}
         unmatched = shards.keys() ^ entries.keys() if strict else shards.keys() - entries.keys()
         if unmatched:
             raise InputError(f"{self.path} is of another model or adapter: only one has {max(unmatched)}.")

@@ -105,12 +105,11 @@ class Checkpointer:
         record, state = checkpoint.record, self._state
         if record["layout"]["device"] == self._weights.device.type:
             self._method.restore_layout(record["layout"])
-        now, shards = self._describe(), self._model_tensors() | self._optimizer.state_tensors()
+        now = self._describe()
         corrected = self._num_corrected_rows(checkpoint, training=True)
         has_new_tokens = bool(corrected) and record["identity"].get("data") != now["identity"].get("data")
         if has_new_tokens:
             del now["identity"]["data"]
-            shards.pop(_REFERENCE_LOGPROBS, None)
             record["tensors"].pop(_REFERENCE_LOGPROBS, None)
         changes = run_on_main(lambda: _compare_runs(checkpoint, now, self._args.resume_safe_fields))
         if has_new_tokens:
@@ -118,7 +117,13 @@ class Checkpointer:
                 f"An earlier burnish wrote this checkpoint, and up to {plural(corrected, 'row')} now tokenize "
                 "differently. The run goes on with the corrected tokens, and cannot check that the rows are the same."
             )
-        self._optimizer.load_state_dict(record)
+        self._optimizer.load_state_dict(record)  # It creates the tensors of a user's optimizer.
+        shards = self._model_tensors() | self._optimizer.state_tensors()
+        if has_new_tokens:
+            shards.pop(_REFERENCE_LOGPROBS, None)
+        if new_rows := checkpoint.lacking_token_rows(shards):
+            shards = {name: shard for name, shard in shards.items() if name not in new_rows}
+            changes["rows"] = "The saved run left the rows of unlearned tokens frozen. They are trained from here on."
         self._load(checkpoint, shards, strict=True)
         self.since_log, self.whole_run = (RunningMean(record["averages"][name]) for name in ("window", "whole_run"))
         self._callbacks.load_state_dict(record)
@@ -129,6 +134,8 @@ class Checkpointer:
                 changes["best"] = f"{best} is gone, so the search for the best model starts again."
         if state.best_metric is not None and self._has_other_evaluation(checkpoint):
             changes["best"] = "The evaluation examples have changed, so the search for the best model starts again."
+        if state.best_metric is not None and new_rows:
+            changes["best"] = "Earlier checkpoints lack those rows, so the search for the best model starts again."
         if changes.keys() & {"best", "metric_for_best_model", "greater_is_better"}:
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         logger.info(f"Resuming from {checkpoint.path}, after step {state.global_step}.")
