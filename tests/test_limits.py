@@ -165,6 +165,11 @@ def test_a_long_path_in_python_is_refused(call):
         call()
 
 
+def test_an_error_lists_only_some_columns_of_a_wide_table():
+    with pytest.raises(BurnishError, match="'c19' and 480 more"):
+        loaded([{f"c{index}": "a" for index in range(500)}])
+
+
 def test_an_empty_name_does_not_mean_the_working_directory():
     with pytest.raises(BurnishError, match="The name of rows is empty"):
         loaded("")

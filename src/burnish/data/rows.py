@@ -9,6 +9,7 @@ from burnish.utils import InputError, suggest
 if TYPE_CHECKING:
     from burnish.data.images import LazyImage
 
+_MAX_LISTED_COLUMNS = 20
 MAX_ROW_CHARS = 32_000_000
 TOO_LONG = f"it is longer than {MAX_ROW_CHARS:,} characters, the limit for a row"
 
@@ -56,7 +57,9 @@ class Row:
         """Return an error that says what is `needed` and suggests a column whose name is close to one of `columns`."""
         present = [str(name) for name in self.values if name in self]
         suggestion = next(filter(None, (suggest(name, present) for name in columns)), "")
-        contents = f"its columns are {', '.join(map(repr, present))}" if present else "it is empty"
+        more = f" and {len(present) - _MAX_LISTED_COLUMNS:,} more" if len(present) > _MAX_LISTED_COLUMNS else ""
+        listed = ", ".join(map(repr, present[:_MAX_LISTED_COLUMNS]))
+        contents = f"its columns are {listed}{more}" if present else "it is empty"
         return BadRowError(f"it needs {needed}, but {contents}.{suggestion}".removesuffix("."))
 
     def error(self, reason: BadRowError | str) -> InputError:
