@@ -81,16 +81,20 @@ class ChatTemplate:
             raise BadRowError("it is a chat, but the tokenizer has no chat template. Set chat_template_path")
         tools, row_options = template_arguments(row)
         messages, wrapped = list(map(self.adapt, chat)), tools and list(map(self.adapt_tool, tools))
-        if wrapped != tools or (messages != chat and not all(map(is_plain, chat))):
-            row.report.is_corrected = True
+        is_changed = messages != chat and messages != list(map(self._with_parts, chat))
+        row.report.is_corrected |= is_changed or wrapped != tools or self._needs_null_content(messages)
         return Conversation(self, messages, wrapped, row_options, row)
 
     def apply(self, chat: Chat, tools: list[object] | None = None, **options: object) -> Any:
         """Return what `apply_chat_template` does for adapted messages, by default a string."""
         options = {**self._options, **options}
-        if not any("tool_calls" in message for message in chat) or not (self._call_form and self._call_form[1]):
-            return self.tokenizer.apply_chat_template(chat, tools=tools, **{"tokenize": False, **options})
-        return self._apply_with_null_content(chat, tools, options)
+        if self._needs_null_content(chat):
+            return self._apply_with_null_content(chat, tools, options)
+        return self.tokenizer.apply_chat_template(chat, tools=tools, **{"tokenize": False, **options})
+
+    def _needs_null_content(self, chat: Chat) -> bool:
+        has_calls = any("tool_calls" in message for message in chat)
+        return has_calls and self._call_form is not None and self._call_form.null_content
 
     def _apply_with_null_content(self, chat: Chat, tools: list[object] | None, options: Mapping[str, object]) -> str:
         """`apply_chat_template` drops a content that is None, so this calls the function under it."""
@@ -108,7 +112,9 @@ class ChatTemplate:
             if "tool_calls" in message:
                 if self._call_form is None:
                     raise BadRowError("the chat template leaves out its tool_calls. Set chat_template_path to another")
-                message["tool_calls"] = [_convert_arguments(call, self._call_form[0]) for call in message["tool_calls"]]
+                message["tool_calls"] = [
+                    _convert_arguments(call, self._call_form.as_text) for call in message["tool_calls"]
+                ]
         return _as_parts(message) if self._needs_parts else message
 
     def adapt_tool(self, tool: object) -> object:
