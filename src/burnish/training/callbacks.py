@@ -1,8 +1,7 @@
-"""What watches a run: `TrainerCallback`s, `metrics.jsonl`, the terminal and the trackers of `report_to`."""
+"""What watches a run: `TrainerCallback`s, `metrics.jsonl` and the terminal."""
 
 import json
 import math
-import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,12 +17,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers.trainer_callback import ExportableState, TrainerCallback, TrainerControl, TrainerState
 
-from burnish.config.settings import user_path
 from burnish.config.training import TrainingConfig
 from burnish.distributed import world_group
 from burnish.distributed.failures import check_ranks
 from burnish.training.schedule import to_steps
-from burnish.utils import InputError, io, is_main_process, process_info, require_package, show
+from burnish.training.trackers import check_trackers, open_tracker
+from burnish.utils import InputError, io, is_main_process, process_info, show
 
 Callback: TypeAlias = TrainerCallback | type[TrainerCallback]
 _CONTROL_FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
@@ -40,8 +39,7 @@ class CallbackHandler:
     """Calls the callbacks as transformers' class of this name does, and sends logs to their destinations."""
 
     def __init__(self, args: TrainingConfig, state: TrainerState, model: nn.Module | None, tokenizer: object) -> None:
-        for name in args.report_to:
-            require_package(name, f"report_to={name!r}")
+        check_trackers(args)
         self.args, self.state, self._model = args, state, model
         self.callbacks: list[TrainerCallback] = []
         self._context = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
@@ -200,28 +198,3 @@ def format_metrics(metrics: Mapping[str, object]) -> str:
     hidden = _HIDDEN_COSTS + _HIDDEN_DETAILS
     shown = ((name, value) for name, value in metrics.items() if not any(part in name for part in hidden))
     return "  ".join(f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in shown)
-
-
-def open_tracker(
-    name: str, args: TrainingConfig, state: TrainerState, model: nn.Module | None, stack: ExitStack
-) -> Callable[[Logs], object]:
-    """Start transformers' callback for a tracker until `stack` closes, and return the function that logs to it."""
-    from transformers.integrations import get_reporting_integration_callbacks
-
-    package, control = require_package(name, f"report_to={name!r}"), TrainerControl()
-    options = {}
-    if name == "tensorboard":
-        from torch.utils.tensorboard import SummaryWriter
-
-        # purge_step hides what was logged after the checkpoint from which this run resumes.
-        folder = user_path(Path(args.output_dir, "runs", args.run_name or ""), "The folder for run_name")
-        options["tb_writer"] = stack.enter_context(SummaryWriter(folder, purge_step=state.global_step + 1))
-    elif name == "trackio":
-        stack.callback(package.finish)
-    elif package.run is None:  # wandb's callback would ignore `project` and leave the run open.
-        is_default = args.project == TrainingConfig.project
-        project = os.environ.get("WANDB_PROJECT", args.project) if is_default else args.project
-        stack.callback(package.init(project=project, name=args.run_name).finish)
-    callback = get_reporting_integration_callbacks([name])[0](**options)
-    callback.on_train_begin(args, state, control, model=model)
-    return lambda logs: callback.on_log(args, state, control, model=model, logs=logs)
