@@ -1,7 +1,6 @@
 """`ModelTrainer`, the base of every method that trains a transformers model."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple, replace
 from itertools import product
 from pathlib import Path
@@ -27,9 +26,11 @@ from burnish.models.planner import MemoryPlan, MemoryPlanner, Workload
 from burnish.models.reference import Reference
 from burnish.models.token_rows import TokenUsage
 from burnish.trainers import compat
-from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers, Result, Trainer, scoped
-from burnish.trainers.collators import Collator, Inputs, Unpadded
-from burnish.trainers.padded import PaddedBatch, PaddedPath, as_scalar
+from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers, Trainer, scoped
+from burnish.trainers.collators import Collator, Unpadded
+from burnish.trainers.overrides import LogitsFunction, PaddedMixin
+from burnish.trainers.padded import PaddedBatch, PaddedPath
+from burnish.trainers.saving import Result
 from burnish.training.master_weights import MasterWeights, ShardedMasterWeights
 from burnish.training.results import MERGED
 from burnish.utils import InputError, logger
@@ -40,7 +41,6 @@ Config = TypeVar("Config", bound=LanguageModelConfig)
 Scores = TypeVar("Scores")
 DataCollator = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
 ComputeMetrics = Callable[..., dict[str, float]]
-LogitsFunction = Callable[..., Tensor]
 TermsAndOutputs: TypeAlias = tuple[dict[str, Term], ModelOutput]
 # These options make the LM head an identity, so that logits can be passed as its input.
 FULL_LOGITS = {"weight": None, "bias": None, "scale": 1.0, "softcap": None, "weight_grad": None}
@@ -48,7 +48,7 @@ _COMPONENTS = ("model", "ref_model", "teacher_model", "reward_funcs")
 _LAYOUT_KEYS = ("micro-batch tokens", "token limit", "cached tokens")  # stored, in the order of `TokenBudget`
 
 
-class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[Config, Example, Scores]):
+class ModelTrainer(PaddedMixin, Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[Config, Example, Scores]):
     """A method defines `prepare_steps`, which makes micro-batches, and `loss_terms`, which is its formula.
 
     Micro-batches are packed rows, unless an override or an argument needs the padded path.
@@ -57,9 +57,6 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
     preprocessor_class: ClassVar[type[Preprocessor[Any]]]
     collator_class: ClassVar[type[Collator]] = Collator
     is_paired: ClassVar[bool] = False  # whether sequences alternate between chosen and rejected
-    loss_is_scaled_for_ga: bool | None = False  # as in transformers: whether `compute_loss` covers the whole step
-    model_accepts_loss_kwargs = True  # as in transformers: whether it gets `num_items_in_batch`
-    compute_loss_func: LogitsFunction | None = None
     model_wrapper: CausalLM  # runs `model` on packed batches
     _reference: Reference | None = None  # or a teacher
     _sharded_logits: Tensor | None = None  # what an export of a sharded model is checked against
@@ -111,37 +108,6 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
             values = torch.from_numpy(np.hstack(by_group[batch.groups]))
             batch.extras[name] = (values.float() if values.is_floating_point() else values).to(self._policy.device)
         return batches
-
-    # What a user can override, as in transformers. Doing so selects the padded path.
-
-    def compute_loss(
-        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Tensor | None = None
-    ) -> Tensor | tuple[Tensor, ModelOutput]:
-        """Return the method's loss on padded `inputs`, which have TRL's columns, and optionally the model's outputs."""
-        loss, outputs = self._padded.default_loss(model, inputs, num_items_in_batch)
-        return (loss, outputs) if return_outputs else loss
-
-    def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | None = None) -> Tensor:
-        """Run the forward and backward pass of one padded micro-batch, and return its share of the step's loss."""
-        with self.compute_loss_context_manager():
-            loss = as_scalar(self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch), "compute_loss")
-        has_step_count = num_items_in_batch is not None or self.compute_loss_func is not None
-        if not (has_step_count if self.loss_is_scaled_for_ga is None else self.loss_is_scaled_for_ga):
-            loss = loss / self.current_gradient_accumulation_steps
-        self.accelerator.backward(loss)
-        return loss.detach()
-
-    def compute_loss_context_manager(self) -> AbstractContextManager[object]:
-        """Return the context of `compute_loss`. The weights are in the compute dtype, so there is no autocast."""
-        return nullcontext()
-
-    @property
-    def current_gradient_accumulation_steps(self) -> float:
-        """The number of micro-batches per rank in the current step."""
-        return self._padded.accumulation_steps
-
-    def _prepare_inputs(self, inputs: Inputs) -> Inputs:
-        return self._padded.to_device(inputs)
 
     # Setting up
 
@@ -293,9 +259,6 @@ class ModelTrainer(Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[C
 
     def _scores_from_logits(self, rows: Unpadded, logits: Tensor, **score_options: object) -> Scores:
         return self.compute_scores(rows.batch, rows.at_targets(logits), **FULL_LOGITS, **score_options)
-
-    def _backward(self, loss: Tensor) -> None:
-        self._padded.backward(loss)
 
     def _evaluate_examples(self, examples: Sequence[Example]) -> dict[str, float]:
         return super()._evaluate_examples(examples) | self._padded.pop_metrics()

@@ -1,0 +1,72 @@
+"""The methods with which a trainer makes its optimizer and scheduler, under transformers' names."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from burnish.config.training import TrainingConfig
+from burnish.training import optimizer_state
+from burnish.training.master_weights import MasterWeights
+from burnish.training.optimizer import MixedPrecisionOptimizer, check_custom_optimizer
+from burnish.utils import InputError
+
+Optimizers = tuple[Optimizer | None, LRScheduler | None]
+OptimizerClass = tuple[Callable[..., Optimizer], dict[str, Any]]
+
+
+class OptimizerMixin:
+    args: TrainingConfig
+    optimizer: Optimizer | None
+    lr_scheduler: LRScheduler | None
+    optimizer_cls_and_kwargs: OptimizerClass | None = None
+    _weights: MasterWeights
+    _default_optimizer: Optimizer | None = None
+    _created: Sequence[object] = ()  # the optimizer and scheduler that the last run made for itself
+
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
+        """Set `self.optimizer` if it is None, and return it. The trainer points it at the fp32 master weights."""
+        if self.optimizer is None:
+            model = self._weights.module if model is None else model
+            decayed = set(self.get_decay_parameter_names(model))
+            groups = optimizer_state.parameter_groups(model, decayed, self.args.weight_decay)
+            if self.optimizer_cls_and_kwargs is not None:
+                optimizer_class, options = self.optimizer_cls_and_kwargs
+                self.optimizer = optimizer_class(groups, **options)
+            else:
+                self.optimizer = optimizer_state.default_optimizer(groups, self.args, self._weights.master_device)
+                self._default_optimizer = self.optimizer
+        return self.optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
+        """Set `self.lr_scheduler` if it is None, and return it."""
+        if self.lr_scheduler is None:
+            optimizer = optimizer or self.optimizer or self.create_optimizer()
+            self.lr_scheduler = optimizer_state.default_scheduler(optimizer, self.args, num_training_steps)
+        return self.lr_scheduler
+
+    def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
+        """Set both. An override of either may return its result or assign it."""
+        self.optimizer = self.create_optimizer() or self.optimizer
+        scheduler = self.create_scheduler(num_training_steps=num_training_steps, optimizer=self.optimizer)
+        self.lr_scheduler = scheduler or self.lr_scheduler
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        """Return the names of the parameters that weight decay applies to: the matrices."""
+        return [name for name, weight in model.named_parameters() if weight.ndim >= 2]
+
+    def _make_optimizer(self, total_steps: int) -> MixedPrecisionOptimizer:
+        # Every run starts afresh, unless the user supplied the optimizer or the scheduler.
+        self.optimizer = None if self.optimizer in self._created else self.optimizer
+        self.lr_scheduler = None if self.lr_scheduler in self._created else self.lr_scheduler
+        supplied = (self.optimizer, self.lr_scheduler)
+        self._created, self._default_optimizer = [], self._default_optimizer if self.optimizer else None
+        self.create_optimizer_and_scheduler(num_training_steps=total_steps)
+        self._created = [made for made in (self.optimizer, self.lr_scheduler) if made not in supplied]
+        is_custom = self.optimizer is not self._default_optimizer
+        check_custom_optimizer(self.optimizer, self.lr_scheduler, self._weights)
+        if self.optimizer is None or self.lr_scheduler is None:
+            raise InputError("create_scheduler must return a scheduler, or set self.lr_scheduler.")
+        return MixedPrecisionOptimizer(self.optimizer, self.lr_scheduler, self._weights, self.args, is_custom)

@@ -1,0 +1,115 @@
+"""The methods with which a trainer writes and uploads its result."""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safetensors.torch import save_file
+from transformers import TrainerState
+
+from burnish.config.training import TrainingConfig
+from burnish.distributed import run_on_main
+from burnish.models.adapters import AdapterSummary
+from burnish.models.export import ExportError
+from burnish.trainers.scope import scoped
+from burnish.training.checkpointer import Checkpointable
+from burnish.training.hub import HubRepo, has_own_readme, write_model_card
+from burnish.training.master_weights import MasterWeights
+from burnish.training.output_dir import OutputDir
+from burnish.utils import InputError, first_line, io, is_main_process, logger
+
+Result = TypeVar("Result")
+_FINAL_COMMIT = "End of training"
+_RAW = "trained_weights.safetensors"
+
+
+class SavingMixin(Checkpointable):
+    args: TrainingConfig
+    state: TrainerState
+    _weights: MasterWeights
+    _output_dir: OutputDir
+    _title: str  # the method's name
+    _model_name: str
+    _data_notes: dict[str, str]  # for the model card
+
+    def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
+        """Write the model and its card, by default into `output_dir`. If it is sharded, all ranks must call this."""
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        if output_dir is None and is_main_process() and self._output_dir.holds_other_model():
+            self._output_dir.check()
+        keeps_readme = has_own_readme(folder)
+        if keeps_readme:
+            logger.info(f"{folder / 'README.md'} is not a card of burnish's, so it stays as it is.")
+        write = partial(self._write_result, with_card=not keeps_readme)
+        self._with_full_model(lambda: self._output_dir.save_result(folder, write))
+        if self.args.push_to_hub and folder.resolve() == self._output_dir.path.resolve():
+            self.push_to_hub()
+
+    def push_to_hub(
+        self, commit_message: str = _FINAL_COMMIT, token: str | None = None, revision: str | None = None, **card: Any
+    ) -> str | None:
+        """Upload the model and its card, and return the commit's URL. TRL's arguments for the card are not needed."""
+        if unknown := card.keys() - {"blocking", "dataset_name", "model_name", "tags"}:
+            raise InputError(f"push_to_hub has no argument {min(unknown)!r}.")
+
+        def push() -> str:  # It uses a folder of its own, so that nothing else in `output_dir` is published.
+            with io.report_write_errors(self.args.output_dir), io.staging_dir(self._output_dir.path / "hub") as folder:
+                self._write_result(folder, with_card=True)
+                return HubRepo(self.args, token, revision).push(folder, commit_message)
+
+        return self._with_full_model(push)
+
+    def save_metrics(self, split: str, metrics: dict[str, float]) -> None:
+        """Write metrics to `<split>_results.json`."""
+        self._write_json(f"{split}_results.json", metrics)
+
+    def save_state(self) -> None:
+        """Write `state` to `trainer_state.json`."""
+        self._write_json("trainer_state.json", vars(self.state))
+
+    def _write_result(self, folder: Path, with_card: bool) -> None:
+        """Export the model and check it. If that fails, the folder also gets the trained weights as they are."""
+        trained = {name: weight for name, weight in self._weights.module.named_parameters() if weight.requires_grad}
+        try:
+            for name, weight in trained.items():
+                if not weight.isfinite().all():
+                    raise ExportError(f"The model cannot be saved, because {name} is not finite.")
+            self.export(folder)
+            self._check_export(folder)
+        except Exception as error:  # The libraries can refuse a model in any way.
+            if io.is_write_error(error):
+                raise
+            save_file({name: weight.detach().cpu().contiguous() for name, weight in trained.items()}, folder / _RAW)
+            if isinstance(error, ExportError):
+                raise
+            raise ExportError(f"The model cannot be saved: {first_line(error).rstrip('.')}.") from error
+        if with_card:
+            history, notes = self.state.log_history, self._data_notes
+            write_model_card(folder, self._title, self._model_name, self.args, notes, history, self._adapter())
+
+    def _adapter(self) -> AdapterSummary | None:
+        """Describe the adapter that is trained, if there is one."""
+        return None
+
+    def _export_settings(self, folder: Path) -> None:
+        """Write at least those files of an export that hold no weights."""
+        self.export(folder)
+
+    def _check_export(self, folder: Path) -> None:
+        """Raise an `ExportError` unless the folder opens as what was trained."""
+
+    @scoped
+    def _with_full_model(self, action: Callable[[], Result]) -> Result | None:
+        with self._weights.full_precision():
+            if self._weights.mesh.devices is not None:
+                return run_on_main(action)
+            return action() if is_main_process() else None  # Scripts often save on the main process alone.
+
+    def _write_json(self, name: str, values: Mapping[str, object]) -> None:
+        if is_main_process():
+            self._output_dir.path.mkdir(parents=True, exist_ok=True)
+            text = json.dumps(values, indent=2, default=str)
+            (self._output_dir.path / name).write_text(text + "\n", encoding="utf-8")
