@@ -185,3 +185,9 @@ def test_the_trained_text_of_known_cases(name, row, patterns):
 def test_bare_tools_give_the_text_of_wrapped_ones(name):
     bare, wrapped = ([asked(answer(), tools=[tool])] for tool in (TOOL, WRAPPED_TOOL))
     assert tokens(bare, tokenizer=tokenizer_for(name)) == tokens(wrapped, tokenizer=tokenizer_for(name))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_tool_calling_is_supported_where_trl_says_so(name):
+    tokenizer = tokenizer_for(name)
+    assert burnish.supports_tool_calling(tokenizer) == pytest.importorskip("trl").supports_tool_calling(tokenizer)

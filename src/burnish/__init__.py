@@ -4,11 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from burnish.config.registry import METHODS as _METHODS
+from burnish.config.trl_names import LEFT_OUT as _LEFT_OUT
 from burnish.utils import BurnishError
+from burnish.utils import logger as _logger
 from burnish.utils.imports import require_torch as _require_torch
 
 if TYPE_CHECKING:
+    from burnish.chat_template_utils import clone_chat_template, supports_tool_calling
     from burnish.config import *  # noqa: F403
+    from burnish.data_utils import *  # noqa: F403
     from burnish.sae.model import SAE
     from burnish.tools.diff.run import diff
     from burnish.tools.report import report
@@ -30,10 +34,19 @@ _MODULES = {"diff": "tools.diff.run", "report": "tools.report", "SAE": "sae.mode
 _MODULES |= {"SAEConfig": "config", "SAETrainer": "trainers.sae"}
 _MODULES |= {f"{spec.name}Config": "config" for spec in _METHODS.values()}
 _MODULES |= {f"{spec.name}Trainer": f"trainers.{spec.module}" for spec in _METHODS.values()}
+_MODULES |= dict.fromkeys(("clone_chat_template", "supports_tool_calling"), "chat_template_utils")
+_DATA_UTILS = """
+    apply_chat_template extract_prompt is_conversational is_conversational_from_value maybe_apply_chat_template
+    maybe_convert_to_chatml maybe_extract_prompt maybe_unpair_preference_dataset pack_dataset
+    prepare_multimodal_messages unpair_preference_dataset
+"""
+_MODULES |= dict.fromkeys(_DATA_UTILS.split(), "data_utils")
 __all__ = sorted({"BurnishError", *_MODULES})  # noqa: PLE0605
 
 
 def __getattr__(name: str) -> Any:
+    if name in _LEFT_OUT:  # An import statement would hide the message of the error.
+        _logger.warning(f"burnish does not have TRL's {name}. {_LEFT_OUT[name]}")
     if name not in _MODULES:
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")
     _require_torch()

@@ -189,6 +189,15 @@ class ChatTemplate:
         return CallForm(False, False) if "tool_calls" in self.source else None
 
     @cached_property
+    def renders_tool_use(self) -> bool:
+        """Whether a call's name, its argument's key and value, and its result all pass `apply_chat_template`."""
+        name, key, value, result = words = [f"{SENTINEL}{number}" for number in range(4)]
+        call = probe_message("assistant", "", [value])
+        call["tool_calls"][0]["function"] = {"name": name, "arguments": {key: value}}
+        text = self._try([QUESTION, call, probe_message("tool", result)])
+        return all(word in text for word in words) and not self._needs_null_content([call])
+
+    @cached_property
     def _reads_bare_tools(self) -> bool:
         tool = probe_tool(SENTINEL, SENTINEL)
         bare, wrapped = (self._try([QUESTION], [form]) for form in (tool, {"type": "function", "function": tool}))

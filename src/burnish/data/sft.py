@@ -2,7 +2,6 @@
 
 import random
 from array import array
-from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from burnish.config.sft import SFTConfig
 from burnish.data.batching import Task
 from burnish.data.messages import get_text, has_weights
+from burnish.data.packing import pack_best_fit, pack_wrapped
 from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row, json_type_name
 from burnish.data.sequence import TokenSequence
@@ -55,7 +55,7 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
 
     def arrange(self, entries: Sequence[SFTExample], training: bool) -> Iterator[SFTExample]:
         assert self.args.max_length is not None
-        pack = _pack_wrapped if self.args.packing_strategy == "wrapped" else _pack_best_fit
+        pack = pack_wrapped if self.args.packing_strategy == "wrapped" else pack_best_fit
         order = array("q", range(len(entries)))
         if self.args.shuffle_dataset:
             random.Random(self.args.seed).shuffle(order)
@@ -156,30 +156,3 @@ def _get_integers(row: Row, column: str, length: int | None = None) -> np.ndarra
 
 def _with_loss(sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
     return [sequence for sequence in sequences if sequence.num_loss_tokens]
-
-
-def _pack_best_fit(sequences: list[TokenSequence], size: int) -> list[SFTExample]:
-    """Cut sequences to `size`, and put the parts, longest first, into the fullest bin that has room."""
-    parts = [sequence[start : start + size] for sequence in sequences for start in range(0, len(sequence), size)]
-    bins: list[SFTExample] = []
-    rooms: list[tuple[int, int]] = []  # (free tokens, bin index), in ascending order
-    for part in sorted(parts, key=len, reverse=True):
-        position = bisect_left(rooms, (len(part), 0))
-        room, index = rooms.pop(position) if position < len(rooms) else (size, len(bins))
-        if index == len(bins):
-            bins.append([])
-        bins[index].append(part)
-        if room > len(part):
-            insort(rooms, (room - len(part), index))
-    return bins
-
-
-def _pack_wrapped(sequences: list[TokenSequence], size: int) -> list[SFTExample]:
-    """Lay the sequences end to end, and cut them every `size` tokens."""
-    bins: dict[int, SFTExample] = {}
-    offset = 0
-    for sequence in sequences:
-        for start in range(-(offset % size), len(sequence), size):
-            bins.setdefault((offset + start) // size, []).append(sequence[max(start, 0) : start + size])
-        offset += len(sequence)
-    return list(bins.values())

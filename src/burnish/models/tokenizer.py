@@ -16,7 +16,7 @@ def configure_tokenizer(tokenizer: Tokenizer, args: LanguageModelConfig) -> list
     """Apply the run's chat template and special tokens, and return the ids of the tokens that this added."""
     original_size = len(tokenizer)
     if args.chat_template_path is not None:
-        _load_chat_template(tokenizer, args.chat_template_path, args.trust_remote_code)
+        load_chat_template(tokenizer, args.chat_template_path, args.trust_remote_code)
     for name in ("eos_token", "pad_token"):
         if (token := getattr(args, name)) is not None:
             if token not in tokenizer.get_vocab():
@@ -27,7 +27,8 @@ def configure_tokenizer(tokenizer: Tokenizer, args: LanguageModelConfig) -> list
     return list(range(original_size, len(tokenizer)))
 
 
-def _load_chat_template(tokenizer: Tokenizer, source: str, trust_remote_code: bool) -> None:
+def load_chat_template(tokenizer: Tokenizer, source: str, trust_remote_code: bool) -> None:
+    """Take the template of a Jinja file, or that of another tokenizer with its added tokens and its EOS."""
     if source.endswith((".jinja", ".j2")) or Path(source).is_file():
         try:
             tokenizer.chat_template = Path(source).read_text(encoding="utf-8-sig")
