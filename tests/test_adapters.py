@@ -2,11 +2,13 @@
 
 import json
 import warnings
+from importlib import import_module
 
 import peft
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
+from peft.tuners import lora as lora_module
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import burnish
@@ -16,7 +18,7 @@ from burnish.models.loading import load_model
 import tiny
 
 IDS = torch.tensor([[9, 40, 77, 41, 120, 5, 200, 33]])
-ROWS = {"SFT": tiny.completion_rows(4), "Reward": tiny.preference_rows(4), "GRPO": tiny.prompt_rows(2)}
+ROWS = {"SFT": tiny.completion_rows(4), "Reward": tiny.preference_rows(4), "GRPO": tiny.prompt_rows(4)}
 ROWS |= {"DPO": ROWS["Reward"], "KTO": ROWS["Reward"]}
 SHAPE = {"attention_bias": True, "pad_token_id": None}  # DoRA cannot divide by a padding row's norm of 0.
 MODELS = {
@@ -43,7 +45,7 @@ OPTIONS = {
     "lora_bias": {"lora_bias": True},
     "all biases": {"bias": "all"},
     "own biases": {"bias": "lora_only"},
-    "one layer": {"target_modules": ["q_proj"], "layers_to_transform": [1]},
+    "one layer": {"target_modules": ["q_proj"], "layers_to_transform": [1], "layers_pattern": "layers"},
     "head": {"target_modules": ["lm_head", "q_proj"]},
     "embeddings": {"target_modules": ["embed_tokens", "q_proj"]},
     "embeddings and head": {"target_modules": ["embed_tokens", "lm_head", "q_proj"]},
@@ -56,7 +58,26 @@ OPTIONS = {
     "parameters": {"target_modules": [], "target_parameters": ["q_proj.weight"]},
     "repeated layers": {"layer_replication": [(0, 2), (1, 2)]},
     "kasa": {"kasa_config": {}},
+    "excluded": {"target_modules": "all-linear", "exclude_modules": ["o_proj"]},
+    "dropout": {"lora_dropout": 0.1, "lora_alpha": 3},
+    "transposed": {"fan_in_fan_out": True},
+    "loftq": {"init_lora_weights": "loftq", "loftq_config": {"loftq_bits": 4, "loftq_iter": 1}},
+    "velora": {"velora_config": {"num_groups": 4}},
+    "qalora": {"use_qalora": True, "qalora_group_size": 8},
+    "bdlora": {"use_bdlora": {"target_modules_bd_a": ["q_proj"], "target_modules_bd_b": ["v_proj"], "nblocks": 2}},
+    "labels": {"task_type": "SEQ_2_SEQ_LM", "revision": "v1", "base_model_name_or_path": "x", "auto_mapping": {}},
 }
+REFUSED = [
+    ("llama", {"lora_bias": True}, "no place for lora_bias"),
+    ("llama", {"trainable_token_indices": [2], "modules_to_save": ["lm_head"]}, "covers a tied head"),
+    ("llama", {"alora_invocation_tokens": [3]}, "alora_invocation_tokens is not supported"),
+    ("qwen3", {"layer_replication": [(0, 2), (1, 2)]}, "has layer_types"),
+    ("llama", {"monteclora_config": {}}, "monteclora_config is not supported"),
+    ("llama", {"inference_mode": True}, "no trainable weights"),
+    ("llama", {"arrow_config": peft.ArrowConfig()}, "trains none"),
+    ("llama", {"megatron_config": {"num_layers": 2}, "megatron_core": "no_megatron"}, "no_megatron"),
+    ("llama", {"init_lora_weights": "corda"}, "preprocess_corda"),
+]
 OTHERS = [
     ("experts", "default"),
     ("experts", "all-linear"),
@@ -84,6 +105,8 @@ def lora(name):
         name in ("mica", "nora") and peft.__version__ < "0.22"
     ):
         pytest.skip("this peft lacks the option")
+    if name == "loftq":
+        pytest.importorskip("scipy")
     return LoraConfig(r=2, **OPTIONS[name])
 
 
@@ -178,15 +201,55 @@ def test_a_loaded_or_rounded_model_is_saved_and_merged(form, name, bases, tmp_pa
         assert_same(saved, logits(trainer.model))
 
 
-@pytest.mark.parametrize(
-    ("architecture", "options", "message"),
-    [
-        ("llama", {"lora_bias": True}, "no place for lora_bias"),
-        ("llama", {"trainable_token_indices": [2], "modules_to_save": ["lm_head"]}, "covers a tied head"),
-        ("llama", {"alora_invocation_tokens": [3]}, "alora_invocation_tokens is not supported"),
-        ("qwen3", {"layer_replication": [(0, 2), (1, 2)]}, "has layer_types"),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["tied", "untied"])
+@pytest.mark.parametrize("init", ["corda", "astra", "lora_ga", "eva"])
+def test_an_initialization_from_data_is_saved_and_merged(init, kind, bases, tmp_path):
+    model, settings = opened(bases[kind]), {"eva": peft.EvaConfig, "lora_ga": peft.LoraGAConfig}
+    settings |= {"corda": lora_module.config.CordaConfig, "astra": lora_module.config.AstraConfig}
+    options = {"init_lora_weights": init, f"{init}_config": settings[init]()}
+    config = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM", **options)
+    ids = torch.randint(5, 200, (1, 128), generator=torch.Generator().manual_seed(0))
+    if init == "lora_ga":
+        peft.preprocess_loraga(model, config, lambda: model(ids, labels=ids).loss.backward())
+    elif init != "eva":
+        getattr(import_module(f"peft.tuners.lora.{init}"), f"preprocess_{init}")(model, config, lambda: model(ids))
+    else:
+        model, config = peft.get_peft_model(model, config), None
+        peft.initialize_lora_eva_weights(model, [{"input_ids": ids}] * 4, show_progress_bar=False)
+    trainer = make("DPO", model, tmp_path, config, tokenizer=tiny.tokenizer(), merge_adapter=True)
+    before = logits(trainer.model)
+    trainer.train()
+    trainer.save_model()
+    assert_same(trainer.ref_model, before)
+    assert_same(PeftModel.from_pretrained(opened(bases[kind]), tmp_path), logits(trainer.model))
+    assert_same(opened(tmp_path / "merged"), logits(trainer.model))
+
+
+@pytest.mark.slow
+def test_the_sweep_has_every_field():
+    swept = {name for options in (*OPTIONS.values(), *(case[1] for case in REFUSED)) for name in options}
+    from_data = {f"{init}_config" for init in ("corda", "astra", "lora_ga", "eva")}
+    assert vars(LoraConfig()).keys() - swept - from_data <= {
+        "r",
+        "peft_type",
+        "peft_version",
+        "runtime_config",
+        "_custom_modules",
+    }
+
+
+def test_an_adapter_that_peft_would_not_load_is_refused(tmp_path, monkeypatch):
+    def rename(adapter_state_dict, **_):  # transformers' renamings for one model's files can catch an adapter's keys.
+        return {key.replace("v_proj", "value"): values for key, values in adapter_state_dict.items()}
+
+    conversion = "peft.utils.transformers_weight_conversion.convert_peft_adapter_state_dict_for_transformers"
+    monkeypatch.setattr(conversion, rename)
+    with pytest.raises(BurnishError, match=r"cannot load an adapter on model\.layers\.0\.self_attn\.v_proj"):
+        make("SFT", tiny.model(), tmp_path, LoraConfig(), None, tiny.tokenizer())
+
+
+@pytest.mark.parametrize(("architecture", "options", "message"), REFUSED)
 def test_what_cannot_be_saved_is_refused_before_training(architecture, options, message, tmp_path):
     with pytest.raises(BurnishError, match=message):
         make(

@@ -1,6 +1,7 @@
 """Every trainer's export is checked and opens as the trained model, in any precision and on several ranks."""
 
 import json
+import threading
 from pathlib import Path
 from unittest.mock import patch
 
@@ -125,6 +126,17 @@ def test_a_class_that_its_folder_cannot_open_is_saved_with_a_warning(tmp_path, c
     SFTTrainer(model, args, None, tiny.completion_rows(2), None, tiny.tokenizer()).save_model()
     assert "WithArgument needs more than its folder" in capsys.readouterr().err
     assert_same(opened("sft", tmp_path), model)
+
+
+def test_an_adapter_is_saved_whatever_its_base_holds(tmp_path, capsys):
+    trainer = runs.make("sft with lora", tmp_path)
+    norm = trainer.model.get_base_model().model.norm
+    norm.kept = 2 * torch.ones(1, requires_grad=True)
+    assert save_and_count_checks(trainer) == 1
+    norm.lock = threading.Lock()
+    trainer.save_model(tmp_path / "again")
+    assert "its base cannot be copied" in capsys.readouterr().err
+    assert_same(PeftModel.from_pretrained(tiny.model(), tmp_path / "again"), trainer.model)
 
 
 def test_an_sae_that_opens_as_another_is_an_error(tmp_path, monkeypatch):

@@ -107,6 +107,9 @@ class AdapterBase:
         """Return the live base without its adapter. It shares the values of the weights that the export leaves out."""
         # Tied LoRA layers keep views in their arguments, which cannot be copied.
         memo = {id(layer.kwargs): layer.kwargs for layer in model.modules() if isinstance(layer, LoraLayer)}
+        for layer in model.modules():  # Nor can what a layer has kept of a training step.
+            kept = (value for value in vars(layer).values() if isinstance(value, Tensor) and not value.is_leaf)
+            memo |= {id(value): value.detach() for value in kept}
         for name, weight in model.named_parameters():
             if type(weight) is not nn.Parameter:  # It is quantized.
                 memo[id(weight)] = weight

@@ -48,9 +48,8 @@ def add_adapter(model: Model, config: PeftConfig, task: str, trains_embeddings: 
             raise InputError(f"{problem}, which an adapter cannot hold. Leave it out, or do not quantize.")
         if getattr(config, "arrow_config", None):
             raise InputError("arrow_config routes between trained adapters, and trains none. Leave it out.")
-        for name in ("kasa_config", "monteclora_config"):
-            if getattr(config, name, None):
-                logger.warning(f"The regularizer of {name} is not part of the loss, unless compute_loss adds it.")
+        if getattr(config, "kasa_config", None):
+            logger.warning("The regularizers of kasa_config are not part of the loss, unless compute_loss adds them.")
         if config.init_lora_weights == "eva":
             advice = "Call peft's initialize_lora_eva_weights, and pass the adapted model."
             logger.warning(f"init_lora_weights='eva' has seen no data, so A starts at random. {advice}")
@@ -79,8 +78,9 @@ def check_adapter(model: PeftModel, keeps_storage: bool) -> None:
     config = model.active_peft_config
     if config.is_prompt_learning:
         raise InputError("Prompt-learning adapters are not supported. Use LoRA or another layer adapter.")
-    if getattr(config, "alora_invocation_tokens", None):
-        raise InputError("alora_invocation_tokens is not supported. Leave it out to train a plain LoRA.")
+    for name in ("alora_invocation_tokens", "monteclora_config"):  # These need offsets in padded rows, or a loss.
+        if getattr(config, name, None):
+            raise InputError(f"{name} is not supported. Leave it out to train a plain LoRA.")
     if getattr(config, "target_modules_to_tie", None) and not keeps_storage:
         problem = "ensure_weight_tying ties LoRA on the embeddings and the head only in fp32 in one process on a CPU"
         raise InputError(f"{problem}. Leave it out and target both, or put the embeddings in modules_to_save.")

@@ -62,7 +62,12 @@ def check_adapter_export(
     if expected is not None and not base.can_reopen:
         logger.warning("The adapter is not checked, because its base is sharded and not stored anywhere.")
         return
-    with base.opened(model, folder) as (opened, stored, is_stored):
+    with ExitStack() as stack:
+        try:
+            opened, stored, is_stored = stack.enter_context(base.opened(model, folder))
+        except (TypeError, RuntimeError) as error:  # A script's hooks, for example, can hold anything.
+            logger.warning(f"The adapter is not checked, because its base cannot be copied: {first_line(error)}")
+            return
         adapted = open_adapter(opened, model, folder, is_stored)
         is_exact = (expected is None and not base.subtracted) or _is_fp32(device, dtype, base.dtype)
         converted = [f"{layer}." for layer in base.subtracted]
