@@ -102,6 +102,7 @@ def test_push_to_hub_uploads_the_model_and_nothing_else(hub, llama, tmp_path):
     trainer.save_model(trainer.args.output_dir)
     assert "README.md" in hub.files
     assert trainer.push_to_hub(dataset_name="rows").startswith(hub.url)
+    assert trainer.hub_model_id.endswith("/tuned")
     assert hub.created[0]["name"] == "tuned" and "private" in str(hub.created[0])
     assert "README.md" in hub.files and not {"notes.txt", "checkpoint.json", "run.json"} & hub.files.keys()
     saved = safetensors.torch.load_file(tmp_path / "tuned" / "model.safetensors")

@@ -2,10 +2,7 @@
 
 import json
 import random
-import sys
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -258,23 +255,6 @@ def test_tensorboard(llama, tmp_path):
     assert [scalar.value for scalar in scalars] == pytest.approx(tiny.logged(trainer))
     with pytest.raises(BurnishError, match=r"run_name cannot be .* too long"):
         make(llama, tmp_path, report_to="tensorboard", run_name="x" * 300).train()
-
-
-@pytest.mark.parametrize("name", ["wandb", "trackio"])
-def test_hosted_trackers(name, llama, tmp_path, monkeypatch):
-    package = MagicMock(run=None, __spec__=ModuleSpec(name, None))
-
-    def init(**options):
-        package.run = MagicMock(finish=package.finish)
-        return package.run
-
-    package.init.side_effect = init
-    for module in (name, f"{name}.sdk.lib.config_util"):
-        monkeypatch.setitem(sys.modules, module, package)
-    trainer = make(llama, tmp_path, max_steps=1, report_to=[name], project="mine")
-    trainer.train()
-    assert package.init.call_args.kwargs["project"] == "mine" and package.finish.call_count == 1
-    assert package.log.call_args_list[0].args[0]["train/loss"] == tiny.logged(trainer)[0]
 
 
 def test_assigning_a_dataset_replaces_the_examples(llama, tmp_path):

@@ -46,7 +46,12 @@ Strategy = Annotated[Literal["no", "steps", "epoch"], _StrategyName]
 SaveStrategy = Annotated[Literal["no", "steps", "epoch", "best"], _StrategyName]
 HubStrategy = Annotated[Literal["end", "every_save", "checkpoint", "all_checkpoints"], _StrategyName]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"] | None, _DtypeName]
-Trackers = Annotated[list[Literal["tensorboard", "wandb", "trackio"]], _TrackerNames]
+Tracker = Literal[
+    "tensorboard", "wandb", "trackio", "mlflow", "azure_ml", "clearml", "codecarbon", "comet_ml", "dagshub", "dvclive",
+    "flyte", "kubeflow", "neptune", "swanlab", "all",
+]  # fmt: skip
+Trackers = Annotated[list[Tracker], _TrackerNames]
+StaticSpace = TypeAliasType("StaticSpace", Literal[False] | str | None)
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical", "passive"], _LevelName]
 EvalSize = Annotated[int, AfterValidator(lambda size: max(size, 1))]  # transformers accepts 0 if nothing is evaluated.
 MAX_SECONDS = 10**9  # of a timeout, which the system counts in nanoseconds
@@ -82,6 +87,7 @@ _RESUME_SAFE_FIELDS = """
     optimizer_offloading torch_compile torch_compile_backend torch_compile_mode disabled_fast_paths
     fsdp fsdp_cpu_offload fsdp_config tp_size cp_size ddp_timeout
     push_to_hub hub_model_id hub_strategy hub_private_repo hub_revision hub_token
+    trackio_space_id trackio_bucket_id trackio_static_space_id
 """
 
 
@@ -150,6 +156,9 @@ class TrainingConfig(DataConfig):
     report_to: Trackers = option([], "The experiment trackers that also receive the metrics.")
     run_name: str | None = option(None, "The name of the run in the experiment tracker.")
     project: str = option("huggingface", "The name of the project in the experiment tracker.")
+    trackio_space_id: str | None = option(None, "The Hub Space that trackio logs to. If unset, it logs locally.")
+    trackio_bucket_id: str | None = option(None, "The Hub bucket that holds the logs of that Space.")
+    trackio_static_space_id: StaticSpace = option(None, "The Space for a lasting copy of trackio's logs, or false.")
 
     eval_strategy: Strategy = option("no", "When to evaluate during training.")
     eval_steps: Positive | None = option(None, "The number of steps between evaluations. Defaults to logging_steps.")
@@ -202,6 +211,10 @@ class TrainingConfig(DataConfig):
     @property
     def peak_learning_rate(self) -> float:
         return self.learning_rate
+
+    def to_sanitized_dict(self) -> dict[str, object]:
+        """Return the fields as numbers and text, for transformers' callbacks."""
+        return {name: value if isinstance(value, int | float) else str(value) for name, value in self.to_dict().items()}
 
     def total_steps(self, steps_per_epoch: int) -> int:
         """Return the number of optimizer steps in the whole run."""

@@ -54,7 +54,6 @@ TRAINING = {
     **refused("Call torch.use_deterministic_algorithms(True) yourself.", full_determinism=False),
     **refused("A checkpoint always holds the optimizer; use save_total_limit.", save_only_model=False),
     **refused("Resuming skips to the saved position at no cost.", ignore_data_skip=False),
-    **refused("trackio logs locally.", trackio_space_id=None, trackio_bucket_id=None, trackio_static_space_id=None),
     **refused("Use fsdp, tp_size and cp_size.", deepspeed=None, accelerator_config=None, parallelism_config=None),
     **refused(_NOT_FOR_SAES, activation_offloading=False, fsdp=None, fsdp_config=None),
     **refused(_NOT_FOR_SAES, torch_compile=False, torch_compile_backend=None, torch_compile_mode=None),

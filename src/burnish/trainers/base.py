@@ -32,6 +32,7 @@ from burnish.training.master_weights import MasterWeights
 from burnish.training.optimizer import accumulate_gradients, check_custom_optimizer
 from burnish.training.output_dir import OutputDir
 from burnish.training.schedule import DataOrder
+from burnish.training.trackers import check_trackers
 from burnish.utils import InputError, is_main_process, logger
 from burnish.utils.fingerprint import fingerprint
 from burnish.utils.modules import eval_mode, preserve_modes
@@ -81,6 +82,7 @@ class Trainer(TrainingMethod[Example, Batch], OptimizerMixin, SavingMixin, Gener
         self._output_dir = OutputDir(args, model_name)
         self._metrics: dict[str, dict[str, list[float]]] = {"train": defaultdict(list), "eval": defaultdict(list)}
         if not lazy:
+            check_trackers(args)
             self.setup_data()
             self.setup_models()
             self.setup_training()
@@ -162,6 +164,7 @@ class Trainer(TrainingMethod[Example, Batch], OptimizerMixin, SavingMixin, Gener
             optimizer = self._make_optimizer(order.total_steps)
             stack.enter_context(optimizer.bind_to_masters())
             checkpointer = Checkpointer(self, order, optimizer, handler)
+            self.hub_model_id = checkpointer.hub.repo_id if checkpointer.hub else self.hub_model_id
             resume = self._output_dir.is_torchrun_restart() or resume
             run_on_main(lambda: self._output_dir.check_can_save(self._export_settings))
             if checkpoint := run_on_main(lambda: stack.enter_context(self._output_dir.lock(resume))):

@@ -15,6 +15,7 @@ from burnish.distributed import run_on_main
 from burnish.models.adapters import AdapterSummary
 from burnish.models.export import ExportError
 from burnish.trainers.scope import scoped
+from burnish.training.callbacks import CallbackHandler
 from burnish.training.checkpointer import Checkpointable
 from burnish.training.hub import HubRepo, has_own_readme, write_model_card
 from burnish.training.master_weights import MasterWeights
@@ -34,6 +35,8 @@ class SavingMixin(Checkpointable):
     _title: str  # the method's name
     _model_name: str
     _data_notes: dict[str, str]  # for the model card
+    callback_handler: CallbackHandler
+    hub_model_id: str | None = None  # the repository's full name, once a run or an upload has created it
 
     def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
         """Write the model and its card, by default into `output_dir`. If it is sharded, all ranks must call this."""
@@ -58,8 +61,11 @@ class SavingMixin(Checkpointable):
         def push() -> str:  # It uses a folder of its own, so that nothing else in `output_dir` is published.
             with io.report_write_errors(self.args.output_dir), io.staging_dir(self._output_dir.path / "hub") as folder:
                 self._write_result(folder, with_card=True)
-                return HubRepo(self.args, token, revision).push(folder, commit_message)
+                repo = HubRepo(self.args, token, revision)
+                self.hub_model_id = repo.repo_id
+                return repo.push(folder, commit_message)
 
+        self.callback_handler.call_event("on_push_begin")
         return self._with_full_model(push)
 
     def save_metrics(self, split: str, metrics: dict[str, float]) -> None:

@@ -21,7 +21,7 @@ from burnish.config.training import TrainingConfig
 from burnish.distributed import world_group
 from burnish.distributed.failures import check_ranks
 from burnish.training.schedule import to_steps
-from burnish.training.trackers import check_trackers, open_tracker
+from burnish.training.trackers import Trackers
 from burnish.utils import InputError, io, is_main_process, process_info, show
 
 Callback: TypeAlias = TrainerCallback | type[TrainerCallback]
@@ -39,11 +39,11 @@ class CallbackHandler:
     """Calls the callbacks as transformers' class of this name does, and sends logs to their destinations."""
 
     def __init__(self, args: TrainingConfig, state: TrainerState, model: nn.Module | None, tokenizer: object) -> None:
-        check_trackers(args)
-        self.args, self.state, self._model = args, state, model
+        self.args, self.state = args, state
         self.callbacks: list[TrainerCallback] = []
         self._context = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
         self._context |= {"model": model, "processing_class": tokenizer}
+        self._trackers = Trackers(args, state, self._context)
         self._metrics_file: MetricsFile | None = None
         self._progress: ProgressDisplay | None = None
         self._destinations: list[Callable[[Logs], object]] = []
@@ -66,6 +66,7 @@ class CallbackHandler:
             control = getattr(callback, event)(self.args, self.state, self.control, **self._context, **values)
             if control is not None and control is not self.control:
                 vars(self.control).update(vars(control))
+        self._trackers.notify(event, **values)
 
     def sync_control(self) -> TrainerControl:
         """Set every flag that a timer or a callback has set on any rank, and return the control."""
@@ -91,9 +92,9 @@ class CallbackHandler:
                 if is_main_process():
                     # The file outlives the block, because an evaluation after training still belongs in it.
                     self._metrics_file = MetricsFile(Path(args.output_dir), state.log_history)
-                    trackers = [open_tracker(name, args, state, self._model, stack) for name in args.report_to]
+                    stack.enter_context(self._trackers.open())
                     self._progress = ProgressDisplay(state, bool(args.disable_tqdm), stack)
-                    self._destinations = [*trackers, self._progress.log]
+                    self._destinations = [self._trackers.log, self._progress.log]
                 yield
             finally:
                 self._context.update(optimizer=None, lr_scheduler=None)

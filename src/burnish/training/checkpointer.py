@@ -65,7 +65,7 @@ class Checkpointer:
     ) -> None:
         self._method, self._order, self._optimizer, self._callbacks = method, order, optimizer, callbacks
         self._args, self._weights, self._state = callbacks.args, optimizer.weights, callbacks.state
-        self._hub = run_on_main(lambda: HubRepo(self._args)) if self._args.push_to_hub else None
+        self.hub = run_on_main(lambda: HubRepo(self._args)) if self._args.push_to_hub else None
         self.since_log, self.whole_run = RunningMean(), RunningMean()
         self.keeps_best = self._args.load_best_model_at_end or self._args.save_strategy == "best"
 
@@ -94,8 +94,8 @@ class Checkpointer:
             export = partial(self._method.export, exact=True)
             write_checkpoint(path, export, shards, full_tensor, self._describe() | record)
             prune_checkpoints(path, self._args.save_total_limit, state.best_model_checkpoint)
-            if self._hub is not None:
-                self._hub.push_checkpoint(path)
+            if self.hub is not None:
+                self.hub.push_checkpoint(path)
 
         with self._weights.full_precision():
             run_on_main_with_peers(write, lambda name: shards[name].full_tensor())

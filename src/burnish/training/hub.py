@@ -27,15 +27,15 @@ class HubRepo:
     def __init__(self, args: TrainingConfig, token: str | None = None, revision: str | None = None) -> None:
         self._strategy, self._revision = args.hub_strategy, revision or args.hub_revision
         self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"), token=token or args.hub_token)
-        self._repo_id = args.hub_model_id or Path(args.output_dir).resolve().name
+        self.repo_id = args.hub_model_id or Path(args.output_dir).resolve().name
         with self._report_errors():
-            self._repo_id = self._api.create_repo(self._repo_id, private=args.hub_private_repo, exist_ok=True).repo_id
+            self.repo_id = self._api.create_repo(self.repo_id, private=args.hub_private_repo, exist_ok=True).repo_id
             if self._revision is not None:
-                self._api.create_branch(self._repo_id, branch=self._revision, exist_ok=True)
+                self._api.create_branch(self.repo_id, branch=self._revision, exist_ok=True)
 
     def push(self, folder: Path, message: str, **options: object) -> str:
         """Upload a folder, and return the commit's URL."""
-        options |= {"repo_id": self._repo_id, "revision": self._revision, "commit_message": message}
+        options |= {"repo_id": self.repo_id, "revision": self._revision, "commit_message": message}
         with self._report_errors():
             return str(self._api.upload_folder(folder_path=folder, **options))
 
@@ -56,7 +56,7 @@ class HubRepo:
         try:
             yield
         except Exception as error:  # The client raises its own errors and those of its HTTP library.
-            raise RunError(f"Cannot push to the Hub as {self._repo_id}: {first_line(error)}") from error
+            raise RunError(f"Cannot push to the Hub as {self.repo_id}: {first_line(error)}") from error
 
 
 def write_model_card(
