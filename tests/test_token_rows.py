@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from burnish import BurnishError, DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
+import plain
+import steps
 import tiny
 from ranks import Ranks
 
@@ -53,6 +55,18 @@ def test_lora_trains_the_row_of_an_unlearned_token(architecture, kind, tmp_path,
     assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "merged"), trainer.model)
 
 
+@pytest.mark.parametrize(
+    ("method", "architecture"), tiny.covering(["sft", "dpo", "grpo"], ["llama", "qwen3", "gemma2"])
+)
+def test_the_tiled_head_gives_the_rows_their_plain_gradient(method, architecture, tmp_path):
+    rows = list(range(2, 260, 3))
+    rows = {"embed_tokens": rows, "lm_head": rows} if architecture == "qwen3" else rows
+    config = LoraConfig(r=2, init_lora_weights=False, trainable_token_indices=rows)
+    trainer, copy, loss = steps.METHODS[method](get_peft_model(tiny.model(architecture), config), tmp_path, {})
+    assert trainer.model_wrapper.head.weight.requires_grad and "token rows" in trainer.memory_plan.breakdown
+    plain.assert_same_step(trainer, copy, loss)
+
+
 def test_rows_that_are_learned_or_not_in_the_data_stay_frozen(llama, tmp_path):
     assert moved_rows(make(llama, tmp_path, lora={})) == []
     assert moved_rows(make(unlearned_base(tmp_path / "base"), tmp_path, tiny.completion_rows(2), lora={})) == []
@@ -69,6 +83,8 @@ def test_the_reference_keeps_the_bases_rows(tmp_path):
     args = DPOConfig(**tiny.settings(tmp_path, max_steps=2, learning_rate=1e-2))
     trainer = DPOTrainer(base, args=args, train_dataset=rows, peft_config=LoraConfig(r=2))
     assert moved_rows(trainer) == [END]
+    with trainer._reference.active() as reference:
+        assert torch.equal(reference.head.weight, AutoModelForCausalLM.from_pretrained(base).lm_head.weight)
     ids = torch.tensor([[3, 9, END, 40]])
     torch.testing.assert_close(trainer.ref_model(ids).logits, AutoModelForCausalLM.from_pretrained(base)(ids).logits)
 

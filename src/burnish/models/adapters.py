@@ -100,6 +100,14 @@ def token_layers(model: Model) -> list[nn.Embedding | nn.Linear]:
     return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
 
 
+def weight_and_bias(layer: nn.Linear | TrainableTokensWrapper) -> tuple[Tensor, Tensor | None]:
+    """Return what a layer computes with. The weight has the layer's trained rows, unless the adapter is off."""
+    if not isinstance(layer, TrainableTokensWrapper):
+        return layer.weight, layer.bias
+    rows = layer.token_adapter
+    return rows.get_merged_weights([] if rows.disable_adapters else rows.active_adapters), rows.base_layer.bias
+
+
 def subtracts_from_base(config: PeftConfig) -> bool:
     """Return whether the adapter's initialization moves a part of the base's weights into the adapter."""
     return str(getattr(config, "init_lora_weights", "")).lower().startswith(_SUBTRACTING_INITS)

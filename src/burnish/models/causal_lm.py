@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
 from burnish.config.training import LanguageModelConfig
@@ -17,6 +18,7 @@ from burnish.distributed import ShardedModel
 from burnish.kernels import plain
 from burnish.kernels.head import LMHead
 from burnish.kernels.lm_head import TokenScores, divergence, score_tokens
+from burnish.models.adapters import weight_and_bias
 from burnish.models.batch import Groups, TokenBatch, TokenBudget, split_across_ranks, split_into_micro_batches
 from burnish.models.hooks import HookPoint
 from burnish.models.layers import CompiledLayers, FusedLayers
@@ -114,7 +116,8 @@ class CausalLM(ModelWrapper):
     def _probe_head(self) -> HookPoint:
         self.uses_kernels = "kernels" not in self._disabled
         layer = self.runner.base_model.get_output_embeddings()
-        self._linear: nn.Linear | None = layer if type(layer) is nn.Linear and self.uses_kernels else None
+        is_linear = type(layer.original_module if isinstance(layer, TrainableTokensWrapper) else layer) is nn.Linear
+        self._linear: nn.Linear | None = layer if is_linear and self.uses_kernels else None
         if self.uses_kernels and (self._linear is None or not probe_lm_head(self.runner, layer, lambda: self.head)):
             self._linear = None
             logger.info(f"{type(self.runner.base_model).__name__} keeps its own output head, which takes more memory.")
@@ -125,10 +128,10 @@ class CausalLM(ModelWrapper):
         """Return the head that turns the values at `hook_point` into logits."""
         if self._linear is None:
             return LMHead()
-        config, weight = self.runner.config, self._linear.weight
+        config, (weight, bias) = self.runner.config, weight_and_bias(self._linear)
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         softcap = getattr(config, "final_logit_softcapping", None)
-        return LMHead(weight, self._linear.bias, scale, softcap, weight_grad=self.gradient_buffers.get(weight))
+        return LMHead(weight, bias, scale, softcap, weight_grad=self.gradient_buffers.get(weight))
 
     @property
     def hook_point(self) -> HookPoint:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from peft import PeftModel
+from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
 from burnish.config.training import LanguageModelConfig
@@ -198,6 +199,9 @@ class MemoryPlanner:
         if mesh.shards.size > 1:  # FSDP gathers everything outside the layers, and two layers at a time
             layers = list(map(gathered_bytes, runner.layers))
             fixed["gathered weights"] = gathered_bytes(runner.model) - sum(layers) + 2 * max(layers) // mesh.tensor.size
+        if wrapped := [layer for layer in runner.model.modules() if isinstance(layer, TrainableTokensWrapper)]:
+            # peft puts the trained rows into a copy of the table, whose gradient is summed in fp32 and then cast.
+            fixed["token rows"] = wrapped[0].original_module.weight.numel() * (2 * itemsize + 4)
         if self.workload.padded_tokens and runner.base_model.get_output_embeddings() is not None:
             fixed["logits"] = self.workload.padded_tokens * runner.config.vocab_size * 8  # in fp32, with their gradient
         return fixed

@@ -67,7 +67,12 @@ class ModelRunner:
 
     @property
     def device(self) -> torch.device:
-        return self.sharded.device if self.sharded.is_sharded else self.embeddings.weight.device
+        return self.sharded.device if self.sharded.is_sharded else self._table.device
+
+    @property
+    def _table(self) -> Tensor:
+        """peft would copy it whole to give the `weight` of embeddings with trained rows."""
+        return next(self.embeddings.parameters())
 
     @property
     def default_attention(self) -> str:
@@ -181,7 +186,7 @@ class ModelRunner:
     @contextmanager
     def _forward_context(self, attention_name: str, num_tokens: int) -> Iterator[None]:
         policy = self._activation_policy(num_tokens)
-        table = self.embeddings.weight
+        table = self._table
         with ExitStack() as stack:
             stack.enter_context(self._layer_context(attention_name))
             # transformers' own checkpointing would recompute with the model's own attention.
