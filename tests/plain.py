@@ -2,10 +2,14 @@
 
 from copy import deepcopy
 from functools import cache
+from unittest.mock import patch
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import TrainerCallback
+
+from burnish.models.neftune import sequence_noise
+from burnish.utils.seeds import derive_seed
 
 import tiny
 
@@ -31,6 +35,23 @@ def forward(model, sequences, **options):
     return model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
 
 
+def neftune(alpha, forward=forward):
+    """Return a context in which the models that are trained get the first step's noise, a row at a time."""
+
+    def noisy(model, sequences, **options):
+        def add(module, args, output):
+            output = output.clone()
+            for row, (ids, _) in enumerate(sequences):
+                noise = sequence_noise(torch.tensor(ids), output.shape[-1], derive_seed(42, "neftune", 0))
+                output[row, : len(ids)] += alpha * noise * output.requires_grad
+            return output
+
+        with model.get_input_embeddings().register_forward_hook(add):
+            return forward(model, sequences, **options)
+
+    return patch("plain.forward", noisy)
+
+
 def distributions(model, sequences, temperature=1.0):
     """For each sequence, log-probabilities over the vocabulary at its trained tokens; and the balancing loss."""
     output = forward(model, sequences)
@@ -46,8 +67,13 @@ def logprobs(model, sequences, temperature=1.0):
     return [row[range(len(row)), ids[start:]] for row, (ids, start) in zip(full, sequences, strict=True)], aux
 
 
-def sft_loss(model, rows, loss_type="nll"):
-    scores, aux = logprobs(model, [encode(row["prompt"], row["completion"]) for row in rows])
+def sft_loss(model, rows, loss_type="nll", label_smoothing_factor=0):
+    sequences = [encode(row["prompt"], row["completion"]) for row in rows]
+    if label_smoothing_factor:
+        full, aux = distributions(model, sequences)
+        targets = torch.tensor([token for ids, start in sequences for token in ids[start:]])
+        return torch.nn.functional.cross_entropy(torch.cat(full), targets, label_smoothing=label_smoothing_factor) + aux
+    scores, aux = logprobs(model, sequences)
     scores = torch.cat(scores)
     return -(scores * scores.exp().detach() if loss_type == "dft" else scores).mean() + aux
 

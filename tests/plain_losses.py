@@ -89,7 +89,7 @@ def reward(model, rows, center_rewards_coefficient=0.0):
     total = 0
     for row in rows:
         ids = (plain.encode(row["prompt"], row[side])[0] for side in ("chosen", "rejected"))
-        chosen, rejected = (model(torch.tensor([row])).logits[0, 0] for row in ids)
+        chosen, rejected = (plain.forward(model, [(row, 0)]).logits[0, 0] for row in ids)
         total += softplus(rejected - chosen + row["margin"]) + center_rewards_coefficient * (chosen + rejected) ** 2
     return total / len(rows)
 

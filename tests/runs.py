@@ -23,6 +23,7 @@ RUNS = {
     "sft with 8-bit moments": ("SFT", tiny.completion_rows, {"optim": "adamw_8bit"}),
     "sft with adafactor": ("SFT", tiny.completion_rows, {"optim": "adafactor"}),
     "sft with sgd": ("SFT", tiny.completion_rows, {"optim": "sgd"}),
+    "sft with neftune": ("SFT", tiny.completion_rows, {"neftune_noise_alpha": 5, "label_smoothing_factor": 0.1}),
     "sft with lora": ("SFT", tiny.completion_rows, {}),
     "sft of experts": ("SFT", tiny.completion_rows, {}),
     "dpo": ("DPO", tiny.preference_rows, {"disable_dropout": False}),

@@ -32,7 +32,7 @@ def hf_parse(config_class, *flags):
         ({"learning_rate": float("nan")}, "finite"),
         ({"batch_size": 0}, "batch_size cannot be 0"),
         ({"bf16": True, "fp16": True}, "Choose one"),
-        ({"neftune_noise_alpha": 5}, "does not support neftune_noise_alpha"),
+        ({"ignore_data_skip": True}, "does not support ignore_data_skip"),
         ({"packing": True, "max_length": None}, "max_length cannot be none"),
         ({"log_level": "loud"}, "log_level cannot be 'loud'"),
     ],

@@ -31,6 +31,7 @@ PADDED_AND_CHECKPOINTED = SWITCHES["padded"] | {"activation_checkpointing": True
 
 VARIANTS = [
     ("sft", {"loss_type": "dft"}),
+    ("sft", {"label_smoothing_factor": 0.2}),
     # At its default tau, DiscoPOP's gate magnifies fp32's own rounding up to the tolerance, with every switch off too.
     *(("dpo", {"loss_type": name, "label_smoothing": 0.1, "discopop_tau": 0.2}) for name in get_args(DPOLoss)),
     *(("dpo", {"f_divergence_type": name}) for name in ("forward_kl", "js_divergence", "alpha_divergence")),

@@ -192,6 +192,14 @@ def test_kernels_compile_into_one_graph(dynamic, backend, device):
     )
 
 
+@pytest.mark.parametrize("options", tiny.quick([{}, {"softcap": 2.0, "temperature": 0.9}], {}), ids=str)
+def test_the_mean_log_probability_has_a_gradient(options, device):
+    inputs = hidden, weight, bias = tensors(device)
+    scores = score_tokens(hidden, torch.arange(ROWS, device=device), head.LMHead(weight, bias, **options))
+    full = exact_head(hidden, weight, bias, **options)
+    assert_same((scores.logprobs, scores.mean_logprob), (full.diagonal(), full.mean(1)), inputs)
+
+
 def test_the_operators_are_registered_rightly():
     hidden, weight, bias = tensors()
     torch.library.opcheck(torch.ops.burnish.scores, (hidden, weight, bias, 1.0, None, 0.7, [], torch.arange(ROWS)))

@@ -101,6 +101,18 @@ def test_mixed_layouts_give_the_plain_gradient(method, layout, four, tmp_path):
     four.call(one_step, method, "qwen3" if method == "dpo" else "llama", False, MIXED[layout], tmp_path)
 
 
+def one_noisy_and_smoothed_step(switch, folder):
+    switch = {"batch_size": 8, "micro_batch_tokens": 90, "neftune_noise_alpha": 5} | switch
+    with plain.neftune(5):
+        step = steps.sft(tiny.model(), folder, switch, label_smoothing_factor=0.2)
+    plain.assert_same_step(*step)
+
+
+@pytest.mark.parametrize("layout", cases("replicated", "fsdp", "tensor", "context", slow=True))
+def test_neftune_and_label_smoothing_do_not_depend_on_the_layout(layout, two, tmp_path):
+    two.call(one_noisy_and_smoothed_step, LAYOUTS[layout], tmp_path)
+
+
 OTHERS = ("kto", "orpo", "reward", "rloo", "online_dpo", "distillation")
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from burnish.config import trl_fields
-from burnish.config.settings import Count, option
+from burnish.config.settings import Count, Ratio, option
 from burnish.config.training import LanguageModelConfig, Truncation
 from burnish.utils import InputError
 
@@ -20,6 +20,7 @@ class SFTConfig(LanguageModelConfig):
     completion_only_loss: bool | None = option(None, "Train on completions only. Defaults to true for rows with one.")
     assistant_only_loss: bool = option(False, "Train on the assistant's turns only.")
     loss_type: Literal["nll", "chunked_nll", "dft"] = option("nll", "The loss; dft weights tokens by probability.")
+    label_smoothing_factor: Ratio = option(0.0, "The share of each target that is spread over the whole vocabulary.")
     packing: bool = option(False, "Pack examples into sequences of max_length, which the batch size then counts.")
     packing_strategy: Literal["bfd", "bfd_split", "wrapped"] = option(
         "bfd", "bfd truncates long examples, bfd_split splits them, and wrapped cuts one stream of all tokens."
@@ -29,5 +30,7 @@ class SFTConfig(LanguageModelConfig):
 
     def check(self) -> None:
         super().check()
+        if self.label_smoothing_factor and self.loss_type == "dft":
+            raise InputError("label_smoothing_factor does not apply to loss_type='dft'. Leave one out.")
         if (self.packing or self.eval_packing) and self.max_length is None:
             raise InputError("packing fills sequences to max_length, so max_length cannot be none.")

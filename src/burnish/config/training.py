@@ -81,7 +81,7 @@ _RESUME_SAFE_FIELDS = """
     output_dir overwrite_output_dir optim use_cpu bf16 fp16 dtype trust_remote_code pad_token tune_cpu_allocator
     log_level logging_strategy logging_steps logging_first_step disable_tqdm report_to run_name project
     eval_strategy eval_steps eval_delay eval_on_start load_best_model_at_end per_device_eval_batch_size
-    save_strategy save_steps save_minutes save_total_limit resume_from_checkpoint merge_adapter
+    save_strategy save_steps save_minutes save_total_limit save_only_model resume_from_checkpoint merge_adapter
     batch_size per_device_train_batch_size gradient_accumulation_steps remove_unused_columns encoding
     memory_budget micro_batch_tokens activation_checkpointing gradient_checkpointing activation_offloading
     optimizer_offloading torch_compile torch_compile_backend torch_compile_mode disabled_fast_paths
@@ -169,6 +169,7 @@ class TrainingConfig(DataConfig):
     save_steps: Positive = option(500, "The number of steps between checkpoints, or a fraction of the run if below 1.")
     save_minutes: Positive | None = option(None, "Also save a checkpoint after this many minutes without one.")
     save_total_limit: Count | None = option(None, "Keep only this many recent checkpoints, and the best one.")
+    save_only_model: bool = option(False, "Leave the optimizer out of checkpoints, which then cannot be resumed from.")
     resume_from_checkpoint: bool | PathStr | None = option(None, "Resume from this folder, or the newest if true.")
     load_best_model_at_end: bool = option(False, "Load the checkpoint with the best evaluation when training ends.")
     metric_for_best_model: str | None = option(None, "The metric that picks the best model. Defaults to the loss.")
@@ -249,6 +250,7 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
     dataloader_drop_last: bool = option(False, "Drop the last step of an epoch if its batch is incomplete.")
     eval_fraction: HeldOut | None = option(None, "Hold out this fraction of the training rows for evaluation.")
     fetch_image_urls: bool = option(False, "Download the images that the dataset gives as URLs.")
+    neftune_noise_alpha: NonNegative | None = option(None, "Add NEFTune's noise of this scale to the embeddings.")
     freeze_vision_tower: bool = option(False, "Do not train the vision tower and its projector.")
 
     memory_budget: Size | None = option(None, "The peak memory to plan for, such as 4GB. Defaults to most of it.")

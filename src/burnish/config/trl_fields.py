@@ -52,12 +52,12 @@ TRAINING = {
     **refused("Use the adam_* fields.", optim_args=None, optim_target_modules=None),
     **refused("Set torch.backends.cuda.matmul.allow_tf32 yourself.", tf32=None),
     **refused("Call torch.use_deterministic_algorithms(True) yourself.", full_determinism=False),
-    **refused("A checkpoint always holds the optimizer; use save_total_limit.", save_only_model=False),
     **refused("Resuming skips to the saved position at no cost.", ignore_data_skip=False),
     **refused("Use fsdp, tp_size and cp_size.", deepspeed=None, accelerator_config=None, parallelism_config=None),
     **refused(_NOT_FOR_SAES, activation_offloading=False, fsdp=None, fsdp_config=None),
     **refused(_NOT_FOR_SAES, torch_compile=False, torch_compile_backend=None, torch_compile_mode=None),
-    **refused("To regularise, use weight_decay or an adapter.", label_smoothing_factor=0.0, neftune_noise_alpha=None),
+    **refused(_NOT_FOR_SAES, neftune_noise_alpha=None),
+    **refused("Only SFT's loss reads it. DPO has label_smoothing.", label_smoothing_factor=0.0),
     **refused("Use `burnish verify`.", debug=""),
 }
 

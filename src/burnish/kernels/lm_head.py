@@ -12,12 +12,13 @@ from burnish.utils import InputError, Integers
 
 
 class TokenScores(NamedTuple):
-    """Four fp32 tensors of [positions], of which `logprobs` and `entropy` are differentiable."""
+    """Five fp32 tensors of [positions], of which `logprobs`, `entropy` and `mean_logprob` are differentiable."""
 
     logprobs: Tensor
     entropy: Tensor
     correct: Tensor  # It is 1 where the target is the likeliest token.
     mean_logit: Tensor
+    mean_logprob: Tensor  # over the vocabulary, for label smoothing
 
 
 def divergence(hidden: Tensor, head: LMHead, teacher_hidden: Tensor, teacher: LMHead, beta: float) -> Sequence[Tensor]:
@@ -29,8 +30,10 @@ def divergence(hidden: Tensor, head: LMHead, teacher_hidden: Tensor, teacher: LM
 
 def score_tokens(hidden: Tensor, targets: Tensor, head: LMHead) -> TokenScores:
     """Score `targets` [positions] from `hidden` [positions, hidden size]."""
-    logprobs, entropy, stats = _scores_with_buffer(hidden, *head.as_arguments(), targets, head.weight_grad)
-    return TokenScores(logprobs, entropy, correct=stats[1], mean_logit=stats[2])
+    logprobs, entropy, mean_logprob, stats = _scores_with_buffer(
+        hidden, *head.as_arguments(), targets, head.weight_grad
+    )
+    return TokenScores(logprobs, entropy, correct=stats[1], mean_logit=stats[2], mean_logprob=mean_logprob)
 
 
 def selective_log_softmax_and_entropy(
@@ -83,7 +86,7 @@ def _check_inputs(
 def _logprobs_and_entropy(arguments: tuple[object, ...], index: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
     if index.shape != shape or index.is_floating_point():
         raise InputError(f"index must hold whole numbers in the shape {list(shape)}.")
-    logprobs, entropy, _ = _scores(*arguments, index.flatten().long())
+    logprobs, entropy, *_ = _scores(*arguments, index.flatten().long())
     return logprobs.view(shape), entropy.view(shape)
 
 
@@ -91,8 +94,8 @@ def _logprobs_and_entropy(arguments: tuple[object, ...], index: Tensor, shape: t
 def _scores(
     hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
     scale: float, softcap: float | None, temperature: float, suppressed: Integers, targets: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """Return log-probabilities, entropies and [5, positions]: entropy, correct, mean logit and the log-sum-exp."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """Return the differentiable scores, and [5, positions]: entropy, correct, mean logit and the log-sum-exp."""
     head = LMHead(weight, bias, scale, softcap, temperature, suppressed)
     backend = select_backend(hidden.device, hidden.dtype)
     width = head.vocab_size(hidden)
@@ -110,27 +113,29 @@ def _scores(
         logprobs = (target_logits.sum(0) - maximum) - sum_exp.log()
         correct = hits.gather(0, best_tile[None])[0]
         output[:, rows] = torch.stack([logprobs, entropy, correct, logit_sums.sum(0) / width, maximum, sum_exp.log()])
-    return torch.where(is_token, output[0], torch.nan), output[1].clone(), output[1:].clone()
+    mean_logprob = output[3] - output[4] - output[5]
+    return torch.where(is_token, output[0], torch.nan), output[1].clone(), mean_logprob, output[1:].clone()
 
 
 def _score_gradients(
     hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
     scale: float, softcap: float | None, temperature: float, suppressed: Integers, targets: Tensor,
-    stats: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor | None, needs_weight_grad: bool, buffer: Tensor | None,
+    stats: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor | None, grad_mean: Tensor | None,
+    needs_weight_grad: bool, buffer: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     head = LMHead(weight, bias, scale, softcap, temperature, suppressed)
     backend = select_backend(hidden.device, hidden.dtype)
     gradients = HeadGradient(head, hidden, needs_weight_grad, buffer)
     for rows in row_chunks(hidden):
         model = Distribution(head, hidden[rows], logsumexp=stats[3:, rows])
-        grads = grad_logprobs[rows], None if grad_entropy is None else grad_entropy[rows]
+        grads = [grad_logprobs[rows], *(None if grad is None else grad[rows] for grad in (grad_entropy, grad_mean))]
         row_targets, entropy = targets[rows], stats[0, rows]
         for tile in head.tiles(model.hidden):
             gradients.add(rows, tile, backend.score_gradient(model, tile, row_targets, entropy, *grads))
     return gradients.result()
 
 
-_scores_with_buffer = register_backward(_scores, "burnish::scores_backward", _score_gradients, [(), (), (5,)])
+_scores_with_buffer = register_backward(_scores, "burnish::scores_backward", _score_gradients, [(), (), (), (5,)])
 
 
 def chunked_divergence(

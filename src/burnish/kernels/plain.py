@@ -16,7 +16,8 @@ def score_tokens(hidden: Tensor, targets: Tensor, head: LMHead) -> TokenScores:
     logits = _logits(hidden, head)
     logprobs = logits.log_softmax(1)
     correct = (logits.argmax(1) == targets).float()
-    return TokenScores(logprobs.gather(1, targets[:, None])[:, 0], _entropy(logprobs), correct, logits.detach().mean(1))
+    of_targets = logprobs.gather(1, targets[:, None])[:, 0]
+    return TokenScores(of_targets, _entropy(logprobs), correct, logits.detach().mean(1), logprobs.mean(1))
 
 
 def divergence(hidden: Tensor, head: LMHead, teacher_hidden: Tensor, teacher: LMHead, beta: float) -> Sequence[Tensor]:

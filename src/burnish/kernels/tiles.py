@@ -42,15 +42,18 @@ def statistics(head: LMHead, hidden: Tensor, tile: slice, targets: Tensor) -> Te
 
 
 def score_gradient(
-    model: Distribution, tile: slice, targets: Tensor, entropy: Tensor, grad_logps: Tensor, grad_entropy: Tensor | None
-) -> Tensor:
+    model: Distribution, tile: slice, targets: Tensor, entropy: Tensor,
+    grad_logps: Tensor, grad_entropy: Tensor | None, grad_mean: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """Return the gradient of the linear layer's output, [positions, tile]."""
     logprobs, slope = _logprobs_and_slope(model, tile)
-    factor = -grad_logps[:, None]
+    factor = -(grad_logps if grad_mean is None else grad_logps + grad_mean)[:, None]
     if grad_entropy is not None:
         factor = factor - grad_entropy[:, None] * (logprobs + entropy[:, None])
     column, is_inside = _target_columns(targets, tile)
     gradient = logprobs.exp_().mul_(factor).scatter_add_(1, column, (grad_logps * is_inside)[:, None])
+    if grad_mean is not None:
+        gradient += grad_mean[:, None] / model.head.vocab_size(model.hidden)
     model.head.fill_suppressed(gradient, tile, 0)
     return gradient.mul_(slope) if torch.is_tensor(slope) or slope != 1 else gradient
 
@@ -136,7 +139,7 @@ def _probe(backend: ModuleType, device: torch.device, dtype: torch.dtype) -> Ite
         student, teacher = random_distribution(head), random_distribution(head)
         targets = head.logits(student.hidden).argmax(1).index_fill_(0, torch.tensor([0], device=device), 1)
         yield backend.statistics(head, student.hidden, tile, targets)
-        yield backend.score_gradient(student, tile, targets, *randn(3, 5))
+        yield backend.score_gradient(student, tile, targets, *randn(4, 5))
         for beta in (0.0, 0.4, 1.0):
             yield backend.divergence_sums(student, teacher, tile, beta)
             yield backend.divergence_gradient(student, teacher, tile, beta, *randn(2, 5))

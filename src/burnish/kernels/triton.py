@@ -29,10 +29,14 @@ def statistics(head: LMHead, hidden: Tensor, tile: slice, targets: Tensor) -> Te
 
 
 def score_gradient(
-    model: Distribution, tile: slice, targets: Tensor, entropy: Tensor, grad_logps: Tensor, grad_entropy: Tensor | None
-) -> Tensor:
-    grad_entropy = torch.zeros_like(entropy) if grad_entropy is None else grad_entropy
-    values = torch.stack([*model.logsumexp, entropy, grad_logps, grad_entropy])
+    model: Distribution, tile: slice, targets: Tensor, entropy: Tensor,
+    grad_logps: Tensor, grad_entropy: Tensor | None, grad_mean: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    grad_entropy, grad_mean = (
+        torch.zeros_like(entropy) if grad is None else grad for grad in (grad_entropy, grad_mean)
+    )
+    per_token = grad_mean / model.head.vocab_size(model.hidden)
+    values = torch.stack([*model.logsumexp, entropy, grad_logps, grad_entropy, grad_mean, per_token])
     x, *rest = _head_arguments(model.head, model.hidden, tile)
     return _launch(_score_gradient_kernel, x.new_empty(x.shape), tile, targets - tile.start, values, x, *rest)
 
@@ -149,11 +153,12 @@ def _score_gradient_kernel(
     x_ptr: Pointer, stride: Number, bias_ptr: Pointer, inner: Number, outer: Number, CAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`values` is [5, rows]: both parts of the log-sum-exp, the entropy, and the gradients of both outputs."""
+    """`values` is [7, rows]: both parts of the log-sum-exp, the entropy, three gradients, and the last per token."""
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + row)
     maximum, remainder, entropy = tl.load(values + row), tl.load(values + rows + row), tl.load(values + 2 * rows + row)
     grad_logprob, grad_entropy = tl.load(values + 3 * rows + row), tl.load(values + 4 * rows + row)
+    grad_mean, per_token = tl.load(values + 5 * rows + row), tl.load(values + 6 * rows + row)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         x, slope = _logits(x_ptr + row * stride, bias_ptr, columns, width, inner, outer, CAP)
@@ -161,6 +166,7 @@ def _score_gradient_kernel(
         probs = tl.exp(logprobs)
         gradient = grad_logprob * (tl.where(columns == target, 1.0, 0.0) - probs)
         gradient -= grad_entropy * (probs * (logprobs + entropy))
+        gradient += per_token - grad_mean * probs
         tl.store(out + row * width + columns, gradient * slope, mask=columns < width)
 
 

@@ -58,7 +58,9 @@ class ModelWrapper(ABC):
         is_mixed = len({weight.dtype for weight in model.parameters()}) > 1
         with cast_temporarily(model.parameters() if is_mixed else (), dtype):
             if (last := self._probe_head()) is not None and "packing" not in self._disabled:
-                capabilities = probe_packing(self.runner, last, "shared_prefixes" not in self._disabled)
+                is_noisy = args is not None and args.neftune_noise_alpha  # Each sequence gets noise of its own.
+                shares = "shared_prefixes" not in self._disabled and not is_noisy
+                capabilities = probe_packing(self.runner, last, shares)
                 self.runner = replace(self.runner, capabilities=capabilities)
                 if vision is not None and capabilities.can_pack:
                     vision = replace(vision, can_pack=probe_images(self.runner, vision, last))

@@ -48,6 +48,8 @@ class PolicySetup:
             raise InputError("merge_adapter reads a sharded model's base again, so give the model by name.")
         if args.fsdp and self.mesh.shards.size == 1:
             logger.warning("fsdp has no other processes to shard over. Use --num_processes or torchrun.")
+        if args.neftune_noise_alpha:
+            logger.info("NEFTune gives each sequence its own noise, so packed sequences share no prefixes.")
         self.options = loading.with_quantization(options, self.device, self.dtype)
         self.is_tokenizer_given = processor is not None
         if processor is None:

@@ -1,6 +1,7 @@
 """`ModelTrainer`, the base of every method that trains a transformers model."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import astuple, replace
 from itertools import product
 from pathlib import Path
@@ -22,6 +23,7 @@ from burnish.models import CausalLM, Groups, ModelSource, Policy, PolicySetup, T
 from burnish.models.adapters import AdapterSummary, adapter_settings
 from burnish.models.loading import position_limit
 from burnish.models.moe import LoadBalancingLoss
+from burnish.models.neftune import noisy_embeddings
 from burnish.models.planner import MemoryPlan, MemoryPlanner, Workload
 from burnish.models.reference import Reference
 from burnish.models.token_rows import TokenUsage
@@ -234,9 +236,11 @@ class ModelTrainer(PaddedMixin, Trainer[Config, Example, TokenBatch | PaddedBatc
             yield self._padded.pad_step(step, examples, round) if self._is_padded(round) else step
 
     def run_batch(self, batch: TokenBatch | PaddedBatch, backward: Backward | None) -> dict[str, Term]:
-        if isinstance(batch, PaddedBatch):
-            return self._padded.run_batch(batch, backward)
-        terms = self.packed_terms(batch)
+        runner, alpha = self.model_wrapper.runner, self.args.neftune_noise_alpha if self.model.training else None
+        with noisy_embeddings(runner, alpha, self.args.seed, self.state.global_step) if alpha else nullcontext():
+            if isinstance(batch, PaddedBatch):
+                return self._padded.run_batch(batch, backward)
+            terms = self.packed_terms(batch)
         if backward is not None:
             backward(terms)
         return terms

@@ -11,6 +11,7 @@ from burnish.kernels.lm_head import TokenScores
 from burnish.models import ModelSource, ProcessingClass, TokenBatch
 from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Optimizers
 from burnish.trainers.model_trainer import ComputeMetrics, DataCollator, LogitsFunction, ModelTrainer
+from burnish.utils import InputError
 from burnish.utils.terms import Round, Step, Term, metric
 
 
@@ -34,6 +35,8 @@ class SFTTrainer(ModelTrainer[SFTConfig, SFTExample, TokenScores]):
         preprocess_logits_for_metrics: LogitsFunction | None = None, quantization_config: object = None,
         peft_config: PeftConfig | None = None, formatting_func: Formatter | None = None, **kwargs: Any,
     ) -> None:  # fmt: skip
+        if compute_loss_func is not None and args is not None and args.label_smoothing_factor:
+            raise InputError("compute_loss_func replaces the loss, so it must do the label smoothing itself.")
         self.compute_loss_func, self._preprocessor_options = compute_loss_func, {"formatting_func": formatting_func}
         super().__init__(
             model, args, data_collator, train_dataset, eval_dataset, processing_class, compute_metrics, callbacks,
@@ -52,6 +55,8 @@ class SFTTrainer(ModelTrainer[SFTConfig, SFTExample, TokenScores]):
         losses = -scores.logprobs
         if self.args.loss_type == "dft":  # Dynamic fine-tuning weights a token by its probability.
             losses = losses * scores.logprobs.detach().exp()
+        elif smoothing := self.args.label_smoothing_factor:
+            losses = (1 - smoothing) * losses - smoothing * scores.mean_logprob
         return {
             "loss": Term(losses.sum(), per="trained_tokens"),
             "entropy": metric(scores.entropy, per="trained_tokens"),

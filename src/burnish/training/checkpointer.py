@@ -74,18 +74,19 @@ class Checkpointer:
         self.since_log.add(metrics)
         self.whole_run.add({"loss": metrics["loss"]})
 
-    def save(self) -> None:
+    def save(self, only_model: bool = False) -> None:
         """Write a checkpoint of the current step. All ranks must call this together."""
         state = self._state
         path = Path(self._args.output_dir, f"checkpoint-{state.global_step}")
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
         averages = {"window": self.since_log.sums, "whole_run": self.whole_run.sums}
-        record = {"step": state.global_step, "averages": averages} | self._optimizer.state_dict()
+        record = {"step": state.global_step, "averages": averages}
+        record |= {"only_model": True} if only_model else self._optimizer.state_dict()
         record |= self._callbacks.state_dict() | {"data_version": _DATA_VERSION}
         if state.best_metric is not None:
             record["evaluation"] = self._method.evaluation_digest()
-        shards = self._model_tensors() | self._optimizer.state_tensors()
+        shards = self._model_tensors() | ({} if only_model else self._optimizer.state_tensors())
 
         def write(gather: Gather) -> None:
             def full_tensor(name: str) -> Tensor:
@@ -103,6 +104,9 @@ class Checkpointer:
     def resume(self, checkpoint: Checkpoint) -> None:
         """Restore the run from a checkpoint, and log what has changed since."""
         record, state = checkpoint.record, self._state
+        if record.get("only_model"):
+            problem = f"Cannot resume from {checkpoint.path}, because save_only_model left the optimizer out of it"
+            raise InputError(f"{problem}. Start a new run with the checkpoint as its model.")
         if record["layout"]["device"] == self._weights.device.type:
             self._method.restore_layout(record["layout"])
         now = self._describe()

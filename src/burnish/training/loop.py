@@ -89,7 +89,7 @@ class TrainingLoop(Generic[Example, Batch]):
             # Save only between rounds, so that the step number alone locates the data.
             must_stop = stop_signal.received()
             if must_stop or self._callbacks.control.should_save:
-                self._save()
+                self._save(is_resumable=must_stop)
             if must_stop and state.global_step < state.max_steps:
                 stop_signal.exit(f"Stopped after step {state.global_step}. Resume with resume_from_checkpoint.")
 
@@ -179,16 +179,16 @@ class TrainingLoop(Generic[Example, Batch]):
         logs["memory_gb"] = round(peak_memory(self._optimizer.weights.device) / 1e9, 3)
         self._trainer.log(logs)
 
-    def _save(self) -> None:
+    def _save(self, is_resumable: bool = False) -> None:
         self._callbacks.control.should_save = False
-        self._write_checkpoint()
+        self._write_checkpoint(self._args.save_only_model and not is_resumable)
         self._flow.restart_save_timer()
         self._callbacks.call_event("on_save")
 
-    def _write_checkpoint(self) -> None:
+    def _write_checkpoint(self, only_model: bool = False) -> None:
         self._saved_step = self._state.global_step  # A save that fails is not tried again.
         self._optimizer.check_not_diverged(self._trainer, self._saved_step)  # It would push out a good checkpoint.
-        self._checkpointer.save()
+        self._checkpointer.save(only_model)
 
     @property
     def _is_inside_update(self) -> bool:

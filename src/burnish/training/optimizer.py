@@ -97,7 +97,7 @@ class MixedPrecisionOptimizer:
         counters.steps_at_scale += uses_scaling
         if counters.steps_at_scale == _STEPS_TO_DOUBLE_SCALE:
             counters.loss_scale, counters.steps_at_scale = scale * 2, 0
-        if counters.updates == 1 and self._args.save_strategy != "no":
+        if counters.updates == 1 and self._args.save_strategy != "no" and not self._args.save_only_model:
             self.state_dict()  # State that cannot be saved is refused now, and not at the first checkpoint.
         return metrics | {"grad_norm": norm}
 

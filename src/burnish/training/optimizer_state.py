@@ -80,7 +80,7 @@ def describe_state(optimizer: Optimizer, masters: Mapping[str, Tensor]) -> dict[
             return {"dtype": dtype_name(value.dtype), "shape": None if value.shape == master.shape else [*value.shape]}
         if not isinstance(value, _SCALARS):
             problem = f"{type(optimizer).__name__} keeps a {type(value).__name__} as {key!r}"
-            raise InputError(f"A checkpoint holds tensors and numbers, but {problem}. Set save_strategy='no'.")
+            raise InputError(f"A checkpoint holds tensors and numbers, but {problem}. Set save_only_model.")
         return value
 
     states = ((name, master, optimizer.state.get(master, {})) for name, master in masters.items())
