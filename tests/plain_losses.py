@@ -101,7 +101,8 @@ def _kept(sequences, limit, mask_truncated_completions):
 def grpo(
     model, reference, sequences, rewards, limit, old=None, part=slice(None), loss_type="dapo", beta=0.0, epsilon=0.2,
     epsilon_high=None, delta=None, importance_sampling_level="token", scale_rewards="group", temperature=1.0,
-    use_bias_correction_kl=True, mask_truncated_completions=False,
+    use_bias_correction_kl=True, mask_truncated_completions=False, top_entropy_quantile=1.0, entropy_coef=0.0,
+    off_policy_mask_threshold=math.inf, sapo_temperature_neg=1.05, vespo_k_neg=3.0,
 ):  # fmt: skip
     """`rewards` is [groups, samples]; `part` is the step's share of the round."""
     std = {"group": rewards.std(1, keepdim=True) + 1e-4, "batch": rewards.std() + 1e-4, "none": 1}[scale_rewards]
@@ -109,22 +110,35 @@ def grpo(
     ours, aux = plain.logprobs(model, sequences, temperature)
     before, theirs = (plain.logprobs(net, sequences, temperature)[0] for net in (old or model, reference))
     kept, step = _kept(sequences, limit, mask_truncated_completions), range(len(sequences))[part]
-    total = 0
-    for index in (number for number in step if kept[number]):
+    trained, total = [number for number in step if kept[number]], 0
+    entropies = [-(row.exp() * row).sum(1) for row in plain.distributions(model, sequences, temperature)[0]]
+    pooled = torch.cat([entropies[index] for index in trained])
+    lowest = pooled.detach().quantile(1 - top_entropy_quantile)
+    for index in trained:
         logprobs, advantage = ours[index], advantages[index]
         change = logprobs - before[index].detach()
         ratio = (change if importance_sampling_level == "token" else change.mean().expand_as(change)).exp()
         if loss_type == "cispo":
             losses = -ratio.clamp(max=epsilon_high or 5).detach() * advantage * logprobs
+        elif loss_type == "sapo":
+            tau = 1.0 if advantage > 0 else sapo_temperature_neg
+            losses = -4 / tau * (tau * (ratio - 1)).sigmoid() * advantage
+        elif loss_type == "vespo":
+            (k, rate), whole = (2, 3) if advantage >= 0 else (vespo_k_neg, 2), change.sum().exp().detach()
+            losses = -(whole**k) * (rate * (1 - whole)).exp() * advantage * logprobs
         else:
             bounded = ratio.clamp(1 - epsilon, 1 + (epsilon_high or epsilon))
             losses = -torch.min(ratio.clamp(max=delta or math.inf) * advantage, bounded * advantage)
+        is_off_policy = advantage < 0 and -change.mean() > off_policy_mask_threshold
+        losses = losses * (entropies[index] >= lowest) * (not is_off_policy)
         odds = (theirs[index] - logprobs).exp()
         losses = losses + beta * (odds - odds.log() - 1) * (change.exp() if use_bias_correction_kl else 1)
-        total += losses.mean() if loss_type == "grpo" else losses.sum()
+        total += losses.mean() if loss_type in ("grpo", "sapo") else losses.sum()
     lengths = [len(logps) * keep for logps, keep in zip(ours, kept, strict=True)]
-    denominators = {"grpo": len(step), "dr_grpo": len(step) * limit, "bnpo": sum(lengths[part])}
-    return total / denominators.get(loss_type, sum(lengths) * len(step) / len(sequences)) + aux
+    denominators = {"dr_grpo": len(step) * limit, "bnpo": sum(lengths[part])}
+    denominators |= dict.fromkeys(("grpo", "sapo", "luspo"), len(step))
+    bonus = entropy_coef * pooled[pooled >= lowest].mean()
+    return total / denominators.get(loss_type, sum(lengths) * len(step) / len(sequences)) - bonus + aux
 
 
 def rloo(

@@ -14,6 +14,7 @@ import tiny
 
 STEPS = 8
 _SAMPLING = {"max_completion_length": 5}
+_ENTROPY = {"use_adaptive_entropy": True, "entropy_target": 9, "entropy_coef_delta": 0.1, "top_entropy_quantile": 0.5}
 _SAES = {"d_sae": 48, "k": [3, 6], "train_batch_size_tokens": 32, "n_batches_in_buffer": 2, "dead_after_tokens": 64}
 # name: (trainer, rows, settings)
 RUNS = {
@@ -32,6 +33,7 @@ RUNS = {
     "orpo": ("ORPO", tiny.preference_rows, {}),
     "reward": ("Reward", tiny.preference_rows, {}),
     "grpo": ("GRPO", lambda: tiny.prompt_rows(2), _SAMPLING | {"beta": 0.1, "num_generations": 2, "num_iterations": 2}),
+    "grpo with adaptive entropy": ("GRPO", lambda: tiny.prompt_rows(4), _SAMPLING | _ENTROPY | {"num_generations": 2}),
     "rloo": ("RLOO", lambda: tiny.prompt_rows(4), _SAMPLING | {"dynamic_sampling": True}),
     "online dpo": ("OnlineDPO", tiny.prompt_rows, _SAMPLING),
     "distillation": ("Distillation", tiny.completion_rows, _SAMPLING | {"lmbda": 0.5}),

@@ -1,6 +1,7 @@
 """A switch never changes the result: methods by models by switches, against `plain`."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import get_args
 
@@ -48,6 +49,10 @@ VARIANTS = [
     ("grpo", {"beta": 0.5, "use_bias_correction_kl": False, "temperature": 0.9}),
     ("grpo", {"scale_rewards": "batch", "importance_sampling_level": "sequence"}),
     ("grpo", {"scale_rewards": "none"}),
+    ("grpo", {"loss_type": "luspo", "importance_sampling_level": "sequence", "beta": 0.5}),
+    ("grpo", {"loss_type": "sapo", "entropy_coef": 0.3}),
+    ("grpo", {"top_entropy_quantile": 0.3, "entropy_coef": 0.3, "mask_truncated_completions": True}),
+    ("grpo", {"loss_type": "vespo", "top_entropy_quantile": 0.6, "beta": 0.5}),
     ("rloo", {"beta": 0.0, "normalize_advantages": True, "reward_clip_range": (0, 2)}),
     ("rloo", {"mask_truncated_completions": True}),
     ("online_dpo", {"loss_type": "ipo"}),
@@ -120,8 +125,17 @@ def test_each_method_is_close_to_the_plain_gradient_in_bf16(method, tmp_path):
         ("GRPO", {"epsilon": 0.05, "epsilon_high": 0.1, "beta": 0.2}),
         ("GRPO", {"epsilon": 0.02, "importance_sampling_level": "sequence", "loss_type": "grpo"}),
         ("GRPO", {"loss_type": "cispo", "epsilon_high": 1.05}),
-        ("GRPO", {"delta": 1.25}),
+        ("GRPO", {"delta": 1.02, "epsilon_high": 0.01}),
         ("RLOO", {}),
+        *(
+            pytest.param("GRPO", options, marks=pytest.mark.slow)
+            for options in (
+                {"loss_type": "sapo", "sapo_temperature_neg": 3.0},
+                {"loss_type": "vespo", "vespo_k_neg": 0.5},
+                {"off_policy_mask_threshold": 0.1},
+                {"top_entropy_quantile": 0.4, "entropy_coef": 0.1},
+            )
+        ),
     ],
     ids=str,
 )
@@ -134,11 +148,13 @@ def test_a_later_step_of_a_round_clips_its_ratios(name, options, switch, tmp_pat
     rehearsal, sequences = steps.on_fixed_samples(name, tiny.model(), tmp_path, settings, steps.GROUP_REWARDS)
     rehearsal.add_callback(tiny.At(3, lambda control: later.append(plain.copy_of(rehearsal.model))))
     rehearsal.train()
-    assert (
-        tiny.logged(rehearsal, "cispo_clip_ratio" if "cispo" in options.values() else "clip_ratio/region_mean")[-1] > 0
-    )
-    formula = getattr(plain_losses, name.lower())
-    loss = formula(later[0], first, sequences, steps.GROUP_REWARDS, steps.LIMIT, first, slice(4, 8), **options)
+    if options.get("loss_type") not in ("sapo", "vespo"):  # These have no clip.
+        clipped = "cispo_clip_ratio" if "cispo" in options.values() else "clip_ratio/region_mean"
+        assert tiny.logged(rehearsal, clipped)[-1] > 0
+    step = later[0], first, sequences, steps.GROUP_REWARDS, steps.LIMIT, first, slice(4, 8)
+    formula = partial(getattr(plain_losses, name.lower()), *step)
+    loss = formula(**options)
+    assert not options or loss != formula(), "The options change nothing."
     plain.assert_same_step(
         steps.on_fixed_samples(name, model, tmp_path, settings, steps.GROUP_REWARDS)[0], later[0], loss
     )

@@ -113,6 +113,23 @@ def test_neftune_and_label_smoothing_do_not_depend_on_the_layout(layout, two, tm
     two.call(one_noisy_and_smoothed_step, LAYOUTS[layout], tmp_path)
 
 
+def coupled_step(method, options, switch, folder):
+    plain.assert_same_step(*steps.METHODS[method](tiny.model(), folder, {"batch_size": 8} | switch, **options))
+
+
+COUPLED = [("grpo", {"top_entropy_quantile": 0.3, "entropy_coef": 0.3})]
+
+
+@pytest.mark.parametrize(
+    ("variant", "layout", "padded"),
+    cases(*product(COUPLED, ["replicated", "fsdp"], [False, True]), *product(COUPLED, ["context"], [False]), slow=True),
+    ids=str,
+)
+def test_terms_of_the_whole_step_span_the_ranks(variant, layout, padded, two, tmp_path):
+    switch = {"micro_batch_tokens": 90, "padded": padded, "per_device_train_batch_size": 3}
+    two.call(coupled_step, *variant, LAYOUTS[layout] | switch, tmp_path)
+
+
 OTHERS = ("kto", "orpo", "reward", "rloo", "online_dpo", "distillation")
 
 

@@ -149,6 +149,15 @@ GROUPS = {"max_completion_length": LIMIT, "num_generations": 4, "shuffle_dataset
         ("GRPO", {"beta": 0.1, "temperature": 0.8, "scale_rewards": "batch"}),
         ("GRPO", {"num_iterations": 3, "epsilon": 0.02, "mask_truncated_completions": True}),
         ("GRPO", {"num_iterations": 3, "epsilon": 0.01, "importance_sampling_level": "sequence", "loss_type": "grpo"}),
+        ("GRPO", {"num_iterations": 3, "loss_type": "sapo", "sapo_temperature_neg": 2.0, "beta": 0.1}),
+        ("GRPO", {"num_iterations": 3, "loss_type": "luspo", "importance_sampling_level": "sequence", "epsilon": 0.01}),
+        ("GRPO", {"num_iterations": 3, "loss_type": "vespo", "vespo_k_neg": 1.0, "vespo_lambda_pos": 0.1}),
+        ("GRPO", {"num_iterations": 3, "off_policy_mask_threshold": 0.1}),
+        ("GRPO", {"num_iterations": 3, "top_entropy_quantile": 0.3, "beta": 0.1}),
+        ("GRPO", {"top_entropy_quantile": 0.5, "entropy_coef": 0.2, "mask_truncated_completions": True}),
+        ("GRPO", {"use_adaptive_entropy": True, "entropy_coef": 0.2, "entropy_target": 9, "entropy_coef_delta": 0.3}),
+        ("GRPO", {"use_adaptive_entropy": True, "entropy_coef": 0.2, "entropy_coef_delta": 0.15}),
+        ("GRPO", {"cast_lm_head_to_fp32": True, "beta": 0.1}),
         ("RLOO", {}),
         ("RLOO", {"beta": 0.0, "normalize_advantages": True, "num_iterations": 3}),
     ],
@@ -157,12 +166,25 @@ GROUPS = {"max_completion_length": LIMIT, "num_generations": 4, "shuffle_dataset
 def test_grpo_and_rloo_on_the_same_samples(method, settings, same_samples, llama, tmp_path):
     # TRL logs these only in the steps that sample.
     names = () if "num_iterations" in settings else ("reward", "completions/mean_length", "num_tokens")
+    names += ("policy_loss", "entropy", "entropy_coef") * ("entropy_coef" in settings)
+    loss = settings.get("loss_type")
+    names += ("vespo/phi_seq_mean",) * (loss == "vespo")
+    names += ("clip_ratio/low_min", "clip_ratio/high_max") * (loss not in ("cispo", "sapo", "vespo"))
     assert_same_logs(method, llama, tiny.prompt_rows(), tmp_path, REWARDS, names=names, **GROUPS | settings)
+
+
+def test_grpo_normalizes_each_reward_before_the_sum(same_samples, llama, tmp_path):
+    def sometimes(completion_ids, **columns):
+        return [None if ids[0] % 3 == 0 else 100.0 * len(ids) for ids in completion_ids]
+
+    arguments = {"reward_funcs": [REWARDS["reward_funcs"], sometimes]}
+    settings = GROUPS | {"multi_objective_aggregation": "normalize_then_sum", "reward_weights": [2.0, 0.5]}
+    assert_same_logs("GRPO", llama, tiny.prompt_rows(), tmp_path, arguments, names=("reward",), **settings)
 
 
 @pytest.mark.parametrize("loss", ["sigmoid", "ipo"])
 def test_online_dpo_on_the_same_samples(loss, same_samples, llama, tmp_path):
-    names = ("rewards/chosen", "rewards/margins", "logps/chosen", "objective/scores")
+    names = ("rewards/chosen", "rewards/margins", "logps/chosen", "objective/scores")  # TRL's KL counts padding.
     arguments = REWARDS | {"processing_class": tiny.tokenizer()}
     assert_same_logs(
         "OnlineDPO", llama, tiny.prompt_rows(), tmp_path, arguments, names=names, max_new_tokens=LIMIT, loss_type=loss

@@ -1,5 +1,6 @@
 """The settings of the methods that learn from completions that the model generates."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -24,7 +25,8 @@ TopP = Annotated[float, Field(gt=0, le=1)]
 Range = Annotated[Floats, Field(min_length=2, max_length=2)]
 Betas = Annotated[list[Positive], BeforeValidator(as_list), Field(min_length=1)]
 Correction = Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate"]
-GRPOLoss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"]
+GRPOLoss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
+Aggregation = Literal["sum_then_normalize", "normalize_then_sum"]
 
 
 @dataclass(kw_only=True)
@@ -145,6 +147,48 @@ class GRPOConfig(GroupConfig):
     delta: Positive | None = option(None, "An upper bound on the probability ratio, even for negative advantages.")
     scale_rewards: RewardScale = option("group", "Divide advantages by the reward deviation of the group or the batch.")
     use_bias_correction_kl: bool = option(True, "Weight the KL penalty by the ratio, so that its gradient is unbiased.")
+    multi_objective_aggregation: Aggregation = option(
+        "sum_then_normalize", "normalize_then_sum normalizes each reward function within its group before adding them."
+    )
+    off_policy_mask_threshold: NonNegative | None = option(
+        None, "Skip a completion with a negative advantage once its mean KL divergence to the sampler exceeds this."
+    )
+    cast_lm_head_to_fp32: bool = option(False, "Compute the logits in fp32, in sampling and in training.")
+
+    sapo_temperature_pos: Positive = option(1.0, "How sharply sapo's gate closes, for positive advantages.")
+    sapo_temperature_neg: Positive = option(1.05, "How sharply sapo's gate closes, for the other advantages.")
+    vespo_k_pos: float = option(2.0, "The power of the ratio in vespo's weight, for advantages of 0 or more.")
+    vespo_lambda_pos: NonNegative = option(3.0, "The decay rate of vespo's weight, for advantages of 0 or more.")
+    vespo_k_neg: float = option(3.0, "The power of the ratio in vespo's weight, for negative advantages.")
+    vespo_lambda_neg: NonNegative = option(2.0, "The decay rate of vespo's weight, for negative advantages.")
+
+    top_entropy_quantile: Ratio = option(1.0, "Train only this fraction of a step's tokens, those of highest entropy.")
+    entropy_coef: float = option(0.0, "The weight of a bonus for the mean entropy of the trained tokens.")
+    use_adaptive_entropy: bool = option(False, "Give that bonus only below entropy_target, and adapt its weight.")
+    entropy_target: NonNegative = option(0.2, "The adaptive weight rises while the entropy, in nats, is at most this.")
+    entropy_coef_delta: NonNegative = option(0.005, "How far the adaptive weight moves in a step.")
+    entropy_coef_min: float = option(0.0, "The lowest adaptive weight.")
+    entropy_coef_max: float = option(1.0, "The highest adaptive weight.")
+
+    def check(self) -> None:
+        super().check()
+        if self.entropy_coef_min > self.entropy_coef_max:
+            raise InputError(f"entropy_coef_min={self.entropy_coef_min} lies above entropy_coef_max.")
+        corrects_sequences = self.vllm_importance_sampling_correction and "seq" in self.vllm_importance_sampling_mode
+        if self.loss_type == "vespo" and self.server_url and corrects_sequences:
+            raise InputError("With the vespo loss, vllm_importance_sampling_mode must be token_truncate or token_mask.")
+
+    def notices(self) -> Iterator[str]:
+        """Yield a warning for each combination of settings that works, but probably not as it was meant to."""
+        loss, is_by_sequence = self.loss_type, self.importance_sampling_level == "sequence"
+        if loss == "luspo" and not is_by_sequence:
+            yield "LUSPO's paper takes one ratio for a completion. For that, set importance_sampling_level='sequence'."
+        if loss == "vespo" and is_by_sequence:
+            yield "importance_sampling_level has no effect on the vespo loss, which always weights whole completions."
+        elif is_by_sequence and loss not in ("grpo", "sapo", "luspo"):
+            yield f"The {loss} loss sums over tokens, so a longer completion counts more. GSPO is loss_type='grpo'."
+        if self.multi_objective_aggregation == "normalize_then_sum" and self.scale_rewards == "none":
+            yield "scale_rewards has no effect with normalize_then_sum, which always divides by the deviations."
 
 
 @dataclass(kw_only=True)

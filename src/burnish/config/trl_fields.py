@@ -82,15 +82,7 @@ SAMPLING = {
 }
 
 GRPO = {
-    **refused("Every token is trained; mask_truncated_completions drops completions.", top_entropy_quantile=1.0),
-    **refused("Use epsilon, delta or vllm_importance_sampling_mode.", off_policy_mask_threshold=None),
     **refused("log_completions saves them in output_dir.", log_completions_hub_repo=None),
-    **refused("Balance the rewards with reward_weights.", multi_objective_aggregation="sum_then_normalize"),
-    **refused("To keep entropy up, raise epsilon_high or temperature.", entropy_coef=0.0, use_adaptive_entropy=False),
-    **refused("Set bf16=False for fp32 logits.", cast_lm_head_to_fp32=False),
-    **harmless(entropy_coef_min=0.0, entropy_coef_max=1.0, entropy_coef_delta=0.005, entropy_target=0.2),
-    **harmless(sapo_temperature_neg=1.05, sapo_temperature_pos=1.0),
-    **harmless(vespo_k_pos=2.0, vespo_lambda_pos=3.0, vespo_k_neg=3.0, vespo_lambda_neg=2.0),
     **refused("Use vllm_importance_sampling_clip_max.", vllm_importance_sampling_cap=None),
 }
 

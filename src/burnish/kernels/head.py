@@ -27,7 +27,7 @@ MIN_LOGIT = -1e30  # It is finite, so that a probability of zero times its logit
 class LMHead:
     """logits = softcap(scale * (hidden @ weight.T + bias)) / temperature
 
-    Without a weight, `hidden` is taken to be the result of the matmul.
+    The matmul runs in the dtype of `hidden`. Without a weight, `hidden` is taken to be its result.
     """
 
     weight: Tensor | None = None  # [vocabulary, hidden size]
@@ -55,7 +55,7 @@ class LMHead:
 
     def project(self, hidden: Tensor, tile: slice) -> Tensor:
         """Return `hidden @ weight.T` for one tile, [positions, tile]."""
-        return hidden[:, tile] if self.weight is None else linear(hidden, self.weight[tile])
+        return hidden[:, tile] if self.weight is None else linear(hidden, self.weight[tile].to(hidden.dtype))
 
     def fill_suppressed(self, values: Tensor, tile: slice, fill: float) -> Tensor:
         """Overwrite the suppressed tokens' columns of `values` [..., tile] in place."""
@@ -119,8 +119,8 @@ class HeadGradient:
         if weight is None:
             self._grad_hidden[rows, tile] = grad_output
             return
-        grad_output = grad_output.to(weight.dtype)
-        _add_matmul(self._grad_hidden[rows], grad_output, weight[tile])
+        grad_output = grad_output.to(self._hidden.dtype)
+        _add_matmul(self._grad_hidden[rows], grad_output, weight[tile].to(grad_output.dtype))
         if self._grad_weight is not None:
             _add_matmul(self._grad_weight[tile], grad_output.T, self._hidden[rows])
 

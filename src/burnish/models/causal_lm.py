@@ -41,7 +41,7 @@ class ModelWrapper(ABC):
         sharded: ShardedModel | None = None, image_tokenizer: ImageTokenizer | None = None,
         budget: TokenBudget | None = None,
     ) -> None:  # fmt: skip
-        self.runner = ModelRunner(model, sharded)
+        self.runner = ModelRunner(model, sharded, has_fp32_head=getattr(args, "cast_lm_head_to_fp32", False))
         self.mesh = self.runner.sharded.mesh
         self.gradient_buffers = self.runner.gradient_buffers
         self.budget = budget or TokenBudget(1024, 1024)
@@ -143,7 +143,8 @@ class CausalLM(ModelWrapper):
     def read(self, batch: TokenBatch, *hook_points: HookPoint) -> list[Tensor]:
         """Return the input of `head` as [targets, width], followed by the activations at `hook_points`."""
         hidden, *activations = self.runner.read(batch, [self.hook_point, *hook_points])
-        return [hidden.index_select(0, batch.logit_indices), *activations]
+        hidden = hidden.index_select(0, batch.logit_indices)
+        return [hidden.float() if self.runner.has_fp32_head else hidden, *activations]
 
     def score(self, batch: TokenBatch, **head_options: Any) -> TokenScores:
         """Return the scores of the batch's targets, as [targets]. `head_options` replace fields of `head`."""

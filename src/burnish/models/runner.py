@@ -1,7 +1,7 @@
 """`ModelRunner` runs a transformers model on a `TokenBatch`: packed where that is exact, and otherwise padded."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -22,7 +22,7 @@ from burnish.models.loading import Model, split_model
 from burnish.models.planner import MemoryPlan
 from burnish.models.vision import VisionTower
 from burnish.utils.hardware import trim_heap_above
-from burnish.utils.modules import GradientBuffers, override_attributes
+from burnish.utils.modules import GradientBuffers, compute_in_fp32, override_attributes
 
 HookPoints = Sequence[HookPoint]
 _MAX_PADDING = 0.25  # as a fraction of the longest row in a padded pass
@@ -50,6 +50,7 @@ class ModelRunner:
     fused: FusedLayers | None = None
     compiled: CompiledLayers | None = None
     gradient_buffers: GradientBuffers = field(default_factory=GradientBuffers)
+    has_fp32_head: bool = False
 
     def __post_init__(self) -> None:
         self.base_model, _, self.layers = split_model(self.model)
@@ -183,12 +184,17 @@ class ModelRunner:
                     stack.enter_context(module.register_forward_pre_hook(disable_cache, with_kwargs=True))
             yield
 
+    def head_precision(self) -> AbstractContextManager[None]:
+        """Run the model's own output head in fp32 inside the block, if `cast_lm_head_to_fp32` asks for that."""
+        return compute_in_fp32(self.base_model.get_output_embeddings()) if self.has_fp32_head else nullcontext()
+
     @contextmanager
     def _forward_context(self, attention_name: str, num_tokens: int) -> Iterator[None]:
         policy = self._activation_policy(num_tokens)
         table = self._table
         with ExitStack() as stack:
             stack.enter_context(self._layer_context(attention_name))
+            stack.enter_context(self.head_precision())
             # transformers' own checkpointing would recompute with the model's own attention.
             stack.enter_context(override_attributes(self.layers, gradient_checkpointing=False))
             if table.is_cpu and table.dtype != torch.float16 and self.gradient_buffers.get(table) is not None:

@@ -41,6 +41,10 @@ _RESERVED_COLUMNS = ("prompt", "completion", "completion_ids")
 _LANGUAGE_MODEL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
 
 
+class BadRewardError(RunError, ValueError):
+    """A reward function returned what is no list of rewards. TRL raises a `ValueError` for that."""
+
+
 @dataclass
 class CompletionGroup:
     """The completions of one prompt. A score or a reward is NaN where the functions returned None."""
@@ -174,7 +178,7 @@ def _validate_scores(values: object, name: str, groups: list[CompletionGroup]) -
     if not isinstance(values, list | tuple) or len(values) != len(rows):
         returned = f"{len(values)} rewards" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
         problem = f"The reward function {name} returned {returned} for the {len(rows)} samples of {_name_rows(groups)}"
-        raise RunError(f"{problem}. It must return a list with one for each.")
+        raise BadRewardError(f"{problem}. It must return a list with one for each.")
     scores = []
     for value, row in zip(values, rows, strict=True):
         try:
@@ -183,7 +187,7 @@ def _validate_scores(values: object, name: str, groups: list[CompletionGroup]) -
             score = math.inf
         if isinstance(value, str | bytes) or abs(score) > float(np.finfo(np.float32).max):
             problem = f"The reward function {name} returned {value!r:.80} for a sample of {row.place}"
-            raise RunError(f"{problem}. A reward is a finite number, or None to abstain.")
+            raise BadRewardError(f"{problem}. A reward is a finite number, or None to abstain.")
         scores.append(score)
     return np.array(scores)
 

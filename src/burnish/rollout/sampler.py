@@ -233,6 +233,10 @@ class LocalSampler:
     def _prepacked_weights(self, rows: int, steps: int) -> Iterator[Callable[[Tensor], Tensor]]:
         """Lay out the weights for fast decoding on a CPU, and yield the function from hidden states to logits."""
         runner, head = self._model.runner, self._model.head
+        if runner.has_fp32_head and head.weight is not None and head.weight.dtype != torch.float32:
+            upcast = replace(head, weight=head.weight.float())
+            yield lambda hidden: upcast.logits(hidden.float())
+            return
         if runner.fused is None or runner.sharded.is_sharded or steps < _MIN_STEPS_TO_PREPACK:
             yield head.logits
             return
@@ -273,6 +277,7 @@ class LocalSampler:
         with (
             override_attributes([runner.base_model], generation_config=config),
             use_attn_implementation(runner.config, runner.default_attention),
+            runner.head_precision(),
         ):
             images = [span.image for span in request.images] * len(ids)
             inputs = {"attention_mask": torch.ones_like(ids), "logits_processor": LogitsProcessorList([force_tokens])}

@@ -20,7 +20,7 @@ from burnish.utils import InputError
 Inputs = dict[str, Any]  # A user's collator may add anything.
 _SFT_COLUMNS = ("input_ids", "attention_mask", "labels")
 _SCORERS = ("old_", "ref_", "sampling_")
-_PER_TOKEN_LOGPS = [f"{scorer}per_token_logps" for scorer in _SCORERS]
+_PER_TOKEN = [*(f"{scorer}per_token_logps" for scorer in _SCORERS), "entropy_weights"]
 
 
 @dataclass(frozen=True)
@@ -204,7 +204,7 @@ class CompletionCollator(Collator):
             "completion_ids": _pad(completions, self.pad_token_id),
             "completion_mask": _pad([np.ones(len(ids)) for ids in completions]),
         }
-        for name in batch.extras.keys() & _PER_TOKEN_LOGPS:
+        for name in batch.extras.keys() & _PER_TOKEN:
             values = torch.cat(self._stacked(batch.extras[name].split(batch.lengths.tolist())))
             mask = inputs["completion_mask"].to(values.device).bool()
             inputs[name] = values.new_zeros(mask.shape).masked_scatter(mask, values)
@@ -225,10 +225,10 @@ class CompletionCollator(Collator):
         # Move all padding to the right, where it changes neither absolute positions nor a recurrent state.
         order = columns["attention_mask"].argsort(dim=1, descending=True, stable=True)
         columns = {name: values.gather(1, order) for name, values in columns.items()}
-        model_inputs = _without(inputs, "prompt_", "completion_", "advantages", "num_items", *_SCORERS)
+        model_inputs = _without(inputs, "prompt_", "completion_", "advantages", "num_items", "entropy_", *_SCORERS)
         unpadded = self._unpad(model_inputs | _without(columns, "loss_mask"), columns["loss_mask"])
         extras, rows = unpadded.batch.extras, unpadded.row_order
-        extras |= {name: inputs[name][rows][completion_mask[rows]] for name in inputs.keys() & _PER_TOKEN_LOGPS}
+        extras |= {name: inputs[name][rows][completion_mask[rows]] for name in inputs.keys() & _PER_TOKEN}
         if "advantages" in inputs:
             advantages = inputs["advantages"].squeeze(-1) if inputs["advantages"].ndim > 1 else inputs["advantages"]
             if advantages.ndim > 1:

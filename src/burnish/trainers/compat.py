@@ -34,7 +34,7 @@ PREFERENCE_METHODS = """
 ONLINE_METHODS = """
     _generate _generate_single_turn _generate_and_score_completions _generate_vllm _tokenize_prompts _tool_call_loop
     _calculate_rewards _calculate_rewards_from_functions _get_per_token_logps_and_entropies _get_last_hidden_state
-    get_high_entropy_mask get_off_policy_mask get_gamma_weights _log_completion_extra _log_metric _forward
+    _log_completion_extra _log_metric _forward
     _move_model_to_vllm _move_model_to_vllm_inner _generate_vllm_server _generate_vllm_colocate _fix_param_name_to_vllm
     _sync_fsdp1_params_to_vllm _sync_fsdp2_params_to_vllm _enable_gradient_checkpointing _get_tool_suffix_ids
     tokenize_row

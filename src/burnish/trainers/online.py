@@ -1,7 +1,7 @@
 """The base classes of the methods that learn from the model's own completions."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -31,6 +31,7 @@ RewardFuncs: TypeAlias = RewardFunction | ModelSource | Sequence[RewardFunction 
 WeightsAndMetrics = tuple[Tensor, dict[str, Term]]
 GroupArgs = TypeVar("GroupArgs", bound=GroupConfig)
 _CLIP_METRICS = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean")
+_CLIP_EXTREMES = ("clip_ratio/low_min", "clip_ratio/high_max")
 
 
 class OnlineTrainer(ModelTrainer[Config, Prompt, Scores]):
@@ -138,6 +139,9 @@ def importance_weights(batch: TokenBatch, logprobs: Tensor, args: SamplingConfig
         "sampling/importance_sampling_ratio/min": metric(weights.min(), per=MIN),
         "sampling/importance_sampling_ratio/mean": metric(weights, per="computed_tokens"),
         "sampling/importance_sampling_ratio/max": metric(weights.max(), per=MAX),
+        "sampling/raw_importance_sampling_ratio/min": metric(ratios.min(), per=MIN),
+        "sampling/raw_importance_sampling_ratio/mean": metric(ratios, per="computed_tokens"),
+        "sampling/raw_importance_sampling_ratio/max": metric(ratios.max(), per=MAX),
         "sampling/frac_modified_importance_sampling_ratio": metric(weights != ratios, per="computed_tokens"),
     }
 
@@ -177,12 +181,12 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
     def prepare_steps(self, examples: Sequence[Prompt], round: Round) -> Iterator[Step[TokenBatch]]:
         args = self.args
         groups, metrics = self._generate_groups(examples, round)
-        rewards = np.stack([group.rewards for group in groups])
+        rewards = self._combined_rewards(groups)
         completions = [completion for group in groups for completion in group.completions]
         is_masked = [args.mask_truncated_completions and completion.is_truncated for completion in completions]
         lengths = np.where(is_masked, 0, [len(completion.ids) for completion in completions])
         is_computed = lengths > 0
-        if self._reference is None and self._load_balancing is None and not self._is_padded(round):
+        if not self._needs_every_completion(round):
             is_computed &= self.compute_advantages(rewards, []).ravel() != 0  # The others have no gradient.
 
         num_steps = max(len(completions) // args.examples_per_step, 1) if round.training else 1
@@ -199,26 +203,45 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
             for indices, step in zip(step_indices, steps, strict=True):
                 trained, computed = int(lengths[indices].sum()), int((lengths * is_computed)[indices].sum())
                 counts = {"tokens": new_tokens, "trained_tokens": trained, "computed_tokens": computed}
+                counts["computed_completions"] = int(is_computed[indices].sum())
+                self._before_step(groups, step, round)
                 yield Step(step, self._denominators(len(indices), int(lengths.sum()) / num_steps) | counts, metrics)
                 new_tokens = 0
 
     def count_items(self, sequences: Sequence[TokenSequence]) -> dict[str, float]:
-        counts = super().count_items(sequences)
+        counts = super().count_items(sequences) | {"computed_completions": len(sequences)}
         return counts | self._denominators(len(sequences), counts["trained_tokens"])
 
     def compute_scores(self, batch: TokenBatch, hidden: Tensor, **head_options: object) -> TokenScores:
         return super().compute_scores(batch, hidden, **head_options, **self._head_options)
 
     def clipped_loss(
-        self, ratios: Tensor, advantages: Tensor, weights: Tensor | float, per: str, max_ratio: float | None = None
-    ) -> tuple[Tensor, dict[str, Term]]:
-        """Return PPO's loss for every ratio, and how often it clips. A ratio counts as `weights` of one `per`."""
+        self, ratios: Tensor, advantages: Tensor, weights: Tensor | float, per: str, max_ratio: float | None = None,
+        by_completion: Callable[[Tensor], Tensor] = Tensor.float,
+    ) -> tuple[Tensor, dict[str, Term]]:  # fmt: skip
+        """Return PPO's loss for every ratio, and how often it clips. A ratio counts as `weights` of one `per`.
+
+        `by_completion` turns a mask of the ratios into each completion's share of them.
+        """
         low, high = 1 - self.epsilon_low, 1 + self.epsilon_high
         is_low, is_high = (ratios < low) & (advantages < 0), (ratios > high) & (advantages > 0)
         masks = zip(_CLIP_METRICS, (is_low, is_high, is_low | is_high), strict=True)
         capped = ratios if max_ratio is None else ratios.clamp(max=max_ratio)
         losses = -torch.minimum(capped * advantages, ratios.clamp(low, high) * advantages)
-        return losses, {name: metric(mask * weights, per) for name, mask in masks}
+        extremes = metric(by_completion(is_low).min(), MIN), metric(by_completion(is_high).max(), MAX)
+        means = {name: metric(mask * weights, per) for name, mask in masks}
+        return losses, means | dict(zip(_CLIP_EXTREMES, extremes, strict=True))
+
+    def _combined_rewards(self, groups: Sequence[CompletionGroup]) -> RewardArray:
+        """Return one reward for each completion, as [prompts, completions]."""
+        return np.stack([group.rewards for group in groups])
+
+    def _needs_every_completion(self, round: Round) -> bool:
+        """Return whether a completion without an advantage has to go through the model too."""
+        return self._reference is not None or self._load_balancing is not None or self._is_padded(round)
+
+    def _before_step(self, groups: Sequence[CompletionGroup], batches: Sequence[TokenBatch], round: Round) -> None:
+        """Add to a step's micro-batches what depends on the weights that it begins with."""
 
     def _denominators(self, completions: int, mean_trained_tokens: float) -> dict[str, float]:
         max_tokens = completions * self.args.max_completion_length
@@ -233,7 +256,7 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
             metrics["frac_groups_replaced"] = replaced / len(groups)
         self._generator.report(groups, round, self.batch_schedule.steps)
         # A step whose completions are all skipped still logs these.
-        return groups, metrics | dict.fromkeys([*_CLIP_METRICS, *(["kl"] if args.beta else [])], 0.0)
+        return groups, metrics | dict.fromkeys([*_CLIP_METRICS, *_CLIP_EXTREMES, *(["kl"] if args.beta else [])], 0.0)
 
     def _make_batches(self, groups: list[CompletionGroup], indices: list[int], round: Round) -> list[TokenBatch]:
         """Return micro-batches of some completions, with the log-probs that must be known before the weights move."""
@@ -243,7 +266,7 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
         batches = self.make_micro_batches(sequences, round, completion_indices=indices, sampling_per_token_logps=logps)
         for batch in batches:
             if self._needs_old_logps(round):  # The sampler's differ by rounding, which a tight clip takes for change.
-                batch.extras["old_per_token_logps"] = self._current_logps(batch, round)
+                batch.extras["old_per_token_logps"] = self._current_scores(batch, round).logprobs
             if self._reference is not None:
                 batch.extras["ref_per_token_logps"] = self._reference.logprobs(batch, **self._head_options)
         return batches
@@ -252,14 +275,14 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
         return self.batch_schedule.steps > 1  # With one step, they are those of the step itself.
 
     @torch.no_grad()
-    def _current_logps(self, batch: TokenBatch, round: Round) -> Tensor:
+    def _current_scores(self, batch: TokenBatch, round: Round) -> TokenScores:
         """Score on the path that will train, so that the first step's ratios are exactly 1."""
         if not self._is_padded(round):
-            return self.model_wrapper.score(batch, **self._head_options).logprobs
+            return self.model_wrapper.score(batch, **self._head_options)
         collator = self._padded.collator
         rows = collator.uncollate(self._prepare_inputs(collator.collate(batch, ())))
         with self.model_wrapper.runner.unpacked_forward(0):
-            return self._scores_from_logits(rows, self.model(**rows.model_inputs, use_cache=False).logits).logprobs
+            return self._scores_from_logits(rows, self.model(**rows.model_inputs, use_cache=False).logits)
 
     def _load_other_models(self) -> None:
         self._reference = Reference.of(self._policy, self.model_wrapper, None) if self.args.beta else None

@@ -83,8 +83,13 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig, Scores]):
         return terms | {
             "loss": Term((pair_weights * losses).sum(), per="pairs"),
             "objective/kl": metric(logratios / 2, per="pairs"),
+            "objective/non_score_reward": metric(-self.beta * logratios / 2, per="pairs"),
             "objective/entropy": metric(-logps / 2, per="pairs"),
         }
+
+    def derive_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        parts = [means[name] for name in ("objective/scores", "objective/non_score_reward") if name in means]
+        return means | {"objective/rlhf_reward": sum(parts)} if len(parts) == 2 else means
 
     @property
     def beta(self) -> float:

@@ -21,6 +21,7 @@ FORMAT = 1
 RECORD = "checkpoint.json"
 WEIGHT_PREFIX = "weight/"  # begins the names of tensors that the exported model may already hold
 _TOKEN_ROWS = ".trainable_tokens_delta."  # peft's name for the single rows of the embeddings that it trains
+_STATE_OF_SETTING = re.compile(r"method/(use_adaptive_entropy|sync_ref_model)")  # Only runs that set it have these.
 _FILE_BYTES = 1 << 28  # the most that saving copies at once, unless one tensor is larger
 Shards = dict[str, TensorShard]
 Gather = Callable[[str], Tensor]  # returns the full tensor of a shard, by its name
@@ -75,6 +76,9 @@ class Checkpoint:
         """
         entries = self.record["tensors"]
         unmatched = shards.keys() ^ entries.keys() if strict else shards.keys() - entries.keys()
+        if setting := next((match for match in map(_STATE_OF_SETTING.match, unmatched) if match), None):
+            advice = "Undo the change, or start a new run with the checkpoint as its model."
+            raise InputError(f"Cannot resume from {self.path}, because {setting[1]} has changed. {advice}")
         if unmatched:
             raise InputError(f"{self.path} is of another model or adapter: only one has {max(unmatched)}.")
         for name, shard in shards.items():

@@ -55,6 +55,18 @@ def replace_parameters(model: nn.Module, replacements: Mapping[int, nn.Parameter
         yield
 
 
+def compute_in_fp32(layer: nn.Module) -> AbstractContextManager[None]:
+    """Run a layer on fp32 copies of its input and its weights inside the block. Gradients flow through the copies."""
+    forward = layer.forward
+
+    def upcast(inputs: Tensor) -> Tensor:
+        weights = ((part, *named) for part in layer.modules() for named in part.named_parameters(recurse=False))
+        with _override([(vars(part), name, p.float()) for part, name, p in weights if p.is_floating_point()]):
+            return forward(inputs.float())
+
+    return replace_forwards({layer: upcast})
+
+
 class GradientBuffer:
     """One weight's accumulated fp32 gradient. The first gradient is copied in, which saves zeroing and adding."""
 
