@@ -8,7 +8,7 @@ from transformers import HfArgumentParser
 import burnish
 from burnish import BurnishError, DPOConfig, SAEConfig, SFTConfig
 from burnish.config.sae import DiffConfig
-from burnish.config.script import ModelConfig, RewardArguments, ScriptArguments
+from burnish.config.script import RewardArguments, ScriptArguments
 
 CONFIGS = [getattr(burnish, name) for name in burnish.__all__ if name.endswith("Config")]
 
@@ -49,7 +49,7 @@ def test_fields_that_were_once_ignored_accept_what_transformers_accepts(config_c
     assert {*values, "tune_cpu_allocator", "encoding"} <= config_class.resume_safe_fields
 
 
-@pytest.mark.parametrize("config_class", [*CONFIGS, DiffConfig, ModelConfig, ScriptArguments, RewardArguments])
+@pytest.mark.parametrize("config_class", [*CONFIGS, DiffConfig, ScriptArguments, RewardArguments])
 def test_hf_argument_parser_gives_the_defaults_and_keeps_the_types(config_class):
     types = [field.type for field in fields(config_class)]
     assert hf_parse(config_class) == HfArgumentParser(config_class).parse_dict({})[0] == config_class()
@@ -63,7 +63,7 @@ def test_hf_argument_parser_gives_the_defaults_and_keeps_the_types(config_class)
         (SFTConfig, ["--fsdp", "--bf16", "--packing"], {"fsdp": True, "bf16": True, "packing": True}),
         (SFTConfig, ["--fsdp", "hybrid_shard auto_wrap", "--bf16", "false"], {"fsdp": "hybrid_shard", "bf16": False}),
         (SFTConfig, ["--report_to", "wandb", "trackio"], {"report_to": ["wandb", "trackio"]}),
-        (SFTConfig, ["--report_to", "none", "--max_length", "none", "--dtype", "auto"], {"max_length": None}),
+        (SFTConfig, ["--report_to", "none", "--max_length", "none"], {"max_length": None}),
         (SFTConfig, ["--resume_from_checkpoint", "true"], {"resume_from_checkpoint": True}),
         (SFTConfig, ["--resume_from_checkpoint", "out/checkpoint-2"], {"resume_from_checkpoint": "out/checkpoint-2"}),
         (SFTConfig, ["--gradient_checkpointing"], {"gradient_checkpointing": True}),

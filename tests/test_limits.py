@@ -13,7 +13,7 @@ import burnish
 from burnish import BurnishError, SFTConfig
 from burnish.cli import main
 from burnish.cli.parser import parse
-from burnish.config.script import ModelConfig, ScriptArguments
+from burnish.config.script import DatasetArguments, ModelConfig
 from burnish.data.loading import load_examples
 from burnish.data.sft import SFTPreprocessor
 from burnish.data.sources import Split
@@ -25,7 +25,7 @@ LONG = "a" * 300
 
 
 def from_flags(*flags):
-    return parse("sft", "", [ModelConfig, ScriptArguments, SFTConfig], flags)
+    return parse("sft", "", [ModelConfig, DatasetArguments, SFTConfig], flags)
 
 
 @pytest.fixture

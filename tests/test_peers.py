@@ -1,6 +1,6 @@
 """One script, run with `import trl` and with `import burnish`, logs the same numbers."""
 
-from dataclasses import fields
+from dataclasses import asdict, fields
 from functools import partial
 from importlib import import_module
 from inspect import signature
@@ -17,7 +17,7 @@ import burnish
 from burnish.config.online import GRPOLoss
 from burnish.config.preference import DPOLoss
 from burnish.config.registry import METHODS
-from burnish.config.script import ModelConfig, ScriptArguments
+from burnish.config.settings import field_types
 from burnish.rollout.sampler import Completion, LocalSampler
 from burnish.trainers import compat
 
@@ -231,20 +231,19 @@ def test_every_method_that_trls_trainers_define_is_honored_or_refused(entry):
     assert {name for name in defined if not hasattr(ours, name)} <= set(ours._unsupported_overrides.split())
 
 
-@pytest.mark.parametrize("name", [name for name in burnish.__all__ if name.endswith("Config") and name != "SAEConfig"])
+@pytest.mark.parametrize("name", [f"{entry.name}Config" for entry in METHODS.values()])
 def test_every_field_of_trls_is_built_accepted_or_refused(name):
     theirs = of_trl(name)
     assert {item.name for item in fields(theirs) if item.init} <= set(getattr(burnish, name).names())
     ours, theirs = getattr(burnish, name)(), theirs(use_cpu=True)
-    for field in {item.name for item in fields(ours)} & {item.name for item in fields(theirs)} - OWN_DEFAULTS:
+    for field in field_types(type(ours)).keys() & {item.name for item in fields(theirs)} - OWN_DEFAULTS:
         value = ours.max_completion_length if field == "max_new_tokens" else getattr(ours, field)
         assert value in (getattr(theirs, field), [getattr(theirs, field)]), field
 
 
-def test_every_flag_of_trls_scripts_is_known():
-    trl = import_module("trl")
-    theirs = {item.name for kind in (trl.ModelConfig, trl.ScriptArguments) for item in fields(kind)}
-    assert theirs <= {*ModelConfig.names(), *ScriptArguments.names(), *burnish.SFTConfig.names()}
+@pytest.mark.parametrize("name", ["ModelConfig", "ScriptArguments", "DatasetMixtureConfig"])
+def test_the_arguments_of_scripts_have_trls_fields_and_defaults(name):
+    assert asdict(getattr(burnish, name)()) == asdict(of_trl(name)())
 
 
 def test_orpo(llama, tmp_path):

@@ -3,7 +3,7 @@
 import inspect
 import json
 from contextlib import redirect_stdout, suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from importlib import import_module
 from io import StringIO
 from pathlib import Path
@@ -11,6 +11,7 @@ from re import findall
 
 import burnish
 from burnish.cli import _TOOLS, main
+from burnish.config.settings import field_types
 from burnish.training.checkpointer import Checkpointable
 from burnish.utils.terms import TrainingMethod
 
@@ -44,7 +45,7 @@ def surface():
         for name in module.__all__:
             value, key = getattr(module, name), f"{module.__name__}.{name}"
             if is_dataclass(value):
-                found[key] = [field.name for field in fields(value)]
+                found[key] = list(field_types(value))
             elif value is burnish.BurnishError:
                 found[key] = []
             else:

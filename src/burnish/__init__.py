@@ -12,8 +12,11 @@ from burnish.utils.imports import require_torch as _require_torch
 if TYPE_CHECKING:
     from burnish.chat_template_utils import clone_chat_template, supports_tool_calling
     from burnish.config import *  # noqa: F403
+    from burnish.config.script import DatasetMixtureConfig, ModelConfig, ScriptArguments
     from burnish.data_utils import *  # noqa: F403
     from burnish.sae.model import SAE
+    from burnish.scripts.model import get_peft_config, get_quantization_config
+    from burnish.scripts.utils import TrlParser, get_dataset, init_zero_verbose
     from burnish.tools.diff.run import diff
     from burnish.tools.report import report
     from burnish.trainers.distillation import DistillationTrainer
@@ -35,6 +38,9 @@ _MODULES |= {"SAEConfig": "config", "SAETrainer": "trainers.sae"}
 _MODULES |= {f"{spec.name}Config": "config" for spec in _METHODS.values()}
 _MODULES |= {f"{spec.name}Trainer": f"trainers.{spec.module}" for spec in _METHODS.values()}
 _MODULES |= dict.fromkeys(("clone_chat_template", "supports_tool_calling"), "chat_template_utils")
+_MODULES |= dict.fromkeys(("DatasetMixtureConfig", "ModelConfig", "ScriptArguments"), "config.script")
+_MODULES |= dict.fromkeys(("TrlParser", "get_dataset", "init_zero_verbose"), "scripts.utils")
+_MODULES |= dict.fromkeys(("get_peft_config", "get_quantization_config"), "scripts.model")
 _DATA_UTILS = """
     apply_chat_template extract_prompt is_conversational is_conversational_from_value maybe_apply_chat_template
     maybe_convert_to_chatml maybe_extract_prompt maybe_unpair_preference_dataset pack_dataset

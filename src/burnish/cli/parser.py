@@ -1,19 +1,24 @@
 """Reads configs from flags and a YAML file, spelled as they are for TRL's command."""
 
 from argparse import SUPPRESS, ArgumentParser
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import MISSING, Field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, Field
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 
+from burnish.cli.flag_groups import group_flags
 from burnish.cli.launch import Launch, launch_if_asked
-from burnish.cli.yaml_file import parse_value, read_settings
-from burnish.config.settings import FlagAction, Settings, field_types, parse_constant, type_members
+from burnish.config.flags import FlagAction, parse_untyped, type_members
+from burnish.config.settings import Settings, field_types, setting_types, user_path
+from burnish.config.yaml_file import parse_settings
 from burnish.utils import InputError, suggest
+from burnish.utils.text import read_text_file
+from burnish.utils.yaml_text import MAX_MEGABYTES
 
+Owners = Mapping[str, type[Settings]]  # the class that takes each name
 _PROCESS_BYTES = 400_000_000  # A process takes this much for importing torch and transformers.
 
 
@@ -25,22 +30,17 @@ class _Parser(ArgumentParser):
 def parse(command: str, summary: str, classes: list[type[Settings]], argv: Sequence[str], **defaults: Any) -> list[Any]:
     """Return an instance of every class. Flags override the `--config` file, which overrides `defaults`."""
     parser = _Parser(f"burnish {command}", "%(prog)s [flags]", summary, allow_abbrev=False, argument_default=SUPPRESS)
-    if classes:
-        parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings, which flags override.")
     owners = {name: config_class for config_class in classes for name in config_class.trl_only_fields}
     owners |= {name: config_class for config_class in classes for name in field_types(config_class)}
-    for config_class in classes:
-        _add_flags(parser, config_class)
-    for name in (name for name, owner in owners.items() if name not in field_types(owner)):
-        parser.add_argument(f"--{name}", nargs="*", help=SUPPRESS)
+    _add_flags(parser, classes, owners)
     namespace, unknown = parser.parse_known_args(list(map(_with_underscores, argv)))
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0]
         raise InputError(f"burnish {command} has no flag {unknown[0]!r}.{suggest(name, owners)}")
     flags = vars(namespace)
-    values = defaults | (read_settings(flags.pop("config"), owners) if "config" in flags else {})
+    values = defaults | (_read_config(flags.pop("config"), owners) if "config" in flags else {})
     for name, value in flags.items():
-        values[name] = value if name in field_types(owners[name]) else _parse_untyped(value)
+        values[name] = value if value is False or name in field_types(owners[name]) else parse_untyped(value)
     # Launch first, because a config's batch size may depend on the world size. A tool, as in `plan sft`, starts none.
     if Launch in classes and " " not in command:
         count = Launch(num_processes=values.get("num_processes")).num_processes
@@ -57,15 +57,31 @@ def require(settings: Settings, *names: str) -> None:
             raise InputError(f"--{name} is required.")
 
 
-def _add_flags(parser: ArgumentParser, config_class: type[Settings]) -> None:
-    group = parser.add_argument_group(config_class.__name__)
-    hints = field_types(config_class)
-    for field in fields(config_class):
-        name, members = field.name, type_members(hints[field.name])
-        if bool in members:
-            group.add_argument(f"--no_{name}", dest=name, action="store_const", const=False, help=SUPPRESS)
-        action: Any = partial(FlagAction, field, hints[name])
-        group.add_argument(f"--{name}", action=action, metavar="VALUE", help=_help_text(field, members))
+def _add_flags(parser: ArgumentParser, classes: list[type[Settings]], owners: Owners) -> None:
+    names = ["config"] * bool(classes) + [name for cls in classes for name in field_types(cls) if owners[name] is cls]
+    for title, group_names in group_flags(names).items():
+        group = parser.add_argument_group(title)
+        for name in group_names:
+            if name == "config":
+                group.add_argument("--config", metavar="FILE", help="A YAML file of settings, which flags override.")
+                continue
+            field, hint = owners[name].__dataclass_fields__[name], field_types(owners[name])[name]
+            action: Any = partial(FlagAction, field, hint)
+            group.add_argument(f"--{name}", action=action, metavar="VALUE", help=_help_text(field, type_members(hint)))
+    for name, owner in owners.items():
+        if name not in field_types(owner):
+            parser.add_argument(f"--{name}", nargs="*", help=SUPPRESS)
+        if bool in type_members(field_types(owner).get(name) or owner.__dataclass_fields__[name].type):
+            parser.add_argument(f"--no_{name}", dest=name, action="store_const", const=False, help=SUPPRESS)
+
+
+def _read_config(file: str, owners: Owners) -> dict[str, Any]:
+    path = Path(user_path(file, "config"))
+    hints = {name: setting_types(owner)[name] for name, owner in owners.items()}
+    settings = parse_settings(read_text_file(path, MAX_MEGABYTES), path, hints)
+    for name in (name for name in settings if name not in owners):
+        raise InputError(f"{path}: there is no setting {name!r}.{suggest(name, owners)}")
+    return settings
 
 
 def _help_text(field: Field, members: list[object]) -> str:
@@ -78,13 +94,6 @@ def _help_text(field: Field, members: list[object]) -> str:
         shown = " ".join(map(str, default)) if isinstance(default, list) else str(default)
         text += f" (default: {shown.lower() if isinstance(default, bool) else shown})"
     return text.replace("%", "%%")
-
-
-def _parse_untyped(words: list[str]) -> object:
-    """Read the value of a TRL-only flag, which has no type hint."""
-    with suppress(InputError):
-        return parse_constant(parse_value(" ".join(words), "a flag"), [type(None)]) if words else True
-    return " ".join(words)
 
 
 def _with_underscores(argument: str) -> str:

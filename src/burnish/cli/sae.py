@@ -11,7 +11,7 @@ from burnish.cli.launch import Launch
 from burnish.cli.parser import parse, require
 from burnish.cli.train import Recipe, dataset_kwargs, train_and_save
 from burnish.config.sae import CaptureConfig, SAEConfig
-from burnish.config.script import RunArguments, ScriptArguments
+from burnish.config.script import DatasetArguments, RunArguments
 from burnish.config.settings import Count, PathStr, Settings, as_list, option
 from burnish.utils import InputError, logger, pause_gc, show
 
@@ -47,7 +47,7 @@ class EvalArguments(TextArguments):
 
 def train(name: str, summary: str, arguments: Sequence[str]) -> None:
     """Train SAEs on a model's activations, or on a cache of them."""
-    classes: list[type[Settings]] = [Launch, RunArguments, ModelArguments, ScriptArguments, SAEConfig]
+    classes: list[type[Settings]] = [Launch, RunArguments, ModelArguments, DatasetArguments, SAEConfig]
     _, run, model, script, args = parse(name, summary, classes, arguments)
     if not run.do_train:
         raise InputError("Without do_train there is no SAE to evaluate. For a saved one, use `burnish sae-eval`.")

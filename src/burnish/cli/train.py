@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
@@ -17,9 +17,10 @@ from burnish import rewards
 from burnish.cli.launch import Launch
 from burnish.cli.parser import parse, require
 from burnish.config.registry import METHODS, MethodSpec
-from burnish.config.script import ModelConfig, RewardArguments, RunArguments, ScriptArguments
+from burnish.config.script import DatasetArguments, ModelConfig, RewardArguments, RunArguments
 from burnish.config.settings import Settings
 from burnish.config.training import TrainingConfig
+from burnish.scripts.model import get_peft_config, quantization_options
 from burnish.utils import InputError, logger, pause_gc, show, suggest
 
 
@@ -67,17 +68,20 @@ def parse_tool_command(tool: str, summary: str, arguments: Sequence[str], *tool_
 
 @pause_gc()
 def _parse_recipe(method: MethodSpec, command: str, arguments: Sequence[str], *tool_classes: type[Settings]) -> Parsed:
-    classes: list[type[Settings]] = [Launch, RunArguments, ModelConfig, ScriptArguments, *method.flags, method.config]
+    classes: list[type[Settings]] = [Launch, RunArguments, ModelConfig, DatasetArguments, *method.flags, method.config]
     parsed = parse(command, method.summary, [*tool_classes, *classes], arguments)
     _, run, model, script, *method_flags, args = parsed[len(tool_classes) :]
     require(model, "model_name_or_path")
     if run.do_train or script.eval_dataset_name is None:
         require(script, "datasets" if script.datasets else "dataset_name")
+    if (script.test_split_size or 0) >= 1:
+        raise InputError(f"test_split_size cannot be {script.test_split_size}: the command takes a fraction below 1.")
     args.eval_fraction = args.eval_fraction or script.test_split_size or None
     if init_kwargs := _model_init_kwargs(model):
         args.model_init_kwargs = init_kwargs | (args.model_init_kwargs or {})
     needs_test_split = (args.eval_strategy != "no" or args.eval_on_start or not run.do_train) and not args.eval_fraction
-    kwargs = {"model": model.model_name_or_path} | _peft_kwargs(model) | dataset_kwargs(script, needs_test_split)
+    kwargs: dict[str, object] = {"model": model.model_name_or_path, "peft_config": get_peft_config(model)}
+    kwargs |= dataset_kwargs(script, needs_test_split)
     for flags in method_flags:
         if isinstance(flags, RewardArguments):
             functions = [find_reward(name, args.max_completion_length) for name in flags.reward_funcs]
@@ -116,11 +120,11 @@ def _evaluate_only(recipe: Recipe) -> None:
     show(json.dumps(metrics, indent=2))
 
 
-def dataset_kwargs(script: ScriptArguments, needs_test_split: bool) -> dict[str, object]:
+def dataset_kwargs(script: DatasetArguments, needs_test_split: bool) -> dict[str, object]:
     """Return the trainer's `train_dataset` and `eval_dataset` arguments. No data is read yet."""
     from burnish.data.sources import Mixture, Split
 
-    names, entries = script.dataset_name or [], script.datasets or []
+    names, entries = script.dataset_name or [], script.datasets
     if names and entries:
         raise InputError("dataset_name and datasets both name the data. Give only one.")
     train_split, test_split = script.dataset_train_split, script.dataset_test_split
@@ -142,25 +146,8 @@ def dataset_kwargs(script: ScriptArguments, needs_test_split: bool) -> dict[str,
 
 def _model_init_kwargs(model: ModelConfig) -> dict[str, object]:
     kwargs: dict[str, object] = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
-    if model.load_in_4bit:
-        options = {"load_in_4bit": True, "bnb_4bit_quant_type": model.bnb_4bit_quant_type}
-        kwargs["quantization_config"] = options | {"bnb_4bit_use_double_quant": model.use_bnb_nested_quant}
+    kwargs["quantization_config"] = quantization_options(model) or None  # It computes in the run's precision.
     return {name: value for name, value in kwargs.items() if value is not None}
-
-
-def _peft_kwargs(model: ModelConfig) -> dict[str, object]:
-    if not model.use_peft:
-        for field in fields(model):
-            is_lora_flag = field.name.startswith(("lora_", "use_rslora", "use_dora"))
-            if is_lora_flag and getattr(model, field.name) != field.default:
-                logger.warning(f"{field.name} has no effect without --use_peft, so the whole model is trained.")
-        return {}
-    from peft import LoraConfig
-
-    options = {name: getattr(model, name) for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
-    options |= {name: getattr(model, f"lora_{name}") for name in ("r", "target_parameters", "modules_to_save")}
-    targets = "all-linear" if model.lora_target_modules == ["all-linear"] else model.lora_target_modules
-    return {"peft_config": LoraConfig(target_modules=targets, **options)}
 
 
 def find_reward(name: str, max_completion_length: int) -> Callable[..., object]:

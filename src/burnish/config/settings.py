@@ -1,25 +1,29 @@
 """The base class of every config. Its fields are validated whenever they are set, and can be read from flags."""
 
-import argparse
 import dataclasses
+import inspect
 import json
 import os
 import re
 import reprlib
+from argparse import SUPPRESS
 from collections.abc import Mapping
+from copy import copy
 from decimal import Decimal
 from functools import cache, partial
 from types import MappingProxyType
-from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, get_type_hints
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
+from burnish.config.flags import FlagAction, type_members
 from burnish.config.trl_fields import TRLOnlyField
 from burnish.utils import InputError, suggest
+from burnish.utils.yaml_text import MAX_DEPTH
 
-MAX_DEPTH = 100  # of lists and objects in a setting
 _MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 4000
-_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
+_OPTIONS: set[dataclasses.Field] = set()  # the fields that `option` declared, unlike those of a user's subclass
+_TRL_ONLY: set[dataclasses.Field] = set()
 _SHORT = reprlib.Repr()  # It quotes a bad value of any size in a message.
 _SHORT.maxstring = _SHORT.maxother = 120
 _SHORT.maxlevel = 3
@@ -90,59 +94,61 @@ _PathName = BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.
 PathStr = Annotated[str, _PathName, AfterValidator(_check_path)]
 
 
-class FlagAction(argparse.Action):
-    """Reads a field's flag, in burnish's parser and in HfArgumentParser. Numbers and JSON are left to validation."""
-
-    def __init__(self, field: dataclasses.Field, hint: type, **options: Any) -> None:
-        # HfArgumentParser has just simplified the field's type and derived options from it. Undo both.
-        field.type = hint
-        self.members = type_members(hint)
-        nargs = "?" if bool in self.members else "+" if list in self.members else None
-        options.update(type=None, choices=None, nargs=nargs, const="true" if nargs == "?" else None)
-        super().__init__(**options)
-
-    def __call__(self, parser: object, namespace: object, values: object, option_string: str | None = None) -> None:
-        setattr(namespace, self.dest, parse_constant(values, self.members))
+def option(default: object, help: str, repr: bool = True, flag: bool = True) -> Any:
+    """Declare a field with its `--help` text. Without `flag`, HfArgumentParser leaves its name to another class."""
+    _OPTIONS.add(field := _flag_field(default, help, repr=repr, init=flag))
+    return field
 
 
-def parse_constant(value: object, members: list[object]) -> object:
-    """Return the value of a word such as "none" or "true" if a field of these types takes it, and else the word."""
-    word = value[0] if isinstance(value, list) and len(value) == 1 else value
-    word = word.lower() if isinstance(word, str) else ""
-    is_constant = word in _CONSTANTS and word not in members and type(_CONSTANTS[word]) in members
-    return _CONSTANTS[word] if is_constant else value
-
-
-def type_members(hint: object) -> list[object]:
-    """Return the plain types and the literal values that a type hint mentions."""
-    hint = getattr(hint, "__value__", hint)  # Look inside a TypeAliasType.
-    origin = get_origin(hint)
-    if origin is None or origin is dict:
-        return [origin or hint]
-    members = [member for argument in get_args(hint) for member in type_members(argument)]
-    return members if origin is Literal else [origin, *members]
-
-
-def option(default: object, help: str, repr: bool = True) -> Any:
-    """Declare a field with its `--help` text."""
+def _flag_field(default: object, help: str, **options: Any) -> dataclasses.Field:
     # HfArgumentParser reads a field that is true by default itself, and adds its --no_ flag.
     metadata = {"help": help} if default is True else {"help": help, "action": FlagAction}
-    if isinstance(default, list):
-        return dataclasses.field(default_factory=default.copy, metadata=metadata)
-    return dataclasses.field(default=default, repr=repr, metadata=metadata)
+    options |= {"default_factory": default.copy} if isinstance(default, list | dict) else {"default": default}
+    return dataclasses.field(metadata=metadata, **options)
 
 
 @cache
 def field_types(config_class: type) -> dict[str, type]:
-    """Return each field's type hint, with its constraints."""
+    """Return the type hint, with its constraints, of each field that is not TRL-only."""
     hints = get_type_hints(config_class, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(config_class)}
+    return {field.name: hints[field.name] for field in dataclasses.fields(config_class) if field not in _TRL_ONLY}
 
 
 @cache
-def _validator(config_class: type, name: str) -> TypeAdapter[object]:
+def option_types(config_class: type) -> dict[str, type]:
+    """Return the type hints of burnish's own fields, even of those that a user's subclass declares again."""
+    owners = [owner for owner in reversed(config_class.__mro__) if dataclasses.is_dataclass(owner)]
+    declared = ((owner, field) for owner in owners for field in dataclasses.fields(owner) if field in _OPTIONS)
+    return {field.name: field_types(owner)[field.name] for owner, field in declared}
+
+
+@cache
+def setting_types(config_class: type["Settings"]) -> dict[str, type]:
+    """Return the types by which a YAML file is read. A TRL-only field has none, but may be unset."""
+    return dict.fromkeys(config_class.trl_only_fields, type(None)) | option_types(config_class)
+
+
+@cache
+def _validators(config_class: type, name: str) -> list[TypeAdapter[object]]:
+    """Return the validator of burnish's type for a field, and then that of a subclass's type."""
     rules = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True, coerce_numbers_to_str=True)
-    return TypeAdapter(field_types(config_class)[name], config=rules)
+    hint = field_types(config_class)[name]
+    own_hint = option_types(config_class).get(name, hint)
+    # pydantic takes no rules for a bare dataclass, but does for one in a union.
+    hints: list[Any] = [own_hint] if own_hint == hint else [own_hint, hint]
+    return [TypeAdapter(hint | None if dataclasses.is_dataclass(hint) else hint, config=rules) for hint in hints]
+
+
+def _validate(config_class: type, name: str, value: object) -> object:
+    errors = []
+    for validator in _validators(config_class, name):
+        try:
+            return validator.validate_python(value)
+        except ValidationError as error:
+            errors.append(error)
+    if name not in option_types(config_class):
+        return value  # A script's own hints are often loose, as in `path: str = None`.
+    raise InputError(f"{name} cannot be {_SHORT.repr(value)}: {_describe(errors[0], name)}.")
 
 
 def _describe(error: ValidationError, name: str) -> str:
@@ -154,27 +160,42 @@ def _describe(error: ValidationError, name: str) -> str:
     return ": ".join([*(key for key in fault["loc"] if name == "datasets" and isinstance(key, str)), reason])
 
 
-class _AcceptsTRLOnlyFields(type):
+class _ChecksNames(type):
     def __call__(cls: Any, *args: object, **kwargs: object) -> Any:
-        settings = type.__call__(cls, *args, **{name: kwargs[name] for name in kwargs if name in field_types(cls)})
-        for name in kwargs.keys() - field_types(cls).keys():
-            if name not in cls.trl_only_fields:
+        settings = object.__new__(cls)
+        for name in kwargs.keys() - inspect.signature(cls.__init__).parameters.keys():
+            if name not in cls.names():
                 raise InputError(f"{cls.__name__} has no field {name!r}.{suggest(name, cls.names())}")
-            setattr(settings, name, kwargs[name])
+            if not cls.__dataclass_fields__[name].init:
+                setattr(settings, name, kwargs.pop(name))
+        settings.__init__(*args, **kwargs)
         return settings
 
 
 @dataclasses.dataclass
-class Settings(metaclass=_AcceptsTRLOnlyFields):
+class Settings(metaclass=_ChecksNames):
     trl_only_fields: ClassVar[Mapping[str, TRLOnlyField]] = {}  # TRL's fields that burnish does not act on.
     resume_safe_fields: ClassVar[frozenset[str]] = frozenset()  # A resumed run may change these without a notice.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        hints = inspect.get_annotations(cls)
+        inherited = {name for base in cls.__mro__ for name in getattr(base, "__dataclass_fields__", ())}
+        for name, entry in vars(cls).get("trl_only_fields", {}).items():  # HfArgumentParser has flags for fields only.
+            if name not in inherited and not hasattr(cls, name):
+                hidden = _flag_field(entry.default, SUPPRESS, kw_only=True, repr=False, compare=False, hash=False)
+                _TRL_ONLY.add(hidden)
+                setattr(cls, name, hidden)
+                cls.__annotations__ = hints = hints | {name: bool if entry.default is True else object}
         for name, field in vars(cls).items():  # `option` cannot see the annotation that its FlagAction needs.
             if isinstance(field, dataclasses.Field) and field.metadata.get("action") is FlagAction:
-                action = partial(FlagAction, field, cls.__annotations__[name])
-                field.metadata = MappingProxyType(field.metadata | {"action": action})
+                # What burnish decides by itself may be true by default in TRL, which gives it a --no_ flag.
+                is_automatic = bool in type_members(hints[name]) and field.default is not False
+                metadata = {
+                    "action": partial(FlagAction, field, hints[name]),
+                    "aliases": [f"--no_{name}"] * is_automatic,
+                }
+                field.metadata = MappingProxyType(field.metadata | metadata)
 
     @classmethod
     def names(cls) -> list[str]:
@@ -190,20 +211,17 @@ class Settings(metaclass=_AcceptsTRLOnlyFields):
     def __setattr__(self, name: str, value: object) -> None:
         config_class: type = type(self)
         if name in field_types(config_class):
-            try:
-                value = _validator(config_class, name).validate_python(value)
-            except ValidationError as error:
-                raise InputError(f"{name} cannot be {_SHORT.repr(value)}: {_describe(error, name)}.") from None
+            value = _validate(config_class, name, value)
         elif name in self.trl_only_fields:
             self.trl_only_fields[name].check(name, value)
         elif not name.startswith("_") and (suggestion := suggest(name, self.names())):
             raise InputError(f"{config_class.__name__} has no field {name!r}.{suggestion}")
         super().__setattr__(name, value)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in self.trl_only_fields:  # Callbacks written for transformers read these.
-            return self.trl_only_fields[name].default
-        raise AttributeError(f"{type(self).__name__} has no field {name!r}")
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        # HfArgumentParser asks the class for its fields, and `dataclasses.replace` asks the instance.
+        return {key: _as_argument(field) for key, field in value.items()} if name == "__dataclass_fields__" else value
 
     def to_dict(self) -> dict[str, JsonValue]:
         """Return the fields as JSON values, without access tokens."""
@@ -211,6 +229,14 @@ class Settings(metaclass=_AcceptsTRLOnlyFields):
 
     def to_json_string(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
+
+
+def _as_argument(field: dataclasses.Field) -> dataclasses.Field:
+    """Return a field with `init` set if it was unset only to have no flag, since the constructor does take it."""
+    if field in _OPTIONS and not field.init:
+        field = copy(field)
+        field.init = True
+    return field
 
 
 def _to_json(value: object) -> JsonValue:

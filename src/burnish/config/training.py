@@ -266,7 +266,9 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
     torch_compile_mode: CompileMode | None = option(None, "The mode for torch.compile. It turns torch_compile on.")
     disabled_fast_paths: FastPaths = option([], "Turn off what `burnish verify` blames.")
 
-    dtype: Dtype = option(None, "The saved model's dtype. Defaults to the original's, unless that rounds updates away.")
+    dtype: Dtype = option(  # In a script, --dtype is ModelConfig's, as in TRL.
+        None, "The saved model's dtype. Defaults to the original's, unless that rounds updates away.", flag=False
+    )
     merge_adapter: bool = option(False, "Also save the full model with the adapter merged in, under output_dir/merged.")
     model_init_kwargs: Kwargs | None = option(None, "Extra arguments for the model's from_pretrained, as JSON.")
     trust_remote_code: bool = option(False, "Allow the model's repository to run its own code.")

@@ -87,5 +87,4 @@ GRPO = {
 }
 
 MODEL = harmless(bnb_4bit_quant_storage=None, lora_task_type="CAUSAL_LM")  # The method decides the task type.
-MODEL |= refused("Use load_in_4bit.", load_in_8bit=False)
 SCRIPT = harmless(ignore_bias_buffers=False)

@@ -111,7 +111,7 @@ def open_source(dataset: object, role: str, split: str, names: Collection[str], 
         key = repr([(file, file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats])
         source = Source(dataset.name, rows, None, None if dataset.streaming else key, dataset.streaming, is_local=True)
     else:
-        source = _open_iterable(_load_with_datasets(dataset), dataset.name)
+        source = _open_iterable(load_with_datasets(dataset), dataset.name)
     if dataset.columns is None:
         return source
     rows = (replace(row, values={name: row.get(name) for name in dataset.columns}) for row in source.rows)
@@ -245,7 +245,8 @@ def _infer_split(file: Path, wanted: str) -> str | None:
     return next((_SPLIT_BY_WORD[word] for word in re.split("[^a-z]+", text) if word in _SPLIT_BY_WORD), None)
 
 
-def _load_with_datasets(split: Split) -> "Dataset":
+def load_with_datasets(split: Split) -> "Dataset":
+    """Load a split through the `datasets` library, which streams it if the split says so."""
     import datasets  # it is slow to import, and a run from a file does not need it
 
     options = {name: getattr(split, name) for name in ("data_dir", "data_files", "streaming") if getattr(split, name)}
