@@ -24,6 +24,7 @@ def dpo(
     ld_alpha=1.0,
     f_divergence_type="reverse_kl",
     discopop_tau=0.05,
+    use_weighting=False,
 ):
     sequences = [plain.encode(row["prompt"], row[side]) for row in rows for side in ("chosen", "rejected")]
     (ours, aux), (theirs, _) = plain.logprobs(model, sequences), plain.logprobs(reference, sequences)
@@ -35,9 +36,18 @@ def dpo(
     }[f_divergence_type]
     total, e = 0, label_smoothing
     names = [loss_type] if isinstance(loss_type, str) else loss_type
+    chances = [row.detach().exp() for row in plain.distributions(model, sequences)[0]]
+    aligned = [(logps.detach() - p.square().sum(1).log()).mean().exp() for logps, p in zip(ours, chances, strict=True)]
+    pair_weights = torch.stack(aligned).view(-1, 2).prod(1) if use_weighting else torch.ones(len(rows))
     for name, weight in zip(names, loss_weights or [1] * len(names), strict=True):
         if name == "sft":
-            total += -weight * torch.cat(ours[::2]).mean()
+            total += -weight * torch.cat(ours[::2]).mean() * pair_weights.mean()
+            continue
+        if name.startswith("aot"):
+            new, old = (torch.stack([row.double().sum() for row in side]).view(-1, 2).T for side in (ours, theirs))
+            first, second = (new[0] - new[1], old[0] - old[1]) if name == "aot" else new - old
+            h = beta * (first.sort().values - second.sort().values)
+            total += weight * ((1 - e) * softplus(-h) + e * softplus(h)).mean()
             continue
         for pair in range(0, len(sequences), 2):
             n, m = len(ours[pair]), len(ours[pair + 1])
@@ -61,7 +71,7 @@ def dpo(
                 "apo_down": lambda: (beta * w).sigmoid() + 1 - p,
                 "discopop": lambda: torch.lerp(softplus(-h), (-h).exp(), (h / discopop_tau).sigmoid()),
             }[name]()
-            total += weight * loss / len(rows)
+            total += weight * pair_weights[pair // 2] * loss / len(rows)
     return total + aux
 
 

@@ -38,6 +38,7 @@ VARIANTS = [
     *(("dpo", {"f_divergence_type": name}) for name in ("forward_kl", "js_divergence", "alpha_divergence")),
     ("dpo", {"loss_type": ["sigmoid", "bco_pair", "sft"], "loss_weights": [0.8, 0.2, 1.5], "beta": 0.3}),
     ("dpo", {"ld_alpha": 0.25}),
+    ("dpo", {"use_weighting": True, "loss_type": ["sigmoid", "sft"]}),
     ("kto", {"loss_type": "apo_zero_unpaired"}),
     ("kto", {"desirable_weight": 0.5, "undesirable_weight": 2.0}),
     ("reward", {"center_rewards_coefficient": 0.1}),
@@ -158,6 +159,19 @@ def test_a_later_step_of_a_round_clips_its_ratios(name, options, switch, tmp_pat
     plain.assert_same_step(
         steps.on_fixed_samples(name, model, tmp_path, settings, steps.GROUP_REWARDS)[0], later[0], loss
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("switch", ["one micro-batch", "a row at a time", "padded"])
+def test_aot_sorts_the_whole_step(switch, tmp_path):
+    """The model is far from its reference, so that the two rank the pairs differently."""
+    model, rows = tiny.model(), tiny.preference_rows(16)
+    options = {"loss_type": ["aot", "aot_unpaired"], "label_smoothing": 0.2}
+    settings = SWITCHES[switch] | options | {"batch_size": 16}
+    trainer = steps.make("DPO", model, tmp_path, rows, settings, ref_model=tiny.model(seed=1))
+    copy, reference = plain.copy_of(model), plain.copy_of(tiny.model(seed=1))
+    assert plain_losses.dpo(copy, reference, rows, "aot") < plain_losses.dpo(copy, reference, rows) - 1e-3
+    plain.assert_same_step(trainer, copy, plain_losses.dpo(copy, reference, rows, **options))
 
 
 @pytest.mark.parametrize("padded", [False, True])

@@ -118,6 +118,7 @@ def coupled_step(method, options, switch, folder):
 
 
 COUPLED = [("grpo", {"top_entropy_quantile": 0.3, "entropy_coef": 0.3})]
+COUPLED += [("dpo", {"loss_type": ["aot", "aot_unpaired"]}), ("dpo", {"loss_type": "sft", "use_weighting": True})]
 
 
 @pytest.mark.parametrize(

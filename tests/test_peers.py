@@ -88,6 +88,20 @@ def test_dpo(loss, llama, tmp_path):
     assert_same_logs("DPO", llama, tiny.preference_rows(), tmp_path, names=names, loss_type=[loss], label_smoothing=0.1)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"loss_type": ["sigmoid", "sft"], "use_weighting": True},
+        {"loss_type": ["ipo"], "use_weighting": True, "ld_alpha": 0.5, "precompute_ref_log_probs": True},
+        {"loss_type": ["aot", "aot_unpaired"], "ld_alpha": 0.5},
+    ],
+    ids=str,
+)
+def test_dpo_with_another_reference(settings, llama, tmp_path):
+    arguments = {"ref_model": tiny.model(seed=1)}
+    assert_same_logs("DPO", llama, tiny.preference_rows(), tmp_path, arguments, names=PAIR_METRICS, **settings)
+
+
 def test_dpo_on_chats_with_an_adapter(llama, tmp_path):
     rows = [
         {side: tiny.chat(row["prompt"], row[side]) for side in ("chosen", "rejected")} for row in tiny.preference_rows()

@@ -105,6 +105,29 @@ def test_precomputing_frees_the_reference_and_changes_nothing(name, tmp_path):
         eager.evaluate(ROWS)
 
 
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    tiny.covering(["DPO", "KTO"], ["untrained", "by name", "loaded", "adapter", "trained adapter"]),
+)
+def test_new_rows_are_scored_after_precomputing(name, reference, tmp_path):
+    def evaluate(precomputes):
+        arguments = {
+            "by name": lambda: {"ref_model": tiny.save(tmp_path / "reference", seed=1)},
+            "loaded": lambda: {"ref_model": tiny.model(seed=1)},
+            "adapter": lambda: {"peft_config": LoraConfig(r=2)},
+            "trained adapter": lambda: {"model": steps.build("dpo", adapter=True)},
+        }.get(reference, dict)()
+        settings = {"precompute_ref_log_probs": precomputes, "batch_size": 4, "learning_rate": 1e-2}
+        trainer = make(name, tmp_path, settings=settings, **arguments)
+        if reference == "untrained":
+            trainer.eval_dataset = ROWS[:3]
+        trainer.train()
+        assert (trainer._reference is None) == (precomputes and reference in ("untrained", "by name"))
+        return trainer.evaluate(None if reference == "untrained" else ROWS[:3])["eval_rewards/chosen"]
+
+    assert 0 != evaluate(True) == pytest.approx(evaluate(False), rel=1e-3)
+
+
 def test_under_a_new_adapter_the_reference_is_the_base_and_costs_no_memory(tmp_path):
     model = tiny.model()
     base = plain.copy_of(model).requires_grad_(False)
@@ -188,6 +211,7 @@ def test_long_pairs_are_dropped_from_reward_training(llama, capsys):
         (DPOConfig, {"loss_type": "exo_pair"}, "needs label_smoothing"),
         (DPOConfig, {"loss_type": "sigmod"}, "it should be 'sigmoid'"),
         (DPOConfig, {"sync_ref_model": True}, "does not support sync_ref_model"),
+        (DPOConfig, {"loss_type": "aot", "use_weighting": True}, "the aot loss takes apart"),
         (KTOConfig, {"batch_size": 1}, "batch size of 2 or more"),
     ],
 )

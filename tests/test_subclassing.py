@@ -514,11 +514,12 @@ def test_a_lazy_trainer_takes_a_dataset_before_its_stages_and_leaves_the_generat
 
 def test_rows_that_a_freed_reference_cannot_score_are_refused_and_the_old_ones_stay(tmp_path):
     trainer = make(DPOTrainer, tmp_path, tiny.preference_rows(), settings={"precompute_ref_log_probs": True})
+    trainer.train()
     with pytest.raises(BurnishError, match="has freed the reference"):
         trainer.train_dataset = tiny.preference_rows(3)
     with pytest.raises(BurnishError, match="has freed the reference"):
         trainer.evaluate(tiny.preference_rows(3))
-    assert trainer.train().training_loss == pytest.approx(np.log(2), abs=1e-5)
+    assert len(trainer.train_examples) == 8 and trainer.train().training_loss < np.log(2)
 
 
 def test_a_subclass_can_bring_its_own_preprocessor(tmp_path):

@@ -12,13 +12,14 @@ from burnish.utils import InputError
 
 DPOLoss = Literal[
     "sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "udpo", "exo_pair", "nca_pair", "bco_pair", "sppo_hard",
-    "apo_zero", "apo_down", "discopop", "sft",
+    "apo_zero", "apo_down", "discopop", "aot", "aot_unpaired", "sft",
 ]  # fmt: skip
 DPOLosses = Annotated[list[DPOLoss], OneOrMore, Field(min_length=1)]
 Smoothing = Annotated[float, Field(ge=0, lt=0.5)]
 Divergence = Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"]
-SMOOTHED_LOSSES = {"robust", "udpo", "exo_pair"}
-_REVERSE_KL_LOSSES = {"nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down"}
+SORTED_LOSSES = {"aot", "aot_unpaired"}
+SMOOTHED_LOSSES = {"robust", "udpo", "exo_pair", *SORTED_LOSSES}
+_REVERSE_KL_LOSSES = {"nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down", *SORTED_LOSSES}
 
 
 @dataclass(kw_only=True)
@@ -39,15 +40,15 @@ class ReferenceConfig(PairConfig):
 class DPOConfig(ReferenceConfig):
     """The settings of direct preference optimization."""
 
-    trl_only_fields = trl_fields.TRAINING | trl_fields.PREFERENCE | trl_fields.DPO
     truncation_mode: Truncation = option("keep_start", "Which end of a sequence to keep when it is truncated.")
     loss_type: DPOLosses = option(["sigmoid"], "The loss, or several losses to add up.")
     loss_weights: Floats | None = option(None, "The weight of each loss in loss_type. Defaults to 1 for all.")
-    label_smoothing: Smoothing = option(0.0, "The assumed fraction of flipped labels, for robust, udpo and exo_pair.")
+    label_smoothing: Smoothing = option(0.0, "The fraction of flipped labels, for robust, udpo, exo_pair and aot.")
     ld_alpha: Ratio | None = option(None, "LD-DPO's weight for the tokens by which one completion is the longer.")
     f_divergence_type: Divergence = option("reverse_kl", "The divergence from the reference model that is penalized.")
     f_alpha_divergence_coef: float = option(0.5, "The alpha of f_divergence_type=alpha_divergence.")
     discopop_tau: Positive = option(0.05, "The temperature at which the discopop loss blends its two terms.")
+    use_weighting: bool = option(False, "Weight each pair by how likely the policy is to give its answers (WPO).")
 
     def check(self) -> None:
         super().check()
@@ -55,6 +56,8 @@ class DPOConfig(ReferenceConfig):
             raise InputError(f"loss_weights has {len(weights)} values, but loss_type has {len(self.loss_type)}.")
         if "exo_pair" in self.loss_type and not self.label_smoothing:
             raise InputError("The exo_pair loss needs label_smoothing above 0; its paper uses 0.001.")
+        if self.use_weighting and (losses := SORTED_LOSSES & set(self.loss_type)):
+            raise InputError(f"use_weighting weights pairs, which the {min(losses)} loss takes apart. Leave one out.")
         if self.f_divergence_type != "reverse_kl" and (losses := _REVERSE_KL_LOSSES & set(self.loss_type)):
             raise InputError(f"The {min(losses)} loss is defined for f_divergence_type='reverse_kl' only.")
 

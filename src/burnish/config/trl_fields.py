@@ -65,7 +65,6 @@ SFT = refused("Rows that hold input_ids are used as they are.", dataset_kwargs=N
 _FIXED_REFERENCE = refused("The reference model stays fixed.", sync_ref_model=False)
 _FIXED_REFERENCE |= harmless(ref_model_mixup_alpha=0.6, ref_model_sync_steps=512)
 PREFERENCE = _FIXED_REFERENCE | harmless(precompute_ref_batch_size=None)
-DPO = refused("For pairs that match the current policy, use online DPO.", use_weighting=False)
 ORPO = harmless(padding_value=None, max_completion_length=None)
 ORPO |= refused("Generate in a callback's on_evaluate.", generate_during_eval=False)
 ORPO |= refused("Use a causal language model.", is_encoder_decoder=None)

@@ -27,7 +27,7 @@ from burnish.utils.terms import Backward, Round, Step, Term, weighted_loss
 if TYPE_CHECKING:
     from burnish.trainers.model_trainer import ModelTrainer
 
-_STEP_EXTRAS = ("kl", "expert_choices")  # They belong to the whole step, so no collator can supply them.
+_STEP_EXTRAS = ("kl", "expert_choices", "from_step")  # They depend on the whole step, which no collator sees.
 
 
 @dataclass(frozen=True)

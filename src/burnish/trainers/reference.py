@@ -1,11 +1,12 @@
 """`ReferenceTrainer`, the base of DPO and KTO. On the packed path, the reference scores each example once."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 
 from burnish.config.preference import ReferenceConfig
@@ -16,7 +17,7 @@ from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceMod
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, Optimizers, scoped
 from burnish.trainers.collators import Unpadded
-from burnish.trainers.model_trainer import ComputeMetrics, DataCollator, ModelTrainer, TermsAndOutputs
+from burnish.trainers.model_trainer import FULL_LOGITS, ComputeMetrics, DataCollator, ModelTrainer, TermsAndOutputs
 from burnish.utils import InputError, logger, plural
 from burnish.utils.terms import Round
 
@@ -30,6 +31,7 @@ class ReferenceTrainer(ModelTrainer[Config, Pair, TokenScores]):
     _unsupported_overrides = compat.TRAINER_METHODS + compat.PREFERENCE_METHODS
     ref_model: ReferenceModule | None
     beta = compat.setting("beta")
+    _has_stepped = False
 
     def __init__(
         self, model: ModelSource, ref_model: ModelSource | None = None, args: Config | None = None,
@@ -49,14 +51,26 @@ class ReferenceTrainer(ModelTrainer[Config, Pair, TokenScores]):
         super().setup_training()
         if not self.args.precompute_ref_log_probs:
             return
+        self._precompute([self.train_examples, *self.eval_examples.values()])
+        if self._reference is None:
+            self.ref_model = self._components["ref_model"] = None
+
+    def _precompute(self, datasets: Sequence[Sequence[Pair]]) -> None:
+        """Score all rows, and then free the reference, unless it is an adapter's or the user holds it anyway."""
+        if self._reference is None and not (self._is_own_reference and (self._has_stepped or self.state.global_step)):
+            self._reference = Reference.of(self._policy, self.model_wrapper, self._reference_source, copy=False)
+        self._require_reference()
         size = self.batch_schedule.examples
-        with self._weights.compute_precision():
-            for examples in filter(None, [self.train_examples, *self.eval_examples.values()]):
-                logger.info(f"Scoring {plural(len(examples), 'row')} with the reference.")
-                for start in range(0, len(examples), size):
-                    for sides in self._scored_sides():
+        try:
+            with self._weights.compute_precision():
+                for examples in filter(None, datasets):
+                    logger.info(f"Scoring {plural(len(examples), 'row')} with the reference.")
+                    for start, sides in product(range(0, len(examples), size), self._scored_sides()):
                         self.batches_with_ref_logps(list(examples[start : start + size]), sides, None)
-        self._reference = self.ref_model = self._components["ref_model"] = None
+        finally:
+            is_given = isinstance(self._reference_source, nn.Module)
+            if not (isinstance(self.model, PeftModel) if self._is_own_reference else is_given):
+                self._reference = None
 
     def batches_with_ref_logps(self, examples: Sequence[Pair], sides: slice, round: Round | None) -> list[TokenBatch]:
         """Return micro-batches of `sequences[sides]` of the examples, with their `extras["ref_logps"]`.
@@ -65,7 +79,7 @@ class ReferenceTrainer(ModelTrainer[Config, Pair, TokenScores]):
         """
         groups = [example.sequences[sides] for example in examples]
         batches = self.make_micro_batches(groups, round) if round else self.model_wrapper.local_micro_batches(groups)
-        if round and self._is_padded(round) and self._reference is not None:
+        if round and self._is_padded(round) and not self._is_precomputed:
             return batches  # An override may change the tokens, so `padded_terms` scores what it gets.
         ref_logps = np.stack([example.reference[sides] for example in examples])
         if np.isnan(ref_logps).any():
@@ -86,7 +100,7 @@ class ReferenceTrainer(ModelTrainer[Config, Pair, TokenScores]):
     def padded_terms(self, model: nn.Module, rows: Unpadded, **score_options: object) -> TermsAndOutputs:
         if "ref_logps" not in rows.batch.extras:
             logits = ReferenceModule(self._require_reference())(**rows.model_inputs | {"use_cache": False}).logits
-            logprobs = self._scores_from_logits(rows, logits).logprobs
+            logprobs = self.model_wrapper.score_hidden(rows.batch, rows.at_targets(logits), **FULL_LOGITS).logprobs
             rows.batch.extras["ref_logps"] = self._sum_logps(rows.batch, logprobs)
         return super().padded_terms(model, rows)
 
@@ -111,17 +125,24 @@ class ReferenceTrainer(ModelTrainer[Config, Pair, TokenScores]):
         return torch.stack([batch.sum_by_sequence(whole), batch.sum_by_sequence(logprobs - whole)], dim=1)
 
     def _load_other_models(self) -> None:
-        precomputes = self.args.precompute_ref_log_probs
-        reference = Reference.of(self._policy, self.model_wrapper, self._reference_source, copy=not precomputes)
+        self._is_precomputed = precomputes = self.args.precompute_ref_log_probs
+        copies = not precomputes or isinstance(self.model, PeftModel)  # An adapter is small.
+        reference = Reference.of(self._policy, self.model_wrapper, self._reference_source, copies)
+        self._is_own_reference = reference.is_policy
         self._reference, self.ref_model = reference, ReferenceModule(reference)
         self._reference_identity = {"reference": reference.fingerprint, "precompute_ref_log_probs": str(precomputes)}
 
     def _check_dataset(self, dataset: LoadedDataset) -> None:
-        self._require_reference()
         super()._check_dataset(dataset)
+        if self._is_set_up and self._is_precomputed:
+            self._precompute([dataset.items])
+
+    def after_optimizer_step(self) -> None:
+        self._has_stepped = True
+        super().after_optimizer_step()
 
     def _require_reference(self) -> Reference:
         if self._reference is None:
             problem = "precompute_ref_log_probs has freed the reference, so new rows cannot be scored."
-            raise InputError(f"{problem} Give them to the trainer when you make it.")
+            raise InputError(f"{problem} Give them to the trainer before it trains, or pass a ref_model.")
         return self._reference
