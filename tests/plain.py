@@ -32,7 +32,9 @@ def forward(model, sequences, **options):
     mask = pad_sequence([torch.ones(len(row), dtype=torch.long) for row, _ in sequences], batch_first=True)
     if hasattr(model.config, "router_aux_loss_coef"):
         options["output_router_logits"] = True
-    return model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
+    output = model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
+    output.logits = output.logits[:, -ids.shape[1] :]  # Virtual tokens come first.
+    return output
 
 
 def neftune(alpha, forward=forward):
@@ -43,7 +45,7 @@ def neftune(alpha, forward=forward):
             output = output.clone()
             for row, (ids, _) in enumerate(sequences):
                 noise = sequence_noise(torch.tensor(ids), output.shape[-1], derive_seed(42, "neftune", 0))
-                output[row, : len(ids)] += alpha * noise * output.requires_grad
+                output[row, : len(ids)] += alpha * noise * any(p.requires_grad for p in model.parameters())
             return output
 
         with model.get_input_embeddings().register_forward_hook(add):

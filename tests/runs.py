@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, PromptEncoderConfig
 from transformers import AutoModelForSequenceClassification
 
 import burnish
@@ -26,6 +26,7 @@ RUNS = {
     "sft with sgd": ("SFT", tiny.completion_rows, {"optim": "sgd"}),
     "sft with neftune": ("SFT", tiny.completion_rows, {"neftune_noise_alpha": 5, "label_smoothing_factor": 0.1}),
     "sft with lora": ("SFT", tiny.completion_rows, {}),
+    "sft with p-tuning": ("SFT", tiny.completion_rows, {}),
     "sft of experts": ("SFT", tiny.completion_rows, {}),
     "dpo": ("DPO", tiny.preference_rows, {"disable_dropout": False}),
     "dpo with lora": ("DPO", tiny.preference_rows, {"precompute_ref_log_probs": True}),
@@ -56,6 +57,7 @@ def make(name, folder, rows=None, callbacks=None, dropout=0.1, **changes):
     options = {"auto": AutoModelForSequenceClassification, "num_labels": 1} if kind == "Reward" else {}
     model = tiny.model("experts" if "experts" in name else "llama", attention_dropout=dropout, **options)
     arguments = {"peft_config": LoraConfig(r=2, lora_dropout=dropout)} if "lora" in name else {}
+    arguments |= {"peft_config": PromptEncoderConfig(num_virtual_tokens=3)} if "p-tuning" in name else {}
     arguments |= {"reward_funcs": noisy_reward} if kind in ("GRPO", "RLOO", "OnlineDPO") else {}
     arguments |= {"teacher_model": tiny.model(seed=1)} if kind == "Distillation" else {}
     rows = rows or make_rows()

@@ -1,4 +1,4 @@
-"""4-bit weights under an adapter, and 8-bit optimizer moments."""
+"""4-bit and 8-bit weights under an adapter, and 8-bit optimizer moments."""
 
 import json
 
@@ -35,6 +35,27 @@ def test_an_adapter_on_a_4_bit_base_gets_the_gradient_of_the_dequantized_base(wi
     base = AutoModelForCausalLM.from_pretrained(wide, quantization_config=four_bits(), device_map="cpu").dequantize()
     reference = plain.copy_of(PeftModel.from_pretrained(base, tmp_path / "start", is_trainable=True))
     plain.assert_same_step(trainer, reference, plain.sft_loss(reference, ROWS))
+
+
+@pytest.mark.parametrize("source", tiny.quick(["name", "loaded", "stored"], "name"))
+def test_an_adapter_on_an_8_bit_base_is_packed_saved_and_merged(source, wide, tmp_path):
+    eight_bits = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+    quantized = AutoModelForCausalLM.from_pretrained(wide, **eight_bits, device_map="cpu")
+    quantized.save_pretrained(tmp_path / "base")
+    model = {"name": wide, "loaded": quantized, "stored": str(tmp_path / "base")}[source]
+    args = SFTConfig(**tiny.settings(tmp_path / "out", max_steps=2, learning_rate=1e-2, merge_adapter=True))
+    arguments = {"peft_config": LoraConfig(r=4, target_modules="all-linear")} | (eight_bits if source == "name" else {})
+    trainer = SFTTrainer(model, args, None, ROWS, ROWS, tiny.tokenizer(), **arguments)
+    assert sum(weight.dtype == torch.int8 for weight in trainer.model.parameters()) == 14
+    assert trainer.model_wrapper.runner.can_pack
+    trainer.train()
+    trainer.save_model()
+    loss = trainer.evaluate()["eval_loss"]
+    assert loss < tiny.logged(trainer)[0] - 0.5
+    base = AutoModelForCausalLM.from_pretrained(wide, **eight_bits, device_map="cpu")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "merged")
+    for saved in (PeftModel.from_pretrained(base, tmp_path / "out"), merged):
+        assert plain.sft_loss(saved, ROWS).item() == pytest.approx(loss, rel=1e-3)
 
 
 def test_load_in_4bit_needs_an_adapter(wide, tmp_path, capsys):

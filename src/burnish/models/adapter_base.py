@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from burnish.models.adapters import subtracts_from_base, token_layers
-from burnish.models.loading import LoadOptions, Model, hub_options, split_model, without
+from burnish.models.loading import LoadOptions, Model, hub_options, learns_prompt, split_model, without
 from burnish.models.reopening import StoredWeights, equal_when_rounded, open_on_disk, quietly
 from burnish.utils import first_line, logger
 from burnish.utils.fingerprint import sample_values
@@ -121,7 +121,7 @@ class AdapterBase:
             product, linear = layer.scaling[model.active_adapter] * second @ first, layer.get_base_layer()
             restored = linear.weight + (product.T if layer.fan_in_fan_out else product).to(linear.weight.device)
             linear.weight = nn.Parameter(restored.to(linear.weight.dtype), requires_grad=False)
-        return clone.unload()
+        return clone.get_base_model() if learns_prompt(clone) else clone.unload()
 
     @contextmanager
     def _open(self, model: Model, scratch: Path | None) -> Iterator[tuple[PreTrainedModel, StoredWeights]]:

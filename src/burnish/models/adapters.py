@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel, PeftType, get_peft_model
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from burnish.config.training import LanguageModelConfig
 from burnish.models.loading import LoadOptions, Model, module_name
-from burnish.utils import InputError, first_line, logger
+from burnish.utils import InputError, first_line, logger, plural
 
 _SCALING_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout")
 # These take their first B @ A out of the base's weights.
@@ -73,11 +74,25 @@ def add_adapter(model: Model, config: PeftConfig, task: str, trains_embeddings: 
         raise InputError(f"Cannot add the adapter: {first_line(error)}") from error
 
 
+def check_prompt_learning(config: PeftConfig, args: LanguageModelConfig, has_new_tokens: bool) -> None:
+    """Refuse what cannot go with virtual tokens."""
+    if config.peft_type not in (PeftType.PROMPT_TUNING, PeftType.P_TUNING, PeftType.PREFIX_TUNING):
+        raise InputError(f"{type(config).__name__} is not supported. Use prompt tuning, p-tuning or prefix tuning.")
+    if not config.num_virtual_tokens or config.num_virtual_tokens < 1:
+        raise InputError(f"num_virtual_tokens cannot be {config.num_virtual_tokens}: it should be at least 1.")
+    conflicts = {
+        "merge_adapter": args.merge_adapter,
+        "use_vllm": getattr(args, "server_url", None),
+        "fsdp, tp_size or cp_size": args.fsdp or args.tp_size > 1 or args.cp_size > 1,
+        "a chat template that adds tokens": has_new_tokens,
+    }
+    for name in filter(conflicts.get, conflicts):
+        raise InputError(f"Prompt learning does not work with {name}. Leave that out, or use LoRA.")
+
+
 def check_adapter(model: PeftModel, keeps_storage: bool) -> None:
     """Refuse an adapter that would not be trained as peft runs it. `keeps_storage` if no weight is cast or moved."""
     config = model.active_peft_config
-    if config.is_prompt_learning:
-        raise InputError("Prompt-learning adapters are not supported. Use LoRA or another layer adapter.")
     for name in ("alora_invocation_tokens", "monteclora_config"):  # These need offsets in padded rows, or a loss.
         if getattr(config, name, None):
             raise InputError(f"{name} is not supported. Leave it out to train a plain LoRA.")
@@ -134,7 +149,8 @@ def describe_adapter(model: PeftModel) -> dict[str, object]:
     settings = {"peft_type": config.peft_type.value}
     names = ("r", "rank_pattern", "use_dora", "lora_bias", "init_lora_weights", *_SCALING_SETTINGS)
     settings |= {name: value for name in names if (value := getattr(config, name, None))}
-    settings["targets"] = ", ".join(dict.fromkeys(targets))
+    virtual = config.is_prompt_learning and plural(config.num_virtual_tokens, "virtual token")
+    settings["targets"] = virtual or ", ".join(dict.fromkeys(targets))
     settings |= {"also trained": ", ".join(dict.fromkeys(others))} if others else {}
     return settings | {"trainable parameters": f"{trained:,} of {total:,} ({trained / total:.2%})"}
 

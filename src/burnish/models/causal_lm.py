@@ -22,10 +22,11 @@ from burnish.models.adapters import weight_and_bias
 from burnish.models.batch import Groups, TokenBatch, TokenBudget, split_across_ranks, split_into_micro_batches
 from burnish.models.hooks import HookPoint
 from burnish.models.layers import CompiledLayers, FusedLayers
-from burnish.models.loading import Model
+from burnish.models.loading import Model, learns_prompt
 from burnish.models.planner import MemoryPlan
-from burnish.models.probes import probe_images, probe_lm_head, probe_packing
+from burnish.models.probes import probe_images, probe_lm_head, probe_packing, probe_virtual_tokens
 from burnish.models.runner import ModelRunner, pad_rows
+from burnish.models.virtual_tokens import VirtualTokens
 from burnish.models.vision import VisionTower
 from burnish.utils import InputError, logger
 from burnish.utils.modules import cast_temporarily, eval_mode
@@ -62,9 +63,13 @@ class ModelWrapper(ABC):
                 shares = "shared_prefixes" not in self._disabled and not is_noisy
                 capabilities = probe_packing(self.runner, last, shares)
                 self.runner = replace(self.runner, capabilities=capabilities)
-                if vision is not None and capabilities.can_pack:
+                if vision is not None and capabilities.can_pack and not learns_prompt(model):
                     vision = replace(vision, can_pack=probe_images(self.runner, vision, last))
                     self.runner = replace(self.runner, vision=vision)
+            if learns_prompt(model):
+                self.runner = replace(self.runner, virtual_tokens=VirtualTokens(model))
+                if last is not None:
+                    self.runner = replace(self.runner, capabilities=probe_virtual_tokens(self.runner, last))
         if self.mesh.context.size > 1 and not self.runner.can_pack:
             raise InputError("cp_size splits packed rows, but this model runs on separate ones. Use fsdp or tp_size.")
         if args is not None and args.compiles:

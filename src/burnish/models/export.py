@@ -17,7 +17,7 @@ from burnish.models.loading import Model, without_progress_bars
 from burnish.utils import RunError, logger
 from burnish.utils.fingerprint import sample_values
 from burnish.utils.hardware import dtype_name
-from burnish.utils.modules import override_attributes
+from burnish.utils.modules import eval_mode, override_attributes
 
 _SHARD_SIZE = "2GB"  # The host holds this much at once of a model that is on an accelerator.
 _TOLERATED_ROUNDING = 0.1  # relative to the norm of the change that training made
@@ -126,10 +126,12 @@ def _write_adapter(model: PeftModel, base: AdapterBase, folder: Path, state: dic
     """Save an adapter that gives the live model on the stored base. peft also loads weights of the base from it."""
     name, config = model.active_adapter, deepcopy(model.active_peft_config)
     options = {"state_dict": state, "save_embedding_layers": False}
-    model.save_pretrained(folder, selected_adapters=[name], **options)
+    with eval_mode(model):  # A prompt encoder may have dropout.
+        model.save_pretrained(folder, selected_adapters=[name], **options)
     (folder / "README.md").unlink(missing_ok=True)
     saved = set(map(id, get_peft_model_state_dict(model, adapter_name=name, **options).values()))
     unfrozen = [key for key, weight in model.named_parameters() if weight.requires_grad and id(state[key]) not in saved]
+    unfrozen = [key for key in unfrozen if not key.startswith("prompt_encoder.")]  # peft saves the encoder's output.
     if not (unfrozen or base.changed or base.subtracted):
         return
     file = adapter_folder(model, folder) / "adapter_model.safetensors"

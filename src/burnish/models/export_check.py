@@ -72,6 +72,7 @@ def check_adapter_export(
         is_exact = (expected is None and not base.subtracted) or _is_fp32(device, dtype, base.dtype)
         converted = [f"{layer}." for layer in base.subtracted]
         converted += [name for name, _ in model.named_parameters() if converted and ".lora_" in name]
+        converted += ["prompt_encoder."]  # What is saved of it is its output.
         _compare(model, adapted, stored, ids, device, expected, is_exact, converted)
 
 

@@ -139,7 +139,13 @@ def split_model(model: Model) -> tuple[PreTrainedModel, PreTrainedModel, list[nn
 def position_limit(model: Model) -> int | None:
     """Return the size of the model's table of positions, or None for rotary positions, which have no table."""
     config = model.config.get_text_config()
-    return None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    limit = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    return limit - model.active_peft_config.num_virtual_tokens if limit and learns_prompt(model) else limit
+
+
+def learns_prompt(model: nn.Module) -> bool:
+    """Return whether the model has an adapter that adds virtual tokens, and leaves the layers as they are."""
+    return isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
 
 
 def freeze(model: Model, device: torch.device, dtype: torch.dtype) -> Model:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from burnish.models.attention import ContextParallelAttention, PackedAttention
@@ -19,6 +20,7 @@ def noisy_embeddings(runner: ModelRunner, alpha: float, seed: int, step: int) ->
     A sequence's noise follows from the step and its tokens, so it is the same in any micro-batch and on any rank.
     """
     inputs: dict[str, object] = {}
+    num_virtual = len(runner.virtual_tokens or ())
 
     def record(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         inputs.clear()
@@ -27,7 +29,7 @@ def noisy_embeddings(runner: ModelRunner, alpha: float, seed: int, step: int) ->
     def add_noise(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if not torch.is_grad_enabled() or output.ndim != 3:  # A model may also look up single tokens.
             return output
-        noise = _batch_noise(args[0], inputs, output.shape[-1], derive_seed(seed, "neftune", step))
+        noise = _batch_noise(args[0], inputs, output.shape[-1], derive_seed(seed, "neftune", step), num_virtual)
         return output + (alpha * noise).to(output.dtype)
 
     with ExitStack() as stack:
@@ -47,16 +49,16 @@ def sequence_noise(ids: Tensor, width: int, seed: int) -> Tensor:
     return noise.uniform_(-bound, bound, generator=generator).to(ids.device)
 
 
-def _batch_noise(ids: Tensor, inputs: Mapping[str, object], width: int, seed: int) -> Tensor:
+def _batch_noise(ids: Tensor, inputs: Mapping[str, object], width: int, seed: int, num_virtual: int) -> Tensor:
     """Return the noise for `ids` [rows, length], which are one packed row or padded rows."""
     layout, mask = inputs.get("burnish_layout"), inputs.get("attention_mask")
-    row = layout.row if isinstance(layout, ContextParallelAttention) else layout
-    if isinstance(row, PackedAttention):
-        sequences = (segment.sequence(row.batch.input_ids) for segment in row.batch.segments)
-        noise = torch.cat([sequence_noise(tokens, width, seed) for tokens in sequences])
+    if isinstance(row := getattr(layout, "row", layout), PackedAttention):
+        sequences = (segment.sequence(row.batch.input_ids)[num_virtual:] for segment in row.batch.segments)
+        noise = torch.cat([F.pad(sequence_noise(tokens, width, seed), (0, 0, num_virtual, 0)) for tokens in sequences])
         return layout.own(noise.T).T[None] if isinstance(layout, ContextParallelAttention) else noise[None]
-    has_mask = isinstance(mask, Tensor) and mask.shape == ids.shape
-    is_token = torch.as_tensor(mask if has_mask else torch.ones_like(ids)).bool()
+    is_token = (
+        mask[:, -ids.shape[1] :] if isinstance(mask, Tensor) and mask.ndim == 2 else torch.ones_like(ids)
+    ).bool()
     noise = torch.zeros(*ids.shape, width, device=ids.device)
     noise[is_token] = torch.cat(
         [sequence_noise(row[kept], width, seed) for row, kept in zip(ids, is_token, strict=True)]

@@ -81,7 +81,12 @@ class MemoryPlanner:
         budget = min(world_group().all_gather_object(budget))
         if args.checkpoints_activations and not layers:
             raise InputError("activation_checkpointing recomputes decoder layers, but the model's cannot be found.")
-        recomputes = args.checkpoints_activations if layers else False
+        runner = self.model.runner
+        is_padded = self.workload.padded_tokens or not runner.can_pack
+        has_cache = is_padded and runner.virtual_tokens and runner.virtual_tokens.are_cached
+        if args.checkpoints_activations and has_cache:
+            raise InputError("Prefix tuning recomputes layers only on packed rows. Set gradient_checkpointing=False.")
+        recomputes = args.checkpoints_activations if layers and not has_cache else False
         activations = ActivationPlan(needs, budget, recomputes, args.activation_offloading)
         if offloads_optimizer is None:
             is_wanted = not activations.fits if args.optimizer_offloading is None else args.optimizer_offloading
@@ -167,16 +172,18 @@ class MemoryPlanner:
     def _fixed_bytes(self) -> dict[str, int]:
         runner, mesh, itemsize = self.model.runner, self.model.mesh, self.dtype.itemsize
         runner.sharded.reshard()
-        is_quantized = "quantization_config" in (self.args.model_init_kwargs or {})
+        quantization = (self.args.model_init_kwargs or {}).get("quantization_config") or {}
+        options = quantization if isinstance(quantization, dict) else quantization.to_dict()
+        quantized_bytes = 1.125 if options.get("load_in_8bit") else 0.5625
         in_layers = {id(weight) for layer in runner.layers for weight in layer.parameters()}
 
         def weight_bytes(weight: Tensor) -> float:
-            # A quantized weight takes half a byte and a share of its block's scale. Meta weights are not quantized.
+            # A quantized weight also has a share of its block's scale. Meta weights are not quantized.
             if not weight.is_floating_point():
                 return 1.125 * weight.nbytes
             is_frozen_matrix = id(weight) in in_layers and weight.dim() == 2 and not weight.requires_grad
-            will_be_quantized = weight.is_meta and is_quantized and is_frozen_matrix
-            return to_local(weight).numel() * (0.5625 if will_be_quantized else itemsize)
+            will_be_quantized = weight.is_meta and options and is_frozen_matrix
+            return to_local(weight).numel() * (quantized_bytes if will_be_quantized else itemsize)
 
         def gathered_bytes(module: nn.Module) -> int:
             # A trained weight also has a gradient, which FSDP reduces in fp32.

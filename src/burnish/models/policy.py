@@ -13,7 +13,14 @@ from burnish.data.tokenization import ProcessingClass
 from burnish.distributed import build_mesh, run_on_main, world_group
 from burnish.models import loading
 from burnish.models.adapter_base import AdapterBase
-from burnish.models.adapters import AdapterSummary, add_adapter, check_adapter, describe_adapter, is_blank_adapter
+from burnish.models.adapters import (
+    AdapterSummary,
+    add_adapter,
+    check_adapter,
+    check_prompt_learning,
+    describe_adapter,
+    is_blank_adapter,
+)
 from burnish.models.export import Exporter
 from burnish.models.export_check import check_adapter_export, check_adapter_loads, check_full_export
 from burnish.models.loading import Model, ModelSource
@@ -77,6 +84,9 @@ class Policy:
         self._options = setup.options | ({"num_labels": 1} if task == "SEQ_CLS" else {})
         # A model that the user loaded keeps its precision, and sharding casts a model itself.
         self._may_cast = not isinstance(setup.source, nn.Module) and self.mesh.devices is None
+        adapter = setup.source.active_peft_config if isinstance(setup.source, PeftModel) else peft_config
+        if learns_prompt := getattr(adapter, "is_prompt_learning", False):
+            check_prompt_learning(adapter, self.args, bool(setup.new_tokens))
         set_seed(self.args.seed % 2**32)
         model = load_for_mesh(self.mesh, setup.source, self._options, self._auto_class, meta)
         source_dtype = model.get_input_embeddings().weight.dtype
@@ -96,8 +106,11 @@ class Policy:
             trained = {name: weight for name, weight in trained.items() if ".trainable_tokens_delta." not in name}
         self.trained_fingerprint = weights_fingerprint(trained.values())
         self.is_blank_adapter = run_on_main(lambda: is_blank_adapter(model, trained))
+        if learns_prompt:
+            self.is_blank_adapter = peft_config is not None  # As in TRL, a new prompt's reference is the bare base.
         if self._may_cast and isinstance(model, PeftModel):
-            loading.cast_weights((p for name, p in model.named_parameters() if "lora_" not in name), self.dtype)
+            others = (p for name, p in model.named_parameters() if "lora_" not in name and "prompt_encoder" not in name)
+            loading.cast_weights(others, self.dtype)
         elif self._may_cast and (self.device.type == "cpu" or 16 * model.num_parameters() < total_memory(self.device)):
             # There is room for fp32 weights, gradients and moments, so the weights are their own master weights.
             loading.cast_weights(model.parameters(), torch.float32)
@@ -133,7 +146,7 @@ class Policy:
             if samples:
                 base.note_subtracted(model)
         check_adapter(model, self.dtype == torch.float32 and self.device.type == "cpu" and world_group().size == 1)
-        if has_weights:
+        if has_weights and not loading.learns_prompt(model):  # Loading would overwrite a prompt encoder's input.
             run_on_main(lambda: check_adapter_loads(model))
         base.changed = run_on_main(lambda: base.find_changes(model, samples))
         report_unlearned(model, self.tokenizer, rows)

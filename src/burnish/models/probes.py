@@ -1,6 +1,7 @@
 """Probes that compare each fast path with the model's own forward pass on a few tokens, when the model loads."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -19,7 +20,7 @@ from burnish.models.hooks import HookPoint, run_with_hook_points
 from burnish.models.runner import Capabilities, ModelRunner
 from burnish.models.sizes import layer_configs
 from burnish.models.vision import VisionTower
-from burnish.utils import first_line, logger
+from burnish.utils import InputError, first_line, logger
 from burnish.utils.modules import eval_mode, override_attributes
 
 
@@ -69,9 +70,26 @@ def _check_packing(runner: ModelRunner, last: HookPoint) -> set[int | None]:
         stretched = replace(batch, positions=batch.positions * 2)
         if torch.equal(runner.run_batch(stretched, runner.row(stretched), [last])[0], packed):
             raise UnpackableError("it ignores position ids")
-        if not _is_close(packed, runner.read_padded(batch, [last], eager=True)[0]):
+        if not _is_close(packed, runner.read_padded(batch, [last], eager=True)[0], _rounding(runner)):
             raise UnpackableError("packed rows differ from its own forward pass")
     return backend.windows
+
+
+def probe_virtual_tokens(runner: ModelRunner, last: HookPoint) -> Capabilities:
+    """Return the runner's capabilities if packed virtual tokens give peft's own values at `last`. Else log why not."""
+    assert runner.virtual_tokens is not None
+    batch = TokenBatch.of([TokenSequence.from_ids(ids, 1) for ids in _probe_tokens(runner, 2, 4)], runner.device)
+    with eval_mode(runner.model), torch.no_grad():
+        try:
+            (expected,) = runner.read_padded(batch, [last], eager=True)
+        except Exception as error:  # A model can reject a cache or embeddings in any way.
+            raise InputError(f"peft cannot run this adapter on this model: {first_line(error)}") from error
+        with suppress(Exception):
+            if not runner.can_pack or _is_close(runner.read(batch, [last])[0], expected, _rounding(runner)):
+                limit = runner.packed_limit and max(runner.packed_limit - len(runner.virtual_tokens), 1)
+                return replace(runner.capabilities, packed_limit=limit)
+    logger.info(f"{type(runner.base_model).__name__} runs on separate rows, which is slower: it has virtual tokens.")
+    return Capabilities()
 
 
 def probe_images(runner: ModelRunner, vision: VisionTower, last: HookPoint) -> bool:
@@ -89,7 +107,7 @@ def probe_images(runner: ModelRunner, vision: VisionTower, last: HookPoint) -> b
             sequences = [TokenSequence.from_ids(prompt + ids, 1, spans) for ids in completions]
             batch = TokenBatch.of(sequences, runner.device)
             (packed,) = runner.run_batch(batch, runner.row(batch), [last])
-            if _is_close(packed, runner.read_padded(batch, [last], eager=True)[0]):
+            if _is_close(packed, runner.read_padded(batch, [last], eager=True)[0], _rounding(runner)):
                 return True
         reason = "packed ones differ from its own forward pass"
     except Exception as error:
@@ -135,6 +153,11 @@ def _probe_tokens(runner: ModelRunner, rows: int, length: int) -> list[list[int]
     """Return distinct ids from the middle of the vocabulary, away from special tokens."""
     vocab_size = runner.embeddings.weight.shape[0]
     return ((vocab_size // 3 + torch.arange(rows * length)) % vocab_size).view(rows, length).tolist()
+
+
+def _rounding(runner: ModelRunner) -> torch.dtype | None:
+    """8-bit layers also quantize their inputs, so two right computations differ as they would in half precision."""
+    return torch.int8 if getattr(runner.base_model, "is_loaded_in_8bit", False) else None
 
 
 def _is_close(actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> bool:

@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.models.adapters import token_layers
 from burnish.models.attention import use_attn_implementation
-from burnish.models.loading import LoadOptions, Model, without_progress_bars
+from burnish.models.loading import LoadOptions, Model, learns_prompt, without_progress_bars
 from burnish.utils.modules import eval_mode, swap_weights
 
 Read = Callable[[Tensor], Tensor]  # gives the values of a model's parameter or buffer
@@ -106,7 +106,7 @@ def equal_when_rounded(first: Tensor, second: Tensor) -> bool:
 def fp32_logits(model: Model, ids: Tensor, device: torch.device, read: Read = lambda weight: weight.data) -> Tensor:
     """Return the model's own output for `ids`. Each layer is cast to fp32 and put on `device` only while it runs."""
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    layers += token_layers(model)
+    layers += [] if learns_prompt(model) else token_layers(model)  # peft gives a prefix the embeddings' dtype.
     in_layers = {weight for layer in layers for weight in layer.parameters()}
 
     def load(weights: list[nn.Parameter], stack: ExitStack) -> None:

@@ -18,8 +18,9 @@ from burnish.models.attention import AttentionBackend, ContextParallelAttention,
 from burnish.models.batch import TokenBatch
 from burnish.models.hooks import HookPoint, run_with_hook_points
 from burnish.models.layers import CompiledLayers, FusedLayers
-from burnish.models.loading import Model, split_model
+from burnish.models.loading import Model, learns_prompt, split_model
 from burnish.models.planner import MemoryPlan
+from burnish.models.virtual_tokens import VirtualTokens
 from burnish.models.vision import VisionTower
 from burnish.utils.hardware import trim_heap_above
 from burnish.utils.modules import GradientBuffers, compute_in_fp32, override_attributes
@@ -49,6 +50,7 @@ class ModelRunner:
     vision: VisionTower | None = None
     fused: FusedLayers | None = None
     compiled: CompiledLayers | None = None
+    virtual_tokens: VirtualTokens | None = None
     gradient_buffers: GradientBuffers = field(default_factory=GradientBuffers)
     has_fp32_head: bool = False
 
@@ -114,6 +116,10 @@ class ModelRunner:
 
     def _read_packed(self, batch: TokenBatch, hook_points: HookPoints) -> list[Tensor]:
         ranks = self.sharded.mesh.context
+        if self.virtual_tokens:
+            longer, places = self.virtual_tokens.prepend(batch, self.can_share_prefixes)
+            with self.virtual_tokens.fill(self.row(longer), self.embeddings) as backend:
+                return [values[places] for values in self.run_batch(longer, backend, hook_points)]
         if ranks.size == 1:
             return self.run_batch(batch, self.row(batch), hook_points)
         parts = self.run_batch(batch, ContextParallelAttention(self.row(batch), ranks), hook_points)
@@ -157,14 +163,17 @@ class ModelRunner:
             if self.vision is not None:
                 inputs |= self.vision.padded_inputs(ids, [span.image for span in batch.images[indices[0]]])
             outputs = self.call("eager" if eager else self.default_attention, hook_points, inputs, ids.numel())
-            for index, *values in zip(indices, *(out.reshape(*ids.shape, -1).unbind() for out in outputs), strict=True):
+            # Virtual tokens come first.
+            outputs = [out.reshape(len(ids), -1, out.shape[-1])[:, -ids.shape[1] :] for out in outputs]
+            for index, *values in zip(indices, *(out.unbind() for out in outputs), strict=True):
                 by_row[index] = [value[batch.segments[index].context : len(rows[index])] for value in values]
         return [torch.cat(parts) for parts in zip(*(by_row[index] for index in range(len(rows))), strict=True)]
 
     def call(self, attn_name: str, hook_points: HookPoints, inputs: Mapping[str, object], tokens: int) -> list[Tensor]:
         """Call the model with `inputs`, as the plan says for so many `tokens`, and return the hook points' values."""
         with self._forward_context(attn_name, tokens):
-            return run_with_hook_points(self.base_model, hook_points, use_cache=False, **inputs)
+            model = self.model if self.virtual_tokens and attn_name != attention.NAME else self.base_model
+            return run_with_hook_points(model, hook_points, use_cache=False, **inputs)
 
     @contextmanager
     def unpacked_forward(self, num_tokens: int) -> Iterator[None]:
@@ -177,7 +186,8 @@ class ModelRunner:
             return (args, kwargs | {"use_cache": False}) if torch.is_grad_enabled() else None
 
         with self._forward_context(self.default_attention, num_tokens), ExitStack() as stack:
-            if self.model is not self.base_model:  # peft calls `forward` directly, which skips hooks such as FSDP's
+            # peft calls `forward` directly, which skips hooks such as FSDP's.
+            if self.model is not self.base_model and not learns_prompt(self.model):
                 stack.enter_context(override_attributes([self.model.base_model], forward=self.base_model))
             if self._activation_policy(num_tokens).recomputed:  # a recomputed layer would extend a KV cache twice
                 for module in (self.base_model, self.base_model.base_model):
@@ -193,6 +203,8 @@ class ModelRunner:
         policy = self._activation_policy(num_tokens)
         table = self._table
         with ExitStack() as stack:
+            if self.virtual_tokens and self.virtual_tokens.are_cached and attention_name != attention.NAME:
+                policy = policy._replace(recomputed=0)
             stack.enter_context(self._layer_context(attention_name))
             stack.enter_context(self.head_precision())
             # transformers' own checkpointing would recompute with the model's own attention.

@@ -196,7 +196,7 @@ class LocalSampler:
         runner = self._model.runner
         max_length = max(len(request.prompt) + request.max_tokens for request in requests)
         can_pack = runner.can_pack and runner.can_pack_images(any(request.images for request in requests))
-        if can_pack and max_length <= (runner.packed_limit or max_length):
+        if can_pack and not runner.virtual_tokens and max_length <= (runner.packed_limit or max_length):
             sampler = TokenSampler(requests, params, runner.device, self._model.mesh.tensor)
             sizes = [len(request.seeds) for request in requests]
             lengths = [len(request.prompt) for request in requests]
@@ -282,5 +282,7 @@ class LocalSampler:
             images = [span.image for span in request.images] * len(ids)
             inputs = {"attention_mask": torch.ones_like(ids), "logits_processor": LogitsProcessorList([force_tokens])}
             inputs |= runner.vision.padded_inputs(ids, images) if runner.vision else {}
-            runner.base_model.generate(ids, synced_gpus=False, **inputs)
+            (runner.model if runner.virtual_tokens else runner.base_model).generate(
+                input_ids=ids, synced_gpus=False, **inputs
+            )
         return sampler.completions()

@@ -34,7 +34,15 @@ class Unpadded:
 
     def at_targets(self, logits: Tensor) -> Tensor:
         """Select the logits [rows, length, vocabulary] that predict a target, as [targets, vocabulary]."""
-        return logits.flatten(0, 1)[self.token_indices[self.batch.logit_indices]]
+        return self._flatten(logits)[self.token_indices[self.batch.logit_indices]]
+
+    def at_tokens(self, values: Tensor) -> Tensor:
+        """Select the batch's tokens from `values` [rows * length, width]."""
+        return self._flatten(values.unflatten(0, (len(self.row_order), -1)))[self.token_indices]
+
+    def _flatten(self, values: Tensor) -> Tensor:
+        """A prompt-learning adapter puts its virtual tokens before each row."""
+        return values[:, -self.model_inputs["input_ids"].shape[1] :].flatten(0, 1)
 
 
 @dataclass(frozen=True)

@@ -257,7 +257,7 @@ class ModelTrainer(PaddedMixin, Trainer[Config, Example, TokenBatch | PaddedBatc
         moe, terms = self._load_balancing, {}
         outputs = model(**rows.model_inputs | {"use_cache": False} | ({"output_router_logits": True} if moe else {}))
         if moe is not None:
-            terms["aux_loss"] = moe.term(rows.batch, torch.cat(outputs.router_logits, dim=-1)[rows.token_indices])
+            terms["aux_loss"] = moe.term(rows.batch, rows.at_tokens(torch.cat(outputs.router_logits, dim=-1)))
         scores = self._scores_from_logits(rows, outputs.logits, **score_options)
         return terms | self.loss_terms(rows.batch, scores), outputs
 
