@@ -88,7 +88,12 @@ FAULTS = [
     ("sft", "compute_metrics", 8, EVALUATED, [8]),
     ("sft in bf16", "training_step", 5, {}, [5]),
     ("dpo", "compute_loss", 5, {}, [5]),
-    *(("kto", event, 3, EVALUATED, [3]) for event in ("on_step_begin", "on_optimizer_step", "on_step_end", "on_log")),
+    *(
+        ("kto", event, 3, EVALUATED, [3])
+        for event in ("on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_log")
+    ),
+    ("kto", "on_optimizer_step", 2, EVALUATED, [3]),  # As in transformers, the step is not counted yet.
+    ("sft", "on_step_end", 4, {"eval_strategy": "epoch"}, [4]),
     *(("sft with lora", event, 4, {}, [4]) for event in ("on_epoch_begin", "on_epoch_end")),
 ]
 

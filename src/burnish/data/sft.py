@@ -3,6 +3,7 @@
 import random
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from burnish.data.rows import BadRowError, DroppedRow, Row, json_type_name
 from burnish.data.sequence import TokenSequence
 
 SFTExample = list[TokenSequence]  # the sequences of one row, or of one packed bin
-Formatter = Callable[[Mapping[str, Any]], str]
+Formatter = Callable[[Mapping[str, Any]], str | list[str]]
 IGNORE_INDEX = -100
 _PACKING_WINDOW = 10_000  # rows
 _NEEDS_CHATS = "assistant_only_loss needs chats, but the row holds plain text"
@@ -74,13 +75,7 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
             return row
         if "input_ids" in row:
             raise BadRowError("it holds input_ids, to which formatting_func cannot apply")
-        try:
-            text = self._formatting_func(row.values)
-        except Exception as error:
-            raise BadRowError(f"formatting_func raised {error!r}") from error
-        if not isinstance(text, str):
-            raise BadRowError(f"formatting_func must return text, not {json_type_name(text)}")
-        return replace(row, values={self.args.dataset_text_field: text})
+        return replace(row, values={self.args.dataset_text_field: _format(self._formatting_func, row.values)})
 
     def _tokenize(self, row: Row, stats: DatasetStats) -> Task[list[TokenSequence]]:
         args = self.args
@@ -132,6 +127,24 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
             loss_mask &= _get_integers(row, "assistant_masks", len(ids)) != 0
         unpadded = _get_integers(row, "attention_mask", len(ids)) != 0 if "attention_mask" in row else slice(None)
         return TokenSequence.of(ids[unpadded], loss_mask[unpadded], columns=row.source_columns)
+
+
+def _format(function: Formatter, values: Mapping[str, Any]) -> str:
+    """Return a row's text, from a function that takes a row or from one that takes a batch of columns."""
+    text: object = None
+    failure = None
+    try:
+        if isinstance(text := function(values), str):
+            return text
+    except Exception as error:
+        failure = error
+    with suppress(Exception):  # A batch of two tells such a function from one that puts a row's text into a list.
+        texts = function({name: [value, value] for name, value in values.items()})
+        if isinstance(texts, list) and len(texts) == 2 and isinstance(texts[0], str) and texts != text:
+            return texts[0]
+    if failure is not None:
+        raise BadRowError(f"formatting_func raised {failure!r}") from failure
+    raise BadRowError(f"formatting_func must return text, not {json_type_name(text)}")
 
 
 def get_token_ids(row: Row, column: str, vocab_size: int) -> np.ndarray:

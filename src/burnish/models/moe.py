@@ -19,7 +19,7 @@ class LoadBalancingLoss:
     """experts x the sum over experts of (fraction of tokens routed x mean router probability), pooled over layers."""
 
     def __init__(self, runner: ModelRunner, weight: float) -> None:
-        self._runner, self._weight = runner, weight
+        self._runner, self.weight = runner, weight
         self._num_experts = next(filter(None, (getattr(runner.config, name, None) for name in _NUM_EXPERTS_FIELDS)))
         decoder, switch = runner.base_model.base_model, "output_router_logits"
         self.hook_point = HookPoint(decoder, "output", lambda outputs: torch.cat(outputs.router_logits, -1), switch)
@@ -62,7 +62,7 @@ class LoadBalancingLoss:
         counts = self._count_choices(probabilities) if counts is None else counts
         fractions = counts / counts.sum() * self._runner.config.num_experts_per_tok
         total = self._num_experts * (probabilities.mean(1).sum(0) * fractions).sum()
-        return Term(total, per="routed_tokens", weight=self._weight)
+        return Term(total, per="routed_tokens", weight=self.weight)
 
     def _probabilities(self, batch: TokenBatch, router_logits: Tensor) -> Tensor:
         """Return [tokens, layers, experts], in which a shared prefix counts once for every sequence."""

@@ -236,7 +236,7 @@ class RewardModelFunction:
         pad_id = model.config.get_text_config().pad_token_id
         pad_id = tokenizer.pad_token_id if pad_id is None else pad_id
         self._model = RewardModel(model, policy.dtype, pad_id, budget=TokenBudget(2048, 8192))
-        self.weights = list(model.parameters())
+        self.weights, self.processing_class = list(model.parameters()), tokenizer
         self._tokenizer = TextTokenizer(tokenizer, getattr(policy.args, "chat_template_kwargs", None))
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: object) -> list[float]:

@@ -12,19 +12,22 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from transformers import TrainerState
+from transformers import TrainerCallback, TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from burnish.config.training import TrainingConfig
 from burnish.data.loading import LoadedDataset, load_examples
 from burnish.data.preprocessor import Preprocessor
 from burnish.distributed import init_distributed, run_on_main
-from burnish.trainers import compat
+from burnish.trainers import compat, members
+from burnish.trainers.accelerator import Accelerator
+from burnish.trainers.arguments import as_config
 from burnish.trainers.optimizers import OptimizerClass as OptimizerClass
 from burnish.trainers.optimizers import OptimizerMixin
 from burnish.trainers.optimizers import Optimizers as Optimizers
 from burnish.trainers.saving import SavingMixin
 from burnish.trainers.scope import scoped
+from burnish.trainers.status import StatusMixin
 from burnish.training.callbacks import Callback, CallbackHandler, format_metrics
 from burnish.training.checkpointer import Checkpointer
 from burnish.training.loop import TrainingLoop, evaluation_loop
@@ -33,7 +36,7 @@ from burnish.training.optimizer import accumulate_gradients, check_custom_optimi
 from burnish.training.output_dir import OutputDir
 from burnish.training.schedule import DataOrder
 from burnish.training.trackers import check_trackers
-from burnish.utils import InputError, is_main_process, logger
+from burnish.utils import InputError, logger
 from burnish.utils.fingerprint import fingerprint
 from burnish.utils.modules import eval_mode, preserve_modes
 from burnish.utils.terms import Round, TrainingMethod
@@ -45,7 +48,9 @@ Dataset = object  # a file, a folder, a Hub name, a `datasets` object or any ite
 Callbacks = Iterable[Callback] | None
 
 
-class Trainer(TrainingMethod[Example, Batch], OptimizerMixin, SavingMixin, Generic[Config, Example, Batch]):
+class Trainer(
+    TrainingMethod[Example, Batch], OptimizerMixin, SavingMixin, StatusMixin, Generic[Config, Example, Batch]
+):
     """Sets up data, models and training, cheapest first. With `lazy=True`, the caller runs those three stages."""
 
     config_class: type[Config]
@@ -65,9 +70,7 @@ class Trainer(TrainingMethod[Example, Batch], OptimizerMixin, SavingMixin, Gener
         self._model_name, self._title = model_name, self.config_class.__name__.removesuffix("Config")
         if args is None:
             args = self.config_class(f"{Path(model_name).name or 'model'}-{self._title}")
-        if not isinstance(args, self.config_class):
-            actual = f"{type(args).__module__}.{type(args).__name__}"
-            raise InputError(f"args must be a burnish.{self.config_class.__name__}, not a {actual}.")
+        args = as_config(args, self.config_class)
         args.check()
         init_distributed(args.device, args.ddp_timeout)
         self.args, self.state = args, TrainerState()
@@ -111,12 +114,13 @@ class Trainer(TrainingMethod[Example, Batch], OptimizerMixin, SavingMixin, Gener
         self.callback_handler = CallbackHandler(args, self.state, self.model, self.processing_class)
         for callback in self._callbacks:
             self.add_callback(callback)
-        self._is_set_up = True
+        self.control, self._is_set_up = self.callback_handler.control, True
+        self.callback_handler.call_event("on_init_end")
 
     @cached_property
-    def accelerator(self) -> compat.Accelerator:
+    def accelerator(self) -> Accelerator:
         """What scripts and overrides use of accelerate's `Accelerator`."""
-        return compat.Accelerator(self.args.device, self._backward)
+        return Accelerator(self.args, self._backward)
 
     @property
     def train_dataset(self) -> Dataset:
@@ -147,11 +151,16 @@ class Trainer(TrainingMethod[Example, Batch], OptimizerMixin, SavingMixin, Gener
     # Training and evaluating
 
     @scoped
-    def train(self, resume_from_checkpoint: bool | str | PathLike[str] | None = None) -> TrainOutput:
+    def train(
+        self, resume_from_checkpoint: bool | str | PathLike[str] | None = None, trial: None = None,
+        ignore_keys_for_eval: Sequence[str] | None = None,
+    ) -> TrainOutput:  # fmt: skip
         """Train the model. `resume_from_checkpoint` is a checkpoint, or True for the newest one in `output_dir`."""
         self._check_ready()
         args, examples, handler = self.args, self.train_examples, self.callback_handler
         args.check()
+        compat.check_arguments(self, {"trial": trial})
+        members.warn_of_assigned_settings(vars(self), args)
         if not len(examples):
             raise InputError("There is nothing to train on: pass a train_dataset.")
         self._weights.check_trainable_unchanged()
@@ -187,17 +196,10 @@ class Trainer(TrainingMethod[Example, Batch], OptimizerMixin, SavingMixin, Gener
         if not eval_sets:
             raise InputError("There is nothing to evaluate on: pass an eval_dataset.")
         metrics: dict[str, float] = {}
-        if self.is_in_train:  # As in transformers, callbacks then find the model in evaluation mode.
-            self._weights.module.eval()
-        with self._weights.compute_precision(), eval_mode(self._weights.module), torch.no_grad():
-            for name, examples in eval_sets.items():
-                started = time.perf_counter()
-                results = self._evaluate_examples(examples) | self._pop_recorded_metrics("eval")
-                runtime = time.perf_counter() - started
-                results |= {"runtime": round(runtime, 4), "samples_per_second": round(len(examples) / runtime, 3)}
-                prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
-                metrics |= {f"{prefix}_{key}": value for key, value in results.items()}
-        self.log(metrics)
+        for name, examples in eval_sets.items():
+            results = self._measure(examples, f"{metric_key_prefix}_{name}" if name else metric_key_prefix)
+            self.log(results)
+            metrics |= results
         metrics["epoch"] = self.state.epoch or 0.0
         self.callback_handler.call_event("on_evaluate", metrics=metrics)
         return metrics
@@ -229,9 +231,9 @@ class Trainer(TrainingMethod[Example, Batch], OptimizerMixin, SavingMixin, Gener
         """Print metrics on one line."""
         logger.info(f"{split}: {format_metrics(metrics)}")
 
-    def is_world_process_zero(self) -> bool:
-        """Return whether this is the main process."""
-        return is_main_process()
+    def end(self) -> None:
+        """Wait for all ranks at the end of a script. The trackers have closed with the run."""
+        self.accelerator.end_training()
 
     def add_callback(self, callback: Callback) -> None:
         """Add a `TrainerCallback`, given as an instance or a class."""
@@ -240,6 +242,10 @@ class Trainer(TrainingMethod[Example, Batch], OptimizerMixin, SavingMixin, Gener
     def remove_callback(self, callback: Callback) -> None:
         """Remove one callback, or all callbacks of a class."""
         self.callback_handler.remove_callback(callback)
+
+    def pop_callback(self, callback: Callback) -> TrainerCallback | None:
+        """Remove and return one callback, or the first of a class."""
+        return self.callback_handler.pop_callback(callback)
 
     def evaluation_digest(self) -> str:
         return fingerprint(self.eval_examples)
@@ -282,6 +288,16 @@ class Trainer(TrainingMethod[Example, Batch], OptimizerMixin, SavingMixin, Gener
         if not isinstance(dataset, Mapping):
             return {"": self._load_dataset(dataset, "eval_dataset", False)}
         return {name: self._load_dataset(rows, f"eval_dataset[{name!r}]", False) for name, rows in dataset.items()}
+
+    def _measure(self, examples: Sequence[Example], prefix: str) -> dict[str, float]:
+        if self.is_in_train:  # As in transformers, callbacks then find the model in evaluation mode.
+            self._weights.module.eval()
+        with self._weights.compute_precision(), eval_mode(self._weights.module), torch.no_grad():
+            started = time.perf_counter()
+            results = self._evaluate_examples(examples) | self._pop_recorded_metrics("eval")
+            runtime = time.perf_counter() - started
+        results |= {"runtime": round(runtime, 4), "samples_per_second": round(len(examples) / runtime, 3)}
+        return {f"{prefix}_{key}": value for key, value in results.items()}
 
     def _evaluate_examples(self, examples: Sequence[Example]) -> dict[str, float]:
         return evaluation_loop(self, examples, self.args.seed, self._weights)

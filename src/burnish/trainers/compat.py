@@ -1,15 +1,11 @@
-"""What subclasses and scripts written for transformers and TRL expect: an accelerator, and no ignored override."""
+"""What subclasses and scripts written for transformers and TRL expect: no ignored override."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
-
-from burnish.distributed import world_group
-from burnish.utils import InputError, is_main_process, suggest
+from burnish.utils import InputError, suggest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -53,6 +49,7 @@ _UNSUPPORTED_ARGUMENTS = {
     "compute_loss_func": "Only SFTTrainer takes it; override compute_loss.",
     "compute_metrics": "Compute metrics in a callback's on_evaluate.",
     "preprocess_logits_for_metrics": "An online trainer has no compute_metrics.",
+    "trial": "Make one trainer for every trial.",
     "model_init": "Pass the model, or its name.",
     "tools": "Samples are a single turn.",
     "rollout_func": "Samples come from the built-in sampler.",
@@ -120,28 +117,3 @@ def accept_ignore_keys(evaluate: Function) -> Function:
         return evaluate(*args, **kwargs)
 
     return wrapper  # type: ignore[return-value]
-
-
-class Accelerator:
-    """The parts of accelerate's `Accelerator` that scripts and overrides use."""
-
-    def __init__(self, device: torch.device, backward: Callable[[Tensor], None]) -> None:
-        self.device, self.backward = device, backward
-        self.is_main_process = is_main_process()
-        self.process_index, self.num_processes = world_group().rank, world_group().size
-
-    def print(self, *args: Any, **kwargs: Any) -> None:
-        if self.is_main_process:
-            print(*args, **kwargs)
-
-    def wait_for_everyone(self) -> None:
-        world_group().all_reduce_max(0)
-
-    def unwrap_model(self, model: nn.Module) -> nn.Module:
-        return model
-
-    def gather(self, tensor: Tensor) -> Tensor:
-        """Concatenate every rank's tensor along the first dimension."""
-        return world_group().all_gather(torch.atleast_1d(tensor.detach())) if self.num_processes > 1 else tensor
-
-    gather_for_metrics = gather

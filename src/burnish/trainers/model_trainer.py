@@ -1,5 +1,6 @@
 """`ModelTrainer`, the base of every method that trains a transformers model."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import astuple, replace
@@ -47,6 +48,7 @@ TermsAndOutputs: TypeAlias = tuple[dict[str, Term], ModelOutput]
 # These options make the LM head an identity, so that logits can be passed as its input.
 FULL_LOGITS = {"weight": None, "bias": None, "scale": 1.0, "softcap": None, "weight_grad": None}
 _COMPONENTS = ("model", "ref_model", "teacher_model", "reward_funcs")
+_TAGS = {"Reward": "reward-trainer", "OnlineDPO": "online-dpo"}  # Scripts look for TRL's.
 _LAYOUT_KEYS = ("micro-batch tokens", "token limit", "cached tokens")  # stored, in the order of `TokenBudget`
 
 
@@ -138,6 +140,10 @@ class ModelTrainer(PaddedMixin, Trainer[Config, Example, TokenBatch | PaddedBatc
         self._output_dir.base_name = policy.exporter.base.name if policy.exporter.base else ""
         self.model, self.model_wrapper = policy.model, self._wrap_policy(policy)
         self._load_balancing = LoadBalancingLoss.of(self.model_wrapper.runner, self.args.router_aux_loss_coef)
+        self.aux_loss_enabled = self._load_balancing is not None
+        self.router_aux_loss_coef = self._load_balancing.weight if self._load_balancing else 0.0
+        self.model_wrapped, self.is_fsdp_enabled = self.model, policy.mesh.shards.size > 1
+        self.model.add_model_tags(["burnish", "trl", _TAGS.get(self._title, self._title.lower())])
         pad_id, vision = policy.pad_token_id, self.model_wrapper.runner.vision
         self._padded = PaddedPath(self, self.collator_class(pad_id, vision, self.is_paired))
         self._load_other_models()
@@ -229,10 +235,12 @@ class ModelTrainer(PaddedMixin, Trainer[Config, Example, TokenBatch | PaddedBatc
     # Running a step
 
     def iter_steps(self, examples: Sequence[Example], round: Round) -> Iterator[Step[Any]]:
+        size = self.args.examples_per_step if self.batch_schedule.is_on_policy else len(examples)
+        substeps = math.ceil(size / self.args.examples_per_micro_step)
         for step in self.prepare_steps(examples, round):
             routing = {} if self._load_balancing is None else self._load_balancing.count_routing(step.batches)
             num_dummies = sum(batch.is_dummy for batch in step.batches)
-            step = replace(step, counts=step.counts | routing, dummy_batches=num_dummies)
+            step = replace(step, counts=step.counts | routing, dummy_batches=num_dummies, substeps=substeps)
             yield self._padded.pad_step(step, examples, round) if self._is_padded(round) else step
 
     def run_batch(self, batch: TokenBatch | PaddedBatch, backward: Backward | None) -> dict[str, Term]:

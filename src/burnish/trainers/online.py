@@ -15,7 +15,14 @@ from burnish.data.sequence import TokenSequence
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch, Workload
 from burnish.rollout.generator import RolloutGenerator, count_tokens
-from burnish.rollout.rewards import CompletionGroup, RewardArray, RewardFunction, RewardFunctions, resolve_reward_funcs
+from burnish.rollout.rewards import (
+    CompletionGroup,
+    RewardArray,
+    RewardFunction,
+    RewardFunctions,
+    RewardModelFunction,
+    resolve_reward_funcs,
+)
 from burnish.rollout.sampler import LocalSampler, Sampler
 from burnish.rollout.vllm import VLLMSampler
 from burnish.trainers import compat
@@ -62,6 +69,10 @@ class OnlineTrainer(ModelTrainer[Config, Prompt, Scores]):
             sources = self._reward_funcs or getattr(self.args, "reward_model_path", None)
             self.reward_funcs = resolve_reward_funcs(sources, self._reward_tokenizers, self._policy_setup, meta)
             self._reward_functions = RewardFunctions(self.reward_funcs, self.args.reward_weights, self.state)
+            self.reward_func_names = list(self._reward_functions.names)
+            self.reward_weights = torch.tensor(self.args.reward_weights or [1.0] * len(self.reward_funcs))
+            is_model = (each if isinstance(each, RewardModelFunction) else None for each in self.reward_funcs)
+            self.reward_processing_classes = [model and model.processing_class for model in is_model]
         super().setup_models(meta)
 
     @scoped

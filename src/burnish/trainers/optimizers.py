@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -56,6 +56,26 @@ class OptimizerMixin:
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         """Return the names of the parameters that weight decay applies to: the matrices."""
         return [name for name, weight in model.named_parameters() if weight.ndim >= 2]
+
+    def get_num_trainable_parameters(self) -> int:
+        """Return how many values are trained."""
+        return sum(weight.numel() for weight in self._weights.parameters.values())
+
+    def get_learning_rates(self) -> list[float]:
+        """Return the current learning rate of each of the optimizer's groups."""
+        return [group["lr"] for group in self._parameter_groups()]
+
+    def get_optimizer_group(self, param: Tensor | None = None) -> object:
+        """Return the optimizer's group that holds a parameter of the model, or else the parameters of all groups."""
+        weights = self._weights  # In a run, the optimizer holds the masters in their place.
+        wanted = {id(param), *(id(weights.masters[name]) for name, held in weights.parameters.items() if held is param)}
+        found = (group for group in self._parameter_groups() if wanted & set(map(id, group["params"])))
+        return next(found, [group["params"] for group in self._parameter_groups()])
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        if self.optimizer is None:
+            raise InputError("There is no optimizer yet. train() and create_optimizer() make it.")
+        return self.optimizer.param_groups
 
     def _make_optimizer(self, total_steps: int) -> MixedPrecisionOptimizer:
         # Every run starts afresh, unless the user supplied the optimizer or the scheduler.

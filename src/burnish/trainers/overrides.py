@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from burnish.trainers import compat
+from burnish.trainers.accelerator import Accelerator
 from burnish.trainers.collators import Inputs
 from burnish.trainers.padded import PaddedPath, as_scalar
 
@@ -14,7 +14,7 @@ LogitsFunction = Callable[..., Tensor]
 
 
 class PaddedMixin:
-    accelerator: compat.Accelerator
+    accelerator: Accelerator
     loss_is_scaled_for_ga: bool | None = False  # as in transformers: whether `compute_loss` covers the whole step
     model_accepts_loss_kwargs = True  # as in transformers: whether it gets `num_items_in_batch`
     compute_loss_func: LogitsFunction | None = None
@@ -39,6 +39,10 @@ class PaddedMixin:
 
     def compute_loss_context_manager(self) -> AbstractContextManager[object]:
         """Return the context of `compute_loss`. The weights are in the compute dtype, so there is no autocast."""
+        return nullcontext()
+
+    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> AbstractContextManager[object]:
+        """Return a context that changes nothing, for the same reason."""
         return nullcontext()
 
     @property

@@ -117,11 +117,14 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             self._evaluate_examples(source.split(1)[0])
 
     @scoped
-    def train(self, resume_from_checkpoint: bool | str | PathLike[str] | None = None) -> TrainOutput:
+    def train(
+        self, resume_from_checkpoint: bool | str | PathLike[str] | None = None, trial: None = None,
+        ignore_keys_for_eval: Sequence[str] | None = None,
+    ) -> TrainOutput:  # fmt: skip
         """Train the SAEs, and write the profiles of their latents that `burnish report` shows."""
         if not self.eval_examples:
             raise InputError("An SAE is always evaluated, so eval_dataset cannot be None.")
-        output = super().train(resume_from_checkpoint)
+        output = super().train(resume_from_checkpoint, trial)
         last_values = {name: value for entry in self.state.log_history for name, value in entry.items()}
         source, _ = next(iter(self.eval_examples.values())).split(_PROFILED_TOKENS)
         folder = self._output_dir.path / "latents"

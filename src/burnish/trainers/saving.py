@@ -1,7 +1,7 @@
 """The methods with which a trainer writes and uploads its result."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -17,7 +17,7 @@ from burnish.models.export import ExportError
 from burnish.trainers.scope import scoped
 from burnish.training.callbacks import CallbackHandler
 from burnish.training.checkpointer import Checkpointable
-from burnish.training.hub import HubRepo, has_own_readme, write_model_card
+from burnish.training.hub import CardOptions, HubRepo, has_own_readme, write_model_card
 from burnish.training.master_weights import MasterWeights
 from burnish.training.output_dir import OutputDir
 from burnish.utils import InputError, first_line, io, is_main_process, logger
@@ -32,31 +32,31 @@ class SavingMixin(Checkpointable):
     state: TrainerState
     _weights: MasterWeights
     _output_dir: OutputDir
+    _card = CardOptions()
     _title: str  # the method's name
     _model_name: str
     _data_notes: dict[str, str]  # for the model card
     callback_handler: CallbackHandler
     hub_model_id: str | None = None  # the repository's full name, once a run or an upload has created it
 
-    def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
+    def save_model(self, output_dir: str | PathLike[str] | None = None, _internal_call: bool = False) -> None:
         """Write the model and its card, by default into `output_dir`. If it is sharded, all ranks must call this."""
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
         if output_dir is None and is_main_process() and self._output_dir.holds_other_model():
             self._output_dir.check()
-        keeps_readme = has_own_readme(folder)
-        if keeps_readme:
-            logger.info(f"{folder / 'README.md'} is not a card of burnish's, so it stays as it is.")
-        write = partial(self._write_result, with_card=not keeps_readme)
+        write = partial(self._write_result, with_card=not _keeps_readme(folder))
         self._with_full_model(lambda: self._output_dir.save_result(folder, write))
-        if self.args.push_to_hub and folder.resolve() == self._output_dir.path.resolve():
+        if self.args.push_to_hub and not _internal_call and folder.resolve() == self._output_dir.path.resolve():
             self.push_to_hub()
 
     def push_to_hub(
         self, commit_message: str = _FINAL_COMMIT, token: str | None = None, revision: str | None = None, **card: Any
     ) -> str | None:
-        """Upload the model and its card, and return the commit's URL. TRL's arguments for the card are not needed."""
+        """Upload the model and its card, and return the commit's URL. `card` is as for `create_model_card`."""
         if unknown := card.keys() - {"blocking", "dataset_name", "model_name", "tags"}:
             raise InputError(f"push_to_hub has no argument {min(unknown)!r}.")
+
+        self._card = self._card.updated(*map(card.get, CardOptions._fields))
 
         def push() -> str:  # It uses a folder of its own, so that nothing else in `output_dir` is published.
             with io.report_write_errors(self.args.output_dir), io.staging_dir(self._output_dir.path / "hub") as folder:
@@ -68,9 +68,23 @@ class SavingMixin(Checkpointable):
         self.callback_handler.call_event("on_push_begin")
         return self._with_full_model(push)
 
-    def save_metrics(self, split: str, metrics: dict[str, float]) -> None:
-        """Write metrics to `<split>_results.json`."""
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | Sequence[str] | None = None
+    ) -> None:
+        """Write the card into `output_dir`. The title, the dataset and the tags stay for the cards of later saves."""
+        self._card = self._card.updated(model_name, dataset_name, tags)
+        folder = self._output_dir.path
+        if is_main_process() and not _keeps_readme(folder):
+            with io.report_write_errors(str(folder)):
+                folder.mkdir(parents=True, exist_ok=True)
+                self._write_card(folder)
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        """Write metrics to `<split>_results.json`. With `combined`, also add them to `all_results.json`."""
         self._write_json(f"{split}_results.json", metrics)
+        if combined and is_main_process():
+            path = self._output_dir.path / "all_results.json"
+            self._write_json(path.name, (json.loads(path.read_bytes()) if path.exists() else {}) | metrics)
 
     def save_state(self) -> None:
         """Write `state` to `trainer_state.json`."""
@@ -93,8 +107,11 @@ class SavingMixin(Checkpointable):
                 raise
             raise ExportError(f"The model cannot be saved: {first_line(error).rstrip('.')}.") from error
         if with_card:
-            history, notes = self.state.log_history, self._data_notes
-            write_model_card(folder, self._title, self._model_name, self.args, notes, history, self._adapter())
+            self._write_card(folder)
+
+    def _write_card(self, folder: Path) -> None:
+        history, notes = self.state.log_history, self._data_notes
+        write_model_card(folder, self._title, self._model_name, self.args, notes, history, self._adapter(), self._card)
 
     def _adapter(self) -> AdapterSummary | None:
         """Describe the adapter that is trained, if there is one."""
@@ -119,3 +136,9 @@ class SavingMixin(Checkpointable):
             self._output_dir.path.mkdir(parents=True, exist_ok=True)
             text = json.dumps(values, indent=2, default=str)
             (self._output_dir.path / name).write_text(text + "\n", encoding="utf-8")
+
+
+def _keeps_readme(folder: Path) -> bool:
+    if is_own := has_own_readme(folder):
+        logger.info(f"{folder / 'README.md'} is not a card of burnish's, so it stays as it is.")
+    return is_own

@@ -41,12 +41,13 @@ class CallbackHandler:
     def __init__(self, args: TrainingConfig, state: TrainerState, model: nn.Module | None, tokenizer: object) -> None:
         self.args, self.state = args, state
         self.callbacks: list[TrainerCallback] = []
-        self._context = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
-        self._context |= {"model": model, "processing_class": tokenizer}
-        self._trackers = Trackers(args, state, self._context)
+        self.context = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
+        self.context |= {"model": model, "processing_class": tokenizer}
+        self._trackers = Trackers(args, state, self.context)
         self._metrics_file: MetricsFile | None = None
         self._progress: ProgressDisplay | None = None
         self._destinations: list[Callable[[Logs], object]] = []
+        self.control = TrainerControl()
         self._reset(TrainerState())
 
     def add_callback(self, callback: Callback) -> None:
@@ -60,10 +61,21 @@ class CallbackHandler:
         """Remove one instance, or all instances of a class."""
         self.callbacks = [kept for kept in self.callbacks if kept is not callback and callback not in type(kept).mro()]
 
+    def pop_callback(self, callback: Callback) -> TrainerCallback | None:
+        """Remove and return one instance, or the first instance of a class."""
+        found = next((kept for kept in self.callbacks if kept is callback or callback in type(kept).mro()), None)
+        self.callbacks = [kept for kept in self.callbacks if kept is not found]
+        return found
+
+    def is_handled(self, event: str) -> bool:
+        """Return whether any callback has its own method for `event`."""
+        methods = (getattr(callback, event) for callback in self.callbacks)
+        return any(getattr(method, "__func__", None) is not getattr(TrainerCallback, event) for method in methods)
+
     def call_event(self, event: str, **values: object) -> None:
         """Call the method `event` of every callback."""
-        for callback in self.callbacks:
-            control = getattr(callback, event)(self.args, self.state, self.control, **self._context, **values)
+        for callback in self.callbacks if hasattr(TrainerCallback, event) else ():  # transformers adds events.
+            control = getattr(callback, event)(self.args, self.state, self.control, **self.context | values)
             if control is not None and control is not self.control:
                 vars(self.control).update(vars(control))
         self._trackers.notify(event, **values)
@@ -88,7 +100,7 @@ class CallbackHandler:
         args, state = self.args, self.state
         with ExitStack() as stack:
             try:
-                self._context.update(optimizer=optimizer, lr_scheduler=scheduler)
+                self.context.update(optimizer=optimizer, lr_scheduler=scheduler)
                 if is_main_process():
                     # The file outlives the block, because an evaluation after training still belongs in it.
                     self._metrics_file = MetricsFile(Path(args.output_dir), state.log_history)
@@ -97,7 +109,6 @@ class CallbackHandler:
                     self._destinations = [self._trackers.log, self._progress.log]
                 yield
             finally:
-                self._context.update(optimizer=None, lr_scheduler=None)
                 self._destinations, self._progress = [], None
 
     def show_progress(self, loss: float | None) -> None:
@@ -106,14 +117,21 @@ class CallbackHandler:
             self._progress.advance(loss)
 
     def log(self, metrics: Logs) -> None:
-        """Record metrics for the current step."""
+        """Record metrics for the current step. What callbacks add or change is recorded too, and put into `metrics`."""
         logs = metrics | {"epoch": self.state.epoch or 0.0}
-        self.state.log_history.append(logs | {"step": self.state.global_step})
-        if self._metrics_file is not None:
-            self._metrics_file.log(logs, self.state.global_step)
-        for destination in self._destinations:
-            destination(logs)
-        self.call_event("on_log", logs=logs)
+        self.state.log_history.append(entry := logs | {"step": self.state.global_step})
+        seen = dict(logs)
+        try:
+            self.call_event("on_log", logs=seen)
+        finally:
+            added = {name: _plain(value) for name, value in seen.items() if value is not logs.get(name)}
+            for record in (metrics, logs, entry):
+                record.update(added)
+            entry["step"] = self.state.global_step
+            if self._metrics_file is not None:
+                self._metrics_file.log(logs, self.state.global_step)
+            for destination in self._destinations:
+                destination(logs)
 
     def state_dict(self) -> dict[str, object]:
         """Return the entries of `checkpoint.json` for the state and for callbacks such as early stopping."""
@@ -131,10 +149,10 @@ class CallbackHandler:
             vars(callback).update(record["callbacks"].get(type(callback).__name__, {}))
 
     def _reset(self, state: TrainerState) -> None:
-        """The state object stays the same, because reward functions and the trainer hold it."""
+        """The state and the control stay the same objects, because reward functions and the trainer hold them."""
         state.is_world_process_zero, state.is_local_process_zero = is_main_process(), process_info().local_rank == 0
         vars(self.state).update(vars(state))
-        self.control = TrainerControl()
+        vars(self.control).update(vars(TrainerControl()))
 
 
 class MetricsFile:
@@ -192,6 +210,13 @@ class ProgressDisplay:
         """Print one line of metrics."""
         speed = f"  {self._speed}" if "loss" in logs and self._bar is None else ""
         show(f"step {self._state.global_step}/{self._state.max_steps}  {format_metrics(logs)}{speed}", sys.stderr)
+
+
+def _plain(value: object) -> Any:
+    """Return a callback's value in a form that a checkpoint's JSON can hold."""
+    return json.loads(
+        json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
+    )
 
 
 def format_metrics(metrics: Mapping[str, object]) -> str:

@@ -98,6 +98,8 @@ class Checkpointer:
             if self.hub is not None:
                 self.hub.push_checkpoint(path)
 
+        if self._args.push_to_hub and self._args.hub_strategy != "end":
+            self._callbacks.call_event("on_push_begin")
         with self._weights.full_precision():
             run_on_main_with_peers(write, lambda name: shards[name].full_tensor())
 

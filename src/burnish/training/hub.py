@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import MISSING
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import yaml
 from huggingface_hub import HfApi
@@ -18,6 +19,7 @@ from burnish.training.checkpoint import RECORD
 from burnish.utils import RunError, escape_control_chars, first_line, logger
 
 _PACKAGES = ("burnish", "torch", "transformers", "peft", "datasets")
+_HUB_NAME = re.compile(r"[\w.-]{1,96}(/[\w.-]{1,96})?")
 _SIGNATURE = "Trained with burnish"
 
 
@@ -59,15 +61,30 @@ class HubRepo:
             raise RunError(f"Cannot push to the Hub as {self.repo_id}: {first_line(error)}") from error
 
 
+class CardOptions(NamedTuple):
+    """What a script adds to the card."""
+
+    model_name: str | None = None
+    dataset_name: str | None = None
+    tags: tuple[str, ...] = ()
+
+    def updated(self, model_name: str | None, dataset_name: str | None, tags: str | Iterable[str] | None) -> Self:
+        added = [tags] if isinstance(tags, str) else tags or ()
+        return type(self)(model_name or self.model_name, dataset_name or self.dataset_name, (*self.tags, *added))
+
+
 def write_model_card(
     folder: Path, method: str, base: str, args: TrainingConfig, data: Mapping[str, str], history: Iterable[Logs],
-    adapter: AdapterSummary | None,
+    adapter: AdapterSummary | None, options: CardOptions,
 ) -> None:  # fmt: skip
     """Write a `README.md` with the run's adapter, data, results, settings and package versions."""
     base = adapter.base if adapter else base
     is_local = not base or Path(base).exists()
     base = Path(base).name if is_local else base  # A path says nothing to a reader, and may say too much.
-    header = {"tags": ["burnish", method.lower()], **({} if is_local else {"base_model": base})}
+    tags = list(dict.fromkeys(["burnish", method.lower(), *map(str, options.tags)]))
+    header = {"tags": tags, **({} if is_local else {"base_model": base})}
+    dataset = options.dataset_name or ""  # The Hub refuses a card whose dataset is not one of its names.
+    header |= {"datasets": dataset} if _HUB_NAME.fullmatch(dataset) and not Path(dataset).exists() else {}
     header |= {"library_name": "peft"} if adapter else {}
     # A user's subclass may have required fields, so the defaults are those of burnish's own class.
     defaults = next(cls for cls in type(args).__mro__ if cls.__module__.startswith("burnish."))().to_dict()
@@ -76,9 +93,10 @@ def write_model_card(
     settings = {name: value for name, value in settings.items() if name not in ("output_dir", "resume_from_checkpoint")}
     last_values = {name: value for entry in history for name, value in entry.items()}
     results = {name: f"{value:.6g}" if isinstance(value, float) else value for name, value in last_values.items()}
+    title = method + (f" of {_code_span(base)}" if base else "")
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
-        f"# {method}" + (f" of {_code_span(base)}" if base else ""),
+        f"# {_code_span(options.model_name)}: {title}" if options.model_name else f"# {title}",
         f"{_SIGNATURE}.",
         *(_adapter_sections(adapter, base) if adapter else ()),
         "## Data",

@@ -8,11 +8,13 @@ from itertools import islice
 from typing import Generic
 
 import torch
+from transformers import TrainerControl
 
 from burnish.distributed import world_group
 from burnish.distributed.failures import RankFailedError, announce_failure, check_ranks
 from burnish.training.callbacks import CallbackHandler
 from burnish.training.checkpointer import Checkpointer
+from burnish.training.events import StepEvents
 from burnish.training.master_weights import MasterWeights
 from burnish.training.metrics import MetricAccumulator
 from burnish.training.optimizer import MixedPrecisionOptimizer, check_ranks_after_passes
@@ -35,8 +37,9 @@ class TrainingLoop(Generic[Example, Batch]):
         self._callbacks, self._args, self._state = callbacks, callbacks.args, callbacks.state
         self._flow = DefaultFlow(self._args, self._state, order.steps_per_epoch)
         self._grad_norm = 0.0
+        self._unscheduled_means: dict[str, float] = {}  # TRL logs these with the summary, and scripts read them there.
         self._saved_step = self._state.global_step
-        self._finished_updates = 0
+        self._finished_updates, self._epoch_end_is_due = 0, False
         self._evaluates_between_rounds = checkpointer.keeps_best  # The best checkpoint must hold what was evaluated.
         self._last_log = (time.perf_counter(), self._state.num_input_tokens_seen)
 
@@ -62,7 +65,7 @@ class TrainingLoop(Generic[Example, Batch]):
             "train_steps_per_second": round((state.global_step - first_step) / runtime, 4),
             "train_loss": self._checkpointer.whole_run.means().get("loss", 0.0),
         }
-        self._trainer.log(dict(summary))
+        self._trainer.log(self._unscheduled_means | summary)
         self._callbacks.call_event("on_train_end")
         return summary | {"epoch": state.epoch}
 
@@ -108,7 +111,16 @@ class TrainingLoop(Generic[Example, Batch]):
                 logger.warning(f"Step {state.global_step + 1} ran out of memory, and is tried again.")
                 return False
             round_is_over = state.global_step % steps_per_round == 0 or state.global_step >= state.max_steps
-            stops_early = self._log_and_evaluate(round_is_over)
+            control = self._log_and_evaluate(round_is_over)
+            ends_here = round_is_over or not (control.should_save or control.should_evaluate)
+            if (control.should_training_stop and ends_here) or self._epoch_end_is_due:
+                self._flow.update(control, "epoch")
+                self._epoch_end_is_due = False
+                self._callbacks.call_event("on_epoch_end")
+                self._log_and_evaluate(round_is_over)
+            if control.should_training_stop:
+                self._log()
+            stops_early = control.should_training_stop and not (control.should_save or control.should_evaluate)
             if round_is_over or stops_early:
                 return True
 
@@ -124,26 +136,36 @@ class TrainingLoop(Generic[Example, Batch]):
         callbacks.call_event("on_step_begin")
         check_ranks()
         self._trainer.set_train_mode()
-        metrics = self._optimizer.step(self._trainer, step, state.global_step)
+        events = StepEvents(callbacks, self._optimizer.weights, step.substeps)
+        metrics = self._optimizer.step(self._trainer, step, state.global_step, events)
+        try:
+            if metrics is not None:
+                events.with_gradients("on_optimizer_step")
+        finally:  # The step is whole even if a callback fails, so that it can be saved.
+            self._count_step(step, metrics)
+        callbacks.show_progress(None if metrics is None else metrics["loss"])
+        callbacks.call_event("on_step_end")
+        if callbacks.control.should_epoch_stop:
+            callbacks.control.should_epoch_stop = False
+            logger.warning("An epoch cannot end early, so should_epoch_stop has no effect. Set should_training_stop.")
+
+    def _count_step(self, step: Step[Batch], metrics: dict[str, float] | None) -> None:
+        state = self._state
         state.global_step += 1
         state.epoch = state.global_step / self._order.steps_per_epoch
         state.num_input_tokens_seen += int(step.counts.get("tokens", 0))
         if metrics is not None:
+            self._optimizer.advance_scheduler(state.global_step)
             self._grad_norm = metrics.pop("grad_norm")
             self._checkpointer.add_metrics(metrics)
         self._finished_updates = self._optimizer.started_updates
-        self._flow.update(callbacks.control)
-        if metrics is not None:
-            callbacks.call_event("on_optimizer_step")
-        callbacks.show_progress(None if metrics is None else metrics["loss"])
-        callbacks.call_event("on_step_end")
-        if callbacks.control.should_training_stop or state.global_step % self._order.steps_per_epoch == 0:
-            callbacks.call_event("on_epoch_end")
+        self._flow.update(self._callbacks.control, "steps")
+        self._epoch_end_is_due = state.epoch.is_integer() or state.global_step >= state.max_steps
 
-    def _log_and_evaluate(self, round_is_over: bool) -> bool:
-        """Do what the control flags ask. Return whether training may stop without finishing the round."""
+    def _log_and_evaluate(self, round_is_over: bool) -> TrainerControl:
+        """Do what the control flags ask, and return them as they then are on all ranks."""
         control = self._callbacks.sync_control()
-        if control.should_log or control.should_training_stop:
+        if control.should_log or (control.should_training_stop and control.should_evaluate):
             self._log()
         if control.should_evaluate and (round_is_over or not self._evaluates_between_rounds):
             try:
@@ -153,10 +175,7 @@ class TrainingLoop(Generic[Example, Batch]):
                     raise
                 logger.warning(f"The evaluation failed, and is tried again at the round's end: {first_line(error)}")
                 self._evaluates_between_rounds = True
-        self._callbacks.sync_control()
-        if control.should_training_stop:
-            self._log()
-        return control.should_training_stop and not (control.should_save or control.should_evaluate)
+        return self._callbacks.sync_control()
 
     def _evaluate(self) -> None:
         control = self._callbacks.control
@@ -169,6 +188,9 @@ class TrainingLoop(Generic[Example, Batch]):
         means = self._checkpointer.since_log.pop_means()
         if not means:
             return
+        step, interval = self._state.global_step, self._state.logging_steps
+        is_scheduled = self._args.logging_strategy != "steps" or step % interval == 0
+        self._unscheduled_means = {} if is_scheduled else {name: means[name] for name in means if name != "loss"}
         now, num_tokens = time.perf_counter(), self._state.num_input_tokens_seen
         last_time, last_tokens = self._last_log
         self._last_log = (now, num_tokens)
@@ -209,6 +231,8 @@ class TrainingLoop(Generic[Example, Batch]):
         try:
             yield
         except (Exception, SystemExit) as error:
+            if self._epoch_end_is_due:  # The resumed run has to evaluate the epoch.
+                self._flow.update(self._callbacks.control, "epoch")
             is_wanted = args.save_strategy != "no" or args.save_minutes
             is_worth_it = self._state.global_step > self._saved_step and not isinstance(error, DivergenceError)
             if is_wanted and is_worth_it and os.getpid() == process:  # A forked child may leave through here too.

@@ -17,6 +17,7 @@ from burnish.config.training import TrainingConfig
 from burnish.distributed import Mesh, TensorShard, world_group
 from burnish.distributed.failures import check_ranks
 from burnish.training import optimizer_state
+from burnish.training.events import StepEvents
 from burnish.training.master_weights import MasterWeights
 from burnish.training.metrics import MetricAccumulator
 from burnish.utils import InputError, RunError, logger
@@ -74,23 +75,25 @@ class MixedPrecisionOptimizer:
             if not self._is_custom:  # Saving the model needs the memory, and the next run starts afresh.
                 self.optimizer.state.clear()
 
-    def step(self, method: TrainingMethod[Example, Batch], step: Step[Batch], index: int) -> dict[str, float] | None:
+    def step(
+        self, method: TrainingMethod[Example, Batch], step: Step[Batch], index: int, events: StepEvents
+    ) -> dict[str, float] | None:
         """Take step number `index` and return its metrics, or skip it and return None if it is not finite."""
         counters, uses_scaling = self.counters, self.weights.dtype == torch.float16
         while True:
             scale = counters.loss_scale if uses_scaling else 1.0
-            metrics, norm = self._accumulate(method, step, index, scale)
+            metrics, norm = self._accumulate(method, step, index, scale, events)
             if math.isfinite(norm) or scale <= 1 or not math.isfinite(metrics["loss"]):
                 break
             # The gradient overflowed. Unlike GradScaler, repeat the step, so that no examples are lost.
             counters.loss_scale, counters.steps_at_scale = scale / 2, 0
-        self._advance_scheduler(index)
+        events.after_batches(1, 1)  # This rank may have had none.
+        self.advance_scheduler(index)
         self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
         if not math.isfinite(norm + metrics["loss"]):
             self._skip(index, "gradient" if math.isfinite(metrics["loss"]) else "loss")
             return None
-        self._update(method, norm, scale)
-        self._advance_scheduler(index + 1)
+        self._update(method, norm, scale, events)
         self._last_applied = (step, index)
         counters.updates += 1
         counters.skipped_in_a_row = 0
@@ -144,12 +147,13 @@ class MixedPrecisionOptimizer:
         return tensors
 
     def _accumulate(
-        self, method: TrainingMethod[Example, Batch], step: Step[Batch], index: int, scale: float
-    ) -> tuple[dict[str, float], float]:
+        self, method: TrainingMethod[Example, Batch], step: Step[Batch], index: int, scale: float,
+        events: StepEvents | None = None,
+    ) -> tuple[dict[str, float], float]:  # fmt: skip
         """Compute the gradient of step number `index`, and return the step's metrics and the gradient's norm."""
         dropout_seed = partial(derive_seed, self._args.seed, "dropout", index)
         with self._lend_to_overrides() if step.exposes_grads else nullcontext():
-            metrics = accumulate_gradients(method, self.weights, step, scale, dropout_seed)
+            metrics = accumulate_gradients(method, self.weights, step, scale, dropout_seed, events)
         return metrics, self.weights.grad_norm() / scale
 
     @contextmanager
@@ -169,18 +173,19 @@ class MixedPrecisionOptimizer:
         for weight in [weight for weight in state if id(weight) in replacements]:
             state[replacements[id(weight)]] = state.pop(weight)
 
-    def _update(self, method: TrainingMethod[Example, Batch], norm: float, scale: float) -> None:
-        self.started_updates += 1
+    def _update(self, method: TrainingMethod[Example, Batch], norm: float, scale: float, events: StepEvents) -> None:
         max_norm = self._args.max_grad_norm or math.inf
         factor = min(max_norm / (norm + 1e-6), 1.0) / scale
         if factor != 1:
             torch._foreach_mul_(self.weights.gradients, factor)
+        events.with_gradients("on_pre_optimizer_step")
+        self.started_updates += 1
         method.before_optimizer_step(dict(zip(self.weights.masters, self.weights.gradients, strict=True)))
         self.optimizer.step()
         self.weights.copy_to_model()
         method.after_optimizer_step()
 
-    def _advance_scheduler(self, step: int) -> None:
+    def advance_scheduler(self, step: int) -> None:
         """The learning rate is a function of the step, so a resumed run replays the schedule instead of loading it."""
         if isinstance(self.scheduler, LambdaLR):  # This one can jump.
             self._scheduler_step = self.scheduler.last_epoch = step - 1
@@ -201,8 +206,9 @@ class MixedPrecisionOptimizer:
 
 
 def accumulate_gradients(
-    method: TrainingMethod, weights: MasterWeights, step: Step, loss_scale: float, dropout_seed: Callable[[int], int]
-) -> dict[str, float]:
+    method: TrainingMethod, weights: MasterWeights, step: Step, loss_scale: float, dropout_seed: Callable[[int], int],
+    events: StepEvents | None = None,
+) -> dict[str, float]:  # fmt: skip
     """Leave the gradient of the step's loss, times `loss_scale`, on the masters, and return the step's metrics."""
     accumulator, mesh = MetricAccumulator(), weights.mesh
     accumulator.add_step(step)
@@ -216,6 +222,8 @@ def accumulate_gradients(
             if is_real:
                 accumulator.add_terms(terms)
             del terms  # They hold parts of the graph that backward did not free.
+            if events is not None:
+                events.after_batches(number + 1, len(step.batches))
         check_ranks_after_passes(mesh)
     return method.derive_metrics(accumulator.all_reduce(mesh).means())
 

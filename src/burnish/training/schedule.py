@@ -64,26 +64,29 @@ class DefaultFlow:
         self._args, self._state, self._steps_per_epoch = args, state, steps_per_epoch
         self.restart_save_timer()
 
-    def update(self, control: TrainerControl) -> None:
-        """Set the flags of what is due after the step just taken. Callbacks may then change them."""
+    def update(self, control: TrainerControl, strategy: str) -> None:
+        """Set the flags of what is due under one strategy: "steps" after a step, and "epoch" at an epoch's end."""
         args, state, step = self._args, self._state, self._state.global_step
         is_delayed = (state.epoch if args.eval_strategy == "epoch" else step) < args.eval_delay
-        is_overdue = time.monotonic() - self._saved_at >= 60 * (args.save_minutes or math.inf)
-        control.should_log |= self._is_due(args.logging_strategy, state.logging_steps)
-        control.should_log |= step == 1 and args.logging_first_step
-        control.should_evaluate |= self._is_due(args.eval_strategy, state.eval_steps) and not is_delayed
-        control.should_evaluate |= args.always_evaluates and step >= state.max_steps
-        control.should_save |= self._is_due(args.save_strategy, state.save_steps) or is_overdue
-        control.should_training_stop |= step >= state.max_steps
+        control.should_log |= args.logging_strategy == strategy and self._is_due(strategy, state.logging_steps)
+        evaluates = args.eval_strategy == strategy and not is_delayed
+        control.should_evaluate |= evaluates and self._is_due(strategy, state.eval_steps)
+        control.should_save |= args.save_strategy == strategy and self._is_due(strategy, state.save_steps)
+        if strategy == "steps":
+            control.should_log |= step == 1 and args.logging_first_step
+            control.should_save |= time.monotonic() - self._saved_at >= 60 * (args.save_minutes or math.inf)
+            control.should_training_stop |= step >= state.max_steps
+        if strategy == ("epoch" if args.eval_strategy == "epoch" else "steps"):
+            control.should_evaluate |= args.always_evaluates and step >= state.max_steps
 
     def restart_save_timer(self) -> None:
         """Count `save_minutes` from now."""
         self._saved_at = time.monotonic()
 
     def _is_due(self, strategy: str, steps: int) -> bool:
-        interval = {"steps": steps, "epoch": self._steps_per_epoch}.get(strategy)
+        interval = steps if strategy == "steps" else self._steps_per_epoch
         step = self._state.global_step
-        return interval is not None and (step % interval == 0 or step >= self._state.max_steps)
+        return step % interval == 0 or step >= self._state.max_steps
 
 
 def to_steps(interval: float, total_steps: int) -> int:

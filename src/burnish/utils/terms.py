@@ -67,6 +67,7 @@ class Step(Generic[Batch]):
     metrics: dict[str, float] = field(default_factory=dict)  # those known before the forward pass, such as rewards
     dummy_batches: int = 0  # this many of the last batches have no weight, and only keep the ranks' collectives aligned
     exposes_grads: bool = False  # whether the method must find each micro-batch's gradient in `.grad`
+    substeps: int = 1  # the micro-batches per rank that transformers would have, which callbacks count
 
 
 @dataclass(frozen=True)

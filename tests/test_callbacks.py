@@ -1,0 +1,84 @@
+"""Callbacks get transformers' events, and can change gradients and logs."""
+
+import pytest
+import torch
+from test_subclassing import ROWS, SPLIT, Doubled, make
+from transformers import TrainerCallback
+
+from burnish import SFTTrainer
+
+import plain
+import runs
+import tiny
+
+
+class Recorder(TrainerCallback):
+    """Notes every event with its step."""
+
+    def __init__(self):
+        self.events, self.arguments = [], {}
+        for name in filter(lambda name: name.startswith("on_"), dir(TrainerCallback)):
+            setattr(self, name, lambda args, state, control, name=name, **kwargs: self.note(name, state, kwargs))
+
+    def note(self, name, state, kwargs):
+        self.events.append(f"{name.removeprefix('on_')} {state.global_step}")
+        self.arguments[name] = kwargs
+
+
+@pytest.mark.parametrize("trainer_class", tiny.quick([SFTTrainer, Doubled], SFTTrainer))
+def test_the_events_of_a_run(trainer_class, tmp_path):
+    recorder, settings = Recorder(), SPLIT | {"eval_strategy": "epoch", "per_device_eval_batch_size": 5}
+    trainer = make(trainer_class, tmp_path, settings=settings, eval_dataset=ROWS, callbacks=[recorder])
+    trainer.train()
+    assert ", ".join(recorder.events) == (
+        "init_end 0, train_begin 0, epoch_begin 0, step_begin 0, substep_end 0, substep_end 0, substep_end 0, "
+        "pre_optimizer_step 0, optimizer_step 0, step_end 1, log 1, epoch_end 1, "
+        "log 1, evaluate 1, log 1, train_end 1"
+    )
+    given = recorder.arguments["on_step_end"]
+    assert given["lr_scheduler"] is trainer.lr_scheduler and given["optimizer"] is trainer.optimizer
+    assert trainer.pop_callback(Recorder) is recorder and trainer.pop_callback(recorder) is None
+
+
+@pytest.mark.parametrize(
+    ("how", "bf16"), tiny.covering(["in place", "data", "assigned", "optimizer"], [False, True]), ids=str
+)
+def test_a_callback_reads_and_changes_the_clipped_gradient(how, bf16, tmp_path):
+    norms = []
+
+    class Doubles(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, optimizer, **kwargs):
+            held = [weight for group in optimizer.param_groups for weight in group["params"]]
+            norms.append(torch.cat([weight.grad.flatten().float() for weight in model.parameters()]).norm().item())
+            for weight in held if how == "optimizer" else model.parameters():
+                if how == "assigned":
+                    weight.grad = 2 * weight.grad
+                else:
+                    (weight.grad.data if how == "data" else weight.grad).mul_(2)
+
+    settings = {"bf16": bf16, "max_grad_norm": 0.1}
+    _, before = plain.trained_gradients(make(SFTTrainer, tmp_path, ROWS[:2], settings=settings))
+    _, after = plain.trained_gradients(make(SFTTrainer, tmp_path, ROWS[:2], settings=settings, callbacks=[Doubles]))
+    assert norms == pytest.approx([0.1], rel=1e-3)
+    torch.testing.assert_close(after, {name: 2 * before[name] for name in before}, rtol=2**-8 * bf16, atol=1e-9)
+
+
+def test_what_a_callback_adds_reaches_the_logs_and_can_pick_the_best_model(tmp_path, capsys):
+    class Adds(TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            logs["eval_mine" if "eval_loss" in logs else "mine"] = torch.tensor(-float(state.global_step))
+
+    settings = {"max_steps": 2, "eval_strategy": "steps", "save_strategy": "best", "metric_for_best_model": "mine"}
+    trainer = make(SFTTrainer, tmp_path, ROWS[:2], settings=settings, eval_dataset=ROWS[:1], callbacks=[Adds])
+    trainer.train()
+    assert tiny.logged(trainer, "mine") == [-1, -2, -2] and trainer.state.best_global_step == 1
+    assert [line["eval_mine"] for line in runs.metrics(tmp_path)] == [-1, -2] and "mine -1" in capsys.readouterr().err
+
+
+def test_the_history_ends_as_in_trl(tmp_path):
+    settings = {"logging_steps": 10, "eval_strategy": "steps"}
+    trainer = make(SFTTrainer, tmp_path, ROWS[:2], settings=settings, eval_dataset={"a": ROWS[:1], "b": ROWS[1:2]})
+    trainer.train()
+    step, first, second, summary = trainer.state.log_history
+    assert "eval_a_loss" in first and "eval_b_loss" in second
+    assert summary["entropy"] == step["entropy"] and "loss" not in summary

@@ -1,0 +1,85 @@
+"""What scripts read from a trainer and call on it."""
+
+import json
+from dataclasses import dataclass
+
+import pytest
+import torch
+import transformers
+import yaml
+from test_subclassing import ROWS, make
+
+import burnish
+from burnish import BurnishError, SFTTrainer
+
+import runs
+import tiny
+
+
+def test_training_arguments_become_the_config_with_their_own_defaults(tmp_path):
+    @dataclass
+    class Mine(transformers.TrainingArguments):
+        alpha: float = 0.5
+
+    args = Mine(str(tmp_path), use_cpu=True, lr_scheduler_type="cosine", hub_token="secret", report_to="none")
+    config = SFTTrainer(tiny.model(), args, lazy=True).args
+    assert type(config) is burnish.SFTConfig and (config.learning_rate, config.logging_steps) == (5e-5, 500)
+    assert (config.lr_scheduler_type, config.hub_token, config.alpha) == ("cosine", "secret", 0.5)
+    args.ignore_data_skip = True
+    with pytest.raises(BurnishError, match="ignore_data_skip"):
+        SFTTrainer("no such model", args)
+    with pytest.raises(BurnishError, match=r"must be a burnish\.SFTConfig"):
+        SFTTrainer("no such model", transformers.Seq2SeqTrainingArguments(str(tmp_path), use_cpu=True))
+
+
+def test_what_a_script_reads(tmp_path, capsys):
+    trainer = make(SFTTrainer, tmp_path, ROWS[:2], tiny.model("experts"), {"weight_decay": 0.1})
+    assert trainer.aux_loss_enabled and trainer.router_aux_loss_coef == 0.3 and trainer.loss_type == "nll"
+    assert {"sft", "trl"} < set(trainer.model.model_tags) and trainer.is_local_process_zero()
+    assert trainer.get_num_trainable_parameters() == trainer.model.num_parameters()
+    with pytest.raises(AttributeError, match="one trainer for every trial"):
+        trainer.hyperparameter_search()
+    with pytest.raises(BurnishError, match="no optimizer yet"):
+        trainer.get_learning_rates()
+    trainer.loss_type = "dft"
+    trainer.train()
+    assert "does not read trainer.loss_type" in capsys.readouterr().err
+    assert trainer.get_learning_rates() == [0, 0] and trainer.control.should_training_stop
+    assert trainer.get_optimizer_group(trainer.model.model.norm.weight)["weight_decay"] == 0
+    trainer.end()
+
+
+def test_the_card_and_the_metrics_that_a_script_writes(tmp_path):
+    trainer = make(SFTTrainer, tmp_path, ROWS[:1])
+    trainer.create_model_card("<b>mine</b>", "me/rows", tags="new")
+    card = (tmp_path / "README.md").read_text()
+    trainer.save_model()
+    assert (tmp_path / "README.md").read_text() == card and "# `<b>mine</b>`: SFT" in card
+    assert yaml.safe_load(card.split("---")[1]) == {"datasets": "me/rows", "tags": ["burnish", "sft", "new"]}
+    trainer.save_metrics("train", {"a": 1})
+    trainer.save_metrics("eval", {"b": 2})
+    assert json.loads((tmp_path / "all_results.json").read_bytes()) == {"a": 1, "b": 2}
+
+
+def test_the_rewards_that_a_script_reads(llama, tmp_path):
+    model, tokenizer = tiny.model(auto=transformers.AutoModelForSequenceClassification, num_labels=1), tiny.tokenizer()
+    arguments = {"reward_funcs": [runs.noisy_reward, model], "reward_processing_classes": [None, tokenizer]}
+    trainer = make(burnish.GRPOTrainer, tmp_path, tiny.prompt_rows(), settings={"reward_weights": [1, 2]}, **arguments)
+    assert trainer.reward_processing_classes == [None, tokenizer] and trainer.reward_func_names[0] == "noisy_reward"
+    assert torch.equal(trainer.reward_weights, torch.tensor([1.0, 2.0])) and not trainer.aux_loss_enabled
+
+
+def test_a_formatting_func_may_take_a_batch(tmp_path):
+    def of_batch(batch):
+        return [batch["prompt"][index] + batch["completion"][index] for index in range(len(batch["prompt"]))]
+
+    def tokens(function):
+        trainer = make(SFTTrainer, tmp_path, formatting_func=function, lazy=True)
+        trainer.setup_data()
+        return [example[0].ids.tolist() for example in trainer.train_examples]
+
+    assert tokens(of_batch) == tokens(lambda row: row["prompt"] + row["completion"])
+    with pytest.raises(BurnishError, match="must return text, not a list"):
+        tokens(lambda row: [f"{row['prompt']}"])
+    with pytest.raises(BurnishError, match="raised KeyError"):
+        tokens(lambda row: row["question"])
