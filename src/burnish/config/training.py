@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from typing_extensions import TypeAliasType
 
 from burnish.config import trl_fields
+from burnish.config.optimizers import Beta, Optimizer, parse_optim_args
 from burnish.config.scaling import ScalingConfig
 from burnish.config.settings import (
     Count,
@@ -22,6 +23,7 @@ from burnish.config.settings import (
     option,
 )
 from burnish.utils import InputError, is_main_process, process_info
+from burnish.utils.imports import torch_version
 
 
 def _parse_columns(value: object) -> object:
@@ -58,7 +60,6 @@ MAX_SECONDS = 10**9  # of a timeout, which the system counts in nanoseconds
 Timeout = Annotated[Count, Field(le=MAX_SECONDS)]
 StepLimit = Annotated[int, Field(ge=-1, le=10**19), Whole]  # sys.maxsize is allowed, as a way to say no limit.
 Epochs = Annotated[Positive, Field(le=1e19)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
 HeldOut = Annotated[float, Field(gt=0, lt=1)]
 Order = Literal["random", "sequential"]
 CompileMode = Literal["default", "max-autotune-no-cudagraphs"]  # CUDA graphs cannot follow varying lengths.
@@ -70,10 +71,6 @@ Checkpointing = TypeAliasType("Checkpointing", bool | Literal["auto", "selective
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "polynomial",
     "constant", "constant_with_warmup", "inverse_sqrt", "warmup_stable_decay",
-]  # fmt: skip
-Optimizer = Literal[
-    "adamw_torch_fused", "adamw_torch", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit",
-    "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adafactor", "sgd",
 ]  # fmt: skip
 
 # The three batch sizes are here because resuming compares their product instead.
@@ -136,6 +133,7 @@ class TrainingConfig(DataConfig):
     lr_scheduler_kwargs: Kwargs | None = option(None, "Extra arguments for the learning rate schedule, as JSON.")
     warmup_steps: NonNegative = option(0, "The number of warmup steps, or a fraction of the run if below 1.")
     optim: Optimizer = option("adamw_torch_fused", "The optimizer. AdamW names differ only in 8-bit or 32-bit state.")
+    optim_args: str | None = option(None, "Arguments for sgd, rmsprop, adagrad or muon, as in momentum=0.9,nesterov=1.")
     weight_decay: NonNegative = option(0.0, "AdamW's weight decay, which applies to matrices but not biases or norms.")
     adam_beta1: Beta = option(0.9, "The decay rate of AdamW's first moment.")
     adam_beta2: Beta = option(0.999, "The decay rate of AdamW's second moment.")
@@ -202,7 +200,19 @@ class TrainingConfig(DataConfig):
     @property
     def optimizer_kind(self) -> str:
         """Return the form of the optimizer's state, which checkpoints record."""
-        return self.optim if self.optim in ("adafactor", "sgd") else "8-bit" if "8bit" in self.optim else "32-bit"
+        return self.optim if "adamw" not in self.optim else "8-bit" if "8bit" in self.optim else "32-bit"
+
+    @property
+    def optimizer_options(self) -> dict[str, object]:
+        """Return `optim_args` as keyword arguments."""
+        return parse_optim_args(self.optim, self.optim_args)
+
+    @property
+    def moment_bytes(self) -> int:
+        """Return about how many bytes the optimizer keeps for each trained value."""
+        extras = sum(bool(self.optimizer_options.get(name)) for name in ("momentum", "centered"))
+        sizes = {"32-bit": 8, "8-bit": 2, "muon": 6, "adagrad": 4, "rmsprop": 4 + 4 * extras, "sgd": 4 * extras}
+        return sizes.get(self.optimizer_kind, 0)
 
     @property
     def order_seed(self) -> int:
@@ -224,6 +234,9 @@ class TrainingConfig(DataConfig):
     def check(self) -> None:
         if self.bf16 and self.fp16:
             raise InputError("bf16 and fp16 are both set. Choose one.")
+        parse_optim_args(self.optim, self.optim_args)
+        if self.optim == "muon" and torch_version() < (2, 9):
+            raise InputError("optim='muon' needs torch 2.9 or later. Run `pip install -U torch`.")
         if self.max_steps == 0:
             raise InputError("max_steps cannot be 0: give a number of steps, or -1 to count epochs.")
         for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps"):

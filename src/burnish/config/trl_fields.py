@@ -49,7 +49,7 @@ TRAINING = {
     **harmless(ddp_find_unused_parameters=None, ddp_bucket_cap_mb=None, ddp_broadcast_buffers=None),
     **harmless(ddp_static_graph=None, ddp_backend=None),
     **harmless(hub_always_push=False),  # An upload always ends before the next one begins.
-    **refused("Use the adam_* fields.", optim_args=None, optim_target_modules=None),
+    **refused("It is for GaLore and APOLLO. Pass one as optimizers, or use LoRA.", optim_target_modules=None),
     **refused("Set torch.backends.cuda.matmul.allow_tf32 yourself.", tf32=None),
     **refused("Call torch.use_deterministic_algorithms(True) yourself.", full_determinism=False),
     **refused("Resuming skips to the saved position at no cost.", ignore_data_skip=False),

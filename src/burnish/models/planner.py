@@ -190,7 +190,6 @@ class MemoryPlanner:
             return sum(p.numel() * (2 * itemsize + 4 if p.requires_grad else itemsize) for p in module.parameters())
 
         trained = sum(to_local(weight).numel() for weight in runner.model.parameters() if weight.requires_grad)
-        moments = {"32-bit": 8, "8-bit": 2}.get(self.args.optimizer_kind, 0)
         master = 0 if self.dtype == torch.float32 else 4
         if runner.sharded.is_sharded:  # the master is always a copy, and a micro-batch's gradient waits to be added
             master = 4 + itemsize
@@ -198,7 +197,7 @@ class MemoryPlanner:
             # On a CPU, this is Python, its libraries and the data. Otherwise it is the context and workspaces.
             "process": 850_000_000 if self.device.type == "cpu" else 3_000_000_000,
             "weights": int(sum(map(weight_bytes, runner.model.parameters()))),
-            "optimizer": trained * (master + 4 + moments),  # with the fp32 gradient
+            "optimizer": trained * (master + 4 + self.args.moment_bytes),  # with the fp32 gradient
             "other models": sum(weight.nbytes for weight in self.other_weights),
         }
         if mesh.offloads and self.device.type != "cpu":

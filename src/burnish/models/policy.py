@@ -49,8 +49,10 @@ class PolicySetup:
         self.mesh = build_mesh(args.layout(), self.device)
         options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
         is_sharded = self.mesh.devices is not None
-        if is_sharded and (args.optimizer_kind in ("8-bit", "adafactor") or "quantization_config" in options):
-            raise InputError("Quantized weights, 8-bit moments and Adafactor cannot be sharded by fsdp or tp_size.")
+        if is_sharded and (args.optimizer_kind in ("8-bit", "adafactor", "muon") or "quantization_config" in options):
+            raise InputError(
+                "Quantized weights, 8-bit moments, Adafactor and Muon cannot be sharded by fsdp or tp_size."
+            )
         if is_sharded and args.merge_adapter and isinstance(source, nn.Module):
             raise InputError("merge_adapter reads a sharded model's base again, so give the model by name.")
         if args.fsdp and self.mesh.shards.size == 1:

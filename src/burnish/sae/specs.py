@@ -36,7 +36,7 @@ def check_sizes(
 ) -> None:
     """Refuse SAEs that cannot fit, before they are built. Only the largest tensors are counted."""
     weights = sum(spec.d_sae * (widths[spec.hook] + widths[spec.hook_out or spec.hook]) for spec in specs)
-    state = weights * (8 + {"32-bit": 8, "8-bit": 2}.get(args.optimizer_kind, 0))  # with gradients and moments
+    state = weights * (8 + args.moment_bytes)  # with gradients and moments
     d_sae, tokens = max(spec.d_sae for spec in specs), args.train_batch_size_tokens // world_group().size
     # Plain TopK goes through a batch in tiles. Evaluation makes a copy of the weights and dense latents.
     step = 20 * tokens * max(spec.k for spec in specs) + (0 if args.architecture == "topk" else 2 * tokens * d_sae)

@@ -14,7 +14,7 @@ from burnish.training.optimizer import MixedPrecisionOptimizer, check_custom_opt
 from burnish.utils import InputError
 
 Optimizers = tuple[Optimizer | None, LRScheduler | None]
-OptimizerClass = tuple[Callable[..., Optimizer], dict[str, Any]]
+OptimizerClass = tuple[Callable[..., Any], dict[str, Any]]
 
 
 class OptimizerMixin:
@@ -33,11 +33,14 @@ class OptimizerMixin:
             decayed = set(self.get_decay_parameter_names(model))
             groups = optimizer_state.parameter_groups(model, decayed, self.args.weight_decay)
             if self.optimizer_cls_and_kwargs is not None:
-                optimizer_class, options = self.optimizer_cls_and_kwargs
-                self.optimizer = optimizer_class(groups, **options)
+                make, options = self.optimizer_cls_and_kwargs
+                # As in transformers, a class that is no optimizer is a factory, which groups the parameters itself.
+                is_factory = isinstance(make, type) and not issubclass(make, Optimizer)
+                self.optimizer = make()(model, **options) if is_factory else make(groups, **options)
             else:
-                self.optimizer = optimizer_state.default_optimizer(groups, self.args, self._weights.master_device)
-                self._default_optimizer = self.optimizer
+                device = self._weights.master_device
+                self.optimizer = optimizer_state.default_optimizer(groups, model, self.args, device)
+                self._default_optimizer = self.optimizer if optimizer_state.has_default_state(self.args) else None
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:

@@ -10,11 +10,13 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers.optimization import Adafactor, get_scheduler
 
 from burnish.config.training import TrainingConfig
+from burnish.training.muon import MuonWithAdamW
 from burnish.training.schedule import to_steps
 from burnish.utils import InputError, first_line, require_package
 from burnish.utils.hardware import dtype_name
 
 _FUSED_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_TORCH_OPTIMIZERS = {"sgd": "SGD", "rmsprop": "RMSprop", "adagrad": "Adagrad"}
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -26,11 +28,15 @@ def parameter_groups(model: nn.Module, decayed: Collection[str], weight_decay: f
     return [{"params": weights, "weight_decay": decay} for weights, decay in pairs if weights]
 
 
-def default_optimizer(groups: list[dict[str, Any]], args: TrainingConfig, device: torch.device) -> Optimizer:
+def default_optimizer(
+    groups: list[dict[str, Any]], model: nn.Module, args: TrainingConfig, device: torch.device
+) -> Optimizer:
     """Build the optimizer that `args.optim` names, for master weights on `device`."""
     lr = args.peak_learning_rate
-    if args.optim == "sgd":
-        return torch.optim.SGD(groups, lr=lr)
+    if args.optim in _TORCH_OPTIMIZERS:
+        return getattr(torch.optim, _TORCH_OPTIMIZERS[args.optim])(groups, lr=lr, **args.optimizer_options)
+    if args.optim == "muon":
+        return MuonWithAdamW(groups, model, args)
     if args.optim == "adafactor":
         return Adafactor(groups, lr=lr, scale_parameter=False, relative_step=False)
     betas = (args.adam_beta1, args.adam_beta2)
@@ -55,6 +61,11 @@ def default_scheduler(optimizer: Optimizer, args: TrainingConfig, total_steps: i
     except (TypeError, ValueError) as error:
         raise InputError(f"lr_scheduler_kwargs do not fit {kind}: {first_line(error)}") from None
     return LambdaLR(optimizer, lambda step: factor(step) * (args.peak_learning_rate / peak if peak else 1.0))
+
+
+def has_default_state(args: TrainingConfig) -> bool:
+    """Return whether `allocate_default_state` knows the state of `args.optim`. Any other is saved like a user's."""
+    return args.optimizer_kind in ("32-bit", "8-bit", "adafactor", "sgd") and not args.optim_args
 
 
 def allocate_default_state(optimizer: Optimizer, updates: int) -> None:
