@@ -1,5 +1,6 @@
 import asyncio
 import math
+import pickle
 
 import datasets
 import numpy as np
@@ -9,6 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 from burnish import BurnishError, rewards
 from burnish.cli.train import find_reward
+from burnish.rollout.rewards import RewardFunctions
 from burnish.trainers.grpo import group_relative_advantages
 from burnish.trainers.rloo import leave_one_out_advantages
 
@@ -149,6 +151,23 @@ def test_built_in_rewards():
     assert rewards.think_format_reward(thoughts) == [1, 0, 0, 0]
     penalty = rewards.get_soft_overlong_punishment(10, 4)
     assert penalty([[0] * length for length in (6, 7, 10, 11)]) == [0, -0.25, -1, -1]
+
+
+def test_rewards_for_reasoning():
+    texts = [r"\boxed{1}</think>\boxed{2}", r"\boxed{2}</think>", r"\boxed{2}", "no end", r"</think>\boxed{2}"]
+    assert rewards.reasoning_accuracy_reward(texts, ["2", "2", "2", "", ""]) == [1, 0, 0, 0, None]
+    assert rewards.reasoning_accuracy_reward([r"\boxed{1}|\boxed{2}"], ["2"], ["#", "|"]) == [1]
+    cosine, lengths = pickle.loads(pickle.dumps(find_reward("get_cosine_scaled_reward", 4))), (0, 2, 9, 0, 9, 1)
+    scores = cosine([r"\boxed{2}"] * 6, [2, 2, 2, 3, 3, None], [[0] * length for length in lengths])
+    assert scores == [1, 0.75, 0.5, -1, -0.5, None]
+    repeats = find_reward("get_repetition_penalty_reward", 4)
+    assert repeats(completion_ids=[[], [1, 1], [1, 2, 3, 4], [1] * 6], size=[0] * 4) == [0, 0, 0, -0.75]
+    functions = [cosine, repeats, rewards.get_soft_overlong_punishment(2, 1)]
+    names = ["cosine_scaled_reward", "repetition_penalty_reward", "soft_overlong_punishment"]
+    assert RewardFunctions(functions, None, None).names == names
+    for arguments in ({"max_penalty": 1}, {"ngram_size": 0}):
+        with pytest.raises(BurnishError, match=next(iter(arguments))):
+            rewards.get_repetition_penalty_reward(**arguments)
 
 
 def test_rewards_by_name(tmp_path, monkeypatch):

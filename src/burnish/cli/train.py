@@ -154,6 +154,10 @@ def find_reward(name: str, max_completion_length: int) -> Callable[..., object]:
     """Return the reward function for a built-in name, `module.function` or `file.py:function`."""
     if name == "get_soft_overlong_punishment":
         return rewards.get_soft_overlong_punishment(max_completion_length, max_completion_length // 5)
+    if name == "get_cosine_scaled_reward":
+        return rewards.get_cosine_scaled_reward(max_completion_length)
+    if name == "get_repetition_penalty_reward":
+        return rewards.get_repetition_penalty_reward()
     if name in rewards.__all__:
         return getattr(rewards, name)
     source, _, attribute = name.rpartition(":" if ":" in name else ".")

@@ -88,7 +88,7 @@ class RewardFunctions:
         self.functions, self._state = functions, state
         self.model_weights = [p for func in functions if isinstance(func, RewardModelFunction) for p in func.weights]
         self._weights = np.array([1.0] * len(functions) if weights is None else weights)
-        names = [getattr(getattr(func, "func", func), "__name__", type(func).__name__) for func in functions]
+        names = [_reward_name(func) for func in functions]
         self.names = [f"{name}_{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)]
 
     def score(self, groups: list[CompletionGroup], columns: Sequence[str]) -> ScoredGroups:
@@ -160,6 +160,12 @@ class RewardFunctions:
             except (Exception, SystemExit, asyncio.CancelledError):
                 return group.prompt.row.place
         return _name_rows(groups)
+
+
+def _reward_name(function: RewardFunction) -> str:
+    """Return a function's name. A partial without one has that of the function it wraps."""
+    named = function if hasattr(function, "__name__") else getattr(function, "func", function)
+    return getattr(named, "__name__", type(function).__name__)
 
 
 def _column_copies(group: CompletionGroup, column: str) -> list[object]:
