@@ -15,6 +15,7 @@ import tiny
 STEPS = 8
 _SAMPLING = {"max_completion_length": 5}
 _ENTROPY = {"use_adaptive_entropy": True, "entropy_target": 9, "entropy_coef_delta": 0.1, "top_entropy_quantile": 0.5}
+_SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 3}
 _SAES = {"d_sae": 48, "k": [3, 6], "train_batch_size_tokens": 32, "n_batches_in_buffer": 2, "dead_after_tokens": 64}
 # name: (trainer, rows, settings)
 RUNS = {
@@ -30,6 +31,8 @@ RUNS = {
     "sft of experts": ("SFT", tiny.completion_rows, {}),
     "dpo": ("DPO", tiny.preference_rows, {"disable_dropout": False}),
     "dpo with lora": ("DPO", tiny.preference_rows, {"precompute_ref_log_probs": True}),
+    "dpo with a synced reference": ("DPO", tiny.preference_rows, _SYNCED | {"bf16": True}),
+    "rloo with a synced reference": ("RLOO", lambda: tiny.prompt_rows(4), _SAMPLING | _SYNCED),
     "kto": ("KTO", lambda: tiny.preference_rows(4), {}),
     "orpo": ("ORPO", tiny.preference_rows, {}),
     "reward": ("Reward", tiny.preference_rows, {}),

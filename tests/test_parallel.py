@@ -11,6 +11,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel
+from test_sync import assert_third_step_is_plain
 
 import burnish
 from burnish.data.sequence import TokenSequence
@@ -129,6 +130,25 @@ COUPLED += [("dpo", {"loss_type": ["aot", "aot_unpaired"]}), ("dpo", {"loss_type
 def test_terms_of_the_whole_step_span_the_ranks(variant, layout, padded, two, tmp_path):
     switch = {"micro_batch_tokens": 90, "padded": padded, "per_device_train_batch_size": 3}
     two.call(coupled_step, *variant, LAYOUTS[layout] | switch, tmp_path)
+
+
+@pytest.mark.parametrize(("layout", "is_given"), cases(*product(["fsdp", "tensor"], [False, True]), slow=True))
+def test_a_sharded_reference_is_synced(layout, is_given, two, tmp_path):
+    two.call(assert_third_step_is_plain, tmp_path, LAYOUTS[layout] | {"batch_size": 8}, is_given)
+
+
+def resumes_to_the_same_bits(name, switch, folder):
+    unbroken = runs.make(name, folder / "unbroken", **switch)
+    unbroken.train()
+    resumed = runs.make(name, folder / "resumed", **switch)
+    resumed.train(folder / "unbroken" / "checkpoint-4")
+    torch.testing.assert_close(runs.weights(resumed), runs.weights(unbroken), atol=0, rtol=0, equal_nan=True)
+
+
+@needs_fsdp
+@pytest.mark.slow
+def test_a_sharded_synced_reference_resumes_exactly(two, tmp_path):
+    two.call(resumes_to_the_same_bits, "dpo with a synced reference", FSDP, tmp_path)
 
 
 OTHERS = ("kto", "orpo", "reward", "rloo", "online_dpo", "distillation")
@@ -283,6 +303,12 @@ def test_saes_train_data_parallel(architecture, two, alone, tmp_path):
     cases(("dpo", None, "fsdp"), ("sft with lora", "tensor", None), ("grpo", "replicated", "tensor"))
     + cases(
         ("sft", "fsdp", None), ("grpo", "fsdp", "tensor"), ("sft with lora", "tensor", "fsdp and context"), slow=True
+    )
+    + cases(
+        ("rloo with a synced reference", "fsdp", None),
+        ("rloo with a synced reference", "tensor", "fsdp, offloaded"),
+        ("grpo with adaptive entropy", "replicated", "fsdp"),
+        slow=True,
     ),
 )
 def test_a_checkpoint_resumes_on_another_layout(name, before, after, two, alone, tmp_path):

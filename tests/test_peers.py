@@ -115,6 +115,16 @@ def test_kto(llama, tmp_path):
     assert_same_logs("KTO", llama, rows, tmp_path, names=(*PAIR_METRICS, "kl", "rewards/margins"))
 
 
+SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.3}
+
+
+@pytest.mark.parametrize("method", ["DPO", "KTO"])
+def test_a_synced_reference(method, llama, tmp_path):
+    labeled = [row | {"label": index % 3 > 0} for index, row in enumerate(tiny.completion_rows())]
+    rows = labeled if method == "KTO" else tiny.preference_rows()
+    assert_same_logs(method, llama, rows, tmp_path, names=PAIR_METRICS, **SYNCED)
+
+
 def test_reward_model(tmp_path):
     model = tiny.save(tmp_path / "base", auto=AutoModelForSequenceClassification, num_labels=1)
     names = ("accuracy", "margin", "min_reward", "mean_reward", "max_reward", "num_tokens")
@@ -172,6 +182,8 @@ GROUPS = {"max_completion_length": LIMIT, "num_generations": 4, "shuffle_dataset
         ("GRPO", {"use_adaptive_entropy": True, "entropy_coef": 0.2, "entropy_target": 9, "entropy_coef_delta": 0.3}),
         ("GRPO", {"use_adaptive_entropy": True, "entropy_coef": 0.2, "entropy_coef_delta": 0.15}),
         ("GRPO", {"cast_lm_head_to_fp32": True, "beta": 0.1}),
+        ("GRPO", SYNCED | {"beta": 0.5}),
+        ("RLOO", SYNCED | {"beta": 0.5}),
         ("RLOO", {}),
         ("RLOO", {"beta": 0.0, "normalize_advantages": True, "num_iterations": 3}),
     ],

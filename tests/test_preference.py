@@ -210,7 +210,7 @@ def test_long_pairs_are_dropped_from_reward_training(llama, capsys):
         (DPOConfig, {"loss_type": ["ipo", "sft"], "loss_weights": [1]}, "loss_weights has 1 values"),
         (DPOConfig, {"loss_type": "exo_pair"}, "needs label_smoothing"),
         (DPOConfig, {"loss_type": "sigmod"}, "it should be 'sigmoid'"),
-        (DPOConfig, {"sync_ref_model": True}, "does not support sync_ref_model"),
+        (DPOConfig, {"sync_ref_model": True, "precompute_ref_log_probs": True}, "changes the reference"),
         (DPOConfig, {"loss_type": "aot", "use_weighting": True}, "the aot loss takes apart"),
         (KTOConfig, {"batch_size": 1}, "batch size of 2 or more"),
     ],

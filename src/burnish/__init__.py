@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from burnish.config import *  # noqa: F403
     from burnish.config.script import DatasetMixtureConfig, ModelConfig, ScriptArguments
     from burnish.data_utils import *  # noqa: F403
+    from burnish.models.reference import create_reference_model
     from burnish.sae.model import SAE
     from burnish.scripts.model import get_peft_config, get_quantization_config
     from burnish.scripts.utils import TrlParser, get_dataset, init_zero_verbose
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from burnish.trainers.rloo import RLOOTrainer
     from burnish.trainers.sae import SAETrainer
     from burnish.trainers.sft import SFTTrainer
+    from burnish.trainers.sync import SyncRefModelCallback
 
 __version__ = "0.1.0"
 
@@ -41,6 +43,7 @@ _MODULES |= dict.fromkeys(("clone_chat_template", "supports_tool_calling"), "cha
 _MODULES |= dict.fromkeys(("DatasetMixtureConfig", "ModelConfig", "ScriptArguments"), "config.script")
 _MODULES |= dict.fromkeys(("TrlParser", "get_dataset", "init_zero_verbose"), "scripts.utils")
 _MODULES |= dict.fromkeys(("get_peft_config", "get_quantization_config"), "scripts.model")
+_MODULES |= {"create_reference_model": "models.reference", "SyncRefModelCallback": "trainers.sync"}
 _DATA_UTILS = """
     apply_chat_template extract_prompt is_conversational is_conversational_from_value maybe_apply_chat_template
     maybe_convert_to_chatml maybe_extract_prompt maybe_unpair_preference_dataset pack_dataset

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from burnish.config import trl_fields
+from burnish.config.preference import SyncConfig
 from burnish.config.settings import Count, Floats, Index, Kwargs, NonNegative, PathStr, Positive, Ratio, as_list, option
 from burnish.config.training import MAX_SECONDS, LanguageModelConfig
 from burnish.utils import InputError
@@ -91,7 +92,7 @@ class RewardedConfig(SamplingConfig):
 
 
 @dataclass(kw_only=True)
-class GroupConfig(RewardedConfig):
+class GroupConfig(RewardedConfig, SyncConfig):
     """The settings that GRPO and RLOO share. The batch size counts completions, and one prompt's form a group."""
 
     num_generations: GroupSize = option(8, "The number of completions to generate for each prompt.")
@@ -121,6 +122,8 @@ class GroupConfig(RewardedConfig):
 
     def check(self) -> None:
         super().check()
+        if self.sync_ref_model and not self.beta:
+            raise InputError("sync_ref_model needs a beta above 0. Without one, there is no reference model.")
         if self.generation_batch_size and self.steps_per_generation:
             raise InputError("generation_batch_size and steps_per_generation say the same thing. Set only one.")
         size, step, group = self.completions_per_round, self.examples_per_step, self.num_generations
@@ -205,6 +208,7 @@ class RLOOConfig(GroupConfig):
 class OnlineDPOConfig(RewardedConfig):
     """The settings of online DPO. The batch size counts prompts, and every prompt gives one pair."""
 
+    trl_only_fields = trl_fields.TRAINING | trl_fields.SAMPLING | trl_fields.FIXED_REFERENCE
     learning_rate: NonNegative = option(5e-7, "The peak learning rate.")
     disable_dropout: bool = option(True, "Turn dropout off during training.")
     router_aux_loss_coef: NonNegative | None = option(0.0, "The weight of the MoE load-balancing loss.")
@@ -228,6 +232,7 @@ class OnlineDPOConfig(RewardedConfig):
 class DistillationConfig(SamplingConfig):
     """The settings of distillation from a teacher model."""
 
+    trl_only_fields = trl_fields.TRAINING | trl_fields.SAMPLING | trl_fields.FIXED_REFERENCE
     router_aux_loss_coef: NonNegative | None = option(0.0, "The weight of the MoE load-balancing loss.")
     teacher_model_name_or_path: PathStr | None = option(None, "The teacher model, as a Hub name or a folder.")
     teacher_model_revision: str | None = option(None, "The branch, tag or commit of the teacher model.")

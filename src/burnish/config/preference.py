@@ -30,10 +30,26 @@ class PairConfig(LanguageModelConfig):
 
 
 @dataclass(kw_only=True)
-class ReferenceConfig(PairConfig):
+class SyncConfig(LanguageModelConfig):
+    """The settings of a reference model that follows the policy. GRPO and RLOO have them too."""
+
+    sync_ref_model: bool = option(False, "Move the reference model toward the policy at intervals (TR-DPO).")
+    ref_model_sync_steps: Count = option(512, "The number of steps between those moves.")
+    ref_model_mixup_alpha: Ratio = option(0.6, "The policy's share in the new reference model.")
+
+
+@dataclass(kw_only=True)
+class ReferenceConfig(PairConfig, SyncConfig):
     trl_only_fields = trl_fields.TRAINING | trl_fields.PREFERENCE
     beta: Positive = option(0.1, "Higher values keep the policy closer to the reference model.")
     precompute_ref_log_probs: bool = option(False, "Run the reference model before training, then free its memory.")
+
+    def check(self) -> None:
+        super().check()
+        if self.sync_ref_model and self.precompute_ref_log_probs:
+            raise InputError(
+                "sync_ref_model changes the reference, so precompute_ref_log_probs cannot be used with it."
+            )
 
 
 @dataclass(kw_only=True)

@@ -62,16 +62,15 @@ TRAINING = {
 }
 
 SFT = refused("Rows that hold input_ids are used as they are.", dataset_kwargs=None)
-_FIXED_REFERENCE = refused("The reference model stays fixed.", sync_ref_model=False)
-_FIXED_REFERENCE |= harmless(ref_model_mixup_alpha=0.6, ref_model_sync_steps=512)
-PREFERENCE = _FIXED_REFERENCE | harmless(precompute_ref_batch_size=None)
+FIXED_REFERENCE = refused("It is for DPO, KTO, GRPO and RLOO.", sync_ref_model=False)
+FIXED_REFERENCE |= harmless(ref_model_mixup_alpha=0.6, ref_model_sync_steps=512)
+PREFERENCE = harmless(precompute_ref_batch_size=None)
 ORPO = harmless(padding_value=None, max_completion_length=None)
 ORPO |= refused("Generate in a callback's on_evaluate.", generate_during_eval=False)
 ORPO |= refused("Use a causal language model.", is_encoder_decoder=None)
 
 # These harmless fields configure a feature that is refused, or a vLLM engine that burnish does not start.
 SAMPLING = {
-    **_FIXED_REFERENCE,
     **harmless(cache_implementation=None, ds3_gather_for_generation=True, log_multimodal=True),
     **harmless(use_transformers_continuous_batching=False, transformers_continuous_batching_config=None),
     **harmless(use_transformers_paged=False, max_tool_calling_iterations=None),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,10 +13,11 @@ from transformers.utils import ModelOutput
 from burnish.distributed import to_local
 from burnish.models.batch import TokenBatch
 from burnish.models.causal_lm import CausalLM
-from burnish.models.loading import LoadOptions, ModelSource, freeze, try_load_tokenizer
+from burnish.models.loading import LoadOptions, Model, ModelSource, freeze, split_model, try_load_tokenizer
 from burnish.models.policy import Policy
 from burnish.models.sharding import load_for_mesh, shard_model
 from burnish.models.tokenizer import check_same_vocabulary
+from burnish.utils import InputError
 from burnish.utils.fingerprint import weights_fingerprint
 from burnish.utils.modules import eval_mode, swap_weights
 
@@ -100,3 +102,26 @@ class ReferenceModule(nn.Module):
             outputs = wrapper.runner.model(*args, **kwargs)
         wrapper.runner.sharded.reshard()
         return outputs
+
+
+def create_reference_model(model: Model, num_shared_layers: int | None = None, pattern: str | None = None) -> Model:
+    """Return a frozen copy of `model` in evaluation mode, for `ref_model`.
+
+    With `num_shared_layers`, all weights before that layer are held once, and frozen in `model` too. `pattern`, such
+    as "model.layers.{layer}", names the layers of a model in which they cannot be found.
+    """
+    names, weights = zip(*model.named_parameters(), strict=True)
+    shared: Sequence[nn.Parameter] = ()
+    if num_shared_layers is not None:
+        if pattern is None:
+            layers = split_model(model)[2] if hasattr(model, "config") else []
+            paths = [name for name, module in model.named_modules() if module in layers]
+            first = f"{paths[num_shared_layers]}." if 0 <= num_shared_layers < len(paths) else None
+        else:
+            first = pattern.format(layer=num_shared_layers)
+        if not (unshared := [index for index, name in enumerate(names) if first and first in name]):
+            problem = f"{type(model).__name__} has no layer {(pattern and first) or num_shared_layers}"
+            raise InputError(f"{problem}. Share fewer layers, or give a pattern such as 'model.layers.{{layer}}'.")
+        shared = [weight.requires_grad_(False) for weight in weights[: unshared[0]]]
+    views = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in shared}
+    return deepcopy(model, views).requires_grad_(False).eval()

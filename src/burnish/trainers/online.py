@@ -28,7 +28,8 @@ from burnish.rollout.vllm import VLLMSampler
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, Optimizers, scoped
 from burnish.trainers.collators import CompletionCollator
-from burnish.trainers.model_trainer import ModelTrainer, Scores
+from burnish.trainers.model_trainer import Scores
+from burnish.trainers.sync import SyncingTrainer
 from burnish.training.callbacks import Logs
 from burnish.utils import logger
 from burnish.utils.terms import MAX, MIN, BatchSchedule, Round, Step, Term, metric
@@ -41,7 +42,7 @@ _CLIP_METRICS = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/regi
 _CLIP_EXTREMES = ("clip_ratio/low_min", "clip_ratio/high_max")
 
 
-class OnlineTrainer(ModelTrainer[Config, Prompt, Scores]):
+class OnlineTrainer(SyncingTrainer[Config, Prompt, Scores]):
     """Adds a sampler, reward functions, a reference, and the correction for a sampler whose numerics differ."""
 
     preprocessor_class = PromptPreprocessor

@@ -17,7 +17,8 @@ from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceMod
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, Optimizers, scoped
 from burnish.trainers.collators import Unpadded
-from burnish.trainers.model_trainer import FULL_LOGITS, ComputeMetrics, DataCollator, ModelTrainer, TermsAndOutputs
+from burnish.trainers.model_trainer import FULL_LOGITS, ComputeMetrics, DataCollator, TermsAndOutputs
+from burnish.trainers.sync import SyncingTrainer
 from burnish.utils import InputError, logger, plural
 from burnish.utils.terms import Round
 
@@ -25,7 +26,7 @@ BOTH_SIDES = slice(0, 2)
 Config = TypeVar("Config", bound=ReferenceConfig)
 
 
-class ReferenceTrainer(ModelTrainer[Config, Pair, TokenScores]):
+class ReferenceTrainer(SyncingTrainer[Config, Pair, TokenScores]):
     """Without `ref_model`, the reference is the initial policy. With a new LoRA adapter, that is the base model."""
 
     _unsupported_overrides = compat.TRAINER_METHODS + compat.PREFERENCE_METHODS
@@ -82,7 +83,7 @@ class ReferenceTrainer(ModelTrainer[Config, Pair, TokenScores]):
         if round and self._is_padded(round) and not self._is_precomputed:
             return batches  # An override may change the tokens, so `padded_terms` scores what it gets.
         ref_logps = np.stack([example.reference[sides] for example in examples])
-        if np.isnan(ref_logps).any():
+        if np.isnan(ref_logps).any() or self._average is not None:  # A synced reference may have moved.
             score = self._require_reference().logprobs
             computed = self.model_wrapper.gather_values(batches, lambda batch: self._sum_logps(batch, score(batch)))
             ref_logps = computed.view(ref_logps.shape).numpy()

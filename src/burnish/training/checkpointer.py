@@ -36,6 +36,14 @@ class Checkpointable(Protocol):
         """Return the tensors to save beside the trained weights. Resuming fills them in place."""
         return {}
 
+    def checkpoint_shards(self) -> dict[str, TensorShard]:
+        """Return those tensors, and any of which each rank holds only a part."""
+        return {name: TensorShard(values) for name, values in self.checkpoint_tensors().items()}
+
+    def after_loading(self) -> None:
+        """React to the values that a checkpoint has put into them."""
+        return
+
     def checkpoint_identity(self) -> dict[str, str]:
         """Return the method's id, and fingerprints of what a resumed run needs unchanged."""
         return {"method": self.method_id}
@@ -187,11 +195,12 @@ class Checkpointer:
         resizable = [name for name in shards if name.startswith("method/") and self._order.is_stream]
         checkpoint.load_into(shards, strict, resizable)
         self._weights.copy_to_model()
+        self._method.after_loading()
 
     def _model_tensors(self) -> Shards:
-        weights, others = self._weights, self._method.checkpoint_tensors()
+        weights, others = self._weights, self._method.checkpoint_shards()
         masters = {WEIGHT_PREFIX + name: weights.as_shard(name, master) for name, master in weights.masters.items()}
-        return masters | {f"method/{name}": TensorShard(values) for name, values in others.items()}
+        return masters | {f"method/{name}": shard for name, shard in others.items()}
 
     def _describe(self) -> dict[str, Any]:
         """Return what a resumed run is compared by. These keys and sentences are stored, so they cannot change."""

@@ -117,7 +117,7 @@ class MasterWeights:
         """Round the masters into the module's weights."""
         for name, weight in self.parameters.items():
             if not self._is_its_own_master(weight):
-                self._round_into(name, weight.data)
+                self.round_into(name, weight.data)
 
     def free_gradients(self) -> None:
         """Release the gradients' memory."""
@@ -132,13 +132,14 @@ class MasterWeights:
         return weight.dtype == torch.float32 and weight.device == self.master_device
 
     def _rounded(self, name: str, dtype: torch.dtype) -> Tensor:
-        return self._round_into(name, torch.empty_like(self.parameters[name], dtype=dtype))
+        return self.round_into(name, torch.empty_like(self.parameters[name], dtype=dtype))
 
-    def _round_into(self, name: str, target: Tensor) -> Tensor:
-        master = self.masters[name]
+    def round_into(self, name: str, target: Tensor, master: Tensor | None = None) -> Tensor:
+        """Round the master of parameter `name`, or other fp32 values in the same way, into `target`."""
+        master = self.masters[name] if master is None else master
         if target.dtype != torch.bfloat16 or name not in self._dithered:
             return target.copy_(master)
-        rounded = target if target.device == self.master_device else torch.empty_like(master, dtype=target.dtype)
+        rounded = target if target.device == master.device else torch.empty_like(master, dtype=target.dtype)
         modules.round_with_dither(rounded, master)
         return target.copy_(rounded)
 
@@ -200,7 +201,7 @@ class ShardedMasterWeights(MasterWeights):
     def copy_to_model(self) -> None:
         self._sharded.reshard()
         for name, weight in self.parameters.items():
-            self._round_into(name, to_local(weight))
+            self.round_into(name, to_local(weight))
 
     def _make_master(self, name: str) -> Tensor:
         return self._sharded.masters.pop(name).to(self.master_device)
