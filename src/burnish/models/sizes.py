@@ -24,7 +24,7 @@ class LayerWidths(NamedTuple):
         """Return the widths of every layer."""
         count, configs = len(layers) or config.num_hidden_layers, layer_configs(config)
         # Not every wider MLP shows in the config, but its last linear layer shows it.
-        widest = [max(getattr(part, "in_features", 0) for part in layer.modules()) for layer in layers] or [0] * count
+        widest = [max(getattr(p, "in_features", 0) or 0 for p in layer.modules()) for layer in layers] or [0] * count
         return [cls._of_layer(configs[index % len(configs)], widest[index]) for index in range(count)]
 
     @classmethod

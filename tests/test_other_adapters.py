@@ -1,0 +1,32 @@
+"""peft's layer adapters other than LoRA."""
+
+import peft
+import pytest
+from transformers import AutoModelForCausalLM
+
+import plain
+import steps
+import tiny
+
+TARGETS = {"target_modules": ["q_proj", "v_proj"]}
+ADAPTERS = {
+    "IA3": {},
+    "LNTuning": {},
+    "AdaptionPrompt": {"adapter_len": 3, "adapter_layers": 1},
+    "TrainableTokens": {"token_indices": [70, 71, 72]},
+    "AdaLora": TARGETS | {"total_step": 2},
+    "OFT": TARGETS | {"oft_block_size": 8},
+    **dict.fromkeys(("LoHa", "LoKr", "Vera", "HRA"), TARGETS),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_an_adapter_gets_the_plain_gradient_and_is_saved(name, llama, tmp_path):
+    rows, config = tiny.completion_rows(), getattr(peft, f"{name}Config")(**ADAPTERS[name])
+    trainer = steps.make("SFT", llama, tmp_path, rows, {"learning_rate": 1e-2}, peft_config=config)
+    copy = plain.copy_of(trainer.model)
+    plain.assert_same_step(trainer, copy, plain.sft_loss(copy, rows))
+    trainer.save_model()
+    saved = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), tmp_path)
+    assert plain.sft_loss(saved, rows).item() == pytest.approx(trainer.evaluate(rows)["eval_loss"], rel=1e-5)
