@@ -43,6 +43,52 @@ def test_distillation_lowers_the_divergence(lmbda, tmp_path):
     assert trainer.evaluate()["eval_loss"] < 0.7 * before
 
 
+def assert_each_row_has_its_teacher(folder, switch):
+    ids, model = "aaabbaba", tiny.model()
+    rows = [row | {"teacher_id": name} for row, name in zip(tiny.completion_rows(), ids, strict=True)]
+    teachers = {"a": tiny.model(seed=1), "b": tiny.model("gemma2", hidden_size=48), "unused": tiny.model(seed=2)}
+    copy, losses, shares = plain.copy_of(model), {}, {}
+    for name in "ab":
+        own = [plain.encode(row["prompt"], row["completion"]) for row in rows if row["teacher_id"] == name]
+        losses[name] = plain_losses.distillation(copy, plain.copy_of(teachers[name]).requires_grad_(False), own)
+        shares[name] = sum(len(ids) - start for ids, start in own) / (sum(tiny.LENGTHS) + 8)
+    settings = {"lmbda": 0, "max_completion_length": 200, "batch_size": 8, "micro_batch_tokens": 90} | switch
+    trainer = steps.make("Distillation", model, folder, rows, settings, teacher_model=teachers)
+    plain.assert_same_step(trainer, copy, sum(losses[name] * shares[name] for name in "ab"))
+    logs = trainer.state.log_history[0]
+    assert (logs["teacher/b/jsd"], logs["teacher/b/token_frac"]) == pytest.approx(
+        (losses["b"].item(), shares["b"]), 1e-4
+    )
+    assert logs["teacher/unused/token_frac"] == 0 and "teacher/unused/jsd" not in logs
+
+
+@pytest.mark.parametrize("padded", tiny.quick([False, True], False))
+def test_each_row_has_its_teacher(padded, tmp_path):
+    assert_each_row_has_its_teacher(tmp_path, {"padded": padded, "per_device_train_batch_size": 3})
+
+
+@pytest.mark.parametrize(
+    ("teacher", "options", "message"),
+    [
+        ({"a": "no/such-model"}, None, r"row 1: its teacher_id is None, but the teachers are \['a'\]"),
+        ({"a": "no/such-model"}, {"dtype": "float32"}, "an entry for each teacher, and there is no 'dtype'"),
+        (torch.nn.Identity(), {"dtype": "float32"}, "needs a teacher's name"),
+    ],
+)
+def test_bad_teachers(teacher, options, message, tmp_path):
+    with pytest.raises(BurnishError, match=message):
+        make("Distillation", tmp_path, arguments={"teacher_model": teacher}, teacher_model_init_kwargs=options)
+
+
+@pytest.mark.slow
+def test_distillations_compute_loss_divides_by_the_count_that_it_gets(tmp_path):
+    trainer = make("Distillation", tmp_path, arguments={"teacher_model": tiny.model(seed=1)})
+    ids = torch.arange(10, 16).view(2, 3)
+    inputs = {"prompt_ids": ids, "prompt_mask": ids > 0, "completion_ids": ids + 9, "completion_mask": ids > 0}
+    mean, share = (trainer.compute_loss(trainer.model, inputs, num_items_in_batch=count) for count in (None, 24))
+    assert share.item() == pytest.approx(mean.item() / 4)
+
+
 def test_distillation_on_the_datasets_completions(tmp_path):
     rows, teacher = tiny.completion_rows(), tiny.model(seed=1)
     copy, sequences = plain.copy_of(tiny.model()), [plain.encode(**row) for row in rows]

@@ -11,6 +11,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel
+from test_online import assert_each_row_has_its_teacher
 from test_sync import assert_third_step_is_plain
 
 import burnish
@@ -149,6 +150,14 @@ def resumes_to_the_same_bits(name, switch, folder):
 @pytest.mark.slow
 def test_a_sharded_synced_reference_resumes_exactly(two, tmp_path):
     two.call(resumes_to_the_same_bits, "dpo with a synced reference", FSDP, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("layout", "padded"), cases(("fsdp", False), ("fsdp", True), ("context", False), ("replicated", False), slow=True)
+)
+def test_ranks_may_need_different_teachers(layout, padded, two, tmp_path):
+    switch = LAYOUTS[layout] | {"padded": padded, "per_device_train_batch_size": 3}
+    two.call(assert_each_row_has_its_teacher, tmp_path, switch)
 
 
 OTHERS = ("kto", "orpo", "reward", "rloo", "online_dpo", "distillation")

@@ -137,6 +137,13 @@ def test_distillation_of_greedy_samples(llama, tmp_path):
     assert_same_logs("Distillation", llama, tiny.prompt_rows(), tmp_path, arguments, names=("entropy",), **settings)
 
 
+def test_distillation_from_two_teachers(llama, tmp_path):
+    teachers = {name: tiny.save(tmp_path / name, seed=seed) for seed, name in enumerate("ab", 1)}
+    rows = [row | {"teacher_id": "abb"[index % 3]} for index, row in enumerate(tiny.prompt_rows())]
+    settings = {"top_k": 1, "max_completion_length": 6, "names": ("teacher/a/jsd", "teacher/b/token_frac")}
+    assert_same_logs("Distillation", llama, rows, tmp_path, {"teacher_model": teachers}, **settings)
+
+
 LIMIT = 12
 
 
@@ -197,6 +204,19 @@ def test_grpo_and_rloo_on_the_same_samples(method, settings, same_samples, llama
     names += ("vespo/phi_seq_mean",) * (loss == "vespo")
     names += ("clip_ratio/low_min", "clip_ratio/high_max") * (loss not in ("cispo", "sapo", "vespo"))
     assert_same_logs(method, llama, tiny.prompt_rows(), tmp_path, REWARDS, names=names, **GROUPS | settings)
+
+
+def test_grpos_weights_and_masks_with_a_servers_ratios():
+    advantages, logps, sampled = torch.randn(3, 16, 6, generator=torch.Generator().manual_seed(0)) / 3
+    mask, ratios = (logps < 0.3).float(), sampled.exp() * (sampled > -0.4)
+    calls = {
+        "get_gamma_weights": (advantages[:, :1], logps, mask * (ratios > 0), ratios, 1.5, 0.0),
+        "get_off_policy_mask": (advantages[:, :1], logps, sampled.where(ratios > 0, torch.nan), mask, 0.1),
+    }
+    for name, arguments in calls.items():
+        ours, theirs = (getattr(cls, name)(*arguments) for cls in (burnish.GRPOTrainer, of_trl("GRPOTrainer")))
+        torch.testing.assert_close(ours, theirs)
+        assert ours.std() > 0
 
 
 def test_grpo_normalizes_each_reward_before_the_sum(same_samples, llama, tmp_path):

@@ -157,6 +157,7 @@ class GRPOConfig(GroupConfig):
         None, "Skip a completion with a negative advantage once its mean KL divergence to the sampler exceeds this."
     )
     cast_lm_head_to_fp32: bool = option(False, "Compute the logits in fp32, in sampling and in training.")
+    vllm_importance_sampling_cap: Positive | None = option(None, "The old name of vllm_importance_sampling_clip_max.")
 
     sapo_temperature_pos: Positive = option(1.0, "How sharply sapo's gate closes, for positive advantages.")
     sapo_temperature_neg: Positive = option(1.05, "How sharply sapo's gate closes, for the other advantages.")
@@ -175,6 +176,8 @@ class GRPOConfig(GroupConfig):
 
     def check(self) -> None:
         super().check()
+        if self.vllm_importance_sampling_cap is not None:
+            self.vllm_importance_sampling_clip_max = self.vllm_importance_sampling_cap
         if self.entropy_coef_min > self.entropy_coef_max:
             raise InputError(f"entropy_coef_min={self.entropy_coef_min} lies above entropy_coef_max.")
         corrects_sequences = self.vllm_importance_sampling_correction and "seq" in self.vllm_importance_sampling_mode

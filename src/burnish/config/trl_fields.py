@@ -79,10 +79,7 @@ SAMPLING = {
     **refused("Reward the format instead.", vllm_structured_outputs_regex=None),
 }
 
-GRPO = {
-    **refused("log_completions saves them in output_dir.", log_completions_hub_repo=None),
-    **refused("Use vllm_importance_sampling_clip_max.", vllm_importance_sampling_cap=None),
-}
+GRPO = refused("log_completions saves them in output_dir.", log_completions_hub_repo=None)
 
 MODEL = harmless(bnb_4bit_quant_storage=None, lora_task_type="CAUSAL_LM")  # The method decides the task type.
 SCRIPT = harmless(ignore_bias_buffers=False)

@@ -72,7 +72,7 @@ def check_same_vocabulary(
     """Raise if the token ids of a reference or teacher model stand for other tokens than the model's."""
     ours, theirs = (network.get_input_embeddings().weight.shape[0] for network in (model, other))
     if ours != theirs:
-        raise InputError(f"The {role} has another vocabulary: {theirs:,} tokens against the model's {ours:,}.")
+        raise InputError(f"The {role} has another vocabulary: vocab_size is {theirs:,} against {ours:,}.")
     if other_tokenizer is not None:
         # Special tokens are often renamed between a base model and its chat version.
         added = tokenizer.added_tokens_decoder.keys() | other_tokenizer.added_tokens_decoder.keys()

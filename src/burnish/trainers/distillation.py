@@ -1,8 +1,9 @@
 """Distillation (Agarwal et al., 2024): match a teacher's distribution, on sampled completions or on given ones."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from itertools import compress
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -23,6 +24,13 @@ from burnish.utils.seeds import derive_seed
 from burnish.utils.terms import Round, Step, Term, metric
 
 Scores = tuple[Tensor, Tensor, dict[str, Term]]  # weighted divergences [targets], entropies [targets], and metrics
+Teachers: TypeAlias = ModelSource | Mapping[str, ModelSource] | None  # Each row's `teacher_id` picks one of several.
+
+
+class TeacherOutput(NamedTuple):
+    mask: Tensor  # [targets]: those of the teacher's own rows
+    hidden: Tensor  # the input of its head at those targets
+    head: LMHead
 
 
 class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
@@ -31,16 +39,19 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
     method_id = "Distillation"
     config_class = DistillationConfig
     loss_is_scaled_for_ga = True
+    _divides_by_num_items = True
     beta = compat.setting("beta")
-    _reference: Reference
 
     def __init__(
-        self, model: ModelSource, teacher_model: ModelSource | None = None, args: DistillationConfig | None = None,
+        self, model: ModelSource, teacher_model: Teachers = None, args: DistillationConfig | None = None,
         train_dataset: Dataset = None, eval_dataset: Dataset = None, processing_class: ProcessingClass | None = None,
         callbacks: Callbacks = None, optimizers: Optimizers = (None, None), quantization_config: object = None,
         peft_config: PeftConfig | None = None, **kwargs: Any,
     ) -> None:  # fmt: skip
-        self._teacher = getattr(args, "teacher_model_name_or_path", None) if teacher_model is None else teacher_model
+        teacher = getattr(args, "teacher_model_name_or_path", None) if teacher_model is None else teacher_model
+        self._sources: dict[str | None, ModelSource] = {}  # A single teacher has no name.
+        if teacher is not None:
+            self._sources.update(teacher.items() if isinstance(teacher, Mapping) else [(None, teacher)])
         super().__init__(
             model, args, train_dataset=train_dataset, eval_dataset=eval_dataset, processing_class=processing_class,
             callbacks=callbacks, optimizers=optimizers, quantization_config=quantization_config,
@@ -48,18 +59,28 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
         )  # fmt: skip
 
     def setup_models(self, meta: bool = False) -> None:
-        if self._teacher is None:
+        if not self._sources:
             raise InputError("Distillation needs a teacher_model (--teacher_model_name_or_path).")
+        options = self._teacher_options()
+        if unknown := options.keys() - self._sources.keys():
+            problem = f"teacher_model_init_kwargs takes an entry for each teacher, and there is no {min(unknown)!r}"
+            raise InputError(f"{problem}. The teachers are {', '.join(map(repr, self._sources))}.")
+        if any(options.get(name) and isinstance(source, nn.Module) for name, source in self._sources.items()):
+            raise InputError("teacher_model_init_kwargs needs a teacher's name, not a loaded model.")
+        for dataset in self.loaded_datasets.values():  # A wrong teacher_id shows before any model is loaded.
+            self._route(dataset.items)
         super().setup_models(meta)
 
     def prepare_steps(self, examples: Sequence[Prompt], round: Round) -> Iterator[Step[TokenBatch]]:
-        to_sample, sequences = [], []
+        to_sample, given, sequences = [], [], []
         for index, prompt in enumerate(examples):
             is_on_policy = derive_seed(self.args.seed, "source", round.index, index) < self.args.lmbda * 2**63
             if is_on_policy or prompt.with_answer is None:
                 to_sample.append(prompt)
             else:
+                given.append(prompt)
                 sequences.append(prompt.with_answer)
+        teachers = self._route(given + to_sample)
         sampling_logps = [np.full(tokens.num_loss_tokens, np.nan, np.float32) for tokens in sequences]
         metrics: dict[str, float] = {}
         if to_sample:
@@ -68,38 +89,98 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
             sequences += [group.prompt.sequence.with_completion(group.completions[0].ids) for group in groups]
             sampling_logps += [group.completions[0].logprobs for group in groups]
         singles = [[tokens] for tokens in sequences]
-        batches = self.make_micro_batches(singles, round, sampling_per_token_logps=sampling_logps)
+        batches = self.make_micro_batches(singles, round, sampling_per_token_logps=sampling_logps, teachers=teachers)
         counts = self.count_items(sequences)
+        by_teacher = np.bincount(teachers, [tokens.num_loss_tokens for tokens in sequences], len(self._sources))
+        counts |= {f"teacher/{name}": tokens for name, tokens in zip(self._sources, by_teacher.tolist(), strict=True)}
         for batch in batches:
             batch.extras["num_items_in_batch"] = torch.tensor(counts["trained_tokens"])  # TRL's overrides read it.
         yield Step(batches, counts, metrics)
 
     def packed_terms(self, batch: TokenBatch, **score_options: object) -> dict[str, Term]:
-        with self._reference.active() as teacher:
-            (hidden,), head = teacher.read(batch), teacher.head
-            # `.data` keeps the values that the head has now, after the block has put the teacher's own weights back.
-            weight, bias = (None if tensor is None else tensor.data for tensor in (head.weight, head.bias))
-        return super().packed_terms(batch, teacher=(hidden, replace(head, weight=weight, bias=bias)))
+        outputs = []
+        for reference, is_own in self._teachers_of(batch):
+            own = batch
+            if len(self._teachers) > 1:
+                sequences = list(compress(batch.sequences, is_own.tolist())) or [min(batch.sequences, key=len)]
+                own = TokenBatch.of(sequences, is_own.device, reference.model.runner.can_share_prefixes)
+            with reference.active() as teacher:
+                (hidden,), head = teacher.read(own), teacher.head
+                # `.data` keeps the values that the head has now, after the block has put the teacher's own back.
+                weight, bias = (None if tensor is None else tensor.data for tensor in (head.weight, head.bias))
+            outputs.append(TeacherOutput(is_own[batch.sequence_ids], hidden, replace(head, weight=weight, bias=bias)))
+        return super().packed_terms(batch, teachers=outputs)
 
     def padded_terms(self, model: nn.Module, rows: Unpadded, **score_options: object) -> TermsAndOutputs:
-        logits = rows.at_targets(self.teacher_model(**rows.model_inputs, use_cache=False).logits)
-        return super().padded_terms(model, rows, teacher=(logits, LMHead()))
+        outputs = []
+        for reference, is_own in self._teachers_of(rows.batch):
+            logits = rows.at_targets(ReferenceModule(reference)(**rows.model_inputs, use_cache=False).logits)
+            mask = is_own[rows.batch.sequence_ids]
+            outputs.append(TeacherOutput(mask, logits if len(self._teachers) == 1 else logits[mask], LMHead()))
+        return super().padded_terms(model, rows, teachers=outputs)
 
     def compute_scores(self, batch: TokenBatch, hidden: Tensor, **head_options: Any) -> Scores:
-        teacher: tuple[Tensor, LMHead] = head_options.pop("teacher")
-        options = head_options | self._head_options
-        divergences, entropy = self.model_wrapper.divergence(hidden, *teacher, self.args.beta, **options)
+        teachers: list[TeacherOutput] = head_options.pop("teachers")
+        compare, beta, options = self.model_wrapper.divergence, self.args.beta, head_options | self._head_options
+        if len(self._teachers) == 1:
+            divergences, entropy = compare(hidden, teachers[0].hidden, teachers[0].head, beta, **options)
+        else:
+            values = hidden.new_zeros(2, len(hidden), dtype=torch.float32)
+            for mask, teacher_hidden, head in (output for output in teachers if output.mask.any()):
+                values[:, mask] = torch.stack(list(compare(hidden[mask], teacher_hidden, head, beta, **options)))
+            divergences, entropy = values
         weights, terms = self._server_weights(batch, hidden, **head_options)
         return weights * divergences, entropy, terms
 
     def loss_terms(self, batch: TokenBatch, scores: Scores) -> dict[str, Term]:
         divergences, entropy, terms = scores
+        for index, name in enumerate(() if None in self._sources else self._sources):
+            is_own = self._teacher_indices(batch)[batch.sequence_ids] == index
+            terms[f"teacher/{name}/jsd"] = metric(divergences * is_own, per=f"teacher/{name}")
+            terms[f"teacher/{name}/token_frac"] = metric(is_own, per="trained_tokens")
         loss = Term(divergences.sum(), per="trained_tokens")
         return terms | {"loss": loss, "entropy": metric(entropy, per="trained_tokens")}
 
+    def checkpoint_identity(self) -> dict[str, str]:
+        named = {f"teacher {name}": each.fingerprint for name, each in zip(self._sources, self._teachers, strict=True)}
+        return super().checkpoint_identity() | ({} if None in self._sources else named)
+
+    def _route(self, prompts: Sequence[Prompt]) -> list[int]:
+        """Return the index of each prompt's teacher."""
+        names = list(self._sources)
+        if names == [None]:
+            return [0] * len(prompts)
+        for row in (prompt.row for prompt in prompts if prompt.row.get("teacher_id") not in names):
+            raise row.error(f"its teacher_id is {row.get('teacher_id')!r:.80}, but the teachers are {names}")
+        return [names.index(prompt.row["teacher_id"]) for prompt in prompts]
+
+    def _teacher_indices(self, batch: TokenBatch) -> Tensor:
+        if len(self._teachers) == 1:
+            return torch.zeros_like(batch.lengths)
+        if "teachers" not in batch.extras:
+            raise InputError("Each row's teacher comes from the dataset, so call compute_loss only within a run.")
+        return batch.extras["teachers"]
+
+    def _teachers_of(self, batch: TokenBatch) -> Iterator[tuple[Reference, Tensor]]:
+        """Yield teachers with a mask of their sequences. Under FSDP, every rank has to run every teacher."""
+        for index, reference in enumerate(self._teachers):
+            is_own = self._teacher_indices(batch) == index
+            if len(self._teachers) == 1 or self.model_wrapper.mesh.shards.size > 1 or is_own.any():
+                yield reference, is_own
+
+    def _teacher_options(self) -> Mapping[Any, Any]:
+        options = self.args.teacher_model_init_kwargs or {}
+        return {None: options} if None in self._sources else options
+
     def _load_other_models(self) -> None:
-        args, source = self.args, cast(ModelSource, self._teacher)
+        args, self._teachers = self.args, []
         revision = {} if args.teacher_model_revision is None else {"revision": args.teacher_model_revision}
-        options = revision | (args.teacher_model_init_kwargs or {})
-        self._reference = Reference.separate(self._policy, source, "teacher", options)
-        self.teacher_model = ReferenceModule(self._reference)
+        for name, source in self._sources.items():
+            role, options = "teacher" if name is None else f"teacher {name!r}", self._teacher_options().get(name, {})
+            self._teachers.append(Reference.separate(self._policy, source, role, revision | options))
+        self.teacher_models = dict(zip(self._sources, map(ReferenceModule, self._teachers), strict=True))
+        self.teacher_model = self.teacher_models.get(None)
+        self._reference = self._teachers[0] if None in self._sources else None
+
+    def _other_weights(self) -> list[Tensor]:
+        return [weight for teacher in self._teachers for weight in teacher.extra_weights()]

@@ -62,6 +62,7 @@ class ModelTrainer(PaddedMixin, Trainer[Config, Example, TokenBatch | PaddedBatc
     collator_class: ClassVar[type[Collator]] = Collator
     is_paired: ClassVar[bool] = False  # whether sequences alternate between chosen and rejected
     model_wrapper: CausalLM  # runs `model` on packed batches
+    _divides_by_num_items: ClassVar[bool] = False  # whether `compute_loss` reads that argument without labels too
     _reference: Reference | None = None  # or a teacher
     _sharded_logits: Tensor | None = None  # what an export of a sharded model is checked against
     _preprocessor_options: Mapping[str, object] = {}

@@ -27,7 +27,7 @@ from burnish.utils.terms import Backward, Round, Step, Term, weighted_loss
 if TYPE_CHECKING:
     from burnish.trainers.model_trainer import ModelTrainer
 
-_STEP_EXTRAS = ("kl", "expert_choices", "from_step")  # They depend on the whole step, which no collator sees.
+_STEP_EXTRAS = ("kl", "expert_choices", "from_step", "teachers")  # No collator can supply these.
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class PaddedPath:
         if self._current is not None and is_training and (num_items is not None or "labels" not in inputs):
             counts = dict(self._current.counts)
             scale = self._ranks.size * (1 if self._default_covers_step else self.accumulation_steps)
-        if num_items is not None and "labels" in inputs:
+        if num_items is not None and ("labels" in inputs or trainer._divides_by_num_items):
             counts["trained_tokens"] = float(num_items)
         loss = weighted_loss(terms, counts)
         if trainer.compute_loss_func is not None:
