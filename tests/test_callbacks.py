@@ -33,10 +33,11 @@ def test_the_events_of_a_run(trainer_class, tmp_path):
     assert ", ".join(recorder.events) == (
         "init_end 0, train_begin 0, epoch_begin 0, step_begin 0, substep_end 0, substep_end 0, substep_end 0, "
         "pre_optimizer_step 0, optimizer_step 0, step_end 1, log 1, epoch_end 1, "
-        "log 1, evaluate 1, log 1, train_end 1"
+        "prediction_step 1, prediction_step 1, log 1, evaluate 1, log 1, train_end 1"
     )
     given = recorder.arguments["on_step_end"]
     assert given["lr_scheduler"] is trainer.lr_scheduler and given["optimizer"] is trainer.optimizer
+    assert len(given["train_dataloader"]) == 4 and len(recorder.arguments["on_evaluate"]["eval_dataloader"]) == 2
     assert trainer.pop_callback(Recorder) is recorder and trainer.pop_callback(recorder) is None
 
 

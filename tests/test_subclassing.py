@@ -290,7 +290,9 @@ def test_compute_metrics_pads_evaluation_alone(tmp_path, capsys):
     trainer = make(SFTTrainer, tmp_path, settings=settings, eval_dataset=ROWS, **arguments)
     trainer.train()
     assert tiny.logged(trainer, "eval_accuracy") == pytest.approx(tiny.logged(trainer, "eval_mean_token_accuracy"))
-    assert tiny.logged(trainer, "eval_accuracy")[-1] > 0 and "padded" not in capsys.readouterr().err
+    assert tiny.logged(trainer, "eval_accuracy")[-1] > 0
+    said = capsys.readouterr().err
+    assert "padded" not in said and "Evaluation pads its rows" in said
     assert "eval_accuracy" in runs.metrics(tmp_path)[-1]
 
 
@@ -453,7 +455,8 @@ def test_optimizers_that_cannot_work_are_refused(tmp_path):
     [
         ("DPO", "_compute_loss"),
         ("DPO", "concatenated_forward"),
-        ("SFT", "get_train_dataloader"),
+        ("KTO", "get_train_dataloader"),
+        ("GRPO", "get_eval_dataloader"),
         ("SFT", "prediction_step"),
         ("SFT", "_prepare_inputs"),
         ("GRPO", "_generate_and_score_completions"),

@@ -290,6 +290,9 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
     eos_token: str | None = option(None, "The end-of-sequence token. Defaults to the tokenizer's.")
     pad_token: str | None = option(None, "The padding token of the saved tokenizer.")
 
+    train_batch_size = property(lambda self: self.per_device_train_batch_size)  # Overrides read these two.
+    eval_batch_size = property(lambda self: self.per_device_eval_batch_size)
+
     @property
     def examples_per_micro_step(self) -> int:
         return self.per_device_train_batch_size * self.data_parallel_size

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow
 
-from burnish.data.rows import MAX_ROW_CHARS, TOO_LONG, Row, json_type_name
+from burnish.data.rows import MAX_ROW_CHARS, TOO_LONG, Row, TokenizedRow, json_type_name
 from burnish.utils import InputError
 from burnish.utils.text import LFS_POINTER, TextFile
 
@@ -65,7 +65,7 @@ def make_row(value: object, place: str) -> Row:
     """Return `value` as a row, which has a fault if `value` is not a mapping."""
     if not isinstance(value, Mapping):
         return Row({}, place, f"a row must be an object with named columns, not {json_type_name(value)}")
-    return Row(value, place)
+    return Row(value.as_given() if isinstance(value, TokenizedRow) else value, place)
 
 
 def make_arrow_row(values: Mapping[str, object], place: str) -> Row:

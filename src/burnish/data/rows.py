@@ -1,13 +1,17 @@
 """A dataset row, which knows where it came from, and the errors that reject or drop one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from numpy import array_equal
 
 from burnish.utils import InputError, suggest
 
 if TYPE_CHECKING:
     from burnish.data.images import LazyImage
+    from burnish.data.sequence import TokenSequence
 
 _MAX_LISTED_COLUMNS = 20
 MAX_ROW_CHARS = 32_000_000
@@ -65,6 +69,33 @@ class Row:
     def error(self, reason: BadRowError | str) -> InputError:
         """Return the error that shows the user the row's place and `reason`."""
         return InputError(f"{self.place}: {reason}{'' if str(reason).endswith(('.', '?')) else '.'}")
+
+
+class TokenizedRow(dict[str, Any]):
+    """A user's row with its token columns, as a trainer shows it. `sequences` are those of the columns."""
+
+    def __init__(
+        self, own: Mapping[str, Any], tokens: Mapping[str, Any] | None = None,
+        sequences: Sequence["TokenSequence"] = (),
+    ) -> None:  # fmt: skip
+        super().__init__(own)
+        self.token_columns, self.sequences = dict(tokens or {}), sequences
+        self._replaced = {name: self[name] for name in self.token_columns if name in self}
+        self.update({name: copy(values) for name, values in self.token_columns.items()})
+
+    def as_given(self) -> dict[str, Any]:
+        """Return the row without its token columns, which another trainer makes itself, unless they were edited."""
+        is_edited = any(name in self and not array_equal(self[name], old) for name, old in self.token_columns.items())
+        if is_edited:
+            return dict(self)
+        return {name: value for name, value in self.items() if name not in self.token_columns} | self._replaced
+
+    def __eq__(self, other: object) -> bool:
+        """It also equals the row that it was made from."""
+        return super().__eq__(other) is True or self.as_given() == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 def json_type_name(value: object) -> str:

@@ -65,6 +65,7 @@ class Source:
 
 def as_mixture(dataset: object) -> Mixture:
     """Return a list of files or Hub names, a dict of them with weights, or any single dataset as a mixture."""
+    dataset = getattr(dataset, "given_rows", dataset)  # It may be another trainer's, which shows its own tokens.
     if isinstance(dataset, list | tuple) and dataset and all(map(_is_location, dataset)):
         dataset = Mixture(dataset)
     elif isinstance(dataset, Mapping) and dataset and all(isinstance(weight, Real) for weight in dataset.values()):

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader
 
 from burnish.config.training import TrainingConfig
 from burnish.distributed import world_group
+from burnish.distributed.world import RankGroup
+from burnish.training.loaders import BatchSampler, PreparedLoader
 from burnish.utils import InputError, is_main_process, process_info
 from burnish.utils.hardware import compute_dtype
 
@@ -21,7 +24,10 @@ Items = Sequence[object] | Mapping[str, Sequence[object]]
 class Accelerator:
     """Every rank must make the same calls of the methods that gather, reduce or wait."""
 
-    def __init__(self, args: TrainingConfig, backward: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self, args: TrainingConfig, backward: Callable[[Tensor], None], data_ranks: Callable[[], RankGroup]
+    ) -> None:
+        self._data_ranks = data_ranks
         self._args, self.device, self.backward = args, args.device, backward
         self.process_index, self.num_processes = world_group().rank, world_group().size
         self.local_process_index = process_info().local_rank
@@ -61,6 +67,16 @@ class Accelerator:
     def autocast(self) -> AbstractContextManager[None]:
         """In a run the weights are in the compute dtype, so nothing has to be cast."""
         return nullcontext()
+
+    def prepare(self, *parts: object) -> object:
+        """Deal a data loader's batches out to the ranks, and move a model to the device. The rest stays as it is."""
+
+        def prepared(part: object) -> object:
+            if isinstance(part, DataLoader) and not isinstance(part.batch_sampler, BatchSampler):
+                return PreparedLoader(part, self._data_ranks(), self.device)
+            return part.to(self.device) if isinstance(part, nn.Module) else part
+
+        return prepared(*parts) if len(parts) == 1 else tuple(map(prepared, parts))
 
     def unwrap_model(
         self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True

@@ -30,7 +30,7 @@ from burnish.trainers.scope import scoped
 from burnish.trainers.status import StatusMixin
 from burnish.training.callbacks import Callback, CallbackHandler, format_metrics
 from burnish.training.checkpointer import Checkpointer
-from burnish.training.loop import TrainingLoop, evaluation_loop
+from burnish.training.loop import Progress, TrainingLoop, evaluation_loop
 from burnish.training.master_weights import MasterWeights
 from burnish.training.optimizer import accumulate_gradients, check_custom_optimizer
 from burnish.training.output_dir import OutputDir
@@ -120,11 +120,11 @@ class Trainer(
     @cached_property
     def accelerator(self) -> Accelerator:
         """What scripts and overrides use of accelerate's `Accelerator`."""
-        return Accelerator(self.args, self._backward)
+        return Accelerator(self.args, self._backward, lambda: self._weights.mesh.data)
 
     @property
     def train_dataset(self) -> Dataset:
-        """The training data as it was given. Assigning to it replaces the examples."""
+        """The training data, whose rows also show their tokens. Assigning to it replaces the examples."""
         return self._train_dataset
 
     @train_dataset.setter
@@ -134,11 +134,11 @@ class Trainer(
         if self._has_begun:
             self._check_ready()
             self._replace_train_dataset(dataset)
-        self._train_dataset = dataset
+        self._train_dataset = self._with_tokens(dataset, "train_dataset")
 
     @property
     def eval_dataset(self) -> Dataset:
-        """The evaluation data as it was given. Assigning to it replaces the examples."""
+        """The evaluation data, whose rows also show their tokens. Assigning to it replaces the examples."""
         return self._eval_dataset
 
     @eval_dataset.setter
@@ -146,7 +146,7 @@ class Trainer(
         if self._has_begun:
             self._check_ready()
             self.eval_examples = {} if dataset is None else self._load_eval_sets(dataset)
-        self._eval_dataset = dataset
+        self._eval_dataset = self._with_tokens(dataset, "eval_dataset")
 
     # Training and evaluating
 
@@ -157,18 +157,15 @@ class Trainer(
     ) -> TrainOutput:  # fmt: skip
         """Train the model. `resume_from_checkpoint` is a checkpoint, or True for the newest one in `output_dir`."""
         self._check_ready()
-        args, examples, handler = self.args, self.train_examples, self.callback_handler
+        args, handler = self.args, self.callback_handler
         args.check()
         compat.check_arguments(self, {"trial": trial})
         members.warn_of_assigned_settings(vars(self), args)
-        if not len(examples):
-            raise InputError("There is nothing to train on: pass a train_dataset.")
         self._weights.check_trainable_unchanged()
         resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         resume = fspath(resume) if isinstance(resume, PathLike) else resume
-        is_stream = any(dataset.is_stream for dataset in self.loaded_datasets.values())
         with ExitStack() as stack:
-            order = DataOrder(examples, self.batch_schedule, args, is_stream)
+            order = self._make_order()
             handler.restart(order.total_steps, order.steps_per_epoch)
             optimizer = self._make_optimizer(order.total_steps)
             stack.enter_context(optimizer.bind_to_masters())
@@ -197,7 +194,10 @@ class Trainer(
             raise InputError("There is nothing to evaluate on: pass an eval_dataset.")
         metrics: dict[str, float] = {}
         for name, examples in eval_sets.items():
-            results = self._measure(examples, f"{metric_key_prefix}_{name}" if name else metric_key_prefix)
+            prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
+            dataset = eval_dataset[name] if isinstance(eval_dataset, Mapping) else eval_dataset
+            dataset = (name or None) if dataset is None else dataset
+            results = self._metrics_of_set(examples, prefix, "get_eval_dataloader", dataset)
             self.log(results)
             metrics |= results
         metrics["epoch"] = self.state.epoch or 0.0
@@ -259,6 +259,16 @@ class Trainer(
     def _make_master_weights(self) -> MasterWeights:
         raise NotImplementedError
 
+    def _make_order(self) -> DataOrder[Example]:
+        if not len(self.train_examples):
+            raise InputError("There is nothing to train on: pass a train_dataset.")
+        is_stream = any(dataset.is_stream for dataset in self.loaded_datasets.values())
+        return DataOrder(self.train_examples, self.batch_schedule, self.args, is_stream)
+
+    def _with_tokens(self, dataset: Dataset, role: str) -> Dataset:
+        """Return a dataset that has just been loaded, in the form in which scripts read it."""
+        return dataset
+
     def _replace_train_dataset(self, dataset: Dataset) -> None:
         raise InputError(f"{type(self).__name__} initializes its weights from its data, so make a new trainer.")
 
@@ -289,18 +299,24 @@ class Trainer(
             return {"": self._load_dataset(dataset, "eval_dataset", False)}
         return {name: self._load_dataset(rows, f"eval_dataset[{name!r}]", False) for name, rows in dataset.items()}
 
-    def _measure(self, examples: Sequence[Example], prefix: str) -> dict[str, float]:
+    def _metrics_of_set(
+        self, examples: Sequence[Example], prefix: str, loader: str, dataset: Dataset
+    ) -> dict[str, float]:
+        """`loader` is the method that transformers would call with `dataset`."""
         if self.is_in_train:  # As in transformers, callbacks then find the model in evaluation mode.
             self._weights.module.eval()
         with self._weights.compute_precision(), eval_mode(self._weights.module), torch.no_grad():
             started = time.perf_counter()
-            results = self._evaluate_examples(examples) | self._pop_recorded_metrics("eval")
+            results = self._evaluate_set(examples, loader, dataset) | self._pop_recorded_metrics("eval")
             runtime = time.perf_counter() - started
         results |= {"runtime": round(runtime, 4), "samples_per_second": round(len(examples) / runtime, 3)}
         return {f"{prefix}_{key}": value for key, value in results.items()}
 
-    def _evaluate_examples(self, examples: Sequence[Example]) -> dict[str, float]:
-        return evaluation_loop(self, examples, self.args.seed, self._weights)
+    def _evaluate_set(self, examples: Sequence[Example], loader: str, dataset: Dataset) -> dict[str, float]:
+        return self._evaluate_examples(examples)
+
+    def _evaluate_examples(self, examples: Sequence[Example], progress: Progress | None = None) -> dict[str, float]:
+        return evaluation_loop(self, examples, self.args.seed, self._weights, progress)
 
     def _pop_recorded_metrics(self, mode: str) -> dict[str, float]:
         """Return the means of what an override appended to `self._metrics[mode]`, as TRL's trainers do."""

@@ -1,6 +1,6 @@
 """Between a `TokenBatch` and the padded tensors that TRL's trainers pass to `compute_loss`, under TRL's names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -11,13 +11,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from burnish.data.preference import Pair
-from burnish.data.sequence import TokenSequence
+from burnish.data.rows import TokenizedRow
+from burnish.data.sequence import Ids, TokenSequence
 from burnish.data.sft import IGNORE_INDEX
 from burnish.models import TokenBatch
 from burnish.models.vision import VisionTower
 from burnish.utils import InputError
 
 Inputs = dict[str, Any]  # A user's collator may add anything.
+Features = Mapping[str, Any]
+_SIDES = list(enumerate(("chosen", "rejected")))
+_PAIR_LOGPS = ("ref_chosen_logps", "ref_rejected_logps")
 _SFT_COLUMNS = ("input_ids", "attention_mask", "labels")
 _SCORERS = ("old_", "ref_", "sampling_")
 _PER_TOKEN = [*(f"{scorer}per_token_logps" for scorer in _SCORERS), "entropy_weights"]
@@ -54,10 +58,21 @@ class Collator:
     is_paired: bool = False  # TRL stacks all chosen rows before the rejected ones, and a `TokenBatch` alternates.
 
     required: ClassVar[tuple[str, ...]] = ("input_ids", "labels")  # the columns without which `uncollate` cannot work
+    first_feature: ClassVar[str] = "input_ids"  # A row that has this column is tokenized.
 
-    def features(self, example: Any, batch: TokenBatch) -> list[dict[str, object]]:
-        """Return an example as the rows of TRL's tokenized dataset, for a user's `data_collator`."""
-        return [_row(tokens, input_ids=tokens.ids.tolist(), labels=_labels(tokens)) for tokens in example]
+    def features(self, example: Any, is_scored: bool) -> list[TokenizedRow]:
+        """Return an example as the rows of TRL's tokenized dataset, with the reference's scores if it `is_scored`."""
+        return [_row([tokens], input_ids=tokens.ids.tolist(), labels=_labels(tokens)) for tokens in example]
+
+    def pad_features(self, rows: Sequence[Features]) -> Inputs:
+        """Pad such rows. One with `seq_lengths` holds several sequences."""
+        sequences, labels = [], []
+        for row in rows:
+            cuts = np.cumsum([] if row.get("seq_lengths") is None else row["seq_lengths"], dtype=int)[:-1]
+            labels += np.split(np.asarray(row.get("labels", row["input_ids"])), cuts)
+            parts = np.split(np.asarray(row["input_ids"]), cuts)
+            sequences += [_sequence(row, index, [], ids) for index, ids in enumerate(parts)]
+        return self._pad(sequences, with_labels=True) | {"labels": _pad(labels, IGNORE_INDEX)}
 
     def collate(self, batch: TokenBatch, examples: Sequence[Any]) -> Inputs:
         """Pad a micro-batch as TRL's default collator would."""
@@ -100,15 +115,17 @@ class Collator:
 
 
 class DPOCollator(Collator):
-    required = ("input_ids", "completion_mask")
+    required, first_feature = ("input_ids", "completion_mask"), "prompt_ids"
 
-    def features(self, example: Pair, batch: TokenBatch) -> list[dict[str, object]]:
+    def features(self, example: Pair, is_scored: bool) -> list[TokenizedRow]:
         (first, chosen), (second, rejected) = map(_split, example.sequences)
         prompt = max(first, second, key=len)  # keep_end may have cut the prompt by different amounts.
-        row = _row(example.sequences[0], prompt_ids=prompt, chosen_ids=chosen, rejected_ids=rejected)
-        if "ref_logps" in batch.extras:
-            row["ref_chosen_logps"], row["ref_rejected_logps"] = example.reference.sum(1).tolist()
-        return [row]
+        reference = dict(zip(_PAIR_LOGPS, example.reference.sum(1).tolist(), strict=True)) if is_scored else {}
+        return [_row(example.sequences, prompt_ids=prompt, chosen_ids=chosen, rejected_ids=rejected, **reference)]
+
+    def pad_features(self, rows: Sequence[Features]) -> Inputs:
+        sequences = [_sequence(row, at, row["prompt_ids"], row[f"{side}_ids"]) for row in rows for at, side in _SIDES]
+        return self._pad(sequences) | _stack(rows, *_PAIR_LOGPS)
 
     def collate(self, batch: TokenBatch, examples: Sequence[Pair]) -> Inputs:
         inputs = self._pad(batch.sequences)
@@ -126,13 +143,20 @@ class DPOCollator(Collator):
 
 
 class KTOCollator(Collator):
-    required = ("input_ids", "completion_mask", "label")
+    required, first_feature = ("input_ids", "completion_mask", "label"), "prompt_ids"
 
-    def features(self, example: Pair, batch: TokenBatch) -> list[dict[str, object]]:
+    def features(self, example: Pair, is_scored: bool) -> list[TokenizedRow]:
         (prompt, completion), (_, mismatched) = map(_split, example.sequences)
         columns = {"prompt_ids": prompt, "completion_ids": completion, "KL_completion_ids": mismatched}
-        reference = {"ref_logps": float(example.reference[0].sum())} if "ref_logps" in batch.extras else {}
-        return [_row(example.sequences[0], **columns, **reference, label=bool(example.value))]
+        reference = {"ref_logps": float(example.reference[0].sum())} if is_scored else {}
+        return [_row(example.sequences, **columns, **reference, label=bool(example.value))]
+
+    def pad_features(self, rows: Sequence[Features]) -> Inputs:
+        inputs = _stack(rows, "ref_logps") | {"label": torch.tensor([bool(row["label"]) for row in rows])}
+        for index, prefix in enumerate(("", "KL_") if "KL_completion_ids" in rows[0] else ("",)):
+            sequences = [_sequence(row, index, row["prompt_ids"], row[f"{prefix}completion_ids"]) for row in rows]
+            inputs |= {prefix + name: values for name, values in self._pad(sequences).items()}
+        return inputs
 
     def collate(self, batch: TokenBatch, examples: Sequence[Pair]) -> Inputs:
         mismatched = self._pad([example.sequences[1] for example in examples])
@@ -151,11 +175,16 @@ class KTOCollator(Collator):
 
 
 class RewardCollator(Collator):
-    required = ("input_ids", "attention_mask")
+    required, first_feature = ("input_ids", "attention_mask"), "chosen_ids"
 
-    def features(self, example: Pair, batch: TokenBatch) -> list[dict[str, object]]:
+    def features(self, example: Pair, is_scored: bool) -> list[TokenizedRow]:
         chosen, rejected = example.sequences
-        return [_row(chosen, chosen_ids=chosen.ids.tolist(), rejected_ids=rejected.ids.tolist(), margin=example.value)]
+        ids = {"chosen_ids": chosen.ids.tolist(), "rejected_ids": rejected.ids.tolist()}
+        return [_row(example.sequences, **ids, margin=example.value)]
+
+    def pad_features(self, rows: Sequence[Features]) -> Inputs:
+        inputs = self._pad([_sequence(row, at, [], row[f"{side}_ids"]) for row in rows for at, side in _SIDES])
+        return _without(inputs, "completion_mask") | _stack(rows, "margin")
 
     def collate(self, batch: TokenBatch, examples: Sequence[Pair]) -> Inputs:
         return _without(self._pad(batch.sequences), "completion_mask") | {"margin": batch.extras["margin"]}
@@ -168,16 +197,28 @@ class RewardCollator(Collator):
 
 class ORPOCollator(Collator):
     required = tuple(f"{side}_{name}" for side in ("chosen", "rejected") for name in _SFT_COLUMNS)
+    first_feature = "chosen_input_ids"
 
-    def features(self, example: Pair, batch: TokenBatch) -> list[dict[str, object]]:
-        row = _row(example.sequences[0], prompt_input_ids=_split(example.sequences[0])[0])
+    def features(self, example: Pair, is_scored: bool) -> list[TokenizedRow]:
+        prompt = _split(example.sequences[0])[0]
+        row = {"prompt_input_ids": prompt, "prompt_attention_mask": [1] * len(prompt)}
         for side, tokens in zip(("chosen", "rejected"), example.sequences, strict=True):
             row[f"{side}_input_ids"], row[f"{side}_attention_mask"] = tokens.ids.tolist(), [1] * len(tokens)
             row[f"{side}_labels"] = _labels(tokens)
-        return [row]
+        return [_row(example.sequences, **row)]
+
+    def pad_features(self, rows: Sequence[Features]) -> Inputs:
+        def sequence(row: Features, index: int, side: str) -> TokenSequence:
+            tokens = _sequence(row, index, [], row[f"{side}_input_ids"])
+            return TokenSequence.of(tokens.ids, np.asarray(row[f"{side}_labels"]) != IGNORE_INDEX, tokens.images)
+
+        return self._pad_sides([sequence(row, *side) for row in rows for side in _SIDES])
 
     def collate(self, batch: TokenBatch, examples: Sequence[Pair]) -> Inputs:
-        inputs = self._pad([tokens for example in examples for tokens in example.sequences], with_labels=True)
+        return self._pad_sides([tokens for example in examples for tokens in example.sequences])
+
+    def _pad_sides(self, sequences: Sequence[TokenSequence]) -> Inputs:
+        inputs = self._pad(sequences, with_labels=True)
         for name in _SFT_COLUMNS:
             inputs[f"chosen_{name}"], inputs[f"rejected_{name}"] = inputs.pop(name).chunk(2)
         return inputs
@@ -259,8 +300,18 @@ def _split(tokens: TokenSequence) -> tuple[list[int], list[int]]:
     return tokens.ids[:start].tolist(), tokens.ids[start:].tolist()
 
 
-def _row(tokens: TokenSequence, **features: object) -> dict[str, object]:
-    return {**(tokens.columns or {}), **features}
+def _row(sequences: Sequence[TokenSequence], **features: object) -> TokenizedRow:
+    return TokenizedRow(sequences[0].columns or {}, features, sequences)
+
+
+def _sequence(row: Features, index: int, prompt: Ids, completion: Ids) -> TokenSequence:
+    """Return sequence number `index` of a row. No column holds its images, so they come from a `TokenizedRow`."""
+    images = row.sequences[index].images if isinstance(row, TokenizedRow) and row.sequences else ()
+    return TokenSequence.from_ids(np.concatenate([prompt, completion]), len(prompt), images)
+
+
+def _stack(rows: Sequence[Features], *names: str) -> Inputs:
+    return {name: torch.tensor([float(row[name]) for row in rows]) for name in names if name in rows[0]}
 
 
 def _without(inputs: Inputs, *prefixes: str) -> Inputs:

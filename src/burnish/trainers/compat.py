@@ -1,7 +1,7 @@
 """What subclasses and scripts written for transformers and TRL expect: no ignored override."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Methods that transformers and TRL call during a run and burnish does not, so that an override would be ignored.
 TRAINER_METHODS = """
-    get_train_dataloader get_eval_dataloader get_resumed_dataloader _get_dataloader _get_train_sampler _get_eval_sampler
+    get_resumed_dataloader _get_dataloader _get_train_sampler _get_eval_sampler
     get_batch_samples _get_num_items_in_batch _prepare_dataset _prepare_input _prepare_inputs _remove_unused_columns
     _set_signature_columns_if_needed _get_collator_with_removed_columns _compute_loss prediction_step evaluation_loop
     _evaluate _maybe_log_save_evaluate _inner_training_loop _run_epoch _prepare_for_training _finalize_training
@@ -22,6 +22,7 @@ TRAINER_METHODS = """
     _load_optimizer_and_scheduler _load_rng_state _load_callback_state _push_from_checkpoint create_model_card
     _reject_skip_prepare_without_labels floating_point_ops num_examples _save_scaler _load_scaler store_flos
 """
+LOADER_METHODS = " get_train_dataloader get_eval_dataloader get_test_dataloader "
 PREFERENCE_METHODS = """
     _precompute_ref_logps compute_ref_log_probs _compute_kl_logps dpo_loss kto_loss odds_ratio_loss get_batch_logps
     concatenated_forward concatenated_inputs get_batch_loss_metrics tokenize_row build_tokenized_answer store_metrics
@@ -41,6 +42,8 @@ _CALLS: dict[str, tuple[int, dict[str, None]]] = {
     "training_step": (3, {}),
     "create_optimizer": (0, {}),
     "create_scheduler": (0, {"num_training_steps": None, "optimizer": None}),
+    "get_train_dataloader": (0, {}),
+    "get_eval_dataloader": (1, {}),
     "evaluate": (0, {}),
     "log": (1, {}),
 }
@@ -66,13 +69,13 @@ def is_overridden(trainer: object, name: str) -> bool:
     return not code.get("__name__", "").startswith("burnish.")
 
 
-def check_overrides(trainer: object, unsupported: Iterable[str]) -> None:
+def check_overrides(trainer: object, unsupported: Collection[str]) -> None:
     """Refuse an override that would never be called, or that cannot take the arguments it would get."""
-    owner = type(trainer).__name__
+    owner, honored = type(trainer).__name__, [name for name in _CALLS if name not in unsupported]
     for name in unsupported:
         if callable(getattr(trainer, name, None)) and is_overridden(trainer, name):
             problem = f"{owner} overrides {name}, which this burnish trainer never calls"
-            raise InputError(f"{problem}. Overrides that can take effect are {', '.join(_CALLS)}.")
+            raise InputError(f"{problem}. Overrides that can take effect are {', '.join(honored)}.")
     for name, (positional, keywords) in _CALLS.items():
         if is_overridden(trainer, name):
             try:

@@ -27,6 +27,7 @@ class KTOTrainer(ReferenceTrainer[KTOConfig]):
     config_class = KTOConfig
     preprocessor_class = KTOPreprocessor
     collator_class = KTOCollator
+    _unsupported_overrides = ReferenceTrainer._unsupported_overrides + compat.LOADER_METHODS  # The KL needs examples.
     desirable_weight, undesirable_weight = map(compat.setting, ("desirable_weight", "undesirable_weight"))
 
     def prepare_steps(self, examples: Sequence[Pair], round: Round) -> Iterator[Step[TokenBatch]]:

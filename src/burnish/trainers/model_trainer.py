@@ -29,11 +29,14 @@ from burnish.models.planner import MemoryPlan, MemoryPlanner, Workload
 from burnish.models.reference import Reference
 from burnish.models.token_rows import TokenUsage
 from burnish.trainers import compat
-from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers, Trainer, scoped
-from burnish.trainers.collators import Collator, Unpadded
+from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers, scoped
+from burnish.trainers.collators import Unpadded
+from burnish.trainers.loaders import DataCollator as DataCollator
+from burnish.trainers.loaders import LoaderMixin
 from burnish.trainers.overrides import LogitsFunction, PaddedMixin
 from burnish.trainers.padded import PaddedBatch, PaddedPath
 from burnish.trainers.saving import Result
+from burnish.training.loaders import Collated
 from burnish.training.master_weights import MasterWeights, ShardedMasterWeights
 from burnish.training.results import MERGED
 from burnish.utils import InputError, logger
@@ -42,7 +45,6 @@ from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term
 
 Config = TypeVar("Config", bound=LanguageModelConfig)
 Scores = TypeVar("Scores")
-DataCollator = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
 ComputeMetrics = Callable[..., dict[str, float]]
 TermsAndOutputs: TypeAlias = tuple[dict[str, Term], ModelOutput]
 # These options make the LM head an identity, so that logits can be passed as its input.
@@ -52,15 +54,13 @@ _TAGS = {"Reward": "reward-trainer", "OnlineDPO": "online-dpo"}  # Scripts look 
 _LAYOUT_KEYS = ("micro-batch tokens", "token limit", "cached tokens")  # stored, in the order of `TokenBudget`
 
 
-class ModelTrainer(PaddedMixin, Trainer[Config, Example, TokenBatch | PaddedBatch], Generic[Config, Example, Scores]):
+class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Example, Scores]):
     """A method defines `prepare_steps`, which makes micro-batches, and `loss_terms`, which is its formula.
 
     Micro-batches are packed rows, unless an override or an argument needs the padded path.
     """
 
     preprocessor_class: ClassVar[type[Preprocessor[Any]]]
-    collator_class: ClassVar[type[Collator]] = Collator
-    is_paired: ClassVar[bool] = False  # whether sequences alternate between chosen and rejected
     model_wrapper: CausalLM  # runs `model` on packed batches
     _divides_by_num_items: ClassVar[bool] = False  # whether `compute_loss` reads that argument without labels too
     _reference: Reference | None = None  # or a teacher
@@ -127,12 +127,14 @@ class ModelTrainer(PaddedMixin, Trainer[Config, Example, TokenBatch | PaddedBatc
             args.model_init_kwargs = (args.model_init_kwargs or {}) | {"quantization_config": self._quantization_config}
         self._policy_setup = PolicySetup(self._model_source, self.processing_class, args)
         self.processing_class = self._policy_setup.processing_class
-        keeps = self.data_collator is not None and not args.remove_unused_columns
+        keeps = self._data_collator is not None and not args.remove_unused_columns
         self.preprocessor = self.preprocessor_class(self.processing_class, args, keeps, **self._preprocessor_options)
         self.batch_schedule = BatchSchedule(args.examples_per_step, drop_last=args.dataloader_drop_last)
         self._load_train_dataset(self.train_dataset)
         if has_eval_dataset:
             self.eval_examples = self._load_eval_sets(self.eval_dataset)
+        self._train_dataset = self._with_tokens(self._train_dataset, "train_dataset")
+        self._eval_dataset = self._with_tokens(self._eval_dataset, "eval_dataset")
 
     @scoped
     def setup_models(self, meta: bool = False) -> None:
@@ -192,7 +194,7 @@ class ModelTrainer(PaddedMixin, Trainer[Config, Example, TokenBatch | PaddedBatc
         for name, original in self._components.items():
             if original is not None and getattr(self, name, None) not in (original, None):
                 raise InputError(f"trainer.{name} was replaced, which would have no effect. Make a new trainer.")
-        if self.data_collator and not self.args.remove_unused_columns and not self.preprocessor.keep_columns:
+        if self._data_collator and not self.args.remove_unused_columns and not self.preprocessor.keep_columns:
             raise InputError("For a data_collator to get the other columns, pass it when you make the trainer.")
         if self._padded_reasons() != self._planned_reasons:
             self._plan_memory()
@@ -204,22 +206,31 @@ class ModelTrainer(PaddedMixin, Trainer[Config, Example, TokenBatch | PaddedBatc
             TokenUsage(self.preprocessor, [], [dataset.items]).check_fits(self.model, self._policy.tokenizer)
 
     def _padded_reasons(self) -> list[str]:
-        overrides = ("compute_loss", "training_step", "compute_loss_context_manager")
-        given = [f"{name} is given" for name in ("data_collator", "compute_loss_func") if callable(getattr(self, name))]
+        overrides = ("compute_loss", "training_step", "compute_loss_context_manager", "get_train_dataloader")
+        arguments = {"data_collator": self._data_collator, "compute_loss_func": self.compute_loss_func}
+        given = [f"{name} is given" for name, value in arguments.items() if callable(value)]
         return [f"{name} is overridden" for name in overrides if compat.is_overridden(self, name)] + given
 
     def _is_padded(self, round: Round) -> bool:
-        return bool(self._padded_reasons()) or (not round.training and self.compute_metrics is not None)
+        pads_evaluation = self._padded.is_predicting or self._padded_evaluation_reason()
+        return bool(self._padded_reasons() or (pads_evaluation and not round.training))
+
+    def _padded_evaluation_reason(self) -> str:
+        if compat.is_overridden(self, "get_eval_dataloader"):
+            return "get_eval_dataloader is overridden"
+        return "" if self.compute_metrics is None else "compute_metrics is given"
 
     @scoped
     def _plan_memory(self) -> None:
         args, policy = self.args, self._policy
         self._planned_reasons = reasons = self._padded_reasons()
-        if reasons or self.compute_metrics is not None:
+        if reasons or self._padded_evaluation_reason():
             self._padded.check_settings()
         if reasons:
             costs = "It forms full logits, and its memory and results may depend on per_device_train_batch_size."
             logger.info(f"Using the padded path, because {' and '.join(reasons)}. {costs}")
+        elif reason := self._padded_evaluation_reason():
+            logger.info(f"Evaluation pads its rows and forms full logits, because {reason}.")
         stats = self.loaded_datasets["train_dataset"].stats if len(self.train_examples) else None
         workload = self._workload(stats.largest, stats.longest) if stats else self._workload(0, 0)
         workload = workload if reasons else replace(workload, padded_tokens=0)
@@ -238,7 +249,8 @@ class ModelTrainer(PaddedMixin, Trainer[Config, Example, TokenBatch | PaddedBatc
     def iter_steps(self, examples: Sequence[Example], round: Round) -> Iterator[Step[Any]]:
         size = self.args.examples_per_step if self.batch_schedule.is_on_policy else len(examples)
         substeps = math.ceil(size / self.args.examples_per_micro_step)
-        for step in self.prepare_steps(examples, round):
+        is_collated = isinstance(examples[0], Collated)
+        for step in [self._padded.unpad_step(examples)] if is_collated else self.prepare_steps(examples, round):
             routing = {} if self._load_balancing is None else self._load_balancing.count_routing(step.batches)
             num_dummies = sum(batch.is_dummy for batch in step.batches)
             step = replace(step, counts=step.counts | routing, dummy_batches=num_dummies, substeps=substeps)
@@ -272,9 +284,6 @@ class ModelTrainer(PaddedMixin, Trainer[Config, Example, TokenBatch | PaddedBatc
 
     def _scores_from_logits(self, rows: Unpadded, logits: Tensor, **score_options: object) -> Scores:
         return self.compute_scores(rows.batch, rows.at_targets(logits), **FULL_LOGITS, **score_options)
-
-    def _evaluate_examples(self, examples: Sequence[Example]) -> dict[str, float]:
-        return super()._evaluate_examples(examples) | self._padded.pop_metrics()
 
     def after_optimizer_step(self) -> None:
         if (vision := self.model_wrapper.runner.vision) is not None:

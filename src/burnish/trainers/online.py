@@ -47,7 +47,8 @@ class OnlineTrainer(SyncingTrainer[Config, Prompt, Scores]):
 
     preprocessor_class = PromptPreprocessor
     collator_class = CompletionCollator
-    _unsupported_overrides = compat.TRAINER_METHODS + compat.ONLINE_METHODS
+    _is_online = True
+    _unsupported_overrides = compat.TRAINER_METHODS + compat.LOADER_METHODS + compat.ONLINE_METHODS
     _group_size = 1  # completions for every prompt
     _reward_funcs: RewardFuncs = None
     _reward_tokenizers: object = None
@@ -117,8 +118,8 @@ class OnlineTrainer(SyncingTrainer[Config, Prompt, Scores]):
         self._make_generator(self._generator.sampler)
 
     def _check_overrides(self) -> None:
-        names = ("data_collator", "compute_metrics", "preprocess_logits_for_metrics")
-        compat.check_arguments(self, {name: getattr(self, name) for name in names})
+        given = {name: getattr(self, name) for name in ("compute_metrics", "preprocess_logits_for_metrics")}
+        compat.check_arguments(self, {"data_collator": self._data_collator} | given)
         super()._check_overrides()
 
     def _other_weights(self) -> list[Tensor]:

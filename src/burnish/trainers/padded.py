@@ -5,7 +5,8 @@ and the ranks' gradients are averaged.
 """
 
 from collections import ChainMap, Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ from burnish.data.sequence import TokenSequence
 from burnish.models import Groups, TokenBatch
 from burnish.trainers.collators import Collator, Inputs
 from burnish.trainers.compat import is_overridden
+from burnish.training.loaders import Collated
 from burnish.utils import InputError, RunError
 from burnish.utils.modules import override_attributes, preserve_modes
 from burnish.utils.terms import Backward, Round, Step, Term, weighted_loss
@@ -50,12 +52,23 @@ class PaddedPath:
         self._backward: Backward | None = None
         self._has_called_backward = False
         self._terms: dict[str, Term] = {}  # what `default_loss` found for the current micro-batch
-        self._predictions: dict[tuple[int, int], Any] = {}  # logits and labels, by round and first example
+        self._predictions: dict[tuple[int, ...], Any] = {}  # logits and labels, by round, first example and rank
+        self.is_predicting = False
+        self.predictions: tuple[Any, Any] = (None, None)  # the logits and labels of all ranks, for `predict`
 
     @property
     def accumulation_steps(self) -> float:
         """The micro-batches of the current step, for every rank."""
         return 1 if self._current is None else self._current.counts["micro_batches"] / self._ranks.size
+
+    @contextmanager
+    def predicting(self, is_predicting: bool) -> Iterator[None]:
+        """Keep the logits and labels of the block's evaluation in `predictions`."""
+        self.is_predicting = is_predicting
+        try:
+            yield
+        finally:
+            self.is_predicting, self.predictions, self._predictions = False, (None, None), {}
 
     def check_settings(self) -> None:
         """Refuse the settings that cannot work on this path."""
@@ -79,6 +92,16 @@ class PaddedPath:
             batches.append(replace(TokenBatch.from_groups(groups, parts[-1], device, False), is_dummy=True))
         return batches
 
+    def unpad_step(self, loaded: Sequence[Any]) -> Step[TokenBatch]:
+        """Return the step of some `Collated` batches. `pad_step` counts their tokens."""
+        batches = []
+        for index, batch in enumerate(loaded):
+            if missing := [name for name in self.collator.required if name not in batch.inputs]:
+                raise InputError(f"The batches of your data loader need the column {missing[0]!r}.")
+            packed = self.collator.uncollate(self.to_device(batch.inputs)).batch
+            batches.append(replace(packed, groups=slice(index, index + 1), is_dummy=batch.is_dummy))
+        return Step(batches, {})
+
     def pad_step(self, step: Step[TokenBatch], examples: Sequence[object], round: Round) -> Step[PaddedBatch]:
         """Collate a step's micro-batches, with the user's `data_collator` if there is one."""
         trainer, counts = self._trainer, dict(step.counts)
@@ -89,7 +112,8 @@ class PaddedPath:
             batches.append(PaddedBatch(inputs, batch, counts, round))
             if not batch.is_dummy:
                 local_counts.update(micro_batches=1, sequences=len(batch.sequences))
-                if trainer.data_collator is not None:  # It may have changed which tokens are trained.
+                # A user's collator or loader decides which tokens are trained.
+                if trainer._data_collator is not None or isinstance(examples[0], Collated):
                     local_counts.update(self._count(inputs, batch))
         by_rank = self._ranks.all_gather_object(local_counts)
         counts |= {name: sum(local[name] for local in by_rank) for name in by_rank[0]} | {"processes": len(by_rank)}
@@ -149,11 +173,15 @@ class PaddedPath:
 
     def pop_metrics(self) -> dict[str, float]:
         """Return `compute_metrics` of all ranks' predictions in this evaluation, in the order of the examples."""
-        if self._trainer.compute_metrics is None or self._trainer.args.prediction_loss_only:
+        if not self._keeps_logits:
             return {}
         gathered = ChainMap(*self._ranks.all_gather_object(self._predictions))
         self._predictions = {}
-        logits, labels = reduce(nested_concat, (gathered[position] for position in sorted(gathered)))  # It pads.
+        parts = zip(*(gathered[position] for position in sorted(gathered)), strict=True)
+        logits, labels = (None if part[0] is None else reduce(nested_concat, part) for part in parts)  # It pads.
+        self.predictions = (logits, labels) if self.is_predicting else (None, None)
+        if self._trainer.compute_metrics is None:
+            return {}
         metrics = self._trainer.compute_metrics(EvalPrediction(logits, labels))
         return {name.removeprefix("eval_"): np.asarray(value).tolist() for name, value in metrics.items()}
 
@@ -161,6 +189,11 @@ class PaddedPath:
         """Return the inputs with their tensors on the model's device."""
         device = self._trainer.model_wrapper.runner.device
         return {name: value.to(device, copy=True) if is_tensor(value) else value for name, value in inputs.items()}
+
+    @property
+    def _keeps_logits(self) -> bool:
+        is_wanted = self.is_predicting or self._trainer.compute_metrics is not None
+        return is_wanted and not self._trainer.args.prediction_loss_only
 
     def _train(self, batch: PaddedBatch, inputs: Inputs, backward: Backward) -> Term:
         trainer, model = self._trainer, self._trainer.model
@@ -179,7 +212,7 @@ class PaddedPath:
         trainer, counts = self._trainer, self._count(inputs, batch.packed)
         num_items = self._num_items(inputs, counts)
         model, labels = trainer.model, inputs.get("labels", inputs.get("input_ids"))
-        if trainer.compute_metrics is None or trainer.args.prediction_loss_only:
+        if not self._keeps_logits:
             loss = trainer.compute_loss(model, inputs, num_items_in_batch=num_items)
         else:
             loss, outputs = trainer.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=num_items)
@@ -192,20 +225,24 @@ class PaddedPath:
         if (preprocess := self._trainer.preprocess_logits_for_metrics) is not None:
             logits = preprocess(logits, labels)
         if not batch.packed.is_dummy:
-            self._predictions[batch.round.index, batch.packed.groups.start] = nested_numpify((logits, labels))
+            position = batch.round.index, batch.packed.groups.start, self._ranks.rank
+            self._predictions[position] = nested_numpify(logits), None if labels is None else nested_numpify(labels)
 
     def _collate(self, batch: TokenBatch, examples: Sequence[object]) -> Inputs:
-        if self._trainer.data_collator is None:
+        if examples and isinstance(examples[0], Collated):
+            return dict(examples[0].inputs)
+        if self._trainer._data_collator is None:
             return self.collator.collate(batch, examples)
-        features = [row for example in examples for row in self.collator.features(example, batch)]
-        inputs = self._trainer.data_collator(features)
+        is_scored = "ref_logps" in batch.extras
+        features: list[Inputs] = [row for example in examples for row in self.collator.features(example, is_scored)]
+        inputs = self._trainer._data_collator(features)
         if not isinstance(inputs, Mapping):
             raise InputError(f"data_collator must return a dict of tensors, not a {type(inputs).__name__}.")
         return dict(inputs)
 
     def _count(self, inputs: Inputs, batch: TokenBatch) -> dict[str, float]:
         """Count in the collated inputs if they have the usual columns, and otherwise in the examples."""
-        is_usual = self._trainer.data_collator is not None and all(name in inputs for name in self.collator.required)
+        is_usual = self._trainer._data_collator is not None and all(name in inputs for name in self.collator.required)
         return self._own_counts((self.collator.uncollate(inputs).batch if is_usual else batch).sequences)
 
     def _own_counts(self, sequences: Sequence[TokenSequence]) -> dict[str, float]:

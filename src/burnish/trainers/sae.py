@@ -27,6 +27,7 @@ from burnish.sae.specs import check_sizes, make_specs
 from burnish.sae.training_sae import Activations
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Trainer, scoped
+from burnish.training.loop import Progress
 from burnish.training.master_weights import MasterWeights
 from burnish.utils import InputError, io, is_main_process, logger
 from burnish.utils.hardware import compute_dtype
@@ -47,7 +48,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
 
     method_id = "Autoencoding"
     config_class = SAEConfig
-    _unsupported_overrides = f"{compat.TRAINER_METHODS} compute_loss training_step"
+    _unsupported_overrides = f"{compat.TRAINER_METHODS} {compat.LOADER_METHODS} compute_loss training_step"
     train_examples: Any  # an `ActivationSource`, of which the loop needs only the length
     eval_examples: dict[str, Any]
 
@@ -226,7 +227,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         mesh = build_mesh(ParallelLayout(), self._device)  # The weights stay in fp32, and an SAE casts for its matmuls.
         return MasterWeights(self._module, torch.float32, mesh, self._gradient_buffers, on_host=False)
 
-    def _evaluate_examples(self, examples: Any) -> dict[str, float]:
+    def _evaluate_examples(self, examples: Any, progress: Progress | None = None) -> dict[str, float]:
         by_sae = evaluate_saes(self.saes, examples)
         metrics = {"loss": sum(1 - results["explained_variance"] for results in by_sae.values()) / len(by_sae)}
         for name, results in by_sae.items():

@@ -1,6 +1,6 @@
-"""The callbacks' events inside an optimizer step."""
+"""The callbacks' events inside an optimizer step or an evaluation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -11,17 +11,28 @@ from burnish.training.callbacks import CallbackHandler
 from burnish.training.master_weights import MasterWeights
 
 
+class Ticker:
+    """Calls a function `count` times in the course of some work.
+
+    Packed micro-batches go by tokens, so this gives every rank as many events as transformers' batches would.
+    """
+
+    def __init__(self, function: Callable[[], None], count: int, skips_last: bool = False) -> None:
+        self._function, self._count, self._limit, self._calls = function, count, count - skips_last, 0
+
+    def advance(self, done: int, total: int) -> None:
+        """Make the calls that are due after `done` of `total` parts of the work."""
+        while self._calls < min(done * self._count // total, self._limit):
+            self._calls += 1
+            self._function()
+
+
 class StepEvents:
     """Calls what transformers calls during one step that it would split into `substeps` micro-batches."""
 
     def __init__(self, callbacks: CallbackHandler, weights: MasterWeights, substeps: int) -> None:
-        self._callbacks, self._weights, self._substeps, self._ended = callbacks, weights, substeps, 0
-
-    def after_batches(self, done: int, total: int) -> None:
-        """Every rank gets as many events, though packed micro-batches go by tokens. The last substep has none."""
-        while self._ended < min(done * self._substeps // total, self._substeps - 1):
-            self._ended += 1
-            self._callbacks.call_event("on_substep_end")
+        self._callbacks, self._weights = callbacks, weights
+        self.after_batches = Ticker(lambda: callbacks.call_event("on_substep_end"), substeps, skips_last=True).advance
 
     def with_gradients(self, event: str) -> None:
         """Call an event at which callbacks find the step's clipped gradient in `.grad`."""

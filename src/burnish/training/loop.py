@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Generic
@@ -24,6 +24,8 @@ from burnish.utils import RunError, first_line, logger
 from burnish.utils.hardware import peak_memory
 from burnish.utils.seeds import seed_everything
 from burnish.utils.terms import Batch, DivergenceError, Example, Round, Step, TrainingMethod
+
+Progress = Callable[[int, int], None]  # It gets how many examples are done, and how many there are.
 
 
 class TrainingLoop(Generic[Example, Batch]):
@@ -266,8 +268,9 @@ def _refusing_quiet_exit() -> Iterator[None]:
 
 
 def evaluation_loop(
-    trainer: TrainingMethod[Example, Batch], examples: Sequence[Example], seed: int, weights: MasterWeights
-) -> dict[str, float]:
+    trainer: TrainingMethod[Example, Batch], examples: Sequence[Example], seed: int, weights: MasterWeights,
+    progress: Progress | None = None,
+) -> dict[str, float]:  # fmt: skip
     """Return the means of a method's terms, pooled over all the examples."""
     accumulator, size = MetricAccumulator(), trainer.batch_schedule.examples
     for index, start in enumerate(range(0, len(examples), size)):
@@ -280,4 +283,6 @@ def evaluation_loop(
                 if number < len(step.batches) - step.dummy_batches:
                     accumulator.add_terms(terms)
             check_ranks_after_passes(weights.mesh)
+        if progress is not None:
+            progress(start + len(chunk), len(examples))
     return trainer.derive_metrics(accumulator.all_reduce(weights.mesh).means())

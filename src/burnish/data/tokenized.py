@@ -1,0 +1,168 @@
+"""A user's dataset whose rows also show their tokens. It stands in for the dataset, and tokenizes what is read."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import islice, tee
+from numbers import Integral
+from typing import Any
+
+from burnish.data.preprocessor import DatasetStats, Preprocessor
+from burnish.data.readers import make_arrow_row
+from burnish.data.rows import TokenizedRow
+from burnish.data.sources import open_source
+
+AddColumns = Callable[[Mapping[str, Any], Any], TokenizedRow]  # It gets a row and the preprocessor's entry.
+_SELECTIONS = ("select", "shuffle", "take", "skip", "filter", "sort", "shard")
+_INDEX = "__index__"
+_CONVERSIONS = ("to_pandas", "to_list", "to_dict")
+
+
+class TokenizedStream:
+    """Stands in for an `IterableDataset`. Other code finds the class and the methods of `given_rows`."""
+
+    def __init__(
+        self, rows: Any, preprocessor: Preprocessor[Any], add: AddColumns, training: bool, drops: bool
+    ) -> None:
+        """`drops` says whether the preprocessor leaves out any of the rows."""
+        self.given_rows, self._preprocessor, self._add_columns = rows, preprocessor, add
+        self._training, self._drops = training, drops
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.given_rows)
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(next(iter(self), ()))
+
+    def __iter__(self) -> Iterator[TokenizedRow]:
+        return (row for _, row in self._tokenize(self._kept))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_kept":
+            return object.__getattribute__(self, name)
+        value = getattr(self.given_rows, name)
+        return partial(self._call, name) if callable(value) and not name.startswith("_") else value
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self.given_rows == other)
+
+    def __hash__(self) -> int:
+        return hash(self.given_rows)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        """A data loader's worker needs the tokens too."""
+        return type(self), (self.given_rows, self._preprocessor, self._add_columns, self._training, self._drops)
+
+    def __repr__(self) -> str:
+        return repr(self.given_rows)
+
+    @property
+    def _kept(self) -> Any:
+        return self.given_rows
+
+    def _call(self, method: str, *args: object, **kwargs: object) -> object:
+        """Call a method of the dataset, on its own columns. A selection of its rows shows their tokens too."""
+        if method not in _SELECTIONS:
+            return getattr(self.given_rows, method)(*args, **kwargs)
+        return self._of_rows(getattr(self._kept, method)(*args, **kwargs))
+
+    def _of_rows(self, rows: object) -> object:
+        return stand_in(rows, self._preprocessor, self._add_columns, self._training, False)
+
+    def _tokenize(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[tuple[int, TokenizedRow]]:
+        """Yield the rows that the preprocessor keeps, each with its index."""
+        if isinstance(rows, Sized):
+            own, parsed = iter(rows), open_source(rows, "the dataset", "", ()).rows
+        else:
+            own, other = tee(rows)
+            parsed = (make_arrow_row(values, "a row of the stream") for values in other)
+        stats, position = DatasetStats(""), 0
+        for number, entry in enumerate(self._preprocessor.entries(parsed, stats, self._training)):
+            index = number + stats.dropped.total() + stats.skipped
+            yield index, self._add_columns(next(islice(own, index - position, None)), entry)
+            position = index + 1
+
+
+class TokenizedDataset(TokenizedStream):
+    """Stands in for a `Dataset` or a list of rows. As in TRL, it lacks the rows that cannot be trained on."""
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    num_rows = property(__len__)
+
+    def __getitem__(self, key: Any) -> object:
+        if isinstance(key, str):
+            return self._column(key)
+        if isinstance(key, Integral) or getattr(key, "ndim", None) == 0:
+            return self.__getitems__([int(key)])[0]
+        rows = self.__getitems__(range(len(self))[key] if isinstance(key, slice) else key)
+        if isinstance(self.given_rows, Sequence):
+            return rows
+        return {name: [row.get(name) for row in rows] for name in self.column_names}
+
+    def __getitems__(self, indices: Iterable[int]) -> list[TokenizedRow]:
+        return [row for _, row in self._tokenize(_select(self._kept, [range(len(self))[index] for index in indices]))]
+
+    def __add__(self, other: list[object]) -> list[object]:
+        return [*self.given_rows, *other]
+
+    def __radd__(self, other: list[object]) -> list[object]:
+        return [*other, *self.given_rows]
+
+    def __repr__(self) -> str:
+        if isinstance(self.given_rows, Sequence):
+            return super().__repr__()
+        return f"Dataset({{\n    features: {self.column_names},\n    num_rows: {len(self)}\n}})"
+
+    @cached_property
+    def _kept(self) -> Any:
+        rows = self.given_rows
+        return _select(rows, [index for index, _ in self._tokenize(rows)]) if self._drops else rows
+
+    def _column(self, name: str) -> object:
+        columns = vars(self).setdefault("_columns", {})  # Scripts index a column in a loop.
+        if name not in columns:
+            if name not in self.__getitems__([0])[0].token_columns:
+                with suppress(TypeError):  # A list has no columns.
+                    return self._kept[name]
+            columns[name] = [row[name] for row in self]
+        return columns[name]
+
+    def _call(self, method: str, *args: object, **kwargs: object) -> object:
+        """A function that is mapped gets the token columns only if it fails for lack of one."""
+        if method not in _CONVERSIONS:
+            try:
+                return super()._call(method, *args, **kwargs)
+            except (KeyError, ValueError) as error:
+                if isinstance(self.given_rows, Sequence) or not any(name in str(error) for name in self.column_names):
+                    raise
+        return self._call_with_columns(method, *args, **kwargs)
+
+    def _call_with_columns(self, method: str, *args: object, **kwargs: object) -> object:
+        tokens = [row.token_columns for row in self]
+        dataset, names = self._kept, dict.fromkeys(name for columns in tokens for name in columns)
+        for name in names:
+            dataset = dataset.remove_columns(name) if name in dataset.column_names else dataset
+            dataset = dataset.add_column(name, [columns.get(name) for columns in tokens])
+        if method not in _SELECTIONS:
+            return getattr(dataset, method)(*args, **kwargs)
+        selected = getattr(dataset.add_column(_INDEX, range(len(self))), method)(*args, **kwargs)
+        return self._of_rows(self._kept.select(list(selected.with_format(None)[_INDEX])))
+
+
+def stand_in(rows: Any, preprocessor: Preprocessor[Any], add: AddColumns, training: bool, drops: bool) -> object:
+    """Return a stand-in for a `datasets` object or a list of rows. Anything else, such as a path, stays as it is."""
+    rows = getattr(rows, "given_rows", rows)
+    is_arrow = hasattr(rows, "features") and hasattr(rows, "with_format")
+    if is_arrow and not isinstance(rows, Sized):
+        return TokenizedStream(rows, preprocessor, add, training, drops)
+    has_rows = is_arrow or isinstance(rows, list | tuple)
+    is_readable = has_rows and len(rows) and isinstance(rows[0], Mapping)
+    return TokenizedDataset(rows, preprocessor, add, training, drops) if is_readable else rows
+
+
+def _select(rows: Any, indices: list[int]) -> Any:
+    return [rows[index] for index in indices] if isinstance(rows, Sequence) else rows.select(indices)

@@ -1,0 +1,155 @@
+"""The methods with which a trainer hands out its data as transformers' `Trainer` does, and `predict`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from functools import partial
+from itertools import chain
+from typing import Any, ClassVar, TypeVar
+
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import PredictionOutput
+
+from burnish.config.training import LanguageModelConfig
+from burnish.data.tokenized import stand_in
+from burnish.models import TokenBatch
+from burnish.trainers import compat
+from burnish.trainers.base import Dataset, Example, Trainer
+from burnish.trainers.collators import Collator
+from burnish.trainers.features import DefaultCollator, TokenColumns
+from burnish.trainers.padded import PaddedBatch, PaddedPath
+from burnish.trainers.scope import scoped
+from burnish.training.events import Ticker
+from burnish.training.loaders import BatchSampler, LoaderOrder, LoaderReader
+from burnish.training.schedule import DataOrder
+from burnish.utils import InputError, logger
+from burnish.utils.lazy import LazySequence
+from burnish.utils.seeds import seed_everything
+
+Config = TypeVar("Config", bound=LanguageModelConfig)
+Features = list[dict[str, Any]]
+DataCollator = Callable[[Features], Mapping[str, Any]]
+
+
+class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
+    """A run does not read these loaders, unless a subclass overrides the method that returns one."""
+
+    collator_class: ClassVar[type[Collator]] = Collator
+    is_paired: ClassVar[bool] = False  # whether sequences alternate between chosen and rejected
+    _is_online: ClassVar[bool] = False
+    _data_collator: DataCollator | None = None  # the user's
+    _padded: PaddedPath
+
+    @property
+    def data_collator(self) -> Callable[[Features], object] | None:
+        """The given collator, or else one that pads the rows of `train_dataset`. Online methods keep a list of rows."""
+        if self._data_collator is not None or not self._is_set_up:
+            return self._data_collator
+        return list if self._is_online else DefaultCollator(TokenColumns(self.preprocessor, self._padded.collator))
+
+    @data_collator.setter
+    def data_collator(self, collator: DataCollator | None) -> None:
+        self._data_collator = None if isinstance(collator, DefaultCollator) or collator is list else collator
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """Return this rank's padded batches, in the order of a run."""
+        self._check_ready()
+        if not len(self.train_examples):
+            raise InputError("There is nothing to train on: pass a train_dataset.")
+        return self._default_loader(self.train_examples, training=True)
+
+    def get_eval_dataloader(self, eval_dataset: Dataset = None) -> DataLoader[Any]:
+        """Return this rank's padded batches of `eval_dataset`, which may also name one of the trainer's sets."""
+        self._check_ready()
+        name = "" if eval_dataset is None else eval_dataset
+        if isinstance(name, str) and name in self.eval_examples:
+            return self._default_loader(self.eval_examples[name], training=False)
+        if eval_dataset is None or isinstance(eval_dataset, Mapping):
+            raise InputError("get_eval_dataloader needs one dataset, or the name of one of the trainer's.")
+        return self._default_loader(self._load_apart(eval_dataset, "eval_dataset"), training=False)
+
+    def get_test_dataloader(self, test_dataset: Dataset) -> DataLoader[Any]:
+        """Return this rank's padded batches of `test_dataset`."""
+        self._check_ready()
+        return self._default_loader(self._load_apart(test_dataset, "test_dataset"), training=False)
+
+    @scoped
+    def predict(
+        self, test_dataset: Dataset, ignore_keys: Sequence[str] | None = None, metric_key_prefix: str = "test"
+    ) -> PredictionOutput:
+        """Return the logits, labels and metrics of `test_dataset`. As in TRL, an online method has only metrics."""
+        self._check_ready()
+        examples = self._load_apart(test_dataset, "test_dataset")
+        if not self._is_online:
+            self._padded.check_settings()
+            logger.info("predict pads its rows and forms full logits. preprocess_logits_for_metrics can shrink them.")
+        with self._padded.predicting(not self._is_online):
+            metrics = self._metrics_of_set(examples, metric_key_prefix, "get_test_dataloader", test_dataset)
+            output = PredictionOutput(*self._padded.predictions, metrics)
+        self.callback_handler.call_event("on_predict", metrics=metrics)
+        return output
+
+    def _with_tokens(self, dataset: Dataset, role: str) -> Dataset:
+        if self._is_online or getattr(self.args, "dataset_kwargs", None):  # TRL adds no column to these either.
+            return dataset
+        if role == "eval_dataset" and isinstance(dataset, dict):
+            named = copy(dataset)
+            named.update({name: self._with_tokens(rows, f"{role}[{name!r}]") for name, rows in dataset.items()})
+            return named
+        if dataset is None or (loaded := self.loaded_datasets.get(role)) is None:
+            return dataset
+        columns = TokenColumns(self.preprocessor, self.collator_class(0, None, self.is_paired), loaded)
+        drops = bool(loaded.stats.dropped or loaded.stats.skipped)
+        return stand_in(dataset, self.preprocessor, columns, role == "train_dataset", drops)
+
+    def _load_apart(self, dataset: Dataset, role: str) -> Sequence[Example]:
+        """Load rows that are no part of the run, and so none of the model card."""
+        kept = dict(self.loaded_datasets), dict(self._data_notes)
+        try:
+            return self._load_dataset(dataset, role, False)
+        finally:
+            self.loaded_datasets, self._data_notes = kept
+
+    def _default_loader(self, examples: Sequence[Any], training: bool) -> DataLoader[Any]:
+        args, ranks = self.args, self._weights.mesh.data
+        if training:
+            is_shuffled = args.shuffles and not self.loaded_datasets["train_dataset"].is_stream
+            size, seed = args.per_device_train_batch_size, args.order_seed if is_shuffled else None
+            sampler = BatchSampler(len(examples), size, ranks, seed, args.dataloader_drop_last)
+        else:
+            sampler = BatchSampler(len(examples), args.per_device_eval_batch_size, ranks)
+        rows = LazySequence(len(examples), lambda index: self._rows_for_loader(examples[index]))
+        return DataLoader(rows, batch_sampler=sampler, collate_fn=self._collate_for_loader)  # type: ignore[arg-type]
+
+    def _rows_for_loader(self, example: Any) -> object:
+        """Return an example's row, or a list if it has several."""
+        if self._is_online:
+            return dict(example.row.values)
+        rows = self._padded.collator.features(example, getattr(self.args, "precompute_ref_log_probs", False))
+        return rows[0] if len(rows) == 1 else rows
+
+    def _collate_for_loader(self, examples: Sequence[Any]) -> object:
+        assert self.data_collator is not None
+        batch = self.data_collator(list(chain.from_iterable(row if type(row) is list else [row] for row in examples)))
+        return self._padded.to_device(batch) if isinstance(batch, Mapping) else batch
+
+    def _read_override(self, method: str, key: str, *arguments: object) -> LoaderReader:
+        seed_everything(self.args.order_seed, "loader", device=self.args.device)
+        self.callback_handler.context[key] = loader = getattr(self, method)(*arguments)
+        return LoaderReader(loader, method, self.args, self._weights.mesh.data)
+
+    def _make_order(self) -> DataOrder[Any]:
+        if compat.is_overridden(self, "get_train_dataloader"):
+            return LoaderOrder(self._read_override("get_train_dataloader", "train_dataloader"), self.args)
+        order = super()._make_order()
+        self.callback_handler.context["train_dataloader"] = self._default_loader(self.train_examples, training=True)
+        return order
+
+    def _evaluate_set(self, examples: Sequence[Any], loader: str, dataset: Dataset) -> dict[str, float]:
+        if compat.is_overridden(self, loader):
+            examples = list(self._read_override(loader, "eval_dataloader", dataset).read(0))
+            batches = len(examples)
+        else:
+            self.callback_handler.context["eval_dataloader"] = self._default_loader(examples, training=False)
+            batches = -(-len(examples) // (self.args.per_device_eval_batch_size * self._weights.mesh.data.size))
+        announce = partial(self.callback_handler.call_event, "on_prediction_step")
+        return self._evaluate_examples(examples, Ticker(announce, batches).advance) | self._padded.pop_metrics()
