@@ -176,6 +176,42 @@ def test_accelerate_and_the_static_torchrun_that_it_starts(flags, assert_trained
     assert_trained_as_one_process(tmp_path)
 
 
+SCRIPT = """
+from accelerate.logging import get_logger
+from burnish import ModelConfig, ScriptArguments, SFTConfig, SFTTrainer, TrlParser
+
+script, args, model = TrlParser((ScriptArguments, SFTConfig, ModelConfig)).parse_args_and_config()
+get_logger(__name__).warning("parsed")
+SFTTrainer(model.model_name_or_path, args, train_dataset=script.dataset_name).train()
+"""
+FSDP_CONFIG = """
+distributed_type: FSDP
+num_processes: 2
+mixed_precision: "no"
+fsdp_config: {fsdp_version: 2, fsdp_reshard_after_forward: false, fsdp_cpu_ram_efficient_loading: true}
+"""
+
+
+@pytest.mark.slow
+def test_a_script_under_accelerates_fsdp_config(flags, assert_trained_as_one_process, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT, encoding="utf-8")
+    (tmp_path / "fsdp.yaml").write_text(FSDP_CONFIG, encoding="utf-8")
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", tmp_path / "fsdp.yaml"]
+    done = run(*isolated(), *launcher, tmp_path / "script.py", *flags(tmp_path / "out"))
+    assert done.returncode == 0 and done.stderr.count("parsed") == done.stderr.count("own FSDP2") == 1, done.stderr
+    assert_trained_as_one_process(tmp_path / "out")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["zero2", "zero3"])
+def test_the_command_with_an_accelerate_config(name, flags, assert_trained_as_one_process, tmp_path):
+    done = run(
+        sys.executable, "-m", "burnish", "sft", "--accelerate_config", name, "--num_processes=2", *flags(tmp_path)
+    )
+    assert done.returncode == 0 and done.stderr.count("DeepSpeed run as burnish's own FSDP2") == 1, done.stderr
+    assert_trained_as_one_process(tmp_path)
+
+
 @pytest.mark.slow
 def test_two_nodes_survive_one_being_killed_and_restarted(flags, assert_trained_as_one_process, tmp_path):
     arguments = flags(tmp_path, max_steps=16, save_strategy="steps", save_steps=2)

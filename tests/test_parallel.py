@@ -4,6 +4,7 @@ import os
 import signal
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -37,6 +38,7 @@ LAYOUTS = {
     "replicated": {},
     "fsdp": FSDP,
     "fsdp, offloaded": FSDP | {"fsdp_cpu_offload": True},
+    "fsdp, as zero2": {"deepspeed": {"zero_optimization": {"stage": 2}}},
     "tensor": {"tp_size": 2},
     "context": {"cp_size": 2},
     "fsdp and context": FSDP | {"cp_size": 2},
@@ -181,7 +183,24 @@ def test_other_architectures_give_the_plain_gradient(architecture, layout, two, 
     two.call(one_step, "sft", architecture, False, LAYOUTS[layout], tmp_path)
 
 
-@pytest.mark.parametrize("layout", cases("fsdp") + cases("tensor", "context", slow=True))
+def count_gathers(stage, folder):
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group as fsdp
+
+    with mock.patch.object(fsdp, "foreach_all_gather", wraps=fsdp.foreach_all_gather) as gather:
+        fields = {"deepspeed": {"zero_optimization": {"stage": stage}}, "batch_size": 8}
+        trainer = steps.make("SFT", tiny.model(), folder, tiny.completion_rows(), fields)
+        gather.reset_mock()
+        trainer.compute_gradients(trainer.train_examples[:2])
+    return gather.call_count, trainer.memory_plan.breakdown["gathered weights"]
+
+
+@needs_fsdp
+def test_zero2_gathers_a_layer_once_and_zero3_twice(two, tmp_path):
+    (calls, size), (calls_of_3, size_of_3) = (two.call(count_gathers, stage, tmp_path)[0] for stage in (2, 3))
+    assert (calls, calls_of_3) == (1 + 2, 1 + 2 * 2) and size > size_of_3  # The root, and two layers.
+
+
+@pytest.mark.parametrize("layout", cases("fsdp") + cases("tensor", "context", "fsdp, as zero2", slow=True))
 def test_layouts_combine_with_lora_checkpointing_and_offloading(layout, two, tmp_path):
     switch = LAYOUTS[layout] | {"activation_checkpointing": "selective", "activation_offloading": True}
     two.call(one_step, "dpo", "llama", True, switch, tmp_path)
@@ -422,13 +441,3 @@ def test_ranks_share_a_server(layout, two, tmp_path):
     with FaultyVLLM() as healthy:
         first, second = two.call(rewards_through_a_server, healthy.url, tmp_path, LAYOUTS[layout])
     assert first == second and len(first) == 3
-
-
-def test_accelerates_settings_turn_on_fsdp_or_are_refused(monkeypatch):
-    monkeypatch.setattr("burnish.config.scaling.process_info", lambda: (0, 2, 0, 2))
-    plain_layout, sharded = burnish.SFTConfig().layout(), burnish.SFTConfig(fsdp=True).layout()
-    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
-    assert burnish.SFTConfig().layout() == sharded != plain_layout
-    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    with pytest.raises(burnish.BurnishError, match="does not use DeepSpeed"):
-        burnish.SFTConfig().layout()

@@ -13,7 +13,8 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from burnish.config.settings import Count, Settings, option
+from burnish.cli.accelerate_config import PRESETS, export_accelerate_config
+from burnish.config.settings import Count, PathStr, Settings, option
 from burnish.utils import BurnishError, InputError, first_line, process_info, show
 
 BROKEN_PIPE_STATUS = 141  # 128 + SIGPIPE, as a shell reports it.
@@ -24,6 +25,25 @@ _SECONDS_AFTER_SIGNAL = 10  # All ranks stop together on a signal, and the main 
 @dataclass(kw_only=True)
 class Launch(Settings):
     num_processes: Count | None = option(None, "The number of processes to start on this machine.")
+    nproc_per_node: Count | None = option(None, "Another name for num_processes.")
+    accelerate_config: PathStr | None = option(None, f"A file of `accelerate config`, or one of {', '.join(PRESETS)}.")
+
+    def prepare(self) -> int | None:
+        """Export the variables of `accelerate_config`, and return the number of processes that are asked for."""
+        if len({self.num_processes, self.nproc_per_node} - {None}) > 1:
+            raise InputError("num_processes and nproc_per_node disagree. Set only one.")
+        count = self.num_processes or self.nproc_per_node
+        if self.accelerate_config is not None:
+            in_file = export_accelerate_config(self.accelerate_config)
+            if count is None and process_info().size == 1:  # Otherwise a launcher has chosen the number.
+                count = Launch(num_processes=in_file).num_processes or _count_devices()  # type: ignore[arg-type]
+        return count
+
+
+def _count_devices() -> int:
+    import torch
+
+    return torch.accelerator.device_count() if torch.accelerator.is_available() else 1
 
 
 def launch_if_asked(count: int | None, arguments: Sequence[str]) -> None:

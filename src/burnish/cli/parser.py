@@ -42,8 +42,8 @@ def parse(command: str, summary: str, classes: list[type[Settings]], argv: Seque
     for name, value in flags.items():
         values[name] = value if value is False or name in field_types(owners[name]) else parse_untyped(value)
     # Launch first, because a config's batch size may depend on the world size. A tool, as in `plan sft`, starts none.
-    if Launch in classes and " " not in command:
-        count = Launch(num_processes=values.get("num_processes")).num_processes
+    count = Launch(**{name: value for name, value in values.items() if owners[name] is Launch}).prepare()
+    if " " not in command:
         if count and count > (limit := max(psutil.virtual_memory().total // _PROCESS_BYTES, 1)):
             raise InputError(f"num_processes cannot be {count:,}: this machine has the memory for {limit} at most.")
         launch_if_asked(count, [command, *argv])

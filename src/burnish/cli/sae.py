@@ -48,7 +48,9 @@ class EvalArguments(TextArguments):
 def train(name: str, summary: str, arguments: Sequence[str]) -> None:
     """Train SAEs on a model's activations, or on a cache of them."""
     classes: list[type[Settings]] = [Launch, RunArguments, ModelArguments, DatasetArguments, SAEConfig]
-    _, run, model, script, args = parse(name, summary, classes, arguments)
+    launch, run, model, script, args = parse(name, summary, classes, arguments)
+    if launch.accelerate_config is not None:
+        logger.warning("SAEs are not sharded, so of accelerate_config only the processes and their devices count.")
     if not run.do_train:
         raise InputError("Without do_train there is no SAE to evaluate. For a saved one, use `burnish sae-eval`.")
     if args.cached_activations_path is None:

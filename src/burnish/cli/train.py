@@ -16,12 +16,14 @@ import burnish
 from burnish import rewards
 from burnish.cli.launch import Launch
 from burnish.cli.parser import parse, require
+from burnish.config.launcher import follow_launcher
 from burnish.config.registry import METHODS, MethodSpec
 from burnish.config.script import DatasetArguments, ModelConfig, RewardArguments, RunArguments
 from burnish.config.settings import Settings
 from burnish.config.training import TrainingConfig
 from burnish.scripts.model import get_peft_config, quantization_options
 from burnish.utils import InputError, logger, pause_gc, show, suggest
+from burnish.utils.logging import verbosity
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ def _parse_recipe(method: MethodSpec, command: str, arguments: Sequence[str], *t
     parsed = parse(command, method.summary, [*tool_classes, *classes], arguments)
     _, run, model, script, *method_flags, args = parsed[len(tool_classes) :]
     require(model, "model_name_or_path")
+    with verbosity(args.log_level):
+        follow_launcher(args)  # The tools change copies of the settings, which must not be followed again.
     if run.do_train or script.eval_dataset_name is None:
         require(script, "datasets" if script.datasets else "dataset_name")
     if (script.test_split_size or 0) >= 1:

@@ -82,7 +82,7 @@ _RESUME_SAFE_FIELDS = """
     batch_size per_device_train_batch_size gradient_accumulation_steps remove_unused_columns encoding
     memory_budget micro_batch_tokens activation_checkpointing gradient_checkpointing activation_offloading
     optimizer_offloading torch_compile torch_compile_backend torch_compile_mode disabled_fast_paths
-    fsdp fsdp_cpu_offload fsdp_config tp_size cp_size ddp_timeout
+    fsdp fsdp_cpu_offload fsdp_config deepspeed tp_size cp_size ddp_timeout
     push_to_hub hub_model_id hub_strategy hub_private_repo hub_revision hub_token
     trackio_space_id trackio_bucket_id trackio_static_space_id
 """

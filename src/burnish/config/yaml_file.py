@@ -42,7 +42,7 @@ def parse_settings(text: str, path: Path, hints: Mapping[str, object]) -> dict[s
 
 def _read_value(name: str, node: yaml.Node, hint: object) -> object:
     value, members = ValueLoader("").construct_document(node), type_members(hint)
-    is_text = (str in members or name == "datasets") and not (isinstance(value, bool) and bool in members)
+    is_text = (str in members or name == "datasets") and not (isinstance(value, bool | dict) and type(value) in members)
     return parse_constant(TextLoader("").construct_document(node) if is_text else value, members)
 
 

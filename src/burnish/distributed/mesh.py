@@ -23,6 +23,7 @@ class Mesh:
     replicas: RankGroup = RankGroup()  # The peers that hold the same shard.
     devices: DeviceMesh | None = None  # None unless weights are sharded.
     offloads: bool = False  # Whether FSDP keeps the shards in host memory.
+    reshards: bool = True  # Whether FSDP frees a trained layer after its forward pass, as ZeRO-3 does and ZeRO-2 not.
 
 
 @cache
@@ -41,4 +42,4 @@ def build_mesh(layout: ParallelLayout, device: torch.device) -> Mesh:
     if layout.shards * layout.tensor > 1:
         devices = DeviceMesh(device.type, by_weight, mesh_dim_names=("replicas", "shards", "tensor"))
         set_timeout(devices.get_all_groups())
-    return Mesh(data, context, tensor, peers, shards, replicas, devices, layout.offloads)
+    return Mesh(data, context, tensor, peers, shards, replicas, devices, layout.offloads, layout.reshards)

@@ -114,10 +114,12 @@ class ShardedModel:
             for name in names:
                 model.get_parameter(name).requires_grad_(trainable[name])
             if mesh.shards.size > 1:
+                # The head runs after the root's forward, and needs it.
+                stays_gathered = unit is root or (not mesh.reshards and any(trainable.values()))
                 fully_shard(
                     unit,
                     mesh=mesh.devices["shards"],
-                    reshard_after_forward=unit is not root,  # The head runs after the root's forward, and needs it.
+                    reshard_after_forward=not stays_gathered,
                     mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
                     offload_policy=CPUOffloadPolicy(self.device.type != "cpu") if mesh.offloads else OffloadPolicy(),
                 )

@@ -122,6 +122,8 @@ def init_distributed(device: torch.device, timeout: int) -> None:
     rank, size, _, _ = process_info()
     if size == 1 or "world" in _state:
         return
+    # `accelerate launch` sets this, and transformers would then leave the other ranks' reward models unloaded.
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     if device.type == "mps" or (backend := dist.Backend.default_device_backend_map.get(device.type)) is None:
         raise InputError(f"torch cannot join processes on {device.type}. Run one, or set use_cpu.")
     backend = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"

@@ -205,6 +205,9 @@ class MemoryPlanner:
         if mesh.shards.size > 1:  # FSDP gathers everything outside the layers, and two layers at a time
             layers = list(map(gathered_bytes, runner.layers))
             fixed["gathered weights"] = gathered_bytes(runner.model) - sum(layers) + 2 * max(layers) // mesh.tensor.size
+            if not mesh.reshards:
+                in_bytes = sum(p.numel() * itemsize for layer in runner.layers for p in layer.parameters())
+                fixed["gathered weights"] += in_bytes // mesh.tensor.size
         if wrapped := [layer for layer in runner.model.modules() if isinstance(layer, TrainableTokensWrapper)]:
             # peft puts the trained rows into a copy of the table, whose gradient is summed in fp32 and then cast.
             fixed["token rows"] = wrapped[0].original_module.weight.numel() * (2 * itemsize + 4)

@@ -15,7 +15,8 @@ from torch import Tensor
 from transformers import TrainerCallback, TrainerState
 from transformers.trainer_utils import TrainOutput
 
-from burnish.config.training import TrainingConfig
+from burnish.config.launcher import follow_launcher
+from burnish.config.training import LanguageModelConfig, TrainingConfig
 from burnish.data.loading import LoadedDataset, load_examples
 from burnish.data.preprocessor import Preprocessor
 from burnish.distributed import init_distributed, run_on_main
@@ -71,6 +72,8 @@ class Trainer(
         if args is None:
             args = self.config_class(f"{Path(model_name).name or 'model'}-{self._title}")
         args = as_config(args, self.config_class)
+        if isinstance(args, LanguageModelConfig):
+            follow_launcher(args)
         args.check()
         init_distributed(args.device, args.ddp_timeout)
         self.args, self.state = args, TrainerState()
