@@ -347,7 +347,7 @@ def test_a_stream_needs_max_steps():
 @pytest.mark.parametrize("keep_columns", [False, True])
 def test_an_endless_evaluation_stream_is_refused_before_it_is_tokenized(keep_columns, monkeypatch):
     preprocessor = SFTPreprocessor(TOKENIZER, burnish.SFTConfig(), keep_columns)
-    monkeypatch.setattr("burnish.data.loading._MAX_EVAL_STREAM_ROWS", 1500)
+    monkeypatch.setattr("burnish.data.loading.MAX_EVAL_STREAM_ROWS", 1500)
     finite = load_examples(({"text": str(index)} for index in range(1500)), "eval_dataset", preprocessor, False)
     assert texts(finite.items) == list(map(str, range(1500)))
     monkeypatch.delattr(Preprocessor, "_try_encode")

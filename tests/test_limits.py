@@ -264,6 +264,6 @@ def test_an_endless_iterable_with_a_length_is_refused(monkeypatch):
         def __iter__(self):
             return itertools.repeat({"text": "a"})
 
-    monkeypatch.setattr("burnish.data.loading._MAX_EVAL_STREAM_ROWS", 100)
+    monkeypatch.setattr("burnish.data.loading.MAX_EVAL_STREAM_ROWS", 100)
     with pytest.raises(BurnishError, match="goes on past its length of 5"):
         loaded(Cycle())

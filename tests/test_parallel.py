@@ -13,7 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel
 from test_online import assert_each_row_has_its_teacher
+from test_prompt_learning import adapted
 from test_sync import assert_third_step_is_plain
+from test_unprepared import SKIP, collate
 
 import burnish
 from burnish.data.sequence import TokenSequence
@@ -160,6 +162,27 @@ def test_a_sharded_synced_reference_resumes_exactly(two, tmp_path):
 def test_ranks_may_need_different_teachers(layout, padded, two, tmp_path):
     switch = LAYOUTS[layout] | {"padded": padded, "per_device_train_batch_size": 3}
     two.call(assert_each_row_has_its_teacher, tmp_path, switch)
+
+
+def one_unprepared_step(switch, folder):
+    model, rows = tiny.model(), tiny.completion_rows()
+    copy, switch = plain.copy_of(model), SKIP | switch | {"batch_size": 8, "per_device_train_batch_size": 3}
+    trainer = steps.make("SFT", model, folder, rows, switch, data_collator=collate)
+    plain.assert_same_step(trainer, copy, plain.sft_loss(copy, rows))
+
+
+@pytest.mark.parametrize("layout", cases("replicated", "fsdp", slow=True))
+def test_ranks_share_the_rows_of_a_collator_that_prepares_them(layout, two, tmp_path):
+    two.call(one_unprepared_step, LAYOUTS[layout], tmp_path)
+
+
+def one_step_with_a_prefix(folder):
+    plain.assert_same_step(*steps.dpo(adapted("dpo", "llama", "prefix"), folder, {"batch_size": 8}))
+
+
+@pytest.mark.slow
+def test_replicas_train_virtual_tokens(two, tmp_path):
+    two.call(one_step_with_a_prefix, tmp_path)
 
 
 OTHERS = ("kto", "orpo", "reward", "rloo", "online_dpo", "distillation")

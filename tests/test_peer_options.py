@@ -1,10 +1,11 @@
-"""NEFTune, label smoothing, optimizers, prompt learning and 8-bit weights log TRL's numbers."""
+"""NEFTune, label smoothing, optimizers, unprepared rows, prompt learning and 8-bit weights log TRL's numbers."""
 
 import pytest
 import torch
 from peft import LoraConfig
 from test_peers import TEXTS, assert_same_logs, history
 from test_prompt_learning import ADAPTERS
+from test_unprepared import SKIP, collate, tokenize
 from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig
 
 import tiny
@@ -39,6 +40,13 @@ def test_neftune_on_rows_without_padding(llama, tmp_path, monkeypatch):
     assert_same_logs("SFT", llama, TEXTS, tmp_path, neftune_noise_alpha=15, **settings)
     clean, noisy = (history("burnish", "SFT", llama, TEXTS, tmp_path, neftune_noise_alpha=a)[0] for a in (0, 15))
     assert clean["grad_norm"] != pytest.approx(noisy["grad_norm"], rel=0.02)
+
+
+@pytest.mark.parametrize("has_collator", [False, True])
+def test_skip_prepare_dataset(has_collator, llama, tmp_path):
+    rows, arguments = (ROWS, {"data_collator": collate}) if has_collator else (list(map(tokenize, ROWS)), {})
+    settings = {"max_length": 20, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+    assert_same_logs("SFT", llama, rows, tmp_path, arguments, **SKIP, **settings)
 
 
 def test_muon_on_an_adapter(llama, tmp_path):

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from burnish.config import trl_fields
-from burnish.config.settings import Count, Ratio, option
+from burnish.config.settings import Count, Kwargs, Ratio, option
 from burnish.config.training import LanguageModelConfig, Truncation
 from burnish.utils import InputError
 
@@ -13,7 +12,6 @@ from burnish.utils import InputError
 class SFTConfig(LanguageModelConfig):
     """The settings of supervised fine-tuning."""
 
-    trl_only_fields = trl_fields.TRAINING | trl_fields.SFT
     dataset_text_field: str = option("text", "The dataset column that holds plain text.")
     max_length: Count | None = option(1024, "Truncate sequences to this many tokens; none keeps every token.")
     truncation_mode: Truncation = option("keep_start", "Which end of a sequence to keep when it is truncated.")
@@ -27,6 +25,11 @@ class SFTConfig(LanguageModelConfig):
     )
     eval_packing: bool | None = option(None, "Pack the evaluation set. Defaults to the value of packing.")
     shuffle_dataset: bool = option(False, "Shuffle the examples before packing them.")
+    dataset_kwargs: Kwargs | None = option(None, 'With {"skip_prepare_dataset": true}, rows are used as they are.')
+
+    @property
+    def skips_preparation(self) -> bool:
+        return bool((self.dataset_kwargs or {}).get("skip_prepare_dataset"))
 
     def check(self) -> None:
         super().check()

@@ -61,7 +61,6 @@ TRAINING = {
     **refused("Use `burnish verify`.", debug=""),
 }
 
-SFT = refused("Rows that hold input_ids are used as they are.", dataset_kwargs=None)
 FIXED_REFERENCE = refused("It is for DPO, KTO, GRPO and RLOO.", sync_ref_model=False)
 FIXED_REFERENCE |= harmless(ref_model_mixup_alpha=0.6, ref_model_sync_steps=512)
 PREFERENCE = harmless(precompute_ref_batch_size=None)

@@ -18,7 +18,7 @@ from burnish.utils.lazy import LazySequence
 from burnish.utils.seeds import permutation
 
 _STREAM_WINDOW = 1024  # a stream is arranged in such windows, so that a longer run begins with the same examples
-_MAX_EVAL_STREAM_ROWS, _MAX_EVAL_STREAM_CHARS = 100_000, 500_000_000
+MAX_EVAL_STREAM_ROWS, _MAX_EVAL_STREAM_CHARS = 100_000, 500_000_000
 _MAX_UNUSABLE_ROWS = 10_000  # one after another, in a stream
 _FEW_UNUSABLE_ROWS, _MAX_UNUSABLE_CHARS = 20, 5_000_000  # at a stream's start, since long rows are slow to tokenize
 _MAX_STREAM_EXAMPLES = 10**10
@@ -111,9 +111,9 @@ def _refuse_endless(source: Source) -> Iterator[Row]:
     num_chars = 0
     for number, row in enumerate(source.rows, start=1):
         num_chars += len(repr(row.values))
-        if number > _MAX_EVAL_STREAM_ROWS or num_chars > _MAX_EVAL_STREAM_CHARS:
+        if number > MAX_EVAL_STREAM_ROWS or num_chars > _MAX_EVAL_STREAM_CHARS:
             is_large = num_chars > _MAX_EVAL_STREAM_CHARS
-            limit = f"{_MAX_EVAL_STREAM_CHARS:,} characters" if is_large else f"{_MAX_EVAL_STREAM_ROWS:,} rows"
+            limit = f"{_MAX_EVAL_STREAM_CHARS:,} characters" if is_large else f"{MAX_EVAL_STREAM_ROWS:,} rows"
             problem = f"{source.name} is a stream of more than {limit}, so it may be endless"
             raise InputError(f"{problem}. Cut it with .take(n), or pass a Dataset or a file, which have no such limit.")
         yield row
@@ -160,7 +160,7 @@ def _with_progress(source: Source, name: str) -> Iterator[Row]:
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not is_shown) as bar:
         task = bar.add_task(escape_control_chars(name), total=source.count)
         for number, row in enumerate(source.rows, start=1):
-            if source.count is not None and number > source.count + _MAX_EVAL_STREAM_ROWS:
+            if source.count is not None and number > source.count + MAX_EVAL_STREAM_ROWS:
                 raise InputError(f"{name} goes on past its length of {source.count:,}, so it may be endless.")
             if number % 256 == 0:
                 bar.update(task, completed=number)

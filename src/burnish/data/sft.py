@@ -113,7 +113,7 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
             raise BadRowError(_NEEDS_CHATS)
         return (yield from self.masks.assistant_turns(content, row))
 
-    def _from_input_ids(self, row: Row) -> TokenSequence:
+    def _from_input_ids(self, row: Row, reads_masks: bool = True) -> TokenSequence:
         ids = get_token_ids(row, "input_ids", len(self.text.tokenizer))
         if row.lazy_images:
             raise BadRowError("images cannot go with ready input_ids")
@@ -121,9 +121,10 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
         loss_mask = labels != IGNORE_INDEX
         if (labels != ids)[loss_mask].any():
             raise BadRowError(f"each of its 'labels' must be the input id at the same place, or {IGNORE_INDEX}")
-        if self.args.completion_only_loss or (self.args.completion_only_loss is None and "completion_mask" in row):
+        only_completion = self.args.completion_only_loss
+        if reads_masks and (only_completion or (only_completion is None and "completion_mask" in row)):
             loss_mask &= _get_integers(row, "completion_mask", len(ids)) != 0
-        if self.args.assistant_only_loss or "assistant_masks" in row:
+        if reads_masks and (self.args.assistant_only_loss or "assistant_masks" in row):
             loss_mask &= _get_integers(row, "assistant_masks", len(ids)) != 0
         unpadded = _get_integers(row, "attention_mask", len(ids)) != 0 if "attention_mask" in row else slice(None)
         return TokenSequence.of(ids[unpadded], loss_mask[unpadded], columns=row.source_columns)

@@ -288,11 +288,14 @@ class Trainer(
 
     @scoped
     def _load_dataset(self, dataset: Dataset, role: str, training: bool) -> Sequence[Example]:
-        loaded = load_examples(dataset, role, self.preprocessor, training)
+        loaded = self._load_examples(dataset, role, training)
         if self._is_set_up:
             self._check_dataset(loaded)
         self.loaded_datasets[role], self._data_notes[role] = loaded, loaded.note
         return loaded.items
+
+    def _load_examples(self, dataset: Dataset, role: str, training: bool) -> LoadedDataset:
+        return load_examples(dataset, role, self.preprocessor, training)
 
     def _check_dataset(self, dataset: LoadedDataset) -> None:
         """Refuse rows that the models cannot take."""

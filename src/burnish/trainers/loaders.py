@@ -89,7 +89,7 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
         return output
 
     def _with_tokens(self, dataset: Dataset, role: str) -> Dataset:
-        if self._is_online or getattr(self.args, "dataset_kwargs", None):  # TRL adds no column to these either.
+        if self._is_online or getattr(self.args, "skips_preparation", False):  # TRL adds no column to these either.
             return dataset
         if role == "eval_dataset" and isinstance(dataset, dict):
             named = copy(dataset)

@@ -168,7 +168,7 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
     def _workload(self, largest: int, longest: int) -> Workload:
         """`largest` is the number of tokens in the largest example, and `longest` that in the longest sequence."""
         rows = max(map(len, map(self.preprocessor.sequences, self.train_examples[:256])), default=1)  # in an example
-        padded = self.args.per_device_train_batch_size * rows * longest
+        padded = self.args.per_device_train_batch_size * (rows or 1) * longest
         return Workload(largest, largest * self.batch_schedule.examples, padded_tokens=padded)
 
     def _make_master_weights(self) -> MasterWeights:

@@ -10,12 +10,13 @@ from burnish.data.sft import Formatter, SFTExample, SFTPreprocessor
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import ModelSource, ProcessingClass, TokenBatch
 from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Optimizers
-from burnish.trainers.model_trainer import ComputeMetrics, DataCollator, LogitsFunction, ModelTrainer
+from burnish.trainers.model_trainer import ComputeMetrics, DataCollator, LogitsFunction
+from burnish.trainers.unprepared import UnpreparedMixin
 from burnish.utils import InputError
 from burnish.utils.terms import Round, Step, Term, metric
 
 
-class SFTTrainer(ModelTrainer[SFTConfig, SFTExample, TokenScores]):
+class SFTTrainer(UnpreparedMixin):
     """Supervised fine-tuning on rows of `text`, `messages`, `prompt` with `completion`, or `input_ids`.
 
     `formatting_func` turns any other row into text.
