@@ -19,6 +19,13 @@ from growth import peak
 from workloads import SMALL
 
 BY_TURN = {"assistant_only_loss": True}
+OPERATIONS = ("Add", "Subtract", "Multiply")
+WITH_TOOLS = (
+    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}{% for call in message.tool_calls or [] %}"
+    "{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 _ANSWER = [{"role": "assistant", "content": "Yes."}]
 FIRST_ROW = {"prompt": [{"role": "user", "content": "Is it?"}], "completion": _ANSWER, "chosen": _ANSWER}
 FIRST_ROW["rejected"] = [{"role": "assistant", "content": "No."}]
@@ -27,6 +34,18 @@ FIRST_ROW["rejected"] = [{"role": "assistant", "content": "No."}]
 def chats(data, exchanges=1):
     turns = [turn for row in rows.load("gsm8k_sft.jsonl", data) for turn in row["prompt"] + row["completion"]]
     return [{"messages": turns[start : start + 2 * exchanges]} for start in range(0, len(turns), 2 * exchanges)]
+
+
+def tool_chats(data):
+    """Each answer follows a call of one of three tools."""
+    number = {"type": "string", "description": "A number, written in digits."}
+    parameters = {"type": "object", "properties": {"first": number, "second": number}, "required": ["first"]}
+    functions = [{"name": name, "description": f"{name} two numbers.", "parameters": parameters} for name in OPERATIONS]
+    call = {"type": "function", "function": {"name": "Add", "arguments": {"first": "1", "second": "2"}}}
+    calling = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "3"}]
+    tools = [{"type": "function", "function": function} for function in functions]
+    pairs = (row["messages"] for row in chats(data))
+    return [{"messages": [question, *calling, answer], "tools": tools} for question, answer in pairs]
 
 
 def documents(data, count, size):
@@ -40,6 +59,7 @@ KINDS = {
     "completions": ("SFT", lambda data: rows.load("gsm8k_sft.jsonl", data), {}, 5),
     "chats": ("SFT", chats, {}, 5),
     "chats-by-turn": ("SFT", lambda data: chats(data, 4), BY_TURN, 5),
+    "tool-chats": ("SFT", tool_chats, {}, 5),
     "pairs": ("DPO", lambda data: rows.load("gsm8k_preferences.jsonl", data), {}, 5),
     "texts": ("SFT", lambda data: documents(data, 2000, 1000), {}, 5),
     "100-turns": ("SFT", lambda data: chats(data, 100)[:4], BY_TURN, 1),
@@ -56,6 +76,7 @@ def prepare(kind, file):
 
     method, _, settings, tries = KINDS[kind]
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL)
+    tokenizer.chat_template = WITH_TOOLS if kind == "tool-chats" else tokenizer.chat_template
     config = transformers.AutoConfig.from_pretrained(SMALL, num_hidden_layers=1, hidden_size=18, intermediate_size=8)
     model, seconds = transformers.AutoModelForCausalLM.from_config(config), []
     for attempt in range(tries + 1):  # The first loads the libraries, and reads one row.

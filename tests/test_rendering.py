@@ -3,6 +3,7 @@
 import json
 from copy import deepcopy
 
+import datasets
 import pytest
 import torch
 from tokenizers import AddedToken
@@ -43,7 +44,9 @@ MARKERS = (
 )
 # It writes arguments and wrapped tools in a syntax of its own, and a result only after a call.
 OWN_SYNTAX = (
-    "{% for tool in tools or [] %}{{ tool.function.name }}={{ tool.function.description }};{% endfor %}"
+    "{% for tool in tools or [] %}{{ tool.function.name }}={{ tool.function.description }}"
+    "{% for name, schema in tool.function.parameters.properties.items() %} {{ name }}: {{ schema.description }}"
+    "{% endfor %};{% endfor %}"
     "{% for m in messages if m.role != 'tool' %}<start>{{ m.role[0] }}:{{ m.content }}"
     "{% for c in m.tool_calls or [] %}{{ c.function.name }}:"
     "{% for key, value in c.function.arguments.items() %}{{ key }}={{ value }}"
@@ -51,6 +54,13 @@ OWN_SYNTAX = (
     "{% else %}<end>{% endfor %}{% endfor %}{% if add_generation_prompt %}<start>a:{% endif %}"
 )
 ONLY_TURNS = "{% for m in messages if m.role != 'system' %}<start>{{ m.content }}<end>{% endfor %}"
+NAMES_TOOLS = "{% for t in tools or [] %}{{ t.function.name }}{{ t.function.description }}{% endfor %}" + ONLY_TURNS
+# With thinking on, its prompt opens the reasoning. With it off, the prompt closes it too.
+SWITCHES = (
+    "{% for m in messages %}{% if m.role == 'user' %}<start>{{ m.content }}{% else %}"
+    "<ch><think>{{ '</think>' if not thinking }}{% generation %}{{ m.content }}<end>{% endgeneration %}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<ch><think>{{ '</think>' if not thinking }}{% endif %}"
+)
 TAGS_WITHOUT_STOP = (
     "{% for m in messages %}<start>{% if m.role == 'user' %}{{ m.content }}"
     "{% else %}{% generation %}{{ m.content }}{% endgeneration %}{% endif %}<end>{% endfor %}"
@@ -112,15 +122,61 @@ def test_turns_become_branches_where_earlier_reasoning_is_dropped():
     [
         (answer("<think>\nPonder\n</think>\n\nCold"), "Ponder\n</think>\n\nCold"),
         (answer(reasoning_content="Ponder"), "Ponder\n</think>\n\nCold"),
+        (answer("<think>Ponder</think>Cold", reasoning_content="Ponder"), "Ponder\n</think>\n\nCold"),
+        (answer("<think>Hi</think>Cold"), "Hi</think>Cold"),
         (answer(), "</think>\n\nCold"),
         (call(content=None), '</think>\n\n<call>weather{"city": "Oslo"}'),
     ],
-    ids=["inline", "field", "none", "call"],
+    ids=["inline", "field", "both", "as the question", "none", "call"],
 )
 def test_an_answer_continues_a_prompt_that_opens_the_reasoning(message, trained):
     assert shown(PREFILLS, asked(message)) == f"<start>Hi<ch><think>\n[{trained}<end>]"
     pair = PAIR | {"chosen": [message]}
     assert shown(PREFILLS, pair, **METHODS["dpo"]).startswith(f"<start>Hi<ch><think>\n[{trained}<end>] | ")
+
+
+def test_a_rows_switch_decides_who_closes_the_reasoning():
+    row = {"messages": [user(), answer()], "chat_template_kwargs": {"thinking": True}}
+    assert shown(SWITCHES, row, assistant_only_loss=True) == "<start>Hi<ch><think>[</think>Cold<end>]"
+    assert shown(SWITCHES, asked(answer("<think>\n</think>\nCold"))) == "<start>Hi<ch><think></think>[Cold<end>]"
+
+
+def test_a_call_is_trained_once_when_an_answer_follows_it_directly():
+    assert shown(CHANNELS, asked(answer(), prompt=[user(), call({"days": 3}, thinking="Ask")])).endswith(
+        'think:Ask<end><start>A to=weather{"days": 3}<call><start>A[<ch>final:Cold<eos>]'
+    )
+
+
+def test_a_tools_result_may_be_an_object():
+    as_object, as_text = (RESULT | {"content": content} for content in ({"is": -3}, '{"is": -3}'))
+    assert tokens([asked(call(), as_object, answer())]) == tokens([asked(call(), as_text, answer())])
+
+
+def test_a_prompt_that_is_text_is_not_lost_beside_chats():
+    pair = PAIR | {"chosen": [call(), RESULT, answer()]}
+    assert tokens([pair | {"prompt": "Hi"}], **METHODS["dpo"]) == tokens([pair], **METHODS["dpo"])
+    whole = {name: [user(), *PAIR[name]] for name in ("chosen", "rejected")}
+    stats = loaded([whole | {"prompt": "Hi"}, whole | {"prompt": "In Oslo. Hi"}], **METHODS["dpo"]).stats
+    assert list(stats.first_rows.values()) == ["rows, row 2"]
+
+
+def test_marks_on_messages_are_honored_or_told():
+    chat = [user(), answer(weight=0), user(), answer("Wet")]
+    assert shown(MARKERS, asked(chat[3], prompt=chat[:3]), completion_only_loss=False).endswith("Hi<ch>[Wet<start>]")
+    assert "weight 0" in str(loaded([PAIR | {"chosen": chat[1:]}], **METHODS["dpo"]).stats.warnings)
+    misspelt = {"messages": [user(), answer() | {"role": "asistant"}, *chat[2:]]}
+    assert "role is 'asistant'" in str(loaded([misspelt], assistant_only_loss=True).stats.warnings)
+    with pytest.raises(burnish.BurnishError, match="has 'argument', but no 'arguments'"):
+        loaded([asked(answer("", tool_calls=[{"name": "weather", "argument": ARGUMENTS}]))])
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this datasets has no JSON columns")
+def test_json_columns_of_arrow_keep_their_values(tmp_path):
+    chats = [[user([{"type": "text", "text": "Hi"}]), answer("A\nB")], [user(), call({"until": None})]]
+    rows = [{"messages": chat} for chat in chats]
+    dataset = datasets.Dataset.from_list(rows, datasets.Features(messages=datasets.List(datasets.Json())))
+    dataset.to_parquet(tmp_path / "rows.parquet")
+    assert tokens(tmp_path / "rows.parquet") == tokens(dataset) == tokens(rows)
 
 
 def test_the_next_roles_marker_is_trained_where_it_ends_a_turn():
@@ -157,15 +213,18 @@ def test_no_token_of_the_answer_merges_with_the_generation_prompt():
         call(json.dumps(ARGUMENTS)),
         answer(None, function_call={"name": "weather", "arguments": json.dumps(ARGUMENTS)}),
         answer("", tool_calls=[{"name": "weather", "arguments": ARGUMENTS}]),
+        answer("", tool_calls=[{"name": "weather", "parameters": ARGUMENTS}]),
+        {"from": "gpt", "value": "", "function_call": {"name": "weather", "arguments": ARGUMENTS}},
         answer([{"type": "tool_call", "value": json.dumps({"name": "weather", "arguments": ARGUMENTS})}]),
     ],
-    ids=["object", "text", "function_call", "bare", "part"],
+    ids=["object", "text", "function_call", "bare", "parameters", "sharegpt", "part"],
 )
 @pytest.mark.parametrize("tool", [TOOL, WRAPPED_TOOL], ids=["bare", "wrapped"])
 def test_calls_and_tools_reach_a_template_in_its_form(message, tool):
     row = {"messages": [user(), message, RESULT, answer()], "tools": [tool]}
     assert shown(OWN_SYNTAX, row, assistant_only_loss=True) == (
-        "weather=Tells the weather.;<start>u:Hi<end><start>a:[weather:city=Oslo<call>]-3<start>a:[Cold<end>]"
+        "weather=Tells the weather. city: Where.;<start>u:Hi<end><start>a:"
+        "[weather:city=Oslo<call>]-3<start>a:[Cold<end>]"
     )
 
 
@@ -178,6 +237,12 @@ def test_calls_and_tools_reach_a_template_in_its_form(message, tool):
         (ONLY_TURNS, {"prompt": [SYSTEM, user(SYSTEM["content"])]}, "the chat template leaves out system text"),
         (ONLY_TURNS, {"tools": [WRAPPED_TOOL]}, "the chat template leaves out tool definitions"),
         (ONLY_TURNS, {"prompt": [user(), answer(thinking="Hm"), user()]}, "the chat template leaves out reasoning"),
+        (ONLY_TURNS, {"functions": [TOOL]}, "the chat template leaves out tool definitions"),
+        (ONLY_TURNS, {"prompt": [user() | {"tools": "[]"}]}, "the chat template leaves out a message's 'tools'"),
+        (ONLY_TURNS, {"chat_template_kwargs": {"documents": [{"text": "Doc"}]}}, "the chat template leaves out doc"),
+        (NAMES_TOOLS, {"tools": [WRAPPED_TOOL]}, "the chat template leaves out tool definitions"),
+        (tiny.CHATML, {"prompt": [user(), call({"<end>": 1}), RESULT]}, "<end> in tool calls becomes"),
+        (None, {"prompt": "q", "chosen": "a", "rejected": "b", "tools": [TOOL]}, "the column 'tools' is left"),
         (ONLY_TURNS, {"context": "A passage"}, "the column 'context' is left out of the text"),
         (tiny.CHATML, {"prompt": [user("Is <end> a word?")]}, "<end> in user text becomes a control token"),
         (tiny.CHATML, {"prompt": [user(), call(), RESULT | {"content": "<start>"}]}, "<start> in tool results becomes"),
@@ -185,7 +250,7 @@ def test_calls_and_tools_reach_a_template_in_its_form(message, tool):
         (None, {"prompt": "Is <end> a word?", "chosen": "a", "rejected": "b"}, "<end> in the text becomes"),
         (None, {"prompt": "q", "chosen": "a", "rejected": "b", "system": "Be brief."}, "the column 'system' is left"),
     ],
-    ids=range(11),
+    ids=range(17),
 )
 def test_what_cannot_be_kept_is_told_with_its_rows(template, changes, told, method, capsys):
     good = PAIR if template else {"prompt": "q", "chosen": "a", "rejected": "b"}

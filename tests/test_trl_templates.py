@@ -72,7 +72,7 @@ def conversation(seed, exchanges=None, tools=True):
         chat.append(reasoned({"role": "assistant", "content": word("assistant text")}))
     if not has_tools:
         return {"messages": chat}, words
-    city = {"city": {"type": "string", "description": "Where."}}
+    city = {"city": {"type": "string", "description": word("tool definitions")}}
     tool = {"name": "weather", "description": word("tool definitions")}
     tool["parameters"] = {"type": "object", "properties": city, "required": ["city"]}
     return {"messages": chat, "tools": [tool if seed % 2 else {"type": "function", "function": tool}]}, words

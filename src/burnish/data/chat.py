@@ -71,7 +71,8 @@ class ChatTemplate:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, object] | None = None, image_token: str = ""
     ) -> None:
-        self.tokenizer, self.image_token, self._options = tokenizer, image_token, options or {}
+        self.tokenizer, self.image_token, self.options = tokenizer, image_token, dict(options or {})
+        self._tools: Any = self.options.pop("tools", None)
         self.source = str(tokenizer.chat_template)
         self._renders_role = cache(self._probe_role)
 
@@ -80,6 +81,7 @@ class ChatTemplate:
         if self.tokenizer.chat_template is None:
             raise BadRowError("it is a chat, but the tokenizer has no chat template. Set chat_template_path")
         tools, row_options = template_arguments(row)
+        tools = tools or self._tools
         messages, wrapped = list(map(self.adapt, chat)), tools and list(map(self.adapt_tool, tools))
         is_changed = messages != chat and messages != list(map(self._with_parts, chat))
         row.report.is_corrected |= is_changed or wrapped != tools or self._needs_null_content(messages)
@@ -87,7 +89,7 @@ class ChatTemplate:
 
     def apply(self, chat: Chat, tools: list[object] | None = None, **options: object) -> Any:
         """Return what `apply_chat_template` does for adapted messages, by default a string."""
-        options = {**self._options, **options}
+        options = {**self.options, **options}
         if self._needs_null_content(chat):
             return self._apply_with_null_content(chat, tools, options)
         return self.tokenizer.apply_chat_template(chat, tools=tools, **{"tokenize": False, **options})
@@ -130,11 +132,17 @@ class ChatTemplate:
         return role
 
     def _adapt_reasoning(self, message: Message) -> Message:
+        """Give the reasoning once: in the fields, or in the content if the template would drop those."""
         reasoning, content = reasoning_field(message), message["content"]
-        is_inline = isinstance(content, str) and END_THINK in content
-        if is_inline and not reasoning and self._doubles_inline_reasoning:
-            reasoning, content = split_reasoning(content)
-        elif reasoning and isinstance(content, str) and not is_inline and self._reads_only_inline_reasoning:
+        if isinstance(content, str) and END_THINK in content:
+            if not reasoning and not self._doubles_inline_reasoning:
+                return message
+            inline, content = split_reasoning(content)
+            reasoning = inline if reasoning.strip() in inline else f"{reasoning}\n\n{inline}".strip()
+            goes_inline = not self._reads_reasoning_field
+        else:
+            goes_inline = bool(reasoning) and isinstance(content, str) and self._reads_only_inline_reasoning
+        if goes_inline:
             others = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
             return others | {"content": f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"}
         return message | {"content": content} | (dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else {})
@@ -179,9 +187,9 @@ class ChatTemplate:
             chat = [self._with_parts(QUESTION), message]
             with suppress(*_TEMPLATE_ERRORS):
                 if null_content:
-                    text = self._apply_with_null_content(chat, None, self._options)
+                    text = self._apply_with_null_content(chat, None, self.options)
                 else:
-                    text = self.tokenizer.apply_chat_template(chat, tokenize=False, **self._options)
+                    text = self.tokenizer.apply_chat_template(chat, tokenize=False, **self.options)
                 if SENTINEL in text:  # An object that is printed, and not converted to JSON, has Python's quotes.
                     forms.append(("{'key':" in text, CallForm(as_text, null_content)))
         if forms:
@@ -286,6 +294,11 @@ class Conversation:
     options: dict[str, object]
     row: Row
 
+    @property
+    def switches(self) -> tuple[object, ...]:
+        """The options as a key for what probes find. Of a long value, such as documents, only its presence counts."""
+        return tuple((name, text) if len(text := repr(value)) < 32 else name for name, value in self.options.items())
+
     def render(self, messages: Chat, **options: object) -> Any:
         """Render these or other adapted messages, by default to a string."""
         if not messages:
@@ -321,7 +334,9 @@ def any_of(tokens: Sequence[str]) -> re.Pattern[str]:
 
 def template_arguments(row: Row) -> tuple[list[object] | None, dict[str, object]]:
     """Return a row's `tools` and `chat_template_kwargs`."""
-    return _json_column(row, "tools", list), _json_column(row, "chat_template_kwargs", dict) or {}
+    options = dict(_json_column(row, "chat_template_kwargs", dict) or {})
+    tools = options.pop("tools", None)
+    return _json_column(row, "tools", list) or tools, options
 
 
 def _json_column(row: Row, column: str, expected: type) -> Any:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from burnish.data.chat import SENTINEL, ChatTemplate, Conversation, any_of, probe_message, probe_tool
 from burnish.data.messages import (
     END_THINK,
+    EXTRA_FIELDS,
     THINK,
     Chat,
     Message,
@@ -22,15 +23,17 @@ from burnish.data.rows import BadRowError, Row
 
 REASONING, TOOL_CALLS, TOOLS = "reasoning", "tool calls", "tool definitions"
 CONTROL_TOKEN = "becomes a control token"
+_WRITTEN = (REASONING, "assistant text")
 _CONTENT_NAMES = {"tool": "tool results", "developer": "system text"}
-# A template may rewrite tags and whitespace and escape these characters, and still keep the text.
-_REWRITTEN = re.compile(r"""<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]|[\x00-\x1f"'\\<>&]""")
+# A template may rewrite tags and whitespace, consume a flag such as /no_think, and escape these characters.
+_REWRITTEN = re.compile(r"""<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]|(?<!\S)/[a-z_]+(?!\S)|[\x00-\x1f"'\\<>&]""")
 _MARKER = re.compile(rf"{SENTINEL}(\d+)")
+_to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 _MAX_CACHED_SHAPES = 4096
 
 
 class Part(NamedTuple):
-    message: int  # the index, or -1 for the tool definitions
+    message: int  # the index, or -1 for tool definitions and documents
     name: str  # as a warning has it
 
 
@@ -70,6 +73,29 @@ def parts(message: Message) -> Iterator[tuple[str, str]]:
         for call in message.get("tool_calls", ()):
             function = call["function"]
             yield from ((TOOL_CALLS, text) for text in strings([function.get("name"), function["arguments"]]))
+        for field in message.keys() & EXTRA_FIELDS:
+            yield from ((f"a message's {field!r}", text) for text in strings(message[field], "type", "id", "format"))
+
+
+def _has_tools(text: str, tools: list[object]) -> bool:
+    functions = (tool.get("function", tool) if isinstance(tool, dict) else tool for tool in tools)
+    respelled = [function for function in functions if _to_json(function) not in text]  # Most templates write JSON.
+    return all(contains(text, part) for part in _tool_texts(respelled))
+
+
+def _tool_texts(value: object) -> Iterator[str]:
+    """Yield the names and descriptions of tools and their parameters. A template may respell all else."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if key == "properties" and isinstance(item, dict):
+                yield from (name for name, schema in item.items() if schema is not None)
+            if key in ("name", "description") and isinstance(item, str):
+                yield item
+            elif isinstance(item, dict | list):
+                yield from _tool_texts(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _tool_texts(item)
 
 
 def report_missing(row: Row, missing: Iterable[Part]) -> None:
@@ -88,18 +114,23 @@ class RenderChecks:
         missing = set(self.dropped(conversation, messages, as_prompt))
         for index, message in enumerate(messages):
             missing.update(Part(index, name) for name, part in parts(message) if not contains(text, part))
+        if conversation.tools and not _has_tools(text, conversation.tools):
+            missing.add(Part(-1, TOOLS))
+        documents = conversation.options.get("documents") or self._template.options.get("documents")
+        if documents and not all(contains(text, part) for part in strings(documents)):
+            missing.add(Part(-1, "documents"))
         return missing
 
     def missing_from_answer(self, conversation: Conversation, message: Message, text: str) -> set[str]:
         """Return the names of the parts that `text`, what the model is to write for a message, lacks."""
         missing = {name for name, part in parts(message) if not contains(text, part)}
         if "tool_calls" in message:
-            missing |= {part.name for part in self.dropped_from_answer(conversation, message)} & {TOOL_CALLS}
+            missing |= self.dropped_from_answer(conversation, message) & {TOOL_CALLS}
         return missing
 
-    def dropped_from_answer(self, conversation: Conversation, message: Message) -> list[Part]:
-        """Return the parts of a message that the template drops even when it is the last."""
-        return [part for part in self.dropped(conversation, [probe_message("user"), message]) if part.message == 1]
+    def dropped_from_answer(self, conversation: Conversation, message: Message) -> set[str]:
+        """Return the names of a message's parts that the template drops even when it is the last."""
+        return {name for index, name in self.dropped(conversation, [probe_message("user"), message]) if index == 1}
 
     def dropped(self, conversation: Conversation, messages: Chat, as_prompt: bool = False) -> frozenset[Part]:
         """Return the parts that the template drops from any chat of this shape.
@@ -107,7 +138,7 @@ class RenderChecks:
         A search for a part's own text can find it elsewhere by chance. This renders a marker in the place of each.
         """
         shapes, num_tools = tuple(map(_shape, messages)), len(conversation.tools or ())
-        key = shapes, num_tools, as_prompt, repr(conversation.options)
+        key = shapes, num_tools, as_prompt, conversation.switches
         if key not in self._dropped_by_shape:
             if len(self._dropped_by_shape) == _MAX_CACHED_SHAPES:
                 self._dropped_by_shape.clear()
@@ -144,11 +175,15 @@ class RenderChecks:
     def report_control_tokens(self, conversation: Conversation) -> None:
         """Have the run say where a row's text spells a control token, which the tokenizer will take for one."""
         in_any_text, in_answers = self._control_tokens
-        texts = [(in_any_text, TOOLS, text) for text in strings(conversation.tools)]
+        if not in_any_text.search(repr((conversation.messages, conversation.tools, conversation.options))):
+            return
+        texts = [(in_any_text, TOOLS, repr(conversation.tools))]
+        texts.append((in_any_text, "documents", repr(conversation.options.get("documents"))))
         for message in conversation.messages:
+            is_answer = message["role"] == "assistant"
+            texts.append((in_any_text, TOOL_CALLS, repr([message.get("tool_calls"), message.get("name")])))
             for name, text in parts(message):
-                is_answer = message["role"] == "assistant" and name != TOOL_CALLS
-                texts.append((in_answers if is_answer else in_any_text, name, text))
+                texts.append((in_answers if is_answer and name in _WRITTEN else in_any_text, name, text))
         for pattern, name, text in texts:
             if match := pattern.search(text):
                 conversation.row.report.warnings.add(f"{match[0]} in {name} {CONTROL_TOKEN}")

@@ -69,5 +69,7 @@ class ContextPreprocessor(Preprocessor[list[TokenSequence]]):
             content = self.text.concatenated(get_text(row, "prompt"), get_text(row, completions[0]))
         else:
             content = get_text(row, "prompt")
+        if isinstance(content, str):
+            self.text.checks.report_control_tokens_in_text(content, row)
         text = content if isinstance(content, str) else self.text.render(content, row)
         return (yield from self.text.tokenize(text, row, rendered=True)).ids

@@ -1,6 +1,7 @@
 """Converts the common dataset formats (ShareGPT, Alpaca, question and answer) to TRL's columns, row by row."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from math import isnan
@@ -19,6 +20,7 @@ _PAIRED_COLUMNS = [("prompt", "completion"), ("instruction", "output"), ("questi
 _CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
 _CONTEXT_COLUMNS = frozenset(["system", "system_prompt", "instruction", "context", "input", "history", "documents"])
 _REASONING_COLUMNS = frozenset(("reasoning", "reasoning_content", "thinking"))
+_TOOL_NAME = re.compile(r"""["']name["']: *["']([^"']+)""")
 
 
 class RowFormats:
@@ -47,7 +49,7 @@ class RowFormats:
                 row.report.is_corrected = True
             else:
                 values["messages"] = values.pop("conversations")
-        if values.get("functions") and not values.get("tools") and isinstance(values.get("messages"), list):
+        if values.get("functions") and not values.get("tools") and _looks_like_tools(values["functions"]):
             values["tools"], row.report.is_corrected = values["functions"], True  # OpenAI's older name
         if values.get("prompt") is None:
             self._find_prompt(values, row)
@@ -124,13 +126,26 @@ class RowFormats:
     def _report_unused_columns(self, row: Row) -> None:
         """Have the run name the columns that look like a part of the row, but whose text the model will not see."""
         names = _CONTEXT_COLUMNS | (_REASONING_COLUMNS if self._reads_text else frozenset())
-        if "input_ids" in row or not (unused := [name for name in names if row.get(name)]):
+        unused = {name: row[name] for name in names if row.get(name) and not _is_switch(row[name])}
+        if row.get("tools") and not any(isinstance(row.get(name), list) for name in _CHAT_COLUMNS):
+            tools = str(row["tools"])  # Without a chat, they reach no template.
+            unused["tools"] = _TOOL_NAME.findall(tools) or tools
+        if "input_ids" in row or not unused:
             return
         used = [row.get(name) for name in (*_CHAT_COLUMNS, self._text_field, "chat_template_kwargs")]
         text = "\n".join(strings(used))
-        for name in unused:
-            if not all(contains(text, part) for part in strings(row[name], "role", "type", "from")):
+        for name, value in unused.items():
+            parts = list(strings(value, "role", "type", "from")) or [_as_text(value)]
+            if not all(contains(text, part) for part in parts):
                 row.report.warnings.add(f"the column {name!r} is left out of the text")
+
+
+def _is_switch(value: object) -> bool:
+    return value is True or value in ("on", "off", "low", "medium", "high")
+
+
+def _looks_like_tools(value: object) -> bool:
+    return isinstance(value, str | list) and _TOOL_NAME.search(str(value)) is not None
 
 
 def _role(chat: object, index: int) -> object:
@@ -167,7 +182,8 @@ def _parse_chats(values: dict[str, object], row: Row) -> None:
 def _to_chat(messages: Any, row: Row) -> Chat:
     converted = list(map(from_sharegpt, messages))
     chat: list[Any] = list(map(standardize, converted))
-    row.report.is_corrected |= chat != converted
+    has_more = converted != messages and any(isinstance(old, Mapping) and len(old) > 2 for old in messages)
+    row.report.is_corrected |= chat != converted or has_more
     return chat
 
 

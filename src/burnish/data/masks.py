@@ -9,7 +9,16 @@ import numpy as np
 from burnish.data.batching import Ids, Request, Task
 from burnish.data.chat import Conversation, probe_message, shared_length
 from burnish.data.checks import REASONING, Part, contains, parts, report_missing
-from burnish.data.messages import END_THINK, Chat, Text, content_text, has_weights, is_plain
+from burnish.data.messages import (
+    END_THINK,
+    KNOWN_ROLES,
+    Chat,
+    Text,
+    content_text,
+    has_weights,
+    has_zero_weight,
+    is_plain,
+)
 from burnish.data.rows import BadRowError, Row
 from burnish.data.sequence import TokenSequence, common_prefix
 from burnish.data.tokenization import TextTokenizer
@@ -26,6 +35,7 @@ class LossMasks:
 
     def __init__(self, text: TextTokenizer) -> None:
         self._text, self._template, self._checks = text, text.template, text.checks
+        self._sound_tags: dict[object, bool] = {}  # by a row's options
 
     def whole(self, content: Text, row: Row) -> Task[list[TokenSequence]]:
         """Train all of a string or a chat."""
@@ -46,6 +56,8 @@ class LossMasks:
 
     def completion(self, prompt: Text, completion: Text, row: Row) -> Task[tuple[TokenSequence, int]]:
         """Return one sequence that trains a completion, and where that starts."""
+        if has_zero_weight(completion):
+            row.report.warnings.add("a message with the weight 0 is trained, since only SFT reads weights")
         sequences, start = yield from self.completion_branches(prompt, completion, row, may_branch=False)
         return sequences[0], start
 
@@ -76,7 +88,12 @@ class LossMasks:
     def assistant_turns(self, chat: Chat, row: Row, first: int = 0) -> Task[list[TokenSequence]]:
         """Train every assistant message from index `first` on once, after the prompt that it has at inference."""
         conversation = self._text.conversation(chat, row)
-        uses_tags = first == 0 and not has_weights(chat) and self._has_sound_tags
+        for message in chat[first:]:
+            if message["role"] not in KNOWN_ROLES:
+                row.report.warnings.add(f"a message is not trained, since its role is {message['role']!r}")
+            elif message.get("tool_responses"):
+                row.report.warnings.add("'tool_responses' count as a part of the answer, so write them as messages")
+        uses_tags = first == 0 and not has_weights(chat) and self._has_sound_tags(conversation)
         if uses_tags and (sequence := self._from_tags(conversation)) is not None:
             return [sequence]
         indices = [index for index in _assistant_indices(chat, first) if chat[index].get("weight") != 0]
@@ -111,6 +128,7 @@ class LossMasks:
         return missing
 
     def _needs_turns(self, conversation: Conversation, missing: set[Part], first: int) -> bool:
+        """Return whether turns would keep what one text lacks: a call's stop token, or a part of an earlier message."""
         messages, checks, template = conversation.messages, self._checks, self._template
         has_calls = any("tool_calls" in message for message in messages[first:-1])
         if has_calls and template.call_ending.missing and not template.answer_ending.missing:
@@ -120,7 +138,7 @@ class LossMasks:
         for index, name in missing:
             if index >= first and messages[index]["role"] == "assistant":
                 is_inline = name == REASONING and END_THINK in content_text(messages[index])
-                if is_inline or Part(1, name) not in checks.dropped_from_answer(conversation, messages[index]):
+                if is_inline or name not in checks.dropped_from_answer(conversation, messages[index]):
                     return True
             elif first == 0 and index < answers[-1]:
                 from_prompt = checks.dropped(conversation, messages[: answers[-1]], as_prompt=True)
@@ -240,22 +258,32 @@ class LossMasks:
             return not self._template.answer_ending.missing
         return all(is_stop[start:stop].any() for start, stop in _spans(mask))
 
-    @cached_property
-    def _has_sound_tags(self) -> bool:
-        """Whether the tags mark, in a chat of two turns, what follows each generation prompt up to a stop token."""
+    def _has_sound_tags(self, conversation: Conversation) -> bool:
+        key = conversation.switches
+        if key not in self._sound_tags:
+            self._sound_tags[key] = self._probe_tags(conversation.options)
+        return self._sound_tags[key]
+
+    def _probe_tags(self, options: dict[str, object]) -> bool:
+        """Return whether the tags mark, in a chat of two turns, all from each generation prompt to a stop token."""
         if not _GENERATION_TAG.search(self._template.source) or not self._text.tokenizer.is_fast:
             return False
         try:
             chat = [probe_message(role) for role in ("user", "assistant") * 2]
-            conversation = self._template.conversation(chat, Row({}, ""))
+            conversation = self._template.conversation(chat, Row({"chat_template_kwargs": options}, ""))
             ids, mask = self._tagged(conversation)
             prompts = [conversation.render(conversation.messages[:stop], add_generation_prompt=True) for stop in (1, 3)]
+            turn = render_turn(conversation, conversation.messages[:3], conversation.messages[3:])
+            if turn.text != conversation.render(conversation.messages):
+                return False
+            has_header = prompts[0] != conversation.render(conversation.messages[:1])
         except BadRowError:  # The probe is not a chat for this template, so its author knows better.
             return True
         prompt_ids, spans = self._text.tokenizer(prompts, add_special_tokens=False)["input_ids"], _spans(mask)
-        pairs = zip(prompt_ids, spans, strict=False)
-        follow = (common_prefix(ids[:start], prompt) == len(prompt) for prompt, (start, _) in pairs)
-        return len(spans) == 2 and all(follow) and self._spans_stop(ids, mask)
+        for prompt, (start, _) in zip(prompt_ids, spans, strict=False):
+            if common_prefix(ids[:start], prompt) < len(prompt) or (has_header and start > len(prompt)):
+                return False
+        return len(spans) == 2 and self._spans_stop(ids, mask)
 
 
 def _assistant_indices(chat: Chat, first: int) -> list[int]:

@@ -16,10 +16,15 @@ IMAGE_PART = {"type": "image"}
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 THINK, END_THINK = "<think>", "</think>"
 USUAL_ROLES = ("system", "user", "assistant")
-_ASSISTANT_NAMES = ("gpt", "chatgpt", "model", "bot", "bing", "bard", "ai")
+_ASSISTANT_NAMES = ("gpt", "chatgpt", "model", "bot", "bing", "bard", "ai", "chatbot")
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(_ASSISTANT_NAMES, "assistant")
 _ROLES = {name: name for name in (*USUAL_ROLES, "developer", "tool")} | _SHAREGPT_ROLES
 _ROLES |= {"function": "tool", "tool_response": "tool", "observation": "observation"}  # Some templates have that role.
+KNOWN_ROLES = frozenset((*_ROLES.values(), "ipython"))
+# Some templates read these fields of a message. Any other is taken for metadata.
+EXTRA_FIELDS = ("tools", "functions", "function_calls", "tool_responses", "tool_plan", "reasoning_details", "documents")
+_SHAREGPT_FIELDS = ("weight", "loss_weight", "tool_calls", "function_call", *REASONING_FIELDS, *EXTRA_FIELDS)
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _CALL_ROLES = ("function_call", "tool_call")
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
 
@@ -36,7 +41,7 @@ def from_sharegpt(message: object) -> object:
     if not isinstance(message, Mapping) or not isinstance(message.get("from"), str) or "role" in message:
         return message
     speaker = message["from"].lower()
-    others = {key: message[key] for key in ("weight", "tool_calls", *REASONING_FIELDS) if message.get(key) is not None}
+    others = {key: message[key] for key in _SHAREGPT_FIELDS if message.get(key) is not None}
     if speaker == "function_call":
         return {"role": "assistant", "content": "", **others, "tool_calls": _calls(message.get("value", ""))}
     return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.get("value"), **others}
@@ -54,6 +59,8 @@ def standardize(message: object) -> object:
         result["tool_calls"] = result.pop("function_call")
     if result.get("tool_calls"):
         result["tool_calls"] = _calls(result["tool_calls"])
+    if result["role"] == "tool" and not _is_content(result.get("content")):
+        result["content"] = json.dumps(result.get("content"), ensure_ascii=False, default=str)
     if isinstance(result.get("content"), list):
         _lift_parts(result)
     if message.get("refusal") and not result.get("content"):
@@ -69,7 +76,25 @@ def _calls(calls: object) -> list[object]:
     listed: Sequence[Any] = calls if isinstance(calls, list | tuple) else [calls]
     if not all(isinstance(call, Mapping) and isinstance(call.get("function", call), Mapping) for call in listed):
         raise BadRowError("a tool call must be an object with a 'name' and 'arguments'")
-    return [call if "function" in call else {"type": "function", "function": call} for call in listed]
+    wrapped = (call if "function" in call else {"type": "function", "function": call} for call in listed)
+    return [call if "arguments" in call["function"] else _with_arguments(call) for call in wrapped]
+
+
+def _with_arguments(call: Message) -> Message:
+    """Llama, LangChain and Anthropic have other keys for the arguments."""
+    function = call["function"]
+    if others := [key for key in function if key not in ("name", "id", "type", "index", *_ARGUMENT_KEYS)]:
+        raise BadRowError(f"a tool call has {others[0]!r}, but no 'arguments'")
+    arguments: object = next((function[key] for key in _ARGUMENT_KEYS if function.get(key) is not None), {})
+    rest = {key: value for key, value in function.items() if key not in _ARGUMENT_KEYS}
+    return {**call, "function": rest | {"arguments": arguments}}
+
+
+def _is_content(value: object) -> bool:
+    """Return whether a tool's result is text or a list of parts, rather than the object that the tool returned."""
+    if isinstance(value, list) and value:
+        return all(isinstance(part, Mapping) and part.get("type") in ("text", "image", "image_url") for part in value)
+    return isinstance(value, str | None)
 
 
 def _lift_parts(message: Message) -> None:
@@ -77,7 +102,8 @@ def _lift_parts(message: Message) -> None:
     parts = []
     for part in message["content"]:
         kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind in ("thinking", "reasoning") and isinstance(text := _part_value(part, kind), str):
+        if kind in ("thinking", "reasoning"):
+            text = "".join(strings(_part_value(part, kind), "type"))  # Mistral nests parts in it.
             message["reasoning_content"] = (message.get("reasoning_content") or "") + text
         elif kind == "tool_call":
             message["tool_calls"] = [*(message.get("tool_calls") or ()), *_calls(_part_value(part, kind))]
@@ -123,8 +149,8 @@ def _check(message: object, number: int, column: str) -> Message:
     for field in REASONING_FIELDS:
         if message.get(field) and not isinstance(message[field], str):
             raise BadRowError(f"the {field!r} of {where} must be text, not {json_type_name(message[field])}")
-    content = message.get("content")
-    if not isinstance(content, str | list) and not (content is None and message.get("tool_calls")):
+    content, has_other_parts = message.get("content"), any(map(message.get, ("tool_calls", *REASONING_FIELDS)))
+    if not isinstance(content, str | list) and not (content is None and has_other_parts):
         raise BadRowError(f"the 'content' of {where} must be text, not {json_type_name(content)}")
     return {**message, "content": _join_parts(content or "")}
 
@@ -148,7 +174,7 @@ def content_text(message: Message) -> str:
 
 def reasoning_field(message: Message) -> str:
     """Return the reasoning that a message has beside its content."""
-    return next(filter(None, map(message.get, REASONING_FIELDS)), "")
+    return "\n\n".join(dict.fromkeys(filter(None, map(message.get, REASONING_FIELDS))))
 
 
 def split_reasoning(content: str) -> tuple[str, str]:
@@ -171,6 +197,11 @@ def strings(value: object, *skipped_keys: str) -> Iterator[str]:
 def without_images(text: Text) -> Text:
     """Return a string as it is, and a chat with only the text of its messages."""
     return text if isinstance(text, str) else [{**message, "content": content_text(message)} for message in text]
+
+
+def has_zero_weight(text: Text) -> bool:
+    """Return whether a chat has a message that is marked as not to be trained."""
+    return not isinstance(text, str) and any(message.get("weight") == 0 for message in text)
 
 
 def has_weights(text: Text) -> bool:

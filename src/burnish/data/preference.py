@@ -10,7 +10,8 @@ import numpy as np
 
 from burnish.config.training import DataConfig
 from burnish.data.batching import Task
-from burnish.data.messages import Text, get_text
+from burnish.data.checks import contains
+from burnish.data.messages import Text, content_text, get_text
 from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import TokenSequence, common_prefix
@@ -54,9 +55,13 @@ def prompt_and_answers(row: Row) -> tuple[Text, Text, Text]:
     if isinstance(chosen, str) != isinstance(rejected, str):
         raise BadRowError("'chosen' and 'rejected' must both be text or both be lists of messages")
     prompt = get_text(row, "prompt") if "prompt" in row else None
-    # Many datasets repeat, as text, the question with which both chats begin.
-    is_repeated = isinstance(prompt, str) and isinstance(chosen, list) and len(chosen) > 1
-    if prompt is not None and not is_repeated:
+    if isinstance(prompt, str) and isinstance(chosen, list) and chosen and chosen[0]["role"] == "assistant":
+        row.report.is_corrected = True
+        return [{"role": "user", "content": prompt}], chosen, rejected
+    if isinstance(prompt, str) and isinstance(chosen, list) and len(chosen) > 1:  # Many datasets repeat the question.
+        if not contains("\n".join(map(content_text, chosen)), prompt):
+            row.report.warnings.add("the chats are trained without the column 'prompt', which says something else")
+    elif prompt is not None:
         return prompt, chosen, rejected
     shortest = min(len(chosen), len(rejected))
     shared = next((index for index in range(shortest) if chosen[index] != rejected[index]), shortest)

@@ -1,4 +1,4 @@
-"""A data file, possibly compressed, and the readers that stream rows from plain text, Parquet and Arrow."""
+"""A data file, possibly compressed, and the reader of plain text."""
 
 import lzma
 from collections.abc import Collection, Iterator, Mapping
@@ -68,44 +68,9 @@ def make_row(value: object, place: str) -> Row:
     return Row(value.as_given() if isinstance(value, TokenizedRow) else value, place)
 
 
-def make_arrow_row(values: Mapping[str, object], place: str) -> Row:
-    """Return a row without Arrow's null padding in chats and tools. Reward functions may expect the other nulls."""
-    cleaned = dict(values)
-    for name, value in values.items():
-        is_chat = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]
-        if is_chat or name in ("tools", "chat_template_kwargs"):
-            cleaned[name] = _without_nulls(value)
-    return Row(cleaned, place)
-
-
-def _without_nulls(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
 def read_text(file: DataFile) -> Iterator[Row]:
     """Yield every line that is not blank as a row with the column "text"."""
     for number, line in enumerate(file.lines(), start=1):
         text = line.removeprefix("\ufeff").removesuffix("\n")  # concatenated files keep their byte order marks
         if text.strip():
             yield Row({"text": text}, f"{file.path}, line {number}")
-
-
-def read_arrow(file: DataFile) -> Iterator[Row]:
-    """Yield the rows of a Parquet file, an Arrow file or an Arrow stream."""
-    from pyarrow import ipc, parquet
-
-    with file.open_bytes() as stream:
-        is_arrow_file = stream.peek(6).startswith(b"ARROW1")
-        source = stream if stream.seekable() else pyarrow.BufferReader(stream.read())
-        if format_suffix(file.path) == ".parquet":
-            batches = parquet.ParquetFile(source).iter_batches(256)
-        elif is_arrow_file:
-            reader = ipc.open_file(source)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = ipc.open_stream(source)
-        slices = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
-        for number, values in enumerate((values for part in slices for values in part.to_pylist()), start=1):
-            yield make_arrow_row(values, f"{file.path}, row {number}")

@@ -11,7 +11,7 @@ import numpy as np
 
 from burnish.config.sft import SFTConfig
 from burnish.data.batching import Task
-from burnish.data.messages import get_text, has_weights
+from burnish.data.messages import get_text, has_weights, has_zero_weight
 from burnish.data.packing import pack_best_fit, pack_wrapped
 from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row, json_type_name
@@ -90,11 +90,12 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
             prompt, completion = get_text(row, "prompt"), get_text(row, "completion")
             stats.notes["with an empty prompt or completion"] += not (prompt and completion)
             trains_prompt = args.completion_only_loss is False
-            if not (args.assistant_only_loss or has_weights(completion)):
+            if not (args.assistant_only_loss or has_weights(completion) or (trains_prompt and has_zero_weight(prompt))):
                 (sequence, *branches), _ = yield from self.masks.completion_branches(prompt, completion, row)
                 return [sequence.with_loss_from(0) if trains_prompt else sequence, *branches]
             if isinstance(prompt, str) or isinstance(completion, str):
                 raise BadRowError(_NEEDS_CHATS)
+            row.report.is_corrected |= trains_prompt and has_zero_weight(prompt)
             first = 0 if trains_prompt else len(prompt)
             return (yield from self.masks.assistant_turns(prompt + completion, row, first))
 

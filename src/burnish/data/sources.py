@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from glob import glob
 from math import inf
 from mimetypes import guess_type
@@ -13,8 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from burnish.config.settings import as_list, user_path
+from burnish.data.arrow import find_json, make_arrow_row, read_arrow
 from burnish.data.json_files import read_json
-from burnish.data.readers import READ_ERRORS, DataFile, format_suffix, make_arrow_row, make_row, read_arrow
+from burnish.data.readers import READ_ERRORS, DataFile, format_suffix, make_row
 from burnish.data.rows import Row, RowReport
 from burnish.data.tables import read_csv, read_txt
 from burnish.data.workbooks import read_xlsx
@@ -140,7 +142,9 @@ def _open_iterable(dataset: Any, role: str) -> Source:
     is_arrow = hasattr(dataset, "features") and hasattr(dataset, "with_format")
     key = dataset._fingerprint if is_arrow and count is not None and dataset.format["type"] != "custom" else None
     records = enumerate(dataset if key is None else _iterate_undecoded(dataset), start=1)
-    rows = ((make_arrow_row if is_arrow else make_row)(values, f"{role}, row {number}") for number, values in records)
+    schema = getattr(dataset.features, "arrow_schema", None) if is_arrow else None
+    make = partial(make_arrow_row, json_places=find_json(schema)) if is_arrow else make_row
+    rows = (make(values, f"{role}, row {number}") for number, values in records)
     return Source(role, rows, count, key, is_stream=count is None, is_in_memory=count is not None and key is None)
 
 

@@ -11,6 +11,7 @@ from burnish.utils.lazy import LazySequence
 
 _OPEN_REASONING = re.compile(r"([<\[])([\w:]*(?:think|thought|reason)\w*[>\]])(\s*)$", re.IGNORECASE)
 _EMPTY_REASONING = re.compile(rf"({THINK}\s*)?{END_THINK}\s*$")
+_EMPTY_BLOCK = re.compile(rf"\s*{THINK}\s*{END_THINK}\s*")
 _DOUBLED_REASONING = re.compile(rf"{END_THINK}\s*{THINK}")
 _UNFINISHED_TAG = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*)$")
 _TAIL = 64  # characters, more than any tag has
@@ -37,44 +38,63 @@ def missing_ending(template: ChatTemplate, message: Message, text: str) -> str:
 
 def render_turn(conversation: Conversation, prompt: Chat, completion: Chat) -> Turn:
     """Return a prompt and a completion that continues it, where a template alone may give neither."""
-    template, first, last = conversation.template, completion[0], completion[-1]
+    template, first = conversation.template, completion[0]
     if prompt:
         prefix = conversation.render(prompt, add_generation_prompt=True)
+        empty = isinstance(first["content"], str) and _EMPTY_BLOCK.match(first["content"])
+        if empty and _EMPTY_REASONING.search(prefix, len(prefix) - _TAIL):  # With thinking off, the prompt has it.
+            completion = [first | {"content": first["content"][empty.end() :]}, *completion[1:]]
+            conversation.row.report.is_corrected = True
         rendered = conversation.render(prompt + completion)
     else:
         rendered = conversation.render(completion)
         probe = conversation.render([template.adapt({"role": first["role"], "content": SENTINEL})])
         prefix = rendered[: shared_length(probe.rpartition(SENTINEL)[0], rendered)]
     text = _after_prompt(conversation, prompt, prefix, completion, rendered)
-    if last["role"] == "assistant":
+    if (last := completion[-1])["role"] == "assistant":
         text = _restore_content(conversation, prompt, prefix, completion, text)
         text = text.removesuffix(template.next_header) + missing_ending(template, last, text)
-    if first["role"] == "assistant" and not text.startswith(prefix):
-        text = _continue_prefill(conversation, prompt, prefix, completion, text)
-    if text != rendered:
+    if first["role"] == "assistant":
+        if not text.startswith(prefix):
+            text = _continue_prefill(conversation, prompt, prefix, completion, text)
+        text = _close_reasoning(prefix, text)
+    if text != rendered or first["role"] != "assistant":
         conversation.row.report.is_corrected = True
     return Turn(prefix, text)
 
 
 def _after_prompt(conversation: Conversation, prompt: Chat, prefix: str, completion: Chat, text: str) -> str:
-    """Return `text` with the earlier messages as `prefix` has them. Templates rewrite those once an answer follows."""
-    header = conversation.template.generation_prompt
-    if text.startswith(prefix.removesuffix(header)):
+    """Return `text` with the earlier messages as `prefix` has them. Templates rewrite those once an answer follows.
+
+    From the prefix `Q, think + call, result, A:` and the text `Q, call, result, A: Cold`, it makes
+    `Q, think + call, result, A: Cold`. The seam is found by rendering both with a sentinel in the last message.
+    """
+    if text.startswith(prefix.removesuffix(conversation.template.generation_prompt)):
         return text
-    adapt = conversation.template.adapt
-    blank = [m if "tool_calls" in m else adapt(m | {"content": SENTINEL}) for m in prompt]
-    blank_text = conversation.render(blank + completion)
-    prefix_tail = conversation.render(blank, add_generation_prompt=True).rpartition(SENTINEL)[2]
-    if SENTINEL not in blank_text or not prefix.endswith(prefix_tail):
+    marked = [conversation.template.adapt(_with_sentinel(message)) for message in prompt]
+    _, found, text_tail = conversation.render(marked + completion).rpartition(SENTINEL)
+    prefix_tail = conversation.render(marked, add_generation_prompt=True).rpartition(SENTINEL)[2]
+    # What directly follows the sentinel, such as the quotation mark of an argument, may not follow the real value.
+    length = shared_length(prefix_tail[::-1], prefix[: -len(prefix_tail) - 1 : -1])
+    own = prefix_tail[: len(prefix_tail) - length]
+    if not found or not text_tail.startswith(own) or (own and "tool_calls" not in prompt[-1]):
         return text
-    return prefix.removesuffix(prefix_tail) + blank_text.rpartition(SENTINEL)[2]
+    return prefix[: len(prefix) - length] + text_tail[len(own) :]
+
+
+def _with_sentinel(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message | {"content": SENTINEL}
+    calls = [call | {"function": call["function"] | {"arguments": {"key": SENTINEL}}} for call in message["tool_calls"]]
+    return message | {"content": SENTINEL * bool(content_text(message)), "tool_calls": calls}
 
 
 def _restore_content(conversation: Conversation, prompt: Chat, prefix: str, completion: Chat, text: str) -> str:
     """Put back what a template strips from an answer, because it takes every answer for an earlier one."""
     *others, last = completion
-    content, written = content_text(last), text[max(shared_length(prefix, text) - _TAIL, 0) :]
-    if contains(written, content) and not (END_THINK in content and _DOUBLED_REASONING.search(written)):
+    content, start = content_text(last), _answer_start(prefix, text)
+    is_doubled = END_THINK in content and _DOUBLED_REASONING.search(text, start - _TAIL)
+    if contains(text[start:], content) and not is_doubled:
         return text
     placeholder = SENTINEL.upper()
     blank = [*others, conversation.template.adapt(last | {"content": placeholder})]
@@ -86,18 +106,14 @@ def _restore_content(conversation: Conversation, prompt: Chat, prefix: str, comp
 
 
 def _continue_prefill(conversation: Conversation, prompt: Chat, prefix: str, completion: Chat, text: str) -> str:
-    """Join a generation prompt that begins the answer, as with `<think>`, and an answer that begins otherwise."""
-    start = shared_length(prefix, text)
-    if unfinished := _UNFINISHED_TAG.search(prefix, max(start - _TAIL, 0), start):
-        start = unfinished.start()
-    while start and prefix[start - 1 : start + 1].isalpha():
-        start -= 1
+    """Join a generation prompt that begins the answer and an answer that begins otherwise.
+
+    From the prefix `A: <think>` and the text `A: Cold`, it makes `A: <think>Cold`.
+    """
+    start = _answer_start(prefix, text)
     prefill, answer, first = prefix[start:], text[start:], completion[0]
     if opened := _OPEN_REASONING.search(prefill):
-        bracket, name, space = opened.groups()
-        answer = answer.lstrip().removeprefix(bracket + name).lstrip()
-        closing = f"{bracket}/{name}"
-        return prefix + (answer if closing in answer else closing + 2 * space + answer)
+        return prefix + answer.lstrip().removeprefix(opened[1] + opened[2]).lstrip()
     if not prefill.strip():
         return prefix + answer
     if reasoning_field(first).strip() or split_reasoning(content_text(first))[0]:
@@ -110,6 +126,26 @@ def _continue_prefill(conversation: Conversation, prompt: Chat, prefix: str, com
     thinking = [conversation.template.adapt(first | {"reasoning_content": SENTINEL.upper()}), *completion[1:]]
     probe = _after_prompt(conversation, prompt, prefix, thinking, conversation.render(prompt + thinking))
     return probe.replace(SENTINEL.upper(), "") if probe.startswith(prefix + SENTINEL.upper()) else prefix + answer
+
+
+def _close_reasoning(prefix: str, text: str) -> str:
+    """End the reasoning that a generation prompt opens, if the answer does not."""
+    opened = _OPEN_REASONING.search(prefix, len(prefix) - _TAIL)
+    if opened is None or not text.startswith(prefix):
+        return text
+    bracket, name, space = opened.groups()
+    closing, answer = f"{bracket}/{name}", text[len(prefix) :]
+    return text if closing in answer else prefix + closing + 2 * space + answer
+
+
+def _answer_start(prefix: str, text: str) -> int:
+    """Return where two texts part, moved back to the start of a tag or a word that they only begin alike."""
+    start = shared_length(prefix, text)
+    if start < len(prefix) and (unfinished := _UNFINISHED_TAG.search(prefix, max(start - _TAIL, 0), start)):
+        start = unfinished.start()
+    while 0 < start < len(prefix) and prefix[start - 1 : start + 1].isalpha():
+        start -= 1
+    return start
 
 
 def render_turns(conversation: Conversation, indices: Sequence[int], with_context: bool = False) -> Sequence[Turn]:
