@@ -1,15 +1,24 @@
 """Callbacks get transformers' events, and can change gradients and logs."""
 
+import json
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
+from test_parallel import pool
 from test_subclassing import ROWS, SPLIT, Doubled, make
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, GenerationConfig, TrainerCallback
 
-from burnish import SFTTrainer
+from burnish import BEMACallback, BurnishError, LogCompletionsCallback, RichProgressCallback, SFTTrainer
 
+import forks
 import plain
 import runs
 import tiny
+
+pytestmark = forks.same_server
+two = pool(2)
 
 
 class Recorder(TrainerCallback):
@@ -83,3 +92,78 @@ def test_the_history_ends_as_in_trl(tmp_path):
     step, first, second, summary = trainer.state.log_history
     assert "eval_a_loss" in first and "eval_b_loss" in second
     assert summary["entropy"] == step["entropy"] and "loss" not in summary
+
+
+def check_completions(folder, layout):
+    rows = [ROWS[3], {"prompt": tiny.chat("b"), "completion": tiny.chat("", "c")[1:]}, ROWS[0]]
+    trainer = make(
+        SFTTrainer, folder, ROWS[:2], settings={"max_steps": 2, "learning_rate": 0} | layout, eval_dataset=rows
+    )
+    config, tokenizer, expected = GenerationConfig(max_new_tokens=3), tiny.tokenizer(), []
+    trainer.add_callback(callback := LogCompletionsCallback(trainer, config, num_prompts=2, freq=2))
+    trainer.train()
+    for prompt in (ROWS[3]["prompt"], "<start>user\nb<end>\n<start>assistant\n") * trainer.is_world_process_zero():
+        ids = torch.tensor([tokenizer.encode(prompt)])
+        completion = tiny.model().generate(ids, config, synced_gpus=False)[0, ids.shape[1] :]
+        expected.append(("2", prompt, tokenizer.decode(completion, skip_special_tokens=True)))
+    assert callback.table == expected
+    return callback
+
+
+def test_completions_are_logged(tmp_path, monkeypatch):
+    callback, logged = check_completions(tmp_path, {}), []
+    lines = (tmp_path / "completions" / "eval-step-000002.jsonl").read_text().splitlines()
+    assert [json.loads(line)["completion"] for line in lines] == [row[2] for row in callback.table]
+    trainer = callback.trainer
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(log=logged.append, Table=dict))
+    trainer.args.report_to = "wandb"
+    trainer.callback_handler.call_event("on_step_end")
+    assert logged[0]["completions"]["data"] == list(map(list, callback.table)) and len(callback.table) == 4
+    for rows, message in [(None, "needs a trainer whose eval_dataset"), ([{"text": "b"}], "row 1: .* finds no prompt")]:
+        with pytest.raises(BurnishError, match=message):
+            LogCompletionsCallback(SimpleNamespace(eval_dataset=rows))
+
+
+def count_completions(folder, layout):
+    return len(check_completions(folder, layout).table)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{}, {"fsdp": True}, {"tp_size": 2}], ids=str)
+def test_completions_on_two_ranks(layout, two, tmp_path):
+    assert two.call(count_completions, tmp_path, layout) == [2, 0]
+
+
+def test_rich_progress_shows_metrics_as_text_and_ends_with_a_failed_run(tmp_path, capsys):
+    class Adds(TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            logs["[red]note"] = "\x1b[2J"
+
+    callbacks = [Adds, RichProgressCallback, runs.crash_after(2)]
+    settings = {"max_steps": 2, "eval_strategy": "steps"}
+    with pytest.raises(runs.Crash):
+        make(SFTTrainer, tmp_path, ROWS[:1], settings=settings, eval_dataset=ROWS[:1], callbacks=callbacks).train()
+    display = capsys.readouterr().err.partition("Training ")[2]
+    assert "100%" in display and "eval_loss" in display and "[red]note \\x1b[2J" in display
+
+
+def test_bema_follows_its_formula_and_resumes_exactly(tmp_path):
+    def trainer(name, *callbacks):
+        settings = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2}
+        bema = BEMACallback(update_freq=1, update_after=1, lag=2)
+        return make(SFTTrainer, tmp_path / name, ROWS[:1], settings=settings, callbacks=[bema, *callbacks])
+
+    def saved(name):
+        return AutoModelForCausalLM.from_pretrained(tmp_path / name / "bema").lm_head.weight
+
+    unbroken, seen = trainer("unbroken"), []
+    for step in (1, 2, 3):
+        unbroken.add_callback(tiny.At(step, lambda _: seen.append(unbroken.model.lm_head.weight.detach().clone())))
+    unbroken.train()
+    ema = seen[0].lerp(seen[1], 4**-0.5).lerp(seen[2], 5**-0.5)
+    torch.testing.assert_close(saved("unbroken"), ema + 5**-0.2 * (seen[2] - seen[0]))
+    assert torch.equal(unbroken.model.lm_head.weight, seen[2])
+    with pytest.raises(runs.Crash):
+        trainer("run", runs.crash_after(3)).train()
+    trainer("run").train(resume_from_checkpoint=True)
+    assert torch.equal(saved("run"), saved("unbroken"))

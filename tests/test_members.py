@@ -83,3 +83,12 @@ def test_a_formatting_func_may_take_a_batch(tmp_path):
         tokens(lambda row: [f"{row['prompt']}"])
     with pytest.raises(BurnishError, match="raised KeyError"):
         tokens(lambda row: row["question"])
+
+
+def test_the_reference_can_be_read_like_a_model(tmp_path):
+    trainer, initial = make(burnish.DPOTrainer, tmp_path, tiny.preference_rows(2)), tiny.model()
+    trainer.train()
+    reference, ids = trainer.ref_model, torch.tensor([[7, 8]])
+    torch.testing.assert_close(dict(reference.named_parameters()), dict(initial.named_parameters()), atol=0, rtol=0)
+    assert not torch.equal(reference.get_parameter("lm_head.weight"), trainer.model.lm_head.weight)
+    assert torch.equal(reference.generate(ids, max_new_tokens=4), initial.generate(ids, max_new_tokens=4))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from burnish.scripts.utils import TrlParser, get_dataset, init_zero_verbose
     from burnish.tools.diff.run import diff
     from burnish.tools.report import report
+    from burnish.trainers.completions import LogCompletionsCallback
     from burnish.trainers.distillation import DistillationTrainer
     from burnish.trainers.dpo import DPOTrainer
     from burnish.trainers.grpo import GRPOTrainer
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from burnish.trainers.sae import SAETrainer
     from burnish.trainers.sft import SFTTrainer
     from burnish.trainers.sync import SyncRefModelCallback
+    from burnish.training.bema import BEMACallback
+    from burnish.training.progress import RichProgressCallback
 
 __version__ = "0.1.0"
 
@@ -44,6 +47,8 @@ _MODULES |= dict.fromkeys(("DatasetMixtureConfig", "ModelConfig", "ScriptArgumen
 _MODULES |= dict.fromkeys(("TrlParser", "get_dataset", "init_zero_verbose"), "scripts.utils")
 _MODULES |= dict.fromkeys(("get_peft_config", "get_quantization_config"), "scripts.model")
 _MODULES |= {"create_reference_model": "models.reference", "SyncRefModelCallback": "trainers.sync"}
+_MODULES |= {"LogCompletionsCallback": "trainers.completions", "RichProgressCallback": "training.progress"}
+_MODULES |= {"BEMACallback": "training.bema"}
 _DATA_UTILS = """
     apply_chat_template extract_prompt is_conversational is_conversational_from_value maybe_apply_chat_template
     maybe_convert_to_chatml maybe_extract_prompt maybe_unpair_preference_dataset pack_dataset

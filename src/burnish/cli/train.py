@@ -97,8 +97,8 @@ def _parse_recipe(method: MethodSpec, command: str, arguments: Sequence[str], *t
 
 def train_and_save(recipe: Recipe) -> None:
     """Build the trainer, train, evaluate if training has not, and save the model."""
-    from burnish.training.callbacks import format_metrics
     from burnish.training.output_dir import OutputDir
+    from burnish.training.progress import format_metrics
 
     args = recipe.args
     if "TORCHELASTIC_RUN_ID" not in os.environ:  # A restart by torchrun resumes by itself.

@@ -95,13 +95,45 @@ class ReferenceModule(nn.Module):
 
     def __init__(self, reference: Reference) -> None:
         super().__init__()
-        self._reference = reference
+        self._reference, self.training = reference, False
+
+    @property
+    def config(self) -> object:
+        return self._reference.model.runner.model.config
+
+    @property
+    def device(self) -> torch.device:
+        return self._reference.model.runner.device
 
     def forward(self, *args: object, **kwargs: object) -> ModelOutput:
+        with self._running() as model:
+            return model(*args, **kwargs)
+
+    def generate(self, *args: object, **kwargs: object) -> object:
+        with self._running() as model:
+            return model.generate(*args, **kwargs)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """Yield the reference's weights, for reading. Those of a sharded model are this rank's shards."""
+        reference = self._reference
+        swapped = {id(weight): values for weight, values in reference.swapped_weights if reference.is_policy}
+        for name, weight in reference.model.runner.model.named_parameters(prefix, recurse, remove_duplicate):
+            if not (reference.disables_adapter and weight.requires_grad):
+                yield name, nn.Parameter(swapped.get(id(weight), to_local(weight)).detach(), requires_grad=False)
+
+    def get_parameter(self, target: str) -> nn.Parameter:
+        for name, weight in self.named_parameters(remove_duplicate=False):
+            if name == target:
+                return weight
+        raise AttributeError(f"The reference has no parameter {target!r}.")
+
+    @contextmanager
+    def _running(self) -> Iterator[Model]:
         with self._reference.active() as wrapper, wrapper.runner.unpacked_forward(0):
-            outputs = wrapper.runner.model(*args, **kwargs)
+            yield wrapper.runner.model
         wrapper.runner.sharded.reshard()
-        return outputs
 
 
 def create_reference_model(model: Model, num_shared_layers: int | None = None, pattern: str | None = None) -> Model:

@@ -29,12 +29,13 @@ from burnish.trainers.optimizers import Optimizers as Optimizers
 from burnish.trainers.saving import SavingMixin
 from burnish.trainers.scope import scoped
 from burnish.trainers.status import StatusMixin
-from burnish.training.callbacks import Callback, CallbackHandler, format_metrics
+from burnish.training.callbacks import Callback, CallbackHandler
 from burnish.training.checkpointer import Checkpointer
 from burnish.training.loop import Progress, TrainingLoop, evaluation_loop
 from burnish.training.master_weights import MasterWeights
 from burnish.training.optimizer import accumulate_gradients, check_custom_optimizer
 from burnish.training.output_dir import OutputDir
+from burnish.training.progress import format_metrics
 from burnish.training.schedule import DataOrder
 from burnish.training.trackers import check_trackers
 from burnish.utils import InputError, logger

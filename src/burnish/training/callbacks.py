@@ -1,17 +1,12 @@
-"""What watches a run: `TrainerCallback`s, `metrics.jsonl` and the terminal."""
+"""What watches a run: `TrainerCallback`s and `metrics.jsonl`."""
 
 import json
 import math
-import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from rich import progress
-from rich.console import Console
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -20,9 +15,10 @@ from transformers.trainer_callback import ExportableState, TrainerCallback, Trai
 from burnish.config.training import TrainingConfig
 from burnish.distributed import world_group
 from burnish.distributed.failures import check_ranks
+from burnish.training.progress import ProgressDisplay, RichProgressCallback
 from burnish.training.schedule import to_steps
 from burnish.training.trackers import Trackers
-from burnish.utils import InputError, io, is_main_process, process_info, show
+from burnish.utils import InputError, io, is_main_process, process_info
 
 Callback: TypeAlias = TrainerCallback | type[TrainerCallback]
 _CONTROL_FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
@@ -30,9 +26,6 @@ _INTERVALS = ("logging_steps", "eval_steps", "save_steps")
 _SAVED_STATE = ["global_step", "epoch", "num_input_tokens_seen", "log_history"]
 _SAVED_STATE += ["best_metric", "best_global_step", "best_model_checkpoint"]
 Logs = dict[str, float]
-# Metrics whose names contain one of these are left out of the terminal's line. `metrics.jsonl` has them all.
-_HIDDEN_COSTS = ("num_tokens", "runtime", "per_second", "memory_gb")
-_HIDDEN_DETAILS = ("completions/", "clip_ratio", "logits/", "logps/", "/std", "sampling/")
 
 
 class CallbackHandler:
@@ -105,7 +98,10 @@ class CallbackHandler:
                     # The file outlives the block, because an evaluation after training still belongs in it.
                     self._metrics_file = MetricsFile(Path(args.output_dir), state.log_history)
                     stack.enter_context(self._trackers.open())
-                    self._progress = ProgressDisplay(state, bool(args.disable_tqdm), stack)
+                    displays = [callback for callback in self.callbacks if isinstance(callback, RichProgressCallback)]
+                    for display in displays:  # It takes the bar's place, and must also end if the run fails.
+                        stack.callback(display.close)
+                    self._progress = ProgressDisplay(state, bool(args.disable_tqdm or displays), stack)
                     self._destinations = [self._trackers.log, self._progress.log]
                 yield
             finally:
@@ -180,47 +176,8 @@ class MetricsFile:
             self._end = file.truncate()
 
 
-class ProgressDisplay:
-    """A progress bar in a terminal, and plain lines anywhere else. It ends when `stack` closes."""
-
-    def __init__(self, state: TrainerState, disable_bar: bool, stack: ExitStack) -> None:
-        self._state = state
-        self._start = (time.perf_counter(), state.global_step, state.num_input_tokens_seen)
-        self._speed = ""
-        self._bar = None
-        if not disable_bar and sys.stderr.isatty():
-            columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TextColumn("{task.description}"))
-            self._bar = progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
-            self._task = self._bar.add_task("", total=state.max_steps, completed=state.global_step)
-            stack.enter_context(self._bar)
-
-    def advance(self, loss: float | None) -> None:
-        """Show that a step has ended."""
-        state = self._state
-        started, first_step, first_tokens = self._start
-        elapsed = time.perf_counter() - started
-        remaining = elapsed / (state.global_step - first_step) * max(state.max_steps - state.global_step, 0)
-        throughput = (state.num_input_tokens_seen - first_tokens) / elapsed
-        self._speed = f"{throughput:,.0f} tokens/s  {timedelta(seconds=round(remaining))} left"
-        if self._bar is not None:
-            text = self._speed if loss is None else f"loss {loss:.4g}  {self._speed}"
-            self._bar.update(self._task, completed=state.global_step, description=text)
-
-    def log(self, logs: Logs) -> None:
-        """Print one line of metrics."""
-        speed = f"  {self._speed}" if "loss" in logs and self._bar is None else ""
-        show(f"step {self._state.global_step}/{self._state.max_steps}  {format_metrics(logs)}{speed}", sys.stderr)
-
-
 def _plain(value: object) -> Any:
     """Return a callback's value in a form that a checkpoint's JSON can hold."""
     return json.loads(
         json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
     )
-
-
-def format_metrics(metrics: Mapping[str, object]) -> str:
-    """Return the main metrics as one line."""
-    hidden = _HIDDEN_COSTS + _HIDDEN_DETAILS
-    shown = ((name, value) for name, value in metrics.items() if not any(part in name for part in hidden))
-    return "  ".join(f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in shown)
