@@ -7,8 +7,8 @@ from itertools import islice, tee
 from numbers import Integral
 from typing import Any
 
+from burnish.data.arrow import find_json, make_arrow_row
 from burnish.data.preprocessor import DatasetStats, Preprocessor
-from burnish.data.readers import make_arrow_row
 from burnish.data.rows import TokenizedRow
 from burnish.data.sources import open_source
 
@@ -77,7 +77,8 @@ class TokenizedStream:
             own, parsed = iter(rows), open_source(rows, "the dataset", "", ()).rows
         else:
             own, other = tee(rows)
-            parsed = (make_arrow_row(values, "a row of the stream") for values in other)
+            places = find_json(getattr(self.given_rows.features, "arrow_schema", None))
+            parsed = (make_arrow_row(values, "a row of the stream", places) for values in other)
         stats, position = DatasetStats(""), 0
         for number, entry in enumerate(self._preprocessor.entries(parsed, stats, self._training)):
             index = number + stats.dropped.total() + stats.skipped

@@ -6,10 +6,10 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+from burnish.data.arrow import make_arrow_row
 from burnish.data.loading import LoadedDataset
 from burnish.data.preference import Pair
 from burnish.data.preprocessor import DatasetStats, Preprocessor
-from burnish.data.readers import make_arrow_row
 from burnish.data.rows import TokenizedRow
 from burnish.data.sequence import TokenSequence
 from burnish.data.sft import IGNORE_INDEX
@@ -88,7 +88,8 @@ class DefaultCollator:
             raise InputError(f"data_collator needs the column {error}, which a row lacks.") from None
 
     def _tokenize(self, row: Values) -> list[TokenizedRow]:
-        entries = self.columns.preprocessor.entries([make_arrow_row(row, "data_collator")], DatasetStats(""), False)
+        parsed = make_arrow_row(row, "data_collator", None)
+        entries = self.columns.preprocessor.entries([parsed], DatasetStats(""), False)
         return [self.columns(row, entry) for entry in entries]
 
 
