@@ -5,6 +5,7 @@ Registering a device changes the whole process, which is why this is not a test 
 
 from contextlib import suppress
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -78,6 +79,8 @@ _kernels.impl(
 
 def move_runs(folder, names):
     """Move each run from this device to the CPU and back."""
+    from burnish.models import export_check
+
     import runs
     import tiny
 
@@ -98,6 +101,9 @@ def move_runs(folder, names):
                 "cpu" if use_cpu else "toy"
             }
         assert {value.device.type for value in trainer._weights.masters.values()} == {"cpu" if host else "toy"}
+        with patch("burnish.models.export_check.check_logits", wraps=export_check.check_logits) as check:
+            trainer.save_model()
+        assert check.called or "saes" in name
         torch.testing.assert_close(tiny.logged(trainer), tiny.logged(unbroken), atol=1e-5, rtol=1e-4)
         torch.testing.assert_close(runs.weights(trainer), runs.weights(unbroken), atol=2e-4, rtol=1e-4, equal_nan=True)
 

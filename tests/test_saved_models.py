@@ -5,6 +5,8 @@ import threading
 from pathlib import Path
 from unittest.mock import patch
 
+import peft
+import psutil
 import pytest
 import torch
 import transformers
@@ -139,6 +141,27 @@ def test_an_adapter_is_saved_whatever_its_base_holds(tmp_path, capsys):
     assert_same(PeftModel.from_pretrained(tiny.model(), tmp_path / "again"), trainer.model)
 
 
+@pytest.mark.slow
+def test_a_model_that_cannot_run_layer_by_layer_is_saved_with_a_warning(tmp_path, capsys):
+    """RWKV rescales all its layers in place before its first pass in evaluation mode."""
+    base = tiny.save(tmp_path / "base", "rwkv", intermediate_size=48, attention_hidden_size=32)
+    trained("sft", base, tmp_path, True).save_model()
+    assert capsys.readouterr().err.count("the logits are not compared") == 2
+    assert_same(opened("sft", tmp_path / "merged"), opened("sft", base, tmp_path))
+
+
+@pytest.mark.parametrize("method", tiny.quick(["IA3", "OSF", "LNTuning", "LoHa", "Vera"], "OSF"))
+def test_other_methods_of_peft_pass_the_check(method, llama, tmp_path):
+    """OSF decomposes the base's weights when it is opened."""
+    targets = {} if method in ("IA3", "LNTuning") else {"target_modules": ["q_proj", "v_proj"]}
+    args = SFTConfig(**tiny.settings(tmp_path, max_steps=1, learning_rate=1e-2))
+    config = getattr(peft, f"{method}Config")(**targets)
+    trainer = SFTTrainer(llama, args, None, tiny.completion_rows(2), peft_config=config)
+    trainer.train()
+    assert save_and_count_checks(trainer)
+    assert_same(opened("sft", llama, tmp_path), trainer.model)
+
+
 def test_an_sae_that_opens_as_another_is_an_error(tmp_path, monkeypatch):
     def write(folder, form, tensors):
         sae_model.write_sae(folder, sae_model.SAEFormat(form.activation, k=1), tensors)
@@ -184,3 +207,42 @@ def test_two_ranks_check_their_export(layout, method, lora, precision, two, base
     saved = opened(method, base, tmp_path / "ranks") if lora else opened(method, tmp_path / "ranks")
     for name, weight in load_file(tmp_path / "ranks/rescued-1/trained_weights.safetensors").items():
         assert torch.equal(saved.get_parameter(name), weight)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_check_holds_no_second_model(lora, tmp_path):
+    shape = {"vocab_size": 49152, "hidden_size": 1536, "intermediate_size": 5120, "num_attention_heads": 24}
+    with torch.device("meta"):
+        model = tiny.model(num_hidden_layers=48, num_key_value_heads=8, **shape).bfloat16()
+    model.to_empty(device="cpu").tie_weights()
+    for weight in model.parameters():  # Drawing every value would take minutes.
+        weight.data.copy_((torch.randn(weight.shape[-1]) * 0.02).bfloat16())
+    model.get_input_embeddings().weight.data[: tiny.VOCABULARY].normal_(std=0.02)
+    model.save_pretrained(tmp_path / "base"), tiny.tokenizer().save_pretrained(tmp_path / "base")
+    stored = 2 * model.num_parameters()
+    del model
+    args, config = (
+        SFTConfig(**tiny.settings(tmp_path, bf16=True, memory_budget="100GB")),
+        LoraConfig() if lora else None,
+    )
+    trainer = SFTTrainer(str(tmp_path / "base"), args, None, tiny.completion_rows(1), peft_config=config)
+    sizes, done = [], threading.Event()
+
+    def watch():
+        while not done.wait(0.005):
+            sizes.append(psutil.Process().memory_info().rss)
+
+    def check(folder, original=trainer._check_export):
+        sizes.append(psutil.Process().memory_info().rss)
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            original(folder)
+        finally:
+            done.set()
+
+    trainer._check_export = check
+    trainer.save_model()
+    added = max(sizes) - sizes[0]
+    print(f"The base has {stored / 1e9:.2f} GB. The check adds {added / 1e9:.2f} GB to {sizes[0] / 1e9:.2f}.")
+    assert len(sizes) > 1 and added < stored / 3

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
-from peft import PeftConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -13,8 +14,9 @@ from burnish.distributed import is_sharded
 from burnish.models.adapter_base import AdapterBase
 from burnish.models.export import ExportError, adapter_folder
 from burnish.models.loading import Model, fit_embeddings
-from burnish.models.reopening import StoredWeights, equal_when_rounded, fp32_logits, open_on_disk, quietly
+from burnish.models.reopening import StoredWeights, equal_when_rounded, fp32_logits, heap_limit, open_on_disk, quietly
 from burnish.utils import InputError, first_line, logger
+from burnish.utils.hardware import trim_heap_above
 from burnish.utils.modules import override_attributes
 
 # These are relative to the spread of the logits. The second is for models that half precision has rounded differently.
@@ -62,12 +64,28 @@ def check_adapter_export(
     if expected is not None and not base.can_reopen:
         logger.warning("The adapter is not checked, because its base is sharded and not stored anywhere.")
         return
+    check = partial(_check_adapter, model, base, folder, ids, device, expected, dtype)
+    try:
+        check(reads_targets=False)
+    except ExportError:
+        if isinstance(model.active_peft_config, LoraConfig) or model.active_peft_config.is_prompt_learning:
+            raise
+        check(reads_targets=True)  # Some other methods decompose the base's weights whenever they are opened.
+
+
+def _check_adapter(
+    model: PeftModel, base: AdapterBase, folder: Path, ids: Tensor, device: torch.device, expected: Tensor | None,
+    dtype: torch.dtype, reads_targets: bool,
+) -> None:  # fmt: skip
     with ExitStack() as stack:
         try:
             opened, stored, is_stored = stack.enter_context(base.opened(model, folder))
         except (TypeError, RuntimeError) as error:  # A script's hooks, for example, can hold anything.
             logger.warning(f"The adapter is not checked, because its base cannot be copied: {first_line(error)}")
             return
+        for name in model.base_model.targeted_module_names if reads_targets else ():
+            for weight in opened.get_submodule(name).parameters():
+                weight.data = stored(weight)
         adapted = open_adapter(opened, model, folder, is_stored)
         is_exact = (expected is None and not base.subtracted) or _is_fp32(device, dtype, base.dtype)
         converted = [f"{layer}." for layer in base.subtracted]
@@ -112,11 +130,12 @@ def _compare(
 ) -> None:  # fmt: skip
     """Compare every weight, and then the logits. Weights that differ only by rounding run with the live values."""
     live_tensors = dict([*live.named_parameters(remove_duplicate=False), *live.named_buffers(remove_duplicate=False)])
-    twins = {}
+    twins, limit = {}, heap_limit()
     for name, tensor in (*opened.named_parameters(remove_duplicate=False), *opened.named_buffers()):
         twin = live_tensors.get(name)
         if twin is None or is_sharded(twin) or ".original_module." in name or name.startswith(tuple(converted)):
             continue
+        trim_heap_above(limit)
         values, is_weight = stored(tensor), isinstance(tensor, torch.nn.Parameter)
         if tensor is twin or equal_when_rounded(values, twin.data):
             twins[tensor] = twin.data

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -43,7 +44,9 @@ def export_merged(
                 base = _dequantize(base)
             cast_weights(move_to_device(base, _CPU).parameters(), torch.float32)
             model = open_adapter(base, live, adapter, is_stored)
-            expected = fp32_logits(model, ids, _CPU)
+            expected = None
+            with suppress(Exception):  # The check then fails to run the merged model too, and says so.
+                expected = fp32_logits(model, ids, _CPU)
             merged = _merge(model).requires_grad_()
         if hasattr(live, "generation_config"):
             merged.generation_config = live.generation_config

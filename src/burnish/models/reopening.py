@@ -7,8 +7,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import cast
 
 import numpy as np
+import psutil
 import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
@@ -17,11 +19,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.models.adapters import token_layers
 from burnish.models.attention import use_attn_implementation
-from burnish.models.loading import LoadOptions, Model, learns_prompt, without_progress_bars
-from burnish.utils.modules import eval_mode, swap_weights
+from burnish.models.loading import LoadOptions, Model, without_progress_bars
+from burnish.utils.hardware import trim_heap_above
+from burnish.utils.modules import eval_mode
 
 Read = Callable[[Tensor], Tensor]  # gives the values of a model's parameter or buffer
+Tensors = dict[str, Tensor]
+Place = tuple[Tensors, str, Tensor]  # a module's parameters or buffers, a name in them, and its tensor
 _CHUNK = 1 << 20
+_SPARE_BYTES = 1 << 28
 
 
 class StoredWeights:
@@ -86,6 +92,11 @@ def quietly() -> Iterator[None]:
         logging.disable(previous)
 
 
+def heap_limit() -> int:
+    """Return the size above which the process releases the holes that reading a whole model leaves in its heap."""
+    return psutil.Process().memory_info().rss + _SPARE_BYTES
+
+
 def equal_when_rounded(first: Tensor, second: Tensor) -> bool:
     """Return whether one tensor is the other, rounded. Loading may have cast it back to fp32 since."""
     second = second.to(first.device)
@@ -106,23 +117,47 @@ def equal_when_rounded(first: Tensor, second: Tensor) -> bool:
 def fp32_logits(model: Model, ids: Tensor, device: torch.device, read: Read = lambda weight: weight.data) -> Tensor:
     """Return the model's own output for `ids`. Each layer is cast to fp32 and put on `device` only while it runs."""
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    layers += [] if learns_prompt(model) else token_layers(model)  # peft gives a prefix the embeddings' dtype.
-    in_layers = {weight for layer in layers for weight in layer.parameters()}
+    layers += token_layers(model)
+    places = {layer: _places(layer) for layer in layers}
+    in_layers = {id(attributes) for of_layer in places.values() for attributes, _, _ in of_layer}
+    limit = heap_limit()
 
-    def load(weights: list[nn.Parameter], stack: ExitStack) -> None:
-        for weight in weights:
-            if weight.is_floating_point() and not hasattr(weight, "quant_state"):
-                stack.enter_context(swap_weights([(weight, read(weight).to(device, torch.float32))]))
-            elif weight.device != device:
-                stack.enter_context(swap_weights([(weight, read(weight).to(device))]))
+    def load(tensor: Tensor) -> Tensor:
+        trim_heap_above(limit)
+        return read(tensor).to(device, torch.float32 if tensor.is_floating_point() else None)
+
+    def blank(tensor: Tensor) -> Tensor:
+        """It takes no memory. Models read the dtype and the device of layers that are not running."""
+        return torch.zeros((), device=device).expand(tensor.shape) if tensor.is_floating_point() else load(tensor)
 
     with ExitStack() as stack, eval_mode(model), use_attn_implementation(model.config.get_text_config(), "eager"):
-        load([*(weight for weight in model.parameters() if weight not in in_layers), *model.buffers()], stack)
-        for layer in layers:
+        _replace([place for place in _places(model) if id(place[0]) not in in_layers], load, stack)
+        for of_layer in places.values():
+            _replace(of_layer, blank, stack)
+        for layer, of_layer in places.items():
             running = stack.enter_context(ExitStack())
-            weights = list(layer.parameters())
-            stack.enter_context(layer.register_forward_pre_hook(lambda *_, w=weights, s=running: load(w, s)))
+            stack.enter_context(layer.register_forward_pre_hook(lambda *_, p=of_layer, s=running: _replace(p, load, s)))
             stack.enter_context(layer.register_forward_hook(lambda *_, s=running: s.close()))
-        embeddings = model.get_input_embeddings()
-        stack.enter_context(embeddings.register_forward_hook(lambda module, args, output: output.float()))
         return model(input_ids=ids.to(device), use_cache=False).logits.float().cpu()
+
+
+def _places(module: nn.Module) -> list[Place]:
+    """Return where a module holds its parameters and buffers. Quantized ones can only stay as they are."""
+    holders = [cast(Tensors, held) for part in module.modules() for held in (part._parameters, part._buffers)]
+    places = ((attributes, name, tensor) for attributes in holders for name, tensor in attributes.items())
+    return [place for place in places if place[2] is not None and not _is_quantized(place[2])]
+
+
+def _is_quantized(tensor: Tensor) -> bool:
+    return hasattr(tensor, "quant_state") or (isinstance(tensor, nn.Parameter) and tensor.itemsize == 1)
+
+
+def _replace(places: list[Place], make: Read, stack: ExitStack) -> None:
+    """Put what `make` returns in every place until `stack` closes. Not every device lets `.data` move to it."""
+    made: dict[Tensor, Tensor] = {}
+    for attributes, name, tensor in places:
+        if tensor not in made:
+            is_weight = isinstance(tensor, nn.Parameter)
+            made[tensor] = nn.Parameter(make(tensor), requires_grad=False) if is_weight else make(tensor)
+        stack.callback(attributes.__setitem__, name, attributes[name])
+        attributes[name] = made[tensor]
