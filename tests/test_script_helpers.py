@@ -195,7 +195,15 @@ def test_a_bad_mixture(first, second, fields, message, mixture):
         mixture(first, second, **fields)
 
 
-@pytest.mark.parametrize("command", METHODS)
+def test_trls_other_paths_lead_to_the_same_names():
+    from burnish import scripts
+    from burnish.experimental import online_dpo, orpo
+
+    for module in (scripts, online_dpo, orpo):
+        assert module.__all__ and all(getattr(module, name) is getattr(burnish, name) for name in module.__all__)
+
+
+@pytest.mark.parametrize("command", [*METHODS, "distillation"])
 def test_the_help_begins_with_the_flags_that_everyone_needs(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])

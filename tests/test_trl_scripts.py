@@ -24,6 +24,7 @@ ROWS["kto"] = [row | {"label": index % 3 > 0} for index, row in enumerate(tiny.c
 ROWS |= dict.fromkeys(("grpo", "rloo", "distillation"), tiny.prompt_rows())
 SAMPLING = "--reward_funcs think_format_reward test_trl_scripts.spread --num_generations 4 --max_completion_length 6"
 FLAGS = {"grpo": SAMPLING, "rloo": SAMPLING, "distillation": "--top_k 1 --max_completion_length 6"}
+FLAGS["distillation"] += ' --generation_kwargs {"eos_token_id":2}'  # burnish would also stop at the template's <end>.
 FLAGS["reward"] = "--lora_task_type SEQ_CLS"
 COMMON = "--use_cpu --bf16 false --max_steps 2 --learning_rate 1e-3 --logging_steps 1 --dataloader_num_workers 0"
 LORA = "--use_peft --lora_r 4 --lora_dropout 0 --lora_target_modules all-linear"

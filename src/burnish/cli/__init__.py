@@ -27,6 +27,7 @@ _TOOLS = {
     "demo": ("demo", "main", "Fine-tune a small model and show its answers before and after."),
     "env": ("tools", "env", "Show versions, devices, memory and the fast paths available."),
 }
+_TRL_NAMES = {"distillation": "distill"}
 
 
 class _PipeGuard:
@@ -77,6 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(arguments: list[str]) -> None:
     name = arguments[0] if arguments else "--help"
+    name = _TRL_NAMES.get(name, name)
     if name in ("-h", "--help"):
         show(_overview())
     elif name == "--version":
