@@ -109,15 +109,16 @@ def test_what_cannot_be_mapped_is_refused_before_a_model_loads(variables, given,
         SFTTrainer("./no-such-model", SFTConfig(**given))
 
 
-def test_a_deepspeed_config_as_a_file_or_in_a_recipe(tmp_path, caplog):
+def test_a_deepspeed_config_as_json_as_a_file_or_in_a_recipe(tmp_path, caplog):
     (tmp_path / "zero.json").write_text(json.dumps(ALL_AUTO), encoding="utf-8")
     (tmp_path / "run.yaml").write_text("deepspeed: {zero_optimization: {stage: 3}}", encoding="utf-8")
     flags = ["--config", str(tmp_path / "run.yaml")], ["--deepspeed", str(tmp_path / "zero.json")]
+    flags += ["--deepspeed", json.dumps(ALL_AUTO)], ["--fsdp", "--fsdp_config", '{"version": 2}']
     for args in (parse("sft", "", [SFTConfig], words)[0] for words in flags):
         follow_launcher(args)
         assert args.layout() == SFTConfig(fsdp=True).layout()
     assert followed(ZERO | {"ACCELERATE_DEEPSPEED_CONFIG_FILE": str(tmp_path / "zero.json")}) == SFTConfig(fsdp=True)
-    assert caplog.text.count("The settings of DeepSpeed run as burnish's own FSDP2") == 3
+    assert caplog.text.count("The settings of DeepSpeed run as burnish's own FSDP2") == 4
 
 
 def test_accelerate_config_takes_a_name_or_a_file(tmp_path):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 from typing_extensions import TypeAliasType
 
 from burnish.config.settings import Count, Kwargs, PathStr, Settings, option
@@ -29,7 +29,7 @@ def _parse_fsdp(value: object) -> object:
 
 
 FSDP = TypeAliasType("FSDP", Annotated[bool | Literal["hybrid_shard"], BeforeValidator(_parse_fsdp)])
-JsonOrFile = TypeAliasType("JsonOrFile", Kwargs | PathStr | None)
+JsonOrFile = TypeAliasType("JsonOrFile", Annotated[Kwargs | PathStr | None, Field(union_mode="left_to_right")])
 
 
 def read_json_setting(value: dict[str, object] | str | None, name: str) -> dict[str, object] | None:
