@@ -47,6 +47,8 @@ def test_the_events_of_a_run(trainer_class, tmp_path):
     given = recorder.arguments["on_step_end"]
     assert given["lr_scheduler"] is trainer.lr_scheduler and given["optimizer"] is trainer.optimizer
     assert len(given["train_dataloader"]) == 4 and len(recorder.arguments["on_evaluate"]["eval_dataloader"]) == 2
+    assert trainer.callback_handler.on_evaluate(None, None, None, {"a": 1}) is trainer.control
+    assert recorder.arguments["on_evaluate"]["metrics"] == {"a": 1}
     assert trainer.pop_callback(Recorder) is recorder and trainer.pop_callback(recorder) is None
 
 

@@ -35,17 +35,16 @@ _BY_REASON = {
     "A run or `push_to_hub` creates the repository": "init_hf_repo",
     "The formula is in `loss_terms`, and `compute_loss` can be overridden": """
         compute_ref_log_probs calculate_KL concatenated_forward concatenated_inputs get_batch_logps
-        get_batch_loss_metrics odds_ratio_loss aux_loss_coef get_gamma_weights get_high_entropy_mask get_off_policy_mask
+        get_batch_loss_metrics odds_ratio_loss aux_loss_coef
     """,
     "Rows are tokenized and packed before training, with the template of `processing_class`": """
         tokenize_row build_tokenized_answer chat_template pad_to_multiple_of padding_value use_dpo_data_collator
         is_encoder_decoder is_vision_model image_token image_token_id vision_start_token_id vision_end_token_id
     """,
     "The sampler takes its settings from `args`": """
-        generation_config continuous_batching_config eos_token_ids generate_from_model num_generations
+        generation_config continuous_batching_config eos_token_ids generate_from_model
     """,
     "Samples are a single turn from the built-in sampler": "tools rollout_func environments environment_factories",
-    "There is one `teacher_model`": "teacher_models",
 }
 LEFT_OUT = {name: reason for reason, names in _BY_REASON.items() for name in names.split()}
 

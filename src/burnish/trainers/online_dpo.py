@@ -28,7 +28,7 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig, Scores]):
     method_id = "OnlineDPO"
     config_class = OnlineDPOConfig
     is_paired = True
-    _group_size = 2
+    num_generations = _group_size = 2
     _reference: Reference
 
     def __init__(

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import nn
 from torch.optim import Optimizer
@@ -72,6 +72,20 @@ class CallbackHandler:
             if control is not None and control is not self.control:
                 vars(self.control).update(vars(control))
         self._trackers.notify(event, **values)
+
+    if not TYPE_CHECKING:  # With it, a type checker would accept any attribute.
+
+        def __getattr__(self, name: str) -> object:
+            """Overrides call events as in transformers, with `on_log(args, state, control, logs)` and the like."""
+            if not (name.startswith("on_") and hasattr(TrainerCallback, name)):
+                return object.__getattribute__(self, name)
+
+            def call(args: object, state: object, control: object, *given: object, **values: object) -> TrainerControl:
+                key = "logs" if name == "on_log" else "metrics"
+                self.call_event(name, **dict(zip([key], given, strict=False)), **values)
+                return self.control
+
+            return call
 
     def sync_control(self) -> TrainerControl:
         """Set every flag that a timer or a callback has set on any rank, and return the control."""

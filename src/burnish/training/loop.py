@@ -62,9 +62,11 @@ class TrainingLoop(Generic[Example, Batch]):
             self._optimizer.check_not_diverged(self._trainer, state.global_step)
         self._checkpointer.load_best()
         runtime = time.perf_counter() - started
+        schedule, steps = self._trainer.batch_schedule, state.global_step - first_step
         summary = {
             "train_runtime": round(runtime, 4),
-            "train_steps_per_second": round((state.global_step - first_step) / runtime, 4),
+            "train_samples_per_second": round(steps * schedule.examples / schedule.steps / runtime, 3),
+            "train_steps_per_second": round(steps / runtime, 4),
             "train_loss": self._checkpointer.whole_run.means().get("loss", 0.0),
         }
         self._trainer.log(self._unscheduled_means | summary)
