@@ -1,4 +1,4 @@
-"""NEFTune, label smoothing and `save_only_model`."""
+"""NEFTune, label smoothing, `save_only_model`, and smaller settings that TRL's scripts rely on."""
 
 import signal
 
@@ -92,3 +92,22 @@ def test_a_signal_or_an_error_still_saves_the_optimizer(stop, tmp_path):
     resumed = runs.make("sft", tmp_path / "broken", save_only_model=True)
     resumed.train(resume_from_checkpoint=True)
     torch.testing.assert_close(runs.weights(resumed), runs.weights(unbroken), atol=0, rtol=0)
+
+
+def test_the_models_configs_follow_the_chosen_tokens(tmp_path):
+    rows, settings = tiny.completion_rows(1), {"eos_token": "<start>"}
+    model = steps.make("SFT", tiny.model(pad_token_id=None), tmp_path, rows, settings).model
+    assert (model.config.eos_token_id, model.config.pad_token_id) == (3, 0)
+    assert model.generation_config.eos_token_id == [3, 2, 4]
+
+
+def test_trls_switch_for_selective_checkpointing_is_read():
+    selective = {"gradient_checkpointing_kwargs": {"selective": True}}
+    assert SFTConfig(gradient_checkpointing=True, **selective).checkpoints_activations == "selective"
+    assert SFTConfig(gradient_checkpointing=False, **selective).checkpoints_activations is False
+
+
+def test_a_reward_model_reads_tokens_under_their_older_names(tmp_path):
+    rows = [{"chosen_input_ids": [5, 6], "rejected_input_ids": [7]}]
+    (pair,) = steps.make("Reward", steps.build("reward"), tmp_path, rows, {}).train_examples
+    assert [tokens.ids.tolist() for tokens in pair.sequences] == [[5, 6], [7]]

@@ -315,7 +315,8 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
     def checkpoints_activations(self) -> bool | str | None:
         """Return what the user set under either name, or None to let the memory planner decide."""
         values = (self.activation_checkpointing, self.gradient_checkpointing)
-        return next((value for value in values if value not in (None, "auto")), None)
+        value = next((value for value in values if value not in (None, "auto")), None)
+        return "selective" if value and (self.gradient_checkpointing_kwargs or {}).get("selective") else value
 
     def check(self) -> None:
         super().check()

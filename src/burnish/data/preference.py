@@ -121,8 +121,9 @@ class RewardPreprocessor(PairPreprocessor):
 
     def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[Pair]:
         sequences = []
-        if "chosen_ids" in row:
-            for column in ("chosen_ids", "rejected_ids"):
+        suffix = "ids" if "chosen_ids" in row or "chosen" in row else "input_ids"  # That is TRL's older name.
+        if f"chosen_{suffix}" in row:
+            for column in (f"chosen_{suffix}", f"rejected_{suffix}"):
                 ids = get_token_ids(row, column, len(self.text.tokenizer))
                 sequences.append(TokenSequence.from_ids(ids, 0, columns=row.source_columns))
         else:

@@ -187,7 +187,9 @@ class RewardModel(ModelWrapper):
 
     def __init__(self, model: Model, dtype: torch.dtype, pad_id: int | None, **options: Any) -> None:
         if model.config.num_labels != 1:
-            raise InputError(f"A reward model has one output, but this one has num_labels={model.config.num_labels}.")
+            raise InputError(
+                f"This model has {model.config.num_labels} outputs, but reward models require `num_labels=1`."
+            )
         model.config.get_text_config().pad_token_id = self._pad_id = pad_id
         super().__init__(model, dtype, **options)
 

@@ -31,7 +31,9 @@ class LoadBalancingLoss:
         has_experts = any(getattr(config, name, None) for name in _NUM_EXPERTS_FIELDS)
         if not (has_experts and hasattr(config, "output_router_logits")):
             if weight:
-                raise InputError("router_aux_loss_coef is set, but the model has no balancing loss.")
+                raise InputError(
+                    "router_aux_loss_coef is set, but this is not a Mixture-of-Experts model with that loss."
+                )
             return None
         weight = getattr(config, "router_aux_loss_coef", 0) if weight is None else weight
         return cls(runner, weight) if weight else None

@@ -127,7 +127,7 @@ class Policy:
         # Some tokenizers have spare tokens without a row, so their size alone is no reason. A reward model pads.
         lacks_pad = self._auto_class is not None and not has_row(model, tokenizer.pad_token_id or 0)
         resizes = bool(self.setup.new_tokens) or lacks_pad or data.first_without_row(model, tokenizer) is not None
-        align_model(model, tokenizer, resizes)
+        align_model(model, tokenizer, resizes, sets_eos=self.args.eos_token is not None)
         added = range(rows, len(model.get_input_embeddings().weight))
         if added:
             logger.info(f"The embeddings grow from {rows:,} to {added.stop:,} rows, for the tokenizer's new tokens.")

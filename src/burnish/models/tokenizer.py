@@ -44,12 +44,17 @@ def load_chat_template(tokenizer: Tokenizer, source: str, trust_remote_code: boo
     tokenizer.eos_token = donor.eos_token
 
 
-def align_model(model: Model, tokenizer: Tokenizer, resizes: bool) -> None:
+def align_model(model: Model, tokenizer: Tokenizer, resizes: bool, sets_eos: bool) -> None:
     """Make `generate` stop where the model is trained to. If it `resizes`, give every token a row of the embeddings."""
     if resizes and len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=model.device.type != "meta")
+    config, chosen = model.config.get_text_config(), [tokenizer.eos_token_id] * sets_eos
+    if sets_eos:
+        config.eos_token_id = tokenizer.eos_token_id
+    if getattr(config, "pad_token_id", None) is None and has_row(model, tokenizer.pad_token_id):
+        config.pad_token_id = tokenizer.pad_token_id
     if (generation := getattr(model, "generation_config", None)) is not None:
-        generation.eos_token_id = list(eos_token_ids(model, tokenizer)) or None
+        generation.eos_token_id = list(dict.fromkeys([*chosen, *eos_token_ids(model, tokenizer)])) or None
         if generation.pad_token_id is None and has_row(model, tokenizer.pad_token_id):
             generation.pad_token_id = tokenizer.pad_token_id
 
