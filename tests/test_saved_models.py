@@ -19,6 +19,7 @@ from burnish import BurnishError, SFTConfig, SFTTrainer
 from burnish.models import export_check
 from burnish.models.export import Exporter
 from burnish.sae import model as sae_model
+from burnish.utils.hardware import trim_heap_above
 
 import forks
 import runs
@@ -234,6 +235,9 @@ def test_the_check_holds_no_second_model(lora, tmp_path):
             sizes.append(psutil.Process().memory_info().rss)
 
     def check(folder, original=trainer._check_export):
+        freed = [torch.ones(1 << 22) for _ in range(200)]  # Training leaves holes like these in the heap.
+        del freed[:-1]
+        trim_heap_above(0)
         sizes.append(psutil.Process().memory_info().rss)
         threading.Thread(target=watch, daemon=True).start()
         try:

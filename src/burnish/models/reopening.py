@@ -1,6 +1,7 @@
 """Opening a saved model beside the live one, and running either in fp32, with one layer in memory at a time."""
 
 import logging
+import mmap
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,7 +10,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import cast
 
-import numpy as np
 import psutil
 import torch
 from accelerate.hooks import remove_hook_from_module
@@ -37,8 +37,9 @@ class StoredWeights:
         self._readers: dict[Tensor, tuple[Callable[[], Tensor], int, int]] = {}
 
     def placeholder(self, like: Tensor, read: Callable[[], Tensor] | None) -> nn.Parameter:
-        """Return zeros that stand for what `read` returns. numpy's take no memory until they are written."""
-        zeros = torch.from_numpy(np.zeros(max(like.nbytes, 8), np.uint8))[: like.nbytes].view(like.dtype)
+        """Return zeros that stand for what `read` returns. Unlike the heap's, these take no memory until written."""
+        pages = mmap.mmap(-1, max(like.nbytes, 8), access=mmap.ACCESS_COPY)
+        zeros = torch.frombuffer(pages, dtype=torch.uint8)[: like.nbytes].view(like.dtype)
         weight = nn.Parameter(zeros.view(like.shape), requires_grad=False)
         if read is not None:
             self._readers[weight] = (read, weight._version, weight.data_ptr())
