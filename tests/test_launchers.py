@@ -121,7 +121,9 @@ def test_a_deepspeed_config_as_json_as_a_file_or_in_a_recipe(tmp_path, caplog):
     assert caplog.text.count("The settings of DeepSpeed run as burnish's own FSDP2") == 4
 
 
-def test_accelerate_config_takes_a_name_or_a_file(tmp_path):
+def test_accelerate_config_takes_a_name_or_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "zero3").mkdir()
     text = "distributed_type: DEEPSPEED\nnum_processes: 3\nmixed_precision: no\ndeepspeed_config:\n  zero_stage: 1\n"
     (path := tmp_path / "zero.yaml").write_text(text + "  gradient_accumulation_steps: 2", encoding="utf-8")
     os.environ["WORLD_SIZE"] = "1"

@@ -137,7 +137,9 @@ def test_terms_of_the_whole_step_span_the_ranks(variant, layout, padded, two, tm
     two.call(coupled_step, *variant, LAYOUTS[layout] | switch, tmp_path)
 
 
-@pytest.mark.parametrize(("layout", "is_given"), cases(*product(["fsdp", "tensor"], [False, True]), slow=True))
+@pytest.mark.parametrize(
+    ("layout", "is_given"), cases(*product(["fsdp", "fsdp, as zero2", "tensor"], [False, True]), slow=True)
+)
 def test_a_sharded_reference_is_synced(layout, is_given, two, tmp_path):
     two.call(assert_third_step_is_plain, tmp_path, LAYOUTS[layout] | {"batch_size": 8}, is_given)
 
@@ -154,6 +156,13 @@ def resumes_to_the_same_bits(name, switch, folder):
 @pytest.mark.slow
 def test_a_sharded_synced_reference_resumes_exactly(two, tmp_path):
     two.call(resumes_to_the_same_bits, "dpo with a synced reference", FSDP, tmp_path)
+
+
+@needs_fsdp
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["grpo", "dpo with a synced reference"])
+def test_zero2_resumes_exactly(name, two, tmp_path):
+    two.call(resumes_to_the_same_bits, name, LAYOUTS["fsdp, as zero2"], tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -237,7 +246,7 @@ def test_sharded_bf16_is_close_to_the_plain_gradient(layout, two, tmp_path):
 @pytest.mark.parametrize(
     ("method", "layout", "adapter"),
     cases(("kto", "replicated", False), ("rloo", "fsdp", False), ("dpo", "fsdp", True), ("sft", "tensor", False))
-    + cases(*product(steps.METHODS, ["replicated", "fsdp"], [False]), slow=True),
+    + cases(*product(steps.METHODS, ["replicated", "fsdp"], [False]), ("dpo", "fsdp, as zero2", True), slow=True),
 )
 def test_the_padded_path_gives_the_plain_gradient(method, layout, adapter, two, tmp_path):
     """Three micro-batches leave one rank a dummy."""
@@ -330,7 +339,8 @@ def alone(monkeypatch, tmp_path):
     ("name", "layout"),
     cases(("grpo", "fsdp"))
     + cases(("grpo", "tensor"), ("dpo with lora", "fsdp"), ("grpo", "replicated"), ("grpo", "context"), slow=True)
-    + cases(*((name, "fsdp") for name in ("kto", "rloo", "online dpo", "distillation")), slow=True),
+    + cases(*((name, "fsdp") for name in ("kto", "rloo", "online dpo", "distillation")), slow=True)
+    + cases(("grpo", "fsdp, as zero2"), ("dpo with lora", "fsdp, as zero2"), slow=True),
 )
 def test_a_whole_run_follows_the_one_process_curve(name, layout, two, alone, tmp_path):
     first, second = two.call(curve, name, tmp_path / "ranks", LAYOUTS[layout])

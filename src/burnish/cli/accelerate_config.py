@@ -22,9 +22,10 @@ _DEVICES = ("CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 def export_accelerate_config(name: str) -> object:
     """Export the variables of a file of `accelerate config`, or of a preset, and return its number of processes."""
     path = Path(name)
-    if not path.exists() and name not in PRESETS:
+    is_file = path.exists() and not path.is_dir()  # A run's folder may well be named for a preset.
+    if not is_file and name not in PRESETS:
         raise InputError(f"accelerate_config must be a file or one of {', '.join(PRESETS)}, not {name!r}.")
-    config = parse_value(read_text_file(path, MAX_MEGABYTES), name) if path.exists() else PRESETS[name]
+    config = parse_value(read_text_file(path, MAX_MEGABYTES), name) if is_file else PRESETS[name]
     if not isinstance(config, Mapping) or "distributed_type" not in config:
         raise InputError(f"{name} is not a file of `accelerate config`: it has no distributed_type.")
     kind = str(config["distributed_type"] or "NO").upper()  # YAML reads a bare NO as false.

@@ -15,6 +15,7 @@ _METHOD, _OTHER = "The method", "Other"
 _GROUPS = {
     "Start here": _FIRST,
     _METHOD: "",
+    "The reference model": "ref_model_* sync_ref_model precompute_ref_*",
     "Data": """
         dataset* eval_dataset_* streaming test_split_size columns encoding skip_bad_rows fetch_image_urls chat_template*
         *packing packing_strategy truncation_mode shuffle_dataset train_sampling_strategy data_seed dataloader_*
@@ -24,6 +25,7 @@ _GROUPS = {
     "LoRA and quantization": "lora_* use_rslora use_dora merge_adapter load_in_* *bnb_*",
     "Sampling": """
         temperature top_p top_k min_p repetition_penalty suppress_tokens eos_token_id generation_kwargs max_new_tokens
+        num_generations_eval generation_batch_size steps_per_generation dynamic_sampling*
     """,
     "vLLM server": "use_vllm vllm_*",
     "Optimization": """
