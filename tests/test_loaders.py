@@ -1,6 +1,7 @@
 """A trainer's data as scripts read it: rows with their tokens, the default collator, data loaders and `predict`."""
 
 import copy
+import pickle
 
 import datasets
 import pytest
@@ -15,6 +16,7 @@ from burnish import BurnishError, SFTTrainer
 import forks
 import plain
 import runs
+import seeing
 import tiny
 
 pytestmark = forks.same_server
@@ -39,6 +41,7 @@ def test_a_row_has_its_tokens_beside_its_own_columns(tmp_path):
     assert rows["input_ids"] == rows[:]["input_ids"] == [row["input_ids"] for row in rows] == ids
     assert rows[-1]["input_ids"] == rows.select([7, 0])[0]["input_ids"] == copy.deepcopy(rows)[7]["input_ids"] == ids[7]
     assert rows[1]["prompt"] == rows["prompt"][1] == ROWS[1]["prompt"] and rows.to_dict()["input_ids"] == ids
+    assert pickle.loads(pickle.dumps(rows))["input_ids"] == rows.remove_columns("completion")["input_ids"] == ids
     trained = [label for label in rows[1]["labels"] if label != -100]
     assert tiny.tokenizer().decode(trained) == ROWS[1]["completion"] + "<eos>"
     stream = trainer.eval_dataset["a"]
@@ -91,12 +94,19 @@ def test_the_default_collator_and_the_loaders_give_the_batches_of_a_run(name, tm
     trainer.train()
     torch.testing.assert_close(batch, {key: seen[0][key] for key in batch})
     assert seen[0].keys() == batch.keys() and len(trainer.get_eval_dataloader()) == 1
-    collated = trainer.data_collator([trainer.eval_dataset[index] for index in range(4)])
+    collated = pickle.loads(pickle.dumps(trainer.data_collator))([trainer.eval_dataset[index] for index in range(4)])
     (expected,) = trainer.get_eval_dataloader()
     torch.testing.assert_close(collated, {key: expected[key] for key in collated})
     assert expected.keys() - collated.keys() <= {"margin"}
     output = trainer.predict(trainer.eval_dataset) if "lora" not in name else None
     assert output is None or len(output.predictions) == (4 if name in ("sft", "kto") else 8)
+
+
+@pytest.mark.slow
+def test_the_default_collator_keeps_a_rows_images(tmp_path):
+    trainer, _, loss = seeing.sft("idefics3", tmp_path, {})
+    for rows in (list(trainer.train_dataset), seeing.completion_rows()):
+        assert trainer.model(**trainer.data_collator(rows)).loss.item() == pytest.approx(loss.item(), rel=1e-5)
 
 
 def test_predict(tmp_path, capsys):

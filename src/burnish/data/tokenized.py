@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
+from copy import copy, deepcopy
 from functools import cached_property, partial
 from itertools import islice, tee
 from numbers import Integral
@@ -11,9 +12,10 @@ from burnish.data.arrow import find_json, make_arrow_row
 from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import TokenizedRow
 from burnish.data.sources import open_source
+from burnish.utils import InputError
 
 AddColumns = Callable[[Mapping[str, Any], Any], TokenizedRow]  # It gets a row and the preprocessor's entry.
-_SELECTIONS = ("select", "shuffle", "take", "skip", "filter", "sort", "shard")
+_SELECTIONS = ("select", "shuffle", "take", "skip", "filter", "sort", "shard", "with_format")
 _INDEX = "__index__"
 _CONVERSIONS = ("to_pandas", "to_list", "to_dict")
 
@@ -51,9 +53,19 @@ class TokenizedStream:
     def __hash__(self) -> int:
         return hash(self.given_rows)
 
+    def __copy__(self) -> object:
+        return stand_in(copy(self.given_rows), self._preprocessor, self._add_columns, self._training, self._drops)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        rows = deepcopy(self.given_rows, memo)
+        return stand_in(rows, self._preprocessor, self._add_columns, self._training, self._drops)
+
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        """A data loader's worker needs the tokens too."""
-        return type(self), (self.given_rows, self._preprocessor, self._add_columns, self._training, self._drops)
+        """A preprocessor cannot be pickled, so another process gets a plain dataset."""
+        return copy, (self._plain(),)
+
+    def _plain(self) -> Any:
+        return self.given_rows
 
     def __repr__(self) -> str:
         return repr(self.given_rows)
@@ -78,7 +90,7 @@ class TokenizedStream:
         else:
             own, other = tee(rows)
             places = find_json(getattr(self.given_rows.features, "arrow_schema", None))
-            parsed = (make_arrow_row(values, "a row of the stream", places) for values in other)
+            parsed = (make_arrow_row(values, "a row", places) for values in other)
         stats, position = DatasetStats(""), 0
         for number, entry in enumerate(self._preprocessor.entries(parsed, stats, self._training)):
             index = number + stats.dropped.total() + stats.skipped
@@ -105,7 +117,10 @@ class TokenizedDataset(TokenizedStream):
         return {name: [row.get(name) for row in rows] for name in self.column_names}
 
     def __getitems__(self, indices: Iterable[int]) -> list[TokenizedRow]:
-        return [row for _, row in self._tokenize(_select(self._kept, [range(len(self))[index] for index in indices]))]
+        kept, indices = self._kept, list(map(int, indices))
+        is_plain = not isinstance(kept, Sequence) and kept.format["type"] is None  # Then it needs no slow `select`.
+        rows = map(kept.__getitem__, indices) if is_plain else _select(kept, indices)
+        return [row for _, row in self._tokenize(rows)]
 
     def __add__(self, other: list[object]) -> list[object]:
         return [*self.given_rows, *other]
@@ -133,25 +148,34 @@ class TokenizedDataset(TokenizedStream):
         return columns[name]
 
     def _call(self, method: str, *args: object, **kwargs: object) -> object:
-        """A function that is mapped gets the token columns only if it fails for lack of one."""
-        if method not in _CONVERSIONS:
-            try:
+        """A method gets the token columns only if it fails for lack of one, or removes the text that they come from."""
+        if isinstance(self.given_rows, Sequence) or method.startswith("set_"):
+            return getattr(self.given_rows, method)(*args, **kwargs)
+        try:
+            if method == "remove_columns":
+                rest = self._of_rows(self._kept.remove_columns(*args, **kwargs))
+                with suppress(InputError, StopIteration):
+                    if isinstance(rest, TokenizedDataset) and next(iter(rest)):
+                        return rest
+            elif method not in _CONVERSIONS:
                 return super()._call(method, *args, **kwargs)
-            except (KeyError, ValueError) as error:
-                if isinstance(self.given_rows, Sequence) or not any(name in str(error) for name in self.column_names):
-                    raise
-        return self._call_with_columns(method, *args, **kwargs)
+        except (KeyError, ValueError) as error:
+            if not any(name in str(error) for name in self.column_names):
+                raise
+        if method not in _SELECTIONS or method == "with_format":
+            return getattr(self._plain(), method)(*args, **kwargs)
+        selected = getattr(self._plain().add_column(_INDEX, range(len(self))), method)(*args, **kwargs)
+        return self._of_rows(self._kept.select(list(selected.with_format(None)[_INDEX])))
 
-    def _call_with_columns(self, method: str, *args: object, **kwargs: object) -> object:
-        tokens = [row.token_columns for row in self]
-        dataset, names = self._kept, dict.fromkeys(name for columns in tokens for name in columns)
-        for name in names:
+    def _plain(self) -> Any:
+        """Return a dataset of the given kind that really holds the token columns."""
+        if isinstance(self.given_rows, Sequence):
+            return list(self)
+        dataset, tokens = self._kept, [row.token_columns for row in self]
+        for name in dict.fromkeys(name for columns in tokens for name in columns):
             dataset = dataset.remove_columns(name) if name in dataset.column_names else dataset
             dataset = dataset.add_column(name, [columns.get(name) for columns in tokens])
-        if method not in _SELECTIONS:
-            return getattr(dataset, method)(*args, **kwargs)
-        selected = getattr(dataset.add_column(_INDEX, range(len(self))), method)(*args, **kwargs)
-        return self._of_rows(self._kept.select(list(selected.with_format(None)[_INDEX])))
+        return dataset
 
 
 def stand_in(rows: Any, preprocessor: Preprocessor[Any], add: AddColumns, training: bool, drops: bool) -> object:

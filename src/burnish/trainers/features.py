@@ -37,10 +37,6 @@ class TokenColumns:
             return self._of_pair(row, Pair(sequences), DPOCollator(0, None))
         return self._of_pair(row, Pair(sequences * 2, entry[0][1]), self.collator, is_matched=False)
 
-    def __getstate__(self) -> dict[str, object]:
-        """Examples are mapped from a file, which another process cannot take over."""
-        return {"preprocessor": self.preprocessor, "collator": self.collator, "loaded": None}
-
     def _of_sequences(self, row: Values, sequences: Sequence[TokenSequence]) -> TokenizedRow:
         parts = self.collator.features(sequences, False)
         tokens = {name: [value for part in parts for value in part[name]] for name in ("input_ids", "labels")}
@@ -77,20 +73,26 @@ class TokenColumns:
 class DefaultCollator:
     """`trainer.data_collator` unless one is given. A run does not call it, as it packs its rows."""
 
-    columns: TokenColumns
+    collator: Collator
+    preprocessor: Preprocessor[Any] | None = None  # for raw rows
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A preprocessor cannot be pickled for a data loader's worker."""
+        return DefaultCollator, (self.collator,)
 
     def __call__(self, features: Sequence[Values]) -> Inputs:
-        collator = self.columns.collator
+        collator = self.collator
         rows = chain.from_iterable([row] if collator.first_feature in row else self._tokenize(row) for row in features)
         try:
             return collator.pad_features(list(rows))
         except KeyError as error:
             raise InputError(f"data_collator needs the column {error}, which a row lacks.") from None
 
-    def _tokenize(self, row: Values) -> list[TokenizedRow]:
-        parsed = make_arrow_row(row, "data_collator", None)
-        entries = self.columns.preprocessor.entries([parsed], DatasetStats(""), False)
-        return [self.columns(row, entry) for entry in entries]
+    def _tokenize(self, row: Values) -> list[Values]:
+        if self.preprocessor is None:
+            return [row]
+        entries = self.preprocessor.entries([make_arrow_row(row, "data_collator", None)], DatasetStats(""), False)
+        return [TokenColumns(self.preprocessor, self.collator)(row, entry) for entry in entries]
 
 
 def _labels_first_token(row: Values, tokens: TokenSequence) -> bool:

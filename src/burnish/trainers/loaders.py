@@ -44,7 +44,7 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
         """The given collator, or else one that pads the rows of `train_dataset`. Online methods keep a list of rows."""
         if self._data_collator is not None or not self._is_set_up:
             return self._data_collator
-        return list if self._is_online else DefaultCollator(TokenColumns(self.preprocessor, self._padded.collator))
+        return list if self._is_online else DefaultCollator(self._padded.collator, self.preprocessor)
 
     @data_collator.setter
     def data_collator(self, collator: DataCollator | None) -> None:

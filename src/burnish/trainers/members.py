@@ -18,6 +18,7 @@ _SAME_NAMES = """
     vllm_importance_sampling_mode vllm_mode vllm_model_impl vllm_tensor_parallel_size
 """
 _SETTINGS = {name: name for name in _SAME_NAMES.split()} | {"precompute_ref_logps": "precompute_ref_log_probs"}
+_SETTINGS["_train_batch_size"] = "per_device_train_batch_size"  # Overrides of the data loader read it.
 
 _BY_REASON = {
     "burnish has its own loop": """

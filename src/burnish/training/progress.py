@@ -100,6 +100,7 @@ class RichProgressCallback(TrainerCallback):
         """End the display."""
         if self._live is not None:
             self._live.stop()
+            self._live.console.line(not self._live.console.is_terminal)  # Only in a terminal does rich end the line.
             self._live = None
 
     def _render(self) -> Group:
