@@ -67,11 +67,11 @@ def test_the_reference_of_a_new_prompt_is_the_bare_base(tmp_path):
     plain.assert_same_step(trainer, copy, plain_losses.dpo(copy, tiny.model().requires_grad_(False), rows))
 
 
-@pytest.mark.parametrize("adapter", tiny.quick(["prompt", "prefix"], "prefix"))
-def test_completions_are_sampled_with_the_virtual_tokens(adapter, tmp_path):
+@pytest.mark.parametrize(("adapter", "architecture"), tiny.covering(["prefix", "prompt"], ["llama", "gpt2"]))
+def test_completions_are_sampled_with_the_virtual_tokens(adapter, architecture, tmp_path):
     arguments = {"peft_config": ADAPTERS[adapter](), "reward_funcs": runs.noisy_reward}
     settings = {"max_completion_length": 4}
-    trainer = steps.make("GRPO", tiny.model(), tmp_path, tiny.prompt_rows(), settings, **arguments)
+    trainer = steps.make("GRPO", tiny.model(architecture), tmp_path, tiny.prompt_rows(), settings, **arguments)
     trainer.train()
     assert tiny.logged(trainer, "sampling/sampling_logp_difference/mean")[0] < 1e-4
 

@@ -66,6 +66,13 @@ def test_load_in_4bit_needs_an_adapter(wide, tmp_path, capsys):
     assert main(["plan", *flags, "--use_peft"]) == main([*flags, "--use_peft"]) == 0
 
 
+@pytest.mark.slow
+def test_verify_allows_for_the_rounding_of_8_bit_layers(wide, tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps(ROWS), encoding="utf-8")
+    flags = ["--model_name_or_path", wide, "--dataset_name", str(tmp_path / "rows.json"), "--bf16", "false"]
+    assert main(["verify", "sft", *flags, "--output_dir", str(tmp_path), "--use_peft", "--load_in_8bit"]) == 0
+
+
 def test_8_bit_moments_learn_alike_and_do_not_mix_with_others(wide, tmp_path):
     def make(optim, folder):
         settings = tiny.settings(

@@ -1,7 +1,7 @@
 """peft's prompt learning on packed rows, where the virtual tokens are one more prefix that all sequences share."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,6 +49,18 @@ class VirtualTokens:
             return
         with embeddings.register_forward_hook(lambda _, args, out: prompt[:, index].to(out).where(is_virtual, out)):
             yield row
+
+    @contextmanager
+    def fill_for_generate(self, rows: int, embeddings: nn.Module) -> Iterator[dict[str, Cache]]:
+        """Do the same for the base's `generate`, and yield its arguments. Older peft's own misplaces a prefix."""
+        prompt, count = self.model.get_prompt(rows), len(self)
+
+        def fill(module: nn.Module, args: object, output: Tensor) -> Tensor:
+            is_whole = output.ndim == 3 and output.shape[1] > count  # A decoding step has one token.
+            return torch.cat([prompt.to(output), output[:, count:]], dim=1) if is_whole else output
+
+        with nullcontext() if self.are_cached else embeddings.register_forward_hook(fill):
+            yield {"past_key_values": prompt} if self.are_cached else {}
 
 
 @dataclass

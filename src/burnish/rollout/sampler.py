@@ -1,7 +1,7 @@
 """The interface of a sampler, and the built-in one, which decodes with the model that is being trained."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 from typing import Any, Protocol
@@ -265,7 +265,9 @@ class LocalSampler:
         runner = self._model.runner
         sampler = TokenSampler([request], params, runner.device, self._model.mesh.tensor)
         rows = torch.arange(len(request.seeds), device=runner.device)
-        ids = torch.tensor(request.prompt, dtype=torch.long, device=runner.device).repeat(len(rows), 1)
+        virtual = runner.virtual_tokens
+        prompt = [0] * len(virtual or ()) + list(request.prompt)  # Placeholders stand for the virtual tokens.
+        ids = torch.tensor(prompt, dtype=torch.long, device=runner.device).repeat(len(rows), 1)
 
         def force_tokens(input_ids: Tensor, logits: Tensor) -> Tensor:
             tokens, _ = sampler.draw(logits.float(), rows, input_ids.shape[1] - ids.shape[1])
@@ -278,11 +280,11 @@ class LocalSampler:
             override_attributes([runner.base_model], generation_config=config),
             use_attn_implementation(runner.config, runner.default_attention),
             runner.head_precision(),
+            ExitStack() as stack,
         ):
+            cache = stack.enter_context(virtual.fill_for_generate(len(ids), runner.embeddings)) if virtual else {}
             images = [span.image for span in request.images] * len(ids)
             inputs = {"attention_mask": torch.ones_like(ids), "logits_processor": LogitsProcessorList([force_tokens])}
             inputs |= runner.vision.padded_inputs(ids, images) if runner.vision else {}
-            (runner.model if runner.virtual_tokens else runner.base_model).generate(
-                input_ids=ids, synced_gpus=False, **inputs
-            )
+            runner.base_model.generate(ids, synced_gpus=False, **inputs, **cache)
         return sampler.completions()

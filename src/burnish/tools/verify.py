@@ -219,6 +219,8 @@ def _run_step(build: Build, args: LanguageModelConfig, examples: list[object], r
     sampler_error = replay.logprob_error(trainer.model_wrapper) if replay.requests else None
     gradients = {name: gradient.cpu() for name, gradient in gradients.items()}
     tolerance = _TOLERANCES[compute_dtype(args.device, args.bf16, args.fp16)]
+    if getattr(trainer.model, "is_loaded_in_8bit", False):  # Such layers round their inputs too.
+        tolerance = _TOLERANCES[torch.bfloat16]
     return _StepResult(loss, gradients, tolerance, seconds, peak.bytes, sampler_error)
 
 
