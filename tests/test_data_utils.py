@@ -1,12 +1,15 @@
 """TRL's helpers for rows, datasets and chat templates."""
 
+import inspect
 import random
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 from datasets import Dataset, DatasetDict
 
 import burnish
+from burnish.config.trl_names import LEFT_OUT
 
 import tiny
 from chats import RESULT, SYSTEM, WRAPPED_TOOL, answer, call, user
@@ -140,3 +143,16 @@ def test_a_template_is_cloned_as_by_trl(tmp_path):
     )
     assert ours[2] == theirs[2] and ours[1].get_vocab() == theirs[1].get_vocab()
     assert ours[0].config.to_dict() == theirs[0].config.to_dict()
+
+
+@pytest.mark.peers
+def test_every_name_of_trl_is_present_or_left_out_with_a_reason():
+    trl = pytest.importorskip("trl")
+    names = {name for name in trl.__all__ if name not in trl._import_structure} - {"__version__"}
+    assert names - set(burnish.__all__) == LEFT_OUT.keys()
+    manual = (Path(__file__).parents[1] / "docs" / "from-trl.md").read_text(encoding="utf-8")
+    assert all(f"`{name}`" in manual for name in LEFT_OUT)
+    for name in sorted(names - LEFT_OUT.keys()):
+        ours, theirs = getattr(burnish, name), getattr(trl, name)
+        if inspect.isfunction(theirs):
+            assert [*inspect.signature(ours).parameters] == [*inspect.signature(theirs).parameters], name

@@ -5,7 +5,6 @@ import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product, takewhile
 from typing import Any, NamedTuple
@@ -16,26 +15,23 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from burnish.data.messages import (
     END_THINK,
-    IMAGE_PART,
     REASONING_FIELDS,
     THINK,
     USUAL_ROLES,
     Chat,
     Message,
     is_plain,
-    parse_json,
     reasoning_field,
     split_reasoning,
 )
-from burnish.data.rows import BadRowError, Row, json_type_name
-from burnish.utils import first_line
+from burnish.data.rows import BadRowError
 
 SENTINEL = "zqxjvkwz"  # No template writes it, and none escapes or trims it.
 QUESTION = {"role": "user", "content": "?"}
 _ANSWER = {"role": "assistant", "content": "!"}
 _CALL_ID = "a00000000"  # Mistral's templates insist on nine letters and digits.
 _FALLBACK_ROLES = {"developer": "system", "observation": "tool"}
-_TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, KeyError, AttributeError, IndexError)
+TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, KeyError, AttributeError, IndexError)
 
 
 def probe_message(role: str, content: str = SENTINEL, calls: Sequence[str] = ()) -> Message:
@@ -72,29 +68,18 @@ class ChatTemplate:
         self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, object] | None = None, image_token: str = ""
     ) -> None:
         self.tokenizer, self.image_token, self.options = tokenizer, image_token, dict(options or {})
-        self._tools: Any = self.options.pop("tools", None)
+        self.tools: Any = self.options.pop("tools", None)
         self.source = str(tokenizer.chat_template)
         self._renders_role = cache(self._probe_role)
-
-    def conversation(self, chat: Chat, row: Row) -> "Conversation":
-        """Return a row's chat and tools in the form that this template reads."""
-        if self.tokenizer.chat_template is None:
-            raise BadRowError("it is a chat, but the tokenizer has no chat template. Set chat_template_path")
-        tools, row_options = template_arguments(row)
-        tools = tools or self._tools
-        messages, wrapped = list(map(self.adapt, chat)), tools and list(map(self.adapt_tool, tools))
-        is_changed = messages != chat and messages != list(map(self._with_parts, chat))
-        row.report.is_corrected |= is_changed or wrapped != tools or self._needs_null_content(messages)
-        return Conversation(self, messages, wrapped, row_options, row)
 
     def apply(self, chat: Chat, tools: list[object] | None = None, **options: object) -> Any:
         """Return what `apply_chat_template` does for adapted messages, by default a string."""
         options = {**self.options, **options}
-        if self._needs_null_content(chat):
+        if self.needs_null_content(chat):
             return self._apply_with_null_content(chat, tools, options)
         return self.tokenizer.apply_chat_template(chat, tools=tools, **{"tokenize": False, **options})
 
-    def _needs_null_content(self, chat: Chat) -> bool:
+    def needs_null_content(self, chat: Chat) -> bool:
         has_calls = any("tool_calls" in message for message in chat)
         return has_calls and self._call_form is not None and self._call_form.null_content
 
@@ -151,12 +136,12 @@ class ChatTemplate:
 
     def _try(self, chat: Chat, tools: list[object] | None = None, **options: object) -> str:
         """Render a probe chat. Return "" if the template refuses it."""
-        with suppress(BadRowError, *_TEMPLATE_ERRORS):
-            adapted = [self.adapt(m) if "tool_calls" in m else self._with_parts(m) for m in chat]
+        with suppress(BadRowError, *TEMPLATE_ERRORS):
+            adapted = [self.adapt(m) if "tool_calls" in m else self.with_parts(m) for m in chat]
             return self.apply(adapted, tools, **options)
         return ""
 
-    def _with_parts(self, message: Message) -> Message:
+    def with_parts(self, message: Message) -> Message:
         return _as_parts(message) if self._needs_parts else message
 
     def _after_sentinel(self, *messages: Message, **options: object) -> str:
@@ -166,7 +151,7 @@ class ChatTemplate:
     @cached_property
     def _needs_parts(self) -> bool:
         def renders(message: Message) -> bool:
-            with suppress(*_TEMPLATE_ERRORS):
+            with suppress(*TEMPLATE_ERRORS):
                 return SENTINEL in self.apply([message])
             return False
 
@@ -182,10 +167,10 @@ class ChatTemplate:
     def _call_form(self) -> CallForm | None:
         forms = []
         for null_content, as_text in product((False, True), repeat=2):
-            message = self._with_parts(probe_message("assistant", "", [SENTINEL]))
+            message = self.with_parts(probe_message("assistant", "", [SENTINEL]))
             message["tool_calls"] = [_convert_arguments(call, as_text) for call in message["tool_calls"]]
-            chat = [self._with_parts(QUESTION), message]
-            with suppress(*_TEMPLATE_ERRORS):
+            chat = [self.with_parts(QUESTION), message]
+            with suppress(*TEMPLATE_ERRORS):
                 if null_content:
                     text = self._apply_with_null_content(chat, None, self.options)
                 else:
@@ -203,7 +188,7 @@ class ChatTemplate:
         call = probe_message("assistant", "", [value])
         call["tool_calls"][0]["function"] = {"name": name, "arguments": {key: value}}
         text = self._try([QUESTION, call, probe_message("tool", result)])
-        return all(word in text for word in words) and not self._needs_null_content([call])
+        return all(word in text for word in words) and not self.needs_null_content([call])
 
     @cached_property
     def _reads_bare_tools(self) -> bool:
@@ -284,37 +269,6 @@ class ChatTemplate:
         return any_of([token.content for token in self.tokenizer.added_tokens_decoder.values()])
 
 
-@dataclass(frozen=True, slots=True)
-class Conversation:
-    """A row's adapted messages, with all else that the template gets from the row."""
-
-    template: ChatTemplate
-    messages: Chat
-    tools: list[object] | None
-    options: dict[str, object]
-    row: Row
-
-    @property
-    def switches(self) -> tuple[object, ...]:
-        """The options as a key for what probes find. Of a long value, such as documents, only its presence counts."""
-        return tuple((name, text) if len(text := repr(value)) < 32 else name for name, value in self.options.items())
-
-    def render(self, messages: Chat, **options: object) -> Any:
-        """Render these or other adapted messages, by default to a string."""
-        if not messages:
-            raise BadRowError("it has a chat with no messages")
-        template = self.template
-        try:
-            rendered = template.apply(messages, self.tools, **self.options | options)
-        except _TEMPLATE_ERRORS as error:
-            raise BadRowError(f"the chat template refuses it: {first_line(error)}") from None
-        if self.row.lazy_images and isinstance(rendered, str):
-            images = sum(turn["content"].count(IMAGE_PART) for turn in messages if isinstance(turn["content"], list))
-            if rendered.count(template.image_token) < images:
-                raise BadRowError("the chat template leaves out its images")
-        return rendered
-
-
 def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Return the tokens with which the chat template ends an assistant's turn."""
     return [] if tokenizer.chat_template is None else ChatTemplate(tokenizer).stop_token_ids
@@ -330,22 +284,6 @@ def shared_length(first: str, second: str) -> int:
 def any_of(tokens: Sequence[str]) -> re.Pattern[str]:
     """Return a pattern for the tokens that are not whitespace. It takes the longest, as a tokenizer does."""
     return re.compile("|".join(map(re.escape, sorted(filter(str.strip, tokens), key=len, reverse=True))) or "(?!)")
-
-
-def template_arguments(row: Row) -> tuple[list[object] | None, dict[str, object]]:
-    """Return a row's `tools` and `chat_template_kwargs`."""
-    options = dict(_json_column(row, "chat_template_kwargs", dict) or {})
-    tools = options.pop("tools", None)
-    return _json_column(row, "tools", list) or tools, options
-
-
-def _json_column(row: Row, column: str, expected: type) -> Any:
-    value = row.get(column)
-    if isinstance(value, str) and value:
-        value = parse_json(value, f"{column!r} is text that")
-    if value and not isinstance(value, expected):
-        raise BadRowError(f"{column!r} must be {json_type_name(expected())}, not {json_type_name(value)}")
-    return value or None
 
 
 def _as_parts(message: Message) -> Message:

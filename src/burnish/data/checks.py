@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from burnish.data.chat import SENTINEL, ChatTemplate, Conversation, any_of, probe_message, probe_tool
+from burnish.data.chat import SENTINEL, ChatTemplate, any_of, probe_message, probe_tool
+from burnish.data.conversation import Conversation
 from burnish.data.messages import (
     END_THINK,
     EXTRA_FIELDS,

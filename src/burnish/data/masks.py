@@ -1,31 +1,32 @@
 """Decides which tokens of a completion or a chat are trained, and where a chat has to branch to keep all of them."""
 
-import re
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
 from burnish.data.batching import Ids, Request, Task
-from burnish.data.chat import Conversation, probe_message, shared_length
-from burnish.data.checks import REASONING, Part, contains, parts, report_missing
+from burnish.data.chat import shared_length
+from burnish.data.checks import REASONING, Part, report_missing
+from burnish.data.conversation import Conversation
+from burnish.data.generation_tags import GenerationTags
 from burnish.data.messages import (
     END_THINK,
     KNOWN_ROLES,
     Chat,
     Text,
+    assistant_indices,
     content_text,
     has_weights,
     has_zero_weight,
     is_plain,
 )
-from burnish.data.rows import BadRowError, Row
+from burnish.data.rows import Row
 from burnish.data.sequence import TokenSequence, common_prefix
 from burnish.data.tokenization import TextTokenizer
 from burnish.data.turns import Turn, context_length, missing_ending, render_turn, render_turns
 from burnish.utils.lazy import LazySequence
 
-_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _MANY_TURNS = 16
 _NO_IDS = np.zeros(0, np.int32)
 
@@ -35,7 +36,7 @@ class LossMasks:
 
     def __init__(self, text: TextTokenizer) -> None:
         self._text, self._template, self._checks = text, text.template, text.checks
-        self._sound_tags: dict[object, bool] = {}  # by a row's options
+        self._tags = GenerationTags(text.template)
 
     def whole(self, content: Text, row: Row) -> Task[list[TokenSequence]]:
         """Train all of a string or a chat."""
@@ -93,12 +94,12 @@ class LossMasks:
                 row.report.warnings.add(f"a message is not trained, since its role is {message['role']!r}")
             elif message.get("tool_responses"):
                 row.report.warnings.add("'tool_responses' count as a part of the answer, so write them as messages")
-        uses_tags = first == 0 and not has_weights(chat) and self._has_sound_tags(conversation)
+        uses_tags = first == 0 and not has_weights(chat) and self._tags.are_sound(conversation)
         if uses_tags and (sequence := self._from_tags(conversation)) is not None:
             return [sequence]
-        indices = [index for index in _assistant_indices(chat, first) if chat[index].get("weight") != 0]
+        indices = [index for index in assistant_indices(chat, first) if chat[index].get("weight") != 0]
         turns = render_turns(conversation, indices)
-        row.report.is_corrected |= bool(_GENERATION_TAG.search(self._template.source))
+        row.report.is_corrected |= self._tags.are_present
         report_missing(row, self._missing_from_turns(conversation, indices, turns))
         return (yield from self._encode(turns, row))
 
@@ -133,7 +134,7 @@ class LossMasks:
         has_calls = any("tool_calls" in message for message in messages[first:-1])
         if has_calls and template.call_ending.missing and not template.answer_ending.missing:
             return True
-        if not missing or not (answers := _assistant_indices(messages, first)):
+        if not missing or not (answers := assistant_indices(messages, first)):
             return False
         for index, name in missing:
             if index >= first and messages[index]["role"] == "assistant":
@@ -148,7 +149,7 @@ class LossMasks:
 
     def _turns_with_context(self, conversation: Conversation, first: int) -> tuple[Sequence[Turn], set[Part]]:
         """Return turns that train the other roles' messages from index `first` on too."""
-        messages, indices = conversation.messages, _assistant_indices(conversation.messages, first)
+        messages, indices = conversation.messages, assistant_indices(conversation.messages, first)
         conversation.row.report.is_corrected = True
         turns = render_turns(conversation, indices, with_context=True)
         missing = self._missing_from_turns(conversation, indices, turns)
@@ -225,71 +226,16 @@ class LossMasks:
         """Return the tokens that the tags mark, or None if they lack a part of an answer or its stop token."""
         messages, row = conversation.messages, conversation.row
         if all(is_plain(message) and END_THINK not in message["content"] for message in messages):
-            ids, mask = self._tagged(conversation)
+            ids, mask = self._tags.mark(conversation)
             report_missing(row, self._checks.dropped(conversation, messages))
         else:
             text = conversation.render(messages)
             missing = self._checks.missing(conversation, messages, text)
             if self._needs_turns(conversation, missing, 0):
                 return None
-            ids, mask = self._tagged(conversation)
-            if not self._spans_stop(ids, mask) or not self._spans_hold_answers(ids, mask, messages, missing):
+            ids, mask = self._tags.mark(conversation)
+            if not self._tags.end_in_stops(ids, mask) or not self._tags.hold_answers(ids, mask, messages, missing):
                 return None
             report_missing(row, missing)
         self._report_missing_stop(row)
         return self._text.sequence(ids, mask, row)
-
-    def _tagged(self, conversation: Conversation) -> tuple[Ids, np.ndarray]:
-        options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
-        encoded = conversation.render(conversation.messages, **options)
-        return np.array(encoded["input_ids"], np.int32), np.array(encoded["assistant_masks"], np.bool_)
-
-    def _spans_hold_answers(self, ids: Ids, mask: np.ndarray, messages: Chat, missing: set[Part]) -> bool:
-        indices, spans = _assistant_indices(messages, 0), _spans(mask)
-        for index, (start, stop) in zip(indices, spans, strict=False):
-            text = self._text.tokenizer.decode(ids[start:stop].tolist(), clean_up_tokenization_spaces=False)
-            if not all(Part(index, name) in missing or contains(text, part) for name, part in parts(messages[index])):
-                return False
-        return len(indices) == len(spans)
-
-    def _spans_stop(self, ids: Ids, mask: np.ndarray) -> bool:
-        is_stop = np.isin(ids, self._template.stop_token_ids)
-        if not self._stop_tokens:
-            return not self._template.answer_ending.missing
-        return all(is_stop[start:stop].any() for start, stop in _spans(mask))
-
-    def _has_sound_tags(self, conversation: Conversation) -> bool:
-        key = conversation.switches
-        if key not in self._sound_tags:
-            self._sound_tags[key] = self._probe_tags(conversation.options)
-        return self._sound_tags[key]
-
-    def _probe_tags(self, options: dict[str, object]) -> bool:
-        """Return whether the tags mark, in a chat of two turns, all from each generation prompt to a stop token."""
-        if not _GENERATION_TAG.search(self._template.source) or not self._text.tokenizer.is_fast:
-            return False
-        try:
-            chat = [probe_message(role) for role in ("user", "assistant") * 2]
-            conversation = self._template.conversation(chat, Row({"chat_template_kwargs": options}, ""))
-            ids, mask = self._tagged(conversation)
-            prompts = [conversation.render(conversation.messages[:stop], add_generation_prompt=True) for stop in (1, 3)]
-            turn = render_turn(conversation, conversation.messages[:3], conversation.messages[3:])
-            if turn.text != conversation.render(conversation.messages):
-                return False
-            has_header = prompts[0] != conversation.render(conversation.messages[:1])
-        except BadRowError:  # The probe is not a chat for this template, so its author knows better.
-            return True
-        prompt_ids, spans = self._text.tokenizer(prompts, add_special_tokens=False)["input_ids"], _spans(mask)
-        for prompt, (start, _) in zip(prompt_ids, spans, strict=False):
-            if common_prefix(ids[:start], prompt) < len(prompt) or (has_header and start > len(prompt)):
-                return False
-        return len(spans) == 2 and self._spans_stop(ids, mask)
-
-
-def _assistant_indices(chat: Chat, first: int) -> list[int]:
-    return [index for index in range(first, len(chat)) if chat[index]["role"] == "assistant"]
-
-
-def _spans(mask: np.ndarray) -> np.ndarray:
-    """Return the start and the stop of every run of true values, [runs, 2]."""
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)

@@ -210,3 +210,8 @@ def has_weights(text: Text) -> bool:
     if any(weight not in (0, 1) for weight in weights):
         raise BadRowError("a message's 'weight' must be 0 or 1")
     return bool(weights)
+
+
+def assistant_indices(chat: Chat, first: int = 0) -> list[int]:
+    """Return the places of the assistant's messages from index `first` on."""
+    return [index for index in range(first, len(chat)) if chat[index]["role"] == "assistant"]

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from burnish.data.batching import Ids, Request, Result, Task, run_tasks
-from burnish.data.chat import ChatTemplate, Conversation
+from burnish.data.chat import ChatTemplate
 from burnish.data.checks import RenderChecks, report_missing
+from burnish.data.conversation import Conversation
 from burnish.data.images import ImageTokenizer, LazyImage
 from burnish.data.messages import Chat, Text
 from burnish.data.rows import MAX_ROW_CHARS, TOO_LONG, BadRowError, Row
@@ -53,7 +54,7 @@ class TextTokenizer:
 
     def conversation(self, chat: Chat, row: Row) -> Conversation:
         """Return a row's chat in the template's form, and report its control tokens."""
-        conversation = self.template.conversation(chat, row)
+        conversation = Conversation.of(chat, row, self.template)
         self.checks.report_control_tokens(conversation)
         return conversation
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from burnish.data.chat import SENTINEL, ChatTemplate, Conversation, shared_length
+from burnish.data.chat import SENTINEL, ChatTemplate, shared_length
 from burnish.data.checks import contains
+from burnish.data.conversation import Conversation
 from burnish.data.messages import END_THINK, THINK, Chat, Message, content_text, reasoning_field, split_reasoning
 from burnish.utils.lazy import LazySequence
 

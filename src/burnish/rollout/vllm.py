@@ -20,7 +20,7 @@ from peft import PeftModel
 from transformers import TrainerState
 
 from burnish.config.online import SamplingConfig
-from burnish.data.chat import template_arguments
+from burnish.data.conversation import template_arguments
 from burnish.data.images import LazyImage
 from burnish.data.sequence import TokenSequence
 from burnish.distributed import run_on_main, to_local, world_group
