@@ -61,6 +61,8 @@ def test_the_callback_moves_any_other_model(tmp_path):
     trainer.train()
     for name, weight in other.named_parameters():
         torch.testing.assert_close(weight, 0.75 * before.get_parameter(name) + 0.25 * trainer.model.get_parameter(name))
+    with pytest.raises(BurnishError, match="To move a trainer's reference"):
+        SyncRefModelCallback.sync_target_model(trainer.model, trainer.ref_model, 0.5)
 
 
 def test_what_cannot_be_synced_is_refused(tmp_path):

@@ -97,6 +97,16 @@ def test_a_passing_fault_is_retried(name, no_pauses, tmp_path):
     assert ratios and ratios == pytest.approx([1] * len(ratios), abs=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("cap", [3.0, 0.5])
+def test_vespo_leaves_out_the_tokens_that_the_servers_ratio_masks(cap, tmp_path):
+    settings = {"loss_type": "vespo", "vllm_importance_sampling_mode": "token_mask", "off_policy_mask_threshold": 0.5}
+    with FaultyVLLM() as server:
+        trainer = trainer_on(server.url, tmp_path, max_steps=1, vllm_importance_sampling_cap=cap, **settings)
+        trainer.train()
+    assert (tiny.logged(trainer, "grad_norm")[0] > 0) == (cap > 1)
+
+
 @pytest.mark.parametrize(
     ("mode", "expected"),
     [

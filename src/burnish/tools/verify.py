@@ -44,6 +44,7 @@ _PLAIN = {
 _SMALL = {
     "batch_size": _NUM_EXAMPLES,
     "log_level": "error",
+    "top_entropy_quantile": 1.0,  # Rounding moves tokens across the quantile, which is no fault of a switch.
     **dict.fromkeys(("packing", "dynamic_sampling", "mask_truncated_completions", "log_completions"), False),
     **dict.fromkeys(("generation_batch_size", "steps_per_generation", "reward_weights")),
 }

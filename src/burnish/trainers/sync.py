@@ -9,7 +9,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from burnish.config.training import LanguageModelConfig
 from burnish.distributed import TensorShard, is_sharded, to_local
-from burnish.models import Reference
+from burnish.models import Reference, ReferenceModule
 from burnish.trainers import compat
 from burnish.trainers.base import Example
 from burnish.trainers.model_trainer import ModelTrainer, Scores
@@ -79,6 +79,8 @@ class SyncRefModelCallback(TrainerCallback):
     @staticmethod
     def sync_target_model(model: nn.Module, target_model: nn.Module, alpha: float) -> None:
         """Set every weight of `target_model` to (1 - alpha) times itself plus alpha times that of `model`."""
+        if isinstance(target_model, ReferenceModule):  # The trainer would go on with what the old reference scored.
+            raise InputError("To move a trainer's reference, set sync_ref_model or give the trainer this callback.")
         _check_same_weights(model, target_model)
         for target, source in zip(target_model.parameters(), model.parameters(), strict=True):
             target.detach().lerp_(TensorShard(to_local(source), source).full_tensor().to(target), alpha)
