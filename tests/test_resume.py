@@ -39,7 +39,7 @@ def saved_steps(folder):
 
 # These differ from a quick run only in what test_formats.py resumes too.
 RESUMED_ELSEWHERE = {"sft with sgd", "sft of experts", "orpo", "reward", "rloo", "gated saes"}
-RESUMED_ELSEWHERE |= {"rloo with a synced reference"}  # It differs from DPO in the same way.
+RESUMED_ELSEWHERE |= {"rloo with a synced reference", "grpo with adaptive entropy"}  # DPO's quick run has such state.
 
 
 @pytest.mark.parametrize("name", tiny.quick(runs.RUNS, *runs.RUNS.keys() - RESUMED_ELSEWHERE))
