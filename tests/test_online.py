@@ -72,12 +72,16 @@ def test_each_row_has_its_teacher(padded, tmp_path):
     [
         ({"a": "no/such-model"}, None, r"row 1: its teacher_id is None, but the teachers are \['a'\]"),
         ({"a": "no/such-model"}, {"dtype": "float32"}, "an entry for each teacher, and there is no 'dtype'"),
-        (torch.nn.Identity(), {"dtype": "float32"}, "needs a teacher's name"),
     ],
 )
 def test_bad_teachers(teacher, options, message, tmp_path):
     with pytest.raises(BurnishError, match=message):
         make("Distillation", tmp_path, arguments={"teacher_model": teacher}, teacher_model_init_kwargs=options)
+
+
+def test_options_for_a_loaded_teacher_are_warned_of(tmp_path, capsys):
+    make("Distillation", tmp_path, arguments={"teacher_model": tiny.model()}, teacher_model_init_kwargs={"a": 1})
+    assert "no effect on a teacher that is already loaded" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from burnish.trainers.base import Callbacks, Dataset, Optimizers
 from burnish.trainers.collators import Unpadded
 from burnish.trainers.model_trainer import TermsAndOutputs
 from burnish.trainers.online import OnlineTrainer
-from burnish.utils import InputError
+from burnish.utils import InputError, logger
 from burnish.utils.seeds import derive_seed
 from burnish.utils.terms import Round, Step, Term, metric
 
@@ -66,7 +66,7 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
             problem = f"teacher_model_init_kwargs takes an entry for each teacher, and there is no {min(unknown)!r}"
             raise InputError(f"{problem}. The teachers are {', '.join(map(repr, self._sources))}.")
         if any(options.get(name) and isinstance(source, nn.Module) for name, source in self._sources.items()):
-            raise InputError("teacher_model_init_kwargs needs a teacher's name, not a loaded model.")
+            logger.warning("teacher_model_init_kwargs has no effect on a teacher that is already loaded.")
         for dataset in self.loaded_datasets.values():  # A wrong teacher_id shows before any model is loaded.
             self._route(dataset.items)
         super().setup_models(meta)
