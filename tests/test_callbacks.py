@@ -75,6 +75,23 @@ def test_a_callback_reads_and_changes_the_clipped_gradient(how, bf16, tmp_path):
     torch.testing.assert_close(after, {name: 2 * before[name] for name in before}, rtol=2**-8 * bf16, atol=1e-9)
 
 
+def check_doubled_gradient(folder, layout):
+    class Doubles(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            for weight in model.parameters():
+                weight.grad = 2 * weight.grad
+
+    reference, trainer = plain.copy_of(tiny.model()), make(SFTTrainer, folder, settings=layout, callbacks=[Doubles])
+    expected = plain.gradients(reference, 2 * plain.sft_loss(reference, ROWS))
+    torch.testing.assert_close(plain.trained_gradients(trainer)[1], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{"fsdp": True}, {"tp_size": 2}], ids=str)
+def test_a_callback_changes_a_sharded_gradient(layout, two, tmp_path):
+    two.call(check_doubled_gradient, tmp_path, layout)
+
+
 def test_what_a_callback_adds_reaches_the_logs_and_can_pick_the_best_model(tmp_path, capsys):
     class Adds(TrainerCallback):
         def on_log(self, args, state, control, logs, **kwargs):

@@ -195,6 +195,7 @@ def test_a_loader_that_cannot_work_is_refused(tmp_path):
         ([], "at least one batch"),
         ([[1]], "dicts of tensors, not list"),
         ([{"input_ids": torch.ones(1, 2).long()}], "need the column 'labels'"),
+        ([{"input_ids": [[1, 2]]}], "'input_ids', as a tensor"),
     ]:
         trainer.get_train_dataloader = lambda loader=loader: loader
         with pytest.raises(BurnishError, match=message):

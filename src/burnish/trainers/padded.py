@@ -96,8 +96,8 @@ class PaddedPath:
         """Return the step of some `Collated` batches. `pad_step` counts their tokens."""
         batches = []
         for index, batch in enumerate(loaded):
-            if missing := [name for name in self.collator.required if name not in batch.inputs]:
-                raise InputError(f"The batches of your data loader need the column {missing[0]!r}.")
+            if missing := [name for name in self.collator.required if not is_tensor(batch.inputs.get(name))]:
+                raise InputError(f"The batches of your data loader need the column {missing[0]!r}, as a tensor.")
             packed = self.collator.uncollate(self.to_device(batch.inputs)).batch
             batches.append(replace(packed, groups=slice(index, index + 1), is_dummy=batch.is_dummy))
         return Step(batches, {})

@@ -115,7 +115,8 @@ class LoaderOrder(DataOrder[Any]):
         steps = chain.from_iterable(self._in_steps(reader.read(epoch)) for epoch in count())
         first = next(steps)
         self._steps = chain([first], steps)
-        tokens = {name: values.tolist() for name, values in first[0].inputs.items() if name.endswith("input_ids")}
+        tensors = ((name, values) for name, values in first[0].inputs.items() if isinstance(values, Tensor))
+        tokens = {name: values.tolist() for name, values in tensors if name.endswith("input_ids")}
         self.identity = {
             "batch size": f"{self._size} of a loader's batches for 1 step",
             "data": f"a loader of length {reader.length} whose first batch has the digest {fingerprint(tokens)}",
