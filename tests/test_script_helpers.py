@@ -196,11 +196,15 @@ def test_a_bad_mixture(first, second, fields, message, mixture):
 
 
 def test_trls_other_paths_lead_to_the_same_names():
-    from burnish import scripts
-    from burnish.experimental import online_dpo, orpo
+    from burnish.trainer.grpo_config import GRPOConfig
 
-    for module in (scripts, online_dpo, orpo):
+    from burnish import scripts, trainer
+    from burnish.experimental import distillation, kto, online_dpo, orpo
+    from burnish.models import create_reference_model
+
+    for module in (scripts, trainer, distillation, kto, online_dpo, orpo):
         assert module.__all__ and all(getattr(module, name) is getattr(burnish, name) for name in module.__all__)
+    assert (GRPOConfig, create_reference_model) == (burnish.GRPOConfig, burnish.create_reference_model)
 
 
 @pytest.mark.parametrize("command", [*METHODS, "distillation"])

@@ -1,1 +1,1 @@
-"""The paths under which TRL keeps ORPO and online DPO. Here they are as stable as the other methods."""
+"""The paths under which TRL keeps its newer methods, or once did. Here they are as stable as the others."""

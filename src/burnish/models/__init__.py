@@ -5,4 +5,4 @@ from burnish.models.causal_lm import CausalLM, RewardModel
 from burnish.models.loading import ModelSource, model_name, position_limit
 from burnish.models.planner import Workload
 from burnish.models.policy import Policy, PolicySetup, ProcessingClass
-from burnish.models.reference import Reference, ReferenceModule
+from burnish.models.reference import Reference, ReferenceModule, create_reference_model
