@@ -92,3 +92,43 @@ def test_the_reference_can_be_read_like_a_model(tmp_path):
     torch.testing.assert_close(dict(reference.named_parameters()), dict(initial.named_parameters()), atol=0, rtol=0)
     assert not torch.equal(reference.get_parameter("lm_head.weight"), trainer.model.lm_head.weight)
     assert torch.equal(reference.generate(ids, max_new_tokens=4), initial.generate(ids, max_new_tokens=4))
+    torch.testing.assert_close(reference.state_dict(), initial.state_dict(), atol=0, rtol=0)
+    assert reference.dtype == torch.float32 and reference.generation_config is trainer.model.generation_config
+
+
+def test_what_a_script_reads_from_its_config(tmp_path):
+    for settings in ({"log_level": "info", "warmup_steps": 0.25}, {"warmup_steps": 3}):
+        sides = [cls(tmp_path, use_cpu=True, **settings) for cls in (burnish.SFTConfig, transformers.TrainingArguments)]
+        ours, theirs = ((c.n_gpu, c.parallel_mode, c.get_process_log_level(), c.get_warmup_steps(9)) for c in sides)
+        with sides[0].main_process_first(desc="map"):
+            assert ours == theirs
+
+
+def test_the_settings_of_common_recipes_change_nothing(tmp_path, capsys):
+    flat = {"lr_scheduler_type": "constant"}
+    recipe = flat | {"warmup_steps": 5, "tf32": True, "accelerator_config": {"dispatch_batches": True}}
+    trainers = [make(SFTTrainer, tmp_path / str(len(each)), ROWS[:2], settings=each) for each in (flat, recipe)]
+    for trainer in trainers:
+        trainer.train()
+    torch.testing.assert_close(*(trainer.model.state_dict() for trainer in trainers), atol=0, rtol=0)
+    assert "ignores warmup_steps" in capsys.readouterr().err
+    with pytest.raises(BurnishError, match="split_batches"):
+        burnish.SFTConfig(accelerator_config={"dispatch_batches": False, "split_batches": True})
+
+
+def test_evaluate_takes_the_name_of_a_set(tmp_path):
+    trainer = make(SFTTrainer, tmp_path, ROWS[:1], eval_dataset={"short": ROWS[:1], "long": ROWS[1:2]})
+    assert trainer.evaluate("long")["eval_loss"] == trainer.evaluate()["eval_long_loss"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"compute_metrics": dict, "args": burnish.SFTConfig(batch_eval_metrics=True)}, "batch_eval_metrics"),
+        ({"peft_config": {"r": 4}}, "one of peft's configs"),
+        ({"tokenizer": "mine"}, "processing_class"),
+    ],
+)
+def test_an_argument_is_refused_before_the_model_loads(arguments, message, tmp_path):
+    with pytest.raises(BurnishError, match=message):
+        SFTTrainer(str(tmp_path / "no model"), train_dataset=ROWS, **arguments)

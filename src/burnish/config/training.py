@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 from typing_extensions import TypeAliasType
 
 from burnish.config import trl_fields
+from burnish.config.members import ArgumentsMixin
 from burnish.config.optimizers import Beta, Optimizer, parse_optim_args
 from burnish.config.scaling import ScalingConfig
 from burnish.config.settings import (
@@ -22,7 +23,7 @@ from burnish.config.settings import (
     as_list,
     option,
 )
-from burnish.utils import InputError, is_main_process, process_info
+from burnish.utils import InputError
 from burnish.utils.imports import torch_version
 
 
@@ -34,9 +35,6 @@ def _parse_columns(value: object) -> object:
         raise ValueError("it should read like prompt=question,completion=answer")
     return {name.strip(): source.strip() for name, _, source in pairs}
 
-
-if TYPE_CHECKING:
-    import torch
 
 # YAML reads a bare `no` as false, and transformers' strategies are enums.
 _StrategyName = BeforeValidator(lambda name: "no" if name is False else getattr(name, "value", name))
@@ -108,16 +106,12 @@ class DataConfig(Settings):
 
 
 @dataclass
-class TrainingConfig(DataConfig):
+class TrainingConfig(ArgumentsMixin, DataConfig):
     """The settings of the training loop: burnish's counterpart of transformers' TrainingArguments."""
 
     trl_only_fields = trl_fields.TRAINING
     resume_safe_fields = frozenset(_RESUME_SAFE_FIELDS.split())
     always_evaluates: ClassVar[bool] = False  # If true, the last step is evaluated whatever eval_strategy says.
-    world_size = property(lambda _: process_info().size)  # transformers' callbacks read this and the next four.
-    process_index = property(lambda _: process_info().rank)
-    local_process_index = property(lambda _: process_info().local_rank)
-    should_save = should_log = property(lambda _: is_main_process())
 
     output_dir: PathStr = option("trainer_output", "The folder that receives the model, metrics and checkpoints.")
     _: KW_ONLY
@@ -186,12 +180,6 @@ class TrainingConfig(DataConfig):
         if self.greater_is_better is None and self.metric_for_best_model is not None:
             self.greater_is_better = not self.metric_for_best_model.endswith("loss")
         super().__post_init__()
-
-    @property
-    def device(self) -> "torch.device":
-        from burnish.utils.hardware import find_device  # This imports torch.
-
-        return find_device(self.use_cpu)
 
     @property
     def shuffles(self) -> bool:

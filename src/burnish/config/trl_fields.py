@@ -8,10 +8,14 @@ from burnish.utils import InputError
 class TRLOnlyField(NamedTuple):
     default: object
     advice: str | None = None  # What to do instead, or None if any value is harmless.
+    harmless_keys: tuple[str, ...] = ()  # Of a value that holds settings itself.
 
     def check(self, name: str, value: object) -> None:
         """Raise if this value would change the result in TRL."""
         is_default = value == self.default or not (value or self.default)
+        if self.harmless_keys and isinstance(settings := getattr(value, "__dict__", value), dict):
+            value = {key: item for key, item in settings.items() if item and key not in self.harmless_keys}
+            is_default = not value
         if self.advice is not None and not is_default:
             raise InputError(f"burnish does not support {name}={value!r}. {self.advice}")
 
@@ -27,6 +31,7 @@ def refused(advice: str, **defaults: object) -> dict[str, TRLOnlyField]:
 
 
 _NOT_FOR_SAES = "It is for the methods that train a language model."
+_LOADER_KEYS = ("dispatch_batches", "even_batches", "use_seedable_sampler", "non_blocking")
 TRAINING = {
     # Batches are packed, examples are tokenized before training, and the LM head is always chunked.
     **harmless(padding_free=False, pad_to_multiple_of="auto", use_liger_kernel=False, liger_kernel_config=None),
@@ -50,10 +55,11 @@ TRAINING = {
     **harmless(ddp_static_graph=None, ddp_backend=None),
     **harmless(hub_always_push=False),  # An upload always ends before the next one begins.
     **refused("It is for GaLore and APOLLO. Pass one as optimizers, or use LoRA.", optim_target_modules=None),
-    **refused("Set torch.backends.cuda.matmul.allow_tf32 yourself.", tf32=None),
+    **harmless(tf32=None),  # It only permits coarser fp32 products, which bf16 makes needless.
     **refused("Call torch.use_deterministic_algorithms(True) yourself.", full_determinism=False),
     **refused("Resuming skips to the saved position at no cost.", ignore_data_skip=False),
-    **refused("Use fsdp, tp_size and cp_size.", accelerator_config=None, parallelism_config=None),
+    **refused("Use fsdp, tp_size and cp_size.", parallelism_config=None),
+    "accelerator_config": TRLOnlyField(None, "Use batch_size and gradient_accumulation_steps.", _LOADER_KEYS),
     **refused(_NOT_FOR_SAES, activation_offloading=False, fsdp=None, fsdp_config=None, deepspeed=None),
     **refused(_NOT_FOR_SAES, torch_compile=False, torch_compile_backend=None, torch_compile_mode=None),
     **refused(_NOT_FOR_SAES, neftune_noise_alpha=None),

@@ -37,8 +37,6 @@ class AdapterSummary:
 
 def add_adapter(model: Model, config: PeftConfig, task: str, trains_embeddings: bool, rows: list[int]) -> PeftModel:
     """Return the model with a new adapter. A LoRA also trains the embeddings and the head, or these `rows` of them."""
-    if not isinstance(config, PeftConfig):
-        raise InputError(f"peft_config must be one of peft's configs, not {type(config).__name__}.")
     if isinstance(model, PeftModel):
         raise InputError("The model already has an adapter. Merge it, or leave out peft_config (--use_peft).")
     config = deepcopy(config)

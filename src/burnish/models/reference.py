@@ -97,9 +97,10 @@ class ReferenceModule(nn.Module):
         super().__init__()
         self._reference, self.training = reference, False
 
-    @property
-    def config(self) -> object:
-        return self._reference.model.runner.model.config
+    config = property(lambda self: self._reference.model.runner.model.config)
+    generation_config = property(lambda self: self._reference.model.runner.model.generation_config)
+    name_or_path = property(lambda self: self._reference.model.runner.model.name_or_path)
+    dtype = property(lambda self: next(weight.dtype for weight in self.parameters() if weight.is_floating_point()))
 
     @property
     def device(self) -> torch.device:
@@ -122,6 +123,9 @@ class ReferenceModule(nn.Module):
         for name, weight in reference.model.runner.model.named_parameters(prefix, recurse, remove_duplicate):
             if not (reference.disables_adapter and weight.requires_grad):
                 yield name, nn.Parameter(swapped.get(id(weight), to_local(weight)).detach(), requires_grad=False)
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        destination |= {prefix + name: weight.data for name, weight in self.named_parameters(remove_duplicate=False)}
 
     def get_parameter(self, target: str) -> nn.Parameter:
         for name, weight in self.named_parameters(remove_duplicate=False):

@@ -14,7 +14,6 @@ def as_config(args: object, config_class: type[Config]) -> Config:
     """Return `args` as a `config_class`. As in TRL, `TrainingArguments` bring their own defaults along."""
     if isinstance(args, config_class):
         return args
-    from transformers.trainer_pt_utils import AcceleratorConfig
     from transformers.training_args import TrainingArguments  # It imports accelerate, which most runs do not need.
 
     # The libraries' own subclasses have fields that their trainers act on.
@@ -32,8 +31,6 @@ def as_config(args: object, config_class: type[Config]) -> Config:
             added[name] = value
         elif name in known or value != defaults[name]:
             settings[name] = value
-    if settings.get("accelerator_config") == AcceleratorConfig():
-        del settings["accelerator_config"]
     if not settings["fsdp"]:  # transformers fills in its config all the same.
         del settings["fsdp"], settings["fsdp_config"]
     for name in ("gradient_checkpointing", "activation_checkpointing"):  # False is the default, and no choice.

@@ -193,7 +193,10 @@ class Trainer(
     def evaluate(self, eval_dataset: Dataset = None, metric_key_prefix: str = "eval") -> dict[str, float]:
         """Return and log the metrics on `eval_dataset`, by default the trainer's. A dict gives several named sets."""
         self._check_ready()
-        eval_sets = self.eval_examples if eval_dataset is None else self._load_eval_sets(eval_dataset)
+        if isinstance(eval_dataset, str) and eval_dataset in self.eval_examples:  # One of the trainer's own sets.
+            eval_sets = {"": self.eval_examples[eval_dataset]}
+        else:
+            eval_sets = self.eval_examples if eval_dataset is None else self._load_eval_sets(eval_dataset)
         if not eval_sets:
             raise InputError("There is nothing to evaluate on: pass an eval_dataset.")
         metrics: dict[str, float] = {}

@@ -47,6 +47,11 @@ _CALLS: dict[str, tuple[int, dict[str, None]]] = {
     "evaluate": (0, {}),
     "log": (1, {}),
 }
+_NEAREST = {
+    "_prepare_dataset": "Map the rows first. SFT's skip_prepare_dataset gives them to a data_collator as they are.",
+    "_compute_loss": "Override compute_loss.",
+    "prediction_step": "Use compute_metrics with preprocess_logits_for_metrics, or override evaluate.",
+}
 _UNSUPPORTED_ARGUMENTS = {
     "data_collator": "An online trainer builds its own batches.",
     "compute_loss_func": "Only SFTTrainer takes it; override compute_loss.",
@@ -54,6 +59,7 @@ _UNSUPPORTED_ARGUMENTS = {
     "preprocess_logits_for_metrics": "An online trainer has no compute_metrics.",
     "trial": "Make one trainer for every trial.",
     "model_init": "Pass the model, or its name.",
+    "tokenizer": "As in TRL, its name is now processing_class.",
     "tools": "Samples are a single turn.",
     "rollout_func": "Samples come from the built-in sampler.",
     "environment_factory": "Samples are a single turn.",
@@ -75,7 +81,8 @@ def check_overrides(trainer: object, unsupported: Collection[str]) -> None:
     for name in unsupported:
         if callable(getattr(trainer, name, None)) and is_overridden(trainer, name):
             problem = f"{owner} overrides {name}, which this burnish trainer never calls"
-            raise InputError(f"{problem}. Overrides that can take effect are {', '.join(honored)}.")
+            advice = _NEAREST.get(name, f"Overrides that can take effect are {', '.join(honored)}.")
+            raise InputError(f"{problem}. {advice}")
     for name, (positional, keywords) in _CALLS.items():
         if is_overridden(trainer, name):
             try:

@@ -38,6 +38,7 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
     _is_online: ClassVar[bool] = False
     _data_collator: DataCollator | None = None  # the user's
     _padded: PaddedPath
+    compute_metrics: Callable[..., dict[str, float]] | None
 
     @property
     def data_collator(self) -> Callable[[Features], object] | None:
@@ -80,13 +81,25 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
         self._check_ready()
         examples = self._load_apart(test_dataset, "test_dataset")
         if not self._is_online:
-            self._padded.check_settings()
+            self._check_padded_settings()
             logger.info("predict pads its rows and forms full logits. preprocess_logits_for_metrics can shrink them.")
         with self._padded.predicting(not self._is_online):
             metrics = self._metrics_of_set(examples, metric_key_prefix, "get_test_dataloader", test_dataset)
             output = PredictionOutput(*self._padded.predictions, metrics)
         self.callback_handler.call_event("on_predict", metrics=metrics)
         return output
+
+    def _check_padded_settings(self) -> None:
+        """Refuse the settings that cannot work on the padded path."""
+        args = self.args
+        if args.cp_size > 1:
+            raise InputError("cp_size splits packed rows, so the padded path cannot use it. Use fsdp or tp_size.")
+        changes_the_call = args.batch_eval_metrics or args.include_for_metrics or not args.eval_do_concat_batches
+        if self.compute_metrics and changes_the_call:
+            raise InputError(
+                "compute_metrics is called once, with all logits and labels. Leave out batch_eval_metrics, "
+                "include_for_metrics and eval_do_concat_batches. preprocess_logits_for_metrics can shrink the logits."
+            )
 
     def _with_tokens(self, dataset: Dataset, role: str) -> Dataset:
         if self._is_online or getattr(self.args, "skips_preparation", False):  # TRL adds no column to these either.

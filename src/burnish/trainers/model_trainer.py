@@ -123,6 +123,10 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
             raise InputError("There is an eval_dataset, so leave out eval_fraction.")
         if not has_eval_dataset and not args.eval_fraction and (args.eval_strategy != "no" or args.eval_on_start):
             raise InputError("The settings ask for evaluations, but there is no eval_dataset or eval_fraction.")
+        if self._padded_reasons() or self._padded_evaluation_reason():
+            self._check_padded_settings()
+        if not isinstance(self._peft_config, PeftConfig | None):
+            raise InputError(f"peft_config must be one of peft's configs, not {type(self._peft_config).__name__}.")
         if self._quantization_config is not None:
             args.model_init_kwargs = (args.model_init_kwargs or {}) | {"quantization_config": self._quantization_config}
         self._policy_setup = PolicySetup(self._model_source, self.processing_class, args)
@@ -225,7 +229,7 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         args, policy = self.args, self._policy
         self._planned_reasons = reasons = self._padded_reasons()
         if reasons or self._padded_evaluation_reason():
-            self._padded.check_settings()
+            self._check_padded_settings()
         if reasons:
             costs = "It forms full logits, and its memory and results may depend on per_device_train_batch_size."
             logger.info(f"Using the padded path, because {' and '.join(reasons)}. {costs}")

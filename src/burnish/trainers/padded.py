@@ -70,18 +70,6 @@ class PaddedPath:
         finally:
             self.is_predicting, self.predictions, self._predictions = False, (None, None), {}
 
-    def check_settings(self) -> None:
-        """Refuse the settings that cannot work on this path."""
-        args = self._trainer.args
-        if args.cp_size > 1:
-            raise InputError("cp_size splits packed rows, so the padded path cannot use it. Use fsdp or tp_size.")
-        changes_the_call = args.batch_eval_metrics or args.include_for_metrics or not args.eval_do_concat_batches
-        if self._trainer.compute_metrics and changes_the_call:
-            raise InputError(
-                "compute_metrics is called once, with all logits and labels. Leave out batch_eval_metrics, "
-                "include_for_metrics and eval_do_concat_batches. preprocess_logits_for_metrics can shrink the logits."
-            )
-
     def split(self, groups: Groups, round: Round) -> list[TokenBatch]:
         """Deal out micro-batches of the per-device batch size in turn, and return this rank's."""
         args, ranks, device = self._trainer.args, self._ranks, self._trainer.model_wrapper.runner.device

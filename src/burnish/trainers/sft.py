@@ -12,7 +12,7 @@ from burnish.models import ModelSource, ProcessingClass, TokenBatch
 from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Optimizers
 from burnish.trainers.model_trainer import ComputeMetrics, DataCollator, LogitsFunction
 from burnish.trainers.unprepared import UnpreparedMixin
-from burnish.utils import InputError
+from burnish.utils import InputError, logger
 from burnish.utils.terms import Round, Step, Term, metric
 
 
@@ -38,6 +38,8 @@ class SFTTrainer(UnpreparedMixin):
     ) -> None:  # fmt: skip
         if compute_loss_func is not None and args is not None and args.label_smoothing_factor:
             raise InputError("compute_loss_func replaces the loss, so it must do the label smoothing itself.")
+        if compute_loss_func is not None and getattr(args, "loss_type", None) == "dft":
+            logger.warning("compute_loss_func replaces the loss, so loss_type='dft' has no effect.")
         self.compute_loss_func, self._preprocessor_options = compute_loss_func, {"formatting_func": formatting_func}
         super().__init__(
             model, args, data_collator, train_dataset, eval_dataset, processing_class, compute_metrics, callbacks,

@@ -11,8 +11,7 @@ from transformers.optimization import Adafactor, get_scheduler
 
 from burnish.config.training import TrainingConfig
 from burnish.training.muon import MuonWithAdamW
-from burnish.training.schedule import to_steps
-from burnish.utils import InputError, first_line, require_package
+from burnish.utils import InputError, first_line, logger, require_package
 from burnish.utils.hardware import dtype_name
 
 _FUSED_DEVICES = ("cpu", "cuda", "xpu", "mps")
@@ -49,9 +48,9 @@ def default_optimizer(
 def default_scheduler(optimizer: Optimizer, args: TrainingConfig, total_steps: int) -> LambdaLR:
     """Build the schedule that `args.lr_scheduler_type` names. It follows a callback that changes the learning rate."""
     kind, peak = args.lr_scheduler_type, args.peak_learning_rate
-    warmup = to_steps(args.warmup_steps, total_steps)
+    warmup = args.get_warmup_steps(total_steps)
     if warmup and kind == "constant":
-        raise InputError("The constant schedule has no warm-up. Use constant_with_warmup, or set warmup_steps=0.")
+        logger.warning("As in TRL, the constant schedule ignores warmup_steps. For a warmup, use constant_with_warmup.")
     if args.lr_scheduler_kwargs and kind in ("constant", "constant_with_warmup"):
         raise InputError(f"The {kind} schedule takes no lr_scheduler_kwargs.")
     # Some schedules divide by the optimizer's rate, which may be 0.
