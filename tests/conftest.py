@@ -1,5 +1,6 @@
 import gc
 import os
+from unittest.mock import patch
 
 import pytest
 
@@ -19,6 +20,13 @@ def pytest_collectstart():
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["BURNISH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """The command exports variables for `--accelerate_config` and a recipe's `env`, which later tests must not see."""
+    with patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)
