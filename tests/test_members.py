@@ -107,11 +107,12 @@ def test_what_a_script_reads_from_its_config(tmp_path):
 def test_the_settings_of_common_recipes_change_nothing(tmp_path, capsys):
     flat = {"lr_scheduler_type": "constant"}
     recipe = flat | {"warmup_steps": 5, "tf32": True, "accelerator_config": {"dispatch_batches": True}}
+    recipe["train_sampling_strategy"] = "group_by_length"
     trainers = [make(SFTTrainer, tmp_path / str(len(each)), ROWS[:2], settings=each) for each in (flat, recipe)]
     for trainer in trainers:
         trainer.train()
     torch.testing.assert_close(*(trainer.model.state_dict() for trainer in trainers), atol=0, rtol=0)
-    assert "ignores warmup_steps" in capsys.readouterr().err
+    assert "ignores warmup_steps" in (said := capsys.readouterr().err) and "group_by_length shuffles" in said
     with pytest.raises(BurnishError, match="split_batches"):
         burnish.SFTConfig(accelerator_config={"dispatch_batches": False, "split_batches": True})
 
@@ -132,3 +133,14 @@ def test_evaluate_takes_the_name_of_a_set(tmp_path):
 def test_an_argument_is_refused_before_the_model_loads(arguments, message, tmp_path):
     with pytest.raises(BurnishError, match=message):
         SFTTrainer(str(tmp_path / "no model"), train_dataset=ROWS, **arguments)
+
+
+def test_values_that_stand_for_unset_in_transformers(tmp_path, capsys):
+    assert burnish.SFTConfig(None).output_dir == "trainer_output"
+    settings = {"save_strategy": "steps", "save_steps": 0, "save_total_limit": 0, "eval_steps": 0, "max_steps": 2}
+    settings |= {"dataset_text_field": None, "model_init_kwargs": {"revision": "absent"}}
+    make(SFTTrainer, tmp_path, [{"text": "abc"}], settings=settings).train()
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
+    assert "model_init_kwargs has no effect" in capsys.readouterr().err
+    for config in (burnish.GRPOConfig, burnish.OnlineDPOConfig):
+        assert config(generation_kwargs={"max_new_tokens": 4, "pad_token_id": 0}).max_completion_length == 4

@@ -4,12 +4,15 @@ from importlib import import_module
 
 import pytest
 import torch
+from datasets import Dataset
 from test_subclassing import ROWS, make
 
 import burnish
 from burnish import BurnishError
 from burnish.trainer import dpo_trainer, reward_trainer, sft_trainer, utils
 
+import seeing
+import steps
 import tiny
 
 TOKENS = [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}, {"input_ids": [8, 9], "labels": [8, 9]}]
@@ -74,3 +77,32 @@ def test_the_results_are_trls(path, arguments, rows):
         ours, theirs = ours(rows), theirs(rows)
         theirs = {name: values for name, values in theirs.items() if not name.endswith(("_q", "_k", "seq_idx"))}
     torch.testing.assert_close(ours, theirs)
+
+
+def test_a_grpo_loss_can_be_written_with_trls_helper(tmp_path):
+    class Reinforce(burnish.GRPOTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            ids, mask = (torch.cat([inputs[f"prompt_{n}"], inputs[f"completion_{n}"]], 1) for n in ("ids", "mask"))
+            length = inputs["completion_ids"].shape[1]
+            logps, _, _ = self._get_per_token_logps_and_entropies(model, ids, mask, length, pixel_values=None)
+            return -(logps * inputs["advantages"][:, None]).sum() / inputs["num_items_in_batch"]
+
+    settings, gradients = {"num_generations": 4, "temperature": 0.7}, []
+    for cls in (burnish.GRPOTrainer, Reinforce):
+        trainer, _ = steps.on_fixed_samples(cls, tiny.model(), tmp_path, settings, steps.GROUP_REWARDS)
+        gradients.append(trainer.compute_gradients(list(trainer.train_examples))[1])
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_collator_gets_the_columns_of_rows_with_images(tmp_path):
+    rows, seen = seeing.completion_rows(2)[1:], []
+
+    def collate(features):
+        seen.extend(feature["images"][0].size for feature in features)
+        return sft_trainer.DataCollatorForLanguageModeling(0)([{"input_ids": [5, 6]}])
+
+    args = burnish.SFTConfig(**tiny.settings(tmp_path, max_steps=1))
+    processor = seeing.processor("idefics3")
+    burnish.SFTTrainer(seeing.model("idefics3"), args, collate, Dataset.from_list(rows), None, processor).train()
+    assert seen == [rows[0]["images"][0].size]

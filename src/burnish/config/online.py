@@ -13,6 +13,7 @@ from burnish.config.training import MAX_SECONDS, LanguageModelConfig
 from burnish.utils import InputError
 
 _GENERATION_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens", "eos_token_id")
+_HARMLESS_KEYS = ("pad_token_id", "bos_token_id", "use_cache", "cache_implementation")
 _LOGGING_FIELDS = {"log_completions", "num_completions_to_print", "log_unique_prompts"}
 _SERVER_FIELDS = {"vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout"}
 _SCALES = {True: "group", "true": "group", False: "none", "false": "none"}
@@ -82,7 +83,9 @@ class SamplingConfig(LanguageModelConfig):
         for name, value in (self.generation_kwargs or {}).items():
             if name in _GENERATION_KEYS:
                 setattr(self, name, value)
-            elif (name, value) != ("do_sample", True):
+            elif name == "max_new_tokens":
+                self.max_completion_length = value
+            elif name not in _HARMLESS_KEYS and (name, value) not in (("do_sample", True), ("num_beams", 1)):
                 raise InputError(f"generation_kwargs cannot hold {name!r}. It takes {', '.join(_GENERATION_KEYS)}.")
 
 
@@ -225,8 +228,8 @@ class OnlineDPOConfig(RewardedConfig):
     reward_model_path: PathStr | None = option(None, "The reward model to use if no reward_funcs are given.")
 
     def check(self) -> None:
-        super().check()
         self.max_completion_length = self.max_new_tokens or self.max_completion_length
+        super().check()  # generation_kwargs may override it.
         if self.max_length is not None and self.max_length <= self.max_completion_length:
             raise InputError(f"max_length={self.max_length} leaves no room for a prompt beside the new tokens.")
 

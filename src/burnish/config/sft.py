@@ -1,18 +1,22 @@
 """The settings of supervised fine-tuning."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
 
 from burnish.config.settings import Count, Kwargs, Ratio, option
 from burnish.config.training import LanguageModelConfig, Truncation
 from burnish.utils import InputError
+
+TextField = Annotated[str, BeforeValidator(lambda name: "text" if name is None else name)]  # Chats need none.
 
 
 @dataclass(kw_only=True)
 class SFTConfig(LanguageModelConfig):
     """The settings of supervised fine-tuning."""
 
-    dataset_text_field: str = option("text", "The dataset column that holds plain text.")
+    dataset_text_field: TextField = option("text", "The dataset column that holds plain text.")
     max_length: Count | None = option(1024, "Truncate sequences to this many tokens; none keeps every token.")
     truncation_mode: Truncation = option("keep_start", "Which end of a sequence to keep when it is truncated.")
     completion_only_loss: bool | None = option(None, "Train on completions only. Defaults to true for rows with one.")

@@ -13,6 +13,7 @@ from burnish.config.optimizers import Beta, Optimizer, parse_optim_args
 from burnish.config.scaling import ScalingConfig
 from burnish.config.settings import (
     Count,
+    Index,
     Kwargs,
     NonNegative,
     PathStr,
@@ -59,7 +60,9 @@ Timeout = Annotated[Count, Field(le=MAX_SECONDS)]
 StepLimit = Annotated[int, Field(ge=-1, le=10**19), Whole]  # sys.maxsize is allowed, as a way to say no limit.
 Epochs = Annotated[Positive, Field(le=1e19)]
 HeldOut = Annotated[float, Field(gt=0, lt=1)]
-Order = Literal["random", "sequential"]
+OutputPath = Annotated[PathStr, BeforeValidator(lambda path: "trainer_output" if path is None else path)]
+KeepLimit = Annotated[Index, AfterValidator(lambda limit: limit or None)]  # As in transformers, 0 keeps all.
+Order = Literal["random", "sequential", "group_by_length"]
 CompileMode = Literal["default", "max-autotune-no-cudagraphs"]  # CUDA graphs cannot follow varying lengths.
 Truncation = Literal["keep_start", "keep_end"]
 FastPath = Literal["packing", "shared_prefixes", "kernels", "fused_layers"]
@@ -113,7 +116,7 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
     resume_safe_fields = frozenset(_RESUME_SAFE_FIELDS.split())
     always_evaluates: ClassVar[bool] = False  # If true, the last step is evaluated whatever eval_strategy says.
 
-    output_dir: PathStr = option("trainer_output", "The folder that receives the model, metrics and checkpoints.")
+    output_dir: OutputPath = option("trainer_output", "The folder that receives the model, metrics and checkpoints.")
     _: KW_ONLY
     overwrite_output_dir: bool = option(False, "Replace the model and checkpoints of an earlier run in output_dir.")
     num_train_epochs: Epochs = option(3.0, "The number of passes over the training data.")
@@ -153,14 +156,14 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
     trackio_static_space_id: StaticSpace = option(None, "The Space for a lasting copy of trackio's logs, or false.")
 
     eval_strategy: Strategy = option("no", "When to evaluate during training.")
-    eval_steps: Positive | None = option(None, "The number of steps between evaluations. Defaults to logging_steps.")
+    eval_steps: NonNegative | None = option(None, "The number of steps between evaluations. Defaults to logging_steps.")
     eval_delay: NonNegative = option(0, "The number of steps or epochs to wait before the first evaluation.")
     eval_on_start: bool = option(False, "Evaluate before the first step.")
 
     save_strategy: SaveStrategy = option("steps", "When to save a checkpoint.")
-    save_steps: Positive = option(500, "The number of steps between checkpoints, or a fraction of the run if below 1.")
+    save_steps: NonNegative = option(500, "The steps between checkpoints, or a fraction of the run. 0 saves the last.")
     save_minutes: Positive | None = option(None, "Also save a checkpoint after this many minutes without one.")
-    save_total_limit: Count | None = option(None, "Keep only this many recent checkpoints, and the best one.")
+    save_total_limit: KeepLimit | None = option(None, "Keep only this many recent checkpoints, and the best one.")
     save_only_model: bool = option(False, "Leave the optimizer out of checkpoints, which then cannot be resumed from.")
     resume_from_checkpoint: bool | PathStr | None = option(None, "Resume from this folder, or the newest if true.")
     load_best_model_at_end: bool = option(False, "Load the checkpoint with the best evaluation when training ends.")
@@ -183,7 +186,7 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
 
     @property
     def shuffles(self) -> bool:
-        return self.train_sampling_strategy == "random"
+        return self.train_sampling_strategy != "sequential"
 
     @property
     def optimizer_kind(self) -> str:

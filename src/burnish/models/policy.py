@@ -41,13 +41,17 @@ class PolicySetup:
     """All that needs no weights: checks, device, precision, mesh and tokenizer. With it, bad data is found early."""
 
     def __init__(self, source: ModelSource, processor: ProcessingClass | None, args: LanguageModelConfig) -> None:
-        if isinstance(source, nn.Module) and args.model_init_kwargs:
-            raise InputError("model_init_kwargs and quantization_config need a model's name, not a loaded model.")
+        init_kwargs = args.model_init_kwargs or {}
+        if isinstance(source, nn.Module) and init_kwargs:
+            if init_kwargs.get("quantization_config") is not None:
+                raise InputError("quantization_config needs a model's name, not a loaded model.")
+            logger.warning("model_init_kwargs has no effect on a model that is already loaded.")
+            init_kwargs = {}
         self.source, self.args, self.name = source, args, loading.model_name(source)
         self.device = find_device(args.use_cpu)
         self.dtype = compute_dtype(self.device, args.bf16, args.fp16)
         self.mesh = build_mesh(args.layout(), self.device)
-        options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
+        options = {"trust_remote_code": args.trust_remote_code, **init_kwargs}
         is_sharded = self.mesh.devices is not None
         if is_sharded and (args.optimizer_kind in ("8-bit", "adafactor", "muon") or "quantization_config" in options):
             raise InputError(

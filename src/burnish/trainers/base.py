@@ -269,6 +269,8 @@ class Trainer(
     def _make_order(self) -> DataOrder[Example]:
         if not len(self.train_examples):
             raise InputError("There is nothing to train on: pass a train_dataset.")
+        if self.args.train_sampling_strategy == "group_by_length":
+            logger.info("Packed rows have no padding to save, so group_by_length shuffles as random does.")
         is_stream = any(dataset.is_stream for dataset in self.loaded_datasets.values())
         return DataOrder(self.train_examples, self.batch_schedule, self.args, is_stream)
 

@@ -131,7 +131,9 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
             args.model_init_kwargs = (args.model_init_kwargs or {}) | {"quantization_config": self._quantization_config}
         self._policy_setup = PolicySetup(self._model_source, self.processing_class, args)
         self.processing_class = self._policy_setup.processing_class
-        keeps = self._data_collator is not None and not args.remove_unused_columns
+        # TRL leaves rows with images to the collator, which therefore always gets their columns.
+        has_images = not {"image", "images"}.isdisjoint(getattr(self.train_dataset, "column_names", None) or ())
+        keeps = self._data_collator is not None and (has_images or not args.remove_unused_columns)
         self.preprocessor = self.preprocessor_class(self.processing_class, args, keeps, **self._preprocessor_options)
         self.batch_schedule = BatchSchedule(args.examples_per_step, drop_last=args.dataloader_drop_last)
         self._load_train_dataset(self.train_dataset)

@@ -28,6 +28,7 @@ from burnish.rollout.vllm import VLLMSampler
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, Optimizers, scoped
 from burnish.trainers.collators import CompletionCollator
+from burnish.trainers.logps import LogpsMixin
 from burnish.trainers.model_trainer import Scores
 from burnish.trainers.sync import SyncingTrainer
 from burnish.training.callbacks import Logs
@@ -159,7 +160,7 @@ def importance_weights(batch: TokenBatch, logprobs: Tensor, args: SamplingConfig
     }
 
 
-class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores]):
+class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores], LogpsMixin):
     """A round samples `num_generations` completions for each of its prompts, and gives one or more steps."""
 
     beta, epsilon_low = compat.setting("beta"), compat.setting("epsilon")

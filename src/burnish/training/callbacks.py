@@ -22,7 +22,6 @@ from burnish.utils import InputError, io, is_main_process, process_info
 
 Callback: TypeAlias = TrainerCallback | type[TrainerCallback]
 _CONTROL_FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
-_INTERVALS = ("logging_steps", "eval_steps", "save_steps")
 _SAVED_STATE = ["global_step", "epoch", "num_input_tokens_seen", "log_history"]
 _SAVED_STATE += ["best_metric", "best_global_step", "best_model_checkpoint"]
 Logs = dict[str, float]
@@ -96,7 +95,8 @@ class CallbackHandler:
 
     def restart(self, total_steps: int, steps_per_epoch: int) -> None:
         """Reset the state and the control for a new run."""
-        intervals = {name: getattr(self.args, name) or self.args.logging_steps for name in _INTERVALS}
+        unset = dict.fromkeys(("logging_steps", "eval_steps"), self.args.logging_steps) | {"save_steps": total_steps}
+        intervals = {name: getattr(self.args, name) or default for name, default in unset.items()}
         steps = {name: to_steps(interval, total_steps) for name, interval in intervals.items()}
         epochs = math.ceil(total_steps / steps_per_epoch)
         self._reset(TrainerState(epoch=0.0, max_steps=total_steps, num_train_epochs=epochs, **steps))
