@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 import yaml
-from test_subclassing import ROWS, make
+from datasets import Dataset
+from test_subclassing import ROWS, make, token_loss
 
 import burnish
 from burnish import BurnishError, SFTTrainer
@@ -144,3 +145,9 @@ def test_values_that_stand_for_unset_in_transformers(tmp_path, capsys):
     assert "model_init_kwargs has no effect" in capsys.readouterr().err
     for config in (burnish.GRPOConfig, burnish.OnlineDPOConfig):
         assert config(generation_kwargs={"max_new_tokens": 4, "pad_token_id": 0}).max_completion_length == 4
+
+
+def test_a_setting_that_cannot_take_effect_gets_a_warning(tmp_path, capsys):
+    rows = Dataset.from_list(ROWS[:1]).with_transform(dict)
+    make(SFTTrainer, tmp_path, rows, settings={"loss_type": "dft"}, compute_loss_func=token_loss)
+    assert "transform runs only once" in (said := capsys.readouterr().err) and "'dft' has no effect" in said

@@ -37,6 +37,8 @@ class UnpreparedMixin(ModelTrainer[SFTConfig, SFTExample, TokenScores]):
         return super().iter_steps(examples, round)
 
     def _load_examples(self, dataset: Dataset, role: str, training: bool) -> LoadedDataset:
+        if training and has_transform(dataset) and not self.args.skips_preparation:
+            logger.warning(f"{role}'s transform runs only once. To run it at every step, set skip_prepare_dataset.")
         if not (self.args.skips_preparation and (self._data_collator is not None or has_transform(dataset))):
             return super()._load_examples(dataset, role, training)
         loaded = load_unread(dataset, role, self.args, training)
