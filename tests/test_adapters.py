@@ -72,7 +72,6 @@ REFUSED = [
     ("llama", {"trainable_token_indices": [2], "modules_to_save": ["lm_head"]}, "covers a tied head"),
     ("llama", {"alora_invocation_tokens": [3]}, "alora_invocation_tokens is not supported"),
     ("qwen3", {"layer_replication": [(0, 2), (1, 2)]}, "has layer_types"),
-    ("llama", {"monteclora_config": {}}, "monteclora_config is not supported"),
     ("llama", {"inference_mode": True}, "no trainable weights"),
     ("llama", {"arrow_config": peft.ArrowConfig()}, "trains none"),
     ("llama", {"megatron_config": {"num_layers": 2}, "megatron_core": "no_megatron"}, "no_megatron"),
@@ -235,8 +234,19 @@ def test_the_sweep_has_every_field():
         "peft_type",
         "peft_version",
         "runtime_config",
+        "monteclora_config",  # It has a test of its own.
         "_custom_modules",
     }
+
+
+@pytest.mark.skipif(not hasattr(peft, "MontecloraConfig"), reason="this peft lacks the option")
+def test_monteclora_is_saved_and_merged(bases, tmp_path, caplog):
+    trainer = make("SFT", bases["tied"], tmp_path, LoraConfig(monteclora_config={}), merge_adapter=True)
+    assert "regularizers of monteclora_config are not part of the loss" in caplog.text
+    trainer.train()
+    trainer.save_model()
+    assert_same(PeftModel.from_pretrained(opened(bases["tied"]), tmp_path), logits(trainer.model))
+    assert_same(opened(tmp_path / "merged"), logits(trainer.model))
 
 
 def test_an_adapter_that_peft_would_not_load_is_refused(tmp_path, monkeypatch):
@@ -266,11 +276,14 @@ EXPERTS = {
     "qwen2_moe": GROUPED | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
     "qwen3_moe": GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "olmoe": GROUPED | {"num_experts": 4, "num_experts_per_tok": 2},
+    # Its first layers have no router that learns, and its attention has a grouped subclass of `nn.Linear`.
+    "deepseek_v4": {"head_dim": 16, "q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2, "partial_rotary_factor": 0.5}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
 
 
 @pytest.mark.parametrize("dropout", tiny.quick([0.0, 0.05], 0.0))
-@pytest.mark.parametrize("architecture", tiny.quick(EXPERTS, "llama4_text"))
+@pytest.mark.parametrize("architecture", tiny.quick(EXPERTS, "llama4_text", "deepseek_v4"))
 def test_the_default_targets_train_on_mixtures_of_experts(architecture, dropout, tmp_path):
     base = tiny.save(tmp_path / "base", architecture, **EXPERTS[architecture])
     trainer = make("SFT", base, tmp_path / "out", LoraConfig(lora_dropout=dropout), merge_adapter=True)

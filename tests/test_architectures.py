@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from burnish import BurnishError
 from burnish.cli import main
 from burnish.models.causal_lm import CausalLM
 
@@ -80,3 +81,15 @@ def test_a_rotary_embedding_that_rescales_in_some_layers_limits_packing():
     rope = {"sliding_attention": {"rope_type": "default", "rope_theta": 100.0}, "full_attention": dynamic}
     model = tiny.model("gemma3_text", **GEMMA, rope_parameters=rope, max_position_embeddings=40)
     assert CausalLM(model, torch.float32).runner.packed_limit == 40
+
+
+@pytest.mark.parametrize("is_moe", [False, True])
+def test_a_model_without_a_logit_for_each_expert_trains_without_their_loss(is_moe, tmp_path, caplog):
+    model = tiny.model("doge", intermediate_size=48, is_moe=is_moe, num_experts=16, num_experts_per_tok=2)
+    with pytest.raises(BurnishError, match="not a Mixture-of-Experts model with that loss"):
+        steps.make("SFT", model, tmp_path, tiny.completion_rows(), {"router_aux_loss_coef": 0.1})
+    trainer = steps.make("SFT", model, tmp_path, tiny.completion_rows(), {})
+    trainer.train()
+    assert tiny.logged(trainer)
+    assert not tiny.logged(trainer, "aux_loss")
+    assert ("their loss is left out" in caplog.text) == is_moe

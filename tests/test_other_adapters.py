@@ -4,6 +4,8 @@ import peft
 import pytest
 from transformers import AutoModelForCausalLM
 
+from burnish import BurnishError
+
 import plain
 import steps
 import tiny
@@ -30,3 +32,12 @@ def test_an_adapter_gets_the_plain_gradient_and_is_saved(name, llama, tmp_path):
     trainer.save_model()
     saved = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), tmp_path)
     assert plain.sft_loss(saved, rows).item() == pytest.approx(trainer.evaluate(rows)["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Beft", "Lily", "AdaptionPrompt"])
+def test_an_adapter_that_cannot_be_merged_is_refused_before_training(name, llama, tmp_path):
+    if not hasattr(peft, f"{name}Config"):
+        pytest.skip("this peft lacks the method")
+    config = getattr(peft, f"{name}Config")(**ADAPTERS.get(name, TARGETS))
+    with pytest.raises(BurnishError, match="merge_adapter cannot merge"):
+        steps.make("SFT", llama, tmp_path, tiny.completion_rows(), {"merge_adapter": True}, peft_config=config)

@@ -98,3 +98,18 @@ def test_a_base_that_is_stored_in_4_bits_is_merged(is_loaded, wide, tmp_path):
     trainer.save_model()
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "merged")
     assert plain.sft_loss(merged, ROWS).item() == pytest.approx(trainer.evaluate()["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_olora_on_a_4_bit_base_is_saved_and_merged(wide, tmp_path, caplog):
+    args = SFTConfig(**tiny.settings(tmp_path, max_steps=1, learning_rate=1e-2, merge_adapter=True))
+    adapter = LoraConfig(r=2, init_lora_weights="olora")
+    trainer = SFTTrainer(wide, args, None, ROWS, ROWS, peft_config=adapter, quantization_config=four_bits())
+    assert "on a base quantized in the same way" in caplog.text
+    trainer.train()
+    trainer.save_model()
+    base = AutoModelForCausalLM.from_pretrained(wide, quantization_config=four_bits(), device_map="cpu")
+    for layer in base.modules():  # On some CPUs, bitsandbytes would compute in bf16.
+        layer.support_avx512bf16_for_cpu = False
+    for saved in (PeftModel.from_pretrained(base, tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path / "merged")):
+        assert plain.sft_loss(saved, ROWS).item() == pytest.approx(trainer.evaluate()["eval_loss"], rel=1e-4)

@@ -155,6 +155,8 @@ def _subtracting_layers(model: Model) -> dict[str, LoraLayer]:
     """Leave out layers that share their weight, since the others that use it have lost the same part."""
     if not isinstance(model, PeftModel) or not subtracts_from_base(model.active_peft_config):
         return {}
+    if getattr(model, "is_quantized", False):  # Its weights were rounded again, which no LoRA can undo.
+        return {}
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, LoraLayer))
     return {name: layer for name, layer in layers if layer.lora_B and uses[layer.get_base_layer().weight] == 1}

@@ -1,6 +1,7 @@
 """Adding one of peft's adapters to a model, and describing it."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 
@@ -43,12 +44,12 @@ def add_adapter(model: Model, config: PeftConfig, task: str, trains_embeddings: 
     config.task_type = task
     if isinstance(config, LoraConfig):
         if subtracts_from_base(config) and getattr(model, "is_quantized", False):
-            problem = f"init_lora_weights={config.init_lora_weights!r} would change the quantized weights"
-            raise InputError(f"{problem}, which an adapter cannot hold. Leave it out, or do not quantize.")
+            problem = f"init_lora_weights={config.init_lora_weights!r} changes the quantized weights"
+            if str(config.init_lora_weights).lower() != "olora":  # peft can decompose them in no other way.
+                raise InputError(f"{problem}, which an adapter cannot hold. Leave it out, or do not quantize.")
+            logger.warning(f"{problem}, so the adapter is right only in peft, on a base quantized in the same way.")
         if getattr(config, "arrow_config", None):
             raise InputError("arrow_config routes between trained adapters, and trains none. Leave it out.")
-        if getattr(config, "kasa_config", None):
-            logger.warning("The regularizers of kasa_config are not part of the loss, unless compute_loss adds them.")
         if config.init_lora_weights == "eva":
             advice = "Call peft's initialize_lora_eva_weights, and pass the adapted model."
             logger.warning(f"init_lora_weights='eva' has seen no data, so A starts at random. {advice}")
@@ -91,9 +92,10 @@ def check_prompt_learning(config: PeftConfig, args: LanguageModelConfig, has_new
 def check_adapter(model: PeftModel, keeps_storage: bool) -> None:
     """Refuse an adapter that would not be trained as peft runs it. `keeps_storage` if no weight is cast or moved."""
     config = model.active_peft_config
-    for name in ("alora_invocation_tokens", "monteclora_config"):  # These need offsets in padded rows, or a loss.
-        if getattr(config, name, None):
-            raise InputError(f"{name} is not supported. Leave it out to train a plain LoRA.")
+    if getattr(config, "alora_invocation_tokens", None):  # It needs offsets in padded rows.
+        raise InputError("alora_invocation_tokens is not supported. Leave it out to train a plain LoRA.")
+    for name in filter(vars(config).get, ("kasa_config", "monteclora_config")):
+        logger.warning(f"The regularizers of {name} are not part of the loss, unless compute_loss adds them.")
     if getattr(config, "target_modules_to_tie", None) and not keeps_storage:
         problem = "ensure_weight_tying ties LoRA on the embeddings and the head only in fp32 in one process on a CPU"
         raise InputError(f"{problem}. Leave it out and target both, or put the embeddings in modules_to_save.")
@@ -187,11 +189,12 @@ def _choose_targets(model: PreTrainedModel, config: LoraConfig) -> None:
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    """Some routers are subclasses of `nn.Linear` that return several tensors, which LoRA cannot add to."""
+    """Some subclasses of `nn.Linear` return several tensors or take grouped inputs, so LoRA cannot add to them."""
     if not type(layer).__module__.startswith("transformers.models.") or not isinstance(layer, nn.Linear):
         return True
-    with torch.no_grad():
+    with torch.no_grad(), suppress(RuntimeError):
         return isinstance(layer(layer.weight.new_zeros(1, layer.in_features)), Tensor)
+    return False
 
 
 def _train_rows(model: PreTrainedModel, config: LoraConfig, rows: list[int]) -> None:

@@ -1,13 +1,16 @@
 """Merging a saved adapter into its base, for `merge_adapter`."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 
 import torch
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -30,6 +33,29 @@ def check_can_merge(model: PeftModel) -> None:
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer) and any(layer.lora_bias.values()) and layer.get_base_layer().bias is None:
             raise InputError(f"merge_adapter has no place for lora_bias, because {name} has no bias. Leave one out.")
+    problem = f"merge_adapter cannot merge this {model.active_peft_config.peft_type.value} adapter. Leave it out"
+    if not hasattr(model.base_model, "merge_and_unload"):
+        raise InputError(f"{problem}.")
+    for layer in _trial_layers(model):
+        try:
+            with quietly(), torch.no_grad():
+                layer.merge()
+        except Exception as error:  # peft refuses in many ways.
+            raise InputError(f"{problem}: {first_line(error)}") from error
+
+
+def _trial_layers(model: PeftModel) -> Iterator[BaseTunerLayer]:
+    """Yield a copy of one adapted layer of each kind, as merging will find it. LoRA's are known to merge."""
+    kinds = {}
+    for layer in model.modules():
+        is_known = isinstance(layer, LoraLayer | TrainableTokensLayer) or type(layer).__module__.endswith(".bnb")
+        if isinstance(layer, BaseTunerLayer) and not is_known and not next(layer.parameters()).is_meta:
+            base = layer.get_base_layer()
+            kinds.setdefault((type(layer), type(base), getattr(base, "bias", None) is None), (layer, base))
+    for (*_, lacks_bias), (layer, base) in kinds.items():
+        is_quantized = type(base).__module__.startswith("bitsandbytes")
+        plain = {id(base): nn.Linear(base.in_features, base.out_features, not lacks_bias)} if is_quantized else {}
+        yield deepcopy(layer, plain).to(_CPU, torch.float32)
 
 
 def export_merged(

@@ -1,6 +1,7 @@
 """The load-balancing loss of a mixture of experts, defined over a whole optimizer step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from burnish.models.batch import TokenBatch
 from burnish.models.hooks import HookPoint
 from burnish.models.runner import ModelRunner
-from burnish.utils import InputError
+from burnish.utils import InputError, logger
+from burnish.utils.modules import cast_temporarily, eval_mode
 from burnish.utils.terms import Term
 
 _NUM_EXPERTS_FIELDS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -18,25 +20,36 @@ _NUM_EXPERTS_FIELDS = ("num_local_experts", "num_experts", "n_routed_experts")
 class LoadBalancingLoss:
     """experts x the sum over experts of (fraction of tokens routed x mean router probability), pooled over layers."""
 
-    def __init__(self, runner: ModelRunner, weight: float) -> None:
-        self._runner, self.weight = runner, weight
-        self._num_experts = next(filter(None, (getattr(runner.config, name, None) for name in _NUM_EXPERTS_FIELDS)))
+    def __init__(self, runner: ModelRunner, weight: float, num_experts: int) -> None:
+        self._runner, self.weight, self._num_experts = runner, weight, num_experts
         decoder, switch = runner.base_model.base_model, "output_router_logits"
         self.hook_point = HookPoint(decoder, "output", lambda outputs: torch.cat(outputs.router_logits, -1), switch)
 
     @classmethod
-    def of(cls, runner: ModelRunner, weight: float | None) -> Self | None:
+    def of(cls, runner: ModelRunner, weight: float | None, dtype: torch.dtype) -> Self | None:
         """Return the model's loss, or None if it has none. `weight` defaults to the model's own coefficient."""
         config = runner.config
-        has_experts = any(getattr(config, name, None) for name in _NUM_EXPERTS_FIELDS)
-        if not (has_experts and hasattr(config, "output_router_logits")):
-            if weight:
-                raise InputError(
-                    "router_aux_loss_coef is set, but this is not a Mixture-of-Experts model with that loss."
-                )
-            return None
-        weight = getattr(config, "router_aux_loss_coef", 0) if weight is None else weight
-        return cls(runner, weight) if weight else None
+        num_experts = next(filter(None, (getattr(config, name, None) for name in _NUM_EXPERTS_FIELDS)), 0)
+        loss = cls(runner, getattr(config, "router_aux_loss_coef", 0) if weight is None else weight, num_experts)
+        has_loss = loss.weight and num_experts and hasattr(config, "output_router_logits")
+        widths = loss._router_widths(dtype) if has_loss else set()
+        if widths == {num_experts}:
+            return loss
+        if weight:
+            raise InputError("router_aux_loss_coef is set, but this is not a Mixture-of-Experts model with that loss.")
+        if widths:
+            logger.warning("The model's routers do not give a logit for each expert, so their loss is left out.")
+        return None
+
+    def _router_widths(self, dtype: torch.dtype) -> set[int]:
+        """Return how many logits the routers give for a token. A config may name experts that no layer has."""
+        model = self._runner.model
+        if self._runner.device.type == "meta":
+            return {self._num_experts}
+        point = replace(self.hook_point, pick=lambda out: torch.tensor([x.shape[-1] for x in out.router_logits or ()]))
+        is_mixed = len({weight.dtype for weight in model.parameters()}) > 1
+        with torch.no_grad(), eval_mode(model), cast_temporarily(model.parameters() if is_mixed else (), dtype):
+            return set(self._runner.idle_pass([point])[0].tolist())
 
     def count_routing(self, batches: Sequence[TokenBatch]) -> dict[str, float]:
         """Return the count that divides the step's term.

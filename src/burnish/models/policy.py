@@ -20,6 +20,7 @@ from burnish.models.adapters import (
     check_prompt_learning,
     describe_adapter,
     is_blank_adapter,
+    subtracts_from_base,
 )
 from burnish.models.export import Exporter
 from burnish.models.export_check import check_adapter_export, check_adapter_loads, check_full_export
@@ -186,7 +187,7 @@ class Policy:
         if self.args.merge_adapter and not isinstance(model, PeftModel):
             raise InputError("merge_adapter needs an adapter. Give a peft_config (--use_peft).")
         if self.args.merge_adapter:
-            check_can_merge(model)
+            run_on_main(lambda: check_can_merge(model))
         if self.args.freeze_vision_tower:
             if not (tower := vision_parameters(model)):
                 raise InputError("freeze_vision_tower is set, but the model has none.")
@@ -214,11 +215,12 @@ class Policy:
 
     def export_merged(self, adapter: Path, folder: Path) -> None:
         """Merge the saved adapter into the base as it is stored, not as the run rounded or quantized it."""
-        base = self.exporter.base
+        base, config = self.exporter.base, self.model.active_peft_config
         assert base is not None
 
         def load_base() -> tuple[Model, bool]:
-            if isinstance(self.setup.source, nn.Module):
+            is_requantized = getattr(self.model, "is_quantized", False) and subtracts_from_base(config)
+            if isinstance(self.setup.source, nn.Module) or is_requantized:
                 return base.copy(self.model), False
             options = loading.without(self._options, "quantization_config", "device_map", "revision", "subfolder")
             options |= base.options | {"dtype": torch.float32}

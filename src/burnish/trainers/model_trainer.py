@@ -148,13 +148,13 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         self._policy = policy = Policy(self._policy_setup, self._peft_config, self._peft_task, meta, data)
         self._output_dir.base_name = policy.exporter.base.name if policy.exporter.base else ""
         self.model, self.model_wrapper = policy.model, self._wrap_policy(policy)
-        self._load_balancing = LoadBalancingLoss.of(self.model_wrapper.runner, self.args.router_aux_loss_coef)
+        runner = self.model_wrapper.runner
+        self._load_balancing = LoadBalancingLoss.of(runner, self.args.router_aux_loss_coef, policy.dtype)
         self.aux_loss_enabled = self._load_balancing is not None
         self.router_aux_loss_coef = self._load_balancing.weight if self._load_balancing else 0.0
         self.model_wrapped, self.is_fsdp_enabled = self.model, policy.mesh.shards.size > 1
         self.model.add_model_tags(["burnish", "trl", _TAGS.get(self._title, self._title.lower())])
-        pad_id, vision = policy.pad_token_id, self.model_wrapper.runner.vision
-        self._padded = PaddedPath(self, self.collator_class(pad_id, vision, self.is_paired))
+        self._padded = PaddedPath(self, self.collator_class(policy.pad_token_id, runner.vision, self.is_paired))
         self._load_other_models()
         self._components = {name: getattr(self, name, None) for name in _COMPONENTS}
         for dataset in self.loaded_datasets.values():
