@@ -14,13 +14,14 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from burnish.models.adapters import subtracts_from_base, token_layers
+from burnish.models.adapters import merged_layers, subtracts_from_base, token_layers
 from burnish.models.loading import LoadOptions, Model, hub_options, learns_prompt, split_model, without
 from burnish.models.reopening import StoredWeights, equal_when_rounded, open_on_disk, quietly
 from burnish.utils import first_line, logger
 from burnish.utils.fingerprint import sample_values
 
 _WRAPPERS = ("base_layer", "token_adapter", "original_module")  # peft puts these between a layer and its weights.
+_LOADING_FIELDS = {"dtype", "quantization_config", "use_cache", "pad_token_id", "output_router_logits"}
 _ADAPTER_PARTS = ("lora_", "modules_to_save", "trainable_tokens_")
 
 
@@ -53,6 +54,11 @@ class AdapterBase:
         is_replicated = base is not model and getattr(model.active_peft_config, "layer_replication", None)
         can_reopen = rows is not None and not (getattr(base, "is_quantized", False) or is_replicated)
         return cls(name, options, deepcopy(base.config), base.get_input_embeddings().weight.dtype, rows, can_reopen)
+
+    def config_changes(self, options: LoadOptions) -> LoadOptions:
+        """Return those of the options for `from_pretrained` that make another model of the stored weights."""
+        fields = self.config.to_dict().keys() - _LOADING_FIELDS
+        return {name: value for name, value in options.items() if name in fields and "dropout" not in name}
 
     def sample(self, model: Model, is_pristine: bool) -> dict[Tensor, Tensor | None]:
         """Before an adapter is added, return a sample of every weight, or None for one that is not as it is stored."""
@@ -110,12 +116,15 @@ class AdapterBase:
         for layer in model.modules():  # Nor can what a layer has kept of a training step.
             kept = (value for value in vars(layer).values() if isinstance(value, Tensor) and not value.is_leaf)
             memo |= {id(value): value.detach() for value in kept}
+        merged = merged_layers(model)
         for name, weight in model.named_parameters():
             if type(weight) is not nn.Parameter:  # It is quantized.
                 memo[id(weight)] = weight
-            elif not weight.requires_grad and name not in self.changed:
+            elif not (weight.requires_grad or name in self.changed or name.startswith(merged)):
                 memo[id(weight)] = nn.Parameter(weight.data, requires_grad=False)
         clone = deepcopy(model, memo)
+        if merged:
+            clone.unmerge_adapter()
         for name, (first, second) in self.subtracted.items():
             layer = clone.get_submodule(name)
             product, linear = layer.scaling[model.active_adapter] * second @ first, layer.get_base_layer()

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from warnings import catch_warnings
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, PeftType, get_peft_model
@@ -18,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from burnish.config.training import LanguageModelConfig
 from burnish.models.loading import LoadOptions, Model, module_name
 from burnish.utils import InputError, first_line, logger, plural
+from burnish.utils.modules import override_attributes
 
 _SCALING_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout")
 # These take their first B @ A out of the base's weights.
@@ -73,6 +75,26 @@ def add_adapter(model: Model, config: PeftConfig, task: str, trains_embeddings: 
         raise InputError(f"Cannot add the adapter: {first_line(error)}") from error
 
 
+def unify_wrappers(model: Model) -> Model:
+    """Return a user's model without torch.compile's wrapper, and in peft's if transformers has given it an adapter."""
+    if hasattr(model, "_orig_mod"):
+        logger.info("The model is trained without the wrapper of torch.compile. Set torch_compile instead.")
+        model = model._orig_mod
+    if isinstance(model, PeftModel) or not getattr(model, "_hf_peft_config_loaded", False):
+        return model
+    name = model.active_adapters()[0]
+    config = model.peft_config[name]
+    weights = [(key, weight, weight.requires_grad) for key, weight in model.named_parameters(remove_duplicate=False)]
+    quiet = catch_warnings(action="ignore")
+    # peft makes the adapter's weights anew, and some initializations would change the base a second time.
+    with override_attributes([config] * subtracts_from_base(config), init_lora_weights=True), quiet:
+        wrapped = PeftModel(model, config, name)
+    for key, weight, is_trained in weights:
+        owner, _, attribute = key.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, weight.requires_grad_(is_trained))
+    return wrapped
+
+
 def check_prompt_learning(config: PeftConfig, args: LanguageModelConfig, has_new_tokens: bool) -> None:
     """Refuse what cannot go with virtual tokens."""
     if config.peft_type not in (PeftType.PROMPT_TUNING, PeftType.P_TUNING, PeftType.PREFIX_TUNING):
@@ -121,6 +143,16 @@ def weight_and_bias(layer: nn.Linear | TrainableTokensWrapper) -> tuple[Tensor, 
         return layer.weight, layer.bias
     rows = layer.token_adapter
     return rows.get_merged_weights([] if rows.disable_adapters else rows.active_adapters), rows.base_layer.bias
+
+
+def tuner_layers(model: Model) -> dict[str, BaseTunerLayer]:
+    """Return the layers that peft has adapted, by name."""
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, BaseTunerLayer)}
+
+
+def merged_layers(model: Model) -> tuple[str, ...]:
+    """Return how the names of those weights begin that peft's `merge_adapter` has changed in place."""
+    return tuple(f"{name}.base_layer." for name, layer in tuner_layers(model).items() if layer.merged)
 
 
 def subtracts_from_base(config: PeftConfig) -> bool:

@@ -90,7 +90,8 @@ class Exporter:
             _write_adapter(model, self.base, folder, state)
         else:
             # transformers refuses to save generation settings that it loads with a warning, so they go separately.
-            with without_progress_bars(), override_attributes([model], generation_config=GenerationConfig()):
+            plain = {"generation_config": GenerationConfig(), "_hf_peft_config_loaded": False}
+            with without_progress_bars(), override_attributes([model], **plain):
                 model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
             _patch_config(folder, "dtype", dtype_name(dtype))
             if len(token_layers(model)) == 2 and not self.is_tied:
@@ -114,7 +115,8 @@ class Exporter:
         return torch.float32
 
     def _sample_weights(self) -> Tensor:
-        return torch.cat([sample_values(weight) for weight in self._model.parameters() if weight.requires_grad])
+        samples = [sample_values(weight) for weight in self._model.parameters() if weight.requires_grad]
+        return torch.cat(samples or [torch.zeros(0)])
 
 
 def adapter_folder(model: PeftModel, folder: Path) -> Path:

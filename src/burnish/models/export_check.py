@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from burnish.distributed import is_sharded
 from burnish.models.adapter_base import AdapterBase
+from burnish.models.adapters import merged_layers
 from burnish.models.export import ExportError, adapter_folder
 from burnish.models.loading import Model, fit_embeddings
 from burnish.models.reopening import StoredWeights, equal_when_rounded, fp32_logits, heap_limit, open_on_disk, quietly
@@ -87,11 +88,12 @@ def _check_adapter(
             for weight in opened.get_submodule(name).parameters():
                 weight.data = stored(weight)
         adapted = open_adapter(opened, model, folder, is_stored)
+        merged = merged_layers(model)
         is_exact = (expected is None and not base.subtracted) or _is_fp32(device, dtype, base.dtype)
         converted = [f"{layer}." for layer in base.subtracted]
         converted += [name for name, _ in model.named_parameters() if converted and ".lora_" in name]
         converted += ["prompt_encoder."]  # What is saved of it is its output.
-        _compare(model, adapted, stored, ids, device, expected, is_exact, converted)
+        _compare(model, adapted, stored, ids, device, expected, is_exact and not merged, [*converted, *merged])
 
 
 def open_adapter(base: PreTrainedModel, live: PeftModel, folder: Path, is_stored: bool) -> PeftModel:

@@ -46,7 +46,7 @@ def check_can_merge(model: PeftModel) -> None:
 
 def _trial_layers(model: PeftModel) -> Iterator[BaseTunerLayer]:
     """Yield a copy of one adapted layer of each kind, as merging will find it. LoRA's are known to merge."""
-    kinds = {}
+    kinds: dict[tuple[type, type, bool], tuple[BaseTunerLayer, nn.Linear]] = {}
     for layer in model.modules():
         is_known = isinstance(layer, LoraLayer | TrainableTokensLayer) or type(layer).__module__.endswith(".bnb")
         if isinstance(layer, BaseTunerLayer) and not is_known and not next(layer.parameters()).is_meta:

@@ -21,6 +21,8 @@ from burnish.models.adapters import (
     describe_adapter,
     is_blank_adapter,
     subtracts_from_base,
+    tuner_layers,
+    unify_wrappers,
 )
 from burnish.models.export import Exporter
 from burnish.models.export_check import check_adapter_export, check_adapter_loads, check_full_export
@@ -95,14 +97,14 @@ class Policy:
         if learns_prompt := getattr(adapter, "is_prompt_learning", False):
             check_prompt_learning(adapter, self.args, bool(setup.new_tokens))
         set_seed(self.args.seed % 2**32)
-        model = load_for_mesh(self.mesh, setup.source, self._options, self._auto_class, meta)
+        model = unify_wrappers(load_for_mesh(self.mesh, setup.source, self._options, self._auto_class, meta))
         source_dtype = model.get_input_embeddings().weight.dtype
         data = data or TokenUsage()
         base = AdapterBase.of(model, self._options) if peft_config is not None or isinstance(model, PeftModel) else None
         added = self._fit_embeddings(model, data)
         if base is not None:
             model = self._adapt(model, base, peft_config, task, data, added)
-        self.model = model
+        self.model, self._can_unload = model, base is not None and bool(tuner_layers(model))
         self.pad_token_id = self.tokenizer.pad_token_id if has_row(model, self.tokenizer.pad_token_id) else 0
         self._prepare_for_training()
         self.adapter_summary = None if base is None else self._summarize_adapter(base)
@@ -174,6 +176,10 @@ class Policy:
         logger.info(f"Training an adapter{rank} on {settings['targets']}{others}: {trained}.")
         generates, rows = self._auto_class is None, config.get_text_config().vocab_size
         options = {} if generates else {"num_labels": 1, "pad_token_id": self.tokenizer.pad_token_id}
+        if changes := base.config_changes(self.args.model_init_kwargs or {}):
+            advice = "Pass the same when you open the base, as the model card does."
+            logger.warning(f"An adapter cannot hold the {', '.join(changes)} of model_init_kwargs. {advice}")
+            options |= changes
         auto_class = (self._auto_class or loading.auto_class(config)).__name__
         resized_to = None if base.stored_rows in (None, rows) else rows
         return AdapterSummary(base.name, settings, auto_class, options, resized_to, generates)
@@ -199,6 +205,14 @@ class Policy:
             raise InputError("The model has no trainable weights. Set is_trainable=True or inference_mode=False.")
         if next(model.parameters()).is_meta and not self.meta and self.mesh.devices is None:
             raise InputError("The model is on the meta device, so it has no weights. Load them, or pass its name.")
+
+    def follow_unloading(self) -> None:
+        """If a script has called peft's `merge_and_unload`, save the full model from now on: no adapter is left."""
+        if self._can_unload and not tuner_layers(self.model):
+            logger.info("The adapter has been unloaded, so the full model is saved.")
+            self.model, self.adapter_summary, self._can_unload = self.model.get_base_model(), None, False
+            dtype = self.model.get_input_embeddings().weight.dtype
+            self.exporter = Exporter(self.model, self.processing_class, dtype, self.args.dtype)
 
     @property
     def probe_ids(self) -> Tensor:

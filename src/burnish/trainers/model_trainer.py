@@ -313,8 +313,9 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         self._policy.check_export(folder, self._sharded_logits)
 
     def _write_result(self, folder: Path, with_card: bool) -> None:
+        self._policy.follow_unloading()
         super()._write_result(folder, with_card)
-        if self.args.merge_adapter:
+        if self.args.merge_adapter and self._policy.exporter.base:
             self._policy.export_merged(folder, folder / MERGED)
 
     def _adapter(self) -> AdapterSummary | None:

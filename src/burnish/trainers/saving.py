@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from safetensors.torch import save_file
 from transformers import TrainerState
 
@@ -126,7 +127,8 @@ class SavingMixin(Checkpointable):
 
     @scoped
     def _with_full_model(self, action: Callable[[], Result]) -> Result | None:
-        with self._weights.full_precision():
+        device = self._weights.device.type  # A script's own modes would upset the check.
+        with torch.inference_mode(False), torch.autocast(device, enabled=False), self._weights.full_precision():
             if self._weights.mesh.devices is not None:
                 return run_on_main(action)
             return action() if is_main_process() else None  # Scripts often save on the main process alone.
