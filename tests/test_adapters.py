@@ -72,6 +72,7 @@ REFUSED = [
     ("llama", {"trainable_token_indices": [2], "modules_to_save": ["lm_head"]}, "covers a tied head"),
     ("llama", {"alora_invocation_tokens": [3]}, "alora_invocation_tokens is not supported"),
     ("qwen3", {"layer_replication": [(0, 2), (1, 2)]}, "has layer_types"),
+    ("llama", {"rank_pattern": {"q_proj": 10**12}}, "rank_pattern cannot be 1,000,000,000,000"),
     ("llama", {"inference_mode": True}, "no trainable weights"),
     ("llama", {"arrow_config": peft.ArrowConfig()}, "trains none"),
     ("llama", {"megatron_config": {"num_layers": 2}, "megatron_core": "no_megatron"}, "no_megatron"),

@@ -73,3 +73,19 @@ def test_the_card_opens_the_base_with_the_runs_config(llama, tmp_path, caplog, m
     code = (tmp_path / "README.md").read_text(encoding="utf-8").split("```python")[1].split("```")[0]
     exec(code.replace(repr(Path(llama).name), repr(llama)), names := {})  # A card holds no local path.
     assert_same(names["model"], expected)
+
+
+def test_generation_settings_on_the_config_are_saved_in_the_generation_config(llama, tmp_path):
+    trainer, _ = trained(llama, tmp_path, None)
+    trainer.model.config.max_length = 50
+    trainer.save_model()
+    assert opened(tmp_path).generation_config.max_length == 50
+
+
+def test_an_unused_row_of_the_base_that_is_not_finite_does_not_fail_the_check(tmp_path):
+    model = tiny.model(tie_word_embeddings=False)
+    model.get_input_embeddings().weight.data[-1] = torch.nan
+    model.save_pretrained(tmp_path / "base")
+    trainer, expected = trained(str(tmp_path / "base"), tmp_path / "out", LoraConfig())
+    trainer.save_model()
+    assert_same(PeftModel.from_pretrained(opened(tmp_path / "base"), tmp_path / "out"), expected)

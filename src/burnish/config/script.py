@@ -20,7 +20,8 @@ def _names_or_pattern(names: list[str]) -> list[str] | str:
 
 Names = Annotated[list[str], OneOrMore]
 Paths = Annotated[list[PathStr], OneOrMore]
-Rank = Annotated[Count, Field(le=1 << 14)]
+MAX_RANK = 1 << 14
+Rank = Annotated[Count, Field(le=MAX_RANK)]
 Weights = Annotated[list[Positive], OneOrMore]
 Targets = Annotated[Names, AfterValidator(_names_or_pattern)]
 _DtypeName = BeforeValidator(lambda dtype: None if dtype is None else str(dtype).removeprefix("torch."))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from burnish.config.script import MAX_RANK
 from burnish.config.training import LanguageModelConfig
 from burnish.models.loading import LoadOptions, Model, module_name
 from burnish.utils import InputError, first_line, logger, plural
@@ -42,6 +43,9 @@ def add_adapter(model: Model, config: PeftConfig, task: str, trains_embeddings: 
     """Return the model with a new adapter. A LoRA also trains the embeddings and the head, or these `rows` of them."""
     if isinstance(model, PeftModel):
         raise InputError("The model already has an adapter. Merge it, or leave out peft_config (--use_peft).")
+    ranks = [getattr(config, "r", None), *(getattr(config, "rank_pattern", None) or {}).values()]
+    if (rank := max(filter(None, ranks), default=0)) > MAX_RANK:
+        raise InputError(f"The adapter's r or rank_pattern cannot be {rank:,}: it should be at most {MAX_RANK:,}.")
     config = deepcopy(config)
     config.task_type = task
     if isinstance(config, LoraConfig):

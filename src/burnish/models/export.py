@@ -86,6 +86,7 @@ class Exporter:
 
     def _write(self, folder: Path, state: dict[str, Tensor], dtype: torch.dtype) -> None:
         model = self._model
+        _move_generation_settings(model)
         if self.base is not None:
             _write_adapter(model, self.base, folder, state)
         else:
@@ -158,6 +159,14 @@ def _add_subtracted(tensors: dict[str, Tensor], subtracted: dict[str, tuple[Tens
         first_lost, second_lost = subtracted.get(layer, (torch.zeros_like(first), torch.zeros_like(second)))
         tensors[f"{layer}.lora_A.weight"] = torch.cat([first, first_lost.to(first)])
         tensors[f"{layer}.lora_B.weight"] = torch.cat([second, -second_lost.to(second)], dim=1)
+
+
+def _move_generation_settings(model: Model) -> None:
+    """Older scripts set these on `config`, which transformers then refuses to save."""
+    for name, value in model.config._get_generation_parameters().items():
+        vars(model.config).pop(name, None)
+        if (generation := getattr(model, "generation_config", None)) is not None:
+            setattr(generation, name, value)
 
 
 def _patch_config(folder: Path, name: str, value: str | bool) -> None:

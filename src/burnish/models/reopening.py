@@ -108,10 +108,15 @@ def equal_when_rounded(first: Tensor, second: Tensor) -> bool:
     ways = dict.fromkeys([first.dtype, second.dtype, torch.bfloat16, torch.float16])
     chunks = list(zip(first.reshape(-1).split(_CHUNK), second.reshape(-1).split(_CHUNK), strict=True))
     return any(
-        all(torch.equal(values.to(dtype).to(rounded.dtype), rounded) for values, rounded in pairs)
+        all(_equal(values.to(dtype).to(rounded.dtype), rounded) for values, rounded in pairs)
         for dtype in ways
         for pairs in (map(reversed, chunks), chunks)
     )
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    """A stored base may have NaN in rows that no token uses."""
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 @torch.no_grad()
