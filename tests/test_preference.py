@@ -151,7 +151,7 @@ def test_a_users_reference(by_name, tmp_path):
 
 
 def test_a_reference_with_another_vocabulary_is_refused(tmp_path):
-    with pytest.raises(BurnishError, match="another vocabulary: 300 tokens"):
+    with pytest.raises(BurnishError, match="another vocabulary: vocab_size is 300"):
         make("DPO", tmp_path, ref_model=tiny.model(vocab_size=300))
     folder = tiny.save(tmp_path / "ref")
     file = tmp_path / "ref" / "tokenizer.json"

@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, EarlyStoppingCallback
+from transformers import AutoModelForCausalLM, EarlyStoppingCallback, TrainerState
 
 from burnish import BurnishError
 from burnish.training import checkpoint
@@ -50,6 +50,12 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(name, tmp_path):
     for step in (6, 7):
         crashed(name, tmp_path / "broken", step, **settings)
     assert_same_bits(finished(name, tmp_path / "broken", True, **settings), unbroken)
+
+
+def test_transformers_reads_a_checkpoints_state(tmp_path):
+    trainer = finished("sft", tmp_path, max_steps=2)
+    state = TrainerState.load_from_json(tmp_path / "checkpoint-2" / "trainer_state.json")
+    assert state.global_step == 2 and state.log_history == trainer.state.log_history[:2]
 
 
 def test_a_save_inside_a_round_waits_for_its_end(tmp_path):

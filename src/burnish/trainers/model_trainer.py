@@ -128,6 +128,8 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         if not isinstance(self._peft_config, PeftConfig | None):
             raise InputError(f"peft_config must be one of peft's configs, not {type(self._peft_config).__name__}.")
         if self._quantization_config is not None:
+            if (args.model_init_kwargs or {}).get("quantization_config") not in (None, self._quantization_config):
+                logger.warning("The argument quantization_config replaces the one in model_init_kwargs.")
             args.model_init_kwargs = (args.model_init_kwargs or {}) | {"quantization_config": self._quantization_config}
         self._policy_setup = PolicySetup(self._model_source, self.processing_class, args)
         self.processing_class = self._policy_setup.processing_class

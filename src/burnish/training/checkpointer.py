@@ -1,8 +1,8 @@
 """What a checkpoint holds of a run, how a run resumes from it, and which checkpoint is the best."""
 
+import json
 import math
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -100,7 +100,11 @@ class Checkpointer:
             def full_tensor(name: str) -> Tensor:
                 return shards[name].full_tensor() if shards[name].like is None else gather(name)
 
-            export = partial(self._method.export, exact=True)
+            def export(folder: Path) -> None:
+                self._method.export(folder, exact=True)
+                text = json.dumps(vars(state), indent=2, default=str)  # Scripts read it, and resuming does not.
+                (folder / "trainer_state.json").write_text(text + "\n", encoding="utf-8")
+
             write_checkpoint(path, export, shards, full_tensor, self._describe() | record)
             prune_checkpoints(path, self._args.save_total_limit, state.best_model_checkpoint)
             if self.hub is not None:
