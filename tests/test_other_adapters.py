@@ -41,3 +41,13 @@ def test_an_adapter_that_cannot_be_merged_is_refused_before_training(name, llama
     config = getattr(peft, f"{name}Config")(**ADAPTERS.get(name, TARGETS))
     with pytest.raises(BurnishError, match="merge_adapter cannot merge"):
         steps.make("SFT", llama, tmp_path, tiny.completion_rows(), {"merge_adapter": True}, peft_config=config)
+
+
+@pytest.mark.slow
+def test_an_adapter_that_cannot_be_unloaded_is_saved_from_a_model_built_in_memory(llama, tmp_path):
+    rows, config = tiny.completion_rows(), peft.AdaptionPromptConfig(**ADAPTERS["AdaptionPrompt"])
+    trainer = steps.make("SFT", tiny.model(), tmp_path, rows, {"learning_rate": 1e-2}, peft_config=config)
+    trainer.train()
+    trainer.save_model()
+    saved = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), tmp_path)
+    assert plain.sft_loss(saved, rows).item() == pytest.approx(trainer.evaluate(rows)["eval_loss"], rel=1e-5)

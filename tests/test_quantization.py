@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel
+from peft import IA3Config, LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from burnish import BurnishError, SFTConfig, SFTTrainer
@@ -113,3 +113,27 @@ def test_olora_on_a_4_bit_base_is_saved_and_merged(wide, tmp_path, caplog):
         layer.support_avx512bf16_for_cpu = False
     for saved in (PeftModel.from_pretrained(base, tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path / "merged")):
         assert plain.sft_loss(saved, ROWS).item() == pytest.approx(trainer.evaluate()["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_4_bit_model_whose_adapter_was_unloaded_is_saved(wide, tmp_path, caplog):
+    args = SFTConfig(**tiny.settings(tmp_path, max_steps=1, learning_rate=1e-2))
+    trainer = SFTTrainer(wide, args, None, ROWS, peft_config=LoraConfig(), quantization_config=four_bits())
+    trainer.train()
+    live = trainer.model.merge_and_unload().state_dict()
+    trainer.save_model()
+    assert "The saved model is not checked" in caplog.text
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu").state_dict()
+    torch.testing.assert_close(saved, live, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_ia3_on_a_loaded_4_bit_base_is_checked_and_merged(wide, tmp_path, caplog):
+    args = SFTConfig(**tiny.settings(tmp_path, max_steps=1, learning_rate=1e-2, merge_adapter=True))
+    model = AutoModelForCausalLM.from_pretrained(wide, quantization_config=four_bits(), device_map="cpu")
+    trainer = SFTTrainer(model, args, None, ROWS, ROWS, peft_config=IA3Config())
+    trainer.train()
+    trainer.save_model()
+    assert "not checked" not in caplog.text
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert plain.sft_loss(merged, ROWS).item() == pytest.approx(trainer.evaluate()["eval_loss"], rel=1e-4)

@@ -19,6 +19,7 @@ from burnish.models.loading import LoadOptions, Model, hub_options, learns_promp
 from burnish.models.reopening import StoredWeights, equal_when_rounded, open_on_disk, quietly
 from burnish.utils import first_line, logger
 from burnish.utils.fingerprint import sample_values
+from burnish.utils.modules import override_attributes
 
 _WRAPPERS = ("base_layer", "token_adapter", "original_module")  # peft puts these between a layer and its weights.
 _LOADING_FIELDS = {"dtype", "quantization_config", "use_cache", "pad_token_id", "output_router_logits"}
@@ -130,7 +131,9 @@ class AdapterBase:
             product, linear = layer.scaling[model.active_adapter] * second @ first, layer.get_base_layer()
             restored = linear.weight + (product.T if layer.fan_in_fan_out else product).to(linear.weight.device)
             linear.weight = nn.Parameter(restored.to(linear.weight.dtype), requires_grad=False)
-        return clone.get_base_model() if learns_prompt(clone) else clone.unload()
+        # Where peft cannot merge into quantized layers, it also refuses to unload from them.
+        with override_attributes([clone.get_base_model()], is_loaded_in_4bit=False, is_loaded_in_8bit=False):
+            return clone.get_base_model() if learns_prompt(clone) else clone.unload()
 
     @contextmanager
     def _open(self, model: Model, scratch: Path | None) -> Iterator[tuple[PreTrainedModel, StoredWeights]]:

@@ -45,6 +45,9 @@ def check_full_export(
     model: PreTrainedModel, folder: Path, ids: Tensor, device: torch.device, expected: Tensor | None, dtype: torch.dtype
 ) -> None:
     """Raise unless the folder opens as `model`. `expected` are its logits if they were computed earlier, in `dtype`."""
+    if getattr(model, "is_quantized", False):
+        logger.warning("The saved model is not checked, because quantized weights cannot be opened on disk.")
+        return
     with ExitStack() as stack:
         try:
             opened, stored = stack.enter_context(open_on_disk(type(model), folder, {"dtype": "auto"}, folder))
@@ -81,7 +84,7 @@ def _check_adapter(
     with ExitStack() as stack:
         try:
             opened, stored, is_stored = stack.enter_context(base.opened(model, folder))
-        except (TypeError, RuntimeError) as error:  # A script's hooks, for example, can hold anything.
+        except Exception as error:  # A script's hooks can hold anything, and not every adapter can be unloaded.
             logger.warning(f"The adapter is not checked, because its base cannot be copied: {first_line(error)}")
             return
         for name in model.base_model.targeted_module_names if reads_targets else ():

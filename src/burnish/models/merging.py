@@ -85,6 +85,7 @@ def export_merged(
 
 def _dequantize(model: PreTrainedModel) -> PreTrainedModel:
     model = model.dequantize(torch.float32)
+    model.is_loaded_in_4bit = model.is_loaded_in_8bit = False
     model._weight_conversions = None  # They would pack the weights again when they are saved.
     return model
 
