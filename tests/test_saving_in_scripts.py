@@ -52,6 +52,7 @@ def test_a_compiled_model_is_saved(llama, tmp_path):
 
 @pytest.mark.parametrize("init", tiny.quick([False, "pissa"], False))
 def test_an_adapter_that_transformers_added_is_trained_and_saved(init, llama, tmp_path):
+    pytest.importorskip("peft", "0.20", reason="transformers' add_adapter refuses an older peft")
     model = opened(llama)
     model.add_adapter(LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=init, modules_to_save=["norm"]))
     before = logits(model)
