@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -128,7 +129,8 @@ class SavingMixin(Checkpointable):
     @scoped
     def _with_full_model(self, action: Callable[[], Result]) -> Result | None:
         device = self._weights.device.type  # A script's own modes would upset the check.
-        with torch.inference_mode(False), torch.autocast(device, enabled=False), self._weights.full_precision():
+        no_autocast = torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+        with torch.inference_mode(False), no_autocast, self._weights.full_precision():
             if self._weights.mesh.devices is not None:
                 return run_on_main(action)
             return action() if is_main_process() else None  # Scripts often save on the main process alone.
