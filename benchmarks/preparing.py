@@ -2,17 +2,18 @@
 
     python benchmarks/preparing.py --data FOLDER --against CHECKOUT
 
-The time is the process's own with one tokenizer thread, and the least of a few tries. The model is tiny and random.
+The time is the process's own with one tokenizer thread, and the least of a few tries, at which two checkouts take
+turns. The model is tiny and random.
 """
 
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
 import rows
 from growth import peak
@@ -74,12 +75,12 @@ def prepare(kind, file):
 
     import burnish
 
-    method, _, settings, tries = KINDS[kind]
+    method, _, settings, _ = KINDS[kind]
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL)
     tokenizer.chat_template = WITH_TOOLS if kind == "tool-chats" else tokenizer.chat_template
     config = transformers.AutoConfig.from_pretrained(SMALL, num_hidden_layers=1, hidden_size=18, intermediate_size=8)
     model, seconds = transformers.AutoModelForCausalLM.from_config(config), []
-    for attempt in range(tries + 1):  # The first loads the libraries, and reads one row.
+    for attempt, _ in enumerate(sys.stdin):  # The first loads the libraries, and reads one row.
         os.environ["BURNISH_CACHE"] = str(Path(file).with_name(f"cache-{os.getpid()}-{attempt}"))
         args = getattr(burnish, f"{method}Config")(str(Path(file).with_name("out")), use_cpu=True, **settings)
         dataset = file if attempt else [FIRST_ROW]
@@ -87,7 +88,12 @@ def prepare(kind, file):
         trainer, started = getattr(burnish, f"{method}Trainer"), time.process_time()
         trainer(model, args=args, train_dataset=dataset, processing_class=tokenizer, **others)
         seconds.append(time.process_time() - started)
-    print(f"{min(seconds[1:]):.2f} s, {peak():.2f} GB")
+        print(f"{min(seconds[1:], default=0):.2f} s, {peak():.2f} GB", flush=True)
+
+
+def try_once(worker):
+    worker.stdin.write("\n")
+    return worker.stdout.readline().strip() or sys.exit("A worker failed. Run it with --worker to see why.")
 
 
 def main():
@@ -104,11 +110,14 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "rows.jsonl")
             file.write_text("\n".join(map(json.dumps, KINDS[kind][1](args.data))), encoding="utf-8")
-            command, results = [sys.executable, __file__, kind, "--worker", file], []
-            for environment in environments:
-                environment = os.environ | environment | {"TOKENIZERS_PARALLELISM": "false"}
-                done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-                results.append((done.stdout if done.returncode == 0 else done.stderr).strip().splitlines()[-1])
+            command = [sys.executable, __file__, kind, "--worker", file]
+            options = {"stdin": PIPE, "stdout": PIPE, "stderr": DEVNULL, "text": True, "bufsize": 1}
+            shared = os.environ | {"TOKENIZERS_PARALLELISM": "false"}
+            workers = [Popen(command, env=shared | environment, **options) for environment in environments]
+            for _ in range(KINDS[kind][3] + 1):
+                results = list(map(try_once, workers))
+            for worker in workers:
+                worker.communicate()
             print(" | ".join([kind, *results]), flush=True)
     return None
 

@@ -55,6 +55,20 @@ def test_a_long_text_is_tokenized_in_chunks_that_change_no_token(kind, monkeypat
     assert max(sizes) < 6000 < len(rows[0]["text"])
 
 
+@pytest.mark.parametrize("splits", [False, True])
+def test_a_batch_gets_the_tokens_of_single_calls_whatever_the_last_call_set(splits):
+    class Shouting(transformers.PreTrainedTokenizerFast):
+        def _encode_plus(self, text, **options):
+            return super()._encode_plus([line.upper() for line in text], **options)
+
+    texts, plain = [document(seed, 5 * seed) for seed in range(4)], tiny.tokenizer(adds_bos=True)
+    for tokenizer in (plain, Shouting(tokenizer_object=plain.backend_tokenizer, pad_token="<pad>")):
+        tokenizer.split_special_tokens = splits
+        expected = [tokenizer([text])["input_ids"][0] for text in texts]
+        tokenizer(texts, padding="max_length", truncation=True, max_length=4, split_special_tokens=not splits)
+        assert [ids.tolist() for ids in batching._call(tokenizer, texts, True)] == expected
+
+
 def test_a_truncated_row_does_not_hold_on_to_its_other_tokens():
     ((sequence,),) = loaded([{"text": document(0)}], max_length=16).items
     assert all(array.base is None or array.base.size == 16 for array in (sequence.ids, sequence.loss_mask))

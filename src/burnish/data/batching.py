@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 
 class Request(NamedTuple):
@@ -75,7 +75,18 @@ def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: Iterable[str], add_spec
 
 def _call(tokenizer: PreTrainedTokenizerBase, texts: list[str], add_special_tokens: bool = False) -> list[Ids]:
     options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
-    return [np.array(ids, np.int32) for ids in tokenizer(texts, **options)["input_ids"]] if texts else []
+    if len(texts) < 2 or not _only_calls_backend(tokenizer):
+        return [np.array(ids, np.int32) for ids in tokenizer(texts, **options)["input_ids"]] if texts else []
+    # transformers also computes offsets, which take a fifth of the time. Its call resets padding and truncation.
+    tokenizer("", **options)
+    encodings = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+
+def _only_calls_backend(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return all(
+        getattr(type(tokenizer), name) is getattr(TokenizersBackend, name) for name in ("__call__", "_encode_plus")
+    )
 
 
 def _tokenize_long(tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> Ids:

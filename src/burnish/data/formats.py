@@ -38,7 +38,9 @@ class RowFormats:
 
     def convert(self, row: Row) -> Row:
         """Return a row with TRL's columns. Its other columns stay, for reward functions."""
-        values = dict(self.map_columns(replace(row, values=self._respell(row))).values)
+        values = self._respell(row)
+        if self._columns:
+            values = dict(self.map_columns(replace(row, values=values)).values)
         if "" in (value for value in values.values() if isinstance(value, str)):
             self._drop_blank_formats(values)
         row = replace(row, values=values)
@@ -162,12 +164,8 @@ def _as_text(value: object) -> str:
 
 
 def _parse_chats(values: dict[str, object], row: Row) -> None:
-    """Convert the columns that hold chats. A table has them as JSON, which a completion alone may be by chance."""
-    pairs = (("prompt", "completion"), ("chosen", "rejected"))
-    as_json = {name for pair in pairs if all(looks_like_chat(values.get(name)) for name in pair) for name in pair}
-    if isinstance(values.get("completion") or [], list) and isinstance(values.get("chosen") or [], list):
-        as_json |= {"prompt"}
-    as_json |= {"prompt"} if "chosen" in as_json else set()
+    """Convert the columns that hold chats."""
+    as_json = _chats_as_json(values) if any(map(looks_like_chat, map(values.get, ("prompt", "chosen")))) else ()
     for name in _CHAT_COLUMNS:
         if (value := values.get(name)) is None:
             continue
@@ -177,6 +175,14 @@ def _parse_chats(values: dict[str, object], row: Row) -> None:
             value = parse_json(value, f"{name!r} is text that")
         value = [value] if isinstance(value, Mapping) and value.keys() & {"from", "role"} else value
         values[name] = _to_chat(value, row) if isinstance(value, list | tuple) else value
+
+
+def _chats_as_json(values: Mapping[str, object]) -> set[str]:
+    """Return the columns that may hold a chat as JSON, as a table has it. A completion alone may look so by chance."""
+    pairs = (("prompt", "completion"), ("chosen", "rejected"))
+    names = {name for pair in pairs if all(looks_like_chat(values.get(name)) for name in pair) for name in pair}
+    has_chat_answers = all(isinstance(values.get(name) or [], list) for name in ("completion", "chosen"))
+    return names | {"prompt"} if has_chat_answers or "chosen" in names else names
 
 
 def _to_chat(messages: Any, row: Row) -> Chat:
