@@ -40,7 +40,7 @@ select_on_cpu = cache(tiles.select_backend.__wrapped__)
 @pytest.fixture
 def triton_on_cpu(monkeypatch):
     """Use Triton on the CPU. Its check against torch is slow in the interpreter, so the tests share the result."""
-    monkeypatch.setattr(tiles, "_TRITON_DEVICES", ("cpu",))
+    monkeypatch.setattr("burnish.kernels.devices.TRITON_DEVICES", ("cpu",))
     monkeypatch.setattr(lm_head, "select_backend", select_on_cpu)
 
 
@@ -227,7 +227,7 @@ def test_bad_arguments_are_refused(changes, message):
 @interpreted
 @pytest.mark.parametrize("name", ["statistics", "score_gradient", "divergence_sums", "divergence_gradient"])
 def test_a_wrong_kernel_warns_and_is_not_used(name, triton_on_cpu, monkeypatch):
-    from burnish.kernels import triton
+    from burnish.kernels.triton import head as triton
 
     monkeypatch.setattr(lm_head, "select_backend", cache(select_on_cpu.__wrapped__))
     original = getattr(triton, name)
@@ -249,12 +249,13 @@ def test_trainers_get_the_plain_gradient_from_triton(method, triton_on_cpu, tmp_
 
 
 @needs_triton
-def test_every_kernel_compiles_for_sm_80_and_sm_90():
+@pytest.mark.parametrize("generation", tiny.quick([75, 80, 89, 90], 75, 90))
+def test_every_kernel_of_the_head_compiles(generation):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_programs.py")
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, str(generation)], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("sm_80") == done.stdout.count("sm_90") == 10
+    assert done.stdout == f"sm_{generation}: 10\n"
 
 
 def head_trainer(method, tied, folder):

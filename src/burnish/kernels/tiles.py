@@ -5,17 +5,15 @@ import sys
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from warnings import warn
 
 import torch
 from torch import Tensor
 
+from burnish.kernels.devices import has_triton
 from burnish.kernels.head import Distribution, LMHead
 from burnish.utils import first_line
-
-_TRITON_DEVICES = ("cuda", "xpu")
 
 
 def softmax_sums(head: LMHead, hidden: Tensor, tile: slice) -> Tensor:
@@ -106,12 +104,12 @@ def _divergence_terms(student: Tensor, teacher: Tensor, beta: float) -> tuple[Te
 
 @cache
 def select_backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    """Return `burnish.kernels.triton` if it runs on the device and matches torch there, and else this module."""
+    """Return `burnish.kernels.triton.head` if it runs on the device and matches torch there, and else this module."""
     torch_backend = sys.modules[__name__]
-    if device.type not in _TRITON_DEVICES or find_spec("triton") is None:
+    if not has_triton(device):
         return torch_backend
     try:
-        triton = import_module("burnish.kernels.triton")
+        triton = import_module("burnish.kernels.triton.head")
         for actual, expected in zip(_probe(triton, device, dtype), _probe(torch_backend, device, dtype), strict=True):
             tolerance = max(4 * torch.finfo(actual.dtype).eps, 1e-4)
             if not ((actual - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all():

@@ -5,18 +5,13 @@ the bias (-inf at suppressed tokens), and the factors inside and outside the sof
 are 64-bit. Names that end in `_2` belong to the teacher.
 """
 
-from contextlib import nullcontext
-from typing import TypeAlias
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from burnish.kernels.head import MIN_LOGIT, Distribution, LMHead
-
-Pointer: TypeAlias = tl.tensor
-Number: TypeAlias = tl.tensor
+from burnish.kernels.triton import Number, Pointer, launch
 
 
 def softmax_sums(head: LMHead, hidden: Tensor, tile: slice) -> Tensor:
@@ -74,9 +69,7 @@ def _head_arguments(head: LMHead, hidden: Tensor, tile: slice) -> tuple[Tensor, 
 
 
 def _launch(kernel: triton.JITFunction, out: Tensor, tile: slice, *arguments: object) -> Tensor:
-    # Triton launches on the current device, wherever the tensors are.
-    with nullcontext() if out.is_cpu else torch.get_device_module(out.device).device(out.device):
-        kernel[(len(out),)](out, len(out), tile.stop - tile.start, *arguments, BLOCK=1024)
+    launch(kernel, (len(out),), out, len(out), tile.stop - tile.start, *arguments, BLOCK=1024)
     return out
 
 
