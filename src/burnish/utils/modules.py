@@ -140,7 +140,8 @@ def cast_temporarily(weights: Iterable[nn.Parameter], dtype: torch.dtype) -> Ite
     """Cast weights that do not change inside the block. An original is kept only if the cast loses bits."""
     with ExitStack() as stack:
         for weight in weights:
-            if weight.is_floating_point() and weight.dtype != dtype:
+            # bitsandbytes may pack 4-bit values into a float dtype, and those bits are not numbers.
+            if weight.is_floating_point() and weight.dtype != dtype and not hasattr(weight, "quant_state"):
                 cast = weight.data.to(dtype)
                 kept = cast if torch.equal(cast.to(weight.dtype), weight.data) else weight.data
                 stack.callback(lambda param, data, to: setattr(param, "data", data.to(to)), weight, kept, weight.dtype)
