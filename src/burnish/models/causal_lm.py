@@ -16,6 +16,7 @@ from burnish.data.images import ImageTokenizer
 from burnish.data.sequence import TokenSequence
 from burnish.distributed import ShardedModel
 from burnish.kernels import plain
+from burnish.kernels.devices import has_triton
 from burnish.kernels.head import LMHead
 from burnish.kernels.lm_head import TokenScores, divergence, score_tokens
 from burnish.models.adapters import weight_and_bias
@@ -57,7 +58,8 @@ class ModelWrapper(ABC):
         self.runner = replace(self.runner, vision=vision)
         # Weights in mixed precisions, such as a new head on a bf16 base, can run only once they are cast.
         is_mixed = len({weight.dtype for weight in model.parameters()}) > 1
-        with cast_temporarily(model.parameters() if is_mixed else (), dtype):
+        # Whether a compiled kernel fits the card depends on the precision in which it will run.
+        with cast_temporarily(model.parameters() if is_mixed or has_triton(self.runner.device) else (), dtype):
             if (last := self._probe_head()) is not None and "packing" not in self._disabled:
                 is_noisy = args is not None and args.neftune_noise_alpha  # Each sequence gets noise of its own.
                 shares = "shared_prefixes" not in self._disabled and not is_noisy
