@@ -58,14 +58,19 @@ class FakeHub(Loopback):
         if path.endswith("/repos/create"):
             self.created.append(json.loads(body))
             return 200, {"url": f"{self.url}/someone/{self.created[-1]['name']}"}
+        if "/tree/" in path:
+            return 200, [{"type": "file", "path": name, "size": 1, "oid": "1"} for name in self.files]
         if "/preupload/" in path:
             files = json.loads(body)["files"]
             return 200, {
                 "files": [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in files]
             }
         if "/commit/" in path:
-            lines = (line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file")
-            self.files |= {file["path"]: base64.b64decode(file["content"]) for file in lines}
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    self.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del self.files[line["value"]["path"]]
             return 200, {"commitUrl": f"{self.url}/someone/model/commit/1", "commitOid": "1"}
         return 200, {}
 
@@ -77,6 +82,10 @@ class FaultyVLLM(Loopback):
     def answer(self, method, path, body):
         self.asked.append(path)
         body, fault = json.loads(body or "{}"), self.fault
+        if path == "/health" and fault == "hung" and "/v1/completions" in self.asked:
+            return 503, "the engine is dead"
+        if path == "/v1/load_lora_adapter" and fault == "low rank":
+            return 500, {"error": {"message": "LoRA rank 32 is greater than max_lora_rank 16."}}
         if path == "/v1/models":
             return 200, "hello" if fault == "not vllm" else {"data": [{"id": "tiny"}]}
         if path == "/tokenize":
@@ -87,7 +96,7 @@ class FaultyVLLM(Loopback):
             return 200, self.chat(body)
         if path != "/v1/completions":
             return 200, None
-        if fault == "slow":
+        if fault in ("slow", "hung") and self.asked.count(path) == 1:
             time.sleep(1)
         if fault == "failing" or (fault == "flaky" and self.asked.count(path) % 2):
             return 500, "out of order"

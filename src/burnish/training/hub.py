@@ -1,5 +1,6 @@
 """The model card, and uploading to the Hugging Face Hub."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,11 +17,15 @@ from burnish.config.training import TrainingConfig
 from burnish.models.adapters import AdapterSummary
 from burnish.training.callbacks import Logs
 from burnish.training.checkpoint import RECORD
+from burnish.training.results import MERGED, model_files
 from burnish.utils import RunError, escape_control_chars, first_line, logger
 
 _PACKAGES = ("burnish", "torch", "transformers", "peft", "datasets")
 _HUB_NAME = re.compile(r"[\w.-]{1,96}(/[\w.-]{1,96})?")
 _SIGNATURE = "Trained with burnish"
+# `from_pretrained` would read these instead of a new model that has other shards or is of the other kind.
+_FULL_MODEL = ("config.json", "model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*")
+_ADAPTER = ("adapter_config.json", "adapter_model.*")
 
 
 class HubRepo:
@@ -36,7 +41,8 @@ class HubRepo:
                 self._api.create_branch(self.repo_id, branch=self._revision, exist_ok=True)
 
     def push(self, folder: Path, message: str, **options: object) -> str:
-        """Upload a folder, and return the commit's URL."""
+        """Upload a folder in place of the repository's earlier weights, and return the commit's URL."""
+        options.setdefault("delete_patterns", self._outdated_patterns(folder))
         options |= {"repo_id": self.repo_id, "revision": self._revision, "commit_message": message}
         with self._report_errors():
             return str(self._api.upload_folder(folder_path=folder, **options))
@@ -49,9 +55,18 @@ class HubRepo:
                 self.push(folder, message, ignore_patterns=["training/*", RECORD])
             if self._strategy in ("checkpoint", "all_checkpoints"):
                 name = "last-checkpoint" if self._strategy == "checkpoint" else folder.name
-                self.push(folder, message, path_in_repo=name)
+                self.push(folder, message, path_in_repo=name, delete_patterns=["*"])
         except RunError as error:
             logger.warning(str(error))
+
+    def _outdated_patterns(self, folder: Path) -> list[str] | None:
+        """Return the patterns of the files that the model in `folder` replaces. An adapter's own base stays."""
+        if not model_files(folder):
+            return None
+        config = folder / _ADAPTER[0]
+        base = json.loads(config.read_bytes()).get("base_model_name_or_path") if config.is_file() else None
+        is_base = str(base).lower() == self.repo_id.lower()
+        return [*_ADAPTER, *(() if is_base else _FULL_MODEL), *(f"{MERGED}/{pattern}" for pattern in _FULL_MODEL)]
 
     @contextmanager
     def _report_errors(self) -> Iterator[None]:
