@@ -1,6 +1,7 @@
 """The trained SAE and its folders: SAELens's, which burnish also writes, and sparsify's."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -12,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from burnish.config.settings import user_path
-from burnish.utils import InputError, first_line, suggest
+from burnish.utils import InputError, first_line, logger, suggest
 from burnish.utils.text import LFS_POINTER, check_format, read_json_file
 
 Activation = Literal["relu", "topk", "jumprelu", "gated"]
@@ -26,6 +27,7 @@ _ACTIVATIONS: dict[str, Activation] = {  # by SAELens's name of the architecture
 }  # fmt: skip
 _LATENT_TENSORS = {"gated": ("b_gate", "b_mag", "r_mag"), "jumprelu": ("b_enc", "threshold")}
 _OLD_METADATA = ("hook_name", "model_name", "context_size", "prepend_bos")
+_AVERAGE_NORM = (True, "expected_average_only_in")  # the values of normalize_activations that scale by a constant
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ def read_sae(folder: Path) -> tuple[SAEFormat, dict[str, Tensor]]:
 
 
 def _from_sae_lens(folder: Path, config: JsonObject) -> tuple[SAEFormat, dict[str, Tensor]]:
+    config = {"hook_name" if name == "hook_point" else name: value for name, value in config.items()}
     metadata = config.get("metadata") or {name: config[name] for name in _OLD_METADATA if name in config}
     if not isinstance(metadata, dict):
         raise ValueError("its metadata must be an object.")
@@ -82,7 +85,8 @@ def _from_sae_lens(folder: Path, config: JsonObject) -> tuple[SAEFormat, dict[st
     architecture, k = config.get("architecture", "standard"), config.get("k")
     old_activation = config.get("activation_fn_str", config.get("activation_fn", "relu"))  # before SAELens 6
     if old_activation == "topk":
-        architecture, k = "topk", config["activation_fn_kwargs"]["k"]
+        is_signed = config["activation_fn_kwargs"].get("signed")
+        architecture, k = "abstopk" if is_signed else "topk", config["activation_fn_kwargs"]["k"]
     elif old_activation != "relu":
         architecture = old_activation
     architecture = str(architecture).lower()
@@ -90,7 +94,7 @@ def _from_sae_lens(folder: Path, config: JsonObject) -> tuple[SAEFormat, dict[st
         raise ValueError(f"its architecture {architecture!r} is unknown.{suggest(architecture, _ACTIVATIONS)}")
     if k is not None and _ACTIVATIONS[architecture] == "relu":
         raise ValueError(f"it has a k, which the architecture {architecture!r} would ignore.")
-    if config.get("normalize_activations") not in (None, False, True, "none", "expected_average_only_in"):
+    if config.get("normalize_activations") not in (None, False, "none", *_AVERAGE_NORM):
         raise ValueError(f"normalize_activations={config['normalize_activations']!r} is not supported.")
 
     tensors = _load_tensors(folder / "sae_weights.safetensors")
@@ -104,8 +108,25 @@ def _from_sae_lens(folder: Path, config: JsonObject) -> tuple[SAEFormat, dict[st
     if "skip" in architecture and "W_skip" not in tensors:
         raise KeyError("W_skip")
     is_transcoder = architecture.endswith("transcoder")
+    if config.get("normalize_activations") in _AVERAGE_NORM:
+        _fold_norm_scaling(folder, config.get("norm_scaling_factor"), tensors, is_transcoder)
     subtracts_b_dec = _flag(config, "apply_b_dec_to_input", True) and not is_transcoder
     return SAEFormat(_ACTIVATIONS[architecture], k, subtracts_b_dec, is_transcoder, metadata), tensors
+
+
+def _fold_norm_scaling(folder: Path, factor: object, tensors: dict[str, Tensor], is_transcoder: bool) -> None:
+    """Make an SAE that was trained on activations times `factor` take raw ones. SAELens does not save the factor."""
+    if factor is None:
+        problem = f"The SAE in {folder} was trained on scaled activations, so its results on raw ones are wrong"
+        advice = "Add its norm_scaling_factor to cfg.json: sqrt(d_in) divided by the activations' mean norm."
+        logger.warning(f"{problem}." if is_transcoder else f"{problem}. {advice}")
+        return
+    if is_transcoder:
+        raise ValueError("norm_scaling_factor does not say how a transcoder's output was scaled.")
+    if isinstance(factor, bool) or not isinstance(factor, int | float) or not 0 < factor < math.inf:
+        raise ValueError(f"its norm_scaling_factor must be a positive number, not {factor!r}.")
+    tensors["W_enc"] = tensors["W_enc"] * factor
+    tensors["W_dec"], tensors["b_dec"] = tensors["W_dec"] / factor, tensors["b_dec"] / factor
 
 
 def _from_sparsify(folder: Path, config: JsonObject) -> tuple[SAEFormat, dict[str, Tensor]]:
