@@ -1,13 +1,15 @@
 """4-bit and 8-bit weights under an adapter, and 8-bit optimizer moments."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from burnish import BurnishError, SFTConfig, SFTTrainer
+from burnish import BurnishError, DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from burnish.cli import main
 
 import plain
@@ -35,6 +37,26 @@ def test_an_adapter_on_a_4_bit_base_gets_the_gradient_of_the_dequantized_base(wi
     base = AutoModelForCausalLM.from_pretrained(wide, quantization_config=four_bits(), device_map="cpu").dequantize()
     reference = plain.copy_of(PeftModel.from_pretrained(base, tmp_path / "start", is_trainable=True))
     plain.assert_same_step(trainer, reference, plain.sft_loss(reference, ROWS))
+
+
+@pytest.mark.parametrize("source", tiny.quick(["name", "loaded"], "name"))
+def test_4_bit_weights_that_are_packed_in_floats_are_never_cast(source, wide, tmp_path):
+    def run(storage):
+        config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage=storage)
+        load = partial(AutoModelForCausalLM.from_pretrained, wide, quantization_config=config, device_map="cpu")
+        model = {"model": wide, "quantization_config": config} if source == "name" else {"model": load()}
+        args = DPOConfig(**tiny.settings(tmp_path / storage, max_steps=2, learning_rate=1e-2, merge_adapter=True))
+        data = {"train_dataset": tiny.preference_rows(2), "processing_class": tiny.tokenizer()}
+        trainer = DPOTrainer(**model, ref_model=load(), args=args, peft_config=LoraConfig(r=2), **data)
+        trainer.train()
+        trainer.save_model()
+        merged = AutoModelForCausalLM.from_pretrained(tmp_path / storage / "merged").state_dict()
+        trainer.model.unload()
+        trainer.save_model(tmp_path / storage / "unloaded")
+        packed = load_file(tmp_path / storage / "unloaded" / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
+        return tiny.logged(trainer), trainer.memory_plan.breakdown["weights"], merged, packed.view(torch.uint8).view(-1)
+
+    torch.testing.assert_close(run("bfloat16"), run("uint8"), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("source", tiny.quick(["name", "loaded", "stored"], "name"))

@@ -88,7 +88,7 @@ class AdapterBase:
             if weight not in samples or weight.requires_grad or ".original_module." in name:
                 continue
             sample = samples[weight]
-            if sample is None or not (weight in explained or torch.equal(sample, sample_values(weight))):
+            if sample is None or not (weight in explained or _have_same_bits(sample, sample_values(weight))):
                 names.setdefault(weight, name)
         for name in names.values():  # A weight that is saved needs nothing added back.
             self.subtracted.pop(name.removesuffix(".base_layer.weight"), None)
@@ -161,6 +161,11 @@ class AdapterBase:
                 else:
                     differing.add(weight)
         return differing
+
+
+def _have_same_bits(first: Tensor, second: Tensor) -> bool:
+    """4-bit values that are packed in floats may read as NaN, which does not equal itself."""
+    return torch.equal(first.view(torch.int32), second.view(torch.int32))
 
 
 def _subtracting_layers(model: Model) -> dict[str, LoraLayer]:

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from burnish.data.tokenization import ProcessingClass
 from burnish.models.adapter_base import AdapterBase
 from burnish.models.adapters import subtracts_from_base, token_layers
-from burnish.models.loading import Model, without_progress_bars
+from burnish.models.loading import Model, can_cast, without_progress_bars
 from burnish.utils import RunError, logger
 from burnish.utils.fingerprint import sample_values
 from burnish.utils.hardware import dtype_name
@@ -51,7 +51,7 @@ class Exporter:
         # transformers opens these in fp32 whatever the model's dtype. Most are routers, which rounding would upset.
         in_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
         for name, weight in model.named_parameters():
-            if weight.is_floating_point() and (weight.requires_grad or not (exact or is_adapter)):
+            if can_cast(weight) and (weight.requires_grad or not (exact or is_adapter)):
                 cast[id(weight)] = weight.detach().to(torch.float32 if any(map(name.__contains__, in_fp32)) else dtype)
         state = {name: cast.get(id(value), value.detach()) for name, value in model.state_dict(keep_vars=True).items()}
         self._write(folder, state, dtype)

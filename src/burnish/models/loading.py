@@ -12,7 +12,7 @@ import torch
 import transformers
 from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import find_adapter_config_file, logging
@@ -41,7 +41,7 @@ def load_model(source: ModelSource, options: LoadOptions, auto: AutoClass | None
         return source
     name = model_name(source)
     with _loading(name), torch.device("meta") if meta else nullcontext():
-        adapter = _adapter_config(name, options)
+        adapter = adapter_config(name, options)
         if adapter is None:
             auto = auto or auto_class(_load_config(name, options))
             if not meta:
@@ -58,6 +58,13 @@ def load_model(source: ModelSource, options: LoadOptions, auto: AutoClass | None
             with suppress(OSError):  # Not every adapter has one.
                 model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub_options(options))
         return PeftModel.from_pretrained(model, name, is_trainable=True, **hub_options(options))
+
+
+def adapter_config(name: str, options: LoadOptions) -> PeftConfig | None:
+    """Return the config of the adapter of this name, or None if it is a full model."""
+    with _loading(name):
+        is_adapter = find_adapter_config_file(name, **hub_options(options)) is not None
+        return PeftConfig.from_pretrained(name, **hub_options(options)) if is_adapter else None
 
 
 def fit_embeddings(model: PreTrainedModel, adapter: str, options: LoadOptions) -> None:
@@ -83,7 +90,7 @@ def load_tokenizer(source: ModelSource, options: LoadOptions) -> PreTrainedToken
         raise InputError("The model was built in memory, so pass its tokenizer as processing_class.")
     with _loading(name):
         has_none = Path(name).is_dir() and not any(Path(name, options.get("subfolder", "")).glob("tokenizer*"))
-        if has_none and (adapter := _adapter_config(name, options)) is not None:
+        if has_none and (adapter := adapter_config(name, options)) is not None:
             return load_tokenizer(str(adapter.base_model_name_or_path), without(options, *_HUB_OPTIONS))
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_code_and_hub_options(options))
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # without files, transformers builds an empty one
@@ -104,7 +111,7 @@ def load_processor(source: ModelSource, options: LoadOptions) -> "transformers.P
         return None
     places = [(name, options)]
     with _loading(name):
-        if not isinstance(source, nn.Module) and (adapter := _adapter_config(name, options)) is not None:
+        if not isinstance(source, nn.Module) and (adapter := adapter_config(name, options)) is not None:
             places.append((str(adapter.base_model_name_or_path), without(options, "revision", "subfolder")))
         config = source.config if isinstance(source, nn.Module) else _load_config(*places[-1])
     if auto_class(config) is AutoModelForCausalLM:
@@ -157,8 +164,18 @@ def freeze(model: Model, device: torch.device, dtype: torch.dtype) -> Model:
 def cast_weights(weights: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
     """Cast weights in place. `Module.to` would also cast buffers, and rotary frequencies need fp32."""
     for weight in weights:
-        if weight.is_floating_point():
+        if can_cast(weight):
             weight.data = weight.data.to(dtype)
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    """Return whether a tensor is a quantized weight. Its dtype does not tell, since 4 bits may be packed in floats."""
+    return hasattr(tensor, "quant_state") or (isinstance(tensor, nn.Parameter) and tensor.itemsize == 1)
+
+
+def can_cast(weight: Tensor) -> bool:
+    """Return whether a weight holds plain floating-point values."""
+    return weight.is_floating_point() and not hasattr(weight, "quant_state")
 
 
 def move_to_device(model: Model, device: torch.device) -> Model:
@@ -215,11 +232,6 @@ def _code_and_hub_options(options: LoadOptions) -> LoadOptions:
 
 def _load_config(name: str, options: LoadOptions) -> PretrainedConfig:
     return AutoConfig.from_pretrained(name, **_code_and_hub_options(options))
-
-
-def _adapter_config(name: str, options: LoadOptions) -> PeftConfig | None:
-    is_adapter = find_adapter_config_file(name, **hub_options(options)) is not None
-    return PeftConfig.from_pretrained(name, **hub_options(options)) if is_adapter else None
 
 
 @contextmanager

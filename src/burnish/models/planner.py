@@ -13,6 +13,7 @@ from burnish.config.training import LanguageModelConfig
 from burnish.distributed import to_local, world_group
 from burnish.memory.plan import ActivationPlan, MemoryNeeds, gigabytes
 from burnish.models.batch import TokenBudget
+from burnish.models.loading import is_quantized
 from burnish.models.sizes import LayerWidths
 from burnish.utils import InputError, process_info
 from burnish.utils.hardware import default_memory_budget, total_memory
@@ -179,7 +180,7 @@ class MemoryPlanner:
 
         def weight_bytes(weight: Tensor) -> float:
             # A quantized weight also has a share of its block's scale. Meta weights are not quantized.
-            if not weight.is_floating_point():
+            if is_quantized(weight):
                 return 1.125 * weight.nbytes
             is_frozen_matrix = id(weight) in in_layers and weight.dim() == 2 and not weight.requires_grad
             will_be_quantized = weight.is_meta and options and is_frozen_matrix

@@ -13,7 +13,7 @@ from transformers.utils import ModelOutput
 from burnish.distributed import to_local
 from burnish.models.batch import TokenBatch
 from burnish.models.causal_lm import CausalLM
-from burnish.models.loading import LoadOptions, Model, ModelSource, freeze, split_model, try_load_tokenizer
+from burnish.models.loading import LoadOptions, Model, ModelSource, can_cast, freeze, split_model, try_load_tokenizer
 from burnish.models.policy import Policy
 from burnish.models.sharding import load_for_mesh, shard_model
 from burnish.models.tokenizer import check_same_vocabulary
@@ -59,7 +59,7 @@ class Reference:
         sharded = shard_model(model, policy.mesh, policy.device, dtype)
         wrapper = CausalLM(model, dtype, policy.args, sharded, policy.image_tokenizer)
         # A model that the user loaded keeps its precision, so it runs on cast copies.
-        copies = [(p, p.detach().to(dtype)) for p in model.parameters() if p.is_floating_point() and p.dtype != dtype]
+        copies = [(p, p.detach().to(dtype)) for p in model.parameters() if can_cast(p) and p.dtype != dtype]
         return cls(wrapper, fingerprint, copies, is_policy=False)
 
     def extra_weights(self) -> list[Tensor]:
@@ -100,7 +100,7 @@ class ReferenceModule(nn.Module):
     config = property(lambda self: self._reference.model.runner.model.config)
     generation_config = property(lambda self: self._reference.model.runner.model.generation_config)
     name_or_path = property(lambda self: self._reference.model.runner.model.name_or_path)
-    dtype = property(lambda self: next(weight.dtype for weight in self.parameters() if weight.is_floating_point()))
+    dtype = property(lambda self: next(weight.dtype for weight in self.parameters() if can_cast(weight)))
 
     @property
     def device(self) -> torch.device:

@@ -19,7 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.models.adapters import token_layers
 from burnish.models.attention import use_attn_implementation
-from burnish.models.loading import LoadOptions, Model, without_progress_bars
+from burnish.models.loading import LoadOptions, Model, is_quantized, without_progress_bars
 from burnish.utils.hardware import trim_heap_above
 from burnish.utils.modules import eval_mode
 
@@ -151,11 +151,7 @@ def _places(module: nn.Module) -> list[Place]:
     """Return where a module holds its parameters and buffers. Quantized ones can only stay as they are."""
     holders = [cast(Tensors, held) for part in module.modules() for held in (part._parameters, part._buffers)]
     places = ((attributes, name, tensor) for attributes in holders for name, tensor in attributes.items())
-    return [place for place in places if place[2] is not None and not _is_quantized(place[2])]
-
-
-def _is_quantized(tensor: Tensor) -> bool:
-    return hasattr(tensor, "quant_state") or (isinstance(tensor, nn.Parameter) and tensor.itemsize == 1)
+    return [place for place in places if place[2] is not None and not is_quantized(place[2])]
 
 
 def _replace(places: list[Place], make: Read, stack: ExitStack) -> None:

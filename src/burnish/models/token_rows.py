@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from burnish.data.preprocessor import Preprocessor
 from burnish.models.adapters import token_layers
-from burnish.models.loading import Model
+from burnish.models.loading import Model, can_cast
 from burnish.utils import InputError, logger, plural
 
 _MAX_SAMPLED_EXAMPLES = 20_000
@@ -65,7 +65,7 @@ def unlearned_tokens(model: Model, tokenizer: Tokenizer, usage: TokenUsage, new_
     used = usage.trained_among([token for token in tokenizer.added_tokens_decoder if token < len(tables[0])])
     unlearned = set(used) & set(new_tokens)
     for table in tables:
-        if used and table.is_floating_point() and len(table) == len(tables[0]):
+        if used and can_cast(table) and len(table) == len(tables[0]):
             unlearned.update(token for token, is_twin in zip(used, _has_twin(table, used), strict=True) if is_twin)
     return sorted(unlearned)
 
