@@ -3,17 +3,20 @@
 import os
 import socket
 import subprocess
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from statistics import mean
 
 import psutil
 import pytest
 import torch
-from peft import LoraConfig
+from peft import IA3Config, LoraConfig, get_peft_model
 
 import burnish
 from burnish.data.sequence import TokenSequence
+from burnish.models import policy
 from burnish.models.batch import TokenBatch
-from burnish.rollout import vllm
+from burnish.rollout import vllm, vllm_client
 from burnish.trainers.online import importance_weights
 
 import plain
@@ -38,7 +41,7 @@ def trainer_on(url, folder, name="GRPO", model=None, peft_config=None, **changes
 
 @pytest.fixture
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(vllm, "_SECONDS_BETWEEN_ATTEMPTS", 0.01)
+    monkeypatch.setattr(vllm_client, "_SECONDS_BETWEEN_ATTEMPTS", 0.01)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +51,7 @@ def no_pauses(monkeypatch):
         ("another tokenizer", "serves another model"),
         ("no dev mode", "VLLM_SERVER_DEV_MODE=1"),
         ("failing", "failed 3 times at /v1/completions: 500"),
-        ("slow", "no answer within vllm_server_timeout"),
+        ("hung", r"/health has failed for 0\.2 s: 503"),
         ("tied", "keeps its old output head"),
         ("raw log-probs", "processed_logprobs"),
         ("stale", "from the trainer's after a push"),
@@ -56,8 +59,56 @@ def no_pauses(monkeypatch):
 )
 def test_a_faulty_server_gets_a_clear_error(fault, message, no_pauses, tmp_path):
     with FaultyVLLM(fault) as faulty, pytest.raises(burnish.BurnishError, match=message):
-        trainer_on(faulty.url, tmp_path, vllm_server_timeout=0.2 if fault == "slow" else 60).train()
+        trainer_on(faulty.url, tmp_path, vllm_server_timeout=0.2 if fault == "hung" else 60).train()
     assert ("/collective_rpc" in faulty.asked) == (fault not in ("not vllm", "another tokenizer"))
+
+
+def test_a_generation_may_outlast_the_timeout_while_the_server_is_healthy():
+    with FaultyVLLM("slow") as server:
+        body = {"n": 1, "seed": 0, "prompt": [9], "max_tokens": 0}
+        assert vllm.VLLMClient(server.url, 0.3).request("/v1/completions", body)["choices"]
+    assert server.asked.count("/v1/completions") == 1 and "/health" in server.asked
+
+
+def test_a_cancelled_request_does_not_keep_its_thread_waiting():
+    arrived, released = threading.Event(), threading.Event()
+    with Loopback() as server, ThreadPoolExecutor(1) as pool:
+        server.answer = lambda *request: (arrived.set(), released.wait(20), (200, {}))[-1]
+        client = vllm.VLLMClient(server.url, 60)
+        waiting = pool.submit(client.request, "/v1/completions", {})
+        assert arrived.wait(20)
+        client.cancel_requests()
+        assert isinstance(waiting.exception(), CancelledError)
+        released.set()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (LoraConfig(use_dora=True), "use_dora"),
+        (LoraConfig(modules_to_save=["lm_head"]), "modules_to_save"),
+        (LoraConfig(trainable_token_indices=[5]), "trainable_token_indices"),
+        (LoraConfig(bias="all"), "bias='all'"),
+        (IA3Config(), "only LoRA"),
+        (LoraConfig(), "new tokens"),
+        (None, "use_dora"),
+    ],
+)
+def test_an_unservable_adapter_is_refused_before_weights_load(config, message, llama, tmp_path, monkeypatch):
+    source = llama
+    if config is None:
+        get_peft_model(tiny.model(), LoraConfig(use_dora=True)).save_pretrained(source := tmp_path / "adapter")
+    if message == "new tokens":
+        monkeypatch.setattr(policy, "configure_tokenizer", lambda tokenizer, args: ["<new>"])
+    monkeypatch.setattr(policy, "load_for_mesh", None)
+    with FaultyVLLM() as server, pytest.raises(burnish.BurnishError, match=f"vLLM .*{message}"):
+        trainer_on(server.url, tmp_path / "run", model=source, peft_config=config)
+
+
+def test_a_rank_that_the_server_refuses_gets_advice_and_no_retry(tmp_path):
+    with FaultyVLLM("low rank") as server, pytest.raises(burnish.BurnishError, match="with a --max-lora-rank of"):
+        trainer_on(server.url, tmp_path, peft_config=LoraConfig(r=32)).train()
+    assert server.asked.count("/v1/load_lora_adapter") == 1
 
 
 def test_the_api_key_goes_to_the_server_and_not_to_a_proxy_or_across_a_redirect(monkeypatch):

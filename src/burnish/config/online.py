@@ -56,7 +56,7 @@ class SamplingConfig(LanguageModelConfig):
     vllm_server_base_url: str | None = option(None, "The vLLM server's URL, which overrides its host and port.")
     vllm_server_host: str = option("127.0.0.1", "The vLLM server's host.")
     vllm_server_port: Port = option(8000, "The vLLM server's port.")
-    vllm_server_timeout: Seconds = option(240.0, "The seconds to wait for the server to start, and for each response.")
+    vllm_server_timeout: Seconds = option(240.0, "The seconds to wait for a server that is starting or is down.")
     vllm_importance_sampling_correction: bool = option(True, "Weight the loss by the policy-to-vLLM probability ratio.")
     vllm_importance_sampling_mode: Correction = option("sequence_mask", "Where to take that ratio and how to bound it.")
     vllm_importance_sampling_clip_min: NonNegative | None = option(None, "The lower bound of the policy-to-vLLM ratio.")

@@ -25,6 +25,10 @@ from burnish.utils.modules import override_attributes
 _SCALING_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout")
 # These take their first B @ A out of the base's weights.
 _SUBTRACTING_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
+_UNSERVABLE_SETTINGS = (
+    "use_dora", "modules_to_save", "trainable_token_indices", "lora_bias", "layer_replication", "use_bdlora",
+    "use_qalora",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,20 @@ def check_prompt_learning(config: PeftConfig, args: LanguageModelConfig, has_new
     }
     for name in filter(conflicts.get, conflicts):
         raise InputError(f"Prompt learning does not work with {name}. Leave that out, or use LoRA.")
+
+
+def check_servable(config: PeftConfig, has_new_tokens: bool) -> None:
+    """Refuse an adapter that a vLLM server cannot load."""
+    advice = "Leave that out, train the full model, or sample without use_vllm."
+    if config.peft_type != PeftType.LORA:
+        raise InputError(f"vLLM serves only LoRA adapters, not {type(config).__name__}. {advice}")
+    conflicts = {name: getattr(config, name, None) for name in _UNSERVABLE_SETTINGS} | {
+        f"bias={config.bias!r}": config.bias != "none",
+        "init_lora_weights='loftq'": config.init_lora_weights == "loftq",
+        "new tokens, for which it would hold the embeddings": has_new_tokens,
+    }
+    for name in filter(conflicts.get, conflicts):
+        raise InputError(f"vLLM cannot serve an adapter with {name}. {advice}")
 
 
 def check_adapter(model: PeftModel, keeps_storage: bool) -> None:

@@ -18,6 +18,7 @@ from burnish.models.adapters import (
     add_adapter,
     check_adapter,
     check_prompt_learning,
+    check_servable,
     describe_adapter,
     is_blank_adapter,
     subtracts_from_base,
@@ -96,6 +97,7 @@ class Policy:
         adapter = setup.source.active_peft_config if isinstance(setup.source, PeftModel) else peft_config
         if learns_prompt := getattr(adapter, "is_prompt_learning", False):
             check_prompt_learning(adapter, self.args, bool(setup.new_tokens))
+        self._check_servable(adapter, bool(setup.new_tokens))
         set_seed(self.args.seed % 2**32)
         model = unify_wrappers(load_for_mesh(self.mesh, setup.source, self._options, self._auto_class, meta))
         source_dtype = model.get_input_embeddings().weight.dtype
@@ -104,6 +106,7 @@ class Policy:
         added = self._fit_embeddings(model, data)
         if base is not None:
             model = self._adapt(model, base, peft_config, task, data, added)
+            self._check_servable(model.active_peft_config, bool(added))
         self.model, self._can_unload = model, base is not None and bool(tuner_layers(model))
         self.pad_token_id = self.tokenizer.pad_token_id if has_row(model, self.tokenizer.pad_token_id) else 0
         self._prepare_for_training()
@@ -125,6 +128,14 @@ class Policy:
             loading.cast_weights(model.parameters(), torch.float32)
         self.exporter = Exporter(model, self.processing_class, source_dtype, self.args.dtype, base)
         self.sharded = shard_model(model, self.mesh, self.device, self.dtype, base.changed if base else ())
+
+    def _check_servable(self, adapter: PeftConfig | None, has_new_tokens: bool) -> None:
+        if getattr(self.args, "server_url", None) is None:
+            return
+        if adapter is None and not isinstance(self.setup.source, nn.Module):
+            adapter = loading.adapter_config(self.setup.name, self._options)
+        if adapter is not None:
+            check_servable(adapter, has_new_tokens)
 
     def _fit_embeddings(self, model: Model, data: TokenUsage) -> range:
         """Give the model a row for every token that the run uses, and return the rows that this adds."""

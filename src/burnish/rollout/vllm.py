@@ -1,20 +1,13 @@
 """Sampling from a vLLM server, which is given the trainer's weights after each update."""
 
-import json
-import os
-import re
 import shutil
-import ssl
-import time
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
 
-import httpx
 import numpy as np
 from peft import PeftModel
 from transformers import TrainerState
@@ -26,75 +19,16 @@ from burnish.data.sequence import TokenSequence
 from burnish.distributed import run_on_main, to_local, world_group
 from burnish.models import CausalLM, Policy
 from burnish.rollout.sampler import Completion, SamplingParams, SamplingRequest
-from burnish.utils import InputError, RunError, first_line
+from burnish.rollout.vllm_client import VLLMClient
+from burnish.utils import InputError
 from burnish.utils.fingerprint import weights_fingerprint
 from burnish.utils.io import report_write_errors
 
-_ATTEMPTS = 3
-_SECONDS_BETWEEN_ATTEMPTS = 1.0
 _MAX_CONCURRENT_REQUESTS = 64
 _PROBE_TEXT = "A quick check: 12 plus 30 is 42, naturally."
 _PROBE_TOKENS = 16
 _MAX_LOGPROB_GAP = 0.15  # The mean over tokens. Rounding to bf16 alone gives a few hundredths.
 _MIN_VISIBLE_CHANGE = 0.02  # A change this large in the trainer's log-probabilities must show in the server's.
-_DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1, so that it can reload weights."
-_LORA_MODE = "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
-_ADVICE_ON_404 = {"/collective_rpc": _DEV_MODE, "/reset_prefix_cache": _DEV_MODE, "/v1/load_lora_adapter": _LORA_MODE}
-
-
-class VLLMClient:
-    """Sends JSON requests with a deadline. It uses no proxy and follows no redirect, so the API key goes to `url`."""
-
-    def __init__(self, url: str, timeout: float) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
-        self._timeout = timeout
-        limits = httpx.Limits(max_keepalive_connections=0)  # An idle connection would go stale during a training step.
-        self._http = httpx.Client(timeout=timeout, limits=limits, trust_env=False, verify=ssl.create_default_context())
-
-    def wait_until_up(self) -> None:
-        """Wait for the server, which may still be loading its model."""
-        deadline = time.monotonic() + self._timeout
-        while (reply := self._send("/health", None))[0] >= 300:
-            if time.monotonic() >= deadline:
-                raise self.error(f"did not come up within {self._timeout:g} s: {reply[1]}.")
-            time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
-
-    def request(self, path: str, body: Mapping[str, object] | None = None) -> Any:
-        """POST `body`, or GET without one, and return the JSON reply. Retry failures that may pass."""
-        for attempt in range(_ATTEMPTS):
-            time.sleep(attempt * _SECONDS_BETWEEN_ATTEMPTS)
-            status, reply = self._send(path, body)
-            if status < 300:
-                return reply
-            if status < 500 and status != 429:
-                advice = _ADVICE_ON_404.get(path, "") if status == 404 else ""
-                raise self.error(f"refused {path}: {reply}. {advice}".strip())
-        raise self.error(f"failed {_ATTEMPTS} times at {path}: {reply}.")
-
-    def error(self, problem: str) -> RunError:
-        return RunError(f"The vLLM server at {self.url} {problem}")
-
-    def _send(self, path: str, body: Mapping[str, object] | None) -> tuple[int, object]:
-        """Return the status with the JSON reply, or with the reason for a failure. No usable reply counts as 503."""
-        key = os.environ.get("VLLM_API_KEY")
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        deadline = time.monotonic() + self._timeout
-        content = bytearray()
-        method = "GET" if body is None else "POST"
-        try:
-            with self._http.stream(method, self.url + path, json=body, headers=headers) as response:
-                for chunk in response.iter_bytes():
-                    content += chunk
-                    if time.monotonic() > deadline:  # httpx's own timeout starts again with every chunk.
-                        raise TimeoutError
-            status = response.status_code
-            if not response.is_success:
-                return status, f"{status} {content[:400].decode(errors='replace').strip() or response.reason_phrase}"
-            return status, json.loads(content) if "json" in response.headers.get("Content-Type", "") else None
-        except (httpx.TimeoutException, TimeoutError):
-            return 503, "no answer within vllm_server_timeout"
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-            return 503, re.sub(r"^\[Errno -?\d+\] ", "", first_line(error))
 
 
 class VLLMSampler:
@@ -126,6 +60,7 @@ class VLLMSampler:
             return run_on_main(lambda: list(pool.map(lambda request: self._complete(request, sampling), requests)))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+            self._client.cancel_requests()
 
     def _connect(self) -> str:
         """Check that the server has our tokenizer, before any weights are pushed, and return its model's name."""
