@@ -1,7 +1,8 @@
-"""What the head's kernels compute, from full logits and through autograd. `burnish verify` compares with this."""
+"""What the kernels compute, written plainly and through autograd. Their checks and `burnish verify` compare with it."""
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from burnish.kernels.head import MIN_LOGIT, LMHead
 from burnish.kernels.lm_head import TokenScores
+
+Activation = Literal["silu", "gelu_tanh"]
 
 
 def score_tokens(hidden: Tensor, targets: Tensor, head: LMHead) -> TokenScores:
@@ -29,6 +32,24 @@ def divergence(hidden: Tensor, head: LMHead, teacher_hidden: Tensor, teacher: LM
         mixture = (student + math.log1p(-beta)).logaddexp(target + math.log(beta))
         values = beta * _kl(target, mixture) + (1 - beta) * _kl(student, mixture)
     return values, _entropy(student.detach())
+
+
+def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+    """Return what `triton.layers.rms_norm` does."""
+    return inputs * (inputs.square().mean(-1, keepdim=True) + epsilon).rsqrt() * (offset + weight)
+
+
+def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Return what `triton.layers.rotate` does."""
+    rotated, kept = states.tensor_split([cos.shape[-1]], dim=-1)
+    first, second = rotated.chunk(2, dim=-1)
+    return torch.cat([rotated * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None], kept], dim=-1)
+
+
+def gated(gate: Tensor, up: Tensor, activation: Activation, weight: Tensor | None = None) -> Tensor:
+    """Return what `triton.layers.gated` does."""
+    product = (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+    return product if weight is None else F.linear(product, weight)
 
 
 def _logits(hidden: Tensor, head: LMHead) -> Tensor:

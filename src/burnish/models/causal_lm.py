@@ -22,8 +22,8 @@ from burnish.kernels.lm_head import TokenScores, divergence, score_tokens
 from burnish.models.adapters import weight_and_bias
 from burnish.models.batch import Groups, TokenBatch, TokenBudget, split_across_ranks, split_into_micro_batches
 from burnish.models.hooks import HookPoint
-from burnish.models.layers import CompiledLayers, FusedLayers
-from burnish.models.loading import Model, learns_prompt
+from burnish.models.layers import CompiledLayers, CPULayers, FusedLayers
+from burnish.models.loading import Model, learns_prompt, split_model
 from burnish.models.planner import MemoryPlan
 from burnish.models.probes import probe_images, probe_lm_head, probe_packing, probe_virtual_tokens
 from burnish.models.runner import ModelRunner, pad_rows
@@ -48,9 +48,8 @@ class ModelWrapper(ABC):
         self.gradient_buffers = self.runner.gradient_buffers
         self.budget = budget or TokenBudget(1024, 1024)
         self._disabled = () if args is None else args.disabled_fast_paths
-        can_fuse = self.runner.sharded.device.type == "cpu" and self.mesh.tensor.size == 1
-        if can_fuse and "fused_layers" not in self._disabled and not (args and args.compiles):
-            self.runner = replace(self.runner, fused=FusedLayers(self.runner.layers))
+        if self.mesh.tensor.size == 1 and "fused_layers" not in self._disabled and not (args and args.compiles):
+            self.runner = replace(self.runner, fused=self._fuse_layers(dtype))
         if self.runner.device.type == "meta":  # there are no weights to probe
             return
         recomputes = args is None or args.checkpoints_activations is not False
@@ -77,6 +76,16 @@ class ModelWrapper(ABC):
         if args is not None and args.compiles:
             compiled = CompiledLayers(self.runner.layers, args.torch_compile_backend, args.torch_compile_mode)
             self.runner = replace(self.runner, compiled=compiled)
+
+    def _fuse_layers(self, dtype: torch.dtype) -> FusedLayers | None:
+        runner = self.runner
+        if has_triton(runner.sharded.device):
+            from burnish.models.triton_layers import TritonLayers
+
+            return TritonLayers(split_model(runner.model)[1], runner.layers, runner.device, dtype)
+        if runner.sharded.device.type == "cuda":
+            logger.info("Triton is not installed, so layers and attention are not fused, which is slower.")
+        return CPULayers(runner.layers) if runner.sharded.device.type == "cpu" else None
 
     @abstractmethod
     def _probe_head(self) -> HookPoint | None:

@@ -1,4 +1,4 @@
-"""Faster `forward` methods for decoder layers, swapped in for one pass: fused ones on a CPU, or compiled ones."""
+"""Faster `forward` methods for decoder layers, swapped in for one pass: fused ones, or compiled ones."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -14,23 +14,15 @@ from burnish.kernels.layers import GatedOutput, Linear, RMSNorm, linear, packed,
 from burnish.utils import InputError, RunError, first_line, recompile_limit_name
 from burnish.utils.modules import replace_forwards
 
+Forwards = dict[nn.Module, Callable[..., object]]
 _RECOMPILE_LIMIT = 64  # every kind of layer compiles with and without gradients, dropout and the adapter
 
 
 class FusedLayers:
-    """Fused CPU kernels for the linear layers, norms, MLPs and activations whose code is known."""
+    """A fused `forward` for each module that has one."""
 
-    def __init__(self, layers: Sequence[nn.Module]) -> None:
-        modules = [module for layer in layers for module in layer.modules() if "forward" not in vars(module)]
-        norms = [module for module in modules if _has_same_forward(module, LlamaRMSNorm)]
-        mlps = [m for m in modules if _has_same_forward(m, LlamaMLP) and type(m.act_fn) in (SiLUActivation, nn.SiLU)]
-        gelus = [module for module in modules if type(module) is NewGELUActivation]
-        self.covers_norms_and_mlps = bool(norms and mlps)
-        self._linears = [module for module in modules if type(module) is nn.Linear]
-        self._prepacked: dict[nn.Module, Tensor] = {}
-        self._forwards: dict[nn.Module, Callable[..., Tensor]] = {m: partial(self._linear, m) for m in self._linears}
-        self._forwards |= {norm: partial(_norm, norm) for norm in norms} | {mlp: partial(_mlp, mlp) for mlp in mlps}
-        self._forwards |= dict.fromkeys(gelus, partial(nn.functional.gelu, approximate="tanh"))
+    def __init__(self, forwards: Forwards, covers_norms_and_mlps: bool) -> None:
+        self._forwards, self.covers_norms_and_mlps = forwards, covers_norms_and_mlps
 
     def active(self) -> AbstractContextManager[None]:
         """Use the fused kernels inside the block, in every module whose `forward` is not already replaced."""
@@ -38,7 +30,29 @@ class FusedLayers:
 
     @contextmanager
     def decoding(self, rows: int, spare_bytes: float, head: Tensor | None) -> Iterator[Tensor | None]:
-        """Prepack the weights that fit `spare_bytes` for decoding `rows` sequences. Yield the head's, for `linear`."""
+        """Get ready to decode `rows` sequences, within `spare_bytes`. Yield the head's weight, for `linear`."""
+        with self.active():
+            yield head
+
+
+class CPULayers(FusedLayers):
+    """Fused CPU kernels for the linear layers, norms, MLPs and activations whose code is known."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        modules = [module for layer in layers for module in layer.modules() if "forward" not in vars(module)]
+        norms = [module for module in modules if _has_same_forward(module, LlamaRMSNorm)]
+        mlps = [m for m in modules if _has_same_forward(m, LlamaMLP) and type(m.act_fn) in (SiLUActivation, nn.SiLU)]
+        gelus = [module for module in modules if type(module) is NewGELUActivation]
+        self._linears = [module for module in modules if type(module) is nn.Linear]
+        self._prepacked: dict[nn.Module, Tensor] = {}
+        forwards: Forwards = {module: partial(self._linear, module) for module in self._linears}
+        forwards |= {norm: partial(_norm, norm) for norm in norms} | {mlp: partial(_mlp, mlp) for mlp in mlps}
+        forwards |= dict.fromkeys(gelus, partial(nn.functional.gelu, approximate="tanh"))
+        super().__init__(forwards, covers_norms_and_mlps=bool(norms and mlps))
+
+    @contextmanager
+    def decoding(self, rows: int, spare_bytes: float, head: Tensor | None) -> Iterator[Tensor | None]:
+        """Prepack the weights that fit `spare_bytes`."""
         spare_bytes -= sum(module.weight.nbytes for module in self._linears)
         if spare_bytes >= 0:
             self._prepacked = {module: packed(module.weight, rows) for module in self._linears}
@@ -65,15 +79,16 @@ def _norm(module: LlamaRMSNorm, inputs: Tensor) -> Tensor:
 
 
 def _mlp(module: LlamaMLP, inputs: Tensor) -> Tensor:
-    if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or _has_hooks(module.act_fn):
+    if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or has_hooks(module.act_fn):
         return type(module).forward(module, inputs)
     gate, up, down = module.gate_proj(inputs), module.up_proj(inputs), module.down_proj
-    if type(down) is nn.Linear and down.bias is None and not _has_hooks(down):
+    if type(down) is nn.Linear and down.bias is None and not has_hooks(down):
         return GatedOutput.apply(gate, up, down.weight)
     return down(GatedOutput.apply(gate, up, None))
 
 
-def _has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
+    """Return whether a hook expects the module to be called, so that a fused kernel may not pass it by."""
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 

@@ -1,0 +1,219 @@
+"""The fused layers of a GPU: Triton's norms, rotary embeddings and gated activations, and LoRA in few matmuls.
+
+A call that they do not cover, such as one in mixed dtypes or with hooks inside it, runs the module's own code.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from burnish.kernels import plain
+from burnish.kernels.lora import LoRALinear
+from burnish.kernels.triton import layers as kernels
+from burnish.models.layer_forms import (
+    ROTARY_FUNCTION,
+    MLPForm,
+    NormForm,
+    RotaryForm,
+    mlp_form,
+    norm_form,
+    random_tensors,
+    rotary_form,
+)
+from burnish.models.layers import Forwards, FusedLayers, has_hooks
+from burnish.utils import first_line, logger
+from burnish.utils.modules import eval_mode, override_attributes
+
+Unpack = Callable[[nn.Linear, Tensor], Tensor]  # It makes the matrix of a base layer from its stored weight.
+_ROWS = 5  # of the inputs in a check
+
+
+class TritonLayers(FusedLayers):
+    """Fuses the modules that it recognizes. `paths` names the kinds that passed their check on `device` in `dtype`."""
+
+    def __init__(
+        self, decoder: nn.Module, layers: Sequence[nn.Module], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        modules = [module for layer in layers for module in layer.modules()]
+        # The last norm is beside the list of layers.
+        parents = (m for m in decoder.modules() if any(set(layers) & set(part.children()) for part in m.children()))
+        siblings = [part for parent in parents for part in parent.children()]
+        check = _Check(device, dtype)
+        kinds: dict[str, tuple[Callable[..., object], Callable[..., object], Callable[..., None]]] = {
+            "norms": (norm_form, _norm, check.norm),
+            "rotary embeddings": (rotary_form, _attention, check.rotation),
+            "gated activations": (mlp_form, _mlp, check.gate),
+            "LoRA layers": (_unpacker, _lora, check.adapter),
+        }
+        forwards: Forwards = {}
+        self.paths, failures = [], {}
+        for name, (recognize, forward, run_check) in kinds.items():
+            candidates = modules + siblings if name == "norms" else modules
+            forms = {m: form for m in candidates if "forward" not in vars(m) and (form := recognize(m))}
+            try:
+                for form, module in {form: module for module, form in forms.items()}.items():
+                    run_check(module, form)
+            except Exception as error:  # A compiler or a driver can fail in any way.
+                failures[name] = first_line(error)
+            else:
+                forwards |= {module: partial(forward, module, form) for module, form in forms.items()}
+                self.paths += [name] if forms else []
+        if failures:
+            logger.info(f"The model's {', '.join(failures)} are not fused, which is slower: {min(failures.values())}.")
+        super().__init__(forwards, covers_norms_and_mlps={"norms", "gated activations"} <= set(self.paths))
+
+
+def _norm(module: nn.RMSNorm, form: NormForm, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) != 1 or kwargs or not _are_alike(args[0], module.weight) or args[0].shape[-1:] != module.weight.shape:
+        return type(module).forward(module, *args, **kwargs)
+    return kernels.rms_norm(args[0], module.weight, form.epsilon, form.offset)
+
+
+def _attention(module: nn.Module, form: RotaryForm, *args: object, **kwargs: object) -> object:
+    """transformers rotates in a function and not in a module, so that function is replaced during this call."""
+    own = getattr(form.source, ROTARY_FUNCTION)
+
+    def rotate(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if len(args) != 4 or kwargs or not _can_rotate(*args, allows_partial=form.allows_partial):
+            return own(*args, **kwargs)
+        query, key, cos, sin = args
+        return kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
+
+    with override_attributes([form.source], **{ROTARY_FUNCTION: rotate}):
+        return type(module).forward(module, *args, **kwargs)
+
+
+def _can_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, allows_partial: bool) -> bool:
+    if cos.dim() != 3 or cos.shape != sin.shape or cos.requires_grad or sin.requires_grad or cos.shape[2] % 2:
+        return False
+    batch, tokens, width = cos.shape
+    return all(
+        (states.dim(), states.device, states.shape[-2]) == (4, cos.device, tokens)
+        and batch in (1, len(states))
+        and (width == states.shape[3] or (allows_partial and width < states.shape[3]))
+        for states in (query, key)
+    )
+
+
+def _mlp(module: nn.Module, form: MLPForm, *args: Any, **kwargs: Any) -> Tensor:
+    skipped = (part for name, part in module.named_children() if name not in (form.gate, form.up, form.down))
+    if len(args) != 1 or kwargs or _is_autocast(args[0]) or any(map(has_hooks, skipped)):
+        return type(module).forward(module, *args, **kwargs)
+    gate, down = getattr(module, form.gate)(args[0]), getattr(module, form.down)
+    gate, up = gate.chunk(2, dim=-1) if form.gate == form.up else (gate, getattr(module, form.up)(args[0]))
+    if type(down) is nn.Linear and down.bias is None and _is_untouched(down):
+        return kernels.gated(gate, up, form.activation, down.weight)
+    return down(kernels.gated(gate, up, form.activation))
+
+
+def _unpacker(module: nn.Module) -> Unpack | None:
+    """Return None unless this is peft's LoRA, and no variant such as DoRA, on a plain or a 4-bit linear layer."""
+    if not isinstance(module, lora.LoraLayer) or module.lora_variant:
+        return None
+    if hasattr(getattr(module.base_layer, "weight", None), "quant_state"):
+        return _dequantized if type(module) is lora.Linear4bit else None
+    return _as_stored if type(module) is lora.Linear and type(module.base_layer) is nn.Linear else None
+
+
+def _as_stored(base: nn.Linear, weight: Tensor) -> Tensor:
+    return weight
+
+
+def _dequantized(base: Any, weight: Tensor) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(weight.data, base.weight.quant_state).to(base.compute_dtype)
+
+
+def _lora(module: lora.Linear, unpack: Unpack, inputs: Tensor, *args: object, **kwargs: object) -> Tensor:
+    names, base = [name for name in module.active_adapters if name in module.lora_A], module.base_layer
+    is_plain = (
+        len(names) == 1 and names[0] not in module.lora_variant and not (module.disable_adapters or module.merged)
+    )
+    if not is_plain or args or kwargs or _is_autocast(inputs):
+        return type(module).forward(module, inputs, *args, **kwargs)
+    first, second, dropout = module.lora_A[names[0]], module.lora_B[names[0]], module.lora_dropout[names[0]]
+    is_frozen = not (base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad))
+    are_plain = all(type(part) is nn.Linear and part.bias is None for part in (first, second))
+    if not (is_frozen and are_plain and _are_alike(inputs, first.weight) and _is_untouched(base, first, second)):
+        return type(module).forward(module, inputs)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    dropped = dropout(inputs)
+    adapter = None if dropped is inputs else dropped.reshape(rows.shape), first.weight, second.weight
+    output = LoRALinear.apply(
+        rows, *adapter, module.scaling[names[0]], base.forward, base.weight, partial(unpack, base)
+    )
+    return output.view(*inputs.shape[:-1], output.shape[-1])
+
+
+def _are_alike(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and first.device == second.device
+
+
+def _is_autocast(inputs: Tensor) -> bool:
+    return torch.is_autocast_enabled(inputs.device.type)
+
+
+def _is_untouched(*modules: nn.Module) -> bool:
+    return not any(has_hooks(module) or "forward" in vars(module) for module in modules)
+
+
+@dataclass(frozen=True)
+class _Check:
+    """Compares a fused path with the plain one, forward and backward, on random inputs and weights."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def norm(self, module: nn.RMSNorm, form: NormForm) -> None:
+        fused, expected = (partial(source.rms_norm, **form._asdict()) for source in (kernels, plain))
+        self._compare(fused, expected, (_ROWS, *module.weight.shape), module.weight.shape)
+
+    def rotation(self, module: nn.Module, form: RotaryForm) -> None:
+        cos, sin = self._random((1, _ROWS, 32), (1, _ROWS, 32))
+        fused, expected = (partial(source.rotate, cos=cos, sin=sin) for source in (kernels, plain))
+        self._compare(fused, expected, (2, 3, _ROWS, 48))
+
+    def gate(self, module: nn.Module, form: MLPForm) -> None:
+        fused, expected = (partial(source.gated, activation=form.activation) for source in (kernels, plain))
+        self._compare(fused, expected, *[(_ROWS, getattr(module, form.down).in_features)] * 2)
+
+    def adapter(self, module: lora.Linear, unpack: Unpack) -> None:
+        # A new adapter adds nothing and a sharded weight is not here, so only a quantized weight is the real one.
+        width, height = (module.in_features, module.out_features) if unpack is _dequantized else (32, 48)
+        base = {} if unpack is _dequantized else {"weight": self._random((height, width))[0]}
+
+        def run(forward: Callable[..., Tensor], inputs: Tensor, first: Tensor, second: Tensor) -> Tensor:
+            with (
+                eval_mode(module),
+                override_attributes([module.base_layer], bias=None, **base),
+                override_attributes(module.lora_A.values(), weight=first / width**0.5),
+                override_attributes(module.lora_B.values(), weight=second, bias=None),
+            ):
+                return forward(inputs)
+
+        fused, expected = partial(run, partial(_lora, module, unpack)), partial(run, module.forward)
+        self._compare(fused, expected, (_ROWS, width), (8, width), (height, 8))
+
+    def _random(self, *shapes: tuple[int, ...]) -> list[Tensor]:
+        return [values.to(self.device, self.dtype) for values in random_tensors(*shapes)]
+
+    def _compare(self, fused: Callable[..., Tensor], plain: Callable[..., Tensor], *shapes: tuple[int, ...]) -> None:
+        if self.device.type == "meta":  # A plan has nothing to run on.
+            return
+        results = []
+        with torch.inference_mode(False), torch.enable_grad():
+            for function in (fused, plain):
+                inputs = [values.requires_grad_() for values in self._random(*shapes)]
+                output = function(*inputs)
+                upstream = self._random((1,), output.shape)[1]
+                results.append([output, *torch.autograd.grad(output, inputs, upstream, materialize_grads=True)])
+        tolerance = max(4 * torch.finfo(self.dtype).eps, 3e-3)  # Matmuls in fp32 may be rounded to TF32.
+        for actual, expected in zip(*results, strict=True):
+            if not (actual.float() - expected.float()).norm() <= tolerance * expected.float().norm():
+                raise ArithmeticError("their results differ from the plain ones")
