@@ -1,6 +1,7 @@
 """A trainer's data as scripts read it: rows with their tokens, the default collator, data loaders and `predict`."""
 
 import copy
+import json
 import pickle
 
 import datasets
@@ -82,6 +83,23 @@ def test_a_script_may_change_the_text_or_the_tokens(tmp_path):
     row = rows[1]
     row["labels"][-1] = -100
     assert lengths([row]) == [40]
+
+
+@pytest.mark.parametrize("given", [ROWS, DATASET, DATASET.to_iterable_dataset()], ids=["list", "Dataset", "stream"])
+def test_rows_can_be_dumped_and_collated_like_the_given_ones(given, tmp_path):
+    rows = with_data(tmp_path, given).train_dataset
+    assert json.loads(json.dumps(next(iter(rows)))).items() > ROWS[0].items()
+    assert list(DataLoader(rows, batch_size=3)) == list(DataLoader(given, batch_size=3))
+    assert given is ROWS or list(rows["prompt"]) == [row["prompt"] for row in ROWS]
+
+
+def test_a_dataset_of_tensors_keeps_its_format(tmp_path):
+    given = datasets.Dataset.from_dict({"input_ids": [[5, 6, 7], [8, 9, 7]], "id": [0, 1]}).with_format("torch")
+    trainer = make(SFTTrainer, tmp_path, given)
+    rows, ids = trainer.train_dataset, given[:]["input_ids"]
+    assert torch.equal(rows[1]["input_ids"], ids[1]) and torch.equal(rows[:]["input_ids"], ids)
+    assert rows[:]["id"].tolist() == [0, 1] and rows[:]["labels"] == ids.tolist()
+    assert torch.equal(trainer.data_collator([rows[0], rows[1]])["input_ids"], ids)
 
 
 @pytest.mark.parametrize("name", tiny.quick(["sft", "dpo with lora", "dpo", "kto", "orpo", "reward"], "dpo with lora"))

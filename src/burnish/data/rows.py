@@ -81,7 +81,13 @@ class TokenizedRow(dict[str, Any]):
         super().__init__(own)
         self.token_columns, self.sequences = dict(tokens or {}), sequences
         self._replaced = {name: self[name] for name in self.token_columns if name in self}
-        self.update({name: copy(values) for name, values in self.token_columns.items()})
+        for name, values in self.token_columns.items():
+            if not (self.has_array(name) and array_equal(self[name], values)):  # A user's own tensor stays a tensor.
+                self[name] = copy(values)
+
+    def has_array(self, column: str) -> bool:
+        """Return whether a column holds a tensor or an array, which only the user's own columns do."""
+        return getattr(self.get(column), "ndim", 0) > 0
 
     def as_given(self) -> dict[str, Any]:
         """Return the row without its token columns, which another trainer makes itself, unless they were edited."""

@@ -41,6 +41,9 @@ class TokenizedStream:
     def __iter__(self) -> Iterator[TokenizedRow]:
         return (row for _, row in self._tokenize(self._kept))
 
+    def __getitem__(self, key: Any) -> object:
+        return self.given_rows[key]
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_kept":
             return object.__getattribute__(self, name)
@@ -114,7 +117,8 @@ class TokenizedDataset(TokenizedStream):
         rows = self.__getitems__(range(len(self))[key] if isinstance(key, slice) else key)
         if isinstance(self.given_rows, Sequence):
             return rows
-        return {name: [row.get(name) for row in rows] for name in self.column_names}
+        made = dict.fromkeys(name for row in rows for name in row.token_columns if not row.has_array(name))
+        return {**self._kept[key], **{name: [row.get(name) for row in rows] for name in made}}
 
     def __getitems__(self, indices: Iterable[int]) -> list[TokenizedRow]:
         kept, indices = self._kept, list(map(int, indices))

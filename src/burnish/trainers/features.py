@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+from torch.utils.data._utils.collate import default_collate, default_collate_fn_map
+
 from burnish.data.arrow import make_arrow_row
 from burnish.data.loading import LoadedDataset
 from burnish.data.preference import Pair
@@ -93,6 +95,14 @@ class DefaultCollator:
             return [row]
         entries = self.preprocessor.entries([make_arrow_row(row, "data_collator", None)], DatasetStats(""), False)
         return [TokenColumns(self.preprocessor, self.collator)(row, entry) for entry in entries]
+
+
+def _collate_own_columns(rows: Sequence[Values], **_: object) -> object:
+    """Token columns differ in length, so torch's default collator stacks the rows as they were given."""
+    return default_collate([row.as_given() if isinstance(row, TokenizedRow) else row for row in rows])
+
+
+default_collate_fn_map[TokenizedRow] = _collate_own_columns  # torch documents this as the way to add a type.
 
 
 def _labels_first_token(row: Values, tokens: TokenSequence) -> bool:
