@@ -36,8 +36,8 @@ _GROUPS = {
     "Saving": "overwrite_output_dir save_* dtype",
     "Logging": "log_* logging_* num_completions_to_print disable_tqdm report_to run_name project trackio_*",
     "Memory and speed": """
-        use_cpu bf16 fp16 memory_budget micro_batch_tokens *_checkpointing *_offloading torch_compile*
-        disabled_fast_paths tune_cpu_allocator
+        use_cpu bf16 fp16 tf32 memory_budget micro_batch_tokens *_checkpointing *_offloading torch_compile*
+        torch_empty_cache_steps disabled_fast_paths tune_cpu_allocator
     """,
     "Several processes": "num_processes accelerate_config nproc_per_node fsdp* deepspeed tp_size cp_size ddp_*",
     "The Hub": "push_to_hub hub_*",

@@ -18,7 +18,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonVal
 
 from burnish.config.flags import FlagAction, type_members
 from burnish.config.trl_fields import TRLOnlyField
-from burnish.utils import InputError, suggest
+from burnish.utils import InputError, logger, suggest
 from burnish.utils.yaml_text import MAX_DEPTH
 
 _MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 4000
@@ -207,6 +207,12 @@ class Settings(metaclass=_ChecksNames):
 
     def check(self) -> None:
         """Raise if fields that are valid on their own conflict with one another."""
+
+    def report_unused(self) -> None:
+        """Say which of the fields that are set would have an effect in TRL, and have none here."""
+        for name, entry in self.trl_only_fields.items():
+            if entry.note and (value := entry.changed_part(getattr(self, name))) is not None:
+                logger.info(f"{name}={value!r} has no effect. {entry.note}")
 
     def __setattr__(self, name: str, value: object) -> None:
         config_class: type = type(self)

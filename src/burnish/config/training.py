@@ -76,14 +76,14 @@ Schedule = Literal[
 
 # The three batch sizes are here because resuming compares their product instead.
 _RESUME_SAFE_FIELDS = """
-    output_dir overwrite_output_dir optim use_cpu bf16 fp16 dtype trust_remote_code pad_token tune_cpu_allocator
+    output_dir overwrite_output_dir optim use_cpu bf16 fp16 tf32 dtype trust_remote_code pad_token tune_cpu_allocator
     log_level logging_strategy logging_steps logging_first_step disable_tqdm report_to run_name project
     eval_strategy eval_steps eval_delay eval_on_start load_best_model_at_end per_device_eval_batch_size
     save_strategy save_steps save_minutes save_total_limit save_only_model resume_from_checkpoint merge_adapter
     batch_size per_device_train_batch_size gradient_accumulation_steps remove_unused_columns encoding
     memory_budget micro_batch_tokens activation_checkpointing gradient_checkpointing activation_offloading
-    optimizer_offloading torch_compile torch_compile_backend torch_compile_mode disabled_fast_paths
-    fsdp fsdp_cpu_offload fsdp_config deepspeed tp_size cp_size ddp_timeout
+    optimizer_offloading torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps
+    disabled_fast_paths fsdp fsdp_cpu_offload fsdp_config deepspeed tp_size cp_size ddp_timeout
     push_to_hub hub_model_id hub_strategy hub_private_repo hub_revision hub_token
     trackio_space_id trackio_bucket_id trackio_static_space_id
 """
@@ -140,6 +140,7 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
     use_cpu: bool = option(False, "Train on the CPU even if there is an accelerator.")
     bf16: bool | None = option(None, "Compute in bf16. If unset, use bf16 where it is fast, and fp32 elsewhere.")
     fp16: bool = option(False, "Compute in fp16, with loss scaling.")
+    tf32: bool | None = option(None, "Allow TF32 in fp32 products on a GPU. If unset, torch's own setting holds.")
     tune_cpu_allocator: bool = option(True, "On a CPU, make glibc keep freed memory and limit oneDNN's kernel cache.")
     ddp_timeout: Timeout = option(1800, "The number of seconds that a process waits for the other processes.")
 
@@ -268,6 +269,7 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
     torch_compile: bool = option(False, "Compile the decoder layers with torch.compile.")
     torch_compile_backend: str | None = option(None, "The backend for torch.compile. It turns torch_compile on.")
     torch_compile_mode: CompileMode | None = option(None, "The mode for torch.compile. It turns torch_compile on.")
+    torch_empty_cache_steps: Index | None = option(None, "Free the device's cached memory after every so many steps.")
     disabled_fast_paths: FastPaths = option([], "Turn off what `burnish verify` blames.")
 
     dtype: Dtype = option(  # In a script, --dtype is ModelConfig's, as in TRL.
@@ -307,7 +309,8 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
         """Return what the user set under either name, or None to let the memory planner decide."""
         values = (self.activation_checkpointing, self.gradient_checkpointing)
         value = next((value for value in values if value not in (None, "auto")), None)
-        return "selective" if value and (self.gradient_checkpointing_kwargs or {}).get("selective") else value
+        options = self.gradient_checkpointing_kwargs or self.activation_checkpointing_kwargs or {}
+        return "selective" if value and options.get("selective") else value
 
     def check(self) -> None:
         super().check()

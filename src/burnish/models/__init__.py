@@ -6,3 +6,4 @@ from burnish.models.loading import ModelSource, model_name, position_limit
 from burnish.models.planner import Workload
 from burnish.models.policy import Policy, PolicySetup, ProcessingClass
 from burnish.models.reference import Reference, ReferenceModule, create_reference_model
+from burnish.models.utils import unwrap_model_for_generation

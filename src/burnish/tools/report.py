@@ -32,7 +32,9 @@ _TITLES = {
     "tokens_per_second": "Tokens a second",
     "memory_gb": "Memory, GB",
 }
-_HIDDEN_METRICS = re.compile(r"step|epoch|train_.*|(eval_(.*_)?)?(num_tokens|runtime|(samples|steps)_per_second)")
+_HIDDEN_METRICS = re.compile(
+    r"step|epoch|total_flos|train_.*|(eval_(.*_)?)?(num_tokens|runtime|(samples|steps)_per_second)"
+)
 _MAIN_METRICS = re.compile(r"kl|eval_[^/]*_loss|rewards/.*/mean")
 _MAX_OTHER_CHARTS, _NUM_SAMPLED_STEPS, _PROMPT_CHARS = 60, 6, 300
 

@@ -42,6 +42,7 @@ from burnish.utils import InputError, logger
 from burnish.utils.fingerprint import fingerprint
 from burnish.utils.modules import eval_mode, preserve_modes
 from burnish.utils.terms import Round, TrainingMethod
+from burnish.utils.tf32 import allow_tf32
 
 Config = TypeVar("Config", bound=TrainingConfig)
 Example = TypeVar("Example")
@@ -108,6 +109,7 @@ class Trainer(
     def setup_training(self) -> None:
         """Make the master weights and the callbacks."""
         args = self.args
+        args.report_unused()
         best = (args.metric_for_best_model or "").removeprefix("eval_")
         if best and self.eval_examples and not best.startswith(tuple(self.eval_examples)):
             example = f"{next(iter(self.eval_examples))}_{best}"
@@ -186,7 +188,7 @@ class Trainer(
             stack.callback(setattr, self, "is_in_train", False)
             self.is_in_train = True
             metrics = TrainingLoop(self, order, optimizer, checkpointer, handler).run()
-        return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
+        return TrainOutput(self.state.global_step, metrics["train_loss"], metrics | self._run_totals())
 
     @compat.accept_ignore_keys
     @scoped
@@ -216,7 +218,7 @@ class Trainer(
         """Return the loss of one step on `examples` and its fp32 gradients by name, with no dropout and no update."""
         weights = self._weights
         scale = 128.0 if weights.dtype == torch.float16 else 1.0
-        with weights.compute_precision(), eval_mode(weights.module):
+        with weights.compute_precision(), eval_mode(weights.module), allow_tf32(weights.device, False):
             step = next(iter(self.iter_steps(examples, Round(0))))
             loss = accumulate_gradients(self, weights, step, scale, lambda number: number)["loss"]
         shards = map(weights.as_shard, weights.masters, weights.gradients)
@@ -232,6 +234,7 @@ class Trainer(
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Record metrics in `state.log_history`, `metrics.jsonl`, the terminal and the trackers."""
+        logs |= self._run_totals() if "train_runtime" in logs else {}
         self.callback_handler.log(logs | self._pop_recorded_metrics("train") if "loss" in logs else logs)
 
     def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
@@ -265,6 +268,14 @@ class Trainer(
 
     def _make_master_weights(self) -> MasterWeights:
         raise NotImplementedError
+
+    def _settings_from_arguments(self) -> dict[str, object]:
+        """Return the fields that the constructor's arguments replace. `args` has them only inside `scoped` methods."""
+        return {}
+
+    def _run_totals(self) -> dict[str, float]:
+        """Return what the summary of a run has beside the loop's own figures."""
+        return {}
 
     def _make_order(self) -> DataOrder[Example]:
         if not len(self.train_examples):

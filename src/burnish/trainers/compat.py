@@ -72,7 +72,8 @@ def is_overridden(trainer: object, name: str) -> bool:
     if method is None:
         return False
     code = getattr(getattr(method, "__func__", method), "__globals__", {})  # `functools.wraps` copies `__module__`.
-    return not code.get("__name__", "").startswith("burnish.")
+    module = code.get("__name__", "")
+    return not module.startswith("burnish.") or module == "burnish.extras.profiling"  # It wraps only users' methods.
 
 
 def check_overrides(trainer: object, unsupported: Collection[str]) -> None:

@@ -157,12 +157,22 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
         self.callback_handler.context["train_dataloader"] = self._default_loader(self.train_examples, training=True)
         return order
 
+    def _metrics_of_set(self, examples: Sequence[Any], prefix: str, loader: str, dataset: Dataset) -> dict[str, float]:
+        metrics = super()._metrics_of_set(examples, prefix, loader, dataset)
+        speed = metrics[f"{prefix}_samples_per_second"] * self._eval_steps(examples) / (len(examples) or 1)
+        tokens = self.state.num_input_tokens_seen  # As in TRL, these are the tokens of training.
+        return metrics | {f"{prefix}_steps_per_second": round(speed, 3), f"{prefix}_num_tokens": tokens}
+
+    def _eval_steps(self, examples: Sequence[Any]) -> int:
+        """Return how many batches transformers would make of the examples."""
+        return -(-len(examples) // (self.args.per_device_eval_batch_size * self._weights.mesh.data.size))
+
     def _evaluate_set(self, examples: Sequence[Any], loader: str, dataset: Dataset) -> dict[str, float]:
         if compat.is_overridden(self, loader):
             examples = list(self._read_override(loader, "eval_dataloader", dataset).read(0))
             batches = len(examples)
         else:
             self.callback_handler.context["eval_dataloader"] = self._default_loader(examples, training=False)
-            batches = -(-len(examples) // (self.args.per_device_eval_batch_size * self._weights.mesh.data.size))
+            batches = self._eval_steps(examples)
         announce = partial(self.callback_handler.call_event, "on_prediction_step")
         return self._evaluate_examples(examples, Ticker(announce, batches).advance) | self._padded.pop_metrics()

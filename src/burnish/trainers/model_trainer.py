@@ -1,6 +1,7 @@
 """`ModelTrainer`, the base of every method that trains a transformers model."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import astuple, replace
@@ -22,6 +23,7 @@ from burnish.data.sequence import TokenSequence
 from burnish.data.tokenization import ProcessingClass
 from burnish.models import CausalLM, Groups, ModelSource, Policy, PolicySetup, TokenBatch, TokenBudget, model_name
 from burnish.models.adapters import AdapterSummary, adapter_settings
+from burnish.models.config_checks import check_model_config
 from burnish.models.loading import position_limit
 from burnish.models.moe import LoadBalancingLoss
 from burnish.models.neftune import noisy_embeddings
@@ -42,6 +44,7 @@ from burnish.training.results import MERGED
 from burnish.utils import InputError, logger
 from burnish.utils.modules import eval_mode
 from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term
+from burnish.utils.tf32 import allow_tf32
 
 Config = TypeVar("Config", bound=LanguageModelConfig)
 Scores = TypeVar("Scores")
@@ -63,6 +66,7 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
     preprocessor_class: ClassVar[type[Preprocessor[Any]]]
     model_wrapper: CausalLM  # runs `model` on packed batches
     _divides_by_num_items: ClassVar[bool] = False  # whether `compute_loss` reads that argument without labels too
+    ref_model: object  # what scripts read of the reference
     _reference: Reference | None = None  # or a teacher
     _sharded_logits: Tensor | None = None  # what an export of a sharded model is checked against
     _preprocessor_options: Mapping[str, object] = {}
@@ -77,6 +81,9 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         peft_config: PeftConfig | None = None, *, lazy: bool = False, **unsupported: object,
     ) -> None:  # fmt: skip
         compat.check_arguments(self, unsupported)
+        in_args = (getattr(args, "model_init_kwargs", None) or {}).get("quantization_config")
+        if quantization_config is not None and in_args not in (None, quantization_config):
+            logger.warning("The argument quantization_config replaces the one in model_init_kwargs.")
         self._model_source, self._quantization_config, self._peft_config = model, quantization_config, peft_config
         self.processing_class, self.data_collator = processing_class, data_collator
         self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
@@ -127,10 +134,6 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
             self._check_padded_settings()
         if not isinstance(self._peft_config, PeftConfig | None):
             raise InputError(f"peft_config must be one of peft's configs, not {type(self._peft_config).__name__}.")
-        if self._quantization_config is not None:
-            if (args.model_init_kwargs or {}).get("quantization_config") not in (None, self._quantization_config):
-                logger.warning("The argument quantization_config replaces the one in model_init_kwargs.")
-            args.model_init_kwargs = (args.model_init_kwargs or {}) | {"quantization_config": self._quantization_config}
         self._policy_setup = PolicySetup(self._model_source, self.processing_class, args)
         self.processing_class = self._policy_setup.processing_class
         # TRL leaves rows with images to the collator, which therefore always gets their columns.
@@ -146,6 +149,14 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
 
     @scoped
     def setup_models(self, meta: bool = False) -> None:
+        check_model_config(self._policy_setup, self._peft_config is not None)
+        with allow_tf32(self.args.device, False):  # Its rounding would fail the probes.
+            self._load_models(meta)
+        for dataset in self.loaded_datasets.values():
+            self._check_dataset(dataset)
+        self._plan_memory()
+
+    def _load_models(self, meta: bool) -> None:
         data = TokenUsage(self.preprocessor, [self.train_examples], list(self.eval_examples.values()))
         self._policy = policy = Policy(self._policy_setup, self._peft_config, self._peft_task, meta, data)
         self._output_dir.base_name = policy.exporter.base.name if policy.exporter.base else ""
@@ -159,9 +170,13 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         self._padded = PaddedPath(self, self.collator_class(policy.pad_token_id, runner.vision, self.is_paired))
         self._load_other_models()
         self._components = {name: getattr(self, name, None) for name in _COMPONENTS}
-        for dataset in self.loaded_datasets.values():
-            self._check_dataset(dataset)
-        self._plan_memory()
+        if self._reference is not None and self._reference.disables_adapter:
+            self.ref_model = None  # As in TRL, an override then disables the adapter itself.
+
+    def _settings_from_arguments(self) -> dict[str, object]:
+        if (config := self._quantization_config) is None:
+            return {}
+        return {"model_init_kwargs": (self.args.model_init_kwargs or {}) | {"quantization_config": config}}
 
     def _wrap_policy(self, policy: Policy) -> CausalLM:
         return CausalLM(policy.model, policy.dtype, self.args, policy.sharded, policy.image_tokenizer)
@@ -257,12 +272,13 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
     def iter_steps(self, examples: Sequence[Example], round: Round) -> Iterator[Step[Any]]:
         size = self.args.examples_per_step if self.batch_schedule.is_on_policy else len(examples)
         substeps = math.ceil(size / self.args.examples_per_micro_step)
-        is_collated = isinstance(examples[0], Collated)
+        is_collated, self._step_began = isinstance(examples[0], Collated), time.perf_counter()
         for step in [self._padded.unpad_step(examples)] if is_collated else self.prepare_steps(examples, round):
             routing = {} if self._load_balancing is None else self._load_balancing.count_routing(step.batches)
             num_dummies = sum(batch.is_dummy for batch in step.batches)
             step = replace(step, counts=step.counts | routing, dummy_batches=num_dummies, substeps=substeps)
             yield self._padded.pad_step(step, examples, round) if self._is_padded(round) else step
+            self._step_began = time.perf_counter()
 
     def run_batch(self, batch: TokenBatch | PaddedBatch, backward: Backward | None) -> dict[str, Term]:
         runner, alpha = self.model_wrapper.runner, self.args.neftune_noise_alpha if self.model.training else None
@@ -296,6 +312,15 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
     def after_optimizer_step(self) -> None:
         if (vision := self.model_wrapper.runner.vision) is not None:
             vision.clear_cache()
+        if self._is_online:
+            self._metrics["train"]["step_time"].append(time.perf_counter() - self._step_began)
+        if (interval := self.args.torch_empty_cache_steps) and (self.state.global_step + 1) % interval == 0:
+            getattr(torch.get_device_module(self._policy.device), "empty_cache", lambda: None)()
+
+    def _run_totals(self) -> dict[str, float]:
+        weights = self.model.num_parameters(exclude_embeddings=True)
+        self.state.total_flos = 6.0 * weights * self.state.num_input_tokens_seen  # This is transformers' estimate.
+        return {"total_flos": self.state.total_flos}
 
     def reduce_memory(self) -> bool:
         if (plan := self._planner.reduce(self.memory_plan)) is not None:

@@ -23,6 +23,7 @@ from burnish.training.hub import CardOptions, HubRepo, has_own_readme, write_mod
 from burnish.training.master_weights import MasterWeights
 from burnish.training.output_dir import OutputDir
 from burnish.utils import InputError, first_line, io, is_main_process, logger
+from burnish.utils.tf32 import allow_tf32
 
 Result = TypeVar("Result")
 _FINAL_COMMIT = "End of training"
@@ -130,7 +131,8 @@ class SavingMixin(Checkpointable):
     def _with_full_model(self, action: Callable[[], Result]) -> Result | None:
         device = self._weights.device.type  # A script's own modes would upset the check.
         no_autocast = torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
-        with torch.inference_mode(False), no_autocast, self._weights.full_precision():
+        no_tf32 = allow_tf32(self._weights.device, False)
+        with torch.inference_mode(False), no_autocast, no_tf32, self._weights.full_precision():
             if self._weights.mesh.devices is not None:
                 return run_on_main(action)
             return action() if is_main_process() else None  # Scripts often save on the main process alone.

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 from burnish.utils import verbosity
 from burnish.utils.hardware import tuned_cpu_allocator
+from burnish.utils.modules import override_attributes
 from burnish.utils.seeds import preserve_rng_state
+from burnish.utils.tf32 import allow_tf32
 
 if TYPE_CHECKING:
     from burnish.trainers.base import Trainer
@@ -15,12 +17,18 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def scoped(method: Function) -> Function:
-    """Apply `log_level`, and let a trainer change the random generators and the allocator, only during `method`."""
+    """Apply `log_level` and `tf32`, and let the random generators and the allocator change, only during `method`."""
 
     @wraps(method)
     def wrapper(self: "Trainer", *args: object, **kwargs: object) -> object:
         device, tunes, self._has_begun = self.args.device, self.args.tune_cpu_allocator, True
-        with verbosity(self.args.log_level), preserve_rng_state(device), tuned_cpu_allocator(device, tunes):
+        with (
+            verbosity(self.args.log_level),
+            preserve_rng_state(device),
+            tuned_cpu_allocator(device, tunes),
+            allow_tf32(device, self.args.tf32),
+            override_attributes([self.args], **self._settings_from_arguments()),
+        ):
             return method(self, *args, **kwargs)
 
     return cast(Function, wrapper)

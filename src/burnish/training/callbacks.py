@@ -184,6 +184,7 @@ class MetricsFile:
             self._last_line, self._last_line_start = {"step": step}, self._end
         for name, value in logs.items():  # JSON has no NaN.
             self._last_line[name] = None if isinstance(value, float) and not math.isfinite(value) else value
+        self._last_line.pop("step_time", None)  # Programs that compare two runs' files would take it for a result.
         with io.report_write_errors(str(self._path), "Earlier checkpoints are intact."), self._path.open("r+b") as file:
             file.seek(self._last_line_start)
             file.write(json.dumps(self._last_line, default=str).encode() + b"\n")

@@ -16,7 +16,7 @@ from transformers.trainer_callback import TrainerCallback, TrainerControl, Train
 from burnish.utils import escape_control_chars, show
 
 # Metrics whose names contain one of these are left out of the terminal's line. `metrics.jsonl` has them all.
-_HIDDEN_COSTS = ("num_tokens", "runtime", "per_second", "memory_gb")
+_HIDDEN_COSTS = ("num_tokens", "runtime", "per_second", "memory_gb", "step_time", "total_flos", "profiling/")
 _HIDDEN_DETAILS = ("completions/", "clip_ratio", "logits/", "logps/", "/std", "sampling/")
 
 

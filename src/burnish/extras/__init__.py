@@ -1,0 +1,1 @@
+"""The paths of `trl.extras`, for scripts that import from there."""
