@@ -36,23 +36,33 @@ class ToyTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        checked = [args[0], *args[2:]] if function in _TAKE_CPU_INDICES else args
-        on_cpu = [
-            value for value in tree_leaves((checked, kwargs)) if torch.is_tensor(value) and value.is_cpu and value.dim()
-        ]
-        if on_cpu and function not in _TRANSFERS:
-            raise RuntimeError(f"{function} got tensors on two devices")
-        leaves_device = kwargs.get("device") is not None and kwargs.pop("device").type == "cpu"
-        result = function(*tree_map(_values, args), **tree_map(_values, kwargs))
-        if function._schema.is_mutable:
-            return kwargs.get("out", args[0]) if torch.is_tensor(result) else result
-        return (
-            result if leaves_device else tree_map(lambda value: cls(value) if torch.is_tensor(value) else value, result)
-        )
+        return dispatch(_run, function, args, dict(kwargs or {}))
 
 
-def _values(tensor):
+def dispatch(run, function, args, kwargs):
+    """`streams` replaces this, to put operations off."""
+    return run(function, args, kwargs)
+
+
+def _run(function, args, kwargs):
+    checked = [args[0], *args[2:]] if function in _TAKE_CPU_INDICES else args
+    on_cpu = [
+        value for value in tree_leaves((checked, kwargs)) if torch.is_tensor(value) and value.is_cpu and value.dim()
+    ]
+    if on_cpu and function not in _TRANSFERS:
+        raise RuntimeError(f"{function} got tensors on two devices")
+    leaves_device = kwargs.get("device") is not None and kwargs.pop("device").type == "cpu"
+    result = function(*tree_map(values_of, args), **tree_map(values_of, kwargs))
+    if function._schema.is_mutable:
+        return kwargs.get("out", args[0]) if torch.is_tensor(result) else result
+    return (
+        result
+        if leaves_device
+        else tree_map(lambda value: ToyTensor(value) if torch.is_tensor(value) else value, result)
+    )
+
+
+def values_of(tensor):
     if not torch.is_tensor(tensor) or tensor.is_cpu:
         return tensor
     storage = tensor.untyped_storage().values
@@ -73,7 +83,8 @@ for _factory in (
 ):
     _kernels.impl(_factory, _on_cpu(_factory))
 _kernels.impl(
-    "_copy_from", lambda source, target, non_blocking=False: (_values(target).copy_(_values(source)), target)[1]
+    "_copy_from",
+    lambda source, target, non_blocking=False: dispatch(_run, aten.copy_.default, (target, source, non_blocking), {}),
 )
 
 

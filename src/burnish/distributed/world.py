@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import pairwise
@@ -21,6 +21,7 @@ from burnish.utils import BurnishError, InputError, RunError, is_main_process, p
 from burnish.utils.fingerprint import fingerprint
 
 T = TypeVar("T")
+_BUCKET = 1 << 23  # Smaller tensors are reduced together, up to this many values at a time.
 _state: dict[str, Any] = {}  # Filled by `init_distributed`. Like a process group, it lasts as long as the process.
 
 
@@ -51,9 +52,14 @@ class RankGroup:
         return maxima.tolist()
 
     def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Sum each tensor over the ranks in place, and return the tensors."""
-        for work in [dist.all_reduce(tensor, group=self.handle, async_op=True) for tensor in tensors if self.size > 1]:
-            work.wait()
+        """Sum each tensor over the ranks in place, and return the tensors. They have one dtype and one device."""
+        for bucket in buckets(tensors, _BUCKET) if self.size > 1 else ():
+            if len(bucket) == 1:
+                dist.all_reduce(bucket[0], group=self.handle)
+                continue
+            parts = [tensor.view(-1) for tensor in bucket]
+            dist.all_reduce(flat := torch.cat(parts), group=self.handle)
+            torch._foreach_copy_(parts, flat.split(list(map(len, parts))))
         return tensors
 
     def broadcast(self, tensor: Tensor) -> Tensor:
@@ -105,6 +111,20 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return ctx.compute_grad(grad), None, None
+
+
+def buckets(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    """Group neighbors into lists of at most `limit` values. A larger tensor is alone, and an empty one is left out."""
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in filter(Tensor.numel, tensors):
+        if bucket and size + tensor.numel() > limit:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.numel()
+    if bucket:
+        yield bucket
 
 
 def world_group() -> RankGroup:

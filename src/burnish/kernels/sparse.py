@@ -31,12 +31,16 @@ class Selection:
         return self.latents.int().argsort(stable=True), _bag_offsets(self.latents, self.shape[1])
 
     def weight_gradient(self, values: Tensor, dense: Tensor, buffer: GradientBuffer | None) -> Tensor | None:
-        """Return S.T @ `dense` [rows, width], where S has `values` at these entries, or add it to `buffer` in tiles."""
+        """Return S.T @ `dense` [rows, width], where S has `values` at these entries, or add it to `buffer`."""
         order, offsets = self._order_and_offsets
         rows, values, dense = self.rows[order], values[order], dense.contiguous()
-        if buffer is None:
-            return F.embedding_bag(rows, dense, offsets[:-1], mode="sum", per_sample_weights=values)
-        size = max(_tile_size(dense) // 8 // dense.shape[1], 1)
+        if buffer is None or not dense.is_cpu:  # To find the tiles' entries, the host would wait for the device.
+            gradient = F.embedding_bag(rows, dense, offsets[:-1], mode="sum", per_sample_weights=values)
+            if buffer is None:
+                return gradient
+            buffer.total().add_(gradient)
+            return None
+        size = max(_CPU_TILE // 8 // dense.shape[1], 1)
         bounds = [*offsets[:-1:size].tolist(), len(rows)]
         for index, tile in enumerate(buffer.total().split(size)):
             entries = slice(bounds[index], bounds[index + 1])
@@ -45,20 +49,23 @@ class Selection:
         return None
 
 
-def _tile_size(tensor: Tensor) -> int:
-    return _CPU_TILE if tensor.is_cpu else _ACCELERATOR_TILE
+def count_values(values: Tensor, size: int) -> Tensor:
+    """Return how often each of `range(size)` occurs in `values`. `bincount` would make the host wait for a GPU."""
+    if values.is_cpu:
+        return torch.bincount(values, minlength=size)
+    return values.new_zeros(size).index_add_(0, values, torch.ones_like(values))
 
 
 def _bag_offsets(bags: Tensor, count: int) -> Tensor:
-    return F.pad(torch.bincount(bags, minlength=count).cumsum(0), (1, 0))
+    return F.pad(count_values(bags, count).cumsum(0), (1, 0))
 
 
-def _pre_activations(inputs: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+def _pre_activations(inputs: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype, size: int) -> Iterator[Tensor]:
     """Yield tiles of [rows, group size, groups]. A group's latents are strided, so that its maximum vectorises."""
     padding = -len(weight) % _GROUP_SIZE
     weight = F.pad(weight.to(dtype), (0, 0, 0, padding)) if padding else weight.to(dtype)
     bias = F.pad(bias.to(dtype), (0, padding), value=-torch.inf)
-    for tile in inputs.to(dtype).split(max(_tile_size(inputs) // len(weight), 1)):
+    for tile in inputs.to(dtype).split(max(size // len(weight), 1)):
         yield linear(tile, weight, bias).unflatten(1, (_GROUP_SIZE, -1))
 
 
@@ -66,7 +73,7 @@ def _pre_activations(inputs: Tensor, weight: Tensor, bias: Tensor, dtype: torch.
 def topk(inputs: Tensor, weight: Tensor, bias: Tensor, k: int, dtype: torch.dtype) -> Selection:
     """Select the `k` largest of every row of `inputs @ weight.T + bias`, with the matmul in `dtype`."""
     values, latents = [], []
-    for tile in _pre_activations(inputs, weight, bias, dtype):
+    for tile in _pre_activations(inputs, weight, bias, dtype, _CPU_TILE if inputs.is_cpu else _ACCELERATOR_TILE):
         num_groups = tile.shape[2]
         # The k largest values lie in the k groups with the largest maxima.
         groups = tile.amax(1).float().topk(min(k, num_groups), sorted=False).indices
@@ -81,12 +88,14 @@ def topk(inputs: Tensor, weight: Tensor, bias: Tensor, k: int, dtype: torch.dtyp
 @torch.no_grad()
 def batch_topk(inputs: Tensor, weight: Tensor, bias: Tensor, count: int, dtype: torch.dtype) -> Selection:
     """Select the `count` largest of all of `inputs @ weight.T + bias`, sorted by row and then by latent."""
-    tiles = list(_pre_activations(inputs, weight, bias, dtype))
+    # All tiles are kept anyway. With only one, the host need not wait to learn how many entries each has.
+    size = _CPU_TILE if inputs.is_cpu else len(inputs) * (len(weight) + _GROUP_SIZE)
+    tiles = list(_pre_activations(inputs, weight, bias, dtype, size))
     tile_rows, _, num_groups = tiles[0].shape
     maxima = torch.cat([tile.amax(1) for tile in tiles]).float()
     best = maxima.flatten().topk(min(count, maxima.numel()), sorted=False).indices.sort().values
     rows, groups = best // num_groups, best % num_groups
-    counts = torch.bincount(rows // tile_rows, minlength=len(tiles)).tolist()
+    counts = count_values(rows // tile_rows, len(tiles)).tolist() if len(tiles) > 1 else [len(rows)]
     by_tile = zip(tiles, (rows % tile_rows).split(counts), groups.split(counts), strict=True)
     candidates = torch.cat([tile[row, :, group] for tile, row, group in by_tile])
     values, indices = candidates.flatten().float().topk(count, sorted=False)

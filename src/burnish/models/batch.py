@@ -13,6 +13,7 @@ from torch import Tensor
 from burnish.data.images import LazyImage
 from burnish.data.sequence import ImageSpan, TokenSequence, common_prefix
 from burnish.kernels.attention import Segment
+from burnish.utils.transfers import indices_to_device
 
 Groups = Sequence[Sequence[TokenSequence]]  # A group, such as a preference pair, is never split.
 
@@ -58,19 +59,14 @@ class TokenBatch:
             logit_indices.append(path[:-1][sequence.loss_mask[1:]])
             targets.append(sequence.ids[sequence.loss_mask])
         lengths = np.array(list(map(len, targets)))
-
-        def to_device(arrays: Sequence[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.concatenate(arrays).astype(np.int64)).to(device)
-
-        spans = zip(pairwise(bounds), to_device(paths).split(list(map(len, paths))), strict=True)  # It is one copy.
+        arrays: dict[str, np.ndarray] = {"input_ids": np.concatenate(input_ids), "positions": np.concatenate(positions)}
+        arrays |= {"logit_indices": np.concatenate(logit_indices), "targets": np.concatenate(targets)}
+        arrays |= {"sequence_ids": np.repeat(np.arange(len(sequences)), lengths), "lengths": lengths}
+        all_paths, *tensors = indices_to_device([np.concatenate(paths), *arrays.values()], device)
+        spans = zip(pairwise(bounds), all_paths.split(list(map(len, paths))), strict=True)
         return cls(
-            input_ids=to_device(input_ids),
-            positions=to_device(positions),
+            **dict(zip(arrays, tensors, strict=True)),  # type: ignore[arg-type]
             segments=tuple(Segment(*ends, indices if len(indices) else None) for ends, indices in spans),
-            logit_indices=to_device(logit_indices),
-            targets=to_device(targets),
-            sequence_ids=to_device([np.repeat(np.arange(len(sequences)), lengths)]),
-            lengths=to_device([lengths]),
             sequences=tuple(sequences),
         )
 

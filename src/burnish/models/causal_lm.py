@@ -31,6 +31,7 @@ from burnish.models.virtual_tokens import VirtualTokens
 from burnish.models.vision import VisionTower
 from burnish.utils import InputError, logger
 from burnish.utils.modules import cast_temporarily, eval_mode
+from burnish.utils.transfers import to_device
 
 
 class ModelWrapper(ABC):
@@ -120,12 +121,6 @@ class ModelWrapper(ABC):
             while len(batches) < count:
                 batches.append(replace(*self.make_micro_batches(groups, slice(shortest, shortest + 1)), is_dummy=True))
         return batches
-
-    def gather_values(self, batches: Sequence[TokenBatch], compute: Callable[[TokenBatch], Tensor]) -> Tensor:
-        """Return `compute` of every rank's `local_micro_batches`, concatenated in order on the CPU."""
-        results = [(batch, compute(batch)) for batch in batches]
-        by_rank = self.mesh.data.all_gather_object([values.cpu() for batch, values in results if not batch.is_dummy])
-        return torch.cat([values for of_rank in by_rank for values in of_rank])
 
 
 class CausalLM(ModelWrapper):
@@ -220,7 +215,8 @@ class RewardModel(ModelWrapper):
         runner = self.runner
         if self._score_hook is not None:
             scores, *activations = runner.read(batch, [self._score_hook, *hook_points])
-            return [scores[[segment.stop - 1 for segment in batch.segments], 0].float(), *activations]
+            last_tokens = to_device(np.array([segment.stop - 1 for segment in batch.segments]), scores.device)
+            return [scores[last_tokens, 0].float(), *activations]
         inputs = pad_rows([segment.sequence(batch.input_ids) for segment in batch.segments], self._pad_id or 0)
         num_tokens = inputs["input_ids"].numel()
         (logits,) = runner.call(runner.default_attention, [runner.logits_hook_point], inputs, num_tokens)

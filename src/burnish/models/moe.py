@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from burnish.kernels.sparse import count_values
 from burnish.models.batch import TokenBatch
 from burnish.models.hooks import HookPoint
 from burnish.models.runner import ModelRunner
@@ -85,4 +86,4 @@ class LoadBalancingLoss:
 
     def _count_choices(self, probabilities: Tensor) -> Tensor:
         chosen = probabilities.detach().topk(self._runner.config.num_experts_per_tok).indices
-        return torch.bincount(chosen.flatten(), minlength=self._num_experts)
+        return count_values(chosen.flatten(), self._num_experts)

@@ -11,6 +11,7 @@ from burnish.models.attention import ContextParallelAttention, PackedAttention
 from burnish.models.runner import ModelRunner
 from burnish.utils.fingerprint import fingerprint
 from burnish.utils.seeds import derive_seed
+from burnish.utils.transfers import to_device
 
 
 @contextmanager
@@ -40,21 +41,23 @@ def noisy_embeddings(runner: ModelRunner, alpha: float, seed: int, step: int) ->
         yield
 
 
-def sequence_noise(ids: Tensor, width: int, seed: int) -> Tensor:
-    """Return one sequence's noise for an alpha of 1, as [tokens, width]."""
-    generator = torch.Generator(ids.device if ids.is_cuda else "cpu")
+def sequence_noise(ids: Tensor, width: int, seed: int, device: torch.device | None = None) -> Tensor:
+    """Return one sequence's noise for an alpha of 1, as [tokens, width] on `device`, by default that of `ids`."""
+    device = device or ids.device
+    generator = torch.Generator(device if device.type == "cuda" else "cpu")
     generator.manual_seed(derive_seed(seed, fingerprint(ids.long().cpu().numpy())))
     bound = max(len(ids) * width, 1) ** -0.5
     noise = torch.empty(len(ids), width, device=generator.device)
-    return noise.uniform_(-bound, bound, generator=generator).to(ids.device)
+    return to_device(noise.uniform_(-bound, bound, generator=generator), device)
 
 
 def _batch_noise(ids: Tensor, inputs: Mapping[str, object], width: int, seed: int, num_virtual: int) -> Tensor:
     """Return the noise for `ids` [rows, length], which are one packed row or padded rows."""
     layout, mask = inputs.get("burnish_layout"), inputs.get("attention_mask")
     if isinstance(row := getattr(layout, "row", layout), PackedAttention):
-        sequences = (segment.sequence(row.batch.input_ids)[num_virtual:] for segment in row.batch.segments)
-        noise = torch.cat([F.pad(sequence_noise(tokens, width, seed), (0, 0, num_virtual, 0)) for tokens in sequences])
+        sequences = (torch.tensor(tokens.ids[num_virtual:], device="cpu") for tokens in row.batch.sequences)
+        noises = (sequence_noise(tokens, width, seed, ids.device) for tokens in sequences)
+        noise = torch.cat([F.pad(part, (0, 0, num_virtual, 0)) for part in noises])
         return layout.own(noise.T).T[None] if isinstance(layout, ContextParallelAttention) else noise[None]
     is_token = (
         mask[:, -ids.shape[1] :] if isinstance(mask, Tensor) and mask.ndim == 2 else torch.ones_like(ids)

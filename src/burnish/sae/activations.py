@@ -29,6 +29,7 @@ from burnish.utils.fingerprint import fingerprint, weights_fingerprint
 from burnish.utils.modules import eval_mode
 from burnish.utils.seeds import permutation
 from burnish.utils.text import check_format, read_json_file
+from burnish.utils.transfers import to_device
 
 Contexts = Sequence[TokenSequence]
 Indices = NDArray[np.int64]
@@ -79,7 +80,7 @@ class ActivationExtractor:
             for batch in self._micro_batches(contexts):
                 kept = np.flatnonzero(np.concatenate([context.loss_mask for context in contexts[batch.groups]]))
                 indices = batch.unshared(torch.arange(len(batch), device=batch.input_ids.device))
-                indices = indices[torch.from_numpy(kept).to(indices.device)]
+                indices = indices[to_device(kept, indices.device)]
                 try:
                     outputs = self.model.runner.read(batch, hook_points)
                 except (LookupError, TypeError) as error:
@@ -156,7 +157,7 @@ class ActivationSource(ABC):
         """Return the chunks' activations by hook, as [tokens, width]."""
         activations = self._read(chunks)
         for hook, values in activations.items():
-            if not all(extreme.isfinite() for extreme in values.aminmax()):
+            if not torch.stack(values.aminmax()).isfinite().all():
                 count = int((~values.isfinite()).any(1).sum())
                 raise InputError(f"{count:,} of {len(values):,} activations at {hook} are not finite.")
         return activations
@@ -212,8 +213,9 @@ class TensorActivations(ActivationSource):
             piece.read(piece.chunks)
 
     def _read(self, chunks: Indices) -> dict[str, Tensor]:
-        indices = torch.from_numpy(chunks)
-        return {name: tensor.index_select(0, indices.to(tensor.device)) for name, tensor in self._tensors.items()}
+        return {
+            name: tensor.index_select(0, to_device(chunks, tensor.device)) for name, tensor in self._tensors.items()
+        }
 
     def digest(self) -> str:
         return weights_fingerprint(self._tensors.values())

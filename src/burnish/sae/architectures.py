@@ -10,6 +10,7 @@ from burnish.kernels.sparse import Selection, batch_topk, topk
 from burnish.sae.training_sae import Reconstruction, TrainingSAE
 from burnish.utils import InputError
 from burnish.utils.terms import Term, metric
+from burnish.utils.transfers import to_device
 
 _THRESHOLD_RATE = 0.2  # the weight of one step in the moving average of the threshold
 _THRESHOLD_TOKENS = 256  # A TopK transcoder estimates its threshold from this many tokens of a step.
@@ -86,7 +87,7 @@ class MatryoshkaSAE(BatchTopKSAE):
     def _decode_selection(self, values: Tensor, selection: Selection, targets: Tensor) -> Reconstruction:
         # The latents between two widths are a band. Every band of a token is decoded once, as a row of its own.
         count = len(self.widths)
-        bands = torch.bucketize(selection.latents, selection.latents.new_tensor(self.widths), right=True)
+        bands = torch.bucketize(selection.latents, to_device(torch.tensor(self.widths), values.device), right=True)
         by_band = replace(selection, rows=selection.rows * count + bands, shape=(len(targets) * count, self.spec.d_sae))
         output, *outer_bands = self._decode(values, by_band).unflatten(0, (-1, count)).unbind(1)
         inner_loss = targets.new_zeros(())
@@ -149,7 +150,7 @@ class StandardSAE(TrainingSAE):
             excess = (world_group().all_sum(fire_counts.sum()) / (self.step_tokens * self.spec.k)).log().clamp(-1, 1)
             coefficient = self.penalty.mul_((_L1_RATE * excess).exp()) * excess.exp()
         else:
-            coefficient = latents.new_tensor(self.args.l1_coefficient)
+            coefficient = latents.new_full((), self.args.l1_coefficient)
         l1_loss = Term(coefficient * latents.sum(), per="tokens")
         return {"l1_loss": l1_loss, "l1_coefficient": metric(coefficient, per="steps")}
 

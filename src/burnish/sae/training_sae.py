@@ -15,6 +15,7 @@ from burnish.sae.model import SAE, Activation, JsonObject, SAEFormat
 from burnish.utils.modules import GradientBuffers
 from burnish.utils.seeds import derive_seed
 from burnish.utils.terms import Term, metric
+from burnish.utils.transfers import HostCopy, to_device
 
 Activations = dict[str, Tensor]  # [tokens, width] by hook name
 _CALIBRATION_TOKENS = 1024
@@ -51,6 +52,7 @@ class TrainingSAE(nn.Module, ABC):
     scale_in: Tensor
     scale_out: Tensor
     silence: Tensor
+    _dead: tuple[int, HostCopy] | None = None  # a version of `silence`, and which latents it calls dead
 
     def __init__(self, spec: SAESpec, args: SAEConfig, sample: Activations, gradient_buffers: GradientBuffers) -> None:
         """Initialize from a sample of raw activations."""
@@ -103,18 +105,20 @@ class TrainingSAE(nn.Module, ABC):
         errors = residual - output
         aux_loss = self.auxk_loss(inputs, errors.detach())
         self.silence.add_(self.step_tokens).masked_fill_(world_group().all_sum(fire_counts) > 0, 0)
+        is_dead = self.silence >= self.args.tokens_until_dead
+        self._dead = self.silence._version, HostCopy(is_dead)
         mean = world_group().all_sum(targets.sum(0)) / self.step_tokens
         return terms | {
             "mse_loss": Term(errors.square().sum(), per="tokens"),
             "aux_loss": Term(aux_loss, per="tokens", weight=self.args.aux_loss_coefficient),
             "variance": metric((targets - mean).square(), per="tokens"),
             "l0": metric(fire_counts, per="tokens"),
-            "dead_latents": metric(self.silence >= self.args.tokens_until_dead, per="steps"),
+            "dead_latents": metric(is_dead, per="steps"),
         }
 
     def auxk_loss(self, inputs: Tensor, errors: Tensor) -> Tensor:
         """Return the squared error with which every token's top k dead latents fit `errors` (Gao et al., 2024)."""
-        dead = (self.silence >= self.args.tokens_until_dead).nonzero()[:, 0]
+        dead = self._dead_latents()
         if not len(dead) or not self.args.aux_loss_coefficient:
             return errors.new_zeros(())
         with torch.no_grad():
@@ -153,6 +157,12 @@ class TrainingSAE(nn.Module, ABC):
         k = self.spec.k if activation == "topk" else None
         form = SAEFormat(activation, k, not is_transcoder, is_transcoder, metadata)
         return SAE(form, {name: tensor.clone() for name, tensor in tensors.items()})
+
+    def _dead_latents(self) -> Tensor:
+        """Return their indices. The last step has sent them to the host, unless a checkpoint has been loaded since."""
+        if self._dead is None or self._dead[0] != self.silence._version:
+            return (self.silence >= self.args.tokens_until_dead).nonzero()[:, 0]
+        return to_device(self._dead[1].read().nonzero()[:, 0], self.silence.device)
 
     def _encode(self, inputs: Tensor, shift: Tensor | None, selection: Selection) -> Tensor:
         buffer = self.gradient_buffers.get(self.encoder)

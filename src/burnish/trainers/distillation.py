@@ -22,13 +22,14 @@ from burnish.trainers.online import OnlineTrainer
 from burnish.utils import InputError, logger
 from burnish.utils.seeds import derive_seed
 from burnish.utils.terms import Round, Step, Term, metric
+from burnish.utils.transfers import to_device
 
 Scores = tuple[Tensor, Tensor, dict[str, Term]]  # weighted divergences [targets], entropies [targets], and metrics
 Teachers: TypeAlias = ModelSource | Mapping[str, ModelSource] | None  # Each row's `teacher_id` picks one of several.
 
 
 class TeacherOutput(NamedTuple):
-    mask: Tensor  # [targets]: those of the teacher's own rows
+    places: Tensor | None  # which targets are of the teacher's own rows, or None for the only teacher
     hidden: Tensor  # the input of its head at those targets
     head: LMHead
 
@@ -89,11 +90,12 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
             sequences += [group.prompt.sequence.with_completion(group.completions[0].ids) for group in groups]
             sampling_logps += [group.completions[0].logprobs for group in groups]
         singles = [[tokens] for tokens in sequences]
-        batches = self.make_micro_batches(singles, round, sampling_per_token_logps=sampling_logps, teachers=teachers)
+        batches = self.make_micro_batches(singles, round, sampling_per_token_logps=sampling_logps)
         counts = self.count_items(sequences)
         by_teacher = np.bincount(teachers, [tokens.num_loss_tokens for tokens in sequences], len(self._sources))
         counts |= {f"teacher/{name}": tokens for name, tokens in zip(self._sources, by_teacher.tolist(), strict=True)}
         for batch in batches:
+            batch.extras["teachers"] = torch.tensor(teachers[batch.groups], device="cpu")  # The host routes the rows.
             batch.extras["num_items_in_batch"] = torch.tensor(counts["trained_tokens"])  # TRL's overrides read it.
         yield Step(batches, counts, metrics)
 
@@ -103,20 +105,20 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
             own = batch
             if len(self._teachers) > 1:
                 sequences = list(compress(batch.sequences, is_own.tolist())) or [min(batch.sequences, key=len)]
-                own = TokenBatch.of(sequences, is_own.device, reference.model.runner.can_share_prefixes)
+                own = TokenBatch.of(sequences, batch.input_ids.device, reference.model.runner.can_share_prefixes)
             with reference.active() as teacher:
                 (hidden,), head = teacher.read(own), teacher.head
                 # `.data` keeps the values that the head has now, after the block has put the teacher's own back.
                 weight, bias = (None if tensor is None else tensor.data for tensor in (head.weight, head.bias))
-            outputs.append(TeacherOutput(is_own[batch.sequence_ids], hidden, replace(head, weight=weight, bias=bias)))
+            outputs.append(TeacherOutput(self._places(batch, is_own), hidden, replace(head, weight=weight, bias=bias)))
         return super().packed_terms(batch, teachers=outputs)
 
     def padded_terms(self, model: nn.Module, rows: Unpadded, **score_options: object) -> TermsAndOutputs:
         outputs = []
         for reference, is_own in self._teachers_of(rows.batch):
             logits = rows.at_targets(ReferenceModule(reference)(**rows.model_inputs, use_cache=False).logits)
-            mask = is_own[rows.batch.sequence_ids]
-            outputs.append(TeacherOutput(mask, logits if len(self._teachers) == 1 else logits[mask], LMHead()))
+            places = self._places(rows.batch, is_own)
+            outputs.append(TeacherOutput(places, logits if places is None else logits[places], LMHead()))
         return super().padded_terms(model, rows, teachers=outputs)
 
     def compute_scores(self, batch: TokenBatch, hidden: Tensor, **head_options: Any) -> Scores:
@@ -126,8 +128,10 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
             divergences, entropy = compare(hidden, teachers[0].hidden, teachers[0].head, beta, **options)
         else:
             values = hidden.new_zeros(2, len(hidden), dtype=torch.float32)
-            for mask, teacher_hidden, head in (output for output in teachers if output.mask.any()):
-                values[:, mask] = torch.stack(list(compare(hidden[mask], teacher_hidden, head, beta, **options)))
+            for places, teacher_hidden, head in teachers:
+                if places is not None and len(places):
+                    own = compare(hidden[places], teacher_hidden, head, beta, **options)
+                    values = values.index_copy(1, places, torch.stack(list(own)))
             divergences, entropy = values
         weights, terms = self._server_weights(batch, hidden, **head_options)
         return weights * divergences, entropy, terms
@@ -135,7 +139,7 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
     def loss_terms(self, batch: TokenBatch, scores: Scores) -> dict[str, Term]:
         divergences, entropy, terms = scores
         for index, name in enumerate(() if None in self._sources else self._sources):
-            is_own = self._teacher_indices(batch)[batch.sequence_ids] == index
+            is_own = to_device(self._teacher_indices(batch), entropy.device)[batch.sequence_ids] == index
             terms[f"teacher/{name}/jsd"] = metric(divergences * is_own, per=f"teacher/{name}")
             terms[f"teacher/{name}/token_frac"] = metric(is_own, per="trained_tokens")
         loss = Term(divergences.sum(), per="trained_tokens")
@@ -156,10 +160,17 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
 
     def _teacher_indices(self, batch: TokenBatch) -> Tensor:
         if len(self._teachers) == 1:
-            return torch.zeros_like(batch.lengths)
+            return torch.zeros_like(batch.lengths, device="cpu")
         if "teachers" not in batch.extras:
             raise InputError("Each row's teacher comes from the dataset, so call compute_loss only within a run.")
         return batch.extras["teachers"]
+
+    def _places(self, batch: TokenBatch, is_own: Tensor) -> Tensor | None:
+        """Return the indices of the targets in the sequences that `is_own` marks, if there are several teachers."""
+        if len(self._teachers) == 1:
+            return None
+        lengths = [tokens.num_loss_tokens for tokens in batch.sequences]
+        return to_device(np.flatnonzero(np.repeat(is_own.numpy(), lengths)), batch.input_ids.device)
 
     def _teachers_of(self, batch: TokenBatch) -> Iterator[tuple[Reference, Tensor]]:
         """Yield teachers with a mask of their sequences. Under FSDP, every rank has to run every teacher."""

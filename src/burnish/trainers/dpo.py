@@ -33,9 +33,9 @@ class DPOTrainer(ReferenceTrainer[DPOConfig]):
         batches = self.batches_with_ref_logps(examples, BOTH_SIDES, round)
         if self._couples_pairs and (len(batches) > 1 or self.model_wrapper.mesh.data.size > 1):
             packed = self.batches_with_ref_logps(examples, BOTH_SIDES, None) if self._is_padded(round) else batches
-            from_step = _relate_pairs(self.model_wrapper.gather_values(packed, self._score_pairs))
+            from_step = _relate_pairs(self._gather(packed, self._score_pairs, (len(examples), 4)))
             for batch in batches:
-                batch.extras["from_step"] = from_step[batch.groups].to(self._policy.device)
+                batch.extras["from_step"] = from_step[batch.groups]
         counts = self.count_items([tokens for pair in examples for tokens in pair.sequences])
         yield Step(batches, counts)
 

@@ -1,12 +1,11 @@
 """GRPO's entropy options: a bonus whose weight may follow a target, and training on the least certain tokens only."""
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
+from itertools import accumulate, count
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from burnish.config import GRPOConfig
@@ -53,20 +52,22 @@ class EntropyBonus:
         self.state.copy_(self._next_state)
 
 
-def equalize_shared_prefixes(groups: Sequence[CompletionGroup], entropies: Mapping[int, NDArray[np.float32]]) -> Tensor:
-    """Concatenate the entropies [tokens] of some completions, which come by their index in the round.
+def first_with_same_prefix(groups: Sequence[CompletionGroup], indices: Sequence[int]) -> tuple[np.ndarray, list[int]]:
+    """Lay the completions at `indices` end to end. Return the first token after each one's prefix, and their bounds.
 
-    Tokens that follow the same text, such as the first of each completion, get the very same value. Otherwise, rounding
-    would decide which of them lie above a quantile, and so the micro-batches would.
+    Tokens that follow the same text, such as the first of each completion, must get the very same entropy. Otherwise,
+    rounding would decide which of them lie above a quantile, and so the micro-batches would.
     """
     size = len(groups[0].completions)
-    by_prefix: dict[int, float] = {}
-    values: list[float] = []
-    for index, row in entropies.items():
+    by_prefix: dict[int, int] = {}
+    firsts: list[int] = []
+    bounds = [0]
+    for index in indices:
         ids = groups[index // size].completions[index % size].ids[:-1].tolist()
         prefixes = accumulate(ids, lambda prefix, token: hash((prefix, token)), initial=index // size)
-        values += map(by_prefix.setdefault, prefixes, row.tolist())
-    return torch.tensor(values, device="cpu")
+        firsts += map(by_prefix.setdefault, prefixes, count(len(firsts)))
+        bounds.append(len(firsts))
+    return np.array(firsts, np.int64), bounds
 
 
 def spread_over(mask: Tensor) -> Tensor:

@@ -14,11 +14,12 @@ from burnish.kernels.lm_head import TokenScores
 from burnish.models import TokenBatch
 from burnish.rollout.rewards import STD_EPSILON, CompletionGroup, RewardArray, center_rewards, reward_std
 from burnish.trainers import compat
-from burnish.trainers.entropy import EntropyBonus, equalize_shared_prefixes, spread_over
+from burnish.trainers.entropy import EntropyBonus, first_with_same_prefix, spread_over
 from burnish.trainers.online import GroupTrainer, importance_weights
 from burnish.utils import logger
 from burnish.utils.modules import eval_mode
 from burnish.utils.terms import Round, Term, metric
+from burnish.utils.transfers import to_device
 
 LossesAndMetrics = tuple[Tensor, dict[str, Term]]
 # The losses differ mainly in the count that divides the sum over tokens.
@@ -168,28 +169,33 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
 
     def get_high_entropy_mask(self, entropies: Tensor, mask: Tensor, threshold: float) -> Tensor:
         """Return which tokens in `mask` have an entropy of at least the quantile `threshold` of those in it."""
-        ranked = entropies[mask.bool()].sort().values
-        if not len(ranked):
-            return mask.bool()
-        # No token lies between two ranks, so the next rank stands for the interpolated quantile.
-        return mask.bool() & (entropies >= ranked[math.ceil(round(threshold * (len(ranked) - 1), 6))])
+        mask = mask.bool()
+        if not mask.numel():
+            return mask
+        # No token lies between two ranks, so the next rank stands for the interpolated quantile. Only the device knows
+        # how many tokens the mask has, so it gets the rank for every count.
+        ranks = np.ceil((threshold * np.arange(-1, mask.numel())).round(6)).clip(min=0).astype(np.int64)
+        ranked = entropies.masked_fill(~mask, math.inf).flatten().sort().values
+        return mask & (entropies >= ranked[to_device(ranks, mask.device)[mask.sum()[None]]])
 
-    def _before_step(self, groups: Sequence[CompletionGroup], batches: Sequence[TokenBatch], round: Round) -> None:
+    def _before_step(
+        self, groups: Sequence[CompletionGroup], indices: list[int], batches: Sequence[TokenBatch], round: Round
+    ) -> None:
         """The quantile is that of the whole step, so several micro-batches first need a pass without gradients."""
         ranks = self.model_wrapper.mesh.data
-        if self.top_entropy_quantile == 1 or (len(batches) <= 1 and ranks.size == 1):
+        if self.top_entropy_quantile == 1 or not indices or (len(batches) <= 1 and ranks.size == 1):
             return
-        local: dict[int, np.ndarray] = {}
-        for batch in batches:
+        firsts, bounds = first_with_same_prefix(groups, indices)
+        places = [slice(bounds[batch.groups.start], bounds[batch.groups.stop]) for batch in batches]
+        entropies = torch.zeros(len(firsts), dtype=torch.float32, device=self._policy.device)
+        for batch, place in zip(batches, places, strict=True):
             with eval_mode(self.model):
-                rows = self._current_scores(batch, round).entropy.cpu().split(batch.lengths.tolist())
-            local |= dict(zip(batch.extras["completion_indices"].tolist(), map(Tensor.numpy, rows), strict=True))
-        entropies = dict(sorted({k: v for found in ranks.all_gather_object(local) for k, v in found.items()}.items()))
-        weights = self._top_weights(equalize_shared_prefixes(groups, entropies))
-        by_index = dict(zip(entropies, weights.split(list(map(len, entropies.values()))), strict=True))
-        for batch in batches:
-            own = [by_index[index] for index in batch.extras["completion_indices"].tolist()]
-            batch.extras["entropy_weights"] = torch.cat(own).to(self._policy.device)
+                values = self._current_scores(batch, round).entropy
+            if not batch.is_dummy:
+                entropies[place] = values
+        weights = self._top_weights(ranks.all_sum(entropies)[to_device(firsts, entropies.device)])
+        for batch, place in zip(batches, places, strict=True):
+            batch.extras["entropy_weights"] = weights[place]
 
     def _entropy_weights(self, batch: TokenBatch, entropies: Tensor) -> Tensor:
         """Return each target's weight in the entropy bonus, which is 0 if `top_entropy_quantile` leaves it out."""

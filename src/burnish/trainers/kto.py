@@ -15,6 +15,7 @@ from burnish.trainers.collators import KTOCollator
 from burnish.trainers.reference import ReferenceTrainer
 from burnish.utils import InputError
 from burnish.utils.terms import Round, Step, Term, metric
+from burnish.utils.transfers import to_device
 
 # An example holds its own answer, and its prompt with another example's answer.
 _ANSWER, _MISMATCHED = slice(0, 1), slice(1, 2)
@@ -32,10 +33,10 @@ class KTOTrainer(ReferenceTrainer[KTOConfig]):
 
     def prepare_steps(self, examples: Sequence[Pair], round: Round) -> Iterator[Step[TokenBatch]]:
         batches, device = self.batches_with_ref_logps(examples, _ANSWER, round), self._policy.device
-        kl = self._estimate_kl(examples).to(device) if self.args.loss_type == "kto" else torch.zeros((), device=device)
+        kl = self._estimate_kl(examples) if self.args.loss_type == "kto" else torch.zeros((), device=device)
+        labels = to_device(torch.tensor([bool(example.value) for example in examples]), device)
         for batch in batches:
-            labels = [bool(example.value) for example in examples[batch.groups]]
-            batch.extras.update(label=torch.tensor(labels, device=device), kl=kl)
+            batch.extras.update(label=labels[batch.groups], kl=kl)
         counts = self.count_items([example.sequences[0] for example in examples])
         for name, label in (("chosen", True), ("rejected", False)):
             lengths = [example.sequences[0].num_loss_tokens for example in examples if example.value == label]
@@ -72,9 +73,10 @@ class KTOTrainer(ReferenceTrainer[KTOConfig]):
     @torch.no_grad()
     def _estimate_kl(self, examples: Sequence[Pair]) -> Tensor:
         """Return the mean log-ratio of the mismatched answers over the whole step, and at least 0."""
-        logratios = self.model_wrapper.gather_values(
+        logratios = self._gather(
             self.batches_with_ref_logps(examples, _MISMATCHED, None),
             lambda batch: self.logps_and_logratios(batch, self.model_wrapper.score(batch).logprobs)[1],
+            [len(examples)],
         )
         return logratios.mean().clamp(min=0)
 

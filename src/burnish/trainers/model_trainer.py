@@ -45,6 +45,7 @@ from burnish.utils import InputError, logger
 from burnish.utils.modules import eval_mode
 from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term
 from burnish.utils.tf32 import allow_tf32
+from burnish.utils.transfers import to_device
 
 Config = TypeVar("Config", bound=LanguageModelConfig)
 Scores = TypeVar("Scores")
@@ -118,7 +119,9 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         batches = self._padded.split(groups, round) if is_padded else self.model_wrapper.local_micro_batches(groups)
         for batch, (name, by_group) in product(batches, extras.items()):
             values = torch.from_numpy(np.hstack(by_group[batch.groups]))
-            batch.extras[name] = (values.float() if values.is_floating_point() else values).to(self._policy.device)
+            batch.extras[name] = to_device(
+                values.float() if values.is_floating_point() else values, self._policy.device
+            )
         return batches
 
     # Setting up

@@ -34,6 +34,7 @@ from burnish.trainers.sync import SyncingTrainer
 from burnish.training.callbacks import Logs
 from burnish.utils import logger
 from burnish.utils.terms import MAX, MIN, BatchSchedule, Round, Step, Term, metric
+from burnish.utils.transfers import to_device
 
 Config = TypeVar("Config", bound=SamplingConfig)
 RewardFuncs: TypeAlias = RewardFunction | ModelSource | Sequence[RewardFunction | ModelSource] | None
@@ -205,20 +206,23 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores], LogpsMixin):
 
         num_steps = max(len(completions) // args.examples_per_step, 1) if round.training else 1
         step_indices = np.array_split(np.arange(len(completions)), num_steps)
-        steps = [self._make_batches(groups, indices[is_computed[indices]].tolist(), round) for indices in step_indices]
+        computed_indices = [indices[is_computed[indices]].tolist() for indices in step_indices]
+        steps = [self._make_batches(groups, indices, round) for indices in computed_indices]
         batches = [batch for step in steps for batch in step]
-        advantages = torch.tensor(self.compute_advantages(rewards, batches).ravel(), dtype=torch.float32)
+        advantages = to_device(
+            self.compute_advantages(rewards, batches).ravel().astype(np.float32), self._policy.device
+        )
         for batch in batches:
-            batch.extras["advantages"] = advantages.to(self._policy.device)[batch.extras["completion_indices"]]
+            batch.extras["advantages"] = advantages[batch.extras["completion_indices"]]
             batch.extras["num_items_in_batch"] = torch.tensor(lengths.sum())  # TRL's overrides read it.
 
         new_tokens = count_tokens(groups)
         for _ in range(args.num_iterations if round.training else 1):
-            for indices, step in zip(step_indices, steps, strict=True):
+            for indices, in_batches, step in zip(step_indices, computed_indices, steps, strict=True):
                 trained, computed = int(lengths[indices].sum()), int((lengths * is_computed)[indices].sum())
                 counts = {"tokens": new_tokens, "trained_tokens": trained, "computed_tokens": computed}
                 counts["computed_completions"] = int(is_computed[indices].sum())
-                self._before_step(groups, step, round)
+                self._before_step(groups, in_batches, step, round)
                 yield Step(step, self._denominators(len(indices), int(lengths.sum()) / num_steps) | counts, metrics)
                 new_tokens = 0
 
@@ -254,8 +258,10 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores], LogpsMixin):
         """Return whether a completion without an advantage has to go through the model too."""
         return self._reference is not None or self._load_balancing is not None or self._is_padded(round)
 
-    def _before_step(self, groups: Sequence[CompletionGroup], batches: Sequence[TokenBatch], round: Round) -> None:
-        """Add to a step's micro-batches what depends on the weights that it begins with."""
+    def _before_step(
+        self, groups: Sequence[CompletionGroup], indices: list[int], batches: Sequence[TokenBatch], round: Round
+    ) -> None:
+        """Add to the micro-batches of the completions at `indices` what depends on the step's first weights."""
 
     def _denominators(self, completions: int, mean_trained_tokens: float) -> dict[str, float]:
         max_tokens = completions * self.args.max_completion_length

@@ -1,6 +1,6 @@
 """`ReferenceTrainer`, the base of DPO and KTO. On the packed path, the reference scores each example once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ from burnish.trainers.model_trainer import FULL_LOGITS, ComputeMetrics, DataColl
 from burnish.trainers.sync import SyncingTrainer
 from burnish.utils import InputError, logger, plural
 from burnish.utils.terms import Round
+from burnish.utils.transfers import HostCopy, to_device
 
 BOTH_SIDES = slice(0, 2)
 Config = TypeVar("Config", bound=ReferenceConfig)
@@ -42,6 +43,7 @@ class ReferenceTrainer(SyncingTrainer[Config, Pair, TokenScores]):
         peft_config: PeftConfig | None = None, **kwargs: Any,
     ) -> None:  # fmt: skip
         self._reference_source = ref_model
+        self._unstored: dict[tuple[int, int], tuple[Sequence[Pair], HostCopy]] = {}  # the last scores of each `sides`
         super().__init__(
             model, args, data_collator, train_dataset, eval_dataset, processing_class, compute_metrics, callbacks,
             optimizers, quantization_config=quantization_config, peft_config=peft_config, **kwargs,
@@ -68,6 +70,7 @@ class ReferenceTrainer(SyncingTrainer[Config, Pair, TokenScores]):
                     logger.info(f"Scoring {plural(len(examples), 'row')} with the reference.")
                     for start, sides in product(range(0, len(examples), size), self._scored_sides()):
                         self.batches_with_ref_logps(list(examples[start : start + size]), sides, None)
+                        self._store_ref_logps(sides)
         finally:
             is_given = isinstance(self._reference_source, nn.Module)
             if not (isinstance(self.model, PeftModel) if self._is_own_reference else is_given):
@@ -82,16 +85,35 @@ class ReferenceTrainer(SyncingTrainer[Config, Pair, TokenScores]):
         batches = self.make_micro_batches(groups, round) if round else self.model_wrapper.local_micro_batches(groups)
         if round and self._is_padded(round) and not self._is_precomputed:
             return batches  # An override may change the tokens, so `padded_terms` scores what it gets.
-        ref_logps = np.stack([example.reference[sides] for example in examples])
-        if np.isnan(ref_logps).any() or self._average is not None:  # A synced reference may have moved.
+        self._store_ref_logps(sides)
+        stored = np.stack([example.reference[sides] for example in examples])
+        if np.isnan(stored).any() or self._average is not None:  # A synced reference may have moved.
             score = self._require_reference().logprobs
-            computed = self.model_wrapper.gather_values(batches, lambda batch: self._sum_logps(batch, score(batch)))
-            ref_logps = computed.view(ref_logps.shape).numpy()
-            for example, values in zip(examples, ref_logps, strict=True):
-                example.reference[sides] = values
+            ref_logps = self._gather(batches, lambda batch: self._sum_logps(batch, score(batch)), stored.shape)
+            self._unstored[sides.start, sides.stop] = examples, HostCopy(ref_logps)
+        else:
+            ref_logps = to_device(stored, self._policy.device)
         for batch in batches:
-            batch.extras["ref_logps"] = torch.from_numpy(ref_logps[batch.groups]).flatten(0, 1).to(self._policy.device)
+            batch.extras["ref_logps"] = ref_logps[batch.groups].flatten(0, 1)
         return batches
+
+    def _store_ref_logps(self, sides: slice) -> None:
+        """Keep the last step's scores with its examples. That step did not wait for them to reach the host."""
+        if (unstored := self._unstored.pop((sides.start, sides.stop), None)) is not None:
+            examples, copy = unstored
+            for example, values in zip(examples, copy.read().numpy(), strict=True):
+                example.reference[sides] = values
+
+    def _gather(
+        self, batches: Sequence[TokenBatch], compute: Callable[[TokenBatch], Tensor], shape: Sequence[int]
+    ) -> Tensor:
+        """Return `compute` of all ranks' micro-batches on the device, in a `shape` that begins with the examples."""
+        gathered = torch.zeros(shape, dtype=torch.float32, device=self._policy.device)
+        for batch in batches:
+            values = compute(batch)
+            if not batch.is_dummy:
+                gathered[batch.groups] = values.reshape(-1, *shape[1:])
+        return self.model_wrapper.mesh.data.all_sum(gathered)
 
     def logps_and_logratios(self, batch: TokenBatch, logprobs: Tensor) -> tuple[Tensor, Tensor]:
         """Return every sequence's log-probability and its log-ratio to the reference, from `logprobs` [targets]."""
@@ -108,6 +130,8 @@ class ReferenceTrainer(SyncingTrainer[Config, Pair, TokenScores]):
     def checkpoint_tensors(self) -> dict[str, Tensor]:
         # Rounding depends on an example's neighbors in its micro-batch, so an exact resume needs the values themselves.
         assert isinstance(self.train_examples, PairDataset)
+        for sides in self._scored_sides():
+            self._store_ref_logps(sides)
         return {"reference_logprobs": torch.from_numpy(self.train_examples.ref_logps)}
 
     def checkpoint_identity(self) -> dict[str, str]:

@@ -20,15 +20,21 @@ class RLOOTrainer(GroupTrainer[RLOOConfig]):
     config_class = RLOOConfig
 
     def compute_advantages(self, rewards: RewardArray, batches: Sequence[TokenBatch]) -> RewardArray:
-        args, kl = self.args, np.zeros(rewards.size)
+        args = self.args
         if args.reward_clip_range is not None:
             rewards = rewards.clip(args.reward_clip_range[0], args.reward_clip_range[1])
+        if args.beta:
+            rewards = rewards - args.beta * self._kl_by_completion(batches, rewards.size).reshape(rewards.shape)
+        return leave_one_out_advantages(rewards, args.normalize_advantages)
+
+    def _kl_by_completion(self, batches: Sequence[TokenBatch], count: int) -> RewardArray:
+        """The KL penalty is part of the reward, so a round reads it from the device once, before its first step."""
+        kl = torch.zeros(count, dtype=torch.float32, device=self._policy.device)
         for batch in batches:
-            if args.beta and not batch.is_dummy:
+            if not batch.is_dummy:
                 logratios = batch.extras["old_per_token_logps"] - batch.extras["ref_per_token_logps"]
-                kl[batch.extras["completion_indices"].tolist()] = batch.sum_by_sequence(logratios).tolist()
-        kl = self.model_wrapper.mesh.data.all_sum(torch.from_numpy(kl)).numpy()
-        return leave_one_out_advantages(rewards - args.beta * kl.reshape(rewards.shape), args.normalize_advantages)
+                kl.index_copy_(0, batch.extras["completion_indices"], batch.sum_by_sequence(logratios))
+        return self.model_wrapper.mesh.data.all_sum(kl.cpu()).double().numpy()
 
     def loss_terms(self, batch: TokenBatch, scores: TokenScores) -> dict[str, Term]:
         old_logps = batch.extras.get("old_per_token_logps", scores.logprobs.detach())

@@ -34,6 +34,7 @@ from burnish.utils.hardware import compute_dtype
 from burnish.utils.modules import GradientBuffers
 from burnish.utils.seeds import permutation
 from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term
+from burnish.utils.transfers import to_device
 
 Value = TypeVar("Value")
 _BUFFER_BYTES = 2e9
@@ -146,8 +147,8 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         for indices in order.split(self.args.train_batch_size_tokens):
             local, batch = world_group().local_slice(len(indices)), {}
             for hook, values in buffer.items():  # A buffer of one batch needs no shuffling.
-                selected = values[local if self.batch_schedule.steps == 1 else indices[local].to(values.device)]
-                batch[hook] = selected.to(self._device, torch.float32)
+                selected = values[local if self.batch_schedule.steps == 1 else to_device(indices[local], values.device)]
+                batch[hook] = to_device(selected, self._device).float()
             yield Step([batch], {"tokens": len(indices), "steps": world_group().size})
 
     def run_batch(self, batch: Activations, backward: Backward | None) -> dict[str, Term]:

@@ -141,7 +141,8 @@ class TrainingLoop(Generic[Example, Batch]):
         check_ranks()
         self._trainer.set_train_mode()
         events = StepEvents(callbacks, self._optimizer.weights, step.substeps)
-        metrics = self._optimizer.step(self._trainer, step, state.global_step, events)
+        is_watched = callbacks.is_handled("on_pre_optimizer_step")
+        metrics = self._optimizer.step(self._trainer, step, state.global_step, events, is_watched)
         try:
             if metrics is not None:
                 events.with_gradients("on_optimizer_step")

@@ -2,15 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
 
-from burnish.distributed import Mesh, ShardedModel, TensorShard, is_sharded, to_local, world_group
-from burnish.utils import InputError, modules
+from burnish.distributed import Mesh, RankGroup, ShardedModel, TensorShard, is_sharded, to_local, world_group
+from burnish.kernels.devices import has_triton
+from burnish.kernels.rounding import Rounding, select_rounding
+from burnish.training.host_gradients import PIECE, HostGradientBuffer, HostGradients
+from burnish.utils import InputError, first_line, logger, modules
 from burnish.utils.modules import GradientBuffer, GradientBuffers
+from burnish.utils.transfers import has_streams, pinned_like, to_device
 
 
 class MasterWeights:
@@ -29,13 +35,20 @@ class MasterWeights:
         self._gradients: list[Tensor] = []
         self._gradient_buffers: dict[str, GradientBuffer] = {}
         # Weights that begin on bf16's grid would hide small updates if they were rounded to the nearest value.
-        on_grid = (name for name, master in self.masters.items() if torch.equal(master.bfloat16().float(), master))
-        self._dithered = {name for name in on_grid if self.masters[name].is_contiguous()}
+        on_grid = _are_equal((master.bfloat16().float(), master) for master in self.masters.values())
+        self._dithered = {name for name in compress(self.masters, on_grid) if self.masters[name].is_contiguous()}
+
+    @cached_property
+    def _host(self) -> HostGradients | None:
+        """What carries gradients to masters in host memory, if the device can queue its copies."""
+        is_contiguous = all(master.is_contiguous() for master in self.masters.values())
+        is_apart = self.master_device != self.device
+        return HostGradients(self.device) if is_apart and has_streams(self.device) and is_contiguous else None
 
     @property
     def gradients(self) -> list[Tensor]:
         """The masters' gradients. They are kept from step to step, because fresh memory is slow."""
-        self._gradients = self._gradients or list(map(torch.empty_like, self.masters.values()))
+        self._gradients = self._gradients or self._allocate_gradients()
         for master, gradient in zip(self.masters.values(), self._gradients, strict=True):
             master.grad = gradient  # A user's `optimizer.zero_grad()` may have taken it away.
         return self._gradients
@@ -79,9 +92,10 @@ class MasterWeights:
 
         A gradient leaves `.grad` as soon as it is computed. With `expose_grads`, it stays until `collect_grads`.
         """
-        buffers = list(map(GradientBuffer, self.gradients))
+        gradients, host = self.gradients, self._host
+        buffers = [HostGradientBuffer(total, host) if host else GradientBuffer(total) for total in gradients]
         pairs = list(zip(self.parameters.values(), buffers, strict=True))
-        with ExitStack() as stack:
+        with host or nullcontext(), ExitStack() as stack:
             if expose_grads:
                 self._gradient_buffers = dict(zip(self.parameters, buffers, strict=True))
                 stack.callback(self._gradient_buffers.clear)
@@ -90,18 +104,18 @@ class MasterWeights:
                 for weight, buffer in pairs:
                     stack.enter_context(weight.register_post_accumulate_grad_hook(buffer.collect))
             yield
-        for buffer in buffers:
-            buffer.total()  # This zeroes the gradient of a weight that got none.
-        self.mesh.peers.all_reduce(self.gradients)
+            for buffer in buffers:
+                buffer.total()  # This zeroes the gradient of a weight that got none.
+            self._all_reduce(self.mesh.peers, gradients)
 
     def collect_grads(self) -> None:
         """Move what a micro-batch left in `.grad` to the masters."""
         for name, buffer in self._gradient_buffers.items():
             buffer.collect(self.parameters[name])
 
-    def grad_norm(self) -> float:
-        """Return the L2 norm of all gradients together."""
-        return math.sqrt(squared_norm(self.gradients))
+    def grad_norm(self) -> Tensor:
+        """Return the L2 norm of all gradients together, on the masters' device."""
+        return _norm(self.gradients)
 
     def as_shard(self, name: str, values: Tensor) -> TensorShard:
         """Wrap `values` as this rank's shard of parameter `name`."""
@@ -115,15 +129,28 @@ class MasterWeights:
 
     def copy_to_model(self) -> None:
         """Round the masters into the module's weights."""
-        for name, weight in self.parameters.items():
-            if not self._is_its_own_master(weight):
-                self.round_into(name, weight.data)
+        copies = ((name, weight) for name, weight in self.parameters.items() if not self._is_its_own_master(weight))
+        self._round((name, weight.data, self.masters[name]) for name, weight in copies)
 
     def free_gradients(self) -> None:
         """Release the gradients' memory."""
         self._gradients = []
         for master in self.masters.values():
             master.grad = None
+
+    def _allocate_gradients(self) -> list[Tensor]:
+        if self._host is not None:
+            try:
+                return pinned_like(list(self.masters.values()))
+            except RuntimeError as error:  # Some systems allow little pinned memory.
+                logger.warning(f"The host's gradients cannot be pinned, so copies will be slower: {first_line(error)}")
+        return list(map(torch.empty_like, self.masters.values()))
+
+    def _all_reduce(self, ranks: RankGroup, gradients: list[Tensor]) -> None:
+        if self._host is None:
+            ranks.all_reduce(gradients)
+        else:
+            self._host.all_reduce(ranks, gradients)
 
     def _make_master(self, name: str) -> Tensor:
         return self.parameters[name].detach().to(self.master_device).float()
@@ -136,17 +163,34 @@ class MasterWeights:
 
     def round_into(self, name: str, target: Tensor, master: Tensor | None = None) -> Tensor:
         """Round the master of parameter `name`, or other fp32 values in the same way, into `target`."""
-        master = self.masters[name] if master is None else master
-        if target.dtype != torch.bfloat16 or name not in self._dithered:
-            return target.copy_(master)
-        rounded = target if target.device == master.device else torch.empty_like(master, dtype=target.dtype)
-        modules.round_with_dither(rounded, master)
-        return target.copy_(rounded)
+        self._round([(name, target, self.masters[name] if master is None else master)])
+        return target
+
+    def _round(self, work: Iterable[tuple[str, Tensor, Tensor]]) -> None:
+        """Round each (parameter's name, target, fp32 source), with one call for all of a kind."""
+        by_kind: dict[tuple[torch.device, torch.dtype, bool], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for name, target, source in work:
+            dithers = target.dtype == torch.bfloat16 and name in self._dithered
+            is_flat = target.is_contiguous() and source.is_contiguous()
+            if is_flat and target.device == source.device:
+                by_kind[target.device, target.dtype, dithers].append((target, source))
+            elif is_flat:  # The device rounds much faster than the host.
+                for out, piece in zip(target.view(-1).split(PIECE), source.view(-1).split(PIECE), strict=True):
+                    _rounding(out.device, dithers)([out], [to_device(piece, out.device)])
+            elif dithers:
+                target.copy_(self.round_into(name, target.new_empty(target.shape), source.contiguous()))
+            else:
+                target.copy_(source)
+        for (device, _, dithers), pairs in by_kind.items():
+            _rounding(device, dithers)(*zip(*pairs, strict=True))
 
     def _adopt_outside_changes(self) -> None:
         """The user may have loaded other weights into the model since the masters were made."""
+        copies = {name: weight for name, weight in self.parameters.items() if not self._is_its_own_master(weight)}
+        are_unchanged = _are_equal((self._rounded(name, weight.dtype), weight) for name, weight in copies.items())
+        changed = {name for name, is_unchanged in zip(copies, are_unchanged, strict=True) if not is_unchanged}
         for name, weight in self.parameters.items():
-            if self._is_its_own_master(weight) or not torch.equal(self._rounded(name, weight.dtype), weight):
+            if name in changed or name not in copies:
                 self.masters[name].data = weight.data.to(self.master_device).float()
 
 
@@ -173,47 +217,63 @@ class ShardedMasterWeights(MasterWeights):
     @contextmanager
     def accumulate(self, expose_grads: bool = False) -> Iterator[None]:
         torch._foreach_zero_(self.gradients)
-        yield
-        self.mesh.replicas.all_reduce(self.gradients)
-        ranks = self.mesh.tensor
-        if ranks.size == 1:
-            return
-        # Partial gradients must be summed. The others are averaged, or rounding would let the copies drift apart.
-        replicated = []
-        for (name, weight), gradient in zip(self.parameters.items(), self.gradients, strict=True):
-            if "tensor" not in _split_axes(weight):
-                replicated.append(gradient if name in self._sharded.partial else gradient.div_(ranks.size))
-        ranks.all_reduce(replicated)
+        with self._host or nullcontext():
+            yield
+            self._all_reduce(self.mesh.replicas, self.gradients)
+            if self.mesh.tensor.size > 1:
+                self._reduce_replicated(self.mesh.tensor)
 
     def collect_grads(self) -> None:
         for weight, total in zip(self.parameters.values(), self.gradients, strict=True):
-            if weight.grad is not None:  # FSDP leaves the mean over its ranks, and we need the sum.
-                total.add_(to_local(weight.grad).to(total.device), alpha=self.mesh.shards.size)
-                weight.grad = None
+            if weight.grad is None:
+                continue
+            gradient, weight.grad = to_local(weight.grad), None
+            alpha = self.mesh.shards.size  # FSDP leaves the mean over its ranks, and we need the sum.
+            if self._host is None or gradient.is_cpu:
+                total.add_(gradient.to(total.device), alpha=alpha)
+            else:
+                self._host.add(total, gradient, alpha)
 
-    def grad_norm(self) -> float:
+    def grad_norm(self) -> Tensor:
         by_replicas = defaultdict(list)
         for weight, gradient in zip(self.parameters.values(), self.gradients, strict=True):
             by_replicas[world_group().size // math.prod(_split_axes(weight).values())].append(gradient)
-        local_sum = sum(squared_norm(gradients) / replicas for replicas, gradients in by_replicas.items())
-        return sum(world_group().all_gather_object(local_sum)) ** 0.5
+        squares = [_norm(gradients).square() / replicas for replicas, gradients in by_replicas.items()]
+        return world_group().all_sum(torch.stack(squares).sum()).sqrt()
 
     def copy_to_model(self) -> None:
         self._sharded.reshard()
-        for name, weight in self.parameters.items():
-            self.round_into(name, to_local(weight))
+        self._round((name, to_local(weight), self.masters[name]) for name, weight in self.parameters.items())
+
+    def _reduce_replicated(self, ranks: RankGroup) -> None:
+        """Partial gradients must be summed. The others are averaged, or rounding would let the copies drift apart."""
+        pairs = zip(self.parameters.items(), self.gradients, strict=True)
+        replicated = {name: gradient for (name, weight), gradient in pairs if "tensor" not in _split_axes(weight)}
+        if whole := [gradient for name, gradient in replicated.items() if name not in self._sharded.partial]:
+            torch._foreach_div_(whole, ranks.size)
+        self._all_reduce(ranks, list(replicated.values()))
 
     def _make_master(self, name: str) -> Tensor:
         return self._sharded.masters.pop(name).to(self.master_device)
 
 
-def squared_norm(gradients: list[Tensor]) -> float:
-    """Return the sum of the squares of all values."""
-    if gradients[0].device.type != "cpu":
-        return torch.nn.utils.get_total_norm(gradients).item() ** 2
+def _rounding(device: torch.device, dithers: bool) -> Rounding:
+    return select_rounding(device) if dithers else torch._foreach_copy_  # type: ignore[return-value]
+
+
+def _are_equal(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[bool]:
+    """Compare each pair, and wait for the device once."""
+    results = [torch.tensor(torch.equal(a, b)) if a.is_cpu else (a == b).all() for a, b in pairs]
+    return torch.stack(results).tolist() if results else []
+
+
+def _norm(gradients: list[Tensor]) -> Tensor:
+    """Return the L2 norm of all values together."""
+    if not gradients[0].is_cpu or has_triton(gradients[0].device):
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
     # On a CPU, `norm` runs on one thread and loses digits over millions of values.
     chunks = (chunk for gradient in gradients for chunk in gradient.reshape(-1).split(1 << 20))
-    return sum(torch.dot(chunk, chunk).item() for chunk in chunks)
+    return torch.tensor(sum(torch.dot(chunk, chunk).item() for chunk in chunks), dtype=torch.float64).sqrt()
 
 
 def _split_axes(weight: Tensor) -> dict[str, int]:

@@ -1,13 +1,16 @@
 """Adding up loss terms and metrics over micro-batches, ranks and steps."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from burnish.distributed import Mesh, world_group
 from burnish.utils.terms import MAX, MIN, Batch, Step, Term
+from burnish.utils.transfers import HostCopy
 
 _EXTREMES = {MIN: torch.minimum, MAX: torch.maximum}
 
@@ -35,7 +38,7 @@ class RunningMean:
 
 
 class MetricAccumulator:
-    """Sums terms over one step, or over all steps of an evaluation. They stay on the device until `means`."""
+    """Sums terms over one step, or over all steps of an evaluation. They stay on the device until `all_reduce`."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -55,10 +58,23 @@ class MetricAccumulator:
                 total = _EXTREMES.get(term.per, torch.add)(self._terms[name].total, total)
             self._terms[name] = replace(term, total=total)
 
-    def all_reduce(self, mesh: Mesh) -> Self:
-        """Add the other ranks' terms. The counts cover all ranks already."""
+    def loss_parts(self) -> list[Tensor]:
+        """Return this rank's sums so far of the terms that make up the loss."""
+        parts = (term for term in self._terms.values() if term.weight)
+        return [term.total for term in parts if term.per in _EXTREMES or self._counts[term.per]]
+
+    def all_reduce(self, mesh: Mesh, meanwhile: Callable[[], None] | None = None) -> Self:
+        """Bring the terms to the host in one read, and add the other ranks'. The counts cover all ranks already.
+
+        `meanwhile` can queue work on the device, for which the read does not wait.
+        """
+        totals = [term.total for term in self._terms.values()]
+        copy = HostCopy(torch.stack(totals) if totals else torch.empty(0))
+        if meanwhile is not None:
+            meanwhile()
+        pairs = zip(self._terms.items(), copy.read(), strict=True)
+        self._terms = local_terms = {name: replace(term, total=total) for (name, term), total in pairs}
         if world_group().size > 1:
-            local_terms = {name: replace(term, total=term.total.cpu()) for name, term in self._terms.items()}
             self._terms = {}
             reports = mesh.context.rank == mesh.tensor.rank == 0  # Of the ranks that share examples, only one does.
             for terms in world_group().all_gather_object(local_terms if reports else {}):

@@ -16,13 +16,16 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from burnish.config.training import TrainingConfig
 from burnish.distributed import Mesh, TensorShard, world_group
 from burnish.distributed.failures import check_ranks
+from burnish.kernels.devices import has_triton
 from burnish.training import optimizer_state
 from burnish.training.events import StepEvents
 from burnish.training.master_weights import MasterWeights
 from burnish.training.metrics import MetricAccumulator
 from burnish.utils import InputError, RunError, logger
+from burnish.utils.modules import override_attributes
 from burnish.utils.seeds import derive_seed, seed_torch
-from burnish.utils.terms import Backward, Batch, DivergenceError, Example, Step, TrainingMethod
+from burnish.utils.terms import MAX, Backward, Batch, DivergenceError, Example, Step, TrainingMethod, metric
+from burnish.utils.transfers import to_device
 
 _STEPS_TO_DOUBLE_SCALE = 2000
 _MAX_SKIPPED_STEPS = 3
@@ -32,6 +35,7 @@ _ADVICE_ON_DIVERGENCE = "Try a lower learning_rate or bf16=False, or other weigh
 _ELEMENTWISE = [getattr(optim, name) for name in ("SGD", "Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "Adagrad")]
 # Entries of a default optimizer's state that are constant or follow from the step, and so are not saved.
 _UNSAVED_STATE = ("step", "qmap", "RMS")
+QueueUpdate = Callable[[Tensor, list[Tensor]], None]  # It gets the gradient's norm and the parts of the loss.
 
 
 @dataclass
@@ -76,24 +80,37 @@ class MixedPrecisionOptimizer:
                 self.optimizer.state.clear()
 
     def step(
-        self, method: TrainingMethod[Example, Batch], step: Step[Batch], index: int, events: StepEvents
+        self,
+        method: TrainingMethod[Example, Batch],
+        step: Step[Batch],
+        index: int,
+        events: StepEvents,
+        is_watched: bool,
     ) -> dict[str, float] | None:
-        """Take step number `index` and return its metrics, or skip it and return None if it is not finite."""
+        """Take step number `index` and return its metrics, or skip it and return None if it is not finite.
+
+        `is_watched` says whether a callback gets the gradient before the update.
+        """
         counters, uses_scaling = self.counters, self.weights.dtype == torch.float16
+        on_device, started = not is_watched and self._can_decide_on_device(method, step), self.started_updates
         while True:
             scale = counters.loss_scale if uses_scaling else 1.0
-            metrics, norm = self._accumulate(method, step, index, scale, events)
+            queue_update = partial(self._queue_update, index, scale, events) if on_device else None
+            metrics, norm = self._accumulate(method, step, index, scale, events, queue_update)
+            if not (is_finite := math.isfinite(norm + metrics["loss"])):
+                self.started_updates = started  # The device has left out an update that was queued.
             if math.isfinite(norm) or scale <= 1 or not math.isfinite(metrics["loss"]):
                 break
             # The gradient overflowed. Unlike GradScaler, repeat the step, so that no examples are lost.
             counters.loss_scale, counters.steps_at_scale = scale / 2, 0
-        events.after_batches(1, 1)  # This rank may have had none.
-        self.advance_scheduler(index)
-        self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
-        if not math.isfinite(norm + metrics["loss"]):
+        if not on_device:
+            self._prepare_update(index, events)
+        if not is_finite:
             self._skip(index, "gradient" if math.isfinite(metrics["loss"]) else "loss")
             return None
-        self._update(method, norm, scale, events)
+        if not on_device:
+            self._update(method, norm, scale, events)
+        method.after_optimizer_step()
         self._last_applied = (step, index)
         counters.updates += 1
         counters.skipped_in_a_row = 0
@@ -107,8 +124,8 @@ class MixedPrecisionOptimizer:
     def check_not_diverged(self, method: TrainingMethod[Example, Batch], steps: int) -> None:
         """Raise if the weights after so many `steps` are not worth saving. All ranks must call this together."""
         limit = min(torch.finfo(self.weights.dtype).max, _MAX_WEIGHT)
-        extremes = [torch.stack(master.aminmax()) for master in self.weights.masters.values() if master.numel()]
-        is_finite = all(bool((pair.abs() <= limit).all()) for pair in extremes)
+        extremes = [value for master in self.weights.masters.values() if master.numel() for value in master.aminmax()]
+        is_finite = not extremes or bool((torch.stack(extremes).abs() <= limit).all())
         problem = "its weights overflow or are not finite" if world_group().all_reduce_max(not is_finite)[0] else ""
         if not problem and self.counters.skipped_in_a_row and self._last_applied is not None:
             # If a step that once was finite no longer is, the fault is in the weights and not in the skipped rows.
@@ -148,13 +165,13 @@ class MixedPrecisionOptimizer:
 
     def _accumulate(
         self, method: TrainingMethod[Example, Batch], step: Step[Batch], index: int, scale: float,
-        events: StepEvents | None = None,
+        events: StepEvents | None = None, queue_update: QueueUpdate | None = None,
     ) -> tuple[dict[str, float], float]:  # fmt: skip
         """Compute the gradient of step number `index`, and return the step's metrics and the gradient's norm."""
         dropout_seed = partial(derive_seed, self._args.seed, "dropout", index)
         with self._lend_to_overrides() if step.exposes_grads else nullcontext():
-            metrics = accumulate_gradients(method, self.weights, step, scale, dropout_seed, events)
-        return metrics, self.weights.grad_norm() / scale
+            metrics = accumulate_gradients(method, self.weights, step, scale, dropout_seed, events, queue_update)
+        return metrics, metrics.pop("grad_norm") / scale
 
     @contextmanager
     def _lend_to_overrides(self) -> Iterator[None]:
@@ -173,6 +190,30 @@ class MixedPrecisionOptimizer:
         for weight in [weight for weight in state if id(weight) in replacements]:
             state[replacements[id(weight)]] = state.pop(weight)
 
+    def _can_decide_on_device(self, method: TrainingMethod, step: Step) -> bool:
+        """Return whether the update can be queued before the host knows the norm, which keeps a GPU busy."""
+        is_fused = not self._is_custom and self.optimizer.defaults.get("fused")
+        has_hook = type(method).before_optimizer_step is not TrainingMethod.before_optimizer_step
+        needs_host = has_hook or step.exposes_grads or world_group().size > 1
+        return bool(is_fused) and has_triton(self.weights.master_device) and not needs_host
+
+    def _prepare_update(self, index: int, events: StepEvents) -> None:
+        events.after_batches(1, 1)  # This rank may have had none.
+        self.advance_scheduler(index)
+        self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
+
+    def _queue_update(self, index: int, scale: float, events: StepEvents, norm: Tensor, losses: list[Tensor]) -> None:
+        """Update as GradScaler does: the fused kernel divides the gradient, or skips a step that is not finite."""
+        self._prepare_update(index, events)
+        divisor = None if scale == 1 else torch.full_like(norm, scale)
+        if self._args.max_grad_norm:
+            divisor = ((norm + 1e-6 * scale) / self._args.max_grad_norm).clamp(min=scale)
+        found_inf = torch.stack([norm, *losses]).isfinite().all().logical_not().float()
+        self.started_updates += 1
+        with override_attributes([self.optimizer], grad_scale=divisor, found_inf=found_inf):
+            self.optimizer.step()
+        self.weights.copy_to_model()
+
     def _update(self, method: TrainingMethod[Example, Batch], norm: float, scale: float, events: StepEvents) -> None:
         max_norm = self._args.max_grad_norm or math.inf
         factor = min(max_norm / (norm + 1e-6), 1.0) / scale
@@ -183,7 +224,6 @@ class MixedPrecisionOptimizer:
         method.before_optimizer_step(dict(zip(self.weights.masters, self.weights.gradients, strict=True)))
         self.optimizer.step()
         self.weights.copy_to_model()
-        method.after_optimizer_step()
 
     def advance_scheduler(self, step: int) -> None:
         """The learning rate is a function of the step, so a resumed run replays the schedule instead of loading it."""
@@ -207,9 +247,12 @@ class MixedPrecisionOptimizer:
 
 def accumulate_gradients(
     method: TrainingMethod, weights: MasterWeights, step: Step, loss_scale: float, dropout_seed: Callable[[int], int],
-    events: StepEvents | None = None,
+    events: StepEvents | None = None, queue_update: QueueUpdate | None = None,
 ) -> dict[str, float]:  # fmt: skip
-    """Leave the gradient of the step's loss, times `loss_scale`, on the masters, and return the step's metrics."""
+    """Leave the gradient of the step's loss, times `loss_scale`, on the masters. Return its norm and the metrics.
+
+    They come to the host in one read, before which `queue_update` is called.
+    """
     accumulator, mesh = MetricAccumulator(), weights.mesh
     accumulator.add_step(step)
     with weights.accumulate(step.exposes_grads):
@@ -225,7 +268,10 @@ def accumulate_gradients(
             if events is not None:
                 events.after_batches(number + 1, len(step.batches))
         check_ranks_after_passes(mesh)
-    return method.derive_metrics(accumulator.all_reduce(mesh).means())
+    norm = to_device(weights.grad_norm().float(), weights.device)
+    accumulator.add_terms({"grad_norm": metric(norm, per=MAX)})  # It is the same on all ranks.
+    means = accumulator.all_reduce(mesh, queue_update and partial(queue_update, norm, accumulator.loss_parts())).means()
+    return {"grad_norm": means.pop("grad_norm")} | method.derive_metrics(means)
 
 
 def check_ranks_after_passes(mesh: Mesh) -> None:

@@ -1,9 +1,8 @@
-"""Temporary changes to modules and their weights, gradient buffers, and rounding to bf16."""
+"""Temporary changes to modules and their weights, and gradient buffers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import MISSING
-from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -82,8 +81,10 @@ class GradientBuffer:
     def collect(self, weight: Tensor) -> None:
         """Move `weight.grad` into the sum."""
         gradient, weight.grad = weight.grad, None
-        if gradient is None:
-            return
+        if gradient is not None:
+            self._add(gradient)
+
+    def _add(self, gradient: Tensor) -> None:
         gradient = gradient.to(self._memory.device)
         if gradient.is_sparse:
             self.total().index_add_(0, gradient._indices()[0], gradient._values().float())
@@ -115,24 +116,6 @@ class GradientBuffers:
         if weight is None or weight._backward_hooks or len(weight._post_accumulate_grad_hooks or ()) > 1:
             return None
         return self._buffers.get(id(weight))
-
-
-@cache
-def _dither(device: torch.device) -> Tensor:
-    """Return all 16-bit numbers in golden-ratio order, so that any short run of them is evenly spread."""
-    size = 1 << (17 if device.type == "cpu" else 24)
-    return (torch.arange(size) * 40503 % 65536).to(device, torch.int32)
-
-
-def round_with_dither(out: Tensor, values: Tensor) -> None:
-    """Round fp32 `values` into bf16 `out` without bias, by a fixed pattern. A value that bf16 holds stays as it is.
-
-    Weights that were stored in bf16 start exactly on its grid. Rounding to the nearest would then hide
-    every update until it has grown to half a unit, which takes many steps at usual learning rates.
-    """
-    dither = _dither(values.device)
-    for target, part in zip(out.view(-1).split(len(dither)), values.view(-1).split(len(dither)), strict=True):
-        target.copy_((part.view(torch.int32) + dither[: len(part)]).bitwise_and_(-65536).view(torch.float32))
 
 
 @contextmanager
