@@ -14,8 +14,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from burnish.memory.stores import DiskStore, HostStore, StoredCopy
 from burnish.utils import InputError
+from burnish.utils.hardware import shares_host_memory
 
-_SHARED_WITH_HOST = ("cpu", "mps")  # On these devices, only a disk frees any memory.
 _HEAD_NAMES = ("lm_head", "output", "head", "score")
 
 
@@ -30,7 +30,7 @@ class _Offloaded:
 class OffloadActivations:
     """A reusable context manager for forward passes. Its first four arguments are those of TRL's class.
 
-    Saved tensors of at least `min_offload_size` bytes go to host memory or, from a CPU or MPS, to a file in
+    Saved tensors of at least `min_offload_size` bytes go to host memory or, if the device shares that, to a file in
     `directory`. At most `max_fwd_stash_size` are in flight in either direction. The buffers of `model` stay where they
     are, and nothing is offloaded while one of the modules in `skipped` runs.
     """
@@ -104,7 +104,7 @@ class OffloadActivations:
 
     def _store(self, device: torch.device) -> HostStore | DiskStore:
         if device not in self._stores:
-            on_disk = device.type in _SHARED_WITH_HOST
+            on_disk = shares_host_memory(device)
             self._stores[device] = DiskStore(self._directory) if on_disk else HostStore(device, *self._host_options)
         return self._stores[device]
 

@@ -1,9 +1,27 @@
 """Choosing what to recompute and offload within a memory budget. Only sizes decide, so that runs are repeatable."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from burnish.utils import InputError
+
+_MAX_TOKENS = 1 << 40
+_OFFLOADED_IN_FLIGHT = 6  # tensors that are on their way to the host or back
+
+
+class ActivationPolicy(NamedTuple):
+    """What a forward pass does with its activations."""
+
+    recomputed: int = 0  # the number of layers, counted from the first
+    keeps_attention: bool = False
+    offloads: bool = False
+
+    def describe(self, layers: int) -> str:
+        """Return the policy in words, for a model with this many layers."""
+        exception = " except attention" if self.keeps_attention else ""
+        parts = [f"{self.recomputed} of {layers} layers recomputed{exception}"] if self.recomputed else []
+        return " and ".join([*parts, "activations offloaded"] if self.offloads else parts) or "all layers kept"
 
 
 @dataclass(frozen=True)
@@ -22,19 +40,32 @@ class MemoryNeeds:
     max_cache_tokens: int = 0
     is_padded: bool = False
 
+    def kept_bytes(self, policy: ActivationPolicy) -> int:
+        """Return what the forward pass saves of one token for backward, wherever that is held."""
+        checkpoint_bytes = self.hidden_bytes * (2 if policy.keeps_attention else 1)
+        return (self.layers - policy.recomputed) * self.saved_bytes + policy.recomputed * checkpoint_bytes
 
-class ActivationPolicy(NamedTuple):
-    """What a forward pass does with its activations."""
+    def peak_bytes(self, tokens: int, policy: ActivationPolicy) -> int:
+        """Return the peak size of the activations in a pass over `tokens`."""
+        # A layer in backward holds its activations, and as much again in gradients and temporaries.
+        return tokens * ((0 if policy.offloads else self.kept_bytes(policy)) + 2 * self.working_bytes)
 
-    recomputed: int = 0  # the number of layers, counted from the first
-    keeps_attention: bool = False
-    offloads: bool = False
 
-    def describe(self, layers: int) -> str:
-        """Return the policy in words, for a model with this many layers."""
-        exception = " except attention" if self.keeps_attention else ""
-        parts = [f"{self.recomputed} of {layers} layers recomputed{exception}"] if self.recomputed else []
-        return " and ".join([*parts, "activations offloaded"] if self.offloads else parts) or "all layers kept"
+@dataclass(frozen=True, kw_only=True)
+class AcceleratorNeeds(MemoryNeeds):
+    """An accelerator reuses freed memory at once, so its peak is the LM head's or the last layer's, not their sum."""
+
+    head_bytes: int  # the head's inputs and their gradients
+    logit_bytes: int  # the logits of the whole vocabulary and their gradient
+    tile_tokens: int  # the logits of this many tokens fill a tile, and no more exist at once
+
+    def peak_bytes(self, tokens: int, policy: ActivationPolicy) -> int:
+        in_flight = _OFFLOADED_IN_FLIGHT * self.hidden_bytes if policy.recomputed else self.saved_bytes
+        held = in_flight if policy.offloads else self.kept_bytes(policy)
+        is_last_kept = policy.recomputed < self.layers and not policy.offloads
+        layer = tokens * (self.working_bytes - is_last_kept * self.saved_bytes)
+        head = tokens * self.head_bytes + min(tokens, self.tile_tokens) * self.logit_bytes
+        return tokens * held + max(layer, head)
 
 
 @dataclass(frozen=True)
@@ -45,6 +76,7 @@ class ActivationPlan:
     budget: int
     recomputes: bool | str | None = None  # True, False or "selective"; None leaves it to the plan
     offloads: bool | None = None
+    min_tokens: int = 0  # Below this size, more micro-batches cost more than recomputation does.
 
     @property
     def free_bytes(self) -> int:
@@ -52,8 +84,10 @@ class ActivationPlan:
 
     @property
     def max_tokens(self) -> int:
-        """Return the tokens that fit with the fastest policy. More micro-batches cost less than recomputation does."""
-        return max(self.free_bytes // self.activation_bytes(1, self._policies()[0]), 1)
+        """Return the tokens that fit with the fastest policy, or up to `min_tokens` if recomputation makes room."""
+        fastest, *others = self._policies()
+        recomputing = (self._tokens_that_fit(policy) for policy in others if policy.offloads == fastest.offloads)
+        return max(self._tokens_that_fit(fastest), min(max(recomputing, default=0), self.min_tokens), 1)
 
     @property
     def cache_tokens(self) -> int:
@@ -72,11 +106,7 @@ class ActivationPlan:
 
     def activation_bytes(self, tokens: int, policy: ActivationPolicy) -> int:
         """Return the peak size of the activations in a pass over `tokens`."""
-        needs = self.needs
-        checkpoint_bytes = needs.hidden_bytes * (2 if policy.keeps_attention else 1)
-        saved = (needs.layers - policy.recomputed) * needs.saved_bytes + policy.recomputed * checkpoint_bytes
-        # A layer in backward holds its activations, and as much again in gradients and temporaries.
-        return tokens * ((0 if policy.offloads else saved) + 2 * needs.working_bytes)
+        return self.needs.peak_bytes(tokens, policy)
 
     def breakdown(self, micro_batch_tokens: int) -> dict[str, int]:
         """Return the bytes at the peak, by use. The sampler's cache and the activations never exist together."""
@@ -103,6 +133,10 @@ class ActivationPlan:
         problem = f"The run needs at least {gigabytes(sum(parts.values()))} ({sizes})"
         remedies = "; ".join([*filter(advice.get, advice), "use a smaller model"])
         raise InputError(f"{problem}, but the budget is {gigabytes(self.budget)}. What would help: {remedies}.")
+
+    def _tokens_that_fit(self, policy: ActivationPolicy) -> int:
+        sizes = range(1, _MAX_TOKENS)
+        return bisect_right(sizes, self.free_bytes, key=lambda tokens: self.activation_bytes(tokens, policy))
 
     def _policies(self) -> list[ActivationPolicy]:
         """Return the policies that the settings allow, from the fastest to the smallest."""

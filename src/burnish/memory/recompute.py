@@ -31,9 +31,11 @@ def checkpoint(
     # torch saves the random state of the devices that it finds among the arguments.
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     marker = None if device is None or any(map(torch.is_tensor, args)) else torch.empty(0, device=device)
+    # torch's checkpoint does not restore MPS's generator, so dropout would draw other masks in backward.
+    random_state = _MPSRandomState() if device is not None and device.type == "mps" else nullcontext
 
     def run(_: torch.Tensor | None, *inputs: object) -> Output:
-        with sdpa_kernel(backends), context():
+        with sdpa_kernel(backends), random_state(), context():
             return function(*inputs)
 
     options: dict[str, Any] = {}
@@ -54,6 +56,26 @@ def checkpointing(
 
     with replace_forwards({layer: partial(call, layer.forward) for layer in layers}):
         yield
+
+
+class _MPSRandomState:
+    """Its first block draws random numbers as usual. Later ones draw the same, and leave the generator as it was."""
+
+    def __init__(self) -> None:
+        self._first: torch.Tensor | None = None
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        current = torch.mps.get_rng_state()
+        if self._first is None:
+            self._first = current
+            yield
+            return
+        torch.mps.set_rng_state(self._first)
+        try:
+            yield
+        finally:
+            torch.mps.set_rng_state(current)
 
 
 def _sdpa_backends() -> list[SDPBackend]:

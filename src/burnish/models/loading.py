@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, Pre
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import find_adapter_config_file, logging
 
+from burnish.models.precision import check_fits_fp16
 from burnish.utils import BurnishError, InputError, first_line, is_main_process, logger, require_package
 
 Model: TypeAlias = PreTrainedModel | PeftModel
@@ -157,6 +158,8 @@ def learns_prompt(model: nn.Module) -> bool:
 
 def freeze(model: Model, device: torch.device, dtype: torch.dtype) -> Model:
     """Turn off a model's gradients and dropout, cast it to `dtype`, and move it to `device`."""
+    if dtype == torch.float16 and not next(model.parameters()).is_meta:
+        check_fits_fp16(model)
     cast_weights(model.requires_grad_(False).eval().parameters(), dtype)
     return move_to_device(model, device)
 

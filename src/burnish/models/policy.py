@@ -1,5 +1,6 @@
 """The model that a run trains. `PolicySetup` does the cheap work, and `Policy` then loads the weights."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -29,12 +30,13 @@ from burnish.models.export import Exporter
 from burnish.models.export_check import check_adapter_export, check_adapter_loads, check_full_export
 from burnish.models.loading import Model, ModelSource
 from burnish.models.merging import check_can_merge, export_merged
+from burnish.models.precision import FP16_MAX, largest_activation, may_default_to_fp16
 from burnish.models.reopening import quietly
 from burnish.models.sharding import load_for_mesh, shard_model
 from burnish.models.token_rows import TokenUsage, report_unlearned, unlearned_tokens
 from burnish.models.tokenizer import align_model, configure_tokenizer, has_row
 from burnish.models.vision import vision_parameters
-from burnish.utils import InputError, is_main_process, logger
+from burnish.utils import InputError, first_line, is_main_process, logger
 from burnish.utils.fingerprint import weights_fingerprint
 from burnish.utils.hardware import compute_dtype, find_device, total_memory
 
@@ -53,6 +55,12 @@ class PolicySetup:
             init_kwargs = {}
         self.source, self.args, self.name = source, args, loading.model_name(source)
         self.device = find_device(args.use_cpu)
+        # The config holds the choice, so that all who read it agree. Another trainer with that config chooses anew.
+        if vars(args).pop("_defaults_to_fp16", False):
+            args.fp16 = False
+        self.tries_fp16 = run_on_main(lambda: may_default_to_fp16(args, self.device))
+        if self.tries_fp16:
+            args.fp16 = args._defaults_to_fp16 = True
         self.dtype = compute_dtype(self.device, args.bf16, args.fp16)
         self.mesh = build_mesh(args.layout(), self.device)
         options = {"trust_remote_code": args.trust_remote_code, **init_kwargs}
@@ -67,6 +75,7 @@ class PolicySetup:
             logger.warning("fsdp has no other processes to shard over. Use --num_processes or torchrun.")
         if args.neftune_noise_alpha:
             logger.info("NEFTune gives each sequence its own noise, so packed sequences share no prefixes.")
+        self._given_options = options
         self.options = loading.with_quantization(options, self.device, self.dtype)
         self.is_tokenizer_given = processor is not None
         if processor is None:
@@ -78,6 +87,12 @@ class PolicySetup:
         self.tokenizer.chat_template = processor.chat_template or self.tokenizer.chat_template
         self.new_tokens = configure_tokenizer(self.tokenizer, args)
         processor.chat_template = self.tokenizer.chat_template
+
+    def fall_back_to_fp32(self) -> None:
+        """Undo the default of fp16."""
+        self.tries_fp16 = self.args.fp16 = self.args._defaults_to_fp16 = False
+        self.dtype = torch.float32
+        self.options = loading.with_quantization(self._given_options, self.device, self.dtype)
 
 
 class Policy:
@@ -91,7 +106,6 @@ class Policy:
         self.processing_class, self.tokenizer = setup.processing_class, setup.tokenizer
         self.image_tokenizer = setup.image_tokenizer
         self._auto_class = AutoModelForSequenceClassification if task == "SEQ_CLS" else None
-        self._options = setup.options | ({"num_labels": 1} if task == "SEQ_CLS" else {})
         # A model that the user loaded keeps its precision, and sharding casts a model itself.
         self._may_cast = not isinstance(setup.source, nn.Module) and self.mesh.devices is None
         adapter = setup.source.active_peft_config if isinstance(setup.source, PeftModel) else peft_config
@@ -99,7 +113,13 @@ class Policy:
             check_prompt_learning(adapter, self.args, bool(setup.new_tokens))
         self._check_servable(adapter, bool(setup.new_tokens))
         set_seed(self.args.seed % 2**32)
-        model = unify_wrappers(load_for_mesh(self.mesh, setup.source, self._options, self._auto_class, meta))
+        model = self._load()
+        if setup.tries_fp16 and not run_on_main(lambda: self._suits_fp16(model)):
+            setup.fall_back_to_fp32()
+            self.dtype = setup.dtype
+            if setup.options.get("quantization_config") is not None:  # Its layers were made to compute in fp16.
+                del model  # Two copies may not fit.
+                model = self._load()
         source_dtype = model.get_input_embeddings().weight.dtype
         data = data or TokenUsage()
         base = AdapterBase.of(model, self._options) if peft_config is not None or isinstance(model, PeftModel) else None
@@ -120,14 +140,37 @@ class Policy:
         self.is_blank_adapter = run_on_main(lambda: is_blank_adapter(model, trained))
         if learns_prompt:
             self.is_blank_adapter = peft_config is not None  # As in TRL, a new prompt's reference is the bare base.
+        room = min(total_memory(self.device), self.args.memory_budget or math.inf)
         if self._may_cast and isinstance(model, PeftModel):
             others = (p for name, p in model.named_parameters() if "lora_" not in name and "prompt_encoder" not in name)
             loading.cast_weights(others, self.dtype)
-        elif self._may_cast and (self.device.type == "cpu" or 16 * model.num_parameters() < total_memory(self.device)):
+        elif self._may_cast and (self.device.type == "cpu" or 16 * model.num_parameters() < room):
             # There is room for fp32 weights, gradients and moments, so the weights are their own master weights.
             loading.cast_weights(model.parameters(), torch.float32)
         self.exporter = Exporter(model, self.processing_class, source_dtype, self.args.dtype, base)
         self.sharded = shard_model(model, self.mesh, self.device, self.dtype, base.changed if base else ())
+
+    @property
+    def _options(self) -> loading.LoadOptions:
+        return self.setup.options | ({} if self._auto_class is None else {"num_labels": 1})
+
+    def _load(self) -> Model:
+        return unify_wrappers(load_for_mesh(self.mesh, self.setup.source, self._options, self._auto_class, self.meta))
+
+    def _suits_fp16(self, model: Model) -> bool:
+        """Return whether the model's activations leave room in fp16's range for other texts and for training."""
+        problem = ""
+        if not next(model.parameters()).is_meta:
+            try:
+                if (peak := largest_activation(model, self._probe_ids(model))) > FP16_MAX / 2:
+                    problem = f"the model's activations reach {peak:,.0f}, which is too large for fp16"
+            except Exception as error:  # A model can refuse to run as it was loaded in any way.
+                problem = f"the model cannot be checked for fp16 ({first_line(error)})"
+        if problem:
+            logger.info(f"This card has no bf16, and {problem}, so the run computes in fp32.")
+        else:
+            logger.info("This card has no bf16, so the run computes in fp16. For fp32, set bf16=False.")
+        return not problem
 
     def _check_servable(self, adapter: PeftConfig | None, has_new_tokens: bool) -> None:
         if getattr(self.args, "server_url", None) is None:
@@ -228,8 +271,11 @@ class Policy:
     @property
     def probe_ids(self) -> Tensor:
         """The tokens on which an export is compared with the live model, as [1, tokens]."""
-        ids = self.tokenizer(_PROBE_TEXT, return_tensors="pt")["input_ids"][:, : loading.position_limit(self.model)]
-        return ids.clamp(max=self.model.config.get_text_config().vocab_size - 1)
+        return self._probe_ids(self.model)
+
+    def _probe_ids(self, model: Model) -> Tensor:
+        ids = self.tokenizer(_PROBE_TEXT, return_tensors="pt")["input_ids"][:, : loading.position_limit(model)]
+        return ids.clamp(max=model.config.get_text_config().vocab_size - 1)
 
     def check_export(self, folder: Path, sharded_logits: Tensor | None) -> None:
         """Raise an `ExportError` unless the export is the live model. A sharded one gives its logits beforehand."""

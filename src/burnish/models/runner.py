@@ -22,7 +22,7 @@ from burnish.models.loading import Model, learns_prompt, split_model
 from burnish.models.planner import MemoryPlan
 from burnish.models.virtual_tokens import VirtualTokens
 from burnish.models.vision import VisionTower
-from burnish.utils.hardware import trim_heap_above
+from burnish.utils.hardware import empty_mps_cache_above, trim_heap_above
 from burnish.utils.modules import GradientBuffers, compute_in_fp32, override_attributes
 
 HookPoints = Sequence[HookPoint]
@@ -202,6 +202,8 @@ class ModelRunner:
     def _forward_context(self, attention_name: str, num_tokens: int) -> Iterator[None]:
         policy = self._activation_policy(num_tokens)
         table = self._table
+        if self.plan is not None and self.device.type == "mps":
+            empty_mps_cache_above(self.plan.activations.budget - self.plan.activations.free_bytes / 2)
         with ExitStack() as stack:
             if self.virtual_tokens and self.virtual_tokens.are_cached and attention_name != attention.NAME:
                 policy = policy._replace(recomputed=0)

@@ -49,6 +49,11 @@ def supports_fast_bf16(device: torch.device) -> bool:
     return bool(supported(including_emulation=False) if device.type in ("cuda", "xpu") else supported())
 
 
+def prefers_fp16(device: torch.device) -> bool:
+    """Return whether this is a GPU such as a T4 or a V100, whose fast matmuls are in fp16 only."""
+    return device.type == "cuda" and not supports_fast_bf16(device)
+
+
 def compute_dtype(device: torch.device, bf16: bool | None, fp16: bool) -> torch.dtype:
     """Return the dtype of the forward pass. With `bf16=None`, it is bf16 where that is fast."""
     if fp16:
@@ -86,6 +91,13 @@ def total_memory(device: torch.device) -> int:
     return total
 
 
+def shares_host_memory(device: torch.device) -> bool:
+    """Return whether the device's memory is the host's, so that moving a tensor there frees nothing."""
+    if device.type == "cuda":
+        return bool(torch.cuda.get_device_properties(device).is_integrated)
+    return device.type in ("cpu", "mps")
+
+
 def check_fits(num_bytes: int, device: torch.device, what: str, advice: str) -> None:
     """Refuse what cannot fit before it is allocated, since Linux would end the process without a word."""
     if num_bytes > (total := total_memory(device)):
@@ -121,6 +133,12 @@ def trim_heap_above(size: float) -> None:
     """Release glibc's free pages if the process is larger than `size` bytes. Long sequences fragment the heap."""
     if platform.libc_ver()[0] == "glibc" and psutil.Process().memory_info().rss > size:
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def empty_mps_cache_above(size: float) -> None:
+    """Release MPS's free blocks if it holds more than `size` bytes. Every new shape adds some, until the Mac swaps."""
+    if torch.mps.driver_allocated_memory() > size:
+        torch.mps.empty_cache()
 
 
 class PeakMemory:
