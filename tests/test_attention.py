@@ -1,14 +1,30 @@
 """Attention over packed batches against dense attention, and how batches are packed and split."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 
 from burnish.data.sequence import TokenSequence
-from burnish.kernels import attention as flex
+from burnish.kernels import flex
 from burnish.kernels.attention import AttentionParams, segment_attention
+from burnish.models import sdpa
 from burnish.models.batch import TokenBatch, TokenBudget, split_into_micro_batches
+from burnish.models.causal_lm import CausalLM
+from burnish.rollout.sampler import LocalSampler, SamplingParams, SamplingRequest
+
+import plain
+import steps
+import tiny
+from packed_rows import dense, forest, packed
 
 CPU = torch.device("cpu")
 token_lists = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=8)
@@ -17,27 +33,6 @@ token_lists = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_
 @pytest.fixture(autouse=True)
 def several_tiles(monkeypatch):
     monkeypatch.setattr("burnish.kernels.attention._LONG_ROW", 145)
-
-
-def forest():
-    prompt = list(range(150))
-    lists = [[7] * 30, prompt + [1] * 120, prompt + [2] * 5, [*prompt[:60], 9], [5], [8] * 140]
-    return TokenBatch.of([TokenSequence.from_ids(ids, 1) for ids in lists], CPU)
-
-
-def dense(batch, query, key, value, params):
-    """Each sequence on its own, with a full mask, in float64."""
-    outputs = []
-    for segment in batch.segments:
-        q, k, v = (segment.sequence(tensor).double().transpose(0, 1) for tensor in (query, key, value))
-        k, v = (tensor.repeat_interleave(len(q) // len(tensor), 0) for tensor in (k, v))
-        scores = q @ k.mT * params.scale
-        if params.softcap:
-            scores = params.softcap * (scores / params.softcap).tanh()
-        distance = torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
-        scores = scores.masked_fill((distance < 0) | (distance >= (params.window or 10**6)), -torch.inf)
-        outputs.append((scores.softmax(-1) @ v).transpose(0, 1)[segment.context :])
-    return torch.cat(outputs).float()
 
 
 def inputs(batch):
@@ -76,22 +71,112 @@ def test_dropout_has_the_gradient_of_the_mask_it_drew():
     assert torch.autograd.gradcheck(attend, [tensor.double() for tensor in tensors], atol=1e-4, fast_mode=True)
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("params", PARAMS)
-def test_flex_attention_equals_dense_attention(params, monkeypatch):
-    monkeypatch.setattr(flex, "_compiled_flex", lambda: flex.flex_attention)
+@pytest.mark.parametrize("chunk", [100, 2048])
+@pytest.mark.parametrize("params", PARAMS[:3])
+def test_masked_sdpa_equals_dense_attention(params, chunk, monkeypatch):
+    monkeypatch.setattr(sdpa, "_CHUNK", chunk)
     batch = forest()
-    tensors = [tensor.detach() for tensor in inputs(batch)]
-    row = flex.FlexAttention(batch.segments, batch.positions)
-    torch.testing.assert_close(row.attend(*tensors, params), dense(batch, *tensors, params))
+    tensors = inputs(batch)
+    actual, expected = (
+        sdpa.MaskedAttention(batch.segments, CPU).attend(*tensors, params),
+        dense(batch, *tensors, params),
+    )
+    torch.testing.assert_close(actual, expected)
+    upstream = torch.randn_like(actual)
+    gradients = (torch.autograd.grad(output, tensors, upstream) for output in (actual, expected))
+    torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-5)
 
-    # Uncompiled, FlexAttention reads the mask function alone; a kernel trusts the block lists.
-    mask = row.mask(params.window)
-    index = torch.arange(mask.shape[-1])
-    blocks = mask.mask_mod(0, 0, index[:, None], index).unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
-    assert (mask.to_dense()[0, 0].bool() >= blocks.any(3).any(1)).all()
-    for query, (count, keys) in enumerate(zip(mask.full_kv_num_blocks[0, 0], mask.full_kv_indices[0, 0], strict=True)):
-        assert blocks[query][:, keys[:count]].all()
+
+def test_without_flex_an_accelerator_calls_sdpa_once_a_layer(tmp_path, monkeypatch, caplog):
+    """FlexAttention fails here as it would without a compiler."""
+    monkeypatch.setattr("burnish.models.runner._TILED_DEVICES", ())
+    monkeypatch.setattr("burnish.models.probes.has_flex_attention", lambda device: True)
+    monkeypatch.setattr(flex, "_kernel_options", lambda *_: 1 / 0)
+    step = steps.sft(tiny.model(), tmp_path, {"micro_batch_tokens": 10_000})
+    assert caplog.text.count("FlexAttention is not usable here (division by zero)") == 1
+    with patch.object(sdpa, "_attend", wraps=sdpa._attend) as calls:
+        plain.assert_same_step(*step)
+    assert calls.call_count == 2 * 2  # Backward repeats each of the two layers' calls.
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(token_lists, st.sampled_from([None, 1, 50, 200]))
+def test_flexs_mask_and_its_blocks_show_each_query_its_own_sequence(lists, window):
+    batch = packed([np.repeat(ids, 37).tolist() for ids in lists])
+    length = -(-len(batch) // 128) * 128
+    expected = np.eye(length, dtype=bool)
+    for segment in batch.segments:
+        path = segment.sequence(torch.arange(len(batch))).numpy()
+        for place in range(segment.context, len(path)):
+            expected[path[place], path[max(place + 1 - (window or len(path)), 0) : place + 1]] = True
+    first_keys, query_stops, *tables = flex._mask(batch.segments, window, length)
+    keys, queries = np.arange(length), np.arange(length)[:, None]
+    assert np.array_equal((first_keys[:, None] <= keys) & (keys <= queries) & (queries < query_stops), expected)
+
+    # A kernel skips the blocks that are not listed, and does not mask the full ones.
+    partial, full, *transposed = (
+        np.argsort(order[0, 0]) < counts[0, 0, :, None] for counts, order in zip(tables[::2], tables[1::2], strict=True)
+    )
+    blocks = expected.reshape(-1, 128, length // 128, 128)
+    assert (blocks.any((1, 3)) <= partial ^ full).all() and (full <= blocks.all((1, 3))).all()
+    assert np.array_equal(transposed, [partial.T, full.T])
+
+
+def run_flex(folder, *arguments, is_interpreted=True):
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {"TORCHINDUCTOR_CACHE_DIR": str(folder)} | ({"TRITON_INTERPRET": "1"} if is_interpreted else {})
+    command = [sys.executable, Path(__file__).with_name("flex_on_cpu.py"), *map(str, arguments)]
+    return subprocess.check_output(command, env=environment, text=True)
+
+
+@pytest.mark.slow
+def test_flexs_kernels_equal_dense_attention_and_compile_once_for_all_rows(tmp_path):
+    assert run_flex(tmp_path, "gradients").split() == ["3"]
+
+
+@pytest.mark.slow
+def test_flex_trains_with_the_plain_gradient_and_compiles_once(tmp_path):
+    assert run_flex(tmp_path, "training", tmp_path / "run").split()[-1] == "1"
+
+
+@pytest.mark.slow
+def test_a_second_run_finds_flex_in_the_cache(tmp_path):
+    assert [run_flex(tmp_path, "cache").split() for _ in range(2)] == [["2", "0"], ["0", "2"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("generation", "dtype"), [(75, "float16"), (80, "bfloat16"), (89, "bfloat16"), (89, "float32"), (90, "bfloat16")]
+)
+def test_flexs_kernels_fit_each_cards_shared_memory(generation, dtype, tmp_path):
+    output = run_flex(tmp_path, "fit", generation, dtype, 64, 128, 256, is_interpreted=False)
+    assert len(output.splitlines()) == 3
+
+
+def model_with_large_biases():
+    """As in Qwen2, they lie on each head's slowest rotary pair, and add thousands to every score."""
+    model = tiny.model("qwen2", hidden_size=128, num_attention_heads=2, num_key_value_heads=1, intermediate_size=64)
+    for layer in model.model.layers:
+        for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj):
+            projection.bias.data.view(-1, 64)[:, [31, 63]] = 64
+    return model.bfloat16()
+
+
+def test_large_query_and_key_biases_spoil_neither_samples_nor_scores():
+    model, prompt = model_with_large_biases(), np.arange(7, 40, dtype=np.int32)
+    wrapper = CausalLM(model, torch.bfloat16)
+    ((sample,),) = LocalSampler(wrapper).sample([SamplingRequest(prompt, [0], 24)], SamplingParams(top_k=1))
+    ids = [*prompt, *sample.ids]
+    with torch.no_grad():  # transformers' SDPA has fp32 scores.
+        (expected,), _ = plain.logprobs(model, [(ids, len(prompt))])
+    for logprobs in (sample.logprobs, wrapper.logprobs(TokenSequence.from_ids(ids, len(prompt)))):
+        assert np.abs(logprobs - expected.float().numpy()).max() < 0.1
+
+
+def test_the_probe_packs_a_model_with_large_biases():
+    model = get_peft_model(model_with_large_biases(), LoraConfig(), autocast_adapter_dtype=False)
+    assert CausalLM(model, torch.bfloat16).runner.can_pack
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

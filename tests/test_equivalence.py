@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from burnish.config.preference import DPOLoss
+from burnish.utils.hardware import supports_fast_bf16
 
 import plain
 import plain_losses
@@ -213,6 +214,10 @@ def test_a_head_that_does_more_than_its_config_says_is_kept(tmp_path, capsys):
     assert "keeps its own output head" in capsys.readouterr().err
 
 
+ALL_PATHS = ["norms", "rotary embeddings", "gated activations"]
+FUSED_PATHS = {"gpt2": [], "experts": ALL_PATHS[:2]}
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
 @pytest.mark.parametrize(
@@ -222,13 +227,19 @@ def test_a_head_that_does_more_than_its_config_says_is_kept(tmp_path, capsys):
         (method, "llama", adapter, switch)
         for method in METHODS
         for adapter in (False, True)
-        for switch in (*SWITCHES.values(), {"optimizer_offloading": True})
+        for switch in (*SWITCHES.values(), {"optimizer_offloading": True}, {"bf16": True}, {"fp16": True})
     ],
     ids=str,
 )
 def test_an_accelerator_gives_the_plain_gradient(method, architecture, adapter, switch, tmp_path):
+    if switch.get("bf16") and not supports_fast_bf16(torch.accelerator.current_accelerator()):
+        pytest.skip("This card has no bf16.")
     step = METHODS[method](build(method, architecture, adapter), tmp_path, switch | {"use_cpu": False})
-    plain.assert_same_step(*step, tolerance=1e-3)
+    if torch.cuda.is_available():  # A fallback would pass too.
+        runner = step[0].model_wrapper.runner
+        assert runner.capabilities.use_flex_attention == (architecture != "hybrid")
+        assert runner.fused.paths == FUSED_PATHS.get(architecture, ALL_PATHS) + ["LoRA layers"] * adapter
+    plain.assert_same_step(*step, tolerance=0.1 if "bf16" in switch else 0.02 if "fp16" in switch else 1e-3)
 
 
 @pytest.mark.parametrize("switch", ["uneven micro-batches", "both"])

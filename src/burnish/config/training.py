@@ -138,7 +138,7 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
     max_grad_norm: NonNegative | None = option(1.0, "Clip the gradient to this norm; 0 turns clipping off.")
 
     use_cpu: bool = option(False, "Train on the CPU even if there is an accelerator.")
-    bf16: bool | None = option(None, "Compute in bf16. If unset, use bf16 where it is fast, and fp32 elsewhere.")
+    bf16: bool | None = option(None, "Compute in bf16. If unset, use bf16 where it is fast, else fp16 or fp32.")
     fp16: bool = option(False, "Compute in fp16, with loss scaling.")
     tf32: bool | None = option(None, "Allow TF32 in fp32 products on a GPU. If unset, torch's own setting holds.")
     tune_cpu_allocator: bool = option(True, "On a CPU, make glibc keep freed memory and limit oneDNN's kernel cache.")

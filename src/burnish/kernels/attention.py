@@ -2,28 +2,25 @@
 
 A segment attends to itself and to its context: the earlier tokens of the row that begin its sequence. Queries go in
 tiles, against only the keys that they can see. The backward pass recomputes a tile's probabilities, so memory is linear
-in the length of the row. `FlexAttention` does the same with torch's compiled kernel.
+in the length of the row. Scores are fp32 in any precision: large query and key biases add thousands to all of a query's
+scores, and 16 bits would round away the differences between them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from burnish.kernels.layers import Gradients
-from burnish.utils import recompile_limit_name
+from burnish.kernels.layers import Gradients, linear
 
 _CPU_TILE = 256  # queries in a tile; with fewer, the extra calls cost more than they save
 _ACCELERATOR_TILE = 1024
 _LONG_ROW = 1024  # From this length a CPU takes one key head at a time, so that the scores fit in its cache.
-_FLEX_BLOCK = 128
-_compiled_flex = cache(partial(torch.compile, flex_attention, dynamic=True))  # Compiling imports Dynamo.
 
 
 class Segment(NamedTuple):
@@ -56,6 +53,22 @@ def whole_sequences(segments: Sequence[Segment], device: torch.device) -> tuple[
     indices = torch.cat([row[start:stop] if path is None else path for start, stop, path in segments])
     lengths = torch.tensor([segment.reach for segment in segments], device=device)
     return indices, torch.repeat_interleave(lengths, output_size=len(indices))
+
+
+def visibility(segments: Sequence[Segment], window: int | None, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return `first_keys` and `query_stops`, both [length]. Padding after the segments sees only itself.
+
+    A query sees a key if `first_keys[query] <= key <= query < query_stops[key]`. That holds because each segment's
+    context begins the sequence before it. Only the segments' sizes are read, so nothing waits for the device.
+    """
+    first_keys, query_stops = np.arange(length), np.arange(1, length + 1)
+    path = np.arange(0)
+    for segment in segments:
+        path = np.concatenate([path[: segment.context], np.arange(segment.start, segment.stop)])
+        earliest = np.arange(segment.context, segment.reach) + 1 - (window or segment.reach)
+        first_keys[segment.start : segment.stop] = path[earliest.clip(min=0)]
+        query_stops[path] = segment.stop
+    return first_keys, query_stops
 
 
 @dataclass(frozen=True)
@@ -96,8 +109,9 @@ def _causal_mask(group: int, dtype: torch.dtype, device: torch.device) -> Tensor
 
 
 def _probabilities(query: Tensor, key: Tensor, tile: _Tile, params: AttentionParams) -> tuple[Tensor, Tensor | None]:
-    """Return a tile's attention probabilities, and the soft cap's tanh if there is one."""
-    scores = query[tile.rows] @ key[tile.keys].mT
+    """Return a tile's attention probabilities, and the soft cap's tanh if there is one. The query is scaled."""
+    query, key = query[tile.rows], key[tile.keys]
+    scores = linear(query, key) if key.ndim == 2 else query @ key.mT
     tanh = None
     if params.softcap is not None:
         tanh = scores.div_(params.softcap).tanh_()
@@ -109,7 +123,11 @@ def _probabilities(query: Tensor, key: Tensor, tile: _Tile, params: AttentionPar
         expired = torch.ones(tile.size, keys, dtype=torch.bool, device=scores.device)
         expired = expired.tril(keys - tile.size - params.window)
         scores.masked_fill_(expired.repeat_interleave(group, dim=0), -torch.inf)
-    return scores.softmax(-1), tanh  # softmax keeps fp32 statistics whatever the dtype.
+    return scores.softmax(-1), tanh
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _regroup(tensor: Tensor, size: int) -> Tensor:
@@ -125,19 +143,20 @@ class _SegmentAttention(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         tokens, key_heads, width = value.shape
         group = query.shape[1] // key_heads  # The query heads of a group share one matmul.
-        query = _regroup(query * params.scale, key_heads).contiguous()
+        query = _regroup(query, key_heads).contiguous()
         key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
         output = value.new_empty(tokens, key_heads, group, width) if saved_output is None else saved_output.clone()
         dropout_masks = []
+        scaled_query = _widen(query) * params.scale
         for segment in segments if saved_output is None else ():
-            keys, values = segment.sequence(key, 1), segment.sequence(value, 1)
+            keys, values = _widen(segment.sequence(key, 1)), segment.sequence(value, 1)
             for tile in _tiles(segment, key, group, params.window):
-                probs, _ = _probabilities(query, keys, tile, params)
+                probs, _ = _probabilities(scaled_query, keys, tile, params)
                 if params.dropout:
                     dropout_masks.append(torch.rand_like(probs, dtype=torch.float32) >= params.dropout)
                     probs.mul_(dropout_masks[-1]).div_(1 - params.dropout)
                 heads, rows = tile.rows
-                attended = (probs @ values[tile.keys]).unflatten(-2, (-1, group)).movedim(-3, 0)
+                attended = (probs.to(value.dtype) @ values[tile.keys]).unflatten(-2, (-1, group)).movedim(-3, 0)
                 output[rows.start // group : rows.stop // group, heads] = attended
         ctx.segments, ctx.params = segments, params
         ctx.save_for_backward(query, key, value, *dropout_masks)
@@ -149,15 +168,16 @@ class _SegmentAttention(torch.autograd.Function):
         params: AttentionParams = ctx.params
         key_heads, tokens, _ = key.shape
         grad_output = _regroup(grad_output, key_heads).contiguous()
-        grad_query = torch.empty_like(query)
+        grad_query, scaled_query = torch.empty_like(query), _widen(query) * params.scale
         grad_key, grad_value = torch.zeros_like(key, dtype=torch.float32), torch.zeros_like(value, dtype=torch.float32)
         for segment in ctx.segments:
             keys, values = segment.sequence(key, 1), segment.sequence(value, 1)
+            wide_keys = _widen(keys)
             # With a shared prefix these are copies, which are written back below. Otherwise they are views.
             grad_keys, grad_values = segment.sequence(grad_key, 1), segment.sequence(grad_value, 1)
             for tile in _tiles(segment, key, query.shape[1] // tokens, params.window):
-                probs, tanh = _probabilities(query, keys, tile, params)
-                dropped_probs = probs
+                probs, tanh = _probabilities(scaled_query, wide_keys, tile, params)
+                dropped_probs = probs = probs.to(value.dtype)
                 grad_probs = grad_output[tile.rows] @ values[tile.keys].mT
                 if params.dropout:
                     mask = dropout_masks.pop(0).to(probs.dtype).div_(1 - params.dropout)
@@ -166,7 +186,7 @@ class _SegmentAttention(torch.autograd.Function):
                 if tanh is not None:
                     grad_scores *= tanh.square_().neg_().add_(1)
                 grad_values[tile.keys] += dropped_probs.mT @ grad_output[tile.rows]
-                grad_keys[tile.keys] += grad_scores.mT @ query[tile.rows]
+                grad_keys[tile.keys].add_(grad_scores.mT @ query[tile.rows], alpha=params.scale)
                 torch.mul(grad_scores @ keys[tile.keys], params.scale, out=grad_query[tile.rows])
             if segment.path is not None:
                 grad_key.index_copy_(1, segment.path, grad_keys)
@@ -184,60 +204,3 @@ def segment_attention(
     With `saved_output`, the result of an earlier call without dropout, only the backward pass is computed.
     """
     return _SegmentAttention.apply(query, key, value, segments, params, saved_output)
-
-
-class FlexAttention:
-    """The same attention as a block mask. Segments come in depth-first order, so a key's queries are contiguous."""
-
-    def __init__(self, segments: Sequence[Segment], positions: Tensor) -> None:
-        self._padding = -len(positions) % _FLEX_BLOCK
-        self._positions = F.pad(positions, (0, self._padding))
-        indices, segment_ids = whole_sequences(segments, positions.device)
-        stops = torch.tensor([segment.stop for segment in segments], device=positions.device)
-        self._query_stops = torch.arange(1, len(self._positions) + 1, device=positions.device)  # for every key
-        self._query_stops.scatter_reduce_(0, indices, stops[segment_ids], "amax")
-        self._masks: dict[int | None, BlockMask] = {}
-
-    def mask(self, window: int | None) -> BlockMask:
-        """Return the block mask, built from every block's extremes because a dense mask would be quadratic."""
-        if window in self._masks:
-            return self._masks[window]
-        query_stops, positions = self._query_stops, self._positions
-
-        def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            is_visible = (key <= query) & (query < query_stops[key])
-            return is_visible if window is None else is_visible & (positions[query] - positions[key] < window)
-
-        starts = torch.arange(0, len(query_stops), _FLEX_BLOCK, device=query_stops.device)[:, None]
-        nearest, furthest = query_stops.view(-1, _FLEX_BLOCK).aminmax(dim=1)
-        any_visible = (starts >= starts.T) & (starts < furthest)
-        all_visible = (starts > starts.T) & (starts + _FLEX_BLOCK <= nearest)
-        if window is not None:
-            lowest, highest = positions.view(-1, _FLEX_BLOCK).aminmax(dim=1)
-            any_visible &= lowest[:, None] - highest < window
-            all_visible &= highest[:, None] - lowest < window
-        blocks = (*_kv_blocks(any_visible & ~all_visible), *_kv_blocks(all_visible))
-        self._masks[window] = BlockMask.from_kv_blocks(*blocks, BLOCK_SIZE=_FLEX_BLOCK, mask_mod=mask_mod)
-        return self._masks[window]
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        """Return the attention output. All tensors are [tokens, heads, width]."""
-        padded = [F.pad(tensor.transpose(0, 1), (0, 0, 0, self._padding))[None] for tensor in (query, key, value)]
-        score_mod = None if params.softcap is None else _softcap_mod(params.softcap)
-        # At its recompile limit, Dynamo would fall back to a version that holds all scores.
-        with torch._dynamo.config.patch({recompile_limit_name(): 256}):
-            output = _compiled_flex()(
-                *padded, score_mod=score_mod, block_mask=self.mask(params.window), scale=params.scale, enable_gqa=True
-            )
-        return output[0, :, : len(query)].transpose(0, 1)
-
-
-def _kv_blocks(is_marked: Tensor) -> tuple[Tensor, Tensor]:
-    """Return, for every query block, the number of marked key blocks and the key blocks with the marked ones first."""
-    marks = is_marked.int()[None, None]
-    return marks.sum(-1, dtype=torch.int32), marks.argsort(dim=-1, descending=True, stable=True).int()
-
-
-@cache
-def _softcap_mod(softcap: float) -> Callable[..., Tensor]:
-    return lambda score, batch, head, query, key: softcap * torch.tanh(score / softcap)

@@ -1,21 +1,26 @@
 """The attention function that burnish registers with transformers, and the backends that it dispatches to."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, PretrainedConfig
+from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
+from transformers.masking_utils import eager_mask
 
 from burnish.distributed import RankGroup
-from burnish.kernels.attention import AttentionParams, FlexAttention, segment_attention
+from burnish.kernels.attention import AttentionParams, segment_attention
+from burnish.kernels.flex import FlexAttention, Keep
 from burnish.models.batch import TokenBatch
+from burnish.models.sdpa import MaskedAttention
 from burnish.utils.modules import override_attributes
 
 NAME = "burnish"
+_FP32_EAGER = "burnish_eager"
 _UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi", "head_mask")
 
 
@@ -36,21 +41,22 @@ class PackedAttention:
 
     batch: TokenBatch
     flex: FlexAttention | None = None
-    keep: Callable[[Tensor], Callable[[], Tensor]] | None = None
+    masked: MaskedAttention | None = None
+    keep: Keep | None = None
     outputs: dict[nn.Module, Callable[[], Tensor]] = field(default_factory=dict)
-    windows: set[int | None] = field(default_factory=set)  # the sliding windows that the layers have asked for
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        self.windows.add(params.window)
-        if self.flex is not None and not params.dropout:
-            return self.flex.attend(query, key, value, params)
-        if self.keep is None or params.dropout:
-            return segment_attention(query, key, value, self.batch.segments, params)
+        flex, keep = (None, None) if params.dropout else (self.flex, self.keep)
+        if flex is None and self.masked is not None and params.softcap is None:
+            return self.masked.attend(query, key, value, params)
         is_recomputation = torch._C._current_graph_task_id() != -1
         saved = self.outputs.pop(layer)() if is_recomputation and layer in self.outputs else None
-        output = segment_attention(query, key, value, self.batch.segments, params, saved)
-        if not is_recomputation:
-            self.outputs[layer] = self.keep(output.detach())
+        if flex is None:
+            output = segment_attention(query, key, value, self.batch.segments, params, saved)
+        else:
+            output = flex.attend(query, key, value, params, keep, saved)
+        if keep is not None and not is_recomputation:
+            self.outputs[layer] = keep(output.detach())
         return output
 
 
@@ -97,7 +103,33 @@ def _attention(
     return backend.attend(module, query, key, value, params)[None], None
 
 
+def _own_eager_function(module: nn.Module) -> Callable[..., tuple[Tensor, Tensor | None]] | None:
+    """Return the eager attention function that the module calls through transformers' registry, if it does."""
+    forward, name = inspect.unwrap(type(module).forward), "eager_attention_forward"
+    return forward.__globals__.get(name) if inspect.isfunction(forward) and name in forward.__code__.co_names else None
+
+
+@torch.compiler.disable
+def _fp32_eager_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    eager = _own_eager_function(module)
+    assert eager is not None
+    kind = query.device.type
+    with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+        output, weights = eager(module, query.float(), key.float(), value.float(), *args, **kwargs)
+    return output.to(value.dtype), weights
+
+
 AttentionInterface.register(NAME, _attention)
+AttentionInterface.register(_FP32_EAGER, _fp32_eager_attention)
+AttentionMaskInterface.register(_FP32_EAGER, eager_mask)
+
+
+def eager_implementation(layers: Iterable[nn.Module]) -> str:
+    """Return the name of the model's own eager attention: with fp32 scores, if the layers let it be replaced."""
+    is_replaceable = any(_own_eager_function(module) for layer in layers for module in layer.modules())
+    return _FP32_EAGER if is_replaceable else "eager"
 
 
 def use_attn_implementation(config: PretrainedConfig, name: str) -> AbstractContextManager[None]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from importlib.util import find_spec
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,10 @@ from transformers import PretrainedConfig
 
 from burnish.data.images import LazyImage
 from burnish.data.sequence import ImageSpan, TokenSequence
+from burnish.kernels.attention import AttentionParams, segment_attention
+from burnish.kernels.flex import FlexAttention, has_flex_attention
 from burnish.kernels.head import LMHead
-from burnish.models.attention import UnpackableError
+from burnish.models.attention import AttentionBackend, UnpackableError
 from burnish.models.batch import TokenBatch
 from burnish.models.hooks import HookPoint, run_with_hook_points
 from burnish.models.runner import Capabilities, ModelRunner
@@ -24,31 +26,50 @@ from burnish.utils import InputError, first_line, logger
 from burnish.utils.modules import eval_mode, override_attributes
 
 
+class _AttentionCall(NamedTuple):
+    shapes: tuple[tuple[int, ...], ...]  # the heads and the width of the query, the key and the value
+    dtype: torch.dtype
+    params: AttentionParams
+
+
+@dataclass
+class _Recorder:
+    backend: AttentionBackend
+    calls: set[_AttentionCall] = field(default_factory=set)
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        self.calls.add(_AttentionCall(tuple(states.shape[1:] for states in (query, key, value)), value.dtype, params))
+        return self.backend.attend(layer, query, key, value, params)
+
+
 def probe_packing(runner: ModelRunner, last: HookPoint, share_prefixes: bool) -> Capabilities:
     """Return capabilities that allow packing if it gives the model's own values at `last`. Otherwise log why not."""
-    may_use_flex = runner.device.type == "cuda" and find_spec("triton") is not None
+    may_use_flex = has_flex_attention(runner.device)
     for use_flex in (True, False) if may_use_flex else (False,):
         candidate = Capabilities(can_pack=True, can_share_prefixes=share_prefixes, use_flex_attention=use_flex)
         try:
             with eval_mode(runner.base_model), torch.enable_grad():
-                windows = _check_packing(replace(runner, capabilities=candidate), last)
+                calls = _check_packing(replace(runner, capabilities=candidate), last)
+                for call in calls if use_flex else ():
+                    _check_flex(call, runner.device)
         except Exception as error:  # a model can reject a packed row in any way
             reason = first_line(error)
             runner.sharded.recover()
             continue
         if may_use_flex and not use_flex:
-            logger.info(f"FlexAttention is not usable here ({reason}), so attention goes segment by segment.")
+            logger.info(f"FlexAttention is not usable here ({reason}), so attention is slower.")
+        windows = {call.params.window for call in calls}
         return replace(candidate, packed_limit=_packed_limit(runner.config, windows))
     logger.info(f"{type(runner.base_model).__name__} runs on separate rows, which is slower: {reason}.")
     return Capabilities()
 
 
-def _check_packing(runner: ModelRunner, last: HookPoint) -> set[int | None]:
-    """Raise unless packing is exact, and return the sliding windows that the layers asked for."""
+def _check_packing(runner: ModelRunner, last: HookPoint) -> set[_AttentionCall]:
+    """Raise unless packing is exact, and return the kinds of attention that the layers asked for."""
     other, prompt, first, second = _probe_tokens(runner, 4, 4)
     sequences = [TokenSequence.from_ids(ids, 1) for ids in (other, prompt + first, prompt + second)]
     batch = TokenBatch.of(sequences, runner.device)
-    backend = runner.row(batch)
+    backend = _Recorder(runner.row(batch))
     embedded: list[Tensor] = []
 
     def record(module: nn.Module, args: object, output: Tensor) -> Tensor:
@@ -57,7 +78,7 @@ def _check_packing(runner: ModelRunner, last: HookPoint) -> set[int | None]:
 
     with runner.embeddings.register_forward_hook(record):
         (packed,) = runner.run_batch(batch, backend, [last])
-    if not backend.windows:
+    if not backend.calls:
         raise UnpackableError("it has no attention that can be replaced")
 
     # In a randomly initialised model, leaks and positions are too faint for a tolerance, so these tests are exact.
@@ -72,7 +93,26 @@ def _check_packing(runner: ModelRunner, last: HookPoint) -> set[int | None]:
             raise UnpackableError("it ignores position ids")
         if not _is_close(packed, runner.read_padded(batch, [last], eager=True)[0], _rounding(runner)):
             raise UnpackableError("packed rows differ from its own forward pass")
-    return backend.windows
+    return backend.calls
+
+
+def _check_flex(call: _AttentionCall, device: torch.device) -> None:
+    """Raise unless FlexAttention gives the tiles' output and gradients on a row with full, partial and empty blocks."""
+    lists = ([0] * 300, [0] * 140 + [1] * 30, [2] * 70)
+    batch = TokenBatch.of([TokenSequence.from_ids(ids, 1) for ids in lists], device)
+    generator = torch.Generator().manual_seed(0)
+    shapes = [*call.shapes, (call.shapes[0][0], call.shapes[2][1])]
+    *inputs, upstream = (
+        torch.randn(len(batch), *shape, generator=generator).to(device, call.dtype) for shape in shapes
+    )
+    query, key, value = (tensor.requires_grad_() for tensor in inputs)
+    outputs = (
+        FlexAttention(batch.segments, device).attend(query, key, value, call.params),
+        segment_attention(query, key, value, batch.segments, call.params),
+    )
+    actual, expected = ((output, *torch.autograd.grad(output, inputs, upstream)) for output in outputs)
+    if not all(map(_is_close, actual, expected)):
+        raise UnpackableError("it differs from plain attention")
 
 
 def probe_virtual_tokens(runner: ModelRunner, last: HookPoint) -> Capabilities:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from burnish.distributed import Mesh, ShardedModel
-from burnish.kernels.attention import FlexAttention
+from burnish.kernels.flex import FlexAttention
 from burnish.memory import OffloadActivations, checkpointing
 from burnish.memory.plan import ActivationPolicy
 from burnish.models import attention
@@ -20,6 +20,7 @@ from burnish.models.hooks import HookPoint, run_with_hook_points
 from burnish.models.layers import CompiledLayers, FusedLayers
 from burnish.models.loading import Model, learns_prompt, split_model
 from burnish.models.planner import MemoryPlan
+from burnish.models.sdpa import MaskedAttention
 from burnish.models.virtual_tokens import VirtualTokens
 from burnish.models.vision import VisionTower
 from burnish.utils.hardware import empty_mps_cache_above, trim_heap_above
@@ -27,6 +28,7 @@ from burnish.utils.modules import GradientBuffers, compute_in_fp32, override_att
 
 HookPoints = Sequence[HookPoint]
 _MAX_PADDING = 0.25  # as a fraction of the longest row in a padded pass
+_TILED_DEVICES = ("cpu",)  # Elsewhere, the calls for each segment would cost more than the masked scores do.
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class ModelRunner:
         self.can_pack = self.capabilities.can_pack
         self.can_share_prefixes = self.capabilities.can_share_prefixes
         self.packed_limit = self.capabilities.packed_limit
+        self._eager = attention.eager_implementation(self.layers)
         self._offloading = OffloadActivations(directory=self.plan.offload_dir if self.plan else None, model=self.model)
 
     @property
@@ -80,7 +83,8 @@ class ModelRunner:
     @property
     def default_attention(self) -> str:
         """Return the model's own attention implementation. Only the eager one applies a soft cap."""
-        return "eager" if getattr(self.config, "attn_logit_softcapping", None) else self.config._attn_implementation
+        name = self.config._attn_implementation
+        return self._eager if name == "eager" or getattr(self.config, "attn_logit_softcapping", None) else name
 
     def can_pack_images(self, has_images: bool) -> bool:
         """Return False if there are images and the model cannot run them packed."""
@@ -109,10 +113,12 @@ class ModelRunner:
 
     def row(self, batch: TokenBatch) -> PackedAttention:
         """Return the attention backend for one packed pass over the batch."""
-        flex = FlexAttention(batch.segments, batch.positions) if self.capabilities.use_flex_attention else None
+        device = batch.input_ids.device
+        flex = FlexAttention(batch.segments, device) if self.capabilities.use_flex_attention else None
+        masked = None if device.type in _TILED_DEVICES else MaskedAttention(batch.segments, device)
         policy = self._activation_policy(len(batch))
         keep = self._offloading.hold if policy.offloads else lambda output: lambda: output
-        return PackedAttention(batch, flex, keep if policy.keeps_attention else None)
+        return PackedAttention(batch, flex, masked, keep if policy.keeps_attention else None)
 
     def _read_packed(self, batch: TokenBatch, hook_points: HookPoints) -> list[Tensor]:
         ranks = self.sharded.mesh.context
@@ -162,7 +168,7 @@ class ModelRunner:
             ids = inputs["input_ids"]
             if self.vision is not None:
                 inputs |= self.vision.padded_inputs(ids, [span.image for span in batch.images[indices[0]]])
-            outputs = self.call("eager" if eager else self.default_attention, hook_points, inputs, ids.numel())
+            outputs = self.call(self._eager if eager else self.default_attention, hook_points, inputs, ids.numel())
             # Virtual tokens come first.
             outputs = [out.reshape(len(ids), -1, out.shape[-1])[:, -ids.shape[1] :] for out in outputs]
             for index, *values in zip(indices, *(out.unbind() for out in outputs), strict=True):

@@ -72,11 +72,12 @@ class KVCache:
             cached[: len(query)].index_copy_(2, self._step, states[:, :, None])
         prompt_keys, prompt_values = self._prompt_kv[layer]
         keys, values = (cached[: len(query), :, : self._slots_read] for cached in self._completion_kv[layer])
-        query = (query * params.scale).unflatten(1, (key.shape[1], -1))  # [rows, kv_heads, queries per head, head_dim]
-        scores = torch.cat([self._prompt_matmul(query, prompt_keys.mT), query @ keys.mT], dim=3)
+        # Scores are fp32, as in training. In 16 bits, large query and key biases would round their differences away.
+        query = (query.float() * params.scale).unflatten(1, (key.shape[1], -1))  # [rows, kv_heads, group, head_dim]
+        scores = torch.cat([self._prompt_matmul(query, prompt_keys.float().mT), query @ keys.float().mT], dim=3)
         if params.softcap is not None:
             scores = scores.div_(params.softcap).tanh_().mul_(params.softcap)
-        weights = scores.add_(self._mask(params.window, scores.dtype)).softmax(3)
+        weights = scores.add_(self._mask(params.window)).softmax(3).to(value.dtype)
         on_prompt, on_completion = weights.split_with_sizes([self._max_length, self._slots_read], 3)
         return (self._prompt_matmul(on_prompt, prompt_values) + on_completion @ values).flatten(1, 2)
 
@@ -90,7 +91,7 @@ class KVCache:
         output = (grid @ matrices).view(prompts, heads, size, queries, -1).transpose(1, 2).flatten(0, 1)
         return output if self._grid_is_full else output.index_select(0, self._cells)
 
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+    def _mask(self, window: int | None) -> Tensor:
         """Return the additive mask, which is -inf at unfilled slots and at those beyond the sliding window."""
         if window not in self._masks:
             device = self._step.device
@@ -100,7 +101,7 @@ class KVCache:
             to_completion = (self._step - torch.arange(self._slots_read, device=device)).expand(len(lengths), -1)
             distances = torch.cat([to_prompt, to_completion], dim=1)[:, None, None]
             masked = distances < 0 if window is None else (distances < 0) | (distances >= window)
-            self._masks[window] = torch.zeros_like(distances, dtype=dtype).masked_fill_(masked, -torch.inf)
+            self._masks[window] = torch.zeros_like(distances, dtype=torch.float32).masked_fill_(masked, -torch.inf)
         return self._masks[window]
 
 

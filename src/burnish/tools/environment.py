@@ -3,7 +3,6 @@
 import platform
 from collections.abc import Iterator
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 
 from burnish.utils import require_torch
@@ -24,7 +23,9 @@ def describe_environment() -> Iterator[tuple[str, str]]:
 
     import torch
 
-    from burnish.utils.hardware import compute_dtype, dtype_name, find_device, total_memory
+    from burnish.kernels.devices import has_triton
+    from burnish.kernels.flex import has_flex_attention
+    from burnish.utils.hardware import compute_dtype, dtype_name, find_device, prefers_fp16, total_memory
 
     capability = torch.backends.cpu.get_cpu_capability()
     yield "CPU", f"{platform.machine()}, {capability}, {torch.get_num_threads()} threads"
@@ -41,7 +42,8 @@ def describe_environment() -> Iterator[tuple[str, str]]:
         accelerators += [f"Neuron {path.name}, not used by this torch" for path in sorted(Path("/dev").glob("neuron*"))]
     for accelerator in accelerators or ["none"]:
         yield "Accelerator", accelerator
-    yield "Trains on", f"{device}, in {dtype_name(compute_dtype(device, None, False))}"
-    attention = "FlexAttention" if device.type == "cuda" and find_spec("triton") else "tiled attention"
-    head = "Triton" if device.type in ("cuda", "xpu") and find_spec("triton") else "torch"
-    yield "Fast paths", f"packed rows, shared prefixes, {attention}, tiled output head in {head}"
+    dtype = torch.float16 if prefers_fp16(device) else compute_dtype(device, None, False)
+    yield "Trains on", f"{device}, in {dtype_name(dtype)}"
+    attention = "tiled attention" if device.type == "cpu" else "FlexAttention" if has_flex_attention(device) else "SDPA"
+    kernels = "fused layers and tiled output head in Triton" if has_triton(device) else "tiled output head in torch"
+    yield "Fast paths", f"packed rows, shared prefixes, {attention}, {kernels}"

@@ -13,6 +13,8 @@ from torch import Tensor
 from burnish.kernels.head import MIN_LOGIT, Distribution, LMHead
 from burnish.kernels.triton import Number, Pointer, launch
 
+_for_any_rows = triton.jit(do_not_specialize=["rows"])  # Otherwise, some numbers of rows would compile again.
+
 
 def softmax_sums(head: LMHead, hidden: Tensor, tile: slice) -> Tensor:
     return statistics(head, hidden, tile, hidden.new_zeros(len(hidden), dtype=torch.long))[:2]
@@ -109,7 +111,7 @@ def _divergence_terms(student: Number, teacher: Number, beta: Number, KIND: tl.c
     return terms, derivative
 
 
-@triton.jit
+@_for_any_rows
 def _statistics_kernel(
     out: Pointer, rows: Number, width: Number, targets: Pointer,
     x_ptr: Pointer, stride: Number, bias_ptr: Pointer, inner: Number, outer: Number, CAP: tl.constexpr,
@@ -140,7 +142,7 @@ def _statistics_kernel(
     tl.store(out + row * 6 + 5, hit)
 
 
-@triton.jit
+@_for_any_rows
 def _score_gradient_kernel(
     out: Pointer, rows: Number, width: Number, targets: Pointer, values: Pointer,
     x_ptr: Pointer, stride: Number, bias_ptr: Pointer, inner: Number, outer: Number, CAP: tl.constexpr,
@@ -163,7 +165,7 @@ def _score_gradient_kernel(
         tl.store(out + row * width + columns, gradient * slope, mask=columns < width)
 
 
-@triton.jit
+@_for_any_rows
 def _divergence_kernel(
     out: Pointer, rows: Number, width: Number, beta: Number, values: Pointer,
     x_ptr: Pointer, stride: Number, bias_ptr: Pointer, inner: Number, outer: Number, CAP: tl.constexpr,
