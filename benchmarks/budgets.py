@@ -4,46 +4,29 @@ python benchmarks/budgets.py --data FOLDER
 """
 
 import argparse
-import re
-import resource
-import subprocess
-import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 
+from tables import PLAN_COLUMNS, heading, plan_row
+from worker import Worker
 from workloads import WORKLOADS
 
-BUDGETS = {"sft": ("3.5GB", "3.7GB", "8GB"), "dpo": ("3.8GB", "4GB", "8GB"), "grpo": ("3.5GB", "3.7GB", "8GB")}
+BUDGETS = {"sft": (3.5e9, 3.7e9, 8e9), "dpo": (3.8e9, 4e9, 8e9), "grpo": (3.5e9, 3.7e9, 8e9)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(BUDGETS))
     parser.add_argument("--data")
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.worker:
-        workload = replace(WORKLOADS[args.workloads[0]], memory_budget=args.worker)
-        with tempfile.TemporaryDirectory() as folder:
-            workload.run("burnish", None, args.data, 2, folder, lambda: None)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
-        return
-    print("| Workload | Budget | Estimate (GB) | Peak (GB) | Peak over estimate |\n| --- | --- | --- | --- | --- |")
+    print(heading(PLAN_COLUMNS))
     for name in args.workloads:
         for budget in BUDGETS[name]:
-            command = [
-                sys.executable,
-                __file__,
-                name,
-                "--worker",
-                budget,
-                *(["--data", args.data] if args.data else []),
-            ]
-            run = subprocess.run(command, capture_output=True, text=True)
-            if run.returncode:
-                sys.exit(run.stderr[-2000:])
-            estimate, peak = float(re.search(r"Memory: about ([\d.]+)", run.stderr)[1]), float(run.stdout)
-            print(f"| {name} | {budget} | {estimate:.2f} | {peak:.2f} | {peak / estimate - 1:+.0%} |", flush=True)
+            workload = replace(WORKLOADS[name], memory_budget=budget, steps=2, data_folder=args.data)
+            with tempfile.TemporaryDirectory() as folder:
+                result = Worker(partial(workload.run, "burnish", {}), folder).result_or_exit()
+            print(plan_row(name, budget, result), flush=True)
 
 
 if __name__ == "__main__":

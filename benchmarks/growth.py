@@ -4,16 +4,12 @@ The model is random, with SmolLM2-135M's layer and two layers.
 """
 
 import random
-import resource
 import subprocess
 import sys
 import tempfile
 
+from worker import peak
 from workloads import SMALL
-
-
-def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def train(lengths, batch_size):

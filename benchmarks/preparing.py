@@ -16,7 +16,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 
 import rows
-from growth import peak
+from worker import peak
 from workloads import SMALL
 
 BY_TURN = {"assistant_only_loss": True}

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from growth import peak
+from worker import peak
 from workloads import SMALL
 
 

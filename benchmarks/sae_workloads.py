@@ -1,8 +1,9 @@
-"""TopK SAEs of 768 x 12,288 with k = 32 in batches of 4,096 tokens, in burnish and in SAELens."""
+"""TopK SAEs in burnish and in SAELens: by default of 768 x 12,288 with k = 32, in batches of 4,096 tokens."""
 
 from dataclasses import dataclass, field
 
 import rows
+from worker import current_device, timing_callback
 
 D_IN, D_SAE, K, BATCH, CONTEXT = 768, 12_288, 32, 4096, 128
 MODEL, HOOK = "openai-community/gpt2", "transformer.h.6"
@@ -10,58 +11,68 @@ _BUFFER = 16  # batches that both shuffle together, and that a timed turn of `sa
 _HELD_OUT_CONTEXTS = 96
 
 
-def _clock(tick, every):
-    import transformers
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **context):
-            if state.global_step % every == 0:
-                tick()
-
-        on_train_begin = on_step_end
-
-    return Clock()
-
-
-def _device():
-    from burnish.utils.hardware import find_device
-
-    return str(find_device())
-
-
 @dataclass(frozen=True)
 class ReadyActivations:
+    d_in: int = D_IN
+    d_sae: int = D_SAE
+    k: int = K
+    batch: int = BATCH
     steps: int = 8
+    peer_settings: dict = field(default_factory=lambda: {"defaults": {}, "autocast": {"autocast": True}})
+    data_folder: str | None = None  # It is not read, since the activations are random.
     steps_per_turn = 1
     peer = "sae_lens"
-    peer_settings: dict = field(default_factory=lambda: {"defaults": {}, "autocast": {"autocast": True}})
 
-    def run(self, library, variant, data_folder, steps, output_dir, tick):
+    def run(self, library, settings, folder, tick):
         import torch
 
         torch.manual_seed(0)
-        data = torch.randn(BATCH * (steps + 1), D_IN)
-        if library == "burnish":
-            import burnish
+        data = torch.randn(self.batch * (self.steps + 1), self.d_in, device=current_device())
+        train = {"burnish": self._burnish, "sae_lens": self._sae_lens, "torch": self._dense}[library]
+        train(data, settings, folder, tick)
+        return {"result": "", "operations": 2 * self.batch * self.d_in * self.d_sae}  # the encoder's product alone
 
-            args = burnish.SAEConfig(output_dir, d_sae=D_SAE, k=K, max_steps=steps, save_strategy="no")
-            burnish.SAETrainer(args=args, activations=data, callbacks=[_clock(tick, 1)]).train()
-            return {"result": "", "operations": 2 * BATCH * D_IN * D_SAE}
+    def _burnish(self, data, settings, folder, tick):
+        import burnish
 
+        sizes = {"d_sae": self.d_sae, "k": self.k, "train_batch_size_tokens": self.batch, "eval_tokens": self.batch}
+        args = burnish.SAEConfig(str(folder), max_steps=self.steps, save_strategy="no", **sizes, **settings)
+        burnish.SAETrainer(args=args, activations=data, callbacks=[timing_callback(tick)]).train()
+
+    def _sae_lens(self, data, settings, folder, tick):
         from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
         from sae_lens.config import LoggingConfig, SAETrainerConfig
         from sae_lens.training.sae_trainer import SAETrainer
 
-        def batches():
-            for batch in data.split(BATCH):
-                tick()
-                yield batch
-
-        sae = TopKTrainingSAE(TopKTrainingSAEConfig(d_in=D_IN, d_sae=D_SAE, k=K, device=_device()))
-        settings = {"logger": LoggingConfig(log_to_wandb=False), "device": _device(), **self.peer_settings[variant]}
-        SAETrainer(SAETrainerConfig(BATCH * steps, BATCH, lr_end=3e-5, **settings), sae, batches()).fit()
+        device = current_device()
+        sae = TopKTrainingSAE(TopKTrainingSAEConfig(d_in=self.d_in, d_sae=self.d_sae, k=self.k, device=device))
+        settings = {"logger": LoggingConfig(log_to_wandb=False), "device": device, "lr_end": 3e-5, **settings}
+        config = SAETrainerConfig(self.batch * self.steps, self.batch, **settings)
+        SAETrainer(config, sae, self._batches(data, tick)).fit()
         tick()
-        return {"result": ""}
+
+    def _dense(self, data, settings, folder, tick):
+        """Plain torch: dense products under autocast, fused Adam and unit decoder rows, with no auxiliary loss."""
+        import torch
+
+        encoder = torch.nn.Linear(self.d_in, self.d_sae, device=data.device)
+        decoder = torch.nn.Linear(self.d_sae, self.d_in, device=data.device)
+        optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], 3e-4, fused=True)
+        for batch in self._batches(data, tick):
+            with torch.autocast(data.device.type, torch.bfloat16):
+                scores = encoder(batch - decoder.bias)
+                values, indices = scores.topk(self.k, sorted=False)
+                output = decoder(torch.zeros_like(scores).scatter_(1, indices, values.relu()))
+            (output.float() - batch).square().sum(1).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            decoder.weight.data /= decoder.weight.data.norm(dim=0)
+        tick()
+
+    def _batches(self, data, tick):
+        for batch in data.split(self.batch)[: self.steps]:
+            tick()
+            yield batch
 
 
 @dataclass(frozen=True)
@@ -69,24 +80,26 @@ class FromText:
     """Both get the same contexts, and both results are scored by `_scored` on the test text."""
 
     steps: int = 2 * _BUFFER
+    data_folder: str | None = None
     steps_per_turn = _BUFFER
     peer = "sae_lens"
     peer_settings: dict = field(default_factory=lambda: {"defaults": {}})
 
-    def run(self, library, variant, data_folder, steps, output_dir, tick):
+    def run(self, library, settings, folder, tick):
         import datasets
 
-        contexts = _contexts("wikitext2_valid.txt", data_folder)
+        contexts, output_dir = _contexts("wikitext2_valid.txt", self.data_folder), str(folder)
         dataset = datasets.Dataset.from_dict({"input_ids": contexts})
-        (self._burnish if library == "burnish" else self._sae_lens)(dataset, steps, output_dir, tick)
-        return {"result": _scored(output_dir, _contexts("wikitext2_test.txt", data_folder)[:_HELD_OUT_CONTEXTS])}
+        (self._burnish if library == "burnish" else self._sae_lens)(dataset, self.steps, output_dir, tick)
+        held_out = _contexts("wikitext2_test.txt", self.data_folder)[:_HELD_OUT_CONTEXTS]
+        return {"result": _scored(output_dir, held_out)}
 
     def _burnish(self, dataset, steps, output_dir, tick):
         import burnish
 
         settings = {"d_sae": D_SAE, "k": K, "hook_name": HOOK, "context_size": CONTEXT, "eval_tokens": 1024}
         args = burnish.SAEConfig(output_dir, training_tokens=steps * BATCH, save_strategy="no", **settings)
-        trainer = burnish.SAETrainer(MODEL, args, dataset, callbacks=[_clock(tick, _BUFFER)])
+        trainer = burnish.SAETrainer(MODEL, args, dataset, callbacks=[timing_callback(tick, _BUFFER)])
         trainer.train()
         trainer.save_model()
 
@@ -111,7 +124,7 @@ class FromText:
             context_size=CONTEXT,
             training_tokens=steps * BATCH,
             exclude_special_tokens=True,
-            device=_device(),
+            device=current_device(),
             logger=sae_lens.LoggingConfig(log_to_wandb=False),
             output_path=output_dir,
             checkpoint_path=output_dir,
@@ -140,7 +153,7 @@ def _scored(folder, contexts):
     from burnish.sae.evaluation import Scores
 
     extractor, scores = ActivationExtractor(MODEL, None, CaptureConfig()), Scores(burnish.SAE.from_pretrained(folder))
-    extractor.load(torch.device(_device()), torch.float32)
+    extractor.load(torch.device(current_device()), torch.float32)
     encoded = load_examples(
         [{"input_ids": ids} for ids in contexts], "test", extractor.preprocessor, training=False
     ).items

@@ -5,6 +5,7 @@ from importlib import import_module
 
 import rows
 from sae_workloads import FromText, ReadyActivations
+from worker import current_device, timing_callback
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ONE_ROW_AT_A_TIME = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
@@ -13,7 +14,7 @@ _TUNED = {**_ONE_ROW_AT_A_TIME, "gradient_checkpointing": False}
 
 
 def length_reward(completions, **columns):
-    return [float(len(completion[0]["content"])) for completion in completions]
+    return [float(len(each if isinstance(each, str) else each[0]["content"])) for each in completions]
 
 
 @dataclass(frozen=True)
@@ -24,59 +25,60 @@ class PostTraining:
     model: str = SMALL
     lora_rank: int | None = None
     steps: int = 4
-    memory_budget: str | None = None  # for burnish
+    memory_budget: float | None = None  # for burnish
     peer_settings: dict = field(default_factory=lambda: {"defaults": {}})
+    data_folder: str | None = None
     steps_per_turn = 1
     peer = "trl"
 
-    def run(self, library, variant, data_folder, steps, output_dir, tick):
-        """Call `tick` when training begins and after each step. Return facts about the run."""
-        import datasets
-        import peft
-        import transformers
-
-        class Clock(transformers.TrainerCallback):
-            def on_train_begin(self, *args, **kwargs):
-                tick()
-
-            on_step_end = on_train_begin
-
-        settings = self.settings | (self.peer_settings[variant] if library == self.peer else {})
-        settings |= {"shuffle_dataset": False} if self.method == "GRPO" else {"train_sampling_strategy": "sequential"}
-        settings |= {} if library == self.peer or self.memory_budget is None else {"memory_budget": self.memory_budget}
-        module = import_module(library)
-        args = getattr(module, f"{self.method}Config")(
-            output_dir, max_steps=steps, logging_steps=1, save_strategy="no", use_cpu=_has_no_accelerator(), **settings
-        )
-        extras = {"reward_funcs": length_reward} if self.method == "GRPO" else {}
-        if self.lora_rank:
-            extras["peft_config"] = peft.LoraConfig(r=self.lora_rank, target_modules="all-linear")
-        dataset = datasets.Dataset.from_list(self._rows(data_folder, steps))
-        trainer = getattr(module, f"{self.method}Trainer")(
-            self.model, args=args, train_dataset=dataset, callbacks=[Clock()], **extras
-        )
-        trainer.train()
-        logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    def run(self, library, settings, folder, tick):
+        trainer = self.train(library, settings, self._rows(), folder, tick)
+        logs = step_logs(trainer)
         shown = "completions/mean_length" if self.method == "GRPO" else "loss"
-        facts = {"result": f"{shown.rpartition('/')[2]} {logs[-1][shown]:.3f}"}
+        facts = {"result": f"{shown.rpartition('/')[2]} {logs[-1][shown]:.3f}"} | planned_memory(trainer)
         if self.method == "SFT":  # two operations a weight forward, and two or four backward
-            tokens = (logs[-1]["num_tokens"] - logs[0]["num_tokens"]) / (steps - 1)
+            tokens = (logs[-1]["num_tokens"] - logs[0]["num_tokens"]) / (self.steps - 1)
             facts["operations"] = tokens * sum(
                 w.numel() * (4 + 2 * w.requires_grad) for w in trainer.model.parameters()
             )
         return facts
 
-    def _rows(self, folder, steps):
-        data = rows.load(self.data, folder)
+    def train(self, library, settings, examples, folder, tick, trainer_class=None, **extras):
+        """Train on `examples` in their order, with `settings` over the workload's. Return the trainer."""
+        import datasets
+        import peft
+
+        settings = self.settings | settings | {"use_cpu": current_device() == "cpu"}
+        settings |= {"shuffle_dataset": False} if self.method == "GRPO" else {"train_sampling_strategy": "sequential"}
+        settings |= {} if library == self.peer or self.memory_budget is None else {"memory_budget": self.memory_budget}
+        module = import_module(library)
+        config_class = getattr(module, f"{self.method}Config")
+        args = config_class(str(folder), max_steps=self.steps, logging_steps=1, save_strategy="no", **settings)
+        if self.method == "GRPO":
+            extras["reward_funcs"] = length_reward
+        if self.lora_rank:
+            extras["peft_config"] = peft.LoraConfig(r=self.lora_rank, target_modules="all-linear")
+        trainer_class = trainer_class or getattr(module, f"{self.method}Trainer")
+        dataset, callbacks = datasets.Dataset.from_list(examples), [timing_callback(tick)]
+        trainer = trainer_class(self.model, args=args, train_dataset=dataset, callbacks=callbacks, **extras)
+        trainer.train()
+        return trainer
+
+    def _rows(self):
+        data = rows.load(self.data, self.data_folder)
         if isinstance(data, str):  # each is longer than max_length
-            return [{"text": data[start : start + 48_000]} for start in range(0, 48_000 * steps, 48_000)]
-        return data[: 8 * steps]
+            return [{"text": data[start : start + 48_000]} for start in range(0, 48_000 * self.steps, 48_000)]
+        return data[: 8 * self.steps]
 
 
-def _has_no_accelerator():
-    import torch
+def step_logs(trainer):
+    return [entry for entry in trainer.state.log_history if "loss" in entry]
 
-    return not torch.accelerator.is_available()
+
+def planned_memory(trainer):
+    """The planner's estimate in gigabytes. A peer has none, nor has burnish 0.1.0 under this name."""
+    plan = getattr(trainer, "memory_plan", None)
+    return {} if plan is None else {"estimate": sum(plan.breakdown.values()) / 1e9}
 
 
 WORKLOADS = {
@@ -92,7 +94,7 @@ WORKLOADS = {
         "wikitext2_valid.txt",
         {"per_device_train_batch_size": 1, "max_length": 8192},
         steps=2,
-        memory_budget="4GB",
+        memory_budget=4e9,
     ),
     "dpo": PostTraining("DPO", "gsm8k_preferences.jsonl", {"per_device_train_batch_size": 4}),
     "grpo": PostTraining("GRPO", "gsm8k_prompts.jsonl", _GROUPS | {"per_device_train_batch_size": 16}, steps=3),

@@ -66,7 +66,7 @@ def as_if_on(generation):
 
 @contextmanager
 def interpreted():
-    """The interpreter has no libdevice, and needs no search for a launch's best options."""
+    """The interpreter has no libdevice, needs no search for a launch's best options, and is slow with small blocks."""
 
     def run(kernel, *arguments, **options):
         kernel.configs = kernel.configs[:1]
@@ -74,7 +74,9 @@ def interpreted():
 
     original = CachingAutotuner.run
     tanh = patch("triton.language.extra.libdevice.tanh", lambda x: 2 / (1 + tl.exp(-2 * x)) - 1)
-    with as_if_on(90), tanh, patch.object(CachingAutotuner, "run", run):
+    sizes = dict.fromkeys((f"BLOCK_{name}" for name in ("M", "N", "M1", "N1", "M2", "N2")), 128)
+    blocks = patch.object(flex, "_kernel_options", lambda *card, own=flex._kernel_options: own(*card) | sizes)
+    with as_if_on(90), tanh, blocks, patch.object(CachingAutotuner, "run", run):
         yield
 
 

@@ -13,6 +13,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 _setup_privateuseone_for_python_backend("toy")
 DEVICE = torch.device("toy", 0)
+torch.get_device_module(DEVICE).get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]  # for checkpointing
 aten = torch.ops.aten
 _TRANSFERS = (aten.copy_.default, aten._to_copy.default)
 _TAKE_CPU_INDICES = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default)
@@ -120,9 +121,8 @@ def move_runs(folder, names):
 
     # With no room for the optimizer, the plan puts it on the host.
     needed = make("sft", folder / "roomy", use_cpu=False, bf16=True).model_wrapper.runner.plan.activations
-    budget = (
-        needed.budget - needed.free_bytes + needed.activation_bytes(needed.needs.row_tokens, needed._policies()[-1]) - 1
-    )
+    least = min(needed.activation_bytes(needed.needs.row_tokens, policy) for policy in needed._policies())
+    budget = needed.budget - needed.free_bytes + least - 1
     tight, plain = (
         make("sft", folder / name, bf16=True, max_steps=3, **more)
         for name, more in (("tight", {"use_cpu": False, "memory_budget": budget}), ("cpu", {}))

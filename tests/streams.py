@@ -92,7 +92,7 @@ def _dispatch(run, function, args, kwargs):
         return run(function, args, kwargs)
     Clock.now += 1
     on_device = [value for value in tree_leaves((args, kwargs)) if torch.is_tensor(value) and not value.is_cpu]
-    storages, plain = [value.untyped_storage() for value in on_device], list(map(values_of, args))
+    storages, plain = list(map(_storage, on_device)), list(map(values_of, args))
     is_copy = function is aten.copy_.default and args[0].is_cpu != args[1].is_cpu
     is_queued = is_copy and any(args[2:]) and hasattr(args[not args[0].is_cpu].untyped_storage(), "pinned")
     to_host = is_copy and args[0].is_cpu
@@ -118,8 +118,13 @@ def _dispatch(run, function, args, kwargs):
     result = args[0] if is_queued else run(function, args, kwargs)
     for value in [*on_device, *tree_leaves(result)]:
         if isinstance(value, ToyTensor):
-            value.untyped_storage().used = time
+            _storage(value).used = time
     return result
+
+
+def _storage(tensor):
+    """On this device, a view has a storage object of its own."""
+    return (tensor if tensor._base is None else tensor._base).untyped_storage()
 
 
 def _reads(function, args, kwargs):

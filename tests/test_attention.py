@@ -154,12 +154,12 @@ def test_flexs_kernels_fit_each_cards_shared_memory(generation, dtype, tmp_path)
     assert len(output.splitlines()) == 3
 
 
-def model_with_large_biases():
+def model_with_large_biases(bias=64):
     """As in Qwen2, they lie on each head's slowest rotary pair, and add thousands to every score."""
     model = tiny.model("qwen2", hidden_size=128, num_attention_heads=2, num_key_value_heads=1, intermediate_size=64)
     for layer in model.model.layers:
         for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj):
-            projection.bias.data.view(-1, 64)[:, [31, 63]] = 64
+            projection.bias.data.view(-1, 64)[:, [31, 63]] = bias
     return model.bfloat16()
 
 
@@ -175,7 +175,7 @@ def test_large_query_and_key_biases_spoil_neither_samples_nor_scores():
 
 
 def test_the_probe_packs_a_model_with_large_biases():
-    model = get_peft_model(model_with_large_biases(), LoraConfig(), autocast_adapter_dtype=False)
+    model = get_peft_model(model_with_large_biases(256), LoraConfig(), autocast_adapter_dtype=False)
     assert CausalLM(model, torch.bfloat16).runner.can_pack
 
 

@@ -204,7 +204,7 @@ class LateStreams(TorchDispatchMode):
             Stream=lambda device: side, stream=lambda stream: self, current_stream=lambda device: self
         )
         monkeypatch.setattr(torch, "get_device_module", lambda device: module)
-        monkeypatch.setattr(offload, "_SHARED_WITH_HOST", ())
+        monkeypatch.setattr(offload, "shares_host_memory", lambda device: False)
         return self
 
 
@@ -236,7 +236,7 @@ def test_the_simulation_exposes_a_missing_wait(method, monkeypatch):
 
 def test_a_device_without_streams_copies_at_once(monkeypatch):
     monkeypatch.setattr(torch, "get_device_module", lambda device: SimpleNamespace())
-    monkeypatch.setattr(offload, "_SHARED_WITH_HOST", ())
+    monkeypatch.setattr(offload, "shares_host_memory", lambda device: False)
     assert_same(gradients(network(), OffloadActivations()), gradients(network()))
 
 

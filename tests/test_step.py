@@ -204,7 +204,9 @@ def test_a_run_whose_updates_are_queued_resumes_exactly(name, kernel, tmp_path):
 SPLIT = {"micro_batch_tokens": 30}
 CASES = {name: (name, {}) for name in runs.RUNS if "16" not in name and name != "dpo with a synced reference"}
 CASES |= {
-    "dpo that sorts": ("dpo", SPLIT | {"loss_type": ["aot", "sft"], "use_weighting": True, "ld_alpha": 0.5}),
+    "dpo that sorts": ("dpo", SPLIT | {"loss_type": ["aot", "sft"]}),
+    "dpo with weights": ("dpo", SPLIT | {"loss_type": ["sigmoid", "sft"], "use_weighting": True}),
+    "dpo that discounts length": ("dpo", {"ld_alpha": 0.5}),
     "grpo with a split quantile": ("grpo with adaptive entropy", {"micro_batch_tokens": 8, "batch_size": 4}),
     "grpo with vespo": ("grpo", {"loss_type": "vespo", "off_policy_mask_threshold": 0.1}),
     "split experts": ("sft of experts", SPLIT),

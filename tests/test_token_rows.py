@@ -86,7 +86,8 @@ def test_the_reference_keeps_the_bases_rows(tmp_path):
     with trainer._reference.active() as reference:
         assert torch.equal(reference.head.weight, AutoModelForCausalLM.from_pretrained(base).lm_head.weight)
     ids = torch.tensor([[3, 9, END, 40]])
-    torch.testing.assert_close(trainer.ref_model(ids).logits, AutoModelForCausalLM.from_pretrained(base)(ids).logits)
+    with trainer.model.disable_adapter():  # This is how a script written for TRL reaches it.
+        torch.testing.assert_close(trainer.model(ids).logits, AutoModelForCausalLM.from_pretrained(base)(ids).logits)
 
 
 def test_a_checkpoint_that_did_not_train_the_rows_resumes(tmp_path, monkeypatch, capsys):

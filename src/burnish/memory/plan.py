@@ -102,7 +102,7 @@ class ActivationPlan:
         """Return the fastest policy that fits, or else the smallest."""
         policies = self._policies()
         fitting = (policy for policy in policies if self.activation_bytes(tokens, policy) <= self.free_bytes)
-        return next(fitting, policies[-1])
+        return next(fitting, None) or min(reversed(policies), key=lambda policy: self.activation_bytes(tokens, policy))
 
     def activation_bytes(self, tokens: int, policy: ActivationPolicy) -> int:
         """Return the peak size of the activations in a pass over `tokens`."""
