@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from transformers import TrainerCallback
 
@@ -24,6 +25,7 @@ from burnish.utils.terms import Term
 
 import forks
 import runs
+import steps
 import tiny
 
 needs_second_device = pytest.mark.skipif(
@@ -131,6 +133,28 @@ def test_the_update_takes_as_many_operations_for_any_number_of_tensors(precision
         return marks[0]
 
     assert operations(1) == operations(3) < 30
+
+
+@pytest.mark.parametrize("is_custom", [False, True])
+def test_moments_have_the_strides_of_their_weight(is_custom, tmp_path):
+    """The fused AdamW of CUDA refuses any others, and that of a CPU pairs the values by their place in memory."""
+    strides = set()
+
+    def record(optimizer, *arguments):
+        strides.update(value.stride() for value in optimizer.state[master].values() if value.ndim)
+
+    for resumes in (False, True):
+        model = tiny.model()
+        weight = model.model.layers[0].mlp.up_proj.weight
+        weight.data = weight.data.T.contiguous().T
+        custom = torch.optim.AdamW(model.parameters(), fused=True) if is_custom else None
+        settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+        more = {"optimizers": (custom, None), "callbacks": [runs.crash_after(2)] * (not resumes)}
+        trainer = steps.make("SFT", model, tmp_path, tiny.completion_rows(), settings, **more)
+        master = trainer._weights.masters["model.layers.0.mlp.up_proj.weight"]
+        with suppress(runs.Crash), register_optimizer_step_post_hook(record):
+            trainer.train(resume_from_checkpoint=resumes)
+    assert strides == {(1, 48)}
 
 
 @contextmanager

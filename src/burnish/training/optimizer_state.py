@@ -1,6 +1,6 @@
 """The default optimizer and schedule, and any optimizer's state in the form that a checkpoint fills in place."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -77,7 +77,7 @@ def allocate_default_state(optimizer: Optimizer, updates: int) -> None:
             if not state and hasattr(optimizer, "init_state"):  # This is bitsandbytes.
                 optimizer.init_state(group, master, group_index, index)
             elif not state:
-                state.update({key: master.new_zeros(shape) for key, shape in _moment_shapes(optimizer, master).items()})
+                state.update({key: _zeros(master, shape) for key, shape in _moment_shapes(optimizer, master).items()})
             is_adamw = isinstance(optimizer, torch.optim.AdamW)
             state["step"] = torch.tensor(float(updates), device=_step_device(group, master)) if is_adamw else updates
 
@@ -106,7 +106,7 @@ def allocate_state(optimizer: Optimizer, masters: Mapping[str, Tensor], describe
             if isinstance(value, dict):
                 shape = master.shape if value["shape"] is None else value["shape"]
                 device = _step_device(groups[id(master)], master) if key == "step" else master.device
-                value = torch.zeros(shape, dtype=getattr(torch, value["dtype"]), device=device)
+                value = _zeros(master, shape, getattr(torch, value["dtype"])).to(device)
             optimizer.state[master][key] = value
 
 
@@ -123,6 +123,12 @@ def _moment_shapes(optimizer: Optimizer, master: Tensor) -> dict[str, torch.Size
     if master.ndim < 2:
         return {"exp_avg_sq": shape}
     return {"exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": shape[:-2] + shape[-1:]}
+
+
+def _zeros(master: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """A fused optimizer needs moments with the strides of their master."""
+    is_alike = tuple(shape) == master.shape
+    return torch.zeros_like(master, dtype=dtype) if is_alike else master.new_zeros(shape, dtype=dtype)
 
 
 def _step_device(group: dict[str, Any], master: Tensor) -> torch.device:
