@@ -77,6 +77,12 @@ def test_the_kernel_rounds_to_the_plain_bits(kernel):
     assert_rounds_like_torch(kernel.round_with_dither, "cpu", [1, 0, 4096, 65_536, 150_001])
 
 
+def test_the_kernel_keeps_the_nan_that_a_gpu_computes(kernel):
+    source, target = torch.full([9], 0x7FFFFFFF, dtype=torch.int32).view(torch.float32), torch.zeros(9).bfloat16()
+    kernel.round_with_dither([target], [source])
+    assert target.isnan().all()
+
+
 def test_a_wrong_kernel_is_replaced_with_one_line(kernel, monkeypatch):
     monkeypatch.setattr(kernel, "DITHER_STEP", 3)
     with pytest.warns(UserWarning, match="rounded by torch on cpu.*differs") as caught:

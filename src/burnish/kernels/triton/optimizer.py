@@ -43,5 +43,6 @@ def _round_kernel(table: Pointer, STEP: tl.constexpr, PERIOD: tl.constexpr, BLOC
     size = tl.load(row + 2).to(tl.int32)
     for start in range(0, size, BLOCK):
         index = start + tl.arange(0, BLOCK)
-        bits = tl.load(source + index, mask=index < size) + ((index * STEP) & (PERIOD - 1))
+        # A card's own NaN is 0x7FFFFFFF, which the dither would turn into a zero.
+        bits = tl.minimum(tl.load(source + index, mask=index < size), 0x7FC00000) + ((index * STEP) & (PERIOD - 1))
         tl.store(target + index, (bits >> 16).to(tl.int16), mask=index < size)
