@@ -17,6 +17,7 @@ torch.get_device_module(DEVICE).get_amp_supported_dtype = lambda: [torch.float16
 aten = torch.ops.aten
 _TRANSFERS = (aten.copy_.default, aten._to_copy.default)
 _TAKE_CPU_INDICES = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default)
+_TAKE_CPU_SCALARS = (*_TAKE_CPU_INDICES, aten.fill_.Tensor, aten.masked_fill.Tensor, aten.masked_fill_.Tensor)
 
 
 class ToyTensor(torch.Tensor):
@@ -47,9 +48,11 @@ def dispatch(run, function, args, kwargs):
 
 def _run(function, args, kwargs):
     checked = [args[0], *args[2:]] if function in _TAKE_CPU_INDICES else args
-    on_cpu = [
-        value for value in tree_leaves((checked, kwargs)) if torch.is_tensor(value) and value.is_cpu and value.dim()
-    ]
+    on_cpu = [value for value in tree_leaves((checked, kwargs)) if torch.is_tensor(value) and value.is_cpu]
+    # As on CUDA, a scalar on the CPU may be an operand of an elementwise operation, but not its target.
+    if torch.Tag.pointwise in function.tags or function in _TAKE_CPU_SCALARS:
+        target = kwargs.get("out", args[0]) if function._schema.is_mutable else None
+        on_cpu = [value for value in on_cpu if value.dim() or value is target]
     if on_cpu and function not in _TRANSFERS:
         raise RuntimeError(f"{function} got tensors on two devices")
     leaves_device = kwargs.get("device") is not None and kwargs.pop("device").type == "cpu"
