@@ -20,6 +20,7 @@ from burnish.kernels import (
     tiles,
 )
 from burnish.kernels.lm_head import score_tokens
+from burnish.utils.hardware import find_device
 
 import plain
 import steps
@@ -54,7 +55,13 @@ def device(request, monkeypatch):
     monkeypatch.setattr(head, "_CPU_ROWS", 4)
     if request.param == "triton":
         request.getfixturevalue("triton_on_cpu")
-    return torch.accelerator.current_accelerator() if request.param == "gpu" else "cpu"
+    if request.param != "gpu":
+        return "cpu"
+    device = find_device()
+    # A fallback warns only once in a process, perhaps in another module's test.
+    for dtype in (torch.float32, torch.float16, torch.bfloat16) if device.type == "cuda" else ():
+        assert tiles.select_backend(device, dtype) is not tiles
+    return device
 
 
 def exact(products, bias=None, logit_scale=1.0, softcap=None, temperature=1.0, suppressed=()):
