@@ -20,6 +20,7 @@ from burnish.models import sdpa
 from burnish.models.batch import TokenBatch, TokenBudget, split_into_micro_batches
 from burnish.models.causal_lm import CausalLM
 from burnish.rollout.sampler import LocalSampler, SamplingParams, SamplingRequest
+from burnish.utils.hardware import find_device, prefers_fp16
 
 import plain
 import steps
@@ -152,6 +153,27 @@ def test_a_second_run_finds_flex_in_the_cache(tmp_path):
 def test_flexs_kernels_fit_each_cards_shared_memory(generation, dtype, tmp_path):
     output = run_flex(tmp_path, "fit", generation, dtype, 64, 128, 256, is_interpreted=False)
     assert len(output.splitlines()) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize(("width", "softcap"), [(64, None), (128, None), (256, 5.0)])
+def test_flex_on_a_gpu_equals_dense_attention_at_real_widths_and_compiles_once(width, softcap):
+    device, graphs = find_device(), []
+    dtype = torch.float16 if prefers_fp16(device) else torch.bfloat16
+    torch.manual_seed(0)
+    for batch, window in ((packed([[1, 2, 3], [1, 2, 4]]), None), (forest(), 200), (packed([[1] * 1280]), None)):
+        params = AttentionParams(width**-0.5, window, softcap)
+        *tensors, upstream = (
+            torch.randn(len(batch), heads, width).to(dtype).requires_grad_() for heads in (6, 2, 2, 6)
+        )
+        actual = flex.FlexAttention(batch.segments, device).attend(*(each.to(device) for each in tensors), params)
+        outputs = actual.cpu().float(), dense(batch, *tensors, params)
+        results = ((output, *torch.autograd.grad(output, tensors, upstream.float())) for output in outputs)
+        for found, expected in zip(*results, strict=True):
+            assert (found - expected).float().norm() <= 4 * torch.finfo(dtype).eps * expected.float().norm()
+        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert graphs[0] == graphs[-1] > 0
 
 
 def model_with_large_biases(bias=64):
