@@ -12,6 +12,7 @@ class Tuning:
     liger: bool = False
     padding_free: bool = False
     checkpointing: bool = True
+    was_padding_free: bool = False  # in an attempt that failed, perhaps because of Liger
 
     def after(self, status):
         """Return what to try after an attempt that ended so, or None."""
@@ -20,9 +21,9 @@ class Tuning:
         if status == "out of memory" and not self.checkpointing:
             return replace(self, checkpointing=True)
         if status == "failed" and self.padding_free:
-            return replace(self, padding_free=False)
+            return replace(self, padding_free=False, was_padding_free=True)
         if status == "failed" and self.liger:
-            return replace(self, liger=False)
+            return replace(self, liger=False, padding_free=self.was_padding_free)
         return None
 
     def settings(self, step_rows):

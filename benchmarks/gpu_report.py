@@ -113,4 +113,6 @@ def _speed_row(part, peer, ours, theirs, agreement):
     sizes = pair(runs, "peak"), pair(runs, "allocated"), pair([ours], "estimate")
     name = f"{part}, sampling" if peer == "vllm" else part
     times = pair(runs, "start"), pair(runs, "first")
+    if peer == "trl-best" and not theirs.get("settings", {}).get("liger", True):  # The targets are against Liger.
+        peer += ", without Liger"
     return row(name, peer, pair(runs, "step"), *comparison, *sizes, share, *times, agreement)

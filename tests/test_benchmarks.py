@@ -27,6 +27,17 @@ def test_the_gpu_command_goes_on_after_a_failure_and_ends_with_a_table(tmp_path)
     assert [line.split()[1] for line in report.splitlines()[-4:]] == ["Workload", "---", "gpu-sft", "gpu-lora"]
 
 
+def test_trls_best_gives_up_only_what_fails(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from gpu_peers import Tuning
+
+    tuning, tried = Tuning(4, is_best=True, liger=True, padding_free=True), []
+    while tuning:
+        tried.append((tuning.liger, tuning.padding_free))
+        tuning = tuning.after("failed")
+    assert tried == [(True, True), (True, False), (False, True), (False, False)]
+
+
 @pytest.mark.slow
 def test_the_gpu_command_does_every_part_and_takes_up_what_is_left(tmp_path):
     status, _, jobs = on_gpu(tmp_path, "--minutes", "0.1")
