@@ -148,6 +148,8 @@ def main(arguments=None):
     os.environ.update(CUDA_VISIBLE_DEVICES=card, HF_HUB_OFFLINE="1")
     measurements = Measurements(args)
     names = [name for part in args.parts or PARTS for name in measurements.run_part(part)]
+    if not names:
+        sys.exit(f"No job of these parts can run here and has {args.only!r} in its name.")
     print(f"\n{measurements.save()}", end="")
     jobs = measurements.jobs
     statuses = {
