@@ -104,6 +104,8 @@ def _speed_row(part, peer, ours, theirs, agreement):
     if all(run["status"] == "passed" for run in runs):
         ratio = theirs["step"] / ours["step"]
         verdict = "void" if agreement.startswith("NO") else "met" if ratio >= (target or 0) else "missed"
+        if verdict == "met" and part == "gpu-sft" and ours["peak"] > theirs["peak"]:
+            verdict = "met, but in more memory"
         comparison = f"{ratio:.2f}x", f"{target}x: {verdict}" if target else ""
     else:
         comparison = pair(runs, "status", ""), f"{target}x" if target else ""

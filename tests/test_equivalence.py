@@ -1,6 +1,5 @@
 """A switch never changes the result: methods by models by switches, against `plain`."""
 
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import get_args
@@ -256,6 +255,5 @@ def test_weights_laid_out_for_decoding_give_the_trainers_log_probs(bf16, gap, tm
     settings = {"bf16": bf16, "max_completion_length": 40, "max_steps": 2, "learning_rate": 1e-2}
     rewards = {"reward_funcs": lambda completion_ids, **_: list(map(sum, completion_ids))}
     trainer = steps.make("GRPO", tiny.model(attention_bias=True), tmp_path, tiny.prompt_rows(), settings, **rewards)
-    trainer.model_wrapper.apply_memory_plan(replace(trainer.memory_plan, spare_bytes=10**9))
     trainer.train()
     assert max(tiny.logged(trainer, "sampling/sampling_logp_difference/mean")) < gap

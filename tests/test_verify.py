@@ -109,7 +109,7 @@ def test_a_planted_fault_is_named(switch, verify, monkeypatch):
 
 
 def test_a_fault_in_the_samplers_cache_is_named(verify, monkeypatch):
-    wrap(monkeypatch, kv_cache.KVCache, "attend", lambda output, *args: 0.5 * output)
+    wrap(monkeypatch, kv_cache.Decode, "attend", lambda output, *args: 0.5 * output)
     code, out, _ = verify("grpo", "--reward_funcs", "think_format_reward", "--bf16", "false", "--json")
     assert code == 1 and json.loads(out)["at_fault"] == ["sampler"]
 

@@ -24,7 +24,8 @@ _GROUPS = {
     "Model": "model_* attn_implementation trust_remote_code eos_token pad_token freeze_vision_tower disable_dropout",
     "LoRA and quantization": "lora_* use_rslora use_dora merge_adapter load_in_* *bnb_*",
     "Sampling": """
-        temperature top_p top_k min_p repetition_penalty suppress_tokens eos_token_id generation_kwargs max_new_tokens
+        temperature top_p top_k min_p repetition_penalty suppress_tokens eos_token_id stop_strings generation_kwargs
+        max_new_tokens
         num_generations_eval generation_batch_size steps_per_generation dynamic_sampling*
     """,
     "vLLM server": "use_vllm vllm_*",

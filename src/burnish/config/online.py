@@ -12,13 +12,16 @@ from burnish.config.settings import Count, Floats, Index, Kwargs, NonNegative, P
 from burnish.config.training import MAX_SECONDS, LanguageModelConfig
 from burnish.utils import InputError
 
-_GENERATION_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens", "eos_token_id")
+_GENERATION_KEYS = (
+    "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens", "eos_token_id", "stop_strings",
+)  # fmt: skip
 _HARMLESS_KEYS = ("pad_token_id", "bos_token_id", "use_cache", "cache_implementation")
 _LOGGING_FIELDS = {"log_completions", "num_completions_to_print", "log_unique_prompts"}
 _SERVER_FIELDS = {"vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout"}
 _SCALES = {True: "group", "true": "group", False: "none", "false": "none"}
 RewardScale = Annotated[Literal["group", "batch", "none"], BeforeValidator(lambda name: _SCALES.get(name, name))]
 TokenIds = Annotated[list[Index], BeforeValidator(as_list)]
+StopStrings = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)]
 Draws = Annotated[Count, Field(le=1 << 16)]
 GroupSize = Annotated[int, Field(ge=2, le=1 << 16)]
 Port = Annotated[Count, Field(le=65_535)]
@@ -49,7 +52,8 @@ class SamplingConfig(LanguageModelConfig):
     repetition_penalty: Positive = option(1.0, "Above 1, discourage tokens already in the prompt or the completion.")
     suppress_tokens: TokenIds | None = option(None, "The ids of tokens that are never sampled.")
     eos_token_id: TokenIds | None = option(None, "The ids that end a completion. Defaults to the model's end tokens.")
-    generation_kwargs: Kwargs | None = option(None, "JSON that overrides the fields from temperature to eos_token_id.")
+    stop_strings: StopStrings | None = option(None, "Texts that end a completion, and that stay in it.")
+    generation_kwargs: Kwargs | None = option(None, "JSON that overrides the fields from temperature to stop_strings.")
 
     use_vllm: bool = option(False, "Generate with a running `vllm serve`. Without a server, burnish generates itself.")
     vllm_mode: Literal["colocate", "server"] = option("colocate", "Only server uses vLLM; a base URL implies it.")
@@ -83,6 +87,8 @@ class SamplingConfig(LanguageModelConfig):
         for name, value in (self.generation_kwargs or {}).items():
             if name in _GENERATION_KEYS:
                 setattr(self, name, value)
+            elif name == "stop":  # vLLM's name
+                self.stop_strings = value
             elif name == "max_new_tokens":
                 self.max_completion_length = value
             elif name not in _HARMLESS_KEYS and (name, value) not in (("do_sample", True), ("num_beams", 1)):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from burnish.utils import InputError
 
 _MAX_TOKENS = 1 << 40
+MAX_SEQUENCES = 256  # that the sampler decodes together
 _OFFLOADED_IN_FLIGHT = 6  # tensors that are on their way to the host or back
 
 
@@ -24,6 +25,14 @@ class ActivationPolicy(NamedTuple):
         return " and ".join([*parts, "activations offloaded"] if self.offloads else parts) or "all layers kept"
 
 
+class SamplerPlan(NamedTuple):
+    """What the sampler may use beside its usual cache. No activations exist while it runs."""
+
+    max_rows: int
+    max_cache_tokens: int  # for a prompt that is longer than those of training
+    copied_bytes: int  # for copies of the weights
+
+
 @dataclass(frozen=True)
 class MemoryNeeds:
     """The sizes of a run. Fields that end in `_bytes` are for one token."""
@@ -39,6 +48,9 @@ class MemoryNeeds:
     min_cache_tokens: int = 0
     max_cache_tokens: int = 0
     is_padded: bool = False
+    sequences: int = 0  # that the sampler draws in a round
+    sequence_bytes: int = 0  # the logits of one of them, with their temporaries
+    copied_bytes: tuple[int, ...] = ()  # the sampler's copies of the weights: of the layers', and with the head's
 
     def kept_bytes(self, policy: ActivationPolicy) -> int:
         """Return what the forward pass saves of one token for backward, wherever that is held."""
@@ -91,7 +103,15 @@ class ActivationPlan:
 
     @property
     def cache_tokens(self) -> int:
-        return max(self.free_bytes // 2 // self.needs.cache_bytes, 1)  # the other half is for the prefill
+        return max(self.free_bytes // 2 // self.needs.cache_bytes, 1)  # The rest is for logits and the prefill.
+
+    @property
+    def sampler(self) -> SamplerPlan:
+        needs = self.needs
+        rows = min(max(self.free_bytes // 4 // max(needs.sequence_bytes, 1), 1), MAX_SEQUENCES)
+        spare_bytes = self.free_bytes - self._cache_bytes - min(rows, needs.sequences) * needs.sequence_bytes
+        copied_bytes = max((size for size in needs.copied_bytes if size <= spare_bytes), default=0)
+        return SamplerPlan(rows, max(self.cache_tokens, needs.min_cache_tokens), copied_bytes)
 
     @property
     def fits(self) -> bool:
@@ -113,8 +133,10 @@ class ActivationPlan:
         needs = self.needs
         passes = (min(micro_batch_tokens, needs.typical_tokens), needs.row_tokens)
         activations = max(self.activation_bytes(tokens, self.activation_policy(tokens)) for tokens in passes)
-        cache = needs.cache_bytes * max(min(needs.max_cache_tokens, self.cache_tokens), needs.min_cache_tokens)
-        return needs.fixed | ({"activations": activations} if activations >= cache else {"sampler's cache": cache})
+        rows, _, copied_bytes = self.sampler
+        sampling = {"sampler's cache": self._cache_bytes + min(rows, needs.sequences) * needs.sequence_bytes}
+        sampling |= {"sampler's weights": copied_bytes} if copied_bytes else {}
+        return needs.fixed | ({"activations": activations} if activations >= sum(sampling.values()) else sampling)
 
     def check(self) -> None:
         """Raise an error that says what would help, unless the smallest plan fits."""
@@ -133,6 +155,11 @@ class ActivationPlan:
         problem = f"The run needs at least {gigabytes(sum(parts.values()))} ({sizes})"
         remedies = "; ".join([*filter(advice.get, advice), "use a smaller model"])
         raise InputError(f"{problem}, but the budget is {gigabytes(self.budget)}. What would help: {remedies}.")
+
+    @property
+    def _cache_bytes(self) -> int:
+        needs = self.needs
+        return needs.cache_bytes * max(min(needs.max_cache_tokens, self.cache_tokens), needs.min_cache_tokens)
 
     def _tokens_that_fit(self, policy: ActivationPolicy) -> int:
         sizes = range(1, _MAX_TOKENS)

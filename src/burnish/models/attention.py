@@ -20,6 +20,7 @@ from burnish.models.sdpa import MaskedAttention
 from burnish.utils.modules import override_attributes
 
 NAME = "burnish"
+TRACED_NAME = "burnish_traced"  # the same, for a backend that torch.compile can take into a layer's graph
 _FP32_EAGER = "burnish_eager"
 _UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi", "head_mask")
 
@@ -85,7 +86,6 @@ class ContextParallelAttention:
         return self.ranks.all_to_all(output.unflatten(0, (size, -1))).transpose(0, 1).flatten(1, 2)[:, :heads]
 
 
-@torch.compiler.disable  # Every batch has other segments, which would force a recompilation.
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor,
     attention_mask: Tensor | None = None, dropout: float = 0.0, scaling: float | None = None, **kwargs: Any,
@@ -121,7 +121,8 @@ def _fp32_eager_attention(
     return output.to(value.dtype), weights
 
 
-AttentionInterface.register(NAME, _attention)
+AttentionInterface.register(NAME, torch.compiler.disable(_attention))  # Every batch has other segments.
+AttentionInterface.register(TRACED_NAME, _attention)
 AttentionInterface.register(_FP32_EAGER, _fp32_eager_attention)
 AttentionMaskInterface.register(_FP32_EAGER, eager_mask)
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _CPU_ALLOCATOR, _ACCELERATOR_ALLOCATOR = 1.34, 1.06  # An allocator holds this much more than is in use.
 _TILE_LOGITS = 1 << 27  # the LM head's tile on an accelerator
+_SAMPLED_LOGIT_BYTES = 14  # in the compute dtype and in fp32, with its probability and one temporary
 _DITHER_BYTES = 1 << 27  # the table for rounding to bf16, and one chunk of its sums
 
 
@@ -33,9 +34,10 @@ class Workload:
     row_tokens: int  # the longest input that cannot be split, such as a preference pair
     step_tokens: int
     group_tokens: int = 0  # completions that share a prompt, which are split only if they must be
-    min_cache_tokens: int = 0  # in the sampler's KV cache, for one prompt
+    min_cache_tokens: int = 0  # in the sampler's KV cache, for one sequence
     max_cache_tokens: int = 0  # likewise, for all prompts of a round
     padded_tokens: int = 0  # if set, micro-batches have this size, cannot be split, and form full logits
+    sequences: int = 0  # that the built-in sampler draws in a round
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ class MemoryEstimator:
             "max_cache_tokens": work.max_cache_tokens,
             "is_padded": work.padded_tokens > 0,
         }
+        if work.sequences:
+            sizes |= {"sequences": work.sequences, "sequence_bytes": _SAMPLED_LOGIT_BYTES * runner.config.vocab_size}
+            sizes["copied_bytes"] = self._copied_bytes()
         if is_cpu:
             return MemoryNeeds(**sizes)
         # The last norm's input and output, the trained positions, and their gradient in fp32 with one tile's part.
@@ -124,6 +129,16 @@ class MemoryEstimator:
         mlp_tensors = 3 - saves_product + (is_fused and not is_peft)
         gradients = mlp_tensors * inner // self.model.mesh.tensor.size + 2 * width
         return saved, saved + gradients * itemsize
+
+    def _copied_bytes(self) -> tuple[int, ...]:
+        """Return the sizes of the sampler's copies: of the layers' matrices, and on a CPU of the head's as well."""
+        runner, itemsize = self.model.runner, self.dtype.itemsize
+        if runner.sharded.is_sharded:
+            return ()
+        linears = (module for layer in runner.layers for module in layer.modules() if type(module) is nn.Linear)
+        layers = sum(module.weight.numel() for module in linears) * itemsize
+        head = runner.config.vocab_size * runner.config.hidden_size * itemsize
+        return (layers, layers + head) if self.device.type == "cpu" else (layers,)
 
     def _logit_bytes(self) -> int:
         """Return the bytes of one token's logits with their gradient, and with a teacher's."""

@@ -1,7 +1,7 @@
 """Faster `forward` methods for decoder layers, swapped in for one pass: fused ones, or compiled ones."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -10,7 +10,7 @@ from torch.fx.experimental import _config as shape_config
 from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from burnish.kernels.layers import GatedOutput, Linear, RMSNorm, linear, packed, rms_norm, suits_onednn
+from burnish.kernels.layers import GatedOutput, Linear, RMSNorm, rms_norm, suits_onednn
 from burnish.utils import InputError, RunError, first_line, recompile_limit_name
 from burnish.utils.modules import replace_forwards
 
@@ -28,12 +28,6 @@ class FusedLayers:
         """Use the fused kernels inside the block, in every module whose `forward` is not already replaced."""
         return replace_forwards({layer: new for layer, new in self._forwards.items() if "forward" not in vars(layer)})
 
-    @contextmanager
-    def decoding(self, rows: int, spare_bytes: float, head: Tensor | None) -> Iterator[Tensor | None]:
-        """Get ready to decode `rows` sequences, within `spare_bytes`. Yield the head's weight, for `linear`."""
-        with self.active():
-            yield head
-
 
 class CPULayers(FusedLayers):
     """Fused CPU kernels for the linear layers, norms, MLPs and activations whose code is known."""
@@ -43,31 +37,16 @@ class CPULayers(FusedLayers):
         norms = [module for module in modules if _has_same_forward(module, LlamaRMSNorm)]
         mlps = [m for m in modules if _has_same_forward(m, LlamaMLP) and type(m.act_fn) in (SiLUActivation, nn.SiLU)]
         gelus = [module for module in modules if type(module) is NewGELUActivation]
-        self._linears = [module for module in modules if type(module) is nn.Linear]
-        self._prepacked: dict[nn.Module, Tensor] = {}
-        forwards: Forwards = {module: partial(self._linear, module) for module in self._linears}
+        forwards: Forwards = {module: partial(_linear, module) for module in modules if type(module) is nn.Linear}
         forwards |= {norm: partial(_norm, norm) for norm in norms} | {mlp: partial(_mlp, mlp) for mlp in mlps}
         forwards |= dict.fromkeys(gelus, partial(nn.functional.gelu, approximate="tanh"))
         super().__init__(forwards, covers_norms_and_mlps=bool(norms and mlps))
 
-    @contextmanager
-    def decoding(self, rows: int, spare_bytes: float, head: Tensor | None) -> Iterator[Tensor | None]:
-        """Prepack the weights that fit `spare_bytes`."""
-        spare_bytes -= sum(module.weight.nbytes for module in self._linears)
-        if spare_bytes >= 0:
-            self._prepacked = {module: packed(module.weight, rows) for module in self._linears}
-        try:
-            with self.active():
-                yield packed(head, rows) if head is not None and head.nbytes <= spare_bytes else head
-        finally:
-            self._prepacked = {}
 
-    def _linear(self, module: nn.Linear, inputs: Tensor) -> Tensor:
-        if (weight := self._prepacked.get(module)) is not None:
-            return linear(inputs, weight, module.bias)
-        if inputs.dtype == torch.float32 and suits_onednn(module.weight) and not torch.is_autocast_enabled("cpu"):
-            return Linear.apply(inputs, module.weight, module.bias)
-        return nn.Linear.forward(module, inputs)
+def _linear(module: nn.Linear, inputs: Tensor) -> Tensor:
+    if inputs.dtype == torch.float32 and suits_onednn(module.weight) and not torch.is_autocast_enabled("cpu"):
+        return Linear.apply(inputs, module.weight, module.bias)
+    return nn.Linear.forward(module, inputs)
 
 
 def _norm(module: LlamaRMSNorm, inputs: Tensor) -> Tensor:

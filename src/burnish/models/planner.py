@@ -35,7 +35,6 @@ class MemoryPlan:
     activations: ActivationPlan
     offloads_optimizer: bool
     offload_dir: str
-    spare_bytes: int  # what the sampler may use beside its cache, since no activations exist while it runs
 
     @property
     def breakdown(self) -> dict[str, int]:
@@ -138,9 +137,8 @@ class MemoryPlanner:
         limit = min(self.args.micro_batch_tokens or 4 * self._preferred_tokens, activations.max_tokens)
         cached = min(activations.cache_tokens, max(activations.needs.max_cache_tokens, 1))
         budget = TokenBudget(min(self._preferred_tokens, limit), limit, cached)
-        spare_bytes = activations.breakdown(limit).get("activations", 0) - cached * activations.needs.cache_bytes
         # Activations are offloaded to `output_dir`, because a temporary folder is often in memory.
-        return MemoryPlan(budget, activations, offloads_optimizer, self.args.output_dir, spare_bytes)
+        return MemoryPlan(budget, activations, offloads_optimizer, self.args.output_dir)
 
     def _check_host_memory(self, plan: ActivationPlan, optimizer_bytes: int) -> None:
         tokens = max(min(self._preferred_tokens, plan.max_tokens, plan.needs.typical_tokens), plan.needs.row_tokens)

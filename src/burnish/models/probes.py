@@ -26,19 +26,22 @@ from burnish.utils import InputError, first_line, logger
 from burnish.utils.modules import eval_mode, override_attributes
 
 
-class _AttentionCall(NamedTuple):
+class AttentionCall(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]  # the heads and the width of the query, the key and the value
     dtype: torch.dtype
     params: AttentionParams
 
 
 @dataclass
-class _Recorder:
+class AttentionRecorder:
+    """Notes what each layer asks of the backend."""
+
     backend: AttentionBackend
-    calls: set[_AttentionCall] = field(default_factory=set)
+    calls: list[tuple[nn.Module, AttentionCall]] = field(default_factory=list)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        self.calls.add(_AttentionCall(tuple(states.shape[1:] for states in (query, key, value)), value.dtype, params))
+        shapes = tuple(states.shape[1:] for states in (query, key, value))
+        self.calls.append((layer, AttentionCall(shapes, value.dtype, params)))
         return self.backend.attend(layer, query, key, value, params)
 
 
@@ -64,12 +67,12 @@ def probe_packing(runner: ModelRunner, last: HookPoint, share_prefixes: bool) ->
     return Capabilities()
 
 
-def _check_packing(runner: ModelRunner, last: HookPoint) -> set[_AttentionCall]:
+def _check_packing(runner: ModelRunner, last: HookPoint) -> set[AttentionCall]:
     """Raise unless packing is exact, and return the kinds of attention that the layers asked for."""
     other, prompt, first, second = _probe_tokens(runner, 4, 4)
     sequences = [TokenSequence.from_ids(ids, 1) for ids in (other, prompt + first, prompt + second)]
     batch = TokenBatch.of(sequences, runner.device)
-    backend = _Recorder(runner.row(batch))
+    backend = AttentionRecorder(runner.row(batch))
     embedded: list[Tensor] = []
 
     def record(module: nn.Module, args: object, output: Tensor) -> Tensor:
@@ -91,12 +94,12 @@ def _check_packing(runner: ModelRunner, last: HookPoint) -> set[_AttentionCall]:
         stretched = replace(batch, positions=batch.positions * 2)
         if torch.equal(runner.run_batch(stretched, runner.row(stretched), [last])[0], packed):
             raise UnpackableError("it ignores position ids")
-        if not _is_close(packed, runner.read_padded(batch, [last], eager=True)[0], _rounding(runner)):
+        if not is_close(packed, runner.read_padded(batch, [last], eager=True)[0], _rounding(runner)):
             raise UnpackableError("packed rows differ from its own forward pass")
-    return backend.calls
+    return {call for _, call in backend.calls}
 
 
-def _check_flex(call: _AttentionCall, device: torch.device) -> None:
+def _check_flex(call: AttentionCall, device: torch.device) -> None:
     """Raise unless FlexAttention gives the tiles' output and gradients on a row with full, partial and empty blocks."""
     lists = ([0] * 300, [0] * 140 + [1] * 30, [2] * 70)
     batch = TokenBatch.of([TokenSequence.from_ids(ids, 1) for ids in lists], device)
@@ -111,7 +114,7 @@ def _check_flex(call: _AttentionCall, device: torch.device) -> None:
         segment_attention(query, key, value, batch.segments, call.params),
     )
     actual, expected = ((output, *torch.autograd.grad(output, inputs, upstream)) for output in outputs)
-    if not all(map(_is_close, actual, expected)):
+    if not all(map(is_close, actual, expected)):
         raise UnpackableError("it differs from plain attention")
 
 
@@ -125,7 +128,7 @@ def probe_virtual_tokens(runner: ModelRunner, last: HookPoint) -> Capabilities:
         except Exception as error:  # A model can reject a cache or embeddings in any way.
             raise InputError(f"peft cannot run this adapter on this model: {first_line(error)}") from error
         with suppress(Exception):
-            if not runner.can_pack or _is_close(runner.read(batch, [last])[0], expected, _rounding(runner)):
+            if not runner.can_pack or is_close(runner.read(batch, [last])[0], expected, _rounding(runner)):
                 limit = runner.packed_limit and max(runner.packed_limit - len(runner.virtual_tokens), 1)
                 return replace(runner.capabilities, packed_limit=limit)
     logger.info(f"{type(runner.base_model).__name__} runs on separate rows, which is slower: it has virtual tokens.")
@@ -147,7 +150,7 @@ def probe_images(runner: ModelRunner, vision: VisionTower, last: HookPoint) -> b
             sequences = [TokenSequence.from_ids(prompt + ids, 1, spans) for ids in completions]
             batch = TokenBatch.of(sequences, runner.device)
             (packed,) = runner.run_batch(batch, runner.row(batch), [last])
-            if _is_close(packed, runner.read_padded(batch, [last], eager=True)[0], _rounding(runner)):
+            if is_close(packed, runner.read_padded(batch, [last], eager=True)[0], _rounding(runner)):
                 return True
         reason = "packed ones differ from its own forward pass"
     except Exception as error:
@@ -186,7 +189,7 @@ def probe_lm_head(runner: ModelRunner, layer: nn.Linear, get_head: Callable[[], 
     ids = torch.tensor(_probe_tokens(runner, 1, 3)).to(runner.device)
     with eval_mode(runner.base_model), torch.no_grad(), layer.register_forward_pre_hook(amplify):
         (logits,) = run_with_hook_points(runner.base_model, [runner.logits_hook_point], input_ids=ids, use_cache=False)
-        return len(inputs) == 1 and _is_close(get_head().logits(inputs[0][0]), logits[0], inputs[0].dtype)
+        return len(inputs) == 1 and is_close(get_head().logits(inputs[0][0]), logits[0], inputs[0].dtype)
 
 
 def _probe_tokens(runner: ModelRunner, rows: int, length: int) -> list[list[int]]:
@@ -200,7 +203,7 @@ def _rounding(runner: ModelRunner) -> torch.dtype | None:
     return torch.int8 if getattr(runner.base_model, "is_loaded_in_8bit", False) else None
 
 
-def _is_close(actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> bool:
+def is_close(actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> bool:
     if actual.shape != expected.shape:
         return False
     tolerance = 1e-3 if (dtype or expected.dtype) == torch.float32 else 0.08

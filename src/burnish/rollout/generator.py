@@ -16,8 +16,8 @@ from burnish.models import Policy, position_limit
 from burnish.models.tokenizer import eos_token_ids
 from burnish.models.vision import media_token_ids
 from burnish.rollout.decoding import CompletionDecoder
+from burnish.rollout.requests import Sampler, SamplingParams, SamplingRequest, StopStrings
 from burnish.rollout.rewards import CompletionGroup, RewardFunctions, ScoredGroups, reward_std
-from burnish.rollout.sampler import Sampler, SamplingParams, SamplingRequest
 from burnish.utils import InputError, is_main_process, logger, plural, show
 from burnish.utils.seeds import derive_seed
 from burnish.utils.terms import Round
@@ -133,7 +133,8 @@ def _sampling_params(args: SamplingConfig, policy: Policy) -> SamplingParams:
     eos_ids = eos_token_ids(policy.model, policy.tokenizer) if args.eos_token_id is None else args.eos_token_id
     suppressed = tuple(sorted({*(args.suppress_tokens or ()), *placeholders}))
     filters = {name: getattr(args, name) or 0 for name in ("top_k", "top_p", "min_p", "repetition_penalty")}
-    return SamplingParams(tuple(eos_ids), args.temperature, suppressed, **filters)
+    stop = StopStrings(tuple(args.stop_strings), policy.tokenizer.decode) if args.stop_strings else None
+    return SamplingParams(tuple(eos_ids), args.temperature, suppressed, stop=stop, **filters)
 
 
 def _completion_metrics(groups: Sequence[CompletionGroup]) -> dict[str, float]:

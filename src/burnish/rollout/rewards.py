@@ -30,7 +30,7 @@ from burnish.data.tokenization import TextTokenizer
 from burnish.distributed import world_group
 from burnish.distributed.failures import check_ranks
 from burnish.models import ModelSource, PolicySetup, RewardModel, TokenBudget, loading
-from burnish.rollout.sampler import Completion
+from burnish.rollout.requests import Completion
 from burnish.utils import BurnishError, InputError, RunError
 from burnish.utils.modules import eval_mode
 

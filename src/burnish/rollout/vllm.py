@@ -18,7 +18,7 @@ from burnish.data.images import LazyImage
 from burnish.data.sequence import TokenSequence
 from burnish.distributed import run_on_main, to_local, world_group
 from burnish.models import CausalLM, Policy
-from burnish.rollout.sampler import Completion, SamplingParams, SamplingRequest
+from burnish.rollout.requests import Completion, SamplingParams, SamplingRequest
 from burnish.rollout.vllm_client import VLLMClient
 from burnish.utils import InputError
 from burnish.utils.fingerprint import weights_fingerprint
@@ -132,6 +132,7 @@ class VLLMSampler:
             "ignore_eos": True,  # The server's EOS token may not be one of ours.
             "return_token_ids": True,
         }
+        body |= {"stop": params.stop.strings, "skip_special_tokens": False} if params.stop else {}
         if request.images:
             reply = self._client.request("/v1/chat/completions", body | self._chat_fields(request))
             if not isinstance(reply, dict) or reply.get("prompt_token_ids") != request.prompt.tolist():
@@ -181,4 +182,4 @@ def _parse_choice(choice: dict, params: SamplingParams) -> Completion:
     ids, logprobs = np.array(choice["token_ids"], np.int32), np.array(values, np.float32)
     if ids.shape != logprobs.shape or np.isnan(logprobs).any():
         raise ValueError
-    return Completion(ids, logprobs, np.full_like(logprobs, np.nan), ids[-1] not in params.eos_token_ids)
+    return Completion(ids, logprobs, np.full_like(logprobs, np.nan), not params.is_finished(ids.tolist()))

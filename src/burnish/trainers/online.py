@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from burnish.config.online import GroupConfig, RewardedConfig, SamplingConfig
 from burnish.data.prompts import Prompt, PromptPreprocessor
 from burnish.data.sequence import TokenSequence
 from burnish.kernels.lm_head import TokenScores
+from burnish.kernels.paged import PAGE_SIZE
 from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch, Workload
 from burnish.rollout.generator import RolloutGenerator, count_tokens
 from burnish.rollout.rewards import (
@@ -32,7 +34,7 @@ from burnish.trainers.logps import LogpsMixin
 from burnish.trainers.model_trainer import Scores
 from burnish.trainers.sync import SyncingTrainer
 from burnish.training.callbacks import Logs
-from burnish.utils import logger
+from burnish.utils import InputError, logger
 from burnish.utils.terms import MAX, MIN, BatchSchedule, Round, Step, Term, metric
 from burnish.utils.transfers import to_device
 
@@ -130,9 +132,24 @@ class OnlineTrainer(SyncingTrainer[Config, Prompt, Scores]):
     def _workload(self, largest: int, longest: int) -> Workload:
         args, prompts = self.args, self.batch_schedule.examples
         sequence, group = largest + args.max_completion_length, largest + self._group_size * args.max_completion_length
-        cached = (0, 0) if args.server_url else (group, group * prompts)
         padded = args.per_device_train_batch_size * sequence * (1 + self.is_paired)
-        return Workload(group if self.is_paired else sequence, group * prompts, group, *cached, padded)
+        workload = Workload(group if self.is_paired else sequence, group * prompts, group, padded_tokens=padded)
+        if args.server_url:
+            return workload
+        # A prompt and each of its completions may end in a page that is nearly empty.
+        least, most = sequence + 2 * PAGE_SIZE, (group + (1 + self._group_size) * PAGE_SIZE) * prompts
+        return replace(workload, min_cache_tokens=least, max_cache_tokens=most, sequences=self._group_size * prompts)
+
+    def _plan_memory(self) -> None:
+        try:
+            super()._plan_memory()
+        except InputError as error:
+            if "use shorter rows" not in str(error) or not len(self.train_examples):
+                raise
+            longest = max(self.train_examples, key=lambda prompt: len(prompt.ids))
+            raise InputError(
+                f"{error} The longest prompt is in {longest.row.place}, with {len(longest.ids):,} tokens."
+            ) from None
 
 
 def importance_weights(batch: TokenBatch, logprobs: Tensor, args: SamplingConfig, corrects: bool) -> WeightsAndMetrics:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from burnish.distributed import Mesh, world_group
 from burnish.utils.terms import MAX, MIN, Batch, Step, Term
-from burnish.utils.transfers import HostCopy
+from burnish.utils.transfers import HostCopy, to_device
 
 _EXTREMES = {MIN: torch.minimum, MAX: torch.maximum}
 
@@ -61,14 +61,14 @@ class MetricAccumulator:
     def loss_parts(self) -> list[Tensor]:
         """Return this rank's sums so far of the terms that make up the loss."""
         parts = (term for term in self._terms.values() if term.weight)
-        return [term.total for term in parts if term.per in _EXTREMES or self._counts[term.per]]
+        return _on_one_device([term.total for term in parts if term.per in _EXTREMES or self._counts[term.per]])
 
     def all_reduce(self, mesh: Mesh, meanwhile: Callable[[], None] | None = None) -> Self:
         """Bring the terms to the host in one read, and add the other ranks'. The counts cover all ranks already.
 
         `meanwhile` can queue work on the device, for which the read does not wait.
         """
-        totals = [term.total for term in self._terms.values()]
+        totals = _on_one_device([term.total for term in self._terms.values()])
         copy = HostCopy(torch.stack(totals) if totals else torch.empty(0))
         if meanwhile is not None:
             meanwhile()
@@ -91,3 +91,9 @@ class MetricAccumulator:
                 means[name] = total / count
                 loss += term.weight * means[name] if term.weight else 0.0
         return means | {"loss": loss}
+
+
+def _on_one_device(totals: list[Tensor]) -> list[Tensor]:
+    """A subclass may make a term on the host."""
+    device = next((total.device for total in totals if not total.is_cpu), None)
+    return totals if device is None else [to_device(total, device) for total in totals]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import MISSING
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +19,14 @@ def replace_forwards(forwards: Mapping[nn.Module, Callable[..., object]]) -> Abs
     return _override([(vars(module), "forward", forward) for module, forward in forwards.items()])
 
 
+def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> AbstractContextManager[None]:
+    """Replace some of a model's modules inside the block."""
+    children = ((parent._modules, *named) for parent in model.modules() for named in parent._modules.items())
+    return _override([(parts, name, replacements[old]) for parts, name, old in children if old in replacements])  # type: ignore[index]
+
+
 @contextmanager
-def _override(changes: list[tuple[dict[str, object], str, object]]) -> Iterator[None]:
+def _override(changes: list[tuple[dict[str, Any], str, object]]) -> Iterator[None]:
     originals = [(attributes, name, attributes.get(name, MISSING)) for attributes, name, _ in changes]
     for attributes, name, value in changes:
         attributes[name] = value

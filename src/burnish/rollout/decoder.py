@@ -1,0 +1,138 @@
+"""`Decoder` is what the engine knows of a model from round to round: its attention layers, and its fastest forms."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.data.sequence import TokenSequence
+from burnish.models import CausalLM, TokenBatch
+from burnish.models.probes import AttentionRecorder
+from burnish.rollout import weights
+from burnish.rollout.kernels import DecodingKernels
+from burnish.rollout.requests import SamplingParams
+from burnish.utils import first_line, logger
+from burnish.utils.modules import replace_modules
+
+ComputeLogits = Callable[[Tensor], Tensor]
+_GRAPH_DEVICES = ("cuda",)
+_PROBE_TOKENS = 32
+# Copies of the weights may move the probe's log-probabilities by this much on average. Rounding alone gives about a
+# third of it.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}
+
+
+class Decoder:
+    """Probes a model at its first use. All ranks must get there inside `synchronized_passes`."""
+
+    def __init__(self, model: CausalLM) -> None:
+        self.model, runner = model, replace(model.runner, compiled=None)
+        batch = TokenBatch.of([TokenSequence.from_ids([0, 0], 1)], runner.device)
+        recorder = AttentionRecorder(runner.row(batch))
+        with weights.recording_inputs(runner.layers) as inputs:
+            runner.run_batch(batch, recorder, [model.hook_point])
+        self.calls, self._placement = dict(recorder.calls), _placement(model)
+        self.runs_layers_once = len(self.calls) == len(recorder.calls)  # The cache has one entry for each layer.
+        self._groups = [] if runner.sharded.is_sharded else weights.group_by_input(runner.layers, inputs)
+        self._are_copies_checked = False
+        self._notices: set[str] = set()
+        self.kernels = DecodingKernels(model.runner, self.calls)
+        self.can_capture = (
+            self.kernels.is_triton and runner.device.type in _GRAPH_DEVICES and not runner.sharded.is_sharded
+        )
+
+    @property
+    def is_stale(self) -> bool:
+        """Return whether the model has been cast or moved since the probe."""
+        return self._placement != _placement(self.model)
+
+    @property
+    def copied_bytes(self) -> int:
+        """Return the size of the copies of the layers' weights."""
+        return weights.copied_bytes(weights.select_groups(self._groups, folds=True))
+
+    @contextmanager
+    def fastest(
+        self, rows: int, spare_bytes: float, probe: np.ndarray, params: SamplingParams
+    ) -> Iterator[ComputeLogits]:
+        """Use the copies of the weights that fit `spare_bytes`, and yield the function from hidden states to logits.
+
+        `probe` has some tokens on which the copies are checked.
+        """
+        runner = self.model.runner
+        may_copy = (runner.fused or runner.compiled) and not runner.sharded.is_sharded
+        spare_bytes = spare_bytes - self.copied_bytes if may_copy else -1
+        copies = self._checked_copies(rows, probe[-_PROBE_TOKENS:]) if spare_bytes >= 0 else {}
+        with replace_modules(runner.model, copies):
+            if runner.sharded.is_sharded:  # The head's weight is whole only after a forward pass.
+                yield lambda hidden: self._head(rows, -1, params)(hidden)
+            else:
+                yield self._head(rows, spare_bytes, params)
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Prepare the model for a decoding step inside the block."""
+        runner = self.model.runner
+        # A quantized layer may keep tensors for later passes, and autograd cannot use those of inference mode.
+        is_plain = not (
+            getattr(runner.base_model, "is_quantized", False) or runner.sharded.is_sharded or runner.compiled
+        )
+        with (
+            torch.inference_mode() if is_plain and runner.device.type == "cpu" else nullcontext(),
+            self.kernels.layers(),
+        ):
+            yield
+
+    def _head(self, rows: int, spare_bytes: float, params: SamplingParams) -> ComputeLogits:
+        head = replace(self.model.head, **params.head_options)
+        if head.weight is not None and self.model.runner.has_fp32_head:
+            upcast = replace(head, weight=head.weight.float())
+            return lambda hidden: upcast.logits(hidden.float())
+        if head.weight is not None and head.weight.is_cpu and head.weight.nbytes <= spare_bytes:
+            project, after_matmul = weights.packed_head(head.weight, rows), replace(head, weight=None)
+            return lambda hidden: after_matmul.logits(project(hidden))
+        return head.logits
+
+    def _checked_copies(self, rows: int, probe: np.ndarray) -> weights.Copies:
+        """Joining needs one check. An adapter changes, so folding it needs one in every round."""
+        runner = self.model.runner
+        for folds in (True, False):
+            groups = weights.select_groups(self._groups, folds)
+            copies = weights.make_copies(groups, rows if runner.device.type == "cpu" else None)
+            is_folded = weights.has_adapters(groups)
+            if not groups or (self._are_copies_checked and not is_folded):
+                return copies
+            if not (problem := self._compare(copies, probe)):
+                self._are_copies_checked |= not is_folded
+                return copies
+            del copies  # Two copies may not fit.
+            what = "The adapter is not folded into" if is_folded else "Projections are not joined in"
+            if what not in self._notices:
+                self._notices.add(what)
+                logger.info(f"{what} the sampler's weights, which is slower: {problem}.")
+            if not is_folded:
+                self._groups = []
+        return {}
+
+    def _compare(self, copies: weights.Copies, probe: np.ndarray) -> str:
+        """Return what is wrong with the copies, if anything is."""
+        runner = replace(self.model.runner, compiled=None)
+        batch = TokenBatch.of([TokenSequence.from_ids(probe, 1)], runner.device)
+        run = partial(runner.run_batch, batch, runner.row(batch), [self.model.hook_point])
+        (expected,) = run()
+        try:
+            with replace_modules(runner.model, copies):
+                (actual,) = run()
+        except RuntimeError as error:  # The model may need a projection's output to be contiguous.
+            return first_line(error)
+        own, copied = self._head(0, -1, SamplingParams())(torch.cat([expected, actual])).log_softmax(1).chunk(2)
+        gap = float((own.exp() * (own - copied).abs()).sum(1).mean())
+        return f"log-probs would be {gap:.2g} off" if gap > _TOLERANCES[next(iter(self.calls.values())).dtype] else ""
+
+
+def _placement(model: CausalLM) -> tuple[torch.dtype, torch.device]:
+    return next(model.runner.embeddings.parameters()).dtype, model.runner.device

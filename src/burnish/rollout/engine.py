@@ -1,0 +1,189 @@
+"""`Engine` decodes with the model that is being trained, in continuous batches over a paged KV cache."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.kernels.paged import PAGE_SIZE, PagedAttention, PageTable, part_tables
+from burnish.models import attention
+from burnish.rollout.decoder import ComputeLogits, Decoder
+from burnish.rollout.draw import TokenSampler
+from burnish.rollout.graphs import GraphedFunction
+from burnish.rollout.kv_cache import Decode, KVCache
+from burnish.rollout.prefill import prefill
+from burnish.rollout.requests import SamplingParams, SamplingRequest
+from burnish.rollout.scheduler import Scheduler
+from burnish.rollout.sequence import SequenceState
+from burnish.utils import InputError
+from burnish.utils.transfers import HostCopy, to_device
+
+_SMALLEST_BUCKET = 8  # rows
+
+
+class EngineLimits(NamedTuple):
+    slots: int  # the sequences that decode together
+    cache_tokens: int
+
+
+class Engine:
+    """Takes requests at any time, and gives each free slot to a waiting one. The weights must not change meanwhile.
+
+    With Triton's attention, a step has fixed shapes and is queued before the last one's tokens have reached the host.
+    A sequence that ends therefore decodes one more token, which is dropped.
+    """
+
+    def __init__(self, decoder: Decoder, params: SamplingParams, limits: EngineLimits, logits: ComputeLogits) -> None:
+        self._decoder, self._params, self._limits, self._logits = decoder, params, limits, logits
+        self._model, self._runner, device = decoder.model, decoder.model.runner, decoder.model.runner.device
+        self._eager_runner = replace(self._runner, compiled=None)
+        self._scheduler = Scheduler(limits.cache_tokens // PAGE_SIZE, limits.slots)
+        self._cache = KVCache(decoder.calls, decoder.kernels.allocate_pages)
+        vocab_size = len(self._runner.embeddings.weight) if params.repetition_penalty != 1 else 0
+        # Padding rows have the last slot.
+        self._sampler = TokenSampler(params, limits.slots + 1, vocab_size, device, self._model.mesh.tensor)
+        self._last_tokens = torch.zeros(limits.slots + 1, dtype=torch.long, device=device)
+        self._in_flight: tuple[dict[SequenceState, int], HostCopy] | None = None
+        self.graphs = GraphedFunction(self._forward_fixed, device, decoder.can_capture)
+
+    @contextmanager
+    def running(self) -> Iterator[Self]:
+        """Let the engine be used inside the block, and free its cache afterwards."""
+        try:
+            yield self
+        finally:
+            self._decoder.can_capture = self.graphs.can_capture
+            self.graphs.clear()
+            self._cache.free()
+
+    @property
+    def is_idle(self) -> bool:
+        """Return whether every sequence has finished or paused."""
+        return not (self._scheduler.waiting or self._scheduler.running)
+
+    def submit(self, request: SamplingRequest, pauses: bool = False) -> list[SequenceState]:
+        """Queue a sequence for each seed. With `pauses`, each keeps its cache when it ends, for `resume`."""
+        offset = 0
+        if request.images and (vision := self._runner.vision) is not None:
+            offset = int(vision.positions(torch.tensor(request.prompt).long(), request.images).max()) + 1
+            offset -= len(request.prompt)
+        sequences = [SequenceState(request, seed, pauses, offset) for seed in request.seeds]
+        for sequence in sequences:
+            self._check_fits(sequence, len(request.prompt), request.max_tokens)
+            self._scheduler.add(sequence)
+        return sequences
+
+    def resume(self, sequence: SequenceState, tokens: Iterable[int], max_tokens: int) -> None:
+        """Append `tokens` to a sequence that has ended, and sample up to `max_tokens` after them."""
+        if sequence.completion is None:
+            raise ValueError("Only a sequence that has ended can be resumed.")
+        tokens = list(tokens)
+        self._check_fits(sequence, len(sequence.tokens) + len(tokens), max_tokens)
+        sequence.begin_turn(tokens, max_tokens)
+        self._scheduler.add(sequence)
+
+    def release(self, sequence: SequenceState) -> None:
+        """Free the cache of a paused sequence."""
+        if sequence.completion is None:
+            raise ValueError("Only a sequence that has ended can be released.")
+        self._scheduler.release(sequence)
+
+    def step(self) -> list[SequenceState]:
+        """Admit waiting sequences, decode a token of each running one, and return those that have ended."""
+        admitted, sequences = self._scheduler.schedule()
+        self._grow_cache()
+        prefill(self._eager_runner, self._model.hook_point, admitted, self._model.budget)
+        for sequence, _ in admitted:
+            self._sampler.begin(sequence.slot, sequence.tokens)
+        launched = self._decode(sorted(sequences, key=lambda sequence: sequence.pages)) if sequences else None
+        if self._decoder.kernels.is_triton:
+            launched, self._in_flight = self._in_flight, launched
+        if launched is None:
+            return []
+        rows, results = launched[0], launched[1].read().T.tolist()
+        for sequence, row in rows.items():
+            token, logprob, entropy = results[row]
+            sequence.record(int(token), logprob, entropy, self._params)
+        ended = [sequence for sequence in rows if sequence.completion is not None]
+        for sequence in ended:
+            self._scheduler.finish(sequence)
+            if self._in_flight is not None:
+                self._in_flight[0].pop(sequence, None)
+        return ended
+
+    def _check_fits(self, sequence: SequenceState, tokens: int, max_tokens: int) -> None:
+        limit = self._runner.packed_limit
+        if sequence.pages_for(tokens + max_tokens - 1) > self._scheduler.allocator.capacity:
+            problem = f"the sampler's cache holds {self._limits.cache_tokens:,}. Raise memory_budget, or lower"
+        elif limit is not None and tokens + max_tokens > limit:
+            problem = f"this model's cache is exact only up to {limit:,}. Lower"
+        else:
+            return
+        source = sequence.request.source
+        size = f"has {tokens:,} tokens and may get {max_tokens:,} more"
+        raise InputError(
+            f"The prompt{f' in {source.row.place}' if source else ''} {size}, but {problem} max_completion_length."
+        )
+
+    def _grow_cache(self) -> None:
+        allocator = self._scheduler.allocator
+        if allocator.highest >= self._cache.pages:
+            self.graphs.clear()
+            # Growing moves the pages, so with graphs the cache takes at once what the known sequences can need.
+            known = chain(self._scheduler.running, self._scheduler.waiting) if self.graphs.can_capture else ()
+            further = sum(each.pages_for(each.max_length) - len(each.pages) for each in known)
+            self._cache.grow(allocator.highest + 1 + further, allocator.capacity + 1)
+
+    def _decode(self, sequences: list[SequenceState]) -> tuple[dict[SequenceState, int], HostCopy]:
+        """Queue a step. Return each sequence's row, and the results that are on their way."""
+        kernels, table = self._decoder.kernels, _page_table(sequences)
+        # Only a graph needs padding, and torch.compile has another one for a single row.
+        rows = max(len(sequences), 2 if self._runner.compiled else 1)
+        if kernels.is_triton:
+            rows = max(1 << (rows - 1).bit_length(), _SMALLEST_BUCKET)
+        padding = [(0, self._limits.slots, 0, 0)] * (rows - len(sequences)) if kernels.attention else []
+        inputs = np.array([*map(_row_inputs, sequences), *padding]).T.copy()
+        if kernels.attention is None:
+            results = self._forward(to_device(inputs, self._runner.device), kernels.tiles(table))
+        else:
+            results = self.graphs([inputs, *part_tables(table, rows)])
+        for sequence in sequences:
+            sequence.cached_tokens += 1
+        return {sequence: row for row, sequence in enumerate(sequences)}, HostCopy(results)
+
+    def _forward_fixed(self, inputs: Tensor, *tables: Tensor) -> Tensor:
+        assert self._decoder.kernels.attention is not None
+        return self._forward(inputs, self._decoder.kernels.attention(*tables))
+
+    def _forward(self, inputs: Tensor, paged: PagedAttention) -> Tensor:
+        """One decoding step, from `_row_inputs` as [4, rows] to what `TokenSampler.draw` returns."""
+        tokens, slots, positions, bits = inputs
+        tokens = torch.where(tokens < 0, self._last_tokens[slots], tokens)
+        arguments = {"input_ids": tokens[None], "position_ids": positions[None], "burnish_layout": Decode(paged)}
+        name = attention.TRACED_NAME if self._decoder.kernels.is_native else attention.NAME
+        with self._decoder.decoding():
+            (hidden,) = self._runner.call(name, [self._model.hook_point], arguments, len(tokens))
+        results = self._sampler.draw(self._logits(hidden.reshape(len(tokens), -1)), slots, bits)
+        self._last_tokens.index_copy_(0, slots, results[0].long())
+        return results
+
+
+def _row_inputs(sequence: SequenceState) -> tuple[int, ...]:
+    """Return a row's token, which is -1 if only the device has it, its slot, its position and its random number."""
+    position = sequence.cached_tokens
+    token = sequence.tokens[position] if position < len(sequence.tokens) else -1
+    return token, sequence.slot, position + sequence.position_offset, sequence.next_bits
+
+
+def _page_table(sequences: list[SequenceState]) -> PageTable:
+    counts = np.array([len(sequence.pages) for sequence in sequences])
+    pages = np.zeros((len(sequences), counts.max()), np.int64)
+    in_order = chain.from_iterable(sequence.pages for sequence in sequences)
+    pages[np.arange(counts.max()) < counts[:, None]] = np.fromiter(in_order, np.int64, counts.sum())
+    bounds = [(sequence.shared_tokens, sequence.slot_of(sequence.cached_tokens)) for sequence in sequences]
+    return PageTable(pages, *np.array(bounds).T)

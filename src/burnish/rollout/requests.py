@@ -1,0 +1,77 @@
+"""What a sampler is asked for and what it returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from burnish.data.prompts import Prompt
+from burnish.data.sequence import ImageSpan
+
+
+@dataclass(frozen=True)
+class StopStrings:
+    """Texts that end a completion. As in transformers, the token that completes one is kept whole."""
+
+    strings: tuple[str, ...]
+    decode: Callable[[list[int]], str]
+
+    def is_reached(self, ids: list[int]) -> bool:
+        """Return whether the last tokens of a completion hold one of the strings."""
+        longest = max(len(string.encode()) for string in self.strings)
+        tail = self.decode(ids[-longest - 1 :])  # A token has at least one byte, and a decoder may strip the first.
+        return any(string in tail for string in self.strings)
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How tokens are drawn, with the meanings that these names have in vLLM."""
+
+    eos_token_ids: tuple[int, ...] = ()
+    temperature: float = 1.0
+    suppressed: tuple[int, ...] = ()
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    stop: StopStrings | None = None
+
+    @property
+    def truncates_distribution(self) -> bool:
+        """Return whether tokens are drawn from another distribution than the one that scores them."""
+        return bool(self.top_k or self.top_p < 1 or self.min_p or self.repetition_penalty != 1)
+
+    @property
+    def head_options(self) -> dict[str, Any]:
+        """Return the keyword arguments that define the policy, and so also apply when a completion is scored."""
+        return {"temperature": self.temperature, "suppressed": self.suppressed}
+
+    def is_finished(self, ids: list[int]) -> bool:
+        """Return whether a completion has ended with an EOS token or a stop string."""
+        return ids[-1] in self.eos_token_ids or (self.stop is not None and self.stop.is_reached(ids))
+
+
+@dataclass(frozen=True)
+class SamplingRequest:
+    prompt: NDArray[np.int32]
+    seeds: Sequence[int]  # One for each completion.
+    max_tokens: int
+    images: Sequence[ImageSpan] = ()
+    source: Prompt | None = None  # Errors name its row, and a server takes images only inside its chat.
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The tokens that were sampled after one prompt. Its arrays are [tokens]."""
+
+    ids: NDArray[np.int32]  # These include the EOS token, if there is one.
+    logprobs: NDArray[np.float32]  # Computed with `SamplingParams.head_options`.
+    entropies: NDArray[np.float32]  # NaN if a server sampled.
+    is_truncated: bool
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Sequence[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:
+        """Return each request's completions under the current weights. All ranks call this together."""
