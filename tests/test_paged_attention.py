@@ -137,3 +137,13 @@ def test_the_layers_in_c_round_as_the_models_own_do(architecture, changes, dtype
             actual = model(ids).logits.float()
     assert len(calls) == 3 and not any("forward" in vars(module) for module in model.modules())
     assert (actual - expected).norm() <= max(torch.finfo(dtype).eps, 2e-6) * expected.norm()
+
+
+@pytest.mark.parametrize(("rows", "width", "outputs"), [(1, 2, 1), (8, 48, 64), (19, 70, 45), (0, 16, 16)])
+def test_a_packed_product_rounds_the_exact_one(rows, width, outputs):
+    torch.manual_seed(0)
+    inputs, weight, bias = (torch.randn(size).bfloat16() for size in ((1, rows, width), (width, outputs), outputs))
+    if not native.PackedLinear.suits(weight.T):
+        pytest.skip("This CPU leaves its products to oneDNN.")
+    expected = inputs.float() @ weight.float() + bias
+    torch.testing.assert_close(native.PackedLinear(weight.T, bias)(inputs).float(), expected, atol=1e-5, rtol=2**-8)

@@ -87,13 +87,16 @@ class Decoder:
         ):
             yield
 
+    def _pack(self, rows: int) -> weights.Pack:
+        return partial(weights.packed_linear, rows=rows, is_native=self.kernels.is_native)
+
     def _head(self, rows: int, spare_bytes: float, params: SamplingParams) -> ComputeLogits:
         head = replace(self.model.head, **params.head_options)
         if head.weight is not None and self.model.runner.has_fp32_head:
             upcast = replace(head, weight=head.weight.float())
             return lambda hidden: upcast.logits(hidden.float())
         if head.weight is not None and head.weight.is_cpu and head.weight.nbytes <= spare_bytes:
-            project, after_matmul = weights.packed_head(head.weight, rows), replace(head, weight=None)
+            project, after_matmul = weights.packed_head(head.weight, self._pack(rows)), replace(head, weight=None)
             return lambda hidden: after_matmul.logits(project(hidden))
         return head.logits
 
@@ -102,7 +105,7 @@ class Decoder:
         runner = self.model.runner
         for folds in (True, False):
             groups = weights.select_groups(self._groups, folds)
-            copies = weights.make_copies(groups, rows if runner.device.type == "cpu" else None)
+            copies = weights.make_copies(groups, self._pack(rows) if runner.device.type == "cpu" else None)
             is_folded = weights.has_adapters(groups)
             if not groups or (self._are_copies_checked and not is_folded):
                 return copies

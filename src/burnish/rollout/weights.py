@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -9,12 +10,15 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from burnish.kernels import native
 from burnish.kernels.layers import linear, packed
 from burnish.kernels.rounding import select_rounding
 from burnish.models.layers import has_hooks
 
 _HEAP_BLOCK = 30_000_000  # The C library maps larger blocks anew each time, which faults in every page.
-_PACKED: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+Multiply = Callable[[Tensor], Tensor]
+Pack = Callable[[Tensor, Tensor | None], Multiply]  # It takes a weight and a bias.
+_PACKED: WeakValueDictionary[int, Multiply] = WeakValueDictionary()
 Copies = dict[nn.Module, nn.Module]
 Group = list[nn.Module]  # linear layers, with or without an adapter, in the order in which they get the same input
 
@@ -60,8 +64,8 @@ def has_adapters(groups: Sequence[Group]) -> bool:
     return any(type(module) is lora.Linear for group in groups for module in group)
 
 
-def make_copies(groups: Sequence[Group], rows: int | None) -> Copies:
-    """Return a stand-in for each module. With `rows`, the weights are packed for so many."""
+def make_copies(groups: Sequence[Group], pack: Pack | None) -> Copies:
+    """Return a stand-in for each module. On a CPU, `pack` lays out the weights."""
     copies: Copies = {}
     for group in groups:
         weights = [_folded(module) for module in group]
@@ -70,38 +74,45 @@ def make_copies(groups: Sequence[Group], rows: int | None) -> Copies:
         if any(part is not None for part in biases):
             pairs = zip(weights, biases, strict=True)
             bias = torch.cat([matrix.new_zeros(len(matrix)) if part is None else part for matrix, part in pairs])
-        weight = weight if rows is None else packed(weight, rows)
-        joined = _JoinedLinear(weight, bias, list(map(len, weights)))
+        joined = _JoinedLinear(weight, bias, list(map(len, weights)), pack)
         copies |= {module: _Part(module, joined, index) for index, module in enumerate(group)}
     return copies
 
 
-def packed_head(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
+def packed_linear(weight: Tensor, bias: Tensor | None, rows: int, is_native: bool) -> Multiply:
+    """Return a linear layer with a copy of the weight, in the layout that is fastest for `rows` rows on this CPU."""
+    if is_native and native.PackedLinear.suits(weight):
+        return native.PackedLinear(weight, bias)
+    return partial(linear, weight=packed(weight, rows), bias=bias)
+
+
+def packed_head(weight: Tensor, pack: Pack) -> Multiply:
     """Return the function that multiplies by the head's weight. Its parts fit into memory that the heap has kept."""
-    parts = [packed(part, rows) for part in weight.chunk(-(-weight.nbytes // _HEAP_BLOCK))]
-    return lambda hidden: torch.cat([linear(hidden, part) for part in parts], dim=1)
+    parts = [pack(part, None) for part in weight.detach().chunk(-(-weight.nbytes // _HEAP_BLOCK))]
+    return lambda hidden: torch.cat([multiply(hidden) for multiply in parts], dim=1)
 
 
 class _JoinedLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, sizes: list[int]) -> None:
-        self.weight, self.bias, self.sizes = weight, bias, sizes
+    def __init__(self, weight: Tensor, bias: Tensor | None, sizes: list[int], pack: Pack | None) -> None:
+        self.sizes, self._handle = sizes, None
         self.last: tuple[Tensor, Sequence[Tensor]] | None = None  # an input and its outputs, until the last is taken
-        self._handle = torch.tensor([id(weight)], device="cpu") if weight.is_mkldnn else None
-        _PACKED[id(weight)] = weight
+        self._multiply = partial(linear, weight=weight, bias=bias) if pack is None else pack(weight, bias)
+        if pack is not None:
+            _PACKED[id(self._multiply)], self._handle = self._multiply, torch.tensor([id(self._multiply)], device="cpu")
 
     def multiply(self, inputs: Tensor) -> Tensor:
         if self._handle is not None and torch.compiler.is_compiling():
-            return _packed_linear(inputs, self._handle, self.bias, sum(self.sizes))
-        return linear(inputs, self.weight, self.bias)
+            return _multiply_packed(inputs, self._handle, sum(self.sizes))
+        return self._multiply(inputs)
 
 
-@torch.library.custom_op("burnish::packed_linear", mutates_args=(), device_types="cpu")
-def _packed_linear(inputs: Tensor, handle: Tensor, bias: Tensor | None, width: int) -> Tensor:
-    """A graph cannot take a packed tensor as an input, so it passes the tensor's `id`."""
-    return linear(inputs, _PACKED[handle.tolist()[0]], bias)
+@torch.library.custom_op("burnish::multiply_packed", mutates_args=(), device_types="cpu")
+def _multiply_packed(inputs: Tensor, handle: Tensor, width: int) -> Tensor:
+    """A graph cannot take a packed weight as an input, so it passes the `id` of its function."""
+    return _PACKED[handle.tolist()[0]](inputs)
 
 
-_packed_linear.register_fake(lambda inputs, handle, bias, width: inputs.new_empty(*inputs.shape[:-1], width))
+_multiply_packed.register_fake(lambda inputs, handle, width: inputs.new_empty(*inputs.shape[:-1], width))
 
 
 class _Part(nn.Module):

@@ -1,4 +1,4 @@
-"""The kernels of `decoding.c`, compiled for this CPU at their first use. None of them has a gradient.
+"""A decoding step's kernels in C, compiled for this CPU at their first use. None of them has a gradient.
 
 A decoding step's tensors are so small that each of torch's operations costs more to call than to run.
 """
@@ -21,6 +21,7 @@ from burnish.kernels.paged import PAGE_SIZE
 from burnish.kernels.plain import Activation
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_COLUMNS = 32  # as in linear.c
 _FLAGS = "-O3 -march=native -fopenmp -fno-math-errno -fno-trapping-math -shared -fPIC"
 
 
@@ -39,9 +40,9 @@ class _Step(ctypes.Structure):
 def library(dtype: torch.dtype) -> ctypes.CDLL:
     """Compile and load the kernels. That takes about a second, so nothing is cached that another CPU could get."""
     with TemporaryDirectory(prefix="burnish-", ignore_cleanup_errors=True) as folder:
-        source, target = Path(__file__).with_name("decoding.c"), f"{folder}/decoding.so"
+        sources, target = Path(__file__).parent.glob("*.c"), f"{folder}/decoding.so"
         command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS.split(), f"-DDTYPE={_DTYPES.index(dtype)}"]
-        process = subprocess.run([*command, source, "-o", target, "-lm"], capture_output=True, text=True)
+        process = subprocess.run([*command, *sources, "-o", target, "-lm"], capture_output=True, text=True)
         if process.returncode:
             raise OSError(process.stderr)
         loaded = ctypes.CDLL(target)
@@ -49,6 +50,9 @@ def library(dtype: torch.dtype) -> ctypes.CDLL:
     loaded.rotate.argtypes = [*[c_void_p] * 4, *[c_int64] * 6]
     loaded.gated.argtypes = [*[c_void_p] * 3, *[c_int64] * 5]
     loaded.attend.argtypes = [ctypes.POINTER(_Step)]
+    if hasattr(loaded, "linear"):
+        loaded.pack.argtypes = [c_void_p, c_void_p, c_int64, c_int64]
+        loaded.linear.argtypes = [*[c_void_p] * 4, *[c_int64] * 3]
     return loaded
 
 
@@ -77,6 +81,31 @@ def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     pointers = output.data_ptr(), gate.data_ptr(), up.data_ptr()
     library(gate.dtype).gated(*pointers, gate.stride(-2), up.stride(-2), *gate.shape[-2:], activation != "silu")
     return output
+
+
+class PackedLinear:
+    """A linear layer for a few rows at a time, with a copy of the weight."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        weight, (self._outputs, self._width) = weight.contiguous(), weight.shape
+        self._packed = weight.new_empty(self._outputs + -self._outputs % _COLUMNS, self._width)
+        self._bias = weight.new_zeros(len(self._packed), dtype=torch.float32)
+        self._bias[: self._outputs] = 0 if bias is None else bias
+        self._library = library(weight.dtype)
+        self._library.pack(self._packed.data_ptr(), weight.data_ptr(), self._outputs, self._width // 2)
+
+    @staticmethod
+    def suits(weight: Tensor) -> bool:
+        return weight.dtype == torch.bfloat16 and not weight.shape[1] % 2 and hasattr(library(weight.dtype), "linear")
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        *rows, width = inputs.shape
+        if width != self._width or inputs.dtype != torch.bfloat16:
+            raise RuntimeError(f"The layer takes {self._width} values in bf16, not {width} in {inputs.dtype}.")
+        inputs, output = inputs.contiguous(), inputs.new_empty(*rows, self._outputs)
+        pointers = output.data_ptr(), inputs.data_ptr(), self._packed.data_ptr(), self._bias.data_ptr()
+        self._library.linear(*pointers, inputs.numel() // width, self._outputs, width // 2)
+        return output
 
 
 def allocate_pages(pages: int, heads: int, widths: tuple[int, int], dtype: torch.dtype) -> list[Tensor]:
