@@ -120,4 +120,6 @@ class FaultyVLLM(Loopback):
             scores = (logits / body["temperature"]).log_softmax(0)
             ids.append(scores.exp().multinomial(1, generator=random).item())
             logprobs.append((logits.log_softmax(0) if self.fault == "raw log-probs" else scores)[ids[-1]].item())
+            if any(stop in tiny.tokenizer().decode(ids) for stop in body.get("stop", ())):
+                break
         return {"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logprobs}}

@@ -70,6 +70,18 @@ def test_a_generation_may_outlast_the_timeout_while_the_server_is_healthy():
     assert server.asked.count("/v1/completions") == 1 and "/health" in server.asked
 
 
+def test_the_server_gets_the_stop_strings(tmp_path):
+    with FaultyVLLM() as server:
+        trainer = trainer_on(
+            server.url, tmp_path, max_steps=1, stop_strings=list(map(chr, range(33, 127))), eos_token_id=[2]
+        )
+        trainer.train()
+    assert (
+        tiny.logged(trainer, "completions/mean_length")[0] < 4
+        and tiny.logged(trainer, "completions/clipped_ratio")[0] < 1
+    )
+
+
 def test_a_cancelled_request_does_not_keep_its_thread_waiting():
     arrived, released = threading.Event(), threading.Event()
     with Loopback() as server, ThreadPoolExecutor(1) as pool:
