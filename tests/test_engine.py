@@ -1,6 +1,8 @@
 """The sampler's engine: its batches, its cache, its copies of the weights, and its graphs."""
 
+import gc
 import re
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
@@ -101,6 +103,21 @@ def test_the_cache_follows_the_live_tokens_and_is_freed():
         assert len(model.model.layers[0].self_attn.burnish_pages[0]) * PAGE_SIZE < 300
     assert not any(hasattr(module, "burnish_pages") for module in model.modules())
     assert type(model.model.layers[0].mlp.up_proj) is torch.nn.Linear
+
+
+def test_a_rounds_copy_of_the_head_is_freed_without_the_garbage_collector(monkeypatch, request):
+    copies, packed_head = [], weights.packed_head
+
+    def watched(*arguments):
+        copies.append(weakref.ref(project := packed_head(*arguments)))
+        return project
+
+    monkeypatch.setattr(weights, "packed_head", watched)
+    sampler = sampler_for(tiny.model())
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    sampler.sample(REQUESTS, ENDS)
+    assert [copy() for copy in copies] == [None]
 
 
 @pytest.mark.parametrize("disabled", [[], ["fused_layers"]], ids=["kernels in c", "tiles"])

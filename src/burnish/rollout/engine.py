@@ -53,13 +53,14 @@ class Engine:
 
     @contextmanager
     def running(self) -> Iterator[Self]:
-        """Let the engine be used inside the block, and free its cache afterwards."""
+        """Let the engine be used inside the block, and free its memory afterwards."""
         try:
             yield self
         finally:
             self._decoder.can_capture = self.graphs.can_capture
             self.graphs.clear()
             self._cache.free()
+            del self.graphs, self._logits  # The first refers back to the engine, and the second may hold a head's copy.
 
     @property
     def is_idle(self) -> bool:
