@@ -159,6 +159,17 @@ def test_a_paused_sequence_goes_on_with_its_cache(architecture, cached):
     assert (sum(sizes) <= new_tokens + 32 + 8 + 17 + 26) == (cached > 170)
 
 
+def test_a_turn_without_tokens_is_refused():
+    with sampler_for(tiny.model()).engine(REQUESTS, ENDS) as engine:
+        (sequence,) = engine.submit(request([9], [0], 1), pauses=True)
+        drain(engine)
+        with pytest.raises(ValueError, match="at least one token"):
+            engine.submit(request([9], [1], 0))
+        with pytest.raises(ValueError, match="at least one token"):
+            engine.resume(sequence, [30], 0)
+        assert engine.is_idle and len(sequence.tokens) == 2
+
+
 def test_a_pause_does_not_change_the_draws():
     sampler, params = sampler_for(tiny.model()), SamplingParams()
     ((whole,),) = sampler.sample([request(SYSTEM, [5], 30)], params)

@@ -118,6 +118,8 @@ class Engine:
         return ended
 
     def _check_fits(self, sequence: SequenceState, tokens: int, max_tokens: int) -> None:
+        if max_tokens < 1:  # It would never end.
+            raise ValueError(f"A turn must sample at least one token, not {max_tokens}.")
         limit = self._runner.packed_limit
         if sequence.pages_for(tokens + max_tokens - 1) > self._scheduler.allocator.capacity:
             problem = f"the sampler's cache holds {self._limits.cache_tokens:,}. Raise memory_budget, or lower"
