@@ -3,7 +3,7 @@
 As on a card, a replay sees no Python, so a number or a tensor that a step makes on the host would go stale.
 """
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest.mock import patch
 
@@ -61,5 +61,6 @@ def _capture(graph, **options):
 def simulate(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", _capture)
-    for name in ("synchronize", "empty_cache", "get_sync_debug_mode", "set_sync_debug_mode"):
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    for name in ("current_stream", "synchronize", "empty_cache", "get_sync_debug_mode", "set_sync_debug_mode"):
         monkeypatch.setattr(torch.cuda, name, lambda *arguments: None)

@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,9 +24,11 @@ from burnish.kernels.paged import PAGE_SIZE
 from burnish.models.batch import TokenBudget
 from burnish.models.causal_lm import CausalLM
 from burnish.rollout import decoder, weights
+from burnish.rollout.graphs import GraphedFunction
 from burnish.rollout.sampler import LocalSampler, SamplingParams, SamplingRequest
 from burnish.rollout.scheduler import Scheduler
 from burnish.rollout.sequence import SequenceState
+from burnish.utils.modules import override_attributes
 
 import plain
 import steps
@@ -360,6 +363,23 @@ def test_a_step_that_cannot_be_captured_runs_eagerly(card, caplog):
     ((completion,),) = sampler_for(model).sample([request([9], [0], 5)], SamplingParams())
     assert caplog.text.count("not captured in a CUDA graph") == 1
     assert_models_own(model, [9], completion)
+
+
+def test_a_failed_capture_leaves_the_stream_as_it_was(card, monkeypatch):
+    stream = SimpleNamespace(name="default")
+
+    @contextmanager
+    def failing_capture(graph, **options):
+        stream.name = "capture"
+        yield
+        raise RuntimeError("operation failed due to a previous error during capture")
+
+    monkeypatch.setattr(torch.cuda, "graph", failing_capture)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream.name)
+    monkeypatch.setattr(torch.cuda, "stream", lambda name: override_attributes([stream], name=name))
+    function = GraphedFunction(torch.neg, torch.device("cpu"), can_capture=True)
+    assert [function([np.array([index])]).item() for index in range(4)] == [0, -1, -2, -3]
+    assert not function.can_capture and stream.name == "default"
 
 
 @pytest.mark.gpu

@@ -66,7 +66,10 @@ class GraphedFunction:
         # Only one graph runs at a time and its result is read at once, so all can share their memory.
         pool = next((graph.pool() for graph, _, _ in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL's watchdog queries events.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream(self._device)),  # A failed capture would keep its own current.
+            torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"),  # NCCL's watchdog queries events.
+        ):
             output = self._function(*inputs)
         return graph, inputs, output
 
