@@ -246,6 +246,17 @@ def test_without_a_compiler_torch_decodes_and_the_run_says_so(monkeypatch, caplo
     assert caplog.text.count("The sampler runs without its kernels in C") == 1
 
 
+def test_a_packed_product_in_c_is_checked_before_the_head_uses_it(monkeypatch, caplog):
+    model = tiny.model().bfloat16()
+    if not native.PackedLinear.suits(model.lm_head.weight):
+        pytest.skip("This CPU leaves its products to oneDNN.")
+    multiply = native.PackedLinear.__call__
+    monkeypatch.setattr(native.PackedLinear, "__call__", lambda *arguments: multiply(*arguments).flip(-1))
+    ((completion,),) = sampler_for(model, dtype=torch.bfloat16).sample(REQUESTS[-1:], ENDS)
+    assert_models_own(model, [9], completion, 0.1)
+    assert caplog.text.count("The sampler runs without its kernels in C") == 1
+
+
 def adapted(architecture="llama", changes=(), **options):
     config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
     return get_peft_model(tiny.model(architecture, **dict(changes)), config)

@@ -11,6 +11,7 @@ from burnish.kernels import native
 from burnish.kernels.devices import has_triton
 from burnish.kernels.paged import PAGE_SIZE, PagedAttention, PageTable, part_tables
 from burnish.kernels.paged_tiles import HeadShape, TiledAttention
+from burnish.models.layer_forms import random_tensors
 from burnish.models.native_layers import NativeLayers
 from burnish.models.probes import AttentionCall, is_close
 from burnish.models.runner import ModelRunner
@@ -62,6 +63,7 @@ class DecodingKernels:
             self.attention, self.is_triton = TritonAttention, True
         elif self._device.type == "cpu":
             self.attention, self.is_native = native.NativeAttention, True
+            _check_packed_linear(next(iter(self._calls)).dtype)
             if runner.fused and not runner.sharded.is_sharded:
                 self._layers = NativeLayers(runner.layers, next(iter(self._calls)).dtype)
 
@@ -82,3 +84,11 @@ class DecodingKernels:
             outputs.append(backend.attend(query, key, value, keys, values, call.params))
         if not is_close(outputs[0], outputs[1]):
             raise ArithmeticError("their results differ from the plain ones")
+
+
+def _check_packed_linear(dtype: torch.dtype) -> None:
+    """The layers' copies are also compared with the model, but the head's is not."""
+    inputs, weight, bias = (each.to(dtype) for each in random_tensors((11, 40), (45, 40), (45,)))
+    expected = inputs.float() @ weight.float().T + bias
+    if native.PackedLinear.suits(weight) and not is_close(native.PackedLinear(weight, bias)(inputs), expected, dtype):
+        raise ArithmeticError("their results differ from the plain ones")
