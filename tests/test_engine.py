@@ -4,7 +4,7 @@ import gc
 import re
 import weakref
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -344,6 +344,7 @@ def card(monkeypatch):
     graphs.simulate(monkeypatch)
     monkeypatch.setattr("burnish.rollout.kernels.has_triton", lambda device: True)
     monkeypatch.setattr(decoder, "_GRAPH_DEVICES", ("cpu",))
+    monkeypatch.setattr(torch, "inference_mode", nullcontext)  # Only a CPU's steps use it.
     monkeypatch.setattr("burnish.rollout.engine._SMALLEST_BUCKET", 2)  # The interpreter's time goes by the programs.
 
 
