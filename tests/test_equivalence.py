@@ -206,6 +206,16 @@ def test_only_the_hybrid_model_falls_back(architecture, tmp_path):
     assert trainer.model_wrapper.runner.can_pack == (architecture != "hybrid")
 
 
+def test_a_model_that_reads_a_tokens_place_in_the_row_gets_short_rows(tmp_path):
+    shape = {"intermediate_size": 48, "intermediate_size_mlp": 48, "num_key_value_heads": 2, "num_local_experts": 2}
+    tuning = {"head_dim": 8, "no_rope_layers": [1, 0], "floor_scale": 60, "attn_scale": 1.0}
+    model, rows = tiny.model("llama4_text", **shape | tuning), tiny.completion_rows()
+    copy, sequences = plain.copy_of(model), [plain.encode(**row) for row in rows]
+    trainer = steps.make("SFT", model, tmp_path, rows, SWITCHES["one micro-batch"] | {"router_aux_loss_coef": 0})
+    assert trainer.model_wrapper.runner.can_pack
+    plain.assert_same_step(trainer, copy, -torch.cat(plain.logprobs(copy, sequences)[0]).mean())
+
+
 def test_a_head_that_does_more_than_its_config_says_is_kept(tmp_path, capsys):
     model = tiny.model()
     model.lm_head.register_forward_hook(lambda module, args, output: output * 0.5)

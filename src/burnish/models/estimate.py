@@ -221,6 +221,8 @@ class MemoryEstimator:
             if not mesh.reshards:
                 in_bytes = sum(p.numel() * itemsize for layer in runner.layers for p in layer.parameters())
                 fixed["gathered weights"] += in_bytes // mesh.tensor.size
+        if runner.has_fp32_head and self.workload.sequences and self.dtype != torch.float32:
+            fixed["fp32 head"] = 4 * runner.config.vocab_size * runner.config.hidden_size  # the sampler's copy
         if wrapped := [layer for layer in runner.model.modules() if isinstance(layer, TrainableTokensWrapper)]:
             # peft puts the trained rows into a copy of the table, whose gradient is summed in fp32 and then cast.
             fixed["token rows"] = wrapped[0].original_module.weight.numel() * (2 * itemsize + 4)

@@ -135,6 +135,7 @@ class MemoryPlanner:
 
     def _complete(self, activations: ActivationPlan, offloads_optimizer: bool) -> MemoryPlan:
         limit = min(self.args.micro_batch_tokens or 4 * self._preferred_tokens, activations.max_tokens)
+        limit = min(limit, self.model.runner.capabilities.row_limit or limit)
         cached = min(activations.cache_tokens, max(activations.needs.max_cache_tokens, 1))
         budget = TokenBudget(min(self._preferred_tokens, limit), limit, cached)
         # Activations are offloaded to `output_dir`, because a temporary folder is often in memory.

@@ -62,7 +62,9 @@ def probe_packing(runner: ModelRunner, last: HookPoint, share_prefixes: bool) ->
         if may_use_flex and not use_flex:
             logger.info(f"FlexAttention is not usable here ({reason}), so attention is slower.")
         windows = {call.params.window for call in calls}
-        return replace(candidate, packed_limit=_packed_limit(runner.config, windows))
+        return replace(
+            candidate, packed_limit=_packed_limit(runner.config, windows), row_limit=_row_limit(runner.config)
+        )
     logger.info(f"{type(runner.base_model).__name__} runs on separate rows, which is slower: {reason}.")
     return Capabilities()
 
@@ -164,7 +166,7 @@ def probe_images(runner: ModelRunner, vision: VisionTower, last: HookPoint) -> b
 
 def _packed_limit(config: PretrainedConfig, windows: set[int | None]) -> int | None:
     """Return the length beyond which the model does something that a probe of a few tokens cannot show."""
-    limits = []
+    limits = [_row_limit(config)]
     for layer in layer_configs(config):
         limits.append(getattr(layer, "attention_chunk_size", None))
         layer_types = getattr(layer, "layer_types", None)
@@ -175,6 +177,11 @@ def _packed_limit(config: PretrainedConfig, windows: set[int | None]) -> int | N
             if scaling.get("rope_type") in ("dynamic", "longrope"):  # these rescale by the longest row in a batch
                 limits.append(scaling.get("original_max_position_embeddings", layer.max_position_embeddings))
     return min(filter(None, limits), default=None)
+
+
+def _row_limit(config: PretrainedConfig) -> int | None:
+    """Temperature tuning scales a query by its place in the row, not by its position, from `floor_scale` tokens on."""
+    return config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else None
 
 
 def probe_lm_head(runner: ModelRunner, layer: nn.Linear, get_head: Callable[[], LMHead]) -> bool:

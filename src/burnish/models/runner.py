@@ -39,6 +39,7 @@ class Capabilities:
     can_share_prefixes: bool = False
     use_flex_attention: bool = False
     packed_limit: int | None = None  # a longer sequence runs alone, with the model's own attention
+    row_limit: int | None = None  # the most tokens in a packed row, if the model reads a token's place in it
 
 
 @dataclass(eq=False, repr=False)
@@ -93,6 +94,7 @@ class ModelRunner:
     def read(self, batch: TokenBatch, hook_points: HookPoints) -> list[Tensor]:
         """Return the activations at each hook point, as [tokens, width]."""
         is_too_long = self.packed_limit is not None and batch.longest > self.packed_limit
+        is_too_long |= len(batch) > (self.capabilities.row_limit or len(batch))
         is_packed = self.can_pack and not is_too_long and self.can_pack_images(any(batch.images))
         max_padding = 0 if is_too_long else _MAX_PADDING
         idle_passes = 0

@@ -74,7 +74,7 @@ class PaddedPath:
         """Deal out micro-batches of the per-device batch size in turn, and return this rank's."""
         args, ranks, device = self._trainer.args, self._ranks, self._trainer.model_wrapper.runner.device
         size = args.per_device_train_batch_size if round.training else args.per_device_eval_batch_size
-        parts = [slice(start, start + size) for start in range(0, len(groups), size)]
+        parts = [slice(start, min(start + size, len(groups))) for start in range(0, len(groups), size)]
         batches = [TokenBatch.from_groups(groups, part, device, False) for part in parts[ranks.rank :: ranks.size]]
         if len(batches) * ranks.size < len(parts):  # All ranks make as many calls, because an override may gather.
             batches.append(replace(TokenBatch.from_groups(groups, parts[-1], device, False), is_dummy=True))
