@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import MISSING
-from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -123,7 +123,7 @@ def write_model_card(
         "All others have their defaults.",
         _table("Setting", settings),
         "## Versions",
-        _table("Package", {name: version(name) for name in _PACKAGES}),
+        _table("Package", {name: import_module(name).__version__ for name in _PACKAGES}),
     ]
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
