@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import burnish
 from burnish import BurnishError
 from burnish.models.loading import load_model
+from burnish.models.reference import ReferenceModule
 
 import tiny
 
@@ -173,7 +174,7 @@ def test_the_reference_stays_the_model_before_training(method, name, bases, tmp_
         before = logits(trainer.model)
         trainer.train()
         assert (logits(trainer.model) - before).abs().max() > 1e-3
-        assert_same(trainer.ref_model, before)
+        assert_same(ReferenceModule(trainer._reference), before)
         trainer.save_model()
         source, config = str(tmp_path / folder), None
         assert_same(load_model(source, {}), logits(trainer.model))
@@ -221,7 +222,7 @@ def test_an_initialization_from_data_is_saved_and_merged(init, kind, bases, tmp_
     before = logits(trainer.model)
     trainer.train()
     trainer.save_model()
-    assert_same(trainer.ref_model, before)
+    assert_same(ReferenceModule(trainer._reference), before)
     assert_same(PeftModel.from_pretrained(opened(bases[kind]), tmp_path), logits(trainer.model))
     assert_same(opened(tmp_path / "merged"), logits(trainer.model))
 

@@ -225,7 +225,7 @@ def test_under_torchrun_a_failed_run_says_why_once_and_restarts_from_its_checkpo
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
     command = [*launcher, "--local-addr=127.0.0.1", "-m", "burnish", "grpo"]
     done = run(*isolated(), *command, *flags(tmp_path, "failing_once", save_strategy="steps", save_steps=2))
-    assert done.returncode == 0 and "checkpoint-2, after step 2" in done.stderr, done.stderr[-5000:]
+    assert done.returncode == 0 and "checkpoint-3, after step 3" in done.stderr, done.stderr[-5000:]
     assert done.stderr.count("burnish: rank 1 failed: The reward function failing_once raised AssertionError") == 1
     assert "Traceback" not in done.stderr, done.stderr
 
