@@ -10,7 +10,8 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
-from triton.runtime.interpreter import InterpretedFunction
+
+from burnish.kernels.triton import paged
 
 _READS = (torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero, torch.ops.aten.item)
 
@@ -51,8 +52,8 @@ def _capture(graph, **options):
         with _disable_current_modes():
             graph.steps[-1]()
 
-    run = InterpretedFunction.run
-    with patch.object(InterpretedFunction, "run", launch), graph:
+    run = paged.launch
+    with patch.object(paged, "launch", launch), graph:
         yield
     for tensor, values in reversed(graph.overwritten):
         tensor.copy_(values)
