@@ -19,6 +19,7 @@ from torch import Tensor
 
 from burnish.utils import BurnishError, InputError, RunError, is_main_process, process_info
 from burnish.utils.fingerprint import fingerprint
+from burnish.utils.grouping import group_by_size
 
 T = TypeVar("T")
 _BUCKET = 1 << 23  # Smaller tensors are reduced together, up to this many values at a time.
@@ -115,16 +116,7 @@ class _Collective(torch.autograd.Function):
 
 def buckets(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
     """Group neighbors into lists of at most `limit` values. A larger tensor is alone, and an empty one is left out."""
-    bucket: list[Tensor] = []
-    size = 0
-    for tensor in filter(Tensor.numel, tensors):
-        if bucket and size + tensor.numel() > limit:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(tensor)
-        size += tensor.numel()
-    if bucket:
-        yield bucket
+    return group_by_size(filter(Tensor.numel, tensors), Tensor.numel, limit)
 
 
 def world_group() -> RankGroup:

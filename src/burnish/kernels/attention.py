@@ -47,24 +47,22 @@ class Segment(NamedTuple):
         return row.index_select(dim, self.path)
 
 
-def whole_sequences(segments: Sequence[Segment], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return the row index and the segment index of every token of every whole sequence, concatenated."""
-    row = torch.arange(segments[-1].stop, device=device)
-    indices = torch.cat([row[start:stop] if path is None else path for start, stop, path in segments])
-    lengths = torch.tensor([segment.reach for segment in segments], device=device)
-    return indices, torch.repeat_interleave(lengths, output_size=len(indices))
+def host_paths(segments: Sequence[Segment]) -> Iterator[np.ndarray]:
+    """Yield the row indices of each segment's whole sequence. Only sizes are read, so nothing waits for the device."""
+    path = np.arange(0)
+    for segment in segments:
+        path = np.concatenate([path[: segment.context], np.arange(segment.start, segment.stop)])
+        yield path
 
 
 def visibility(segments: Sequence[Segment], window: int | None, length: int) -> tuple[np.ndarray, np.ndarray]:
     """Return `first_keys` and `query_stops`, both [length]. Padding after the segments sees only itself.
 
     A query sees a key if `first_keys[query] <= key <= query < query_stops[key]`. That holds because each segment's
-    context begins the sequence before it. Only the segments' sizes are read, so nothing waits for the device.
+    context begins the sequence before it.
     """
     first_keys, query_stops = np.arange(length), np.arange(1, length + 1)
-    path = np.arange(0)
-    for segment in segments:
-        path = np.concatenate([path[: segment.context], np.arange(segment.start, segment.stop)])
+    for segment, path in zip(segments, host_paths(segments), strict=True):
         earliest = np.arange(segment.context, segment.reach) + 1 - (window or segment.reach)
         first_keys[segment.start : segment.stop] = path[earliest.clip(min=0)]
         query_stops[path] = segment.stop

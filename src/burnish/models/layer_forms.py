@@ -93,6 +93,19 @@ def rotary_form(module: nn.Module) -> RotaryForm | None:
     return RotaryForm(source, rotates(8)) if rotates(16) else None
 
 
+def can_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, allows_partial: bool) -> bool:
+    """Return whether these arguments of `ROTARY_FUNCTION` have the shapes that a fused kernel takes."""
+    if cos.dim() != 3 or cos.shape != sin.shape or cos.requires_grad or sin.requires_grad or cos.shape[2] % 2:
+        return False
+    batch, tokens, width = cos.shape
+    return all(
+        (states.dim(), states.device, states.shape[-2]) == (4, cos.device, tokens)
+        and batch in (1, len(states))
+        and (width == states.shape[3] or (allows_partial and width < states.shape[3]))
+        for states in (query, key)
+    )
+
+
 def random_tensors(*shapes: tuple[int, ...]) -> list[Tensor]:
     """Return fixed normal values on the CPU, and leave torch's own generator alone."""
     generator = torch.Generator().manual_seed(0)

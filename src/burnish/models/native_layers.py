@@ -16,6 +16,7 @@ from burnish.models.layer_forms import (
     ROTARY_FUNCTION,
     MLPForm,
     NormForm,
+    can_rotate,
     mlp_form,
     norm_form,
     random_tensors,
@@ -58,18 +59,11 @@ def _norm(module: Any, form: NormForm, dtype: torch.dtype, *args: Any, **kwargs:
 
 
 def _rotate(own: Callable[..., Any], allows_partial: bool, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 4 or kwargs:
+    if len(args) != 4 or kwargs or not can_rotate(*args, allows_partial=allows_partial):
         return own(*args, **kwargs)
     query, key, cos, sin = args
-    shape, angles = query.shape, cos.shape
-    is_alike = query.dtype == key.dtype == cos.dtype == sin.dtype == dtype and query.is_cpu and sin.shape == angles
-    if not is_alike or len(shape) != 4 or key.shape[::2] != shape[::2] or angles[:-1] != shape[::2] or shape[0] != 1:
-        return own(*args)
-    if (
-        angles[2] % 2
-        or key.shape[3] != shape[3]
-        or not (angles[2] <= shape[3] if allows_partial else angles[2] == shape[3])
-    ):
+    is_alike = query.dtype == key.dtype == cos.dtype == sin.dtype == dtype and query.shape[3] == key.shape[3]
+    if not (is_alike and query.is_cpu and len(query) == len(key) == 1):
         return own(*args)
     cos, sin = cos.contiguous(), sin.contiguous()
     return native.rotate(query, cos, sin), native.rotate(key, cos, sin)

@@ -20,6 +20,7 @@ from burnish.models.layer_forms import (
     MLPForm,
     NormForm,
     RotaryForm,
+    can_rotate,
     mlp_form,
     norm_form,
     random_tensors,
@@ -79,25 +80,13 @@ def _attention(module: nn.Module, form: RotaryForm, *args: object, **kwargs: obj
     own = getattr(form.source, ROTARY_FUNCTION)
 
     def rotate(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if len(args) != 4 or kwargs or not _can_rotate(*args, allows_partial=form.allows_partial):
+        if len(args) != 4 or kwargs or not can_rotate(*args, allows_partial=form.allows_partial):
             return own(*args, **kwargs)
         query, key, cos, sin = args
         return kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
 
     with override_attributes([form.source], **{ROTARY_FUNCTION: rotate}):
         return type(module).forward(module, *args, **kwargs)
-
-
-def _can_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, allows_partial: bool) -> bool:
-    if cos.dim() != 3 or cos.shape != sin.shape or cos.requires_grad or sin.requires_grad or cos.shape[2] % 2:
-        return False
-    batch, tokens, width = cos.shape
-    return all(
-        (states.dim(), states.device, states.shape[-2]) == (4, cos.device, tokens)
-        and batch in (1, len(states))
-        and (width == states.shape[3] or (allows_partial and width < states.shape[3]))
-        for states in (query, key)
-    )
 
 
 def _mlp(module: nn.Module, form: MLPForm, *args: Any, **kwargs: Any) -> Tensor:

@@ -21,8 +21,7 @@ from burnish.utils.modules import replace_modules
 ComputeLogits = Callable[[Tensor], Tensor]
 _GRAPH_DEVICES = ("cuda",)
 _PROBE_TOKENS = 32
-# Copies of the weights may move the probe's log-probabilities by this much on average. Rounding alone gives about a
-# third of it.
+# Copies of the weights may move the probe's log-probabilities by this much on average.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}
 
 

@@ -56,8 +56,7 @@ class GraphedFunction:
 
     def clear(self) -> None:
         """Drop the graphs, and give their memory back, which other work could not use."""
-        had_graphs = bool(self._graphs)
-        if had_graphs:
+        if self._graphs:
             torch.cuda.synchronize(self._device)
             self._graphs.clear()
             torch.cuda.empty_cache()

@@ -1,18 +1,19 @@
 """Putting the keys and values of prompts, and of tokens that are appended to a paused sequence, into the cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from burnish.data.sequence import TokenSequence
-from burnish.kernels.attention import Segment
+from burnish.kernels.attention import Segment, host_paths
 from burnish.models import TokenBatch
 from burnish.models.batch import TokenBudget, split_into_micro_batches
 from burnish.models.hooks import HookPoint
 from burnish.models.runner import ModelRunner
 from burnish.rollout.kv_cache import Extend, Prefill, Slots
 from burnish.rollout.scheduler import Admission
+from burnish.utils.grouping import group_by_size
 from burnish.utils.transfers import indices_to_device
 
 
@@ -24,7 +25,8 @@ def prefill(runner: ModelRunner, last: HookPoint, admitted: Sequence[Admission],
     for part in split_into_micro_batches(groups, budget, runner.can_share_prefixes):
         batch = TokenBatch.from_groups(groups, part, runner.device, runner.can_share_prefixes)
         runner.run_batch(batch, _whole_backend(runner, batch, whole[part]), [last])
-    for jobs in _batches([job for job in pending if not _needs_whole_pass(job)], budget.preferred):
+    following = (job for job in pending if not _needs_whole_pass(job))
+    for jobs in group_by_size(following, lambda job: job.sequence.cached_tokens - job.start, budget.preferred):
         _extend(runner, last, jobs)
 
 
@@ -34,27 +36,12 @@ def _needs_whole_pass(job: Admission) -> bool:
 
 
 def _whole_backend(runner: ModelRunner, batch: TokenBatch, jobs: Sequence[Admission]) -> Prefill:
-    indices, slots, path = [], [], np.arange(0)
-    for (sequence, start), segment in zip(jobs, batch.segments, strict=True):
-        path = np.concatenate([path[: segment.context], np.arange(segment.start, segment.stop)])
+    indices, slots = [], []
+    for (sequence, start), path in zip(jobs, host_paths(batch.segments), strict=True):
         indices.append(path[start:])
         slots.append(sequence.cache_slots(len(path))[start:])
     row_indices, cache_slots = indices_to_device([np.concatenate(indices), np.concatenate(slots)], runner.device)
     return Prefill(runner.row(batch), row_indices, Slots.of(cache_slots))
-
-
-def _batches(jobs: Sequence[Admission], limit: int) -> Iterator[list[Admission]]:
-    batch: list[Admission] = []
-    size = 0
-    for job in jobs:
-        tokens = job.sequence.cached_tokens - job.start
-        if batch and size + tokens > limit:
-            yield batch
-            batch, size = [], 0
-        batch.append(job)
-        size += tokens
-    if batch:
-        yield batch
 
 
 def _extend(runner: ModelRunner, last: HookPoint, jobs: Sequence[Admission]) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from burnish.distributed import TensorShard, world_group
 from burnish.utils import InputError, RunError, io, is_main_process, logger
+from burnish.utils.grouping import group_by_size
 
 FORMAT = 1
 RECORD = "checkpoint.json"
@@ -190,17 +191,7 @@ def _read_tensor(file: Path, key: str) -> Tensor:
 
 
 def _group_into_files(shards: Shards) -> Iterator[list[str]]:
-    names: list[str] = []
-    size = 0
-    for name, shard in shards.items():
-        nbytes = math.prod(shard.shape) * shard.values.itemsize
-        if names and size + nbytes > _FILE_BYTES:
-            yield names
-            names, size = [], 0
-        names.append(name)
-        size += nbytes
-    if names:
-        yield names
+    return group_by_size(shards, lambda name: math.prod(shards[name].shape) * shards[name].values.itemsize, _FILE_BYTES)
 
 
 def _file_checksum(path: Path) -> str:
