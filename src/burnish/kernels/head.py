@@ -11,6 +11,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.library import CustomOpDef
 
@@ -75,6 +76,16 @@ class LMHead:
         elif self.scale != self.temperature:
             logits *= self.scale / self.temperature
         return self.fill_suppressed(logits, tile, MIN_LOGIT)
+
+    def logits_of(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """Return the fp32 logits of a few `tokens` [targets, count], with gradients. None counts as suppressed."""
+        if self.weight is None:
+            logits = hidden.gather(1, tokens).float().clamp(min=MIN_LOGIT)
+        else:
+            logits = torch.einsum("tw,tcw->tc", hidden.float(), F.embedding(tokens, self.weight).float())
+            logits = logits.to(hidden.dtype).float()  # `project` rounds so too.
+        logits = (logits if self.bias is None else logits + self.bias[tokens]) * self.scale
+        return (logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap) / self.temperature
 
     def slope(self, logits: Tensor) -> Tensor | float:
         """Return the derivative of the logits with respect to the linear layer's output."""

@@ -51,19 +51,50 @@ def part_tables(table: PageTable, rows: int) -> list[np.ndarray]:
     parts   [rows, MAX_PARTS, 3]: how many rows the task takes from this one on, or 0; its first slot; and its end
     bounds  [rows, 3]: the shared tokens, the last slot and the number of parts
     """
-    pages, (used, columns) = table.pages, table.pages.shape
+    pages, columns = table.pages, table.pages.shape[1]
     sharers = count_sharers(pages)
     changes = np.diff(sharers, axis=1, prepend=0) != 0
     is_deep = changes.cumsum(1) >= MAX_PARTS // 2  # From here on, each row reads its pages by itself.
     is_cut = np.arange(columns) % max(-(-columns // (MAX_PARTS // 2)), _MIN_PART) == 0
     begins = (changes & (changes.cumsum(1) <= MAX_PARTS // 2) | is_cut) & (pages > 0)
     row, column = np.nonzero(begins)
-    part = np.arange(len(row)) - np.searchsorted(row, row)
-    stop = np.where(np.diff(row, append=used) == 0, np.roll(column, -1), (pages > 0).sum(1)[row])
     first_rows = np.zeros(pages.max() + 1, np.int64)
     first_rows[pages[row, column][::-1]] = row[::-1]
     rank, count = row - first_rows[pages[row, column]], sharers[row, column]
     height = np.where(is_deep[row, column], 1, np.where(rank % PART_ROWS == 0, np.minimum(count - rank, PART_ROWS), 0))
+    return _tables(table, rows, begins, height)
+
+
+def fixed_part_tables(table: PageTable, rows: int, longest: int, shares: bool) -> list[np.ndarray]:
+    """Return `part_tables` in which a row's cuts, and so the rounding of its result, do not depend on other rows.
+
+    Pages are cut after the shared ones, and at distances that suit rows of up to `longest` tokens.
+    """
+    pages, columns = table.pages, np.arange(table.pages.shape[1])
+    distance = max(-(-(longest // PAGE_SIZE + 2) // (MAX_PARTS - 1)), _MIN_PART)
+    is_first_own = columns == -(-table.shared_tokens[:, None] // PAGE_SIZE)
+    begins = ((columns % distance == 0) | is_first_own) & (pages > 0)
+    row, part, column, stop = _spans(pages, begins)
+    # Neighbours whose part ends in the same page have all its pages in common.
+    order = np.lexsort((row, part))
+    keys = np.stack([part, column, pages[row, stop - 1], row - np.argsort(order)], 1)[order]
+    is_first = np.append(True, np.diff(keys, axis=0).any(1)) | (not shares)
+    run = is_first.cumsum() - 1
+    rank = np.arange(len(row)) - np.flatnonzero(is_first)[run]
+    height = np.where(rank % PART_ROWS == 0, np.minimum(np.bincount(run)[run] - rank, PART_ROWS), 0)
+    return _tables(table, rows, begins, height[np.argsort(order)])
+
+
+def _spans(pages: np.ndarray, begins: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return each part's row, its number in the row, its first column, and the column after its last."""
+    row, column = np.nonzero(begins)
+    stop = np.where(np.diff(row, append=len(pages)) == 0, np.roll(column, -1), (pages > 0).sum(1)[row])
+    return row, np.arange(len(row)) - np.searchsorted(row, row), column, stop
+
+
+def _tables(table: PageTable, rows: int, begins: np.ndarray, height: np.ndarray) -> list[np.ndarray]:
+    pages, (used, columns) = table.pages, table.pages.shape
+    row, part, column, stop = _spans(pages, begins)
     parts = np.zeros((rows, MAX_PARTS, 3), np.int32)
     parts[row, part] = np.stack([height, column * PAGE_SIZE, stop * PAGE_SIZE], 1)
     bounds = np.zeros((rows, 3), np.int32)

@@ -23,7 +23,8 @@ from burnish.models.layer_forms import (
     rotary_form,
 )
 from burnish.models.layers import Forwards, has_hooks
-from burnish.utils.modules import override_attributes, replace_forwards
+from burnish.utils.modules import replace_forwards
+from burnish.utils.threads import in_this_thread, override_in_thread
 
 
 class NativeLayers:
@@ -34,8 +35,9 @@ class NativeLayers:
         modules = [module for layer in layers for module in layer.modules() if "forward" not in vars(module)]
         self._forwards: Forwards = {m: partial(_norm, m, form, dtype) for m in modules if (form := norm_form(m))}
         self._forwards |= {m: partial(_mlp, m, mlp, dtype) for m in modules if (mlp := mlp_form(m))}
+        self.covers_mlps = all(any(map(mlp_form, layer.modules())) for layer in layers)
         self._rotations = {
-            form.source: partial(_rotate, getattr(form.source, ROTARY_FUNCTION), form.allows_partial, dtype)
+            form.source: partial(_rotate, in_this_thread(form.source, ROTARY_FUNCTION), form.allows_partial, dtype)
             for form in set(filter(None, map(rotary_form, modules)))
         }
 
@@ -47,7 +49,7 @@ class NativeLayers:
                 replace_forwards({m: new for m, new in self._forwards.items() if "forward" not in vars(m)})
             )
             for source, function in self._rotations.items():
-                stack.enter_context(override_attributes([source], **{ROTARY_FUNCTION: function}))
+                stack.enter_context(override_in_thread(source, ROTARY_FUNCTION, function))
             yield
 
 

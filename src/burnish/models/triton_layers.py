@@ -29,6 +29,7 @@ from burnish.models.layer_forms import (
 from burnish.models.layers import Forwards, FusedLayers, has_hooks
 from burnish.utils import first_line, logger
 from burnish.utils.modules import eval_mode, override_attributes
+from burnish.utils.threads import in_this_thread, override_in_thread
 
 Unpack = Callable[[nn.Linear, Tensor], Tensor]  # It makes the matrix of a base layer from its stored weight.
 _ROWS = 5  # of the inputs in a check
@@ -77,7 +78,7 @@ def _norm(module: nn.RMSNorm, form: NormForm, *args: Any, **kwargs: Any) -> Tens
 
 def _attention(module: nn.Module, form: RotaryForm, *args: object, **kwargs: object) -> object:
     """transformers rotates in a function and not in a module, so that function is replaced during this call."""
-    own = getattr(form.source, ROTARY_FUNCTION)
+    own = in_this_thread(form.source, ROTARY_FUNCTION)
 
     def rotate(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if len(args) != 4 or kwargs or not can_rotate(*args, allows_partial=form.allows_partial):
@@ -85,7 +86,7 @@ def _attention(module: nn.Module, form: RotaryForm, *args: object, **kwargs: obj
         query, key, cos, sin = args
         return kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
 
-    with override_attributes([form.source], **{ROTARY_FUNCTION: rotate}):
+    with override_in_thread(form.source, ROTARY_FUNCTION, rotate):
         return type(module).forward(module, *args, **kwargs)
 
 

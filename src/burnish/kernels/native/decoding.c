@@ -235,10 +235,14 @@ void attend(const Step *s) {
             if (s->parts[3 * entry] && (s->parts[3 * entry] > 1) == is_shared) entries[count++] = entry;
         }
     }
+    // Several rows may be tokens of one sequence, so all are stored before any is read. Padding has no parts.
+#pragma omp parallel for if (s->rows > 8)
+    for (i64 i = 0; i < s->rows * s->key_heads; i++) {
+        if (s->bounds[3 * (i / s->key_heads) + 2]) store(s, i / s->key_heads, i % s->key_heads);
+    }
 #pragma omp parallel for schedule(dynamic)
     for (i64 task = 0; task < count * s->key_heads; task++) {
         i64 entry = entries[task / s->key_heads], row = entry / s->max_parts, part = entry % s->max_parts;
-        if (part == s->bounds[3 * row + 2] - 1) store(s, row, task % s->key_heads);  // No other task reads that page.
         attend_to_part(s, row, part, task % s->key_heads);
     }
 #pragma omp parallel for if (s->rows * s->heads * s->value_width > MANY)
