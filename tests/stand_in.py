@@ -112,7 +112,7 @@ class FaultyVLLM(Loopback):
 
     @torch.no_grad()
     def _choice(self, body, index):
-        ids, logprobs, random = [], [], torch.Generator().manual_seed(body["seed"] + index)
+        ids, logprobs, tops, random = [], [], [], torch.Generator().manual_seed(body["seed"] + index)
         while len(ids) < body["max_tokens"] and not set(ids) & set(body["stop_token_ids"]):
             logits = self._model(torch.tensor([body["prompt"] + ids])).logits[0, -1]
             for token, bias in body["logit_bias"].items():
@@ -120,6 +120,8 @@ class FaultyVLLM(Loopback):
             scores = (logits / body["temperature"]).log_softmax(0)
             ids.append(scores.exp().multinomial(1, generator=random).item())
             logprobs.append((logits.log_softmax(0) if self.fault == "raw log-probs" else scores)[ids[-1]].item())
+            likeliest = [*scores.topk(body["logprobs"]).indices.tolist(), ids[-1]]
+            tops.append({f"token_id:{token}": scores[token].item() for token in likeliest})
             if any(stop in tiny.tokenizer().decode(ids) for stop in body.get("stop", ())):
                 break
-        return {"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logprobs}}
+        return {"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logprobs, "top_logprobs": tops}}

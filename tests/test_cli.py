@@ -118,7 +118,7 @@ def test_the_demo_changes_the_answers(capsys):
 def method_flags(command, llama, folder):
     (folder / "rows.json").write_text(json.dumps(tiny.preference_rows()), encoding="utf-8")
     flags = [command, "--model_name_or_path", llama, "--output_dir", str(folder / "out"), "--max_steps", "1"]
-    if command in ("grpo", "rloo", "online-dpo"):
+    if command in ("grpo", "async-grpo", "rloo", "online-dpo"):
         flags += ["--reward_funcs", "think_format_reward", "get_soft_overlong_punishment"]
         flags += ["--max_completion_length", "5"]
     if command == "distill":

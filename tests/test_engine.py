@@ -151,14 +151,14 @@ def test_a_paused_sequence_goes_on_with_its_cache(architecture, cached):
                 done.append((sequence.tokens[: -len(sequence.completion.ids)], sequence.completion))
                 turns[sequence] += 1
                 if turns[sequence] < 3:
-                    engine.resume(sequence, result[: 21 * (turns[sequence] == 1)], 20)
+                    engine.resume(sequence, request(sequence.tokens + result[: 21 * (turns[sequence] == 1)], [0]))
                 else:
                     engine.release(sequence)
         assert engine._scheduler.allocator.available == engine._scheduler.allocator.capacity
     assert len(done) == 3 * len(sequences)
     for prompt, completion in done:
         assert_models_own(model, prompt, completion)
-    new_tokens = sum(len(sequence.tokens) - len(sequence.request.prompt) for sequence in sequences)
+    new_tokens = sum(len(sequence.tokens) - sequence.shared_tokens - 1 for sequence in sequences)
     assert (sum(sizes) <= new_tokens + 32 + 8 + 17 + 26) == (cached > 170)
 
 
@@ -169,8 +169,8 @@ def test_a_turn_without_tokens_is_refused():
         with pytest.raises(ValueError, match="at least one token"):
             engine.submit(request([9], [1], 0))
         with pytest.raises(ValueError, match="at least one token"):
-            engine.resume(sequence, [30], 0)
-        assert engine.is_idle and len(sequence.tokens) == 2
+            engine.resume(sequence, request([*sequence.tokens, 30], [0], 0))
+        assert engine.is_idle
 
 
 def test_a_pause_does_not_change_the_draws():
@@ -179,9 +179,9 @@ def test_a_pause_does_not_change_the_draws():
     with sampler.engine([request(SYSTEM, [5], 30)], params) as engine:
         (sequence,) = engine.submit(request(SYSTEM, [5], 11), pauses=True)
         with pytest.raises(ValueError, match="has ended"):
-            engine.resume(sequence, [], 1)
+            engine.resume(sequence, request(SYSTEM, [5], 1))
         drain(engine)
-        engine.resume(sequence, [], 19)
+        engine.resume(sequence, replace(request(sequence.tokens, [5], 19), drawn=11))
         drain(engine)
     assert sequence.tokens == SYSTEM + whole.ids.tolist()
 
@@ -208,13 +208,15 @@ def test_every_sequence_finds_its_own_tokens_in_its_pages(jobs, pages, slots):
                 assert cache[slot] == sequence.tokens[: position + 1] and PAGE_SIZE <= slot < (pages + 1) * PAGE_SIZE
         for sequence in running:
             sequence.cached_tokens += 1
-            sequence.record(3 + sequence.slot, 0.0, 0.0, SamplingParams())
+            sequence.record([3 + sequence.slot, 0.0, 0.0], SamplingParams())
             if sequence.completion is not None:
                 scheduler.finish(sequence)
                 ended += 1
                 if sequence.pauses:
                     sequence.pauses = False
-                    sequence.begin_turn([1] * 20, 30)
+                    kept = sequence.tokens[: len(sequence.tokens) * (ended % 3 + 1) // 3]  # A template may rewrite.
+                    scheduler.rewind(sequence, len(kept))
+                    sequence.begin_turn(request(kept + [1] * 20, [0], 30))
                     scheduler.add(sequence)
     assert ended == len(jobs) + sum(pauses for *_, pauses in jobs) and scheduler.allocator.available == pages
 
@@ -353,7 +355,7 @@ def assert_replays_draw_the_same(sampler, expected, requests, params):
         sequences = [engine.submit(each, pauses=True) for each in requests]
         drain(engine)
         groups = [[sequence.completion for sequence in group] for group in sequences]
-        engine.resume(last := sequences[0][0], [30, 31], 3)
+        engine.resume(last := sequences[0][0], request([*last.tokens, 30, 31], [0], 3))
         drain(engine)
         assert engine.graphs.replays > 5 and sampler._decoder.kernels.is_triton
     assert ids_of(groups) == ids_of(expected)

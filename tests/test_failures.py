@@ -14,7 +14,7 @@ from test_resume import saved_steps
 from transformers import DataCollatorForSeq2Seq, TrainerCallback
 
 from burnish import BurnishError
-from burnish.cli.train import find_reward
+from burnish.cli.user_code import find_reward
 from burnish.distributed import failures
 from burnish.sae.architectures import ARCHITECTURES
 from burnish.utils import process_info

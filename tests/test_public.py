@@ -41,7 +41,9 @@ def members(cls):
 
 def surface():
     found = {}
-    for module in map(import_module, ("burnish", "burnish.kernels", "burnish.memory", "burnish.rewards")):
+    for module in (
+        import_module(f"burnish{name}") for name in ("", ".environments", ".kernels", ".memory", ".rewards")
+    ):
         for name in module.__all__:
             value, key = getattr(module, name), f"{module.__name__}.{name}"
             if is_dataclass(value):

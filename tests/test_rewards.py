@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from burnish import BurnishError, rewards
-from burnish.cli.train import find_reward
+from burnish.cli.user_code import find_reward
 from burnish.rollout.rewards import RewardFunctions
 from burnish.trainers.grpo import group_relative_advantages
 from burnish.trainers.rloo import leave_one_out_advantages

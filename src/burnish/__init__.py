@@ -10,16 +10,18 @@ from burnish.utils import logger as _logger
 from burnish.utils.imports import require_torch as _require_torch
 
 if TYPE_CHECKING:
-    from burnish.chat_template_utils import clone_chat_template, supports_tool_calling
+    from burnish.chat_template_utils import add_response_schema, clone_chat_template, supports_tool_calling
     from burnish.config import *  # noqa: F403
     from burnish.config.script import DatasetMixtureConfig, ModelConfig, ScriptArguments
     from burnish.data_utils import *  # noqa: F403
     from burnish.models.reference import create_reference_model
+    from burnish.rollout.judge import JudgeReward
     from burnish.sae.model import SAE
     from burnish.scripts.model import get_peft_config, get_quantization_config
     from burnish.scripts.utils import TrlParser, get_dataset, init_zero_verbose
     from burnish.tools.diff.run import diff
     from burnish.tools.report import report
+    from burnish.trainers.async_grpo import AsyncGRPOTrainer
     from burnish.trainers.completions import LogCompletionsCallback
     from burnish.trainers.distillation import DistillationTrainer
     from burnish.trainers.dpo import DPOTrainer
@@ -42,13 +44,15 @@ _MODULES = {"diff": "tools.diff.run", "report": "tools.report", "SAE": "sae.mode
 _MODULES |= {"SAEConfig": "config", "SAETrainer": "trainers.sae"}
 _MODULES |= {f"{spec.name}Config": "config" for spec in _METHODS.values()}
 _MODULES |= {f"{spec.name}Trainer": f"trainers.{spec.module}" for spec in _METHODS.values()}
-_MODULES |= dict.fromkeys(("clone_chat_template", "supports_tool_calling"), "chat_template_utils")
+_MODULES |= dict.fromkeys(
+    ("add_response_schema", "clone_chat_template", "supports_tool_calling"), "chat_template_utils"
+)
 _MODULES |= dict.fromkeys(("DatasetMixtureConfig", "ModelConfig", "ScriptArguments"), "config.script")
 _MODULES |= dict.fromkeys(("TrlParser", "get_dataset", "init_zero_verbose"), "scripts.utils")
 _MODULES |= dict.fromkeys(("get_peft_config", "get_quantization_config"), "scripts.model")
 _MODULES |= {"create_reference_model": "models.reference", "SyncRefModelCallback": "trainers.sync"}
 _MODULES |= {"LogCompletionsCallback": "trainers.completions", "RichProgressCallback": "training.progress"}
-_MODULES |= {"BEMACallback": "training.bema"}
+_MODULES |= {"BEMACallback": "training.bema", "JudgeReward": "rollout.judge"}
 _DATA_UTILS = """
     apply_chat_template extract_prompt is_conversational is_conversational_from_value maybe_apply_chat_template
     maybe_convert_to_chatml maybe_extract_prompt maybe_unpair_preference_dataset pack_dataset

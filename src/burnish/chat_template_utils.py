@@ -5,6 +5,7 @@ from itertools import count
 from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
 
 from burnish.data.chat import ChatTemplate
+from burnish.data.response_templates import add_response_template
 from burnish.data.tokenization import ProcessingClass
 from burnish.models.tokenizer import load_chat_template
 
@@ -29,6 +30,14 @@ def clone_chat_template(
     names = (name for number in count() if (name := f"<extra_id_{number}>") not in vocabulary)
     tokenizer.add_tokens([AddedToken(next(names)) for _ in range(len(embeddings.weight) - len(tokenizer))])
     return model, tokenizer, list(range(original_size, len(tokenizer)))
+
+
+def add_response_schema(processing_class: ProcessingClass) -> ProcessingClass:
+    """Give the tokenizer the `response_template` with which `parse_response` reads its chat template's turns."""
+    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    tokenizer.chat_template = tokenizer.chat_template or processing_class.chat_template
+    add_response_template(ChatTemplate(tokenizer))
+    return processing_class
 
 
 def supports_tool_calling(processing_class: ProcessingClass) -> bool:

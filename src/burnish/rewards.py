@@ -137,7 +137,16 @@ def _bind(function: Callable[..., list], *settings: object) -> Callable[..., lis
 
 
 def _texts(completions: _Completions) -> list[str]:
-    return [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
+    return [
+        completion if isinstance(completion, str) else _with_reasoning(completion[-1]) for completion in completions
+    ]
+
+
+def _with_reasoning(message: Mapping[str, str]) -> str:
+    """With tools, the reasoning is parsed out of the content. If no content follows it, it never ended."""
+    if not (reasoning := message.get("reasoning_content") or message.get("thinking")):
+        return message["content"]
+    return f"<think>{reasoning}" + (message["content"] and f"</think>{message['content']}")
 
 
 def _ends_in_think(prompt: str | Sequence[Mapping[str, str]]) -> bool:

@@ -27,7 +27,7 @@ _TOOLS = {
     "demo": ("demo", "main", "Fine-tune a small model and show its answers before and after."),
     "env": ("tools", "env", "Show versions, devices, memory and the fast paths available."),
 }
-_TRL_NAMES = {"distillation": "distill"}
+_TRL_NAMES = {"distillation": "distill", "async_grpo": "async-grpo"}
 
 
 class _PipeGuard:

@@ -28,6 +28,11 @@ _GROUPS = {
         max_new_tokens
         num_generations_eval generation_batch_size steps_per_generation dynamic_sampling*
     """,
+    "Tools, environments and a judge": "tools tool_* max_tool_* mcp_servers environment_factory judge_*",
+    "Sampling ahead": """
+        max_staleness weight_sync_steps max_concurrent_rollouts rollout_worker_timeout score_centering
+        num_sampler_logprobs
+    """,
     "vLLM server": "use_vllm vllm_*",
     "Optimization": """
         per_device_train_batch_size gradient_accumulation_steps lr_* warmup_steps optim optim_* weight_decay adam_*
@@ -37,8 +42,8 @@ _GROUPS = {
     "Saving": "overwrite_output_dir save_* dtype",
     "Logging": "log_* logging_* num_completions_to_print disable_tqdm report_to run_name project trackio_*",
     "Memory and speed": """
-        use_cpu bf16 fp16 tf32 memory_budget micro_batch_tokens *_checkpointing *_offloading torch_compile*
-        torch_empty_cache_steps disabled_fast_paths tune_cpu_allocator
+        use_cpu bf16 fp16 tf32 memory_budget micro_batch_tokens token_budget *_checkpointing *_offloading
+        torch_compile* torch_empty_cache_steps disabled_fast_paths tune_cpu_allocator
     """,
     "Several processes": "num_processes accelerate_config nproc_per_node fsdp* deepspeed tp_size cp_size ddp_*",
     "The Hub": "push_to_hub hub_*",

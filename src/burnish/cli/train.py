@@ -2,27 +2,21 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib import import_module
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import burnish
-from burnish import rewards
 from burnish.cli.launch import Launch
 from burnish.cli.parser import parse, require
+from burnish.cli.user_code import reward_kwargs, tool_kwargs
 from burnish.config.launcher import follow_launcher
 from burnish.config.registry import METHODS, MethodSpec
-from burnish.config.script import DatasetArguments, ModelConfig, RewardArguments, RunArguments
+from burnish.config.script import DatasetArguments, ModelConfig, RewardArguments, RunArguments, ToolArguments
 from burnish.config.settings import Settings
 from burnish.config.training import TrainingConfig
 from burnish.scripts.model import get_peft_config, quantization_options
-from burnish.utils import InputError, logger, pause_gc, show, suggest
+from burnish.utils import InputError, logger, pause_gc, show
 from burnish.utils.logging import verbosity
 
 
@@ -76,7 +70,8 @@ def _parse_recipe(method: MethodSpec, command: str, arguments: Sequence[str], *t
     require(model, "model_name_or_path")
     with verbosity(args.log_level):
         follow_launcher(args)  # The tools change copies of the settings, which must not be followed again.
-    if run.do_train or script.eval_dataset_name is None:
+    has_environment = any(getattr(flags, "environment_factory", None) for flags in method_flags)
+    if (run.do_train and not has_environment) or (not run.do_train and script.eval_dataset_name is None):
         require(script, "datasets" if script.datasets else "dataset_name")
     if (script.test_split_size or 0) >= 1:
         raise InputError(f"test_split_size cannot be {script.test_split_size}: the command takes a fraction below 1.")
@@ -88,8 +83,9 @@ def _parse_recipe(method: MethodSpec, command: str, arguments: Sequence[str], *t
     kwargs |= dataset_kwargs(script, needs_test_split)
     for flags in method_flags:
         if isinstance(flags, RewardArguments):
-            functions = [find_reward(name, args.max_completion_length) for name in flags.reward_funcs]
-            kwargs["reward_funcs"] = [*filter(None, [flags.reward_model_name_or_path]), *functions]
+            kwargs |= reward_kwargs(flags, args.max_completion_length)
+        elif isinstance(flags, ToolArguments):
+            kwargs |= tool_kwargs(flags)
         else:
             kwargs["ref_model"] = flags.ref_model_name_or_path
     return Recipe(getattr(burnish, f"{method.name}Trainer"), args, kwargs, run), parsed[: len(tool_classes)]
@@ -152,43 +148,3 @@ def _model_init_kwargs(model: ModelConfig) -> dict[str, object]:
     kwargs: dict[str, object] = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
     kwargs["quantization_config"] = quantization_options(model) or None  # It computes in the run's precision.
     return {name: value for name, value in kwargs.items() if value is not None}
-
-
-def find_reward(name: str, max_completion_length: int) -> Callable[..., object]:
-    """Return the reward function for a built-in name, `module.function` or `file.py:function`."""
-    if name == "get_soft_overlong_punishment":
-        return rewards.get_soft_overlong_punishment(max_completion_length, max_completion_length // 5)
-    if name == "get_cosine_scaled_reward":
-        return rewards.get_cosine_scaled_reward(max_completion_length)
-    if name == "get_repetition_penalty_reward":
-        return rewards.get_repetition_penalty_reward()
-    if name in rewards.__all__:
-        return getattr(rewards, name)
-    source, _, attribute = name.rpartition(":" if ":" in name else ".")
-    if not source:
-        problem = f"There is no built-in reward {name!r}.{suggest(name, rewards.__all__)}"
-        raise InputError(f"{problem} Name your own as module.function or file.py:function.")
-    try:
-        if source.endswith(".py"):
-            module = _import_file(Path(source).resolve())
-        else:
-            sys.path.append(str(Path.cwd()))  # A script in this folder would find the module too.
-            module = import_module(source)
-        function = getattr(module, attribute, None)
-    except (Exception, SystemExit) as error:  # The user's code can raise anything.
-        raise InputError(f"Cannot load the reward {name}: {type(error).__name__}: {error}") from error
-    if not callable(function):
-        raise InputError(f"{source} has no function {attribute!r}.{suggest(attribute, dir(module))}")
-    return function
-
-
-@cache
-def _import_file(path: Path) -> ModuleType:
-    """Import a file once, under a module name by which pickle can find its functions."""
-    name = f"burnish_reward_{path.stem}" if "." in path.stem or find_spec(path.stem) else path.stem
-    spec = spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    sys.path.append(str(path.parent))
-    module = sys.modules[name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

@@ -104,6 +104,7 @@ class RewardedConfig(SamplingConfig):
 class GroupConfig(RewardedConfig, SyncConfig):
     """The settings that GRPO and RLOO share. The batch size counts completions, and one prompt's form a group."""
 
+    resume_safe_fields = RewardedConfig.resume_safe_fields | {"tool_threads"}
     num_generations: GroupSize = option(8, "The number of completions to generate for each prompt.")
     num_generations_eval: Draws | None = option(None, "The completions per evaluation prompt, if not num_generations.")
     generation_batch_size: Count | None = option(None, "The completions to generate at once. Defaults to one step's.")
@@ -118,11 +119,20 @@ class GroupConfig(RewardedConfig, SyncConfig):
     dynamic_sampling: bool = option(False, "Replace groups whose rewards are all equal with groups of other prompts.")
     dynamic_sampling_attempts: Draws = option(4, "How many times a generation batch may draw replacement groups.")
 
+    max_tool_calling_iterations: Index | None = option(None, "The most turns of an episode whose tool calls are made.")
+    tool_timeout: Seconds = option(300.0, "The seconds after which a tool call counts as failed.")
+    tool_threads: Index = option(256, "How many plain tools run at once. With 0 they run in turn, with no timeout.")
+    max_tool_result_chars: Count = option(100_000, "A longer result of a tool counts as a failure.")
+
     @property
     def completions_per_round(self) -> int:
         """Return how many completions are generated at once: at least a step's, which share their weights anyway."""
         by_steps = (self.steps_per_generation or 0) * (self.batch_size or self.examples_per_micro_step)
         return max(self.generation_batch_size or by_steps, self.examples_per_step)
+
+    @property
+    def steps_per_round(self) -> int:
+        return self.completions_per_round // self.examples_per_step * self.num_iterations
 
     @property
     def examples_needed(self) -> float | None:
@@ -183,6 +193,11 @@ class GRPOConfig(GroupConfig):
     entropy_coef_min: float = option(0.0, "The lowest adaptive weight.")
     entropy_coef_max: float = option(1.0, "The highest adaptive weight.")
 
+    @property
+    def is_stale(self) -> bool:
+        """Return whether a round is sampled with older weights than those of its first step."""
+        return False
+
     def check(self) -> None:
         super().check()
         if self.vllm_importance_sampling_cap is not None:
@@ -190,7 +205,7 @@ class GRPOConfig(GroupConfig):
         if self.entropy_coef_min > self.entropy_coef_max:
             raise InputError(f"entropy_coef_min={self.entropy_coef_min} lies above entropy_coef_max.")
         corrects_sequences = self.vllm_importance_sampling_correction and "seq" in self.vllm_importance_sampling_mode
-        if self.loss_type == "vespo" and self.server_url and corrects_sequences:
+        if self.loss_type == "vespo" and (self.server_url or self.is_stale) and corrects_sequences:
             raise InputError("With the vespo loss, vllm_importance_sampling_mode must be token_truncate or token_mask.")
 
     def notices(self) -> Iterator[str]:

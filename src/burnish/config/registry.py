@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from burnish import config
-from burnish.config.script import ReferenceArguments, RewardArguments
+from burnish.config.script import ReferenceArguments, RewardArguments, ToolArguments
 from burnish.config.settings import Settings
 from burnish.config.training import LanguageModelConfig
 
@@ -25,14 +25,16 @@ class MethodSpec(NamedTuple):
         return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", self.name).lower()
 
 
+_AGENT = (RewardArguments, ToolArguments)
 METHODS = {
     "sft": MethodSpec("SFT", "Fine-tune a model on texts or conversations."),
     "dpo": MethodSpec("DPO", "Train on preference pairs with direct preference optimization.", (ReferenceArguments,)),
     "kto": MethodSpec("KTO", "Train on completions labeled good or bad with KTO.", (ReferenceArguments,)),
     "orpo": MethodSpec("ORPO", "Train on preference pairs with ORPO, which needs no reference model."),
     "reward": MethodSpec("Reward", "Train a reward model on preference pairs."),
-    "grpo": MethodSpec("GRPO", "Maximize a reward with group relative policy optimization.", (RewardArguments,)),
-    "rloo": MethodSpec("RLOO", "Maximize a reward with REINFORCE and a leave-one-out baseline.", (RewardArguments,)),
+    "grpo": MethodSpec("GRPO", "Maximize a reward with group relative policy optimization.", _AGENT),
+    "async-grpo": MethodSpec("AsyncGRPO", "Run GRPO while the next rounds are being sampled.", _AGENT),
+    "rloo": MethodSpec("RLOO", "Maximize a reward with REINFORCE and a leave-one-out baseline.", _AGENT),
     "online-dpo": MethodSpec("OnlineDPO", "Run DPO on pairs that it generates.", (ReferenceArguments, RewardArguments)),
     "distill": MethodSpec("Distillation", "Train a student model to match a teacher's token distribution."),
 }

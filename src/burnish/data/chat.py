@@ -134,7 +134,7 @@ class ChatTemplate:
 
     # Probes
 
-    def _try(self, chat: Chat, tools: list[object] | None = None, **options: object) -> str:
+    def try_apply(self, chat: Chat, tools: list[object] | None = None, **options: object) -> str:
         """Render a probe chat. Return "" if the template refuses it."""
         with suppress(BadRowError, *TEMPLATE_ERRORS):
             adapted = [self.adapt(m) if "tool_calls" in m else self.with_parts(m) for m in chat]
@@ -145,7 +145,7 @@ class ChatTemplate:
         return _as_parts(message) if self._needs_parts else message
 
     def _after_sentinel(self, *messages: Message, **options: object) -> str:
-        _, sentinel, rest = self._try([QUESTION, *messages], None, **options).rpartition(SENTINEL)
+        _, sentinel, rest = self.try_apply([QUESTION, *messages], None, **options).rpartition(SENTINEL)
         return rest if sentinel else ""
 
     @cached_property
@@ -160,8 +160,8 @@ class ChatTemplate:
     def _probe_role(self, role: str) -> bool:
         """A template that refuses the probe is given the row, and then says what is wrong with it."""
         message, call = probe_message(role), probe_message("assistant", "", ["!"])
-        texts = [self._try(chat) for chat in ([QUESTION, _ANSWER, message], [QUESTION, call, message])]
-        return not any(texts) or SENTINEL in "".join(texts) or SENTINEL in self._try([message, QUESTION])
+        texts = [self.try_apply(chat) for chat in ([QUESTION, _ANSWER, message], [QUESTION, call, message])]
+        return not any(texts) or SENTINEL in "".join(texts) or SENTINEL in self.try_apply([message, QUESTION])
 
     @cached_property
     def _call_form(self) -> CallForm | None:
@@ -187,18 +187,18 @@ class ChatTemplate:
         name, key, value, result = words = [f"{SENTINEL}{number}" for number in range(4)]
         call = probe_message("assistant", "", [value])
         call["tool_calls"][0]["function"] = {"name": name, "arguments": {key: value}}
-        text = self._try([QUESTION, call, probe_message("tool", result)])
+        text = self.try_apply([QUESTION, call, probe_message("tool", result)])
         return all(word in text for word in words) and not self.needs_null_content([call])
 
     @cached_property
     def _reads_bare_tools(self) -> bool:
         tool = probe_tool(SENTINEL, SENTINEL)
-        bare, wrapped = (self._try([QUESTION], [form]) for form in (tool, {"type": "function", "function": tool}))
+        bare, wrapped = (self.try_apply([QUESTION], [form]) for form in (tool, {"type": "function", "function": tool}))
         return bare.count(SENTINEL) >= wrapped.count(SENTINEL)
 
     @cached_property
     def _reads_reasoning_field(self) -> bool:
-        return SENTINEL in self._try([QUESTION, _ANSWER | dict.fromkeys(REASONING_FIELDS, SENTINEL)])
+        return SENTINEL in self.try_apply([QUESTION, _ANSWER | dict.fromkeys(REASONING_FIELDS, SENTINEL)])
 
     @cached_property
     def _reads_only_inline_reasoning(self) -> bool:
@@ -208,24 +208,24 @@ class ChatTemplate:
     @cached_property
     def _doubles_inline_reasoning(self) -> bool:
         """Whether the template puts its own empty think block before one that the content has."""
-        text = self._try([probe_message("user"), probe_message("assistant", f"{THINK}?{END_THINK}!")])
+        text = self.try_apply([probe_message("user"), probe_message("assistant", f"{THINK}?{END_THINK}!")])
         return self._reads_reasoning_field and text.rpartition(SENTINEL)[2].count(END_THINK) > 1
 
     @cached_property
     def generation_prompt(self) -> str:
         """All that follows the text of a last user message."""
-        return self._try([probe_message("user")], None, add_generation_prompt=True).rpartition(SENTINEL)[2]
+        return self.try_apply([probe_message("user")], None, add_generation_prompt=True).rpartition(SENTINEL)[2]
 
     @cached_property
     def answer_header(self) -> str:
         """What stands between a question and its answer, both in a prompt and in a whole chat."""
-        between = self._try([probe_message("user"), _ANSWER]).rpartition(SENTINEL)[2]
+        between = self.try_apply([probe_message("user"), _ANSWER]).rpartition(SENTINEL)[2]
         return between[: shared_length(between, self.generation_prompt)].strip()
 
     @cached_property
     def answer_ending(self) -> Ending:
         answer = probe_message("assistant")
-        if (written := self._after_sentinel(answer)).strip() or SENTINEL not in self._try([QUESTION, answer]):
+        if (written := self._after_sentinel(answer)).strip() or SENTINEL not in self.try_apply([QUESTION, answer]):
             return Ending(written)
         marker = self._leading_token(self._after_sentinel(answer, QUESTION).removeprefix(written))
         return Ending(written, marker or self.tokenizer.eos_token or "")

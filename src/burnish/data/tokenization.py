@@ -74,10 +74,14 @@ class TextTokenizer:
             raise BadRowError("it holds half of a surrogate pair, which is not text")
         if self._video_token is not None and self._video_token in text:
             raise BadRowError(f"it holds {self._video_token}, but videos are not supported")
-        if self.image_token and row.lazy_images:
-            before, _, after = self._image_tokens(row.lazy_images[0])
-            text = text.replace(self.image_token, before + self.image_token + after)
-        return (yield Request(text, add_special_tokens))
+        return (yield Request(self.frame_images(text, row), add_special_tokens))
+
+    def frame_images(self, text: str, row: Row) -> str:
+        """Return a text with what the processor writes around each image, such as line breaks."""
+        if not (self.image_token and row.lazy_images):
+            return text
+        before, _, after = self._image_tokens(row.lazy_images[0])
+        return text.replace(self.image_token, before + self.image_token + after)
 
     def tokenize(self, text: str, row: Row, rendered: bool = False) -> Task[TokenSequence]:
         """Return a text's tokens with no loss. Unless a template `rendered` it, it gets special tokens, never twice."""

@@ -49,6 +49,7 @@ class MemoryNeeds:
     max_cache_tokens: int = 0
     is_padded: bool = False
     sequences: int = 0  # that the sampler draws in a round
+    samplers: int = 0  # that each draw so many beside the update, and not in turn with it
     sequence_bytes: int = 0  # the logits of one of them, with their temporaries
     copied_bytes: tuple[int, ...] = ()  # the sampler's copies of the weights: of the layers', and with the head's
 
@@ -92,7 +93,19 @@ class ActivationPlan:
 
     @property
     def free_bytes(self) -> int:
-        return self.budget - sum(self.needs.fixed.values())
+        """Return what the activations may take."""
+        return self.budget - sum(self.needs.fixed.values()) - self.needs.samplers * sum(self._sampling.values())
+
+    @property
+    def _sampler_bytes(self) -> int:
+        """A sampler may take all that is not fixed, unless it runs beside the update. Those then share half."""
+        return (self.budget - sum(self.needs.fixed.values())) // (2 * self.needs.samplers or 1)
+
+    @property
+    def _sampling(self) -> dict[str, int]:
+        rows, _, copied_bytes = self.sampler
+        cache = self._cache_bytes + min(rows, self.needs.sequences) * self.needs.sequence_bytes
+        return {"sampler's cache": cache} | ({"sampler's weights": copied_bytes} if copied_bytes else {})
 
     @property
     def max_tokens(self) -> int:
@@ -103,13 +116,13 @@ class ActivationPlan:
 
     @property
     def cache_tokens(self) -> int:
-        return max(self.free_bytes // 2 // self.needs.cache_bytes, 1)  # The rest is for logits and the prefill.
+        return max(self._sampler_bytes // 2 // self.needs.cache_bytes, 1)  # The rest is for logits and the prefill.
 
     @property
     def sampler(self) -> SamplerPlan:
         needs = self.needs
-        rows = min(max(self.free_bytes // 4 // max(needs.sequence_bytes, 1), 1), MAX_SEQUENCES)
-        spare_bytes = self.free_bytes - self._cache_bytes - min(rows, needs.sequences) * needs.sequence_bytes
+        rows = min(max(self._sampler_bytes // 4 // max(needs.sequence_bytes, 1), 1), MAX_SEQUENCES)
+        spare_bytes = self._sampler_bytes - self._cache_bytes - min(rows, needs.sequences) * needs.sequence_bytes
         copied_bytes = max((size for size in needs.copied_bytes if size <= spare_bytes), default=0)
         return SamplerPlan(rows, max(self.cache_tokens, needs.min_cache_tokens), copied_bytes)
 
@@ -129,13 +142,13 @@ class ActivationPlan:
         return self.needs.peak_bytes(tokens, policy)
 
     def breakdown(self, micro_batch_tokens: int) -> dict[str, int]:
-        """Return the bytes at the peak, by use. The sampler's cache and the activations never exist together."""
+        """Return the bytes at the peak, by use. A sampler that takes turns with the update shares its memory."""
         needs = self.needs
         passes = (min(micro_batch_tokens, needs.typical_tokens), needs.row_tokens)
         activations = max(self.activation_bytes(tokens, self.activation_policy(tokens)) for tokens in passes)
-        rows, _, copied_bytes = self.sampler
-        sampling = {"sampler's cache": self._cache_bytes + min(rows, needs.sequences) * needs.sequence_bytes}
-        sampling |= {"sampler's weights": copied_bytes} if copied_bytes else {}
+        sampling = {name: size * max(needs.samplers, 1) for name, size in self._sampling.items()}
+        if needs.samplers:
+            return needs.fixed | sampling | {"activations": activations}
         return needs.fixed | ({"activations": activations} if activations >= sum(sampling.values()) else sampling)
 
     def check(self) -> None:
@@ -149,6 +162,7 @@ class ActivationPlan:
             "use shorter rows or samples": self.free_bytes > 0,
             "leave activation_checkpointing on auto": self.free_bytes > 0 and self.recomputes not in (None, True),
             "allow activation_offloading": self.free_bytes > 0 and self.offloads is False,
+            "lower max_staleness": self.needs.samplers > 1,
             "train a LoRA adapter": parts.get("optimizer", 0) > parts.get("weights", 0),
         }
         sizes = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items() if size)

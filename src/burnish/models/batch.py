@@ -43,6 +43,7 @@ class TokenBatch:
     groups: slice = field(default_factory=lambda: slice(0))  # which of a step's groups it holds
     extras: dict[str, Tensor] = field(default_factory=dict)  # what a trainer adds, such as reference log-probabilities
     is_dummy: bool = False  # A dummy batch only keeps this rank in step with the others, and has no weight in the loss.
+    joined_lengths: tuple[int, ...] | None = None  # `lengths` on the host, if `from_branches` has joined sequences
 
     @classmethod
     def of(cls, sequences: Sequence[TokenSequence], device: torch.device, share: bool = True) -> Self:
@@ -75,6 +76,21 @@ class TokenBatch:
         """Pack the sequences of `groups[part]`."""
         return replace(cls.of([sequence for group in groups[part] for sequence in group], device, share), groups=part)
 
+    @classmethod
+    def from_branches(cls, groups: Groups, part: slice, device: torch.device, share: bool) -> Self:
+        """Pack `groups[part]` so that every common prefix is there once, and each group counts as one sequence.
+
+        The row then has the sequences in the order of their tokens, while the targets stay in that of the groups.
+        """
+        sequences = [sequence for group in groups[part] for sequence in group]
+        order = sorted(range(len(sequences)), key=lambda index: sequences[index].ids.tobytes())
+        batch = cls.of([sequences[index] for index in order], device, share)
+        places = np.repeat(order, [sequences[index].num_loss_tokens for index in order]).argsort(kind="stable")
+        lengths = np.array([sum(sequence.num_loss_tokens for sequence in group) for group in groups[part]])
+        indices, ids, counts = indices_to_device([places, np.repeat(np.arange(len(lengths)), lengths), lengths], device)
+        batch = replace(batch, logit_indices=batch.logit_indices[indices], targets=batch.targets[indices], groups=part)
+        return replace(batch, sequence_ids=ids, lengths=counts, joined_lengths=tuple(lengths.tolist()))
+
     def __len__(self) -> int:
         return len(self.input_ids)
 
@@ -100,7 +116,7 @@ class TokenBatch:
 
     def sum_by_sequence(self, values: Tensor) -> Tensor:
         """Sum `values` [targets] into [sequences]."""
-        return values.new_zeros(len(self.segments)).index_add(0, self.sequence_ids, values)
+        return values.new_zeros(len(self.lengths)).index_add(0, self.sequence_ids, values)
 
 
 def shared_tokens(previous: TokenSequence, sequence: TokenSequence) -> int:

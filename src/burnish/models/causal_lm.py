@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -101,25 +102,29 @@ class ModelWrapper(ABC):
         self.runner = replace(self.runner, plan=plan)
         self.budget = plan.token_budget
 
-    def make_micro_batches(self, groups: Groups, local: slice = slice(0, None)) -> list[TokenBatch]:
-        """Split `groups[local]` into micro-batches that fit the token budget."""
+    def make_micro_batches(
+        self, groups: Groups, local: slice = slice(0, None), joins: bool = False
+    ) -> list[TokenBatch]:
+        """Split `groups[local]` into micro-batches that fit the token budget. With `joins`, a group is an episode."""
         share, device = self.runner.can_share_prefixes, self.runner.device
         parts = split_into_micro_batches(groups[local], self.budget, share)
         shifted = (slice(local.start + part.start, local.start + part.stop) for part in parts)
-        return [TokenBatch.from_groups(groups, part, device, share) for part in shifted]
+        pack = TokenBatch.from_branches if joins else TokenBatch.from_groups
+        return [pack(groups, part, device, share) for part in shifted]
 
-    def local_micro_batches(self, groups: Groups) -> list[TokenBatch]:
+    def local_micro_batches(self, groups: Groups, joins: bool = False) -> list[TokenBatch]:
         """Return this rank's micro-batches of groups that all ranks have. Under FSDP, dummies even out their number."""
         ranks, share = self.mesh.data, self.runner.can_share_prefixes
         if ranks.size == 1 or not groups:
-            return self.make_micro_batches(groups)
+            return self.make_micro_batches(groups, joins=joins)
         by_rank = split_across_ranks(groups, ranks.size, share)
-        batches = self.make_micro_batches(groups, by_rank[ranks.rank])
+        batches = self.make_micro_batches(groups, by_rank[ranks.rank], joins)
         if self.mesh.shards.size > 1:
             count = max(len(split_into_micro_batches(groups[part], self.budget, share)) for part in by_rank)
             shortest = min(range(len(groups)), key=lambda index: sum(map(len, groups[index])))
             while len(batches) < count:
-                batches.append(replace(*self.make_micro_batches(groups, slice(shortest, shortest + 1)), is_dummy=True))
+                (dummy,) = self.make_micro_batches(groups, slice(shortest, shortest + 1), joins)
+                batches.append(replace(dummy, is_dummy=True))
         return batches
 
 
@@ -150,6 +155,31 @@ class CausalLM(ModelWrapper):
     def hook_point(self) -> HookPoint:
         """Return where `head` takes over from the model."""
         return self.runner.logits_hook_point if self._linear is None else HookPoint(self._linear, "input")
+
+    def replica(self, dtype: torch.dtype) -> "CausalLM":
+        """Return a copy for another thread to sample with. It has its own modules, which hold the same tensors."""
+        runner, replica = self.runner, copy(self)
+        views: dict[int, object] = {
+            id(weight): nn.Parameter(weight.data, weight.requires_grad) if type(weight) is nn.Parameter else weight
+            for weight in runner.model.parameters()
+        }
+        model = deepcopy(runner.model, views)
+        vision = runner.vision and replace(runner.vision, model=model)
+        virtual = None if runner.virtual_tokens is None else VirtualTokens(model)
+        replica.runner = ModelRunner(
+            model,
+            None,
+            runner.capabilities,
+            runner.plan,
+            vision,
+            virtual_tokens=virtual,
+            has_fp32_head=runner.has_fp32_head,
+        )
+        replica._linear = self._linear and replica.runner.base_model.get_output_embeddings()
+        replica.gradient_buffers = replica.runner.gradient_buffers
+        if "fused_layers" not in self._disabled:  # It is never compiled, since torch.compile is not safe in threads.
+            replica.runner = replace(replica.runner, fused=replica._fuse_layers(dtype))
+        return replica
 
     def read(self, batch: TokenBatch, *hook_points: HookPoint) -> list[Tensor]:
         """Return the input of `head` as [targets, width], followed by the activations at `hook_points`."""

@@ -38,6 +38,7 @@ class Workload:
     max_cache_tokens: int = 0  # likewise, for all prompts of a round
     padded_tokens: int = 0  # if set, micro-batches have this size, cannot be split, and form full logits
     sequences: int = 0  # that the built-in sampler draws in a round
+    samplers: int = 0  # that each draw so many beside the update, and not in turn with it
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,11 @@ class MemoryEstimator:
             "is_padded": work.padded_tokens > 0,
         }
         if work.sequences:
-            sizes |= {"sequences": work.sequences, "sequence_bytes": _SAMPLED_LOGIT_BYTES * runner.config.vocab_size}
+            sizes |= {
+                "sequences": work.sequences,
+                "samplers": work.samplers,
+                "sequence_bytes": _SAMPLED_LOGIT_BYTES * runner.config.vocab_size,
+            }
             sizes["copied_bytes"] = self._copied_bytes()
         if is_cpu:
             return MemoryNeeds(**sizes)

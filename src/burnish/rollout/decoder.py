@@ -1,13 +1,13 @@
 """`Decoder` is what the engine knows of a model from round to round: its attention layers, and its fastest forms."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.data.sequence import TokenSequence
 from burnish.models import CausalLM, TokenBatch
@@ -37,7 +37,7 @@ class Decoder:
         self.calls, self._placement = dict(recorder.calls), _placement(model)
         self.runs_layers_once = len(self.calls) == len(recorder.calls)  # The cache has one entry for each layer.
         self._groups = [] if runner.sharded.is_sharded else weights.group_by_input(runner.layers, inputs)
-        self._are_copies_checked = False
+        self._are_copies_checked = self.has_copies_of_all = False
         self._notices: set[str] = set()
         self.kernels = DecodingKernels(model.runner, self.calls)
         self.can_capture = (
@@ -54,18 +54,29 @@ class Decoder:
         """Return the size of the copies of the layers' weights."""
         return weights.copied_bytes(weights.select_groups(self._groups, folds=True))
 
+    def can_be_invariant(self, spare_bytes: float) -> bool:
+        """Return whether every operation of a step has a form whose result for a row does not depend on the others."""
+        copied = [module for group in weights.select_groups(self._groups, folds=True) for module in group]
+        has_copies = self._are_all_matrices(copied) and self.copied_bytes <= spare_bytes
+        return has_copies and self.model.runner.vision is None and self.kernels.are_invariant
+
+    def _are_all_matrices(self, modules: Iterable[nn.Module]) -> bool:
+        matrices = {weight for layer in self.model.runner.layers for weight in layer.parameters() if weight.ndim > 1}
+        return matrices <= {weight for module in modules for weight in module.parameters()}
+
     @contextmanager
     def fastest(
-        self, rows: int, spare_bytes: float, probe: np.ndarray, params: SamplingParams
+        self, rows: int | None, spare_bytes: float, probe: np.ndarray, params: SamplingParams
     ) -> Iterator[ComputeLogits]:
         """Use the copies of the weights that fit `spare_bytes`, and yield the function from hidden states to logits.
 
-        `probe` has some tokens on which the copies are checked.
+        Without `rows`, they are batch-invariant. `probe` has some tokens on which the copies are checked.
         """
         runner = self.model.runner
         may_copy = (runner.fused or runner.compiled) and not runner.sharded.is_sharded
         spare_bytes = spare_bytes - self.copied_bytes if may_copy else -1
         copies = self._checked_copies(rows, probe[-_PROBE_TOKENS:]) if spare_bytes >= 0 else {}
+        self.has_copies_of_all = rows is None and self._are_all_matrices(copies)
         with replace_modules(runner.model, copies):
             if runner.sharded.is_sharded:  # The head's weight is whole only after a forward pass.
                 yield lambda hidden: self._head(rows, -1, params)(hidden)
@@ -86,20 +97,24 @@ class Decoder:
         ):
             yield
 
-    def _pack(self, rows: int) -> weights.Pack:
+    def _pack(self, rows: int | None) -> weights.Pack:
         return partial(weights.packed_linear, rows=rows, is_native=self.kernels.is_native)
 
-    def _head(self, rows: int, spare_bytes: float, params: SamplingParams) -> ComputeLogits:
+    def _head(self, rows: int | None, spare_bytes: float, params: SamplingParams) -> ComputeLogits:
         head = replace(self.model.head, **params.head_options)
+        logits: ComputeLogits = head.logits
         if head.weight is not None and self.model.runner.has_fp32_head:
             upcast = replace(head, weight=head.weight.float())
-            return lambda hidden: upcast.logits(hidden.float())
-        if head.weight is not None and head.weight.is_cpu and head.weight.nbytes <= spare_bytes:
+
+            def logits(hidden: Tensor) -> Tensor:
+                return upcast.logits(hidden.float())
+
+        elif head.weight is not None and head.weight.is_cpu and head.weight.nbytes <= spare_bytes:
             project, after_matmul = weights.packed_head(head.weight, self._pack(rows)), replace(head, weight=None)
             return lambda hidden: after_matmul.logits(project(hidden))
-        return head.logits
+        return logits if rows else weights.in_blocks(logits)
 
-    def _checked_copies(self, rows: int, probe: np.ndarray) -> weights.Copies:
+    def _checked_copies(self, rows: int | None, probe: np.ndarray) -> weights.Copies:
         """Joining needs one check. An adapter changes, so folding it needs one in every round."""
         runner = self.model.runner
         for folds in (True, False):

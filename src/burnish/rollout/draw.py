@@ -38,6 +38,7 @@ class TokenSampler:
     def draw(self, logits: Tensor, slots: Tensor, bits: Tensor) -> Tensor:
         """Return [3, rows] in fp32: the tokens, their log-probabilities, and the entropies.
 
+        With `top_logprobs`, the ids of the likeliest tokens follow, and then their log-probabilities.
         `logits` [rows, vocabulary] are fp32, include the temperature and the suppression, and are overwritten.
         """
         weights = probs = logits.softmax(1)
@@ -53,8 +54,12 @@ class TokenSampler:
             self._seen.view(-1).index_fill_(0, slots * self._seen.shape[1] + tokens[:, 0], True)
         largest, chosen = logits.amax(1, keepdim=True), logits.gather(1, tokens)
         logsumexp = largest - probs.amax(1, keepdim=True).log()
+        top = []
+        if self._params.top_logprobs:
+            values, ids = logits.topk(min(self._params.top_logprobs, logits.shape[1]))
+            top = [ids.float(), values - logsumexp]
         entropies = (logsumexp - logits.mul_(probs).sum(1, keepdim=True)).clamp_(min=0)
-        return torch.cat([tokens.float(), chosen - logsumexp, entropies], dim=1).T.contiguous()
+        return torch.cat([tokens.float(), chosen - logsumexp, entropies, *top], dim=1).T.contiguous()
 
 
 def _find_quantiles(weights: Tensor, fractions: Tensor) -> Tensor:

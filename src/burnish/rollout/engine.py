@@ -1,6 +1,6 @@
 """`Engine` decodes with the model that is being trained, in continuous batches over a paged KV cache."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.kernels.paged import PAGE_SIZE, PagedAttention, PageTable, part_tables
+from burnish.data.sequence import common_prefix
+from burnish.kernels.paged import PAGE_SIZE, PagedAttention, PageTable, fixed_part_tables, part_tables
 from burnish.models import attention
 from burnish.rollout.decoder import ComputeLogits, Decoder
 from burnish.rollout.draw import TokenSampler
@@ -18,17 +19,19 @@ from burnish.rollout.graphs import GraphedFunction
 from burnish.rollout.kv_cache import Decode, KVCache
 from burnish.rollout.prefill import prefill
 from burnish.rollout.requests import SamplingParams, SamplingRequest
-from burnish.rollout.scheduler import Scheduler
+from burnish.rollout.scheduler import Admission, Scheduler
 from burnish.rollout.sequence import SequenceState
 from burnish.utils import InputError
 from burnish.utils.transfers import HostCopy, to_device
 
 _SMALLEST_BUCKET = 8  # rows
+_ROWS_PER_PASS = 512  # of appended tokens that go through the kernels of decoding
 
 
 class EngineLimits(NamedTuple):
     slots: int  # the sequences that decode together
     cache_tokens: int
+    longest: int = 0  # If set, no sequence has more tokens, and the engine is batch-invariant.
 
 
 class Engine:
@@ -36,6 +39,9 @@ class Engine:
 
     With Triton's attention, a step has fixed shapes and is queued before the last one's tokens have reached the host.
     A sequence that ends therefore decodes one more token, which is dropped.
+
+    A batch-invariant engine gives a sequence the same bits whatever decodes beside it. It needs the `invariant` form
+    of its decoder, and room for all its sequences, which must be submitted before the first step.
     """
 
     def __init__(self, decoder: Decoder, params: SamplingParams, limits: EngineLimits, logits: ComputeLogits) -> None:
@@ -67,26 +73,25 @@ class Engine:
         """Return whether every sequence has finished or paused."""
         return not (self._scheduler.waiting or self._scheduler.running)
 
+    @property
+    def is_invariant(self) -> bool:
+        return bool(self._limits.longest) and self._decoder.has_copies_of_all
+
     def submit(self, request: SamplingRequest, pauses: bool = False) -> list[SequenceState]:
         """Queue a sequence for each seed. With `pauses`, each keeps its cache when it ends, for `resume`."""
-        offset = 0
-        if request.images and (vision := self._runner.vision) is not None:
-            offset = int(vision.positions(torch.tensor(request.prompt).long(), request.images).max()) + 1
-            offset -= len(request.prompt)
-        sequences = [SequenceState(request, seed, pauses, offset) for seed in request.seeds]
-        for sequence in sequences:
-            self._check_fits(sequence, len(request.prompt), request.max_tokens)
-            self._scheduler.add(sequence)
+        sequences = [SequenceState(request, seed, pauses) for seed in request.seeds]
+        self._queue(sequences)
         return sequences
 
-    def resume(self, sequence: SequenceState, tokens: Iterable[int], max_tokens: int) -> None:
-        """Append `tokens` to a sequence that has ended, and sample up to `max_tokens` after them."""
+    def resume(self, sequence: SequenceState, request: SamplingRequest) -> None:
+        """Let a sequence that has ended sample after a new prompt. It keeps its cache as far as the tokens agree."""
         if sequence.completion is None:
             raise ValueError("Only a sequence that has ended can be resumed.")
-        tokens = list(tokens)
-        self._check_fits(sequence, len(sequence.tokens) + len(tokens), max_tokens)
-        sequence.begin_turn(tokens, max_tokens)
-        self._scheduler.add(sequence)
+        kept = min(common_prefix(sequence.tokens, request.prompt), len(request.prompt) - 1)
+        new_images = [span.start for span in request.images if span not in sequence.request.images]
+        self._scheduler.rewind(sequence, min([kept, *new_images]))
+        sequence.begin_turn(request)
+        self._queue([sequence])
 
     def release(self, sequence: SequenceState) -> None:
         """Free the cache of a paused sequence."""
@@ -98,7 +103,11 @@ class Engine:
         """Admit waiting sequences, decode a token of each running one, and return those that have ended."""
         admitted, sequences = self._scheduler.schedule()
         self._grow_cache()
-        prefill(self._eager_runner, self._model.hook_point, admitted, self._model.budget)
+        # A prefill's rounding depends on its whole batch, which only in the first turn does not depend on timing.
+        appended = [job for job in admitted if self._limits.longest and job.sequence.turns > 1]
+        prompts = [job for job in admitted if job not in appended]
+        prefill(self._eager_runner, self._model.hook_point, prompts, self._model.budget)
+        self._append_as_rows(appended)
         for sequence, _ in admitted:
             self._sampler.begin(sequence.slot, sequence.tokens)
         launched = self._decode(sorted(sequences, key=lambda sequence: sequence.pages)) if sequences else None
@@ -108,14 +117,23 @@ class Engine:
             return []
         rows, results = launched[0], launched[1].read().T.tolist()
         for sequence, row in rows.items():
-            token, logprob, entropy = results[row]
-            sequence.record(int(token), logprob, entropy, self._params)
+            sequence.record(results[row], self._params)
         ended = [sequence for sequence in rows if sequence.completion is not None]
         for sequence in ended:
             self._scheduler.finish(sequence)
             if self._in_flight is not None:
                 self._in_flight[0].pop(sequence, None)
         return ended
+
+    def _queue(self, sequences: Sequence[SequenceState]) -> None:
+        request, offset = sequences[0].request, 0
+        self._check_fits(sequences[0], len(request.prompt), request.max_tokens)
+        if request.images and (vision := self._runner.vision) is not None:
+            offset = int(vision.positions(torch.tensor(request.prompt).long(), request.images).max()) + 1
+            offset -= len(request.prompt)
+        for sequence in sequences:
+            sequence.position_offset = offset
+            self._scheduler.add(sequence)
 
     def _check_fits(self, sequence: SequenceState, tokens: int, max_tokens: int) -> None:
         if max_tokens < 1:  # It would never end.
@@ -144,9 +162,9 @@ class Engine:
 
     def _decode(self, sequences: list[SequenceState]) -> tuple[dict[SequenceState, int], HostCopy]:
         """Queue a step. Return each sequence's row, and the results that are on their way."""
-        kernels, table = self._decoder.kernels, _page_table(sequences)
-        # Only a graph needs padding, and torch.compile has another one for a single row.
-        rows = max(len(sequences), 2 if self._runner.compiled else 1)
+        kernels, table = self._decoder.kernels, _page_table([(each, each.cached_tokens) for each in sequences])
+        # Only a graph needs padding. For a single row, torch.compile has another graph, and torch another way to sum.
+        rows = max(len(sequences), 2 if self._runner.compiled or self._limits.longest else 1)
         if kernels.is_triton:
             rows = max(1 << (rows - 1).bit_length(), _SMALLEST_BUCKET)
         padding = [(0, self._limits.slots, 0, 0)] * (rows - len(sequences)) if kernels.attention else []
@@ -154,10 +172,33 @@ class Engine:
         if kernels.attention is None:
             results = self._forward(to_device(inputs, self._runner.device), kernels.tiles(table))
         else:
-            results = self.graphs([inputs, *part_tables(table, rows)])
+            results = self.graphs([inputs, *self._part_tables(table, rows)])
         for sequence in sequences:
             sequence.cached_tokens += 1
         return {sequence: row for row, sequence in enumerate(sequences)}, HostCopy(results)
+
+    def _part_tables(self, table: PageTable, rows: int) -> list[np.ndarray]:
+        if not self._limits.longest:
+            return part_tables(table, rows)
+        has_windows = any(call.params.window for call in self._decoder.calls.values())
+        return fixed_part_tables(table, rows, self._limits.longest, shares=not has_windows)
+
+    def _append_as_rows(self, jobs: Sequence[Admission]) -> None:
+        """Put tokens into the cache with the kernels of decoding, each token as a row."""
+        tokens = [(sequence, position) for sequence, start in jobs for position in range(start, sequence.cached_tokens)]
+        for first in range(0, len(tokens), _ROWS_PER_PASS):
+            assert self._decoder.kernels.attention is not None
+            rows = tokens[first : first + _ROWS_PER_PASS]
+            tables = map(torch.from_numpy, self._part_tables(_page_table(rows), len(rows)))
+            ids, positions = torch.tensor([(sequence.tokens[position], position) for sequence, position in rows]).T
+            self._hidden_states(ids, positions, self._decoder.kernels.attention(*tables))
+
+    def _hidden_states(self, tokens: Tensor, positions: Tensor, paged: PagedAttention) -> Tensor:
+        arguments = {"input_ids": tokens[None], "position_ids": positions[None], "burnish_layout": Decode(paged)}
+        name = attention.TRACED_NAME if self._decoder.kernels.is_native else attention.NAME
+        with self._decoder.decoding():
+            (hidden,) = self._runner.call(name, [self._model.hook_point], arguments, len(tokens))
+        return hidden.reshape(len(tokens), -1)
 
     def _forward_fixed(self, inputs: Tensor, *tables: Tensor) -> Tensor:
         assert self._decoder.kernels.attention is not None
@@ -167,11 +208,7 @@ class Engine:
         """One decoding step, from `_row_inputs` as [4, rows] to what `TokenSampler.draw` returns."""
         tokens, slots, positions, bits = inputs
         tokens = torch.where(tokens < 0, self._last_tokens[slots], tokens)
-        arguments = {"input_ids": tokens[None], "position_ids": positions[None], "burnish_layout": Decode(paged)}
-        name = attention.TRACED_NAME if self._decoder.kernels.is_native else attention.NAME
-        with self._decoder.decoding():
-            (hidden,) = self._runner.call(name, [self._model.hook_point], arguments, len(tokens))
-        results = self._sampler.draw(self._logits(hidden.reshape(len(tokens), -1)), slots, bits)
+        results = self._sampler.draw(self._logits(self._hidden_states(tokens, positions, paged)), slots, bits)
         self._last_tokens.index_copy_(0, slots, results[0].long())
         return results
 
@@ -183,10 +220,12 @@ def _row_inputs(sequence: SequenceState) -> tuple[int, ...]:
     return token, sequence.slot, position + sequence.position_offset, sequence.next_bits
 
 
-def _page_table(sequences: list[SequenceState]) -> PageTable:
+def _page_table(rows: Sequence[tuple[SequenceState, int]]) -> PageTable:
+    """A row is a sequence and the position of its new token."""
+    sequences = [sequence for sequence, _ in rows]
     counts = np.array([len(sequence.pages) for sequence in sequences])
     pages = np.zeros((len(sequences), counts.max()), np.int64)
     in_order = chain.from_iterable(sequence.pages for sequence in sequences)
     pages[np.arange(counts.max()) < counts[:, None]] = np.fromiter(in_order, np.int64, counts.sum())
-    bounds = [(sequence.shared_tokens, sequence.slot_of(sequence.cached_tokens)) for sequence in sequences]
+    bounds = [(sequence.shared_tokens, sequence.slot_of(position)) for sequence, position in rows]
     return PageTable(pages, *np.array(bounds).T)

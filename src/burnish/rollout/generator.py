@@ -12,6 +12,7 @@ from transformers import TrainerState
 from burnish.config.online import SamplingConfig
 from burnish.data.messages import without_images
 from burnish.data.prompts import Prompt
+from burnish.distributed import world_group
 from burnish.models import Policy, position_limit
 from burnish.models.tokenizer import eos_token_ids
 from burnish.models.vision import media_token_ids
@@ -57,8 +58,13 @@ class RolloutGenerator:
             groups.append(CompletionGroup(prompt, completions, texts))
         if self._reward_functions is None:
             return groups, _completion_metrics(groups)
+        # A rank takes whole groups, in case a function compares the completions of a prompt.
+        return self._score(groups[world_group().local_slice(len(groups))], prompts)
+
+    def _score(self, local: list[CompletionGroup], prompts: Prompts) -> ScoredGroups:
+        assert self._reward_functions is not None
         columns = self._columns | dict.fromkeys(name for prompt in prompts for name in prompt.row.values)
-        groups, logged = self._reward_functions.score(groups, list(columns))
+        groups, logged = self._reward_functions.score(local, prompts, list(columns))
         return groups, _reward_metrics(groups, self._reward_functions.names) | logged | _completion_metrics(groups)
 
     def resample_tied_groups(self, groups: list[CompletionGroup], round: Round, attempts: int) -> int:
@@ -98,7 +104,13 @@ class RolloutGenerator:
             _print_completions(printed[: _DEFAULT_COMPLETIONS_TO_PRINT if limit is None else limit])
 
     def _record(self, group: CompletionGroup, index: int) -> dict:
-        record = {"step": self._state.global_step + 1, "prompt": group.prompt.text, "completion": group.texts[index]}
+        record = {
+            "step": self._state.global_step + 1,
+            "prompt": group.prompt_of(index),
+            "completion": group.texts[index],
+        }
+        if group.episodes and group.episodes[index].messages is not None:
+            record["messages"] = group.episodes[index].messages
         if self._reward_functions is not None:
             names = ["reward", *self._reward_functions.names]
             for name, value in zip(names, [group.rewards[index], *group.scores[index]], strict=True):
@@ -119,7 +131,8 @@ class RolloutGenerator:
 
 def count_tokens(groups: Sequence[CompletionGroup]) -> int:
     """Count the tokens of all completions, each with its prompt, as TRL's `num_tokens` does."""
-    return sum(len(group.prompt.ids) + len(completion.ids) for group in groups for completion in group.completions)
+    prompts = ([each.prompt_tokens for each in g.episodes] or [len(g.prompt.ids)] * len(g.completions) for g in groups)
+    return sum(map(sum, prompts)) + sum(len(completion.ids) for group in groups for completion in group.completions)
 
 
 def _sampling_params(args: SamplingConfig, policy: Policy) -> SamplingParams:
@@ -139,8 +152,8 @@ def _sampling_params(args: SamplingConfig, policy: Policy) -> SamplingParams:
 
 def _completion_metrics(groups: Sequence[CompletionGroup]) -> dict[str, float]:
     completions = [completion for group in groups for completion in group.completions]
-    entropy = float(np.concatenate([completion.entropies for completion in completions]).mean())
-    metrics = {} if math.isnan(entropy) else {"entropy": entropy}
+    entropies = np.concatenate([completion.entropies for completion in completions])
+    metrics = {"entropy": float(entropies.mean())} if len(entropies) and not np.isnan(entropies).any() else {}
     terminated = [completion for completion in completions if not completion.is_truncated]
     metrics["completions/clipped_ratio"] = (len(completions) - len(terminated)) / len(completions)
     for name, subset in (("length", completions), ("terminated_length", terminated)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from burnish.models.layer_forms import random_tensors
 from burnish.models.native_layers import NativeLayers
 from burnish.models.probes import AttentionCall, is_close
 from burnish.models.runner import ModelRunner
+from burnish.rollout.weights import packed_linear
 from burnish.utils import first_line, logger
 from burnish.utils.transfers import to_device
 
@@ -39,6 +41,15 @@ class DecodingKernels:
             kind = "Triton's attention and CUDA graphs" if has_triton(self._device) else "its kernels in C"
             logger.info(f"The sampler runs without {kind}, which is slower: {first_line(error)}.")
             self.attention, self._layers, self.is_triton, self.is_native = None, None, False, False
+
+    @cached_property
+    def are_invariant(self) -> bool:
+        """Whether they round a row alike in any batch. torch's activation functions may not, at a vector's end."""
+        if self._layers is None or not self._layers.covers_mlps:
+            return False
+        inputs, weight = (each.to(next(iter(self._calls)).dtype) for each in random_tensors((16, 576), (200, 576)))
+        multiply = packed_linear(weight, None, None, is_native=True)
+        return torch.equal(multiply(inputs), torch.cat([multiply(row[None]) for row in inputs]))
 
     def allocate_pages(self, call: AttentionCall, pages: int) -> list[Tensor]:
         """Return a layer's zeroed keys and values."""

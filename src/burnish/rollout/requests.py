@@ -1,7 +1,8 @@
 """What a sampler is asked for and what it returns."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from burnish.data.prompts import Prompt
 from burnish.data.sequence import ImageSpan
+from burnish.distributed import RankGroup
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class SamplingParams:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     stop: StopStrings | None = None
+    top_logprobs: int = 0  # A completion also reports this many of the likeliest tokens at each position.
 
     @property
     def truncates_distribution(self) -> bool:
@@ -60,6 +63,7 @@ class SamplingRequest:
     max_tokens: int
     images: Sequence[ImageSpan] = ()
     source: Prompt | None = None  # Errors name its row, and a server takes images only inside its chat.
+    drawn: int = 0  # The seeds have given so many tokens in earlier turns.
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,54 @@ class Completion:
     logprobs: NDArray[np.float32]  # Computed with `SamplingParams.head_options`.
     entropies: NDArray[np.float32]  # NaN if a server sampled.
     is_truncated: bool
+    top_ids: NDArray[np.int32] | None = None  # [tokens, top_logprobs], if those were asked for
+    top_logprobs: NDArray[np.float32] | None = None
+
+    def select(self, mask: NDArray[np.bool_]) -> "Completion":
+        """Return the tokens that `mask` marks."""
+        arrays: dict[str, Any] = {name: each[mask] for name, each in vars(self).items() if isinstance(each, np.ndarray)}
+        return replace(self, **arrays)
+
+    @classmethod
+    def joined(cls, turns: Sequence["Completion"]) -> "Completion":
+        """Return the tokens of several turns, one after the other."""
+        arrays = {name: [vars(turn)[name] for turn in turns] for name in vars(turns[0]) if name != "is_truncated"}
+        joined = {name: np.concatenate(parts) for name, parts in arrays.items() if parts[0] is not None}
+        return cls(**joined, is_truncated=turns[-1].is_truncated)
+
+
+class Turns(Protocol):
+    """Samples one turn at a time for episodes, each of which has a key. The weights must not change meanwhile."""
+
+    needs_fixed_batches: bool  # whether a turn's tokens depend on what else is submitted at the time
+
+    @property
+    def is_idle(self) -> bool:
+        """Return whether every turn that was submitted has been returned."""
+
+    def submit(self, key: Hashable, request: SamplingRequest) -> None:
+        """Queue a turn with one seed."""
+
+    def release(self, key: Hashable) -> None:
+        """Free what is kept for an episode's next turn."""
+
+    def step(self) -> list[tuple[Hashable, Completion]]:
+        """Do a little work, and return the turns that have ended."""
 
 
 class Sampler(Protocol):
+    ranks: RankGroup  # They decode the same sequences together.
+
     def sample(self, requests: Sequence[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:
         """Return each request's completions under the current weights. All ranks call this together."""
+
+    def push_weights(self, sampling: SamplingParams) -> None:
+        """Let `turns` sample with the current weights. All ranks call this together."""
+
+    def share(self, count: int) -> slice:
+        """Return the prompts whose episodes this rank plays."""
+
+    def turns(
+        self, first: Sequence[SamplingRequest], sampling: SamplingParams, go_on: bool
+    ) -> AbstractContextManager[Turns]:
+        """Yield a sampler for episodes whose `first` turns are these. With `go_on`, they may have more."""

@@ -1,48 +1,52 @@
-"""Calling reward functions and reward models, and checking what they return."""
+"""Calling reward functions, and checking what they return."""
 
 import asyncio
 import inspect
 import math
 import os
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from os import PathLike
-from pathlib import Path
+from functools import partial
 from statistics import fmean
-from threading import Thread
-from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from peft import PeftModel
-from transformers import AutoModelForSequenceClassification, TrainerState
-from transformers import PreTrainedTokenizerBase as Tokenizer
+from transformers import TrainerState
 
 from burnish.data.images import LazyImage
-from burnish.data.messages import Text, without_images
+from burnish.data.messages import Chat, Text
 from burnish.data.prompts import Prompt
-from burnish.data.rows import BadRowError, Row
-from burnish.data.tokenization import TextTokenizer
+from burnish.data.rows import Row
+from burnish.data.sequence import TokenSequence
 from burnish.distributed import world_group
 from burnish.distributed.failures import check_ranks
-from burnish.models import ModelSource, PolicySetup, RewardModel, TokenBudget, loading
+from burnish.rollout.judge import JudgeReward
 from burnish.rollout.requests import Completion
+from burnish.rollout.reward_models import RewardFunction, RewardModelFunction
 from burnish.utils import BurnishError, InputError, RunError
-from burnish.utils.modules import eval_mode
+from burnish.utils.threads import run_coroutine
 
 RewardArray = NDArray[np.float64]  # NaN stands for a completion that no function scored.
 STD_EPSILON = 1e-4  # It is added to a standard deviation before dividing by it.
-RewardFunction = Callable[..., Any]  # The user's own, so what it returns is checked at run time.
 _RESERVED_COLUMNS = ("prompt", "completion", "completion_ids")
-_LANGUAGE_MODEL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
 
 
 class BadRewardError(RunError, ValueError):
     """A reward function returned what is no list of rewards. TRL raises a `ValueError` for that."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    """What a completion has beside its sampled tokens when tools, an environment or `rollout_func` took part."""
+
+    prompt: Text  # with the environment's observation
+    prompt_tokens: int
+    ids: NDArray[np.int32]  # the sampled tokens with the results between them, which are TRL's `completion_ids`
+    sequences: tuple[TokenSequence, ...]  # Each turn is in one, and a template that rewrites turns makes several.
+    messages: Chat | None = None  # if the turns were parsed
+    calls: int = 0
+    failures: int = 0
 
 
 @dataclass
@@ -55,6 +59,24 @@ class CompletionGroup:
     scores: RewardArray = field(default_factory=lambda: np.zeros((0, 0)))  # [completions, functions]
     rewards: RewardArray = field(default_factory=lambda: np.zeros(0))  # [completions], the weighted sum of the scores
     extras: dict[str, list[object]] = field(default_factory=dict)  # What the functions passed to `log_extra`.
+    episodes: Sequence[Episode] = ()
+    columns: dict[str, list[object]] = field(default_factory=dict)  # Such as `environments`, which stay on their rank.
+
+    def sequences(self, index: int) -> Sequence[TokenSequence]:
+        """Return the sequences whose trained tokens are, in their order, those of a completion."""
+        if not self.episodes:
+            return [self.prompt.sequence.with_completion(self.completions[index].ids)]
+        return [sequence for sequence in self.episodes[index].sequences if sequence.num_loss_tokens]
+
+    def prompt_of(self, index: int) -> Text:
+        return self.episodes[index].prompt if self.episodes else self.prompt.text
+
+    def completion_of(self, index: int) -> Text:
+        """Return a completion as reward functions get it."""
+        if self.episodes and (messages := self.episodes[index].messages) is not None:
+            return messages
+        text = self.texts[index]
+        return text if isinstance(self.prompt.text, str) else [{"role": "assistant", "content": text}]
 
     @property
     def is_tied(self) -> bool:
@@ -80,29 +102,29 @@ def reward_std(rewards: RewardArray) -> RewardArray:
 class RewardFunctions:
     """A trainer's reward functions with their weights. They are called with TRL's keyword arguments."""
 
-    def __init__(self, functions: list[RewardFunction], weights: Sequence[float] | None, state: TrainerState) -> None:
+    def __init__(self, functions: list[RewardFunction], weights: Sequence[float], state: TrainerState) -> None:
         if not functions:
             raise InputError("This method needs reward_funcs: a function, a reward model, or a list of them.")
-        if weights is not None and len(weights) != len(functions):
-            raise InputError(f"reward_weights has {len(weights)} values for {len(functions)} reward functions.")
         self.functions, self._state = functions, state
-        self.model_weights = [p for func in functions if isinstance(func, RewardModelFunction) for p in func.weights]
-        self._weights = np.array([1.0] * len(functions) if weights is None else weights)
+        models = (function for function in functions if isinstance(function, RewardModelFunction | JudgeReward))
+        self.model_weights = [weight for model in models for weight in model.weights]
+        self.weights = np.array(weights)
         names = [_reward_name(func) for func in functions]
         self.names = [f"{name}_{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)]
 
-    def score(self, groups: list[CompletionGroup], columns: Sequence[str]) -> ScoredGroups:
-        """Return the groups with their rewards, and the mean of each metric that was passed to `log_metric`."""
-        # A rank takes whole groups, in case a function compares the completions of a prompt.
-        local_results = self._score_locally(groups[world_group().local_slice(len(groups))], columns)
+    def score(self, groups: list[CompletionGroup], prompts: Sequence[Prompt], columns: Sequence[str]) -> ScoredGroups:
+        """Score this rank's groups. Return those of all `prompts`, and the mean of each metric from `log_metric`."""
+        results, logged = self._score_locally(groups, columns)
         check_ranks()
-        by_rank = world_group().all_gather_object(local_results)
-        results = [result for rank_results, _ in by_rank for result in rank_results]
-        logged = [call for _, rank_logged in by_rank for call in rank_logged]
-        scored = []
+        local = []
         for group, (scores, extras) in zip(groups, results, strict=True):
-            rewards = np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self._weights, axis=1))
-            scored.append(replace(group, scores=scores, rewards=rewards, extras=extras))
+            rewards = np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self.weights, axis=1))
+            # Every rank has the prompts already, and a row's values need not be picklable.
+            local.append(replace(group, prompt=None, scores=scores, rewards=rewards, extras=extras, columns={}))  # type: ignore[arg-type]
+        by_rank = world_group().all_gather_object((local, logged))
+        gathered = (group for rank_groups, _ in by_rank for group in rank_groups)
+        scored = [replace(group, prompt=prompt) for group, prompt in zip(gathered, prompts, strict=True)]
+        logged = [call for _, rank_logged in by_rank for call in rank_logged]
         return scored, {name: fmean(value for key, value in logged if key == name) for name in dict(logged)}
 
     def _score_locally(self, groups: list[CompletionGroup], columns: Sequence[str]) -> tuple[list, list]:
@@ -139,17 +161,21 @@ class RewardFunctions:
         """Return a callable that gives the function's result or raises its error. An async function starts at once."""
         names = [name for name in columns if name not in _RESERVED_COLUMNS]
         kwargs = {name: [value for group in groups for value in _column_copies(group, name)] for name in names}
-        kwargs["prompts"] = [deepcopy(group.prompt.text) for group in groups for _ in group.completions]
-        texts = ((text, isinstance(group.prompt.text, str)) for group in groups for text in group.texts)
-        kwargs["completions"] = [text if plain else [{"role": "assistant", "content": text}] for text, plain in texts]
-        kwargs["completion_ids"] = [completion.ids.tolist() for group in groups for completion in group.completions]
+        further = (name for name in groups[0].columns if name not in _RESERVED_COLUMNS)
+        kwargs |= {name: [value for group in groups for value in group.columns[name]] for name in further}
+        samples = [(group, index) for group in groups for index in range(len(group.completions))]
+        kwargs["prompts"] = [deepcopy(group.prompt_of(index)) for group, index in samples]
+        kwargs["completions"] = [deepcopy(group.completion_of(index)) for group, index in samples]
+        kwargs["completion_ids"] = [
+            (group.episodes or group.completions)[index].ids.tolist() for group, index in samples
+        ]
         call = partial(function, **kwargs | loggers | {"trainer_state": self._state})
 
         def call_and_wait() -> object:
             result = call()
-            return _run_in_background(lambda: result)() if inspect.isawaitable(result) else result
+            return run_coroutine(lambda: result).result() if inspect.isawaitable(result) else result
 
-        return _run_in_background(call) if inspect.iscoroutinefunction(function) else call_and_wait
+        return run_coroutine(call).result if inspect.iscoroutinefunction(function) else call_and_wait
 
     def _locate_failure(self, function: RewardFunction, groups: list[CompletionGroup], columns: Sequence[str]) -> str:
         """Name the first row on which the function fails by itself, or else the rows of the whole call."""
@@ -168,14 +194,20 @@ def _reward_name(function: RewardFunction) -> str:
     return getattr(named, "__name__", type(function).__name__)
 
 
+def column_copy(row: Row, column: str) -> object:
+    """Return a value that a function may change, with its images decoded."""
+    value = row.get(column)
+    if column == "images" and row.lazy_images and value:
+        return [image.open() for image in value]
+    return value.open() if isinstance(value, LazyImage) else deepcopy(value)
+
+
 def _column_copies(group: CompletionGroup, column: str) -> list[object]:
-    """Return a copy of the value for each completion, since a function may change it. Images are decoded once."""
-    value = group.prompt.row.get(column)
-    if isinstance(value, LazyImage):
-        return [value.open()] * len(group.completions)
-    if column == "images" and group.prompt.row.lazy_images and value:
-        return [[image.open() for image in value]] * len(group.completions)
-    return [deepcopy(value) for _ in group.completions]
+    """Return a copy of the value for each completion. Images are decoded once."""
+    row = group.prompt.row
+    if row.lazy_images and column in ("image", "images"):
+        return [column_copy(row, column)] * len(group.completions)
+    return [column_copy(row, column) for _ in group.completions]
 
 
 def _validate_scores(values: object, name: str, groups: list[CompletionGroup]) -> RewardArray:
@@ -201,89 +233,3 @@ def _validate_scores(values: object, name: str, groups: list[CompletionGroup]) -
 def _name_rows(groups: list[CompletionGroup]) -> str:
     first_rows = "; ".join(group.prompt.row.place for group in groups[:3])
     return f"{first_rows} and {len(groups) - 3} more" if len(groups) > 3 else first_rows
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Start one loop for the whole process: async clients bind to theirs, and a notebook's is already running."""
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # These stop the loop, but its task still has to report them.
-                loop.run_forever()
-
-    Thread(target=serve, name="burnish-rewards", daemon=True).start()
-    return loop
-
-
-def _run_in_background(call: Callable[[], Awaitable[object]]) -> Callable[[], object]:
-    async def run() -> object:
-        return await call()
-
-    return asyncio.run_coroutine_threadsafe(run(), _event_loop()).result
-
-
-class RewardModelFunction:
-    """A reward model as a reward function. It formats a prompt and its completion as `RewardTrainer` does."""
-
-    def __init__(self, source: ModelSource, tokenizer: Tokenizer | None, policy: PolicySetup, meta: bool) -> None:
-        self.__name__ = Path(loading.model_name(source)).name or "reward_model"
-        options = {"trust_remote_code": policy.args.trust_remote_code}
-        tokenizer = loading.load_tokenizer(source, options) if tokenizer is None else tokenizer
-        model_options = options | {"num_labels": 1}
-        model = loading.load_model(source, model_options, AutoModelForSequenceClassification, meta)
-        if model is source:
-            model = loading.move_to_device(model, policy.device)
-        elif _has_trained_head(model):
-            model = loading.freeze(model, policy.device, policy.dtype)
-        else:
-            raise InputError(f"{loading.model_name(source)} is a language model, not a trained reward model.")
-        pad_id = model.config.get_text_config().pad_token_id
-        pad_id = tokenizer.pad_token_id if pad_id is None else pad_id
-        self._model = RewardModel(model, policy.dtype, pad_id, budget=TokenBudget(2048, 8192))
-        self.weights, self.processing_class = list(model.parameters()), tokenizer
-        self._tokenizer = TextTokenizer(tokenizer, getattr(policy.args, "chat_template_kwargs", None))
-
-    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: object) -> list[float]:
-        model, tokenizer = self._model, self._tokenizer
-        row = Row({}, f"the reward model {self.__name__}")
-        try:
-            texts = map(tokenizer.concatenated, map(without_images, prompts), completions)
-            sequences = tokenizer.together([tokenizer.whole(text, row) for text in texts])
-        except BadRowError as reason:
-            raise row.error(reason) from None
-        limit = loading.position_limit(model.runner.model)
-        if limit is not None and max(map(len, sequences)) > limit:
-            raise InputError(f"A sample is longer than the {limit:,} positions of the reward model {self.__name__}.")
-        with torch.no_grad(), eval_mode(model.runner.model):
-            batches = model.make_micro_batches([[sequence] for sequence in model.trim_padding(sequences)])
-            return torch.cat([model.read(batch)[0] for batch in batches]).tolist()
-
-
-def resolve_reward_funcs(reward_funcs: object, tokenizers: object, policy: PolicySetup, meta: bool) -> list:
-    """Return `reward_funcs` as functions, loading the reward models. Both arguments are one item or a list."""
-    sources = _as_list(reward_funcs)
-    tokenizers = _as_list(tokenizers) or [None] * len(sources)
-    if len(tokenizers) != len(sources):
-        raise InputError(f"reward_processing_classes has {len(tokenizers)} entries for {len(sources)} reward_funcs.")
-    functions: list[RewardFunction] = []
-    for source, tokenizer in zip(sources, tokenizers, strict=True):
-        if isinstance(source, str | PathLike) or (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
-            functions.append(RewardModelFunction(source, tokenizer, policy, meta))
-        elif callable(source):
-            functions.append(source)
-        else:
-            raise InputError(f"reward_funcs holds functions and reward models, not {type(source).__name__}.")
-    return functions
-
-
-def _has_trained_head(model: loading.Model) -> bool:
-    """Tell a reward model from a language model, which also loads as a classifier, but with a random head."""
-    if isinstance(model, PeftModel):
-        return model.active_peft_config.task_type == "SEQ_CLS"
-    return not any(name.endswith(_LANGUAGE_MODEL_SUFFIXES) for name in model.config.architectures or ())
-
-
-def _as_list(value: object) -> list:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -23,7 +23,9 @@ from burnish.rollout.requests import Completion as Completion
 from burnish.rollout.requests import Sampler as Sampler
 from burnish.rollout.requests import SamplingParams as SamplingParams
 from burnish.rollout.requests import SamplingRequest as SamplingRequest
+from burnish.rollout.requests import Turns
 from burnish.rollout.sequence import SequenceState
+from burnish.rollout.turns import EngineTurns, WholeTurns
 from burnish.utils.modules import eval_mode, override_attributes
 
 _MIN_STEPS_TO_COPY = 16  # With fewer, copying large weights for decoding costs a CPU more than it saves.
@@ -33,42 +35,82 @@ _SMALL_COPY = 1 << 24  # bytes
 class LocalSampler:
     """Samples in the training process. `max_num_seqs` sequences decode together, or as many as the plan allows."""
 
-    def __init__(self, model: CausalLM, max_num_seqs: int | None = None) -> None:
-        self._model, self._max_num_seqs = model, max_num_seqs
+    def __init__(self, model: CausalLM, max_num_seqs: int | None = None, in_background: bool = False) -> None:
+        self._model, self._max_num_seqs, self._in_background = model, max_num_seqs, in_background
         self._probed: Decoder | None = None
+        self.ranks = model.mesh.tensor
 
     def sample(self, requests: Sequence[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:
         """Return each request's completions. Every rank decodes its share and gets them all."""
-        runner, mesh = self._model.runner, self._model.mesh
+        mesh = self._model.mesh
         seeds = [(index, seed) for index, request in enumerate(requests) for seed in request.seeds]
-        by_request = groupby(seeds[mesh.peers.local_slice(len(seeds))], key=lambda pair: pair[0])
+        by_request = groupby(seeds[self.share(len(seeds))], key=lambda pair: pair[0])
         local_requests = [replace(requests[index], seeds=[seed for _, seed in pairs]) for index, pairs in by_request]
+        with self._sampling():
+            local = [sequence.completion for sequence in self._generate(local_requests, sampling)]
+        completions = chain.from_iterable(world_group().all_gather_object(local if mesh.tensor.rank == 0 else []))
+        return [list(islice(completions, len(request.seeds))) for request in requests]  # type: ignore[arg-type]
+
+    def push_weights(self, sampling: SamplingParams) -> None:
+        return
+
+    def share(self, count: int) -> slice:
+        return self._model.mesh.peers.local_slice(count)
+
+    @contextmanager
+    def turns(self, first: Sequence[SamplingRequest], sampling: SamplingParams, go_on: bool) -> Iterator[Turns]:
+        runner = self._model.runner
+        with self._sampling():
+            if not (first and all(map(self._suits_engine, first)) and runner.can_pack_images(go_on)):
+                yield WholeTurns(lambda request: [each.completion for each in self._generate([request], sampling)])  # type: ignore[misc]
+                return
+            with self.engine(first, sampling, go_on) as engine:
+                # A GPU repeats its bits only if torch is told to, so otherwise there is no order to keep.
+                is_exact = runner.device.type != "cuda" or torch.are_deterministic_algorithms_enabled()
+                yield EngineTurns(engine, self.ranks.size > 1 or (is_exact and not engine.is_invariant))
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        runner = self._model.runner
         with (
             torch.no_grad(),
             eval_mode(runner.model),
             runner.sharded.synchronized_passes(lambda: runner.idle_pass([self._model.hook_point])),
         ):
-            local = [sequence.completion for sequence in self._generate(local_requests, sampling)]
-        completions = chain.from_iterable(world_group().all_gather_object(local if mesh.tensor.rank == 0 else []))
-        return [list(islice(completions, len(request.seeds))) for request in requests]  # type: ignore[arg-type]
+            yield
 
     @contextmanager
-    def engine(self, requests: Sequence[SamplingRequest], params: SamplingParams) -> Iterator[Engine]:
-        """Yield an engine for the current weights, sized for `requests`, which are not yet submitted."""
+    def engine(
+        self, requests: Sequence[SamplingRequest], params: SamplingParams, go_on: bool = False
+    ) -> Iterator[Engine]:
+        """Yield an engine for the current weights, sized for `requests`, which are not yet submitted.
+
+        If their sequences `go_on` after a pause, it is batch-invariant where it can be.
+        """
         runner, budget = self._model.runner, self._model.budget
         with torch.no_grad(), eval_mode(runner.model):
             plan = runner.plan.activations.sampler if runner.plan else None
-            rows = sum(len(request.seeds) for request in requests)
-            rows = min(rows, self._max_num_seqs or rows, plan.max_rows if plan else MAX_SEQUENCES)
+            count = sum(len(request.seeds) for request in requests)
+            rows = min(count, self._max_num_seqs or count, plan.max_rows if plan else MAX_SEQUENCES)
             # A prompt for evaluation may be longer than those that the plan knew.
             longest = max(len(request.prompt) + request.max_tokens for request in requests) + 2 * PAGE_SIZE
             tokens = max(budget.cached, min(longest, plan.max_cache_tokens) if plan else longest)
             is_brief = max(request.max_tokens for request in requests) < _MIN_STEPS_TO_COPY
             is_slow = runner.device.type == "cpu" and not runner.compiled and self._decoder.copied_bytes > _SMALL_COPY
             spare_bytes = -1 if is_brief and is_slow else plan.copied_bytes if plan else _SMALL_COPY
+            limits = EngineLimits(rows, tokens)
+            if go_on:  # The plan knew neither the observations, nor how much of a prompt a template would rewrite.
+                needed = sum(
+                    (len(each.prompt) + each.max_tokens + 3 * PAGE_SIZE) * len(each.seeds) for each in requests
+                )
+                limits = EngineLimits(rows, max(tokens, min(needed, plan.max_cache_tokens if plan else tokens)))
+                if rows == count and needed <= limits.cache_tokens and self._decoder.can_be_invariant(spare_bytes):
+                    limits = limits._replace(longest=longest)
             with (
-                self._decoder.fastest(rows, spare_bytes, requests[0].prompt, params) as logits,
-                Engine(self._decoder, params, EngineLimits(rows, tokens), logits).running() as engine,
+                self._decoder.fastest(
+                    None if limits.longest else rows, spare_bytes, requests[0].prompt, params
+                ) as logits,
+                Engine(self._decoder, params, limits, logits).running() as engine,
             ):
                 yield engine
 
@@ -76,6 +118,7 @@ class LocalSampler:
     def _decoder(self) -> Decoder:
         if self._probed is None or self._probed.is_stale:
             self._probed = Decoder(self._model)
+            self._probed.can_capture &= not self._in_background  # A capture would catch the update's random draws.
         return self._probed
 
     def _generate(self, requests: Sequence[SamplingRequest], params: SamplingParams) -> list[SequenceState]:
@@ -110,9 +153,9 @@ class LocalSampler:
                 sequence.cached_tokens = len(request.prompt) - 1 + input_ids.shape[1] - ids.shape[1]
             bits = torch.tensor([sequence.next_bits for sequence in sequences], device=runner.device)
             results = sampler.draw(LMHead(**params.head_options).logits(logits), rows, bits)
-            for sequence, (token, logprob, entropy) in zip(sequences, results.T.tolist(), strict=True):
+            for sequence, drawn in zip(sequences, results.T.tolist(), strict=True):
                 if sequence.completion is None:
-                    sequence.record(int(token), logprob, entropy, params)
+                    sequence.record(drawn, params)
             return torch.full_like(logits, -torch.inf).scatter_(1, results[0, :, None].long(), 0)
 
         def have_ended(input_ids: Tensor, scores: object) -> Tensor:

@@ -114,6 +114,15 @@ class Scheduler:
         elif sequence.pages:
             self._paused[sequence] = None
 
+    def rewind(self, sequence: SequenceState, tokens: int) -> None:
+        """Keep no more than the first `tokens` of a paused sequence in the cache."""
+        if tokens < sequence.shared_tokens:  # Others read the shared page in which it would go on.
+            tokens = sequence.shared_tokens = tokens - tokens % PAGE_SIZE
+        sequence.cached_tokens = min(sequence.cached_tokens, tokens)
+        kept = -(-sequence.slot_of(tokens) // PAGE_SIZE)
+        self.allocator.release(sequence.pages[kept:])
+        del sequence.pages[kept:]
+
     def release(self, sequence: SequenceState) -> None:
         """Free the pages of a sequence that does not run."""
         self._paused.pop(sequence, None)

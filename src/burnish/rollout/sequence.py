@@ -1,7 +1,7 @@
 """`SequenceState`, one sample on its way through the engine."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,42 +17,44 @@ class SequenceState:
     The prompt's last token is the input of the first decoding step, so the tokens before it are the shared ones.
     """
 
-    def __init__(self, request: SamplingRequest, seed: int, pauses: bool = False, position_offset: int = 0) -> None:
-        self.request, self.seed, self.pauses = request, seed, pauses
-        self.position_offset = position_offset  # how far images shift the positions after them, as in Qwen-VL
-        self.tokens: list[int] = request.prompt.tolist()
-        self.shared_tokens = len(self.tokens) - 1
+    def __init__(self, request: SamplingRequest, seed: int, pauses: bool = False) -> None:
+        self.seed, self.pauses, self.turns = seed, pauses, 0
+        self.position_offset = 0  # how far images shift the positions after them, as in Qwen-VL
+        self.shared_tokens = len(request.prompt) - 1
         self.pages: list[int] = []
         self.cached_tokens = 0  # Their keys and values are in the pages, or will be when the device gets there.
         self.slot = 0  # its place among the running sequences
-        self.begin_turn((), request.max_tokens)
+        self.begin_turn(request)
 
-    def begin_turn(self, tokens: Iterable[int], max_tokens: int) -> None:
-        """Append `tokens`, after which up to `max_tokens` are sampled."""
-        self.tokens += map(int, tokens)
-        self.cached_tokens = min(self.cached_tokens, len(self.tokens) - 1)
-        self.max_length = len(self.tokens) + max_tokens
+    def begin_turn(self, request: SamplingRequest) -> None:
+        """Go on after the request's prompt, which begins with the tokens that are cached."""
+        self.request, self.turns = request, self.turns + 1
+        self.tokens: list[int] = request.prompt.tolist()
+        self.max_length = len(self.tokens) + request.max_tokens
         self.completion: Completion | None = None  # that of this turn, once it has ended
         self._ids: list[int] = []
-        self._scores: list[tuple[float, float]] = []
-        self._bits = random_bits(self.seed, len(self.tokens) - len(self.request.prompt), max_tokens)
+        self._scores: list[Sequence[float]] = []
+        self._bits = random_bits(self.seed, request.drawn, request.max_tokens)
 
     @property
     def next_bits(self) -> int:
         """Return the random number for the token after the first one that is not cached."""
         return int(self._bits[self.cached_tokens + 1 - self.max_length])
 
-    def record(self, token: int, logprob: float, entropy: float, params: SamplingParams) -> None:
-        """Append a sampled token, and set `completion` if it ends the turn."""
-        if math.isnan(logprob):
+    def record(self, drawn: Sequence[float], params: SamplingParams) -> None:
+        """Append a token, given as a column of `TokenSampler.draw`. Set `completion` if it ends the turn."""
+        if math.isnan(drawn[1]):
             problem = "The model's logits are not finite, so it cannot be sampled"
             raise DivergenceError(f"{problem}. Try a lower learning_rate, or bf16 or fp32.")
-        self.tokens.append(token)
-        self._ids.append(token)
-        self._scores.append((logprob, entropy))
+        self.tokens.append(int(drawn[0]))
+        self._ids.append(int(drawn[0]))
+        self._scores.append(drawn[1:])
         if (is_finished := params.is_finished(self._ids)) or len(self.tokens) == self.max_length:
-            logprobs, entropies = np.array(self._scores, np.float32).T.copy()
-            self.completion = Completion(np.array(self._ids, np.int32), logprobs, entropies, not is_finished)
+            scores = np.array(self._scores, np.float32)
+            ids, top_logprobs = np.hsplit(scores[:, 2:], 2)
+            top = (ids.astype(np.int32), top_logprobs) if params.top_logprobs else (None, None)
+            logprobs, entropies = scores[:, :2].T.copy()
+            self.completion = Completion(np.array(self._ids, np.int32), logprobs, entropies, not is_finished, *top)
 
     def slot_of(self, position: int) -> int:
         """Return where a token that is not shared lies along the pages."""

@@ -2,8 +2,10 @@
 
 import shutil
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 from secrets import token_hex
@@ -16,15 +18,18 @@ from burnish.config.online import SamplingConfig
 from burnish.data.conversation import template_arguments
 from burnish.data.images import LazyImage
 from burnish.data.sequence import TokenSequence
-from burnish.distributed import run_on_main, to_local, world_group
+from burnish.distributed import RankGroup, run_on_main, to_local, world_group
 from burnish.models import CausalLM, Policy
-from burnish.rollout.requests import Completion, SamplingParams, SamplingRequest
+from burnish.rollout.requests import Completion, SamplingParams, SamplingRequest, Turns
+from burnish.rollout.turns import ServerTurns
 from burnish.rollout.vllm_client import VLLMClient
-from burnish.utils import InputError
+from burnish.utils import InputError, is_main_process
 from burnish.utils.fingerprint import weights_fingerprint
 from burnish.utils.io import report_write_errors
+from burnish.utils.seeds import derive_seed
 
 _MAX_CONCURRENT_REQUESTS = 64
+_MAX_CONCURRENT_TURNS = 256  # A turn asks for one sample, and not for a group.
 _PROBE_TEXT = "A quick check: 12 plus 30 is 42, naturally."
 _PROBE_TOKENS = 16
 _MAX_LOGPROB_GAP = 0.15  # The mean over tokens. Rounding to bf16 alone gives a few hundredths.
@@ -33,6 +38,8 @@ _MIN_VISIBLE_CHANGE = 0.02  # A change this large in the trainer's log-probabili
 
 class VLLMSampler:
     """Samples from a vLLM server. All ranks call it together, and only the main process talks to the server."""
+
+    ranks = RankGroup()
 
     def __init__(self, policy: Policy, model: CausalLM, args: SamplingConfig, state: TrainerState) -> None:
         self._policy, self._model, self._args, self._state = policy, model, args, state
@@ -47,17 +54,34 @@ class VLLMSampler:
 
     def sample(self, requests: Sequence[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:
         """Push the weights if they have changed, and return each request's completions."""
+        self.push_weights(sampling)
+        with self._threads(_MAX_CONCURRENT_REQUESTS) as pool:
+            return run_on_main(lambda: list(pool.map(lambda request: self._complete(request, sampling), requests)))
+
+    def push_weights(self, sampling: SamplingParams, step: int | None = None) -> None:
+        """`step` is the one after which the model had its present weights, if that is not the last."""
         self._policy.sharded.reshard()
         trainable = (to_local(weight) for weight in self._policy.model.parameters() if weight.requires_grad)
-        version = self._state.global_step, weights_fingerprint(trainable)
+        version = self._state.global_step if step is None else step, weights_fingerprint(trainable)
         if any(world_group().all_reduce_max(version != self._pushed_version)):
             with self._policy.sharded.gathered({}):
                 run_on_main(self._push_weights)
             self._check_logprobs(SamplingParams(**sampling.head_options))
             self._pushed_version = version
-        pool = ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS)
+
+    def share(self, count: int) -> slice:
+        return slice(count if is_main_process() else 0)
+
+    @contextmanager
+    def turns(self, first: Sequence[SamplingRequest], sampling: SamplingParams, go_on: bool) -> Iterator[Turns]:
+        with self._threads(_MAX_CONCURRENT_TURNS) as pool:
+            yield ServerTurns(pool, lambda request: self._complete(request, sampling))
+
+    @contextmanager
+    def _threads(self, count: int) -> Iterator[ThreadPoolExecutor]:
+        pool = ThreadPoolExecutor(count)
         try:
-            return run_on_main(lambda: list(pool.map(lambda request: self._complete(request, sampling), requests)))
+            yield pool
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             self._client.cancel_requests()
@@ -121,10 +145,11 @@ class VLLMSampler:
             raise self._client.error("has stale weights: its log-probs stay the same while the trainer's change.")
 
     def _complete(self, request: SamplingRequest, params: SamplingParams) -> list[Completion]:
+        seed = derive_seed(request.seeds[0], "turn", request.drawn) if request.drawn else request.seeds[0]
         body = {name: getattr(params, name) for name in ("temperature", "top_p", "min_p", "repetition_penalty")} | {
             "model": self._adapter_name or self._base_name,
             "n": len(request.seeds),
-            "seed": request.seeds[0] >> 1,  # The server counts up from it, which must not overflow.
+            "seed": seed >> 1,  # The server counts up from it, which must not overflow.
             "max_tokens": request.max_tokens,
             "top_k": params.top_k or -1,
             "logit_bias": dict.fromkeys(params.suppressed, -100),
@@ -133,13 +158,16 @@ class VLLMSampler:
             "return_token_ids": True,
         }
         body |= {"stop": params.stop.strings, "skip_special_tokens": False} if params.stop else {}
+        body |= {"return_tokens_as_token_ids": True} if params.top_logprobs else {}
         if request.images:
-            reply = self._client.request("/v1/chat/completions", body | self._chat_fields(request))
+            fields = self._chat_fields(request) | {"top_logprobs": params.top_logprobs}
+            reply = self._client.request("/v1/chat/completions", body | fields)
             if not isinstance(reply, dict) or reply.get("prompt_token_ids") != request.prompt.tolist():
                 problem = "makes other tokens of a prompt with images"
                 raise self._client.error(f"{problem}. It needs the same template and processor.")
         else:
-            reply = self._client.request("/v1/completions", body | {"prompt": request.prompt.tolist(), "logprobs": 0})
+            fields = {"prompt": request.prompt.tolist(), "logprobs": params.top_logprobs}
+            reply = self._client.request("/v1/completions", body | fields)
         try:
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])
             completions = [_parse_choice(choice, params) for choice in choices]
@@ -154,6 +182,8 @@ class VLLMSampler:
     def _chat_fields(self, request: SamplingRequest) -> dict[str, object]:
         if request.source is None or isinstance(request.source.text, str):
             raise InputError("A vLLM server takes images only inside a chat, but a row has them in plain text.")
+        if request.drawn:
+            raise InputError("A vLLM server takes images only inside a chat, so an episode with them cannot use tools.")
         urls = (_data_url(span.image) for span in request.images)
         messages = [dict(message) for message in request.source.text]
         for message in messages:
@@ -164,7 +194,7 @@ class VLLMSampler:
                 ]
         tools, template_kwargs = template_arguments(request.source.row)
         is_prefilled = messages[-1]["role"] == "assistant"
-        fields: dict[str, object] = {"messages": messages, "logprobs": True, "top_logprobs": 0}
+        fields: dict[str, object] = {"messages": messages, "logprobs": True}
         fields |= {"continue_final_message": is_prefilled, "add_generation_prompt": not is_prefilled}
         fields["chat_template_kwargs"] = (self._args.chat_template_kwargs or {}) | template_kwargs
         return fields | ({"tools": tools, "tool_choice": "none"} if tools else {})
@@ -182,4 +212,20 @@ def _parse_choice(choice: dict, params: SamplingParams) -> Completion:
     ids, logprobs = np.array(choice["token_ids"], np.int32), np.array(values, np.float32)
     if ids.shape != logprobs.shape or np.isnan(logprobs).any():
         raise ValueError
-    return Completion(ids, logprobs, np.full_like(logprobs, np.nan), not params.is_finished(ids.tolist()))
+    completion = Completion(ids, logprobs, np.full_like(logprobs, np.nan), not params.is_finished(ids.tolist()))
+    return _with_top_logprobs(completion, info, params.top_logprobs) if params.top_logprobs else completion
+
+
+def _with_top_logprobs(completion: Completion, info: dict, count: int) -> Completion:
+    """The server names a token "token_id:7". It adds the sampled one if that is not among the likeliest."""
+    tops = info.get("top_logprobs") or [
+        {entry["token"]: entry["logprob"] for entry in token["top_logprobs"]} for token in info["content"]
+    ]
+    ids, logprobs = (
+        np.zeros((len(completion.ids), count), np.int32),
+        np.full((len(completion.ids), count), -np.inf, "f"),
+    )
+    for position, top in zip(range(len(ids)), tops, strict=True):
+        for place, name in enumerate(sorted(top, key=top.get, reverse=True)[:count]):
+            ids[position, place], logprobs[position, place] = int(name.removeprefix("token_id:")), top[name]
+    return replace(completion, top_ids=ids, top_logprobs=logprobs)

@@ -16,6 +16,7 @@ from burnish.kernels.rounding import select_rounding
 from burnish.models.layers import has_hooks
 
 _HEAP_BLOCK = 30_000_000  # The C library maps larger blocks anew each time, which faults in every page.
+BLOCK_ROWS = 16  # A CPU multiplies so few rows in about the time that it takes to read the weights.
 Multiply = Callable[[Tensor], Tensor]
 Pack = Callable[[Tensor, Tensor | None], Multiply]  # It takes a weight and a bias.
 _PACKED: WeakValueDictionary[int, Multiply] = WeakValueDictionary()
@@ -79,11 +80,26 @@ def make_copies(groups: Sequence[Group], pack: Pack | None) -> Copies:
     return copies
 
 
-def packed_linear(weight: Tensor, bias: Tensor | None, rows: int, is_native: bool) -> Multiply:
-    """Return a linear layer with a copy of the weight, in the layout that is fastest for `rows` rows on this CPU."""
+def packed_linear(weight: Tensor, bias: Tensor | None, rows: int | None, is_native: bool) -> Multiply:
+    """Return a linear layer with a copy of the weight, in the layout that is fastest for `rows` rows on this CPU.
+
+    Without `rows`, it is batch-invariant, which the kernel in C always is.
+    """
     if is_native and native.PackedLinear.suits(weight):
         return native.PackedLinear(weight, bias)
-    return partial(linear, weight=packed(weight, rows), bias=bias)
+    multiply = partial(linear, weight=packed(weight, rows or BLOCK_ROWS), bias=bias)
+    return multiply if rows else in_blocks(multiply)
+
+
+def in_blocks(multiply: Multiply) -> Multiply:
+    """Return a function that gives `multiply` always the same number of rows, since a library's sums depend on it."""
+
+    def multiply_blocks(inputs: Tensor) -> Tensor:
+        rows = inputs.flatten(end_dim=-2)
+        blocks = nn.functional.pad(rows, (0, 0, 0, -len(rows) % BLOCK_ROWS)).split(BLOCK_ROWS)
+        return torch.cat(list(map(multiply, blocks)))[: len(rows)].unflatten(0, inputs.shape[:-1])
+
+    return multiply_blocks
 
 
 def packed_head(weight: Tensor, pack: Pack) -> Multiply:

@@ -23,6 +23,8 @@ _TITLES = {
     "eval_loss": "Evaluation loss",
     "reward": "Reward",
     "eval_reward": "Evaluation reward",
+    "tools/call_frequency": "Tool calls an episode",
+    "tools/failure_frequency": "Share of tool calls that fail",
     "rewards/margins": "Reward margin",
     "rewards/accuracies": "Pairs ranked correctly",
     "accuracy": "Pairs ranked correctly",
@@ -140,12 +142,33 @@ def _completions(run: Run) -> Iterator[dict[str, object]]:
         ranked = sorted((row for row in records if _is_number(row.get("reward"))), key=lambda row: -row["reward"])
         records = ranked or [record | {"reward": None} for record in records]
         for record in records[:1] + records[1:][-1:]:
-            prompt = record.get("prompt")
+            prompt, messages = record.get("prompt"), record.get("messages")
+            turns = (
+                list(map(_turn, prompt + messages)) if isinstance(prompt, list) and isinstance(messages, list) else []
+            )
             if isinstance(prompt, list) and prompt and isinstance(prompt[-1], dict):
                 prompt = prompt[-1].get("content")
-            parts = prompt if isinstance(prompt, list) else [prompt]
-            text = "".join(str(part.get("text", "[image]") if isinstance(part, dict) else part) for part in parts)
-            yield {key: record.get(key) for key in ("step", "completion", "reward")} | {"prompt": text[-_PROMPT_CHARS:]}
+            sample = {key: record.get(key) for key in ("step", "completion", "reward")}
+            yield sample | {"prompt": _text(prompt)[-_PROMPT_CHARS:], "turns": turns}
+
+
+def _text(content: object) -> str:
+    """A list is a message's parts, or else whatever a tool has returned."""
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        return "".join(str(part.get("text", "[image]")) for part in content)
+    return "" if content is None else str(content)
+
+
+def _turn(message: object) -> dict[str, object]:
+    fields: dict[str, Any] = message if isinstance(message, dict) else {"content": message}
+    calls = fields["tool_calls"] if isinstance(fields.get("tool_calls"), list) else []
+    functions = [call.get("function", call) if isinstance(call, dict) else call for call in calls]
+    return {
+        "speaker": " ".join(str(fields[key]) for key in ("role", "name") if fields.get(key)),
+        "reasoning": _text(fields.get("reasoning_content") or fields.get("thinking")),
+        "content": _text(fields.get("content")),
+        "calls": [json.dumps(function, ensure_ascii=False) for function in functions],
+    }
 
 
 def _evaluated_saes(run: Run) -> Iterator[dict[str, Any]]:

@@ -5,8 +5,10 @@ import math
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
+from itertools import count
 from tempfile import TemporaryDirectory
 from typing import Any, Self, get_args
 
@@ -18,8 +20,11 @@ from burnish.config.online import GroupConfig, RewardedConfig, SamplingConfig
 from burnish.config.settings import field_types
 from burnish.config.training import FastPath, LanguageModelConfig
 from burnish.data.sequence import TokenSequence
+from burnish.distributed import RankGroup
 from burnish.models import CausalLM
+from burnish.rollout.requests import Turns
 from burnish.rollout.sampler import Completion, LocalSampler, Sampler, SamplingParams, SamplingRequest
+from burnish.rollout.turns import WholeTurns
 from burnish.trainers.model_trainer import ModelTrainer
 from burnish.trainers.online import OnlineTrainer
 from burnish.utils import first_line
@@ -174,6 +179,7 @@ class _ReplaySampler:
 
     requests: Sequence[SamplingRequest] = ()
     _sampler: Sampler | None = None
+    ranks = RankGroup()
 
     def around(self, sampler: Sampler) -> Self:
         """Draw with `sampler`, unless the completions exist already."""
@@ -185,6 +191,26 @@ class _ReplaySampler:
             self._completions, self._sampler = self._sampler.sample(requests, sampling), None
             self.requests, self._head_options = requests, sampling.head_options
         return self._completions
+
+    def push_weights(self, sampling: SamplingParams) -> None:
+        return
+
+    def share(self, count: int) -> slice:
+        return slice(count)
+
+    @contextmanager
+    def turns(self, first: Sequence[SamplingRequest], sampling: SamplingParams, go_on: bool) -> Iterator[Turns]:
+        sampler, self._sampler, numbers = self._sampler, None, count()
+        if sampler is not None:
+            self.requests, self._completions, self._head_options = [], [], sampling.head_options
+
+        def sample(request: SamplingRequest) -> list[Completion]:
+            if sampler is not None:
+                self._completions += sampler.sample([request], sampling)
+                self.requests = [*self.requests, request]
+            return self._completions[next(numbers)]
+
+        yield WholeTurns(sample)
 
     def logprob_error(self, model: CausalLM) -> float:
         """Return the mean absolute difference between the sampler's log-probabilities and the model's."""

@@ -25,6 +25,7 @@ _PAIR_LOGPS = ("ref_chosen_logps", "ref_rejected_logps")
 _SFT_COLUMNS = ("input_ids", "attention_mask", "labels")
 _SCORERS = ("old_", "ref_", "sampling_")
 _PER_TOKEN = [*(f"{scorer}per_token_logps" for scorer in _SCORERS), "entropy_weights"]
+_PER_TOKEN += ["sampling_top_ids", "sampling_top_logps"]
 
 
 @dataclass(frozen=True)
@@ -253,10 +254,13 @@ class CompletionCollator(Collator):
             "completion_ids": _pad(completions, self.pad_token_id),
             "completion_mask": _pad([np.ones(len(ids)) for ids in completions]),
         }
+        is_trained = _pad([each.loss_mask[len(prompt) :] for each, prompt in zip(sequences, prompts, strict=True)])
+        if not torch.equal(is_trained, inputs["completion_mask"]):
+            inputs["tool_mask"] = is_trained | (1 - inputs["completion_mask"])  # TRL pads it with ones.
         for name in batch.extras.keys() & _PER_TOKEN:
             values = torch.cat(self._stacked(batch.extras[name].split(batch.lengths.tolist())))
-            mask = inputs["completion_mask"].to(values.device).bool()
-            inputs[name] = values.new_zeros(mask.shape).masked_scatter(mask, values)
+            inputs[name] = values.new_zeros(*is_trained.shape, *values.shape[1:])
+            inputs[name][is_trained.to(values.device).bool()] = values
         inputs |= {name: batch.extras[name] for name in batch.extras.keys() & {"advantages", "num_items_in_batch"}}
         if "old_per_token_logps" in inputs:
             inputs["old_logps"] = inputs["old_per_token_logps"].sum(1)  # RLOO's form
@@ -267,6 +271,7 @@ class CompletionCollator(Collator):
         prompt_mask, completion_mask = inputs["prompt_mask"].bool(), inputs["completion_mask"].bool()
         # A token that an override masked out of the loss is still context for the later ones.
         is_completion = completion_mask.flip(1).cumsum(1).flip(1) > 0
+        completion_mask = completion_mask & inputs.get("tool_mask", completion_mask).bool()
         columns = {name: values for name, values in inputs.items() if name.endswith("token_type_ids")}
         columns["input_ids"] = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
         columns["attention_mask"] = torch.cat([prompt_mask, is_completion], dim=1).long()
@@ -274,7 +279,9 @@ class CompletionCollator(Collator):
         # Move all padding to the right, where it changes neither absolute positions nor a recurrent state.
         order = columns["attention_mask"].argsort(dim=1, descending=True, stable=True)
         columns = {name: values.gather(1, order) for name, values in columns.items()}
-        model_inputs = _without(inputs, "prompt_", "completion_", "advantages", "num_items", "entropy_", *_SCORERS)
+        model_inputs = _without(
+            inputs, "prompt_", "completion_", "advantages", "num_items", "entropy_", "tool_", *_SCORERS
+        )
         unpadded = self._unpad(model_inputs | _without(columns, "loss_mask"), columns["loss_mask"])
         extras, rows = unpadded.batch.extras, unpadded.row_order
         extras |= {name: inputs[name][rows][completion_mask[rows]] for name in inputs.keys() & _PER_TOKEN}

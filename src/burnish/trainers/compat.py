@@ -36,6 +36,9 @@ ONLINE_METHODS = """
     _sync_fsdp1_params_to_vllm _sync_fsdp2_params_to_vllm _enable_gradient_checkpointing _get_tool_suffix_ids
     tokenize_row
 """
+ASYNC_METHODS = """
+    loop_cls _log_step_metrics _streaming_iter _sync_weight _sync_weight_merged _sync_weight_lora _init_lora_sync
+"""
 # How the trainer calls the methods that it does honor.
 _CALLS: dict[str, tuple[int, dict[str, None]]] = {
     "compute_loss": (2, {"num_items_in_batch": None}),
@@ -60,9 +63,8 @@ _UNSUPPORTED_ARGUMENTS = {
     "trial": "Make one trainer for every trial.",
     "model_init": "Pass the model, or its name.",
     "tokenizer": "As in TRL, its name is now processing_class.",
-    "tools": "Samples are a single turn.",
-    "rollout_func": "Samples come from the built-in sampler.",
-    "environment_factory": "Samples are a single turn.",
+    **dict.fromkeys(("tools", "environment_factory"), "GRPOTrainer, AsyncGRPOTrainer and RLOOTrainer take it."),
+    "rollout_func": "GRPOTrainer and RLOOTrainer take it, since it samples with the weights that are being trained.",
 }
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, count
+from itertools import accumulate, compress, count
 
 import numpy as np
 import torch
@@ -63,9 +63,10 @@ def first_with_same_prefix(groups: Sequence[CompletionGroup], indices: Sequence[
     firsts: list[int] = []
     bounds = [0]
     for index in indices:
-        ids = groups[index // size].completions[index % size].ids[:-1].tolist()
-        prefixes = accumulate(ids, lambda prefix, token: hash((prefix, token)), initial=index // size)
-        firsts += map(by_prefix.setdefault, prefixes, count(len(firsts)))
+        for sequence in groups[index // size].sequences(index % size):
+            tokens = sequence.ids[:-1].tolist()
+            prefixes = accumulate(tokens, lambda prefix, token: hash((prefix, token)), initial=index // size)
+            firsts += map(by_prefix.setdefault, compress(prefixes, sequence.loss_mask), count(len(firsts)))
         bounds.append(len(firsts))
     return np.array(firsts, np.int64), bounds
 

@@ -15,7 +15,8 @@ from burnish.models import TokenBatch
 from burnish.rollout.rewards import STD_EPSILON, CompletionGroup, RewardArray, center_rewards, reward_std
 from burnish.trainers import compat
 from burnish.trainers.entropy import EntropyBonus, first_with_same_prefix, spread_over
-from burnish.trainers.online import GroupTrainer, importance_weights
+from burnish.trainers.group import GroupTrainer
+from burnish.trainers.online import importance_weights
 from burnish.utils import logger
 from burnish.utils.modules import eval_mode
 from burnish.utils.terms import Round, Term, metric
@@ -52,9 +53,10 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
         rewards = super()._combined_rewards(groups)
         if self.args.multi_objective_aggregation == "sum_then_normalize":
             return rewards
+        assert self._reward_functions is not None
         by_function = np.stack([group.scores for group in groups]).transpose(2, 0, 1)
         normalized = [group_relative_advantages(scores, "group") for scores in by_function]
-        weighted = np.tensordot(self.args.reward_weights or np.ones(len(normalized)), normalized, axes=1)
+        weighted = np.tensordot(self._reward_functions.weights, normalized, axes=1)
         return np.where(np.isnan(rewards), np.nan, weighted)
 
     def compute_advantages(self, rewards: RewardArray, batches: Sequence[TokenBatch]) -> RewardArray:
@@ -69,14 +71,8 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
     def loss_terms(self, batch: TokenBatch, scores: TokenScores) -> dict[str, Term]:
         args, logps = self.args, scores.logprobs
         old_logps = batch.extras.get("old_per_token_logps", logps.detach())
-        sampler_weights, terms = importance_weights(batch, old_logps, args, self._corrects_sampler)
         logratios = logps - old_logps
-        if args.loss_type == "vespo":
-            losses, metrics = self._vespo_losses(batch, logps, logratios, sampler_weights)
-        else:
-            losses, metrics = self._ratio_losses(batch, logps, logratios)
-            losses = losses * sampler_weights
-        terms |= metrics
+        losses, terms = self._policy_losses(batch, scores, old_logps)
         if args.off_policy_mask_threshold is not None:
             losses = losses * self._off_policy_mask(batch, logps, old_logps)
         entropy_weights = self._entropy_weights(batch, scores.entropy.detach())
@@ -95,6 +91,16 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
             return terms | {"loss": loss}
         bonus = Term((scores.entropy * entropy_weights).sum(), "trained_tokens", -self._bonus.weight)
         return terms | {"policy_loss": loss, _BONUS: bonus, "entropy": metric(scores.entropy, per="trained_tokens")}
+
+    def _policy_losses(self, batch: TokenBatch, scores: TokenScores, old_logps: Tensor) -> LossesAndMetrics:
+        """Return the losses [targets] that follow the advantages, weighted for the sampler."""
+        logps = scores.logprobs
+        weights, terms = importance_weights(batch, old_logps, self.args, self._corrects_sampler)
+        if self.args.loss_type == "vespo":
+            losses, metrics = self._vespo_losses(batch, logps, logps - old_logps, weights)
+            return losses, terms | metrics
+        losses, metrics = self._ratio_losses(batch, logps, logps - old_logps)
+        return losses * weights, terms | metrics
 
     def _ratio_losses(self, batch: TokenBatch, logps: Tensor, logratios: Tensor) -> LossesAndMetrics:
         """Return the losses [targets] that bound the ratio of each token or each sequence."""
@@ -146,8 +152,7 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
 
     def _off_policy_mask(self, batch: TokenBatch, logps: Tensor, old_logps: Tensor) -> Tensor:
         """Return [targets]. The built-in sampler is the old policy itself, while a server may differ from it."""
-        uses_server = self.args.server_url is not None and not self._generator.sampling.truncates_distribution
-        sampled = batch.extras["sampling_per_token_logps"] if uses_server else old_logps
+        sampled = batch.extras["sampling_per_token_logps"] if self._samples_from_other_policy else old_logps
         logps, sampled, mask = _as_rows(batch, logps.detach(), sampled, torch.ones_like(sampled))
         advantages, threshold = batch.extras["advantages"][:, None], self.args.off_policy_mask_threshold
         return self.get_off_policy_mask(advantages, logps, sampled, mask, threshold or 0)[batch.sequence_ids, 0]
@@ -245,5 +250,5 @@ def group_relative_advantages(rewards: RewardArray, scale: str) -> RewardArray:
 
 def _as_rows(batch: TokenBatch, *values: Tensor) -> list[Tensor]:
     """Return each of `values` [targets] as [sequences, longest], padded with zeros."""
-    lengths = [tokens.num_loss_tokens for tokens in batch.sequences]
+    lengths = list(batch.joined_lengths or (tokens.num_loss_tokens for tokens in batch.sequences))
     return [pad_sequence(list(flat.split(lengths)), batch_first=True) for flat in values]

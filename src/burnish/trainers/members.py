@@ -45,7 +45,6 @@ _BY_REASON = {
     "The sampler takes its settings from `args`": """
         generation_config continuous_batching_config eos_token_ids generate_from_model
     """,
-    "Samples are a single turn from the built-in sampler": "tools rollout_func environments environment_factories",
 }
 LEFT_OUT = {name: reason for reason, names in _BY_REASON.items() for name in names.split()}
 

@@ -71,6 +71,7 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
     _reference: Reference | None = None  # or a teacher
     _sharded_logits: Tensor | None = None  # what an export of a sharded model is checked against
     _preprocessor_options: Mapping[str, object] = {}
+    _has_episodes = False  # whether the sequences of a group are the branches of one completion
     _peft_task: ClassVar[str] = "CAUSAL_LM"
 
     def __init__(
@@ -115,10 +116,12 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
 
     def make_micro_batches(self, groups: Groups, round: Round, **extras: Sequence[ArrayLike]) -> list[TokenBatch]:
         """Return this rank's micro-batches. Each extra has values for every group; a batch gets its own groups'."""
-        is_padded = self._is_padded(round)
-        batches = self._padded.split(groups, round) if is_padded else self.model_wrapper.local_micro_batches(groups)
+        if self._is_padded(round):
+            batches = self._padded.split(groups, round)
+        else:
+            batches = self.model_wrapper.local_micro_batches(groups, self._has_episodes)
         for batch, (name, by_group) in product(batches, extras.items()):
-            values = torch.from_numpy(np.hstack(by_group[batch.groups]))
+            values = torch.from_numpy(np.concatenate(list(map(np.atleast_1d, by_group[batch.groups]))))
             batch.extras[name] = to_device(
                 values.float() if values.is_floating_point() else values, self._policy.device
             )
@@ -142,7 +145,7 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         # TRL leaves rows with images to the collator, which therefore always gets their columns.
         has_images = not {"image", "images"}.isdisjoint(getattr(self.train_dataset, "column_names", None) or ())
         keeps = self._data_collator is not None and (has_images or not args.remove_unused_columns)
-        self.preprocessor = self.preprocessor_class(self.processing_class, args, keeps, **self._preprocessor_options)
+        self.preprocessor = self._make_preprocessor(keeps)
         self.batch_schedule = BatchSchedule(args.examples_per_step, drop_last=args.dataloader_drop_last)
         self._load_train_dataset(self.train_dataset)
         if has_eval_dataset:
@@ -158,6 +161,9 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         for dataset in self.loaded_datasets.values():
             self._check_dataset(dataset)
         self._plan_memory()
+
+    def _make_preprocessor(self, keep_columns: bool) -> Preprocessor[Any]:
+        return self.preprocessor_class(self.processing_class, self.args, keep_columns, **self._preprocessor_options)
 
     def _load_models(self, meta: bool) -> None:
         data = TokenUsage(self.preprocessor, [self.train_examples], list(self.eval_examples.values()))

@@ -1,0 +1,219 @@
+"""`AheadGenerator` samples later rounds in other threads, with the weights that the round's number prescribes."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError, Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+
+import torch
+from torch import Tensor, nn
+
+from burnish.config import AsyncGRPOConfig
+from burnish.distributed import TensorShard, is_sharded, to_local
+from burnish.models import CausalLM, Policy
+from burnish.rollout.agents import EpisodeGenerator, Rollout
+from burnish.rollout.generator import Prompts
+from burnish.rollout.requests import Sampler
+from burnish.rollout.rewards import ScoredGroups
+from burnish.rollout.sampler import LocalSampler
+from burnish.rollout.vllm import VLLMSampler
+from burnish.utils import RunError, first_line, logger
+from burnish.utils.modules import swap_weights
+from burnish.utils.terms import Round
+from burnish.utils.threads import run_in_thread
+
+Weights = Mapping[str, Tensor]
+_POLL_SECONDS, _SECONDS_TO_STOP = 0.1, 30
+
+
+class WeightHistory:
+    """The trained weights of the last rounds, on the host. Episodes in flight can be sampled again from them."""
+
+    def __init__(self, policy: Policy, args: AsyncGRPOConfig) -> None:
+        self._policy, self._args = policy, args
+        self.parameters = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
+        policy.sharded.reshard()
+        shapes = {name: to_local(weight).shape for name, weight in self.parameters.items()}
+        self._versions = deque(  # the newest first
+            {name: torch.zeros(shape, dtype=policy.dtype, device="cpu") for name, shape in shapes.items()}
+            for _ in range(self.length(args))
+        )
+        self._recorded: int | None = None  # the round before which the newest was taken
+
+    @staticmethod
+    def length(args: AsyncGRPOConfig) -> int:
+        return -(-args.lag // args.sync_rounds) + 1
+
+    def record(self, round: int) -> None:
+        """Keep the weights with which a round begins, if the sampler is to get them."""
+        if round % self._args.sync_rounds == 0 and round != self._recorded:
+            self._policy.sharded.reshard()
+            self._versions.rotate()
+            self._recorded = round
+            for name, weight in self.parameters.items():
+                self._versions[0][name].copy_(to_local(weight).detach())
+
+    def for_round(self, round: int, now: int) -> Weights:
+        """Return the weights that sample `round`. `now` is the round that is being trained."""
+        return self._versions[(now - self._args.sampled_after(round)) // self._args.sync_rounds]
+
+    def shards(self, round: int) -> dict[str, TensorShard]:
+        """Return what a run needs to go on with `round`. It records that round's own weights again."""
+        versions = self._versions.copy()
+        versions.rotate(-(round == self._recorded))
+        needed = -(-(self._args.lag - 1) // self._args.sync_rounds) + 1
+        return {
+            f"sampler_weights/{age}/{name}": TensorShard(versions[age][name], weight if is_sharded(weight) else None)
+            for age in range(needed)
+            for name, weight in self.parameters.items()
+        }
+
+    @contextmanager
+    def swapped_in(self, weights: Weights) -> Iterator[None]:
+        """Give the policy itself older weights inside the block."""
+        self._policy.sharded.reshard()
+        with swap_weights((p, weights[name].to(to_local(p).device)) for name, p in self.parameters.items()):
+            yield
+            self._policy.sharded.reshard()
+
+
+class Replica:
+    """A copy of the policy's modules, with a sampler that runs beside the update."""
+
+    def __init__(self, model: CausalLM, dtype: torch.dtype) -> None:
+        self._policy, self._model = model, model.replica(dtype)
+        self._parameters: dict[str, nn.Parameter] = dict(self._model.runner.model.named_parameters())
+        self._sampler = LocalSampler(self._model, in_background=True)
+
+    @contextmanager
+    def sampling_with(self, weights: Weights) -> Iterator[Sampler]:
+        model, runner = self._model, self._model.runner
+        model.runner, model.budget = replace(runner, plan=self._policy.runner.plan), self._policy.budget
+        with torch.cuda.stream(torch.cuda.Stream(runner.device) if runner.device.type == "cuda" else None):
+            for name, values in weights.items():
+                self._parameters[name].data = values.to(runner.device)
+            if runner.vision is not None:
+                runner.vision.clear_cache()
+            yield self._sampler
+
+
+@dataclass
+class _Flight:
+    """A round that has begun. Without a `future`, it is played when it is needed."""
+
+    rollout: Rollout
+    weights: Weights
+    future: Future[None] | None = None
+    last_progress: float = field(default_factory=time.monotonic)
+
+
+class AheadGenerator(EpisodeGenerator):
+    """Resets and rewards stay on the main thread. How many rounds are in flight changes the speed alone."""
+
+    history: WeightHistory | None = None
+
+    def start(self, model: CausalLM, rounds_in_flight: int) -> None:
+        """Get ready for a run, and for a checkpoint to fill `history`."""
+        assert isinstance(self._args, AsyncGRPOConfig)
+        self.history, self._model, self._width = WeightHistory(self._policy, self._args), model, rounds_in_flight
+        self._flights: dict[int, _Flight] = {}
+        self._replicas: list[Replica] | None = None
+        self._last: tuple[int, ScoredGroups] | None = None
+        self._is_stopping = threading.Event()
+
+    def stop(self) -> None:
+        """Drop the episodes in flight."""
+        if self.history is not None:
+            self._is_stopping.set()
+            wait([flight.future for flight in self._flights.values() if flight.future], _SECONDS_TO_STOP)
+            self.history, self._flights, self._replicas, self._last = None, {}, None, None
+
+    def generate(self, prompts: Prompts, round: Round, size: int, attempt: int = 0) -> ScoredGroups:
+        """Sample with the current weights, for an evaluation or for dynamic sampling."""
+        if self.history is not None and isinstance(self.sampler, VLLMSampler):  # A server has one set of weights.
+            for flight in self._flights.values():
+                self._wait_for(flight)
+        return super().generate(prompts, round, size, attempt)
+
+    def take(self, rounds: Iterator[tuple[Round, Prompts]], size: int) -> ScoredGroups:
+        """Return the groups of the first of `rounds`, and keep as many of the others in flight as may be."""
+        args, history, (round, prompts) = self._args, self.history, next(rounds)
+        assert isinstance(args, AsyncGRPOConfig) and history is not None
+        if self._last is None or self._last[0] != round.index:  # Otherwise it is tried again with less memory.
+            history.record(round.index)
+            upcoming = [(round, prompts), *takewhile(lambda pair: pair[0].index <= round.index + args.lag, rounds)]
+            for later, later_prompts in upcoming[: self._width]:
+                self._launch(later, later_prompts, size, round.index)
+            self._last = round.index, self._land(self._flights.pop(round.index))
+            for later, later_prompts in upcoming[self._width : self._width + 1]:
+                self._launch(later, later_prompts, size, round.index)
+        groups, metrics = self._last[1]
+        return list(groups), dict(metrics)
+
+    def _launch(self, round: Round, prompts: Prompts, size: int, now: int) -> None:
+        assert isinstance(self._args, AsyncGRPOConfig) and self.history is not None
+        if round.index in self._flights:
+            return
+        flight = _Flight(self.begin(prompts, round, size), self.history.for_round(round.index, now))
+
+        def on_step() -> None:
+            flight.last_progress = time.monotonic()
+            if self._is_stopping.is_set():
+                raise CancelledError
+
+        def play_on(replica: Replica) -> None:
+            with replica.sampling_with(flight.weights) as sampler:
+                self.play(flight.rollout, sampler, on_step)
+
+        if isinstance(self.sampler, VLLMSampler):
+            with self.history.swapped_in(flight.weights):
+                step = self._args.sampled_after(round.index) * self._args.steps_per_round
+                self.sampler.push_weights(self.sampling, step)
+            flight.future = run_in_thread(lambda: self.play(flight.rollout, self.sampler, on_step))
+        elif replicas := self._get_replicas():
+            flight.future = run_in_thread(lambda: play_on(replicas[round.index % len(replicas)]))
+        flight.last_progress, self._flights[round.index] = time.monotonic(), flight
+
+    def _land(self, flight: _Flight) -> ScoredGroups:
+        assert self.history is not None
+        if flight.future is None:
+            with self.history.swapped_in(flight.weights):
+                self.play(flight.rollout, self.sampler)
+        else:
+            self._wait_for(flight)
+            flight.future.result()
+        return self.finish(flight.rollout)
+
+    def _wait_for(self, flight: _Flight) -> None:
+        assert isinstance(self._args, AsyncGRPOConfig) and flight.future is not None
+        while not wait([flight.future], _POLL_SECONDS).done:
+            if time.monotonic() - flight.last_progress > (limit := self._args.rollout_worker_timeout):
+                raise RunError(
+                    f"Sampling has made no progress for {limit:g} s. If it is slow, raise rollout_worker_timeout."
+                )
+
+    def _get_replicas(self) -> list[Replica]:
+        """They are made inside the run, where the frozen weights that they share have the compute precision."""
+        if self._replicas is None:
+            self._replicas, reason = (
+                [],
+                why_not_beside(self._model) if isinstance(self.sampler, LocalSampler) else "of its sampler",
+            )
+            try:
+                self._replicas = [Replica(self._model, self._policy.dtype) for _ in range(0 if reason else self._width)]
+            except (TypeError, RuntimeError) as error:  # A hook may hold what cannot be copied.
+                reason = f"the model cannot be copied ({first_line(error)})"
+            if reason:
+                logger.warning(f"Sampling does not overlap the updates, because {reason}. With a vLLM server it does.")
+        return self._replicas
+
+
+def why_not_beside(model: CausalLM) -> str:
+    """Return why the built-in sampler cannot run beside the update, or "" if it can."""
+    if model.runner.sharded.is_sharded:
+        return "the model is sharded"
+    return "MPS takes work from one thread only" if model.runner.sharded.device.type == "mps" else ""

@@ -1,0 +1,90 @@
+"""Reward models as reward functions, and loading those among `reward_funcs`."""
+
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForSequenceClassification
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+from burnish.data.messages import Text, without_images
+from burnish.data.rows import BadRowError, Row
+from burnish.data.tokenization import TextTokenizer
+from burnish.models import ModelSource, PolicySetup, RewardModel, TokenBudget, loading
+from burnish.rollout.judge import JudgeReward
+from burnish.utils import InputError
+from burnish.utils.modules import eval_mode
+
+RewardFunction = Callable[..., Any]  # The user's own, so what it returns is checked at run time.
+_LANGUAGE_MODEL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
+
+
+class RewardModelFunction:
+    """A reward model as a reward function. It formats a prompt and its completion as `RewardTrainer` does."""
+
+    def __init__(self, source: ModelSource, tokenizer: Tokenizer | None, policy: PolicySetup, meta: bool) -> None:
+        self.__name__ = Path(loading.model_name(source)).name or "reward_model"
+        options = {"trust_remote_code": policy.args.trust_remote_code}
+        tokenizer = loading.load_tokenizer(source, options) if tokenizer is None else tokenizer
+        model_options = options | {"num_labels": 1}
+        model = loading.load_model(source, model_options, AutoModelForSequenceClassification, meta)
+        if model is source:
+            model = loading.move_to_device(model, policy.device)
+        elif _has_trained_head(model):
+            model = loading.freeze(model, policy.device, policy.dtype)
+        else:
+            raise InputError(f"{loading.model_name(source)} is a language model, not a trained reward model.")
+        pad_id = model.config.get_text_config().pad_token_id
+        pad_id = tokenizer.pad_token_id if pad_id is None else pad_id
+        self._model = RewardModel(model, policy.dtype, pad_id, budget=TokenBudget(2048, 8192))
+        self.weights, self.processing_class = list(model.parameters()), tokenizer
+        self._tokenizer = TextTokenizer(tokenizer, getattr(policy.args, "chat_template_kwargs", None))
+
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: object) -> list[float]:
+        model, tokenizer = self._model, self._tokenizer
+        row = Row({}, f"the reward model {self.__name__}")
+        try:
+            texts = map(tokenizer.concatenated, map(without_images, prompts), completions)
+            sequences = tokenizer.together([tokenizer.whole(text, row) for text in texts])
+        except BadRowError as reason:
+            raise row.error(reason) from None
+        limit = loading.position_limit(model.runner.model)
+        if limit is not None and max(map(len, sequences)) > limit:
+            raise InputError(f"A sample is longer than the {limit:,} positions of the reward model {self.__name__}.")
+        with torch.no_grad(), eval_mode(model.runner.model):
+            batches = model.make_micro_batches([[sequence] for sequence in model.trim_padding(sequences)])
+            return torch.cat([model.read(batch)[0] for batch in batches]).tolist()
+
+
+def resolve_reward_funcs(reward_funcs: object, tokenizers: object, policy: PolicySetup, meta: bool) -> list:
+    """Return `reward_funcs` as functions, loading the reward models. Both arguments are one item or a list."""
+    sources = _as_list(reward_funcs)
+    tokenizers = _as_list(tokenizers) or [None] * len(sources)
+    if len(tokenizers) != len(sources):
+        raise InputError(f"reward_processing_classes has {len(tokenizers)} entries for {len(sources)} reward_funcs.")
+    functions: list[RewardFunction] = []
+    for source, tokenizer in zip(sources, tokenizers, strict=True):
+        if isinstance(source, str | PathLike) or (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
+            functions.append(RewardModelFunction(source, tokenizer, policy, meta))
+        elif isinstance(source, JudgeReward):
+            source.load(policy.device, policy.dtype, meta)
+            functions.append(source)
+        elif callable(source):
+            functions.append(source)
+        else:
+            raise InputError(f"reward_funcs holds functions and reward models, not {type(source).__name__}.")
+    return functions
+
+
+def _has_trained_head(model: loading.Model) -> bool:
+    """Tell a reward model from a language model, which also loads as a classifier, but with a random head."""
+    if isinstance(model, PeftModel):
+        return model.active_peft_config.task_type == "SEQ_CLS"
+    return not any(name.endswith(_LANGUAGE_MODEL_SUFFIXES) for name in model.config.architectures or ())
+
+
+def _as_list(value: object) -> list:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

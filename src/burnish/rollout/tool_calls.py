@@ -1,0 +1,182 @@
+"""Tools: their schemas, and running a model's calls so that no failure of theirs can end the run."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+from transformers.utils.chat_template_utils import (
+    DocstringParsingException,
+    TypeHintParsingException,
+    get_json_schema,
+)
+
+from burnish.config.online import GroupConfig
+from burnish.data.messages import Message
+from burnish.data.transcript import is_multipart
+from burnish.utils import InputError, first_line, logger
+from burnish.utils.threads import run_coroutine, run_in_thread
+
+Tool = Callable[..., Any]  # The user's own, so what it returns is checked at run time.
+_MAX_ERROR_CHARS, _MAX_NAME_CHARS = 1000, 128
+_UNKNOWN = "unknown"
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Mapping[str, object]
+    error: str = ""  # why it cannot be made
+
+
+class ToolResult(NamedTuple):
+    name: str
+    content: str | list[Any]
+    has_failed: bool = False
+
+    @classmethod
+    def failure(cls, name: str, reason: str) -> "ToolResult":
+        """Return the result in which TRL tells a model of an error."""
+        return cls(name, str({"error": reason[:_MAX_ERROR_CHARS]}), True)
+
+
+def tool_schemas(tools: Iterable[Tool]) -> list[dict[str, Any]]:
+    """Return the JSON schema of each tool: its attribute `json_schema`, or else what its hints and docstring say."""
+    schemas: dict[str, dict[str, Any]] = {}
+    for tool in tools:
+        if not callable(tool) or not (hasattr(tool, "__name__") or hasattr(tool, "json_schema")):
+            raise InputError(f"tools holds functions with type hints and a docstring, not {type(tool).__name__}.")
+        try:
+            schema = getattr(tool, "json_schema", None) or get_json_schema(tool)
+        except (DocstringParsingException, TypeHintParsingException) as error:
+            advice = "A tool needs type hints, and a docstring that describes each argument under `Args:`."
+            raise InputError(f"{first_line(error)}. {advice}") from None
+        if schemas.setdefault(tool_name(tool), schema) is not schema:
+            raise InputError(f"Two tools have the name {tool_name(tool)!r}, so a model could call only one.")
+    return list(schemas.values())
+
+
+def tool_name(tool: Tool) -> str:
+    schema = getattr(tool, "json_schema", None)
+    return str(schema.get("function", schema)["name"] if schema else tool.__name__)
+
+
+def calls_of(message: Message, is_malformed: bool) -> list[ToolCall]:
+    """Return a turn's calls. `is_malformed` says that it has one more, which could not be parsed."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        function, kind = call.get("function", call), call.get("type", "function")
+        error = "" if isinstance(function["arguments"], dict) else "The arguments must be an object."
+        error = error if kind == "function" else f"Unsupported tool call type: {kind}"
+        calls.append(ToolCall(function["name"][:_MAX_NAME_CHARS], function["arguments"], error))
+    return calls + [ToolCall(_UNKNOWN, {}, "The tool call is malformed.")] * is_malformed
+
+
+class ToolRunner:
+    """Runs calls beside the sampler: a plain function in a thread of its own, and an async one on the users' loop."""
+
+    def __init__(self, args: GroupConfig) -> None:
+        self._args = args
+        self._threads = asyncio.Semaphore(args.tool_threads)
+        self._reported: set[tuple[str, str]] = set()
+
+    def start(
+        self, calls: Sequence[ToolCall], tools: Mapping[str, Tool], environment: object
+    ) -> Future[list[ToolResult]]:
+        """Start the calls of one turn. Those to the environment share its state, and so keep their order."""
+        if not self._args.tool_threads:
+            done: Future[list[ToolResult]] = Future()
+            done.set_result([self._call_here(call, tools.get(call.name)) for call in calls])
+            return done
+
+        async def call_all() -> list[ToolResult]:
+            in_order = asyncio.Lock()
+
+            async def call_one(call: ToolCall) -> ToolResult:
+                is_method = environment is not None and getattr(tools.get(call.name), "__self__", None) is environment
+                async with in_order if is_method else nullcontext():
+                    return await self._call(call, tools.get(call.name))
+
+            return await asyncio.gather(*map(call_one, calls))
+
+        return run_coroutine(call_all, "tools")  # A tool that blocks the users' loop must still time out.
+
+    def _call_here(self, call: ToolCall, tool: Tool | None) -> ToolResult:
+        if tool is None or call.error or inspect.iscoroutinefunction(tool):
+            return run_coroutine(partial(self._call, call, tool), "tools").result()
+        if isinstance(result := self._call_plain(call, tool), ToolResult):
+            return result
+        return run_coroutine(
+            partial(self._wait, call, run_coroutine(partial(self._await, call, result))), "tools"
+        ).result()
+
+    async def _call(self, call: ToolCall, tool: Tool | None) -> ToolResult:
+        if call.error or tool is None:
+            return ToolResult.failure(call.name, call.error or f"Tool {call.name} not found.")
+        if inspect.iscoroutinefunction(tool):
+            result = self._call_plain(call, tool)  # This only binds the arguments.
+        else:
+            async with self._threads:  # The wait for a thread does not count toward the timeout.
+                result = await self._wait(call, run_in_thread(partial(self._call_plain, call, tool)))
+        if isinstance(result, ToolResult):
+            return result
+        return await self._wait(call, run_coroutine(partial(self._await, call, result)))
+
+    async def _wait(self, call: ToolCall, future: Future[Any]) -> Any:
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(future), self._args.tool_timeout)
+        except TimeoutError:
+            self._report(call.name, "timeout", f"ran past tool_timeout={self._args.tool_timeout:g}")
+            return TimedOut(*ToolResult.failure(call.name, f"Timed out after {self._args.tool_timeout:g} s."))
+        except (asyncio.CancelledError, KeyboardInterrupt) as error:
+            if not future.done():
+                raise
+            return ToolResult.failure(call.name, type(error).__name__)
+
+    def _call_plain(self, call: ToolCall, tool: Tool) -> ToolResult | Awaitable[object]:
+        try:
+            value = tool(**call.arguments)
+            return value if inspect.isawaitable(value) else self._result(call.name, value)
+        except BaseException as error:  # Code that a tool runs may call `exit()`.
+            if isinstance(error, KeyboardInterrupt) and not self._args.tool_threads:
+                raise
+            return self._failure(call.name, error)
+
+    async def _await(self, call: ToolCall, awaitable: Awaitable[object]) -> ToolResult:
+        try:
+            return self._result(call.name, await awaitable)
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:
+            return self._failure(call.name, error)
+
+    def _result(self, name: str, value: object) -> ToolResult:
+        """As in TRL, a list stays a list in the message that rewards get."""
+        content: Any = list(value) if isinstance(value, list) else str(value)
+        size = sum(len(part.get("text", "")) for part in content) if is_multipart(content) else len(str(content))
+        if size <= (limit := self._args.max_tool_result_chars):
+            return ToolResult(name, content)
+        self._report(name, "size", f"returned {size:,} characters, more than max_tool_result_chars={limit}")
+        return ToolResult.failure(name, f"The result is too long: {size} characters.")
+
+    def _failure(self, name: str, error: BaseException) -> ToolResult:
+        try:
+            reason = str(error)
+        except Exception:
+            reason = type(error).__name__
+        is_bound = "main thread" in reason or "same thread" in reason  # as the errors of signal and sqlite3 say
+        advice = " To call tools in the main thread, set tool_threads=0." if is_bound else ""
+        self._report(name, type(error).__name__, f"raised {type(error).__name__}({reason[:200]!r})", advice)
+        return ToolResult.failure(name, reason)
+
+    def _report(self, name: str, kind: str, event: str, advice: str = "") -> None:
+        """Say each kind of failure once, since a bug in a tool would otherwise only lower the reward."""
+        if (name, kind) not in self._reported:
+            self._reported.add((name, kind))
+            logger.warning(f"The tool {name} {event}. The model is told, and the run goes on.{advice}")
+
+
+class TimedOut(ToolResult):
+    """The failure of a call that may still be running."""

@@ -1,0 +1,204 @@
+"""GRPO whose sampling overlaps its updates. The lag is a function of the round, so timing changes no weight."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from peft import PeftConfig
+from torch import Tensor
+from transformers.trainer_utils import TrainOutput
+
+from burnish.config import AsyncGRPOConfig
+from burnish.data.prompts import Prompt
+from burnish.distributed import TensorShard, to_local
+from burnish.models import ModelSource, ProcessingClass, TokenBatch, Workload
+from burnish.rollout.ahead import AheadGenerator, WeightHistory, why_not_beside
+from burnish.rollout.environments import EnvironmentFactory
+from burnish.rollout.requests import Completion, Sampler
+from burnish.rollout.rewards import ScoredGroups
+from burnish.rollout.tool_calls import Tool
+from burnish.trainers import compat
+from burnish.trainers.base import Callbacks, Dataset, Optimizers
+from burnish.trainers.grpo import GRPOTrainer, LossesAndMetrics
+from burnish.trainers.online import RewardFuncs, bounded_ratios, importance_weights
+from burnish.training.schedule import DataOrder
+from burnish.utils import InputError
+from burnish.utils.hardware import shares_host_memory, total_memory
+from burnish.utils.terms import Round, Step, metric
+
+_REPLICAS_SHARE = 8  # The samplers' own weights may take one in so many of an accelerator's bytes.
+_MIN_REST = 1e-3  # A smaller probability, as the difference of two sums, is mostly rounding.
+
+
+class ScoresWithTop(NamedTuple):
+    logprobs: Tensor
+    entropy: Tensor
+    top_logprobs: Tensor  # [targets, num_sampler_logprobs], of the tokens that were likeliest for the sampler
+
+
+class AsyncGRPOTrainer(GRPOTrainer):
+    """`GRPOTrainer` that samples each round up to `max_staleness` steps ahead. With 0, it is `GRPOTrainer`."""
+
+    method_id = "AsyncGRPO"
+    config_class = AsyncGRPOConfig
+    args: AsyncGRPOConfig
+    _unsupported_overrides = GRPOTrainer._unsupported_overrides + compat.ASYNC_METHODS
+
+    def __init__(
+        self, model: ModelSource, reward_funcs: RewardFuncs = None, args: AsyncGRPOConfig | None = None,
+        train_dataset: Dataset = None, processing_class: ProcessingClass | None = None, callbacks: Callbacks = None,
+        optimizers: Optimizers = (None, None), peft_config: PeftConfig | None = None,
+        tools: Iterable[Tool] | None = None, environment_factory: EnvironmentFactory = None, **kwargs: Any,
+    ) -> None:  # fmt: skip
+        compat.check_arguments(self, {"rollout_func": kwargs.pop("rollout_func", None)})
+        super().__init__(
+            model, reward_funcs, args, train_dataset, processing_class=processing_class, callbacks=callbacks,
+            optimizers=optimizers, peft_config=peft_config, tools=tools, environment_factory=environment_factory,
+            **kwargs,
+        )  # fmt: skip
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            if self._ahead is not None:
+                self._ahead.stop()
+
+    # Sampling ahead
+
+    @property
+    def _ahead(self) -> AheadGenerator | None:
+        """The generator, while a run samples ahead with it."""
+        generator = getattr(self, "_generator", None)
+        return generator if isinstance(generator, AheadGenerator) and generator.history is not None else None
+
+    def _make_generator(self, sampler: Sampler) -> None:
+        args = self.args
+        if not args.is_stale:
+            super()._make_generator(sampler)
+            return
+        self._generator = generator = AheadGenerator(*self._generator_arguments(sampler))
+        if args.server_url and args.vllm_importance_sampling_correction and generator.sampling.truncates_distribution:
+            cause = "With top_k, top_p, min_p or repetition_penalty, a server's log-probs cannot correct stale samples"
+            raise InputError(f"{cause}. Leave those out, or use the built-in sampler.")
+        if self._centers_scores:
+            generator.sampling = replace(generator.sampling, top_logprobs=args.num_sampler_logprobs)
+
+    def _make_order(self) -> DataOrder[Prompt]:
+        if self.args.is_stale != isinstance(self._generator, AheadGenerator):
+            raise InputError("max_staleness cannot change to or from 0 once the trainer is made. Set it in the config.")
+        self._order = super()._make_order()
+        if isinstance(self._generator, AheadGenerator):
+            self._generator.start(self.model_wrapper, self._rounds_in_flight)
+        return self._order
+
+    def _sample_groups(self, prompts: Sequence[Prompt], round: Round, size: int) -> ScoredGroups:
+        if self._ahead is None or not round.training:
+            return super()._sample_groups(prompts, round, size)
+        steps = self.batch_schedule.steps
+        rounds = self._order.rounds(round.index * steps)
+        return self._ahead.take(takewhile(lambda pair: pair[0].index * steps < self.state.max_steps, rounds), size)
+
+    def prepare_steps(self, examples: Sequence[Prompt], round: Round) -> Iterator[Step[TokenBatch]]:
+        steps = self.batch_schedule.steps
+        lag = (round.index - self.args.sampled_after(round.index)) * steps
+        for number, step in enumerate(super().prepare_steps(examples, round)):
+            staleness = dict.fromkeys(("sample/staleness_mean", "sample/staleness_max"), float(lag + number))
+            yield replace(step, metrics=step.metrics | staleness) if round.training else step
+
+    @property
+    def _rounds_in_flight(self) -> int:
+        args, device = self.args, self._policy.device
+        if args.server_url or why_not_beside(self.model_wrapper):
+            return 1
+        count = min(args.lag + 1, args.max_concurrent_rollouts // args.completions_per_round)
+        if not shares_host_memory(device):
+            count = min(count, total_memory(device) // _REPLICAS_SHARE // max(self._trained_copy.nbytes, 1))
+        return max(count, 1)
+
+    @property
+    def _trained_copy(self) -> Tensor:
+        """A stand-in for one copy of the trained weights."""
+        size = sum(to_local(weight).numel() for weight in self.model.parameters() if weight.requires_grad)
+        return torch.empty(size, dtype=self._policy.dtype, device="meta")
+
+    def _other_weights(self) -> list[Tensor]:
+        is_on_host = shares_host_memory(self._policy.device)
+        copies = WeightHistory.length(self.args) if is_on_host else self._rounds_in_flight
+        return super()._other_weights() + [self._trained_copy] * (copies * self.args.is_stale)
+
+    def _workload(self, largest: int, longest: int) -> Workload:
+        is_beside = self.args.is_stale and not (self.args.server_url or why_not_beside(self.model_wrapper))
+        return replace(super()._workload(largest, longest), samplers=self._rounds_in_flight * is_beside)
+
+    def checkpoint_identity(self) -> dict[str, str]:
+        lag = f"{self.args.lag} with new weights every {self.args.sync_rounds}"
+        return super().checkpoint_identity() | {"rounds sampled ahead": lag}
+
+    def checkpoint_shards(self) -> dict[str, TensorShard]:
+        history = self._ahead and self._ahead.history
+        round = self.state.global_step // self.batch_schedule.steps
+        return super().checkpoint_shards() | (history.shards(round) if history else {})
+
+    # Correcting for staleness
+
+    @property
+    def _samples_from_other_policy(self) -> bool:
+        return self.args.is_stale or super()._samples_from_other_policy
+
+    @property
+    def _centers_scores(self) -> bool:
+        return self.args.score_centering and self.args.weights_tokens
+
+    def _sampler_extras(self, completions: Sequence[Completion]) -> dict[str, list[np.ndarray]]:
+        extras: dict[str, list[Any]] = super()._sampler_extras(completions)
+        if self._centers_scores:
+            extras["sampling_top_ids"] = [completion.top_ids for completion in completions]
+            extras["sampling_top_logps"] = [completion.top_logprobs for completion in completions]
+        return extras
+
+    def compute_scores(self, batch: TokenBatch, hidden: Tensor, **head_options: Any) -> Any:
+        scores = super().compute_scores(batch, hidden, **head_options)
+        if "sampling_top_ids" not in batch.extras:
+            return scores
+        # Two tokens' log-probs differ as their logits do, so no second softmax is needed.
+        head = replace(self.model_wrapper.head, **head_options, **self._head_options)
+        logits = head.logits_of(hidden, torch.cat([batch.targets[:, None], batch.extras["sampling_top_ids"]], dim=1))
+        return ScoresWithTop(scores.logprobs, scores.entropy, scores.logprobs[:, None] + logits[:, 1:] - logits[:, :1])
+
+    def _policy_losses(self, batch: TokenBatch, scores: Any, old_logps: Tensor) -> LossesAndMetrics:
+        if not self.args.weights_tokens:
+            return super()._policy_losses(batch, scores, old_logps)
+        if self._centers_scores:
+            losses, terms = super()._policy_losses(batch, scores, old_logps)
+            sampler_probs = batch.extras["sampling_top_logps"].exp()
+            expected = expected_score(scores.top_logprobs, sampler_probs, self.args)
+            losses = losses + batch.extras["advantages"][batch.sequence_ids] * (expected - expected.detach())
+            return losses, terms | {"sampling/sampler_mass": metric(sampler_probs, per="computed_tokens")}
+        # As in TRL, PPO's ratio is then taken to the sampler, and the weights only bound it.
+        logps = scores.logprobs
+        weights, terms = importance_weights(batch, logps, self.args, True)
+        logratios = logps - batch.extras["sampling_per_token_logps"]
+        losses, metrics = self._ratio_losses(batch, logps, logratios)
+        return losses * torch.where(weights > 0, weights / logratios.detach().exp(), 0), terms | metrics
+
+
+def expected_score(logprobs: Tensor, sampler_probs: Tensor, args: AsyncGRPOConfig) -> Tensor:
+    """Return [targets], whose gradient is the mean of a token's importance-weighted gradient under the sampler.
+
+    Unbounded weights make that mean 0. Bounds do not, and then any constant in the advantages would pull the policy
+    toward the sampler. Both arguments are [targets, tokens]. All other tokens are taken to have one common ratio.
+    """
+    with torch.no_grad():
+        probs, tiny = logprobs.exp() * (sampler_probs > 0), torch.finfo(sampler_probs.dtype).tiny
+        listed = sampler_probs * bounded_ratios(probs / sampler_probs.clamp(min=tiny), args)
+        policy_rest, sampler_rest = (
+            (1 - each.sum(1, keepdim=True)).clamp(min=_MIN_REST) for each in (probs, sampler_probs)
+        )
+        rest = policy_rest / sampler_rest
+        # The gradients of all log-probs, each times its probability, add up to 0. That gives the sum over the rest.
+        weights = listed - bounded_ratios(rest, args) / rest * probs
+    return (weights * logprobs).sum(1)
