@@ -104,7 +104,7 @@ class EpisodeGenerator(RolloutGenerator):
             rollout.columns |= take_first_turns(output, rollout.episodes, self._policy, self.sampling)
         return rollout
 
-    def play(self, rollout: Rollout, sampler: Sampler, on_step: Callable[[], None] = lambda: None) -> None:
+    def play(self, rollout: Rollout, sampler: Sampler, on_step: Callable[[bool], None] = lambda waits: None) -> None:
         """Sample the turns and call the tools."""
         samples = self._agent.rollout_func is None or self._toolbox.all_tools
         requests, go_on = [episode.request for episode in rollout.episodes], bool(self._toolbox.all_tools)

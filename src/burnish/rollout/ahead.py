@@ -24,7 +24,7 @@ from burnish.rollout.vllm import VLLMSampler
 from burnish.utils import RunError, first_line, logger
 from burnish.utils.modules import swap_weights
 from burnish.utils.terms import Round
-from burnish.utils.threads import run_in_thread
+from burnish.utils.threads import release_openmp_threads, run_in_thread
 
 Weights = Mapping[str, Tensor]
 _POLL_SECONDS, _SECONDS_TO_STOP = 0.1, 30
@@ -160,8 +160,10 @@ class AheadGenerator(EpisodeGenerator):
             return
         flight = _Flight(self.begin(prompts, round, size), self.history.for_round(round.index, now))
 
-        def on_step() -> None:
+        def on_step(waits: bool) -> None:
             flight.last_progress = time.monotonic()
+            if waits:
+                release_openmp_threads()
             if self._is_stopping.is_set():
                 raise CancelledError
 
@@ -190,6 +192,7 @@ class AheadGenerator(EpisodeGenerator):
 
     def _wait_for(self, flight: _Flight) -> None:
         assert isinstance(self._args, AsyncGRPOConfig) and flight.future is not None
+        release_openmp_threads()
         while not wait([flight.future], _POLL_SECONDS).done:
             if time.monotonic() - flight.last_progress > (limit := self._args.rollout_worker_timeout):
                 raise RunError(

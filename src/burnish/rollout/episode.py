@@ -125,13 +125,14 @@ def _followed_by(first: TokenSequence, second: TokenSequence) -> TokenSequence:
 
 
 def play(
-    episodes: Sequence[EpisodeState], turns: Turns, ranks: RankGroup, on_step: Callable[[], None],
+    episodes: Sequence[EpisodeState], turns: Turns, ranks: RankGroup, on_step: Callable[[bool], None],
     start_calls: Callable[[Sequence[ToolCall], Mapping[str, Tool], Environment], Future[Any]],
 ) -> None:  # fmt: skip
     """Play the episodes to their ends. An episode's tools run while the others decode.
 
     If the sampler's rounding depends on its batch, results wait until no turn is left to decode, so that timing cannot
-    change a token. The `ranks` decode together, and only the first of them calls tools.
+    change a token. The `ranks` decode together, and only the first of them calls tools. `on_step` is told before each
+    step whether that is only a wait.
     """
     calling: dict[int, Future[list[ToolResult]]] = {}
 
@@ -149,7 +150,7 @@ def play(
             else:
                 end_turn(index, *episode.first_turn)
         while calling or not turns.is_idle:
-            on_step()
+            on_step(turns.is_idle)
             if not turns.is_idle:
                 for key, turn in turns.step():
                     end_turn(key, turn)

@@ -1,6 +1,7 @@
 """Running users' code beside the main thread, and keeping one thread's changes from the others."""
 
 import asyncio
+import ctypes
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator
@@ -10,6 +11,7 @@ from functools import update_wrapper
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+_SOFT_PAUSE = 1
 _LOCK = threading.RLock()
 _LOOPS: dict[str, asyncio.AbstractEventLoop] = {}
 if hasattr(os, "register_at_fork"):
@@ -51,6 +53,16 @@ def run_in_thread(call: Callable[[], Result]) -> Future[Result]:
     future.set_running_or_notify_cancel()
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def release_openmp_threads() -> None:
+    """End this thread's OpenMP workers before a long wait. Its next operation starts new ones.
+
+    While there are more workers than cores, even idle ones, GCC's runtime lets them all sleep between operations. That
+    can double the time of another thread's work.
+    """
+    if os.name == "posix" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(_SOFT_PAUSE)
 
 
 class _ByThread:
