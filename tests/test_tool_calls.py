@@ -186,3 +186,16 @@ def test_rewards_get_parsed_messages_without_tools_only_if_that_was_asked_for(tm
         assert any("tool_calls" in message for message in recorder.messages("assistant")) == asks
     with pytest.raises(BurnishError, match="finds no way to parse"):
         burnish.add_response_schema(tiny.tokenizer("{{ messages[0].content }}"))
+
+
+def test_a_response_template_of_another_chat_template_is_replaced_or_reported(tmp_path, caplog):
+    def tokenizer():
+        made = agents.tokenizer()
+        made.response_template = burnish.add_response_schema(tiny.tokenizer(TEMPLATES["mistral"])).response_template
+        return {"processing_class": made}
+
+    (tmp_path / "new.jinja").write_text(agents.FORGETTING, encoding="utf-8")
+    trainer = agents.make(tmp_path / "out", arguments=tokenizer(), chat_template_path=str(tmp_path / "new.jinja"))
+    assert "<call>" in str(trainer.processing_class.response_template) and "unnoticed" not in caplog.text
+    agents.make(tmp_path / "out", arguments=tokenizer())
+    assert "calls may go unnoticed" in caplog.text

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from burnish.data.chat import SENTINEL, ChatTemplate, probe_message, probe_tool
 from burnish.data.messages import END_THINK, THINK, Message
-from burnish.utils import InputError
+from burnish.utils import InputError, logger
 
 Spec = dict[str, Any]
 PARSE_ERRORS = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
@@ -102,14 +102,18 @@ class ResponseFormat:
         """A template that parses this one's calls, if it has any, and its reasoning. None if there is no such."""
         if not self._template.renders_tool_use:
             return self._with_calls(None) if self._reasoning and self._header else None
-        for calls in (*_FORMATS, *self._json_formats()):
-            with suppress(*PARSE_ERRORS):
-                spec = self._with_calls(calls)
-                functions = [call["function"] for call in self._parse(self._turn, spec)["tool_calls"]]
-                answer = self._parse(self._answer.removeprefix(self._header), spec)["content"].strip()
-                if functions == [self._call["tool_calls"][0]["function"]] and answer == "!":
-                    return spec
-        return None
+        specs = map(self._with_calls, (*_FORMATS, *self._json_formats()))
+        return next((spec for spec in specs if self.reads_calls(spec) and self._reads_answers(spec)), None)
+
+    def reads_calls(self, spec: Spec) -> bool:
+        """Return whether a `response_template` gets a call back from the text that the chat template makes of it."""
+        with suppress(*PARSE_ERRORS):
+            functions = [call.get("function", call) for call in self._parse(self._turn, spec)["tool_calls"]]
+            return functions == [self._call["tool_calls"][0]["function"]]
+        return False
+
+    def _reads_answers(self, spec: Spec) -> bool:
+        return str(self._parse(self._answer.removeprefix(self._header), spec).get("content")).strip() == "!"
 
     @cached_property
     def call_marker(self) -> str:
@@ -204,8 +208,11 @@ def ensure_response_template(template: ChatTemplate) -> None:
         raise InputError(f"Tools need a chat template that can show them, but the tokenizer has none. {advice}.")
     if not template.renders_tool_use:
         raise InputError(f"The chat template cannot render a tool call and its result. {advice}.")
-    if getattr(template.tokenizer, "response_template", None) is None:
+    if template.tokenizer.response_template is None:
         add_response_template(template)
+    elif not ResponseFormat(template).reads_calls(template.tokenizer.response_template):
+        problem = "The tokenizer's response_template does not parse a tool call as its chat template writes one"
+        logger.warning(f"{problem}, so calls may go unnoticed. add_response_schema replaces it.")
 
 
 def add_response_template(template: ChatTemplate) -> None:

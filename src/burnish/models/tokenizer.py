@@ -29,16 +29,19 @@ def configure_tokenizer(tokenizer: Tokenizer, args: LanguageModelConfig) -> list
 
 def load_chat_template(tokenizer: Tokenizer, source: str, trust_remote_code: bool) -> None:
     """Take the template of a Jinja file, or that of another tokenizer with its added tokens and its EOS."""
+    original = tokenizer.chat_template
     if source.endswith((".jinja", ".j2")) or Path(source).is_file():
         try:
             tokenizer.chat_template = Path(source).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
             raise InputError(f"Cannot read chat_template_path: {error}.") from None
+        if tokenizer.chat_template != original:  # Its way to parse responses was that of the other template.
+            tokenizer.response_template = None
         return
     donor = load_tokenizer(source, {"trust_remote_code": trust_remote_code})
     if donor.chat_template is None:
         raise InputError(f"chat_template_path names {source}, which has no chat template.")
-    tokenizer.chat_template = donor.chat_template
+    tokenizer.chat_template, tokenizer.response_template = donor.chat_template, donor.response_template
     vocabulary = tokenizer.get_vocab()
     tokenizer.add_tokens([token for token in donor.added_tokens_decoder.values() if token.content not in vocabulary])
     tokenizer.eos_token = donor.eos_token

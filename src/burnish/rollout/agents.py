@@ -69,8 +69,10 @@ class EpisodeGenerator(RolloutGenerator):
         assert isinstance(args, GroupConfig)
         self._policy, self._agent, self._toolbox, self._runner = policy, agent, agent.toolbox, ToolRunner(args)
         iterations = math.inf if args.max_tool_calling_iterations is None else args.max_tool_calling_iterations
-        has_parser = getattr(policy.tokenizer, "response_template", None) is not None
+        has_parser = policy.tokenizer.response_template is not None
         parses = has_parser and bool(agent.toolbox.all_tools or agent.rollout_func or was_added(policy.tokenizer))
+        if (stop := self.sampling.stop) is not None:
+            self.sampling = replace(self.sampling, stop=replace(stop, decode=agent.text.tokenizer.decode))
         chat = ToolChat(agent.text, self.sampling.eos_token_ids)
         self._rules = EpisodeRules(chat, args.max_completion_length, self._max_positions, iterations, parses, True)
 

@@ -148,7 +148,7 @@ class AheadGenerator(EpisodeGenerator):
             upcoming = [(round, prompts), *takewhile(lambda pair: pair[0].index <= round.index + args.lag, rounds)]
             for later, later_prompts in upcoming[: self._width]:
                 self._launch(later, later_prompts, size, round.index)
-            self._last = round.index, self._land(self._flights.pop(round.index))
+            self._last = round.index, self._land(round.index)
             for later, later_prompts in upcoming[self._width : self._width + 1]:
                 self._launch(later, later_prompts, size, round.index)
         groups, metrics = self._last[1]
@@ -180,13 +180,15 @@ class AheadGenerator(EpisodeGenerator):
             flight.future = run_in_thread(lambda: play_on(replicas[round.index % len(replicas)]))
         flight.last_progress, self._flights[round.index] = time.monotonic(), flight
 
-    def _land(self, flight: _Flight) -> ScoredGroups:
+    def _land(self, round: int) -> ScoredGroups:
         assert self.history is not None
+        if self._flights[round].future is not None:  # An interrupt must leave it where `stop` finds it.
+            self._wait_for(self._flights[round])
+        flight = self._flights.pop(round)
         if flight.future is None:
             with self.history.swapped_in(flight.weights):
                 self.play(flight.rollout, self.sampler)
         else:
-            self._wait_for(flight)
             flight.future.result()
         return self.finish(flight.rollout)
 

@@ -1,6 +1,7 @@
 """GRPO whose sampling overlaps its updates. The lag is a function of the round, so timing changes no weight."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from transformers.trainer_utils import TrainOutput
 
 from burnish.config import AsyncGRPOConfig
 from burnish.data.prompts import Prompt
+from burnish.data.tokenization import TextTokenizer
 from burnish.distributed import TensorShard, to_local
 from burnish.models import ModelSource, ProcessingClass, TokenBatch, Workload
 from burnish.rollout.ahead import AheadGenerator, WeightHistory, why_not_beside
@@ -80,7 +82,9 @@ class AsyncGRPOTrainer(GRPOTrainer):
         if not args.is_stale:
             super()._make_generator(sampler)
             return
-        self._generator = generator = AheadGenerator(*self._generator_arguments(sampler))
+        # A reward function that pads or truncates would change a shared tokenizer under the sampler's threads.
+        text = TextTokenizer(deepcopy(self.processing_class), args.chat_template_kwargs)
+        self._generator = generator = AheadGenerator(*self._generator_arguments(sampler, text))
         if args.server_url and args.vllm_importance_sampling_correction and generator.sampling.truncates_distribution:
             cause = "With top_k, top_p, min_p or repetition_penalty, a server's log-probs cannot correct stale samples"
             raise InputError(f"{cause}. Leave those out, or use the built-in sampler.")

@@ -13,6 +13,7 @@ from burnish.data.messages import Text
 from burnish.data.prompts import Prompt, PromptPreprocessor
 from burnish.data.response_templates import was_added
 from burnish.data.sequence import TokenSequence
+from burnish.data.tokenization import TextTokenizer
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
 from burnish.rollout.agents import Agent, EpisodeGenerator, GeneratorArguments
@@ -93,18 +94,16 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores], LogpsMixin):
         return self._toolbox.reward_functions
 
     def _make_generator(self, sampler: Sampler) -> None:
-        if not (self._has_episodes or was_added(self._policy.tokenizer)):
-            return super()._make_generator(sampler)
-        self._generator = EpisodeGenerator(*self._generator_arguments(sampler))
-        return None
+        if self._has_episodes or was_added(self._policy.tokenizer):
+            self._generator = EpisodeGenerator(*self._generator_arguments(sampler, self.preprocessor.text))
+        else:
+            super()._make_generator(sampler)
 
-    def _generator_arguments(self, sampler: Sampler) -> GeneratorArguments:
+    def _generator_arguments(self, sampler: Sampler, text: TextTokenizer) -> GeneratorArguments:
         assert self._reward_functions is not None
-        func = self.rollout_func
+        rollout_func = self.rollout_func and self._call_rollout_func
         # A padded row cannot hold branches, so there an episode only grows, as it does in TRL.
-        agent = Agent(
-            self._toolbox, self.preprocessor.text, func and self._call_rollout_func, lambda: not self._padded_reasons()
-        )
+        agent = Agent(self._toolbox, text, rollout_func, may_rewrite=lambda: not self._padded_reasons())
         return self._policy, sampler, self._reward_functions, self.state, self.train_examples, agent
 
     def _call_rollout_func(self, prompts: list[Text]) -> Mapping[str, Any]:
