@@ -19,6 +19,7 @@ from burnish.models.batch import TokenBatch
 from burnish.rollout import vllm, vllm_client
 from burnish.trainers.online import importance_weights
 
+import agents
 import plain
 import seeing
 import steps
@@ -246,6 +247,20 @@ def test_the_other_methods_sample_from_a_real_server(name, real_server, tmp_path
     trainer = trainer_on(real_server, tmp_path, name, tiny.model(**_SERVED))
     trainer.train()
     assert max(tiny.logged(trainer, "sampling/sampling_logp_difference/mean")) < 0.05
+
+
+@pytest.mark.vllm
+def test_episodes_are_sampled_ahead_by_a_real_server(real_server, tmp_path):
+    settings = {"vllm_server_base_url": real_server, "max_staleness": 1, "max_steps": 12, "batch_size": 16}
+    settings |= {"learning_rate": 1e-3, "max_completion_length": 120, "suppress_tokens": None, "temperature": 1.0}
+    words, model = [agents.call("add", a=a, b=1) for a in range(10)], tiny.model(**_SERVED)
+    arguments = {"reward_funcs": lambda completions, **columns: list(map(len, completions))}
+    trainer = agents.make(tmp_path, "AsyncGRPO", words=words, model=model, arguments=arguments, **settings)
+    trainer.train()
+    calls, masses = tiny.logged(trainer, "tools/call_frequency"), tiny.logged(trainer, "sampling/sampler_mass")
+    print(f"calls an episode {mean(calls[:3]):.2f} to {mean(calls[-3:]):.2f}; the likeliest hold {masses[0]:.2f}")
+    assert tiny.logged(trainer, "sampling/sampling_logp_difference/mean")[0] < 0.05 and 0.05 < masses[0] < 1
+    assert mean(calls[-3:]) > mean(calls[:3]) > 0
 
 
 def test_a_prompt_with_images_goes_to_the_server_as_a_chat(tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ from burnish.rollout.vllm import VLLMSampler
 from burnish.utils import RunError, first_line, logger
 from burnish.utils.modules import swap_weights
 from burnish.utils.terms import Round
-from burnish.utils.threads import release_openmp_threads, run_in_thread
+from burnish.utils.threads import Worker, release_openmp_threads, run_in_thread
 
 Weights = Mapping[str, Tensor]
 _POLL_SECONDS, _SECONDS_TO_STOP = 0.1, 30
@@ -88,6 +88,7 @@ class Replica:
         self._policy, self._model = model, model.replica(dtype)
         self._parameters: dict[str, nn.Parameter] = dict(self._model.runner.model.named_parameters())
         self._sampler = LocalSampler(self._model, in_background=True)
+        self.thread = Worker()  # The C library keeps freed memory for each thread, so every round has the same one.
 
     @contextmanager
     def sampling_with(self, weights: Weights) -> Iterator[Sampler]:
@@ -99,6 +100,7 @@ class Replica:
             if runner.vision is not None:
                 runner.vision.clear_cache()
             yield self._sampler
+        release_openmp_threads()
 
 
 @dataclass
@@ -130,6 +132,8 @@ class AheadGenerator(EpisodeGenerator):
         if self.history is not None:
             self._is_stopping.set()
             wait([flight.future for flight in self._flights.values() if flight.future], _SECONDS_TO_STOP)
+            for replica in self._replicas or ():
+                replica.thread.close()
             self.history, self._flights, self._replicas, self._last = None, {}, None, None
 
     def generate(self, prompts: Prompts, round: Round, size: int, attempt: int = 0) -> ScoredGroups:
@@ -177,7 +181,8 @@ class AheadGenerator(EpisodeGenerator):
                 self.sampler.push_weights(self.sampling, step)
             flight.future = run_in_thread(lambda: self.play(flight.rollout, self.sampler, on_step))
         elif replicas := self._get_replicas():
-            flight.future = run_in_thread(lambda: play_on(replicas[round.index % len(replicas)]))
+            replica = replicas[round.index % len(replicas)]
+            flight.future = replica.thread.submit(lambda: play_on(replica))
         flight.last_progress, self._flights[round.index] = time.monotonic(), flight
 
     def _land(self, round: int) -> ScoredGroups:

@@ -6,8 +6,9 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import update_wrapper
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -40,19 +41,35 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
+class Worker:
+    """A thread that makes calls in turn. Unlike an executor's, one that hangs does not keep the process alive."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], object]] | None] = SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, call: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
+        future.set_running_or_notify_cancel()
+        self._jobs.put((future, call))
+        return future
+
+    def close(self) -> None:
+        """Let the thread end after the calls that it has."""
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        for future, call in iter(self._jobs.get, None):
+            try:
+                future.set_result(call())
+            except BaseException as error:  # The thread that waits raises it.
+                future.set_exception(error)
+
+
 def run_in_thread(call: Callable[[], Result]) -> Future[Result]:
-    """Run `call` in a new thread. Unlike an executor's, one that hangs does not keep the process alive."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:  # The thread that waits raises it.
-            future.set_exception(error)
-
-    future.set_running_or_notify_cancel()
-    threading.Thread(target=run, daemon=True).start()
-    return future
+    """Run `call` in a new thread."""
+    with closing(Worker()) as worker:
+        return worker.submit(call)
 
 
 def release_openmp_threads() -> None:
