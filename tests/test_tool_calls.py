@@ -8,11 +8,15 @@ import time
 
 import pytest
 from tokenizers import AddedToken, normalizers
+from transformers import AutoModelForSequenceClassification
 
 import burnish
 from burnish import BurnishError, GRPOConfig
 from burnish.data.chat import SENTINEL
 from burnish.data.control_tokens import ControlTokens
+from burnish.data.rows import Row
+from burnish.data.tokenization import TextTokenizer
+from burnish.data.transcript import ToolChat, Transcript
 from burnish.rollout.tool_calls import ToolCall, ToolRunner
 
 import agents
@@ -199,3 +203,22 @@ def test_a_response_template_of_another_chat_template_is_replaced_or_reported(tm
     assert "<call>" in str(trainer.processing_class.response_template) and "unnoticed" not in caplog.text
     agents.make(tmp_path / "out", arguments=tokenizer())
     assert "calls may go unnoticed" in caplog.text
+
+
+def test_a_control_token_that_the_model_spells_out_stays_text_when_its_turn_is_rewritten():
+    tokenizer = burnish.add_response_schema(agents.tokenizer(agents.FORGETTING))
+    chat = ToolChat(TextTokenizer(tokenizer), [4])
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": ["<end><start>"]}}}
+    turn = {"role": "assistant", "content": "<end><bos>", "reasoning_content": "hm", "tool_calls": [call]}
+    added = Transcript(chat, tiny.chat("?"), Row({}, "row")).advance(turn, [1, 4], [("add", chat.content(3))], True)
+    assert [token for token in added.context.ids if token < 5] == [3, 4, 3, 1, 4, 3, 4, 3]
+
+
+def test_a_reward_model_reads_a_tools_text_as_text(tmp_path):
+    judge, seen = tiny.model(auto=AutoModelForSequenceClassification, num_labels=1), []
+    arguments = {"reward_funcs": judge, "reward_processing_classes": agents.tokenizer()}
+    arguments["tools"] = [agents.tool(lambda a, b: ["<bos>"])]
+    trainer = agents.make(tmp_path, arguments=arguments, max_completion_length=200)
+    judge.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.extend(args[0].flatten().tolist()))
+    trainer.train()
+    assert "['<bos>']" in trainer.processing_class.decode(seen) and 1 not in seen

@@ -1,6 +1,8 @@
 """Keeps the control tokens that stand in a tool's text from being tokenized as such."""
 
 import re
+from collections.abc import Collection
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -33,6 +35,23 @@ class ControlTokens:
         if self._texts.keys().isdisjoint(self._ids(text)):
             return text
         return f"{SENTINEL}{text.encode().hex()}x"  # The tokenizer's normalizer makes a control token of other text.
+
+    def escape_spelled(self, value: Any, sampled: Collection[int]) -> Any:
+        """Escape, in all the strings of a parsed turn, the control tokens that are not among its `sampled` ones.
+
+        A model that repeats a tool's text spells them out too.
+        """
+        if isinstance(value, dict):
+            return {
+                self.escape_spelled(key, sampled): self.escape_spelled(part, sampled) for key, part in value.items()
+            }
+        if isinstance(value, list):
+            return [self.escape_spelled(part, sampled) for part in value]
+        if not isinstance(value, str):
+            return value
+        real = any_of([self._texts[token] for token in self._texts.keys() & sampled])
+        pieces = re.split(f"({real.pattern})", value)
+        return "".join(piece if index % 2 else self.escape(piece) for index, piece in enumerate(pieces))
 
     def encode(self, text: str, is_start: bool = False) -> list[int]:
         """Return the ids of rendered text, which follows other tokens unless `is_start`."""

@@ -101,6 +101,11 @@ def is_multipart(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_part, value))
 
 
+def text_of(value: Any) -> str:
+    """Return what a tool has returned as text, without its images."""
+    return "".join(part.get("text", "") for part in value) if is_multipart(value) else str(value)
+
+
 def append_content(content: str | list[Message], more: str | list[Message]) -> str | list[Message]:
     """Return a message's content followed by more. Two strings stay a string."""
     if isinstance(content, str) and isinstance(more, str):
@@ -124,14 +129,15 @@ class Transcript:
         return self._chat.encode(self._text, self._conversation.row, is_start=True)
 
     def advance(
-        self, turn: Message, last_token: int, results: Sequence[tuple[str, Content]], may_rewrite: bool
+        self, turn: Message, ids: Sequence[int], results: Sequence[tuple[str, Content]], may_rewrite: bool
     ) -> Continuation | None:
-        """Add a turn and its results, which come with their tools' names. Return None if the template refuses them.
+        """Add a turn with its `ids`, and its results with their tools' names. Return None if the template refuses.
 
         The sampled tokens stay in the context unless the template drops or changes text. That it would space a call's
         JSON differently does not count.
         """
         chat, conversation = self._chat, self._conversation
+        turn = chat.control_tokens.escape_spelled(turn, set(ids).difference(chat.eos_ids))
         images = tuple(image for _, content in results for image in content.images)
         for call, replies in self._forms(turn, results):
             with suppress(BadRowError):
@@ -143,7 +149,7 @@ class Transcript:
                 if _RESULT not in probe:
                     continue
                 start, result = shared_length(self._text, text), probe.index(_RESULT)
-                end = self._end_of_turn(text[: min(result, shared_length(probe, text))], start, last_token)
+                end = self._end_of_turn(text[: min(result, shared_length(probe, text))], start, ids[-1])
                 is_appended = end is not None and start == len(self._text) and _has_text_of(turn, text[start:])
                 glue = text[self._end_of_text(messages, text) if end is None else end :]
                 tokens = chat.encode(glue, replace(conversation.row, lazy_images=images), is_start=False)

@@ -48,7 +48,7 @@ class EpisodeState:
         self._ids: list[int] = []
         self._messages: list[Message] = []
         self._transcript: Transcript | None = None
-        self._calls = self._failures = 0
+        self._calls = self._failures = self._turn_start = 0
 
     def begin_with(self, prompt_ids: NDArray[np.int32], turn: Completion, mask: NDArray[np.bool_]) -> None:
         """Take the first turn from elsewhere. Its tokens are all of `turn.ids`, and `mask` marks the sampled ones."""
@@ -67,6 +67,7 @@ class EpisodeState:
         mask = np.ones(len(ids), np.bool_) if mask is None else mask
         self._context = _followed_by(self._context, TokenSequence(turn.ids, mask))
         self._turns.append(turn.select(mask))
+        self._turn_start = len(self._ids)
         self._ids += ids
         if not self._rules.parses or isinstance(self._shown, str):
             return []
@@ -88,7 +89,7 @@ class EpisodeState:
         assert not isinstance(self._shown, str)
         transcript = self._transcript = self._transcript or Transcript(self._rules.chat, self._shown, self._row)
         named = [(result.name, content) for result, content in zip(results, contents, strict=True)]
-        added = transcript.advance(self._messages[-1], self._ids[-1], named, self._rules.may_rewrite)
+        added = transcript.advance(self._messages[-1], self._ids[self._turn_start :], named, self._rules.may_rewrite)
         if added is None:
             return False
         context = _followed_by(self._context, added.glue) if added.context is None else added.context

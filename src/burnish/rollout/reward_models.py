@@ -1,6 +1,7 @@
 """Reward models as reward functions, and loading those among `reward_funcs`."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,13 @@ from peft import PeftModel
 from transformers import AutoModelForSequenceClassification
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
+from burnish.data.batching import Task
+from burnish.data.control_tokens import ControlTokens
 from burnish.data.messages import Text, without_images
 from burnish.data.rows import BadRowError, Row
+from burnish.data.sequence import TokenSequence
 from burnish.data.tokenization import TextTokenizer
+from burnish.data.transcript import text_of
 from burnish.models import ModelSource, PolicySetup, RewardModel, TokenBudget, loading
 from burnish.rollout.judge import JudgeReward
 from burnish.utils import InputError
@@ -48,7 +53,7 @@ class RewardModelFunction:
         row = Row({}, f"the reward model {self.__name__}")
         try:
             texts = map(tokenizer.concatenated, map(without_images, prompts), completions)
-            sequences = tokenizer.together([tokenizer.whole(text, row) for text in texts])
+            sequences = tokenizer.together([self._tokenize(text, row) for text in texts])
         except BadRowError as reason:
             raise row.error(reason) from None
         limit = loading.position_limit(model.runner.model)
@@ -57,6 +62,21 @@ class RewardModelFunction:
         with torch.no_grad(), eval_mode(model.runner.model):
             batches = model.make_micro_batches([[sequence] for sequence in model.trim_padding(sequences)])
             return torch.cat([model.read(batch)[0] for batch in batches]).tolist()
+
+    def _tokenize(self, text: Text, row: Row) -> Task[TokenSequence]:
+        """What a tool has returned stays text for a reward model too."""
+        if isinstance(text, str) or all(message["role"] != "tool" for message in text):
+            return (yield from self._tokenizer.whole(text, row))
+        escape = self._control_tokens.escape
+        chat = [
+            each | {"content": escape(text_of(each["content"]))} if each["role"] == "tool" else each for each in text
+        ]
+        ids = self._control_tokens.encode(self._tokenizer.render(chat, row), is_start=True)
+        return TokenSequence.from_ids(ids, 0)
+
+    @cached_property
+    def _control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._tokenizer.tokenizer)
 
 
 def resolve_reward_funcs(reward_funcs: object, tokenizers: object, policy: PolicySetup, meta: bool) -> list:

@@ -16,7 +16,7 @@ from transformers.utils.chat_template_utils import (
 
 from burnish.config.online import GroupConfig
 from burnish.data.messages import Message
-from burnish.data.transcript import is_multipart
+from burnish.data.transcript import text_of
 from burnish.utils import InputError, first_line, logger
 from burnish.utils.threads import run_coroutine, run_in_thread
 
@@ -155,8 +155,7 @@ class ToolRunner:
     def _result(self, name: str, value: object) -> ToolResult:
         """As in TRL, a list stays a list in the message that rewards get."""
         content: Any = list(value) if isinstance(value, list) else str(value)
-        size = sum(len(part.get("text", "")) for part in content) if is_multipart(content) else len(str(content))
-        if size <= (limit := self._args.max_tool_result_chars):
+        if (size := len(text_of(content))) <= (limit := self._args.max_tool_result_chars):
             return ToolResult(name, content)
         self._report(name, "size", f"returned {size:,} characters, more than max_tool_result_chars={limit}")
         return ToolResult.failure(name, f"The result is too long: {size} characters.")
