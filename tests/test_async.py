@@ -206,6 +206,13 @@ def test_sampling_beside_the_update_gives_the_bits_of_sampling_in_turn(tmp_path,
     assert_same(trained(make(tmp_path / "in turn", **settings)), expected)
 
 
+def test_only_the_main_thread_sets_the_global_generator(tmp_path, monkeypatch):
+    threads, set_state = set(), torch.set_rng_state
+    monkeypatch.setattr(torch, "set_rng_state", lambda state: threads.add(threading.get_ident()) or set_state(state))
+    make(tmp_path, max_steps=2, max_staleness=1).train()
+    assert threads == {threading.get_ident()}
+
+
 def test_later_rounds_go_on_during_an_update(tmp_path, monkeypatch):
     turns, seen = agents.spy_on_turns(monkeypatch), []
     is_updating = threading.Event()

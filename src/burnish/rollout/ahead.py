@@ -89,6 +89,7 @@ class Replica:
         self._parameters: dict[str, nn.Parameter] = dict(self._model.runner.model.named_parameters())
         self._sampler = LocalSampler(self._model, in_background=True)
         self.thread = Worker()  # The C library keeps freed memory for each thread, so every round has the same one.
+        self._sampler.probe()  # In the sampler's thread, it would undo draws of the update's dropout or of a reset.
 
     @contextmanager
     def sampling_with(self, weights: Weights) -> Iterator[Sampler]:

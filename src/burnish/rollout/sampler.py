@@ -54,6 +54,11 @@ class LocalSampler:
     def push_weights(self, sampling: SamplingParams) -> None:
         return
 
+    def probe(self) -> None:
+        """Find the model's fastest forms now, and not at the first sample. That rewinds torch's global generator."""
+        with self._sampling():
+            _ = self._decoder
+
     def share(self, count: int) -> slice:
         return self._model.mesh.peers.local_slice(count)
 
