@@ -1,5 +1,6 @@
 """The text of an episode: what a turn's tokens say, and which tokens come between it and the next turn."""
 
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -51,8 +52,10 @@ class ToolChat:
             message = self.tokenizer.parse_response(ids, prefix=prefix[-_PREFIX_TOKENS:], tools=list(tools))
             for call in message.get("tool_calls") or ():
                 function = call.get("function", call)
-                function["name"] += ""  # It must be a string.
+                if not isinstance(function["name"], str):
+                    raise TypeError("The name of a tool must be a string.")
                 function["arguments"] = {} if function.get("arguments") is None else function["arguments"]
+            json.dumps(message, ensure_ascii=False, default=str).encode()  # JSON can escape half a surrogate pair.
         except PARSE_ERRORS:
             content = self.tokenizer.decode(ids, skip_special_tokens=True)
             return {"role": "assistant", "content": content}, self._call_marker in self.tokenizer.decode(ids)
