@@ -26,7 +26,7 @@ _INSTRUCTIONS = (
     "you.\n\nWhat counts: {rubric}\n\n{data}\n\nReply with one digit, from 0 (worst) to 9 (best), and nothing else."
 )
 _TAG = re.compile(r"<(?=[^<>\s]{1,48}>)|\[(?=/?[A-Z_]{3,}\])")  # A server would tokenize such text as a control token.
-_NUMBER = r"(?<![\w.-])(\d+(?:\.\d+)?)"
+_NUMBER = r"(?<![\w.-])(\d++(?:\.\d++)?+)"  # It is never a part of a longer number.
 _ATTEMPTS = 4
 
 
@@ -131,7 +131,7 @@ class JudgeReward:
     def _read_grade(self, reply: str) -> float | None:
         """A reply with several numbers counts only if it says which one is the grade."""
         answer = re.sub(r"\s*(/|out of)\s*9\b", "", reply.rpartition(END_THINK)[2])
-        named = re.findall(rf"(?i)(?:grade|score|rating)\W*(?:is|of)?\W*{_NUMBER}(?!\s*/)", answer)
+        named = re.findall(rf"(?i)(?:grade|score|rating)\W*(?:is|of)?\W*{_NUMBER}(?!\s*(?:/|out of))", answer)
         numbers = named[-1:] or re.findall(_NUMBER, answer)
         if len(numbers) == 1 and float(numbers[0]) <= _BEST:
             return float(numbers[0])
