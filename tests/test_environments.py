@@ -148,6 +148,15 @@ def test_a_served_judge_grades_or_abstains(monkeypatch):
         JudgeReward("big", base_url=f"{server.url}/v1")(prompts=["a"], completions=["b"])
 
 
+def test_a_judge_sees_no_reasoning():
+    turns = [{"content": "<think>hm</think>Four."}, {"content": "<think>hm"}, {"content": "", "thinking": "hm"}]
+    with Judge() as server:
+        judge = JudgeReward("big", base_url=f"{server.url}/v1")
+        judge(prompts=["a"] * 4, completions=["hm</think>Five.", *([{"role": "assistant", **turn}] for turn in turns)])
+    questions = "".join(server.questions)
+    assert "hm" not in questions and "Four." in questions and "Five." in questions
+
+
 def test_a_local_judge_gives_its_expected_grade(llama):
     judge, tokenizer = JudgeReward(llama), tiny.tokenizer()
     completions = [

@@ -13,7 +13,7 @@ import httpx
 import torch
 
 from burnish.data.control_tokens import ControlTokens
-from burnish.data.messages import END_THINK, REASONING_FIELDS, Chat, Text
+from burnish.data.messages import END_THINK, REASONING_FIELDS, THINK, Chat, Text, split_reasoning
 from burnish.data.sequence import TokenSequence
 from burnish.models import CausalLM, ModelSource, TokenBudget, loading
 from burnish.utils import InputError, RunError, first_line, logger
@@ -144,4 +144,8 @@ class JudgeReward:
 def _as_chat(text: Text, role: str) -> Chat:
     """The judge sees no reasoning, which would otherwise be trained to please it."""
     chat = [{"role": role, "content": text}] if isinstance(text, str) else text
-    return [{key: value for key, value in message.items() if key not in REASONING_FIELDS} for message in chat]
+    chat = [{key: value for key, value in message.items() if key not in REASONING_FIELDS} for message in chat]
+    for message in chat:  # Where turns are not parsed, the reasoning is still in the content.
+        if message["role"] == "assistant" and isinstance(content := message.get("content"), str):
+            message["content"] = split_reasoning(content)[1].partition(THINK)[0]
+    return chat
