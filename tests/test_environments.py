@@ -91,6 +91,12 @@ def test_reasoning_gym_poses_a_question_for_each_group_and_scores_the_answer(tmp
 
 
 @pytest.mark.slow
+def test_an_answer_that_a_scorer_cannot_read_is_wrong():
+    pytest.importorskip("reasoning_gym")
+    task = ReasoningGym("prime_factorization")
+    assert task.get_reward("I do not know.") == 0 and task.get_reward(task.entry["answer"]) == 1
+
+
 def test_a_game_of_textarena_is_played_through_a_tool(tmp_path):
     pytest.importorskip("textarena")
     game, (low, high) = TextArena("GuessTheNumber-v0"), (1, 20)

@@ -48,7 +48,10 @@ class ReasoningGym:
     def get_reward(self, completion: Text) -> float:
         text = completion if isinstance(completion, str) else str(completion[-1]["content"])
         answer = (re.findall("<answer>(.*?)</answer>", text, re.DOTALL) or [text])[-1]
-        return float(self._dataset.score_answer(answer.strip(), self.entry))
+        try:
+            return float(self._dataset.score_answer(answer.strip(), self.entry))
+        except Exception:  # Some tasks' scorers raise for an answer that does not have the form they expect.
+            return 0.0
 
 
 class TextArena:
