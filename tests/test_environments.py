@@ -141,7 +141,9 @@ class Judge(Loopback):
 def test_a_served_judge_grades_or_abstains(monkeypatch):
     monkeypatch.setattr("burnish.rollout.judge.time.sleep", lambda seconds: None)
     replies = {"9": 1, "0": 0, "Grade: 3/9.": 1 / 3, "Step 1 is fine. The score is 4.5": 0.5, "6 out of 9": 2 / 3}
-    replies |= dict.fromkeys(("10", "8/10", "-3", "1 or 2", "fine", "Score: 10/10", "Grade: 8.5/10", "Score: 4 out of 5"))
+    replies |= dict.fromkeys(
+        ("10", "8/10", "-3", "1 or 2", "fine", "Score: 10/10", "Grade: 8.5/10", "Score: 4 out of 5")
+    )
     with Judge(503, 429) as server:
         judge = JudgeReward("big", "Be <kind>.", f"{server.url}/v1/", "secret", reference_column="answer")
         completions = [f"reply:{reply}" for reply in replies]

@@ -5,6 +5,7 @@ import json
 import sys
 import threading
 import time
+from functools import partial
 
 import pytest
 from tokenizers import AddedToken, normalizers
@@ -18,6 +19,9 @@ from burnish.data.rows import Row
 from burnish.data.tokenization import TextTokenizer
 from burnish.data.transcript import ToolChat, Transcript
 from burnish.rollout.tool_calls import ToolCall, ToolRunner
+
+
+from burnish.rollout.tool_calls import ToolCall, ToolRunner, tool_schemas
 
 import agents
 import tiny
@@ -68,6 +72,13 @@ def test_a_failure_becomes_a_short_message(function, threads, capfd):
     assert [result.has_failed for result in results] == [True, False] * 2 and results[1].content == "3"
     assert results[0].content.startswith("{'error': ") and FAILURES[function] in results[0].content
     assert len(results[0].content) < 1100 and "\x1b" not in capfd.readouterr().err
+
+
+def test_a_schema_without_a_name_is_refused():
+    function = partial(agents.add, b=1)
+    function.json_schema = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    with pytest.raises(BurnishError, match="json_schema must have the form"):
+        tool_schemas([function])
 
 
 def test_without_threads_a_tool_runs_in_the_calling_one():

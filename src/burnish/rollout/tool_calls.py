@@ -52,7 +52,10 @@ def tool_schemas(tools: Iterable[Tool]) -> list[dict[str, Any]]:
             schema = getattr(tool, "json_schema", None) or get_json_schema(tool)
         except (DocstringParsingException, TypeHintParsingException) as error:
             advice = "A tool needs type hints, and a docstring that describes each argument under `Args:`."
-            raise InputError(f"{first_line(error)}. {advice}") from None
+            raise InputError(f"{first_line(error).rstrip('.!')}. {advice}") from None
+        if not isinstance(schema, dict) or "name" not in schema.get("function", schema):
+            form = "{'type': 'function', 'function': {'name': ..., 'description': ..., 'parameters': ...}}"
+            raise InputError(f"A tool's json_schema must have the form {form}.")
         if schemas.setdefault(tool_name(tool), schema) is not schema:
             raise InputError(f"Two tools have the name {tool_name(tool)!r}, so a model could call only one.")
     return list(schemas.values())
