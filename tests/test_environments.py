@@ -228,6 +228,7 @@ def test_the_other_commands_take_a_run_with_tools(recipe, tmp_path, monkeypatch,
         (["--tools", "task.py:ad"], "Did you mean 'add'"),
         (["--environment_factory", "task.py:Counter", "task.py:Sized"], "a name of its own"),
         (["--environment_factory", "task.py:Counter?size=1"], "refuses its arguments"),
+        (["--environment_factory", "task.py:Sized"], "missing a required argument: 'size'"),
         (["--judge_rubric", "Be kind."], "need a judge_model"),
     ],
 )

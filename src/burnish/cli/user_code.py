@@ -4,6 +4,7 @@ import ast
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
@@ -59,8 +60,9 @@ def _find_environment(entry: str) -> object:
         return partial(getattr(import_module("burnish.environments"), _SUITES[suite]), task, **arguments)
     factory = _find(source, "environment")
     try:
-        if arguments:
-            inspect.signature(factory).bind(**arguments)
+        if arguments or callable(factory):
+            with suppress(ValueError):  # A class that is written in C may have no signature.
+                inspect.signature(factory).bind(**arguments)
     except TypeError as error:
         raise InputError(f"The environment {source} refuses its arguments: {error}.") from None
     return partial(factory, **arguments) if arguments else factory
