@@ -87,6 +87,26 @@ def test_without_threads_a_tool_runs_in_the_calling_one():
     assert result.content == str(threading.get_ident())
 
 
+def test_a_result_is_what_the_tool_returned_at_that_time():
+    board = [[0]]
+
+    def move():
+        board[0][0] += 1
+        return board
+
+    runner = ToolRunner(GRPOConfig("unused", tool_threads=0))
+    results = runner.start([ToolCall("move", {})] * 2, {"move": move}, None).result()
+    assert [result.content for result in results] == [[[1]], [[2]]]
+
+
+@pytest.mark.parametrize("value", [[threading.Lock()], [{(0, 1): "wall"}]], ids=["no copy", "no JSON"])
+def test_a_list_that_cannot_be_copied_or_logged_becomes_text(tmp_path, value):
+    recorder = agents.Recorder()
+    arguments = {"tools": [agents.tool(lambda a, b: value)], "reward_funcs": recorder}
+    agents.make(tmp_path, arguments=arguments, log_completions=True, max_completion_length=150).train()
+    assert {message["content"] for message in recorder.messages("tool")} == {str(value)}
+
+
 def test_no_bad_call_ends_the_run_and_each_is_counted(tmp_path):
     class Guarded(agents.Counter):
         def _secret(self):

@@ -2,9 +2,11 @@
 
 import asyncio
 import inspect
+import json
+import pickle
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -156,8 +158,7 @@ class ToolRunner:
             return self._failure(call.name, error)
 
     def _result(self, name: str, value: object) -> ToolResult:
-        """As in TRL, a list stays a list in the message that rewards get."""
-        content: Any = list(value) if isinstance(value, list) else str(value)
+        content = _snapshot(value)
         if (size := len(text_of(content))) <= (limit := self._args.max_tool_result_chars):
             return ToolResult(name, content)
         self._report(name, "size", f"returned {size:,} characters, more than max_tool_result_chars={limit}")
@@ -178,6 +179,18 @@ class ToolRunner:
         if (name, kind) not in self._reported:
             self._reported.add((name, kind))
             logger.warning(f"The tool {name} {event}. The model is told, and the run goes on.{advice}")
+
+
+def _snapshot(value: object) -> str | list[Any]:
+    """Return a result as it is now, since its tool may go on to change it.
+
+    As in TRL, a list stays a list in the message that rewards get, provided that it can be copied and logged.
+    """
+    if isinstance(value, list):
+        with suppress(Exception):  # Its items are of any class.
+            json.dumps(value, default=str)
+            return pickle.loads(pickle.dumps(list(value)))
+    return str(value)
 
 
 class TimedOut(ToolResult):
