@@ -194,7 +194,7 @@ def test_a_failure_saves_the_finished_steps_with_the_weights_of_the_rounds_in_fl
     assert_same(resumed, trained(make(tmp_path / "whole", **settings)))
 
 
-def test_sampling_beside_the_update_gives_the_bits_of_sampling_in_turn(tmp_path, monkeypatch):
+def test_sampling_beside_the_update_gives_the_bits_of_sampling_in_turn(tmp_path):
     settings = {
         "max_steps": 4,
         "eval_strategy": "steps",
@@ -202,8 +202,14 @@ def test_sampling_beside_the_update_gives_the_bits_of_sampling_in_turn(tmp_path,
         "arguments": {"eval_dataset": agents.rows(2)},
     }
     expected = trained(make(tmp_path / "beside", **settings))
-    monkeypatch.setattr(ahead, "why_not_beside", lambda model: "of this test")
-    assert_same(trained(make(tmp_path / "in turn", **settings)), expected)
+    assert_same(trained(make(tmp_path / "in turn", tool_threads=0, **settings)), expected)
+
+
+def test_without_tool_threads_the_tools_run_in_the_main_one(tmp_path):
+    threads = set()
+    arguments = {"tools": [agents.tool(lambda a, b: threads.add(threading.get_ident()))], "environment_factory": None}
+    make(tmp_path, arguments=arguments, tool_threads=0, max_steps=2).train()
+    assert threads == {threading.get_ident()}
 
 
 def test_only_the_main_thread_sets_the_global_generator(tmp_path, monkeypatch):
@@ -239,9 +245,9 @@ def test_later_rounds_go_on_during_an_update(tmp_path, monkeypatch):
 def test_a_sampler_that_hangs_ends_the_run(tmp_path, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(ahead, "_SECONDS_TO_STOP", 0)
-    arguments = {"tools": [agents.tool(lambda a, b: release.wait(20))], "environment_factory": None}
+    monkeypatch.setattr(ahead.AheadGenerator, "play", lambda *arguments: release.wait(20))
     with pytest.raises(BurnishError, match="no progress"):
-        make(tmp_path, arguments=arguments, tool_threads=0, rollout_worker_timeout=0.3, max_steps=1).train()
+        make(tmp_path, rollout_worker_timeout=0.3, max_steps=1).train()
     release.set()
 
 
@@ -261,7 +267,7 @@ def test_a_server_samples_each_round_with_its_weights(tmp_path, staleness):
         gaps = tiny.logged(trainer, "sampling/sampling_logp_difference/max")
         assert [gap > 1e-3 for gap in gaps] == [False, *[staleness > 0] * 3]
         assert sum(tiny.logged(trainer, "tools/call_frequency")) > 0
-        resumed = make(tmp_path / "resumed", arguments=arguments, **settings)
+        resumed = make(tmp_path / "resumed", arguments=arguments, tool_threads=0, **settings)
         assert_same(trained(resumed, resume_from_checkpoint=tmp_path / "whole" / "checkpoint-3"), expected)
 
 

@@ -110,6 +110,7 @@ class _Flight:
 
     rollout: Rollout
     weights: Weights
+    step: int  # the one after which the model had those weights
     future: Future[None] | None = None
     last_progress: float = field(default_factory=time.monotonic)
 
@@ -163,7 +164,8 @@ class AheadGenerator(EpisodeGenerator):
         assert isinstance(self._args, AsyncGRPOConfig) and self.history is not None
         if round.index in self._flights:
             return
-        flight = _Flight(self.begin(prompts, round, size), self.history.for_round(round.index, now))
+        step = self._args.sampled_after(round.index) * self._args.steps_per_round
+        flight = _Flight(self.begin(prompts, round, size), self.history.for_round(round.index, now), step)
 
         def on_step(waits: bool) -> None:
             flight.last_progress = time.monotonic()
@@ -176,10 +178,9 @@ class AheadGenerator(EpisodeGenerator):
             with replica.sampling_with(flight.weights) as sampler:
                 self.play(flight.rollout, sampler, on_step)
 
-        if isinstance(self.sampler, VLLMSampler):
+        if isinstance(self.sampler, VLLMSampler) and self._args.tool_threads:
             with self.history.swapped_in(flight.weights):
-                step = self._args.sampled_after(round.index) * self._args.steps_per_round
-                self.sampler.push_weights(self.sampling, step)
+                self.sampler.push_weights(self.sampling, flight.step)
             flight.future = run_in_thread(lambda: self.play(flight.rollout, self.sampler, on_step))
         elif replicas := self._get_replicas():
             replica = replicas[round.index % len(replicas)]
@@ -193,6 +194,8 @@ class AheadGenerator(EpisodeGenerator):
         flight = self._flights.pop(round)
         if flight.future is None:
             with self.history.swapped_in(flight.weights):
+                if isinstance(self.sampler, VLLMSampler):
+                    self.sampler.push_weights(self.sampling, flight.step)
                 self.play(flight.rollout, self.sampler)
         else:
             flight.future.result()
@@ -210,21 +213,23 @@ class AheadGenerator(EpisodeGenerator):
     def _get_replicas(self) -> list[Replica]:
         """They are made inside the run, where the frozen weights that they share have the compute precision."""
         if self._replicas is None:
-            self._replicas, reason = (
-                [],
-                why_not_beside(self._model) if isinstance(self.sampler, LocalSampler) else "of its sampler",
-            )
+            assert isinstance(self._args, AsyncGRPOConfig)
+            self._replicas, reason = [], why_not_beside(self._model, self._args)
+            reason = reason or ("" if isinstance(self.sampler, LocalSampler) else "of its sampler")
             try:
                 self._replicas = [Replica(self._model, self._policy.dtype) for _ in range(0 if reason else self._width)]
             except (TypeError, RuntimeError) as error:  # A hook may hold what cannot be copied.
                 reason = f"the model cannot be copied ({first_line(error)})"
             if reason:
-                logger.warning(f"Sampling does not overlap the updates, because {reason}. With a vLLM server it does.")
+                advice = " With a vLLM server it does." if self._args.tool_threads else ""
+                logger.warning(f"Sampling does not overlap the updates, because {reason}.{advice}")
         return self._replicas
 
 
-def why_not_beside(model: CausalLM) -> str:
+def why_not_beside(model: CausalLM, args: AsyncGRPOConfig) -> str:
     """Return why the built-in sampler cannot run beside the update, or "" if it can."""
+    if not args.tool_threads:
+        return "tool_threads=0 keeps the tools in the main thread"
     if model.runner.sharded.is_sharded:
         return "the model is sharded"
     return "MPS takes work from one thread only" if model.runner.sharded.device.type == "mps" else ""

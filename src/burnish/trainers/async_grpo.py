@@ -116,7 +116,7 @@ class AsyncGRPOTrainer(GRPOTrainer):
     @property
     def _rounds_in_flight(self) -> int:
         args, device = self.args, self._policy.device
-        if args.server_url or why_not_beside(self.model_wrapper):
+        if args.server_url or why_not_beside(self.model_wrapper, args):
             return 1
         count = min(args.lag + 1, args.max_concurrent_rollouts // args.completions_per_round)
         if not shares_host_memory(device):
@@ -135,7 +135,7 @@ class AsyncGRPOTrainer(GRPOTrainer):
         return super()._other_weights() + [self._trained_copy] * (copies * self.args.is_stale)
 
     def _workload(self, largest: int, longest: int) -> Workload:
-        is_beside = self.args.is_stale and not (self.args.server_url or why_not_beside(self.model_wrapper))
+        is_beside = self.args.is_stale and not (self.args.server_url or why_not_beside(self.model_wrapper, self.args))
         return replace(super()._workload(largest, longest), samplers=self._rounds_in_flight * is_beside)
 
     def checkpoint_identity(self) -> dict[str, str]:
