@@ -63,20 +63,23 @@ def test_each_turn_is_trained_in_the_context_in_which_it_was_sampled(
     tmp_path, monkeypatch, template, loss, switch, architecture
 ):
     turns, recorder, model = agents.spy_on_turns(monkeypatch), agents.Recorder(), tiny.model(architecture)
-    reference, changes = plain.copy_of(model), LOSSES[loss] | SWITCHES[switch] | {"max_completion_length": 250}
+    reference, changes = (
+        plain.copy_of(model),
+        LOSSES[loss] | SWITCHES[switch] | {"max_completion_length": 250, "batch_size": 12},
+    )
     arguments = {"reward_funcs": recorder}
     trainer = agents.make(
         tmp_path, template=TEMPLATES[template], words=THINKING, model=model, arguments=arguments, **changes
     )
-    _, gradients = trainer.compute_gradients(trainer.train_examples[:2])
+    _, gradients = trainer.compute_gradients(trainer.train_examples[:3])
 
-    episodes, logps = in_order(turns, trainer.args), []
+    episodes, logps = in_order(turns, trainer.args, prompts=3), []
     for episode in episodes:
         distributions, tokens = agents.plain_distributions(reference, episode, trainer.args)
         logps.append(distributions.gather(1, tokens[:, None])[:, 0])
         sampled = np.concatenate([turn.logprobs for _, turn in episode])
         torch.testing.assert_close(logps[-1].detach(), torch.from_numpy(sampled), atol=1e-4, rtol=0)
-    rewards = torch.tensor(agents.reward([each["completion_ids"] for each in recorder.episodes])).view(2, 4)
+    rewards = torch.tensor(agents.reward([each["completion_ids"] for each in recorder.episodes])).view(3, 4)
     plain_loss(loss, logps, rewards).backward()
     expected = {name: weight.grad for name, weight in reference.named_parameters()}
     torch.testing.assert_close(gradients, expected, atol=2e-5, rtol=1e-3)

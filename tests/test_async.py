@@ -1,9 +1,11 @@
 """Asynchronous GRPO: which weights sample a round, the correction for that, and resuming with episodes in flight."""
 
+import asyncio
 import copy
 import random
 import threading
 import time
+from random import randint
 
 import pytest
 import torch
@@ -240,6 +242,46 @@ def test_later_rounds_go_on_during_an_update(tmp_path, monkeypatch):
     settings = {"max_staleness": 1, "max_concurrent_rollouts": 8, "max_completion_length": 200}
     make(tmp_path, [Waiting()], arguments=arguments, **settings).train()
     assert seen
+
+
+class Dice(Jittery):
+    """Everything in it draws from the global generator."""
+
+    async def reset(self, **row):
+        await asyncio.sleep(self.delays.random() / 100)
+        return super().reset()
+
+    def add(self, a: int, b: int) -> int:
+        """Add two numbers and a throw.
+
+        Args:
+            a: The first.
+            b: The second.
+        """
+        return super().add(a, b) + randint(1, 6) + round(random.random())
+
+
+def test_what_tools_resets_and_rewards_draw_from_the_module_random_does_not_depend_on_timing(tmp_path):
+    def noisy(completions, **columns):
+        return [random.random() for _ in completions]
+
+    arguments, functions = {"environment_factory": Dice, "reward_funcs": noisy}, dict(vars(random))
+    assert_same(*(trained(make(tmp_path / name, arguments=arguments, max_steps=3)) for name in "ab"))
+    assert vars(random) == functions
+
+
+def test_no_sampler_outlives_a_run_that_is_interrupted(tmp_path, monkeypatch):
+    futures = []
+
+    def interrupt(generator, flight):
+        futures.append(flight.future)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ahead.AheadGenerator, "_wait_for", interrupt)
+    monkeypatch.setattr(ahead.AheadGenerator, "play", lambda *arguments: time.sleep(0.3))
+    with pytest.raises(KeyboardInterrupt):
+        make(tmp_path, max_steps=1).train()
+    assert futures[0].done()
 
 
 def test_a_sampler_that_hangs_ends_the_run(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ import burnish
 from burnish import BurnishError, JudgeReward
 from burnish.cli import main
 from burnish.environments import MCPTools, ReasoningGym, TextArena
+from burnish.rollout.tool_calls import EpisodeTools, ToolCall, ToolRunner
 
 import agents
 import plain
@@ -38,6 +39,11 @@ def process() -> int:
     """Return the server's process id."""
     return os.getpid()
 
+@server.tool()
+def die() -> int:
+    """End the server."""
+    os._exit(1)
+
 server.run()
 '''
 
@@ -52,6 +58,9 @@ def test_the_tools_of_a_real_mcp_server_are_trained_with(tmp_path):
             tmp_path / "out", words=words, arguments=arguments, max_completion_length=600, batch_size=16
         )
         trainer.train()
+        runner, calls = ToolRunner(trainer.args), EpisodeTools({tool.__name__: tool for tool in tools})
+        (died,), (again,) = (runner.start([ToolCall(name, {})], calls).result(60) for name in ("die", "process"))
+    assert died.has_failed and not again.has_failed and not psutil.pid_exists(int(again.content))
     assert next(iter(tools)).json_schema["function"]["parameters"]["required"] == ["a", "b"]
     results = {(message["name"], message["content"]) for message in recorder.messages("tool")}
     assert ("add", "3") in results and any(text.startswith("{'error'") for _, text in results)

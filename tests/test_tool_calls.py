@@ -18,10 +18,7 @@ from burnish.data.control_tokens import ControlTokens
 from burnish.data.rows import Row
 from burnish.data.tokenization import TextTokenizer
 from burnish.data.transcript import ToolChat, Transcript
-from burnish.rollout.tool_calls import ToolCall, ToolRunner
-
-
-from burnish.rollout.tool_calls import ToolCall, ToolRunner, tool_schemas
+from burnish.rollout.tool_calls import EpisodeTools, ToolCall, ToolRunner, tool_schemas
 
 import agents
 import tiny
@@ -68,7 +65,7 @@ FAILURES |= {async_hanging: "Timed out", async_leaving: "''", cancelled: "Cancel
 def test_a_failure_becomes_a_short_message(function, threads, capfd):
     runner = ToolRunner(GRPOConfig("unused", tool_timeout=0.05, tool_threads=threads))
     calls = [ToolCall("f", {"a": 1, "b": 2}), ToolCall("add", {"a": 1, "b": 2})] * 2
-    results = runner.start(calls, {"f": function, "add": agents.add}, None).result(10)
+    results = runner.start(calls, EpisodeTools({"f": function, "add": agents.add})).result(10)
     assert [result.has_failed for result in results] == [True, False] * 2 and results[1].content == "3"
     assert results[0].content.startswith("{'error': ") and FAILURES[function] in results[0].content
     assert len(results[0].content) < 1100 and "\x1b" not in capfd.readouterr().err
@@ -83,7 +80,7 @@ def test_a_schema_without_a_name_is_refused():
 
 def test_without_threads_a_tool_runs_in_the_calling_one():
     runner = ToolRunner(GRPOConfig("unused", tool_threads=0))
-    (result,) = runner.start([ToolCall("f", {})], {"f": threading.get_ident}, None).result()
+    (result,) = runner.start([ToolCall("f", {})], EpisodeTools({"f": threading.get_ident})).result()
     assert result.content == str(threading.get_ident())
 
 
@@ -95,7 +92,7 @@ def test_a_result_is_what_the_tool_returned_at_that_time():
         return board
 
     runner = ToolRunner(GRPOConfig("unused", tool_threads=0))
-    results = runner.start([ToolCall("move", {})] * 2, {"move": move}, None).result()
+    results = runner.start([ToolCall("move", {})] * 2, EpisodeTools({"move": move})).result()
     assert [result.content for result in results] == [[[1]], [[2]]]
 
 
@@ -267,3 +264,17 @@ def test_a_reward_model_reads_a_tools_text_as_text(tmp_path):
     judge.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.extend(args[0].flatten().tolist()))
     trainer.train()
     assert "['<bos>']" in trainer.processing_class.decode(seen) and 1 not in seen
+
+
+def test_an_environment_is_left_alone_while_a_call_that_timed_out_still_runs():
+    class Slow:
+        def wait(self):
+            return release.wait(20)
+
+    release, environment, runner = threading.Event(), Slow(), ToolRunner(GRPOConfig("unused", tool_timeout=0.05))
+    tools = EpisodeTools({"wait": environment.wait, "other": lambda: 1}, environment)
+    results = runner.start([ToolCall(name, {}) for name in ("wait", "wait", "other")], tools).result(10)
+    assert "Timed out" in results[0].content and "still running" in results[1].content and results[2].content == "1"
+    assert tools.is_busy
+    release.set()
+    assert tools.last_call.result(10) and not tools.is_busy

@@ -17,6 +17,7 @@ from burnish.utils import InputError, first_line, require_package
 from burnish.utils.threads import run_coroutine
 
 _SECONDS_TO_CLOSE = 10
+_CONNECTION_CLOSED = -32000  # the protocol's code
 
 
 class MCPTools:
@@ -35,9 +36,10 @@ class MCPTools:
             server if isinstance(server, str) else shlex.join(server),
         )
         connected: Future[Any] = Future()
-        self._closing = asyncio.Event()
+        self._mcp, self._is_closed = mcp, False
+        self._is_up, self._must_end = asyncio.Event(), asyncio.Event()
 
-        async def serve() -> None:  # The task that opens a connection must also close it.
+        async def connect() -> None:
             target: object = server
             if not label.startswith(("http://", "https://")):
                 command, *arguments = shlex.split(label) or [""]
@@ -47,8 +49,18 @@ class MCPTools:
                 pages = [await self._client.list_tools()]
                 while pages[-1].next_cursor:
                     pages.append(await self._client.list_tools(cursor=pages[-1].next_cursor))
-                connected.set_result([tool for page in pages for tool in page.tools])
-                await self._closing.wait()
+                if not connected.done():
+                    connected.set_result([tool for page in pages for tool in page.tools])
+                self._is_up.set()
+                await self._must_end.wait()
+                self._must_end.clear()
+
+        async def serve() -> None:  # The task that opens a connection must also close it.
+            try:
+                while not self._is_closed:
+                    await connect()
+            finally:
+                self._is_up.set()  # Calls then fail at once.
 
         self._serving: Future[Any] = run_coroutine(serve)
         atexit.register(self.close)
@@ -82,15 +94,29 @@ class MCPTools:
         """End the connection, and a server that was started here. Python's exit does that too."""
 
         async def end() -> None:
-            self._closing.set()
+            self._is_closed = True
+            self._must_end.set()
 
         atexit.unregister(self.close)
         run_coroutine(end)
         wait([self._serving], _SECONDS_TO_CLOSE)
 
+    async def _call(self, name: str, arguments: dict[str, object]) -> Any:
+        """If the server dies, the calls that it had fail, and the next ones wait for it to start again."""
+        await self._is_up.wait()
+        client = self._client
+        try:
+            return await client.call_tool(name, arguments)
+        except self._mcp.MCPError as error:
+            is_first = client is self._client and self._is_up.is_set() and not self._serving.done()
+            if error.code == _CONNECTION_CLOSED and is_first:
+                self._is_up.clear()
+                self._must_end.set()
+            raise
+
     def _as_function(self, tool: Any) -> Tool:
         async def call(**arguments: object) -> object:
-            result = await self._client.call_tool(tool.name, arguments)
+            result = await self._call(tool.name, arguments)
             parts = list(map(_as_part, result.content))
             text = "\n".join(str(part["text"]) for part in parts if "text" in part)
             if result.is_error:

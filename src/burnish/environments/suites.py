@@ -2,14 +2,12 @@
 
 import random
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from burnish.data.messages import Text
 from burnish.rollout.environments import GROUP_SEED
 from burnish.utils import InputError, first_line, require_package, suggest
-from burnish.utils.seeds import GLOBAL_RNG
+from burnish.utils.own_random import own_random
 
 
 def group_seed() -> int:
@@ -71,8 +69,8 @@ class TextArena:
 
     def reset(self, seed: int | None = None, **columns: object) -> str:
         seed = group_seed() if seed is None else int(seed)
-        self._random_state, self.is_over = random.Random(seed).getstate(), False
-        with self._own_random_state():
+        self._random, self.is_over = random.Random(seed), False  # The games draw from the module `random`.
+        with own_random(self._random):
             self._env = self._arena.make(self._game, **self._config)
             self._env.reset(num_players=1, seed=seed)
         return f"{self._news()}\n\nMake each move by calling the tool play."
@@ -85,7 +83,7 @@ class TextArena:
         """
         if self.is_over:
             raise ValueError("The game is over.")
-        with self._own_random_state():
+        with own_random(self._random):
             self.is_over, _ = self._env.step(action=str(move))
         return f"{self._news()}\nThe game is over.".lstrip() if self.is_over else self._news()
 
@@ -96,15 +94,3 @@ class TextArena:
         """TextArena's own wrappers repeat the whole game in each observation, which the context already has."""
         observations: list[Any] = self._env.state.get_current_player_observation()
         return "\n".join(str(message) for sender, message, _ in observations if sender != 0)
-
-    @contextmanager
-    def _own_random_state(self) -> Iterator[None]:
-        """The games draw from Python's global generator, while many of them run at once."""
-        with GLOBAL_RNG:
-            outer = random.getstate()
-            random.setstate(self._random_state)
-            try:
-                yield
-            finally:
-                self._random_state = random.getstate()
-                random.setstate(outer)

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
@@ -25,10 +26,11 @@ from burnish.rollout.episode import EpisodeRules, EpisodeState, play
 from burnish.rollout.generator import Prompts, RolloutGenerator
 from burnish.rollout.requests import Sampler
 from burnish.rollout.rewards import CompletionGroup, RewardFunctions, ScoredGroups, column_copy
-from burnish.rollout.tool_calls import ToolRunner
+from burnish.rollout.tool_calls import EpisodeTools, ToolRunner
 from burnish.rollout.turns import WholeTurns
 from burnish.utils import BurnishError, RunError
-from burnish.utils.seeds import GLOBAL_RNG, derive_seed, preserve_rng_state, seed_everything
+from burnish.utils.own_random import own_random
+from burnish.utils.seeds import derive_seed, preserve_rng_state, seed_everything
 from burnish.utils.terms import Round
 from burnish.utils.threads import run_coroutine
 
@@ -97,7 +99,7 @@ class EpisodeGenerator(RolloutGenerator):
             seed = derive_seed(self._args.seed, purpose, *position)
             rollout.episodes.append(self._episode(rules, prompt, observation, seed))
         for episode, environment in zip(rollout.episodes, environments, strict=False):
-            episode.environment, episode.tools = environment, self._toolbox.tools(environment)
+            episode.tools = EpisodeTools(self._toolbox.tools(environment), environment)
         if self._toolbox.has_environments:
             rollout.columns["environments"] = self._toolbox.latest = environments
         if self._agent.rollout_func is not None and rollout.episodes:
@@ -128,8 +130,8 @@ class EpisodeGenerator(RolloutGenerator):
             groups.append(CompletionGroup(prompt, list(completions), texts, episodes=episodes, columns=columns))
         groups, metrics = self._score(groups, rollout.prompts)
         for episode in rollout.episodes:
-            if not episode.has_timed_out:  # Its tool may still be changing it.
-                self._toolbox.release(episode.prompt.row, episode.environment)
+            if not episode.tools.is_busy:
+                self._toolbox.release(episode.prompt.row, episode.tools.environment)
         if self._toolbox.all_tools:
             episodes = tuple(episode for group in groups for episode in group.episodes)
             calls, failures = sum(each.calls for each in episodes), sum(each.failures for each in episodes)
@@ -147,22 +149,31 @@ class EpisodeGenerator(RolloutGenerator):
         if not self._toolbox.has_environments:
             return [None] * len(prompts), [None] * len(prompts)
         seed, device, environments, pending = self._args.seed, self._policy.device, [], []
-        with GLOBAL_RNG, preserve_rng_state(device):
+        with preserve_rng_state(device):
             for prompt, position in zip(prompts, positions, strict=False):
                 environments.append(environment := self._toolbox.acquire(prompt.row))
                 seed_everything(seed, f"reset for {purpose}", *position, device=device)
                 token = GROUP_SEED.set(derive_seed(seed, f"group for {purpose}", *position[:-1]) >> 32)
+                generator = random.Random(derive_seed(seed, f"reset for {purpose}", *position))
                 try:
-                    pending.append(_guarded(partial(self._start_reset, environment, prompt), environment, prompt))
+                    pending.append(
+                        _guarded(partial(self._start_reset, environment, prompt, generator), environment, prompt)
+                    )
                 finally:
                     GROUP_SEED.reset(token)
         return environments, list(map(_guarded, pending, environments, prompts))
 
-    def _start_reset(self, environment: Environment, prompt: Prompt) -> Callable[[], object]:
+    def _start_reset(self, environment: Environment, prompt: Prompt, generator: random.Random) -> Callable[[], object]:
         names = self._columns | dict.fromkeys(prompt.row.values)
         hidden = {"environment"} if self._toolbox.is_routed else set()
-        result = environment.reset(**{name: column_copy(prompt.row, name) for name in names if name not in hidden})
-        return run_coroutine(lambda: result).result if inspect.isawaitable(result) else lambda: result
+        with own_random(generator):
+            result = environment.reset(**{name: column_copy(prompt.row, name) for name in names if name not in hidden})
+
+        async def finish() -> object:
+            with own_random(generator):
+                return await result
+
+        return run_coroutine(finish).result if inspect.isawaitable(result) else lambda: result
 
     def _episode(self, rules: EpisodeRules, prompt: Prompt, observation: Any, seed: int) -> EpisodeState:
         row, shown = self._toolbox.with_tools(prompt.row), prompt.text

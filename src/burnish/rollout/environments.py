@@ -30,10 +30,12 @@ class Toolbox:
     """An environment serves one episode at a time, and is made once and reset often."""
 
     def __init__(self, tools: Iterable[Tool] | Tool | None, factory: EnvironmentFactory) -> None:
-        self._tools = [tools] if callable(tools) else list(tools or ())
+        self._tools = list(tools) if isinstance(tools, Iterable) else [] if tools is None else [tools]
         self.is_routed = isinstance(factory, Mapping)  # The column `environment` then names each row's.
         self.factories: dict[str | None, Any] = {} if factory is None else {None: factory}
         if isinstance(factory, Mapping):
+            if not factory:
+                raise InputError("environment_factory is an empty dict. Leave it out, or name an environment.")
             self.factories = dict(factory.items())
         self.latest: list[Environment] | None = None  # those of the episodes that began last
         self._idle = {name: [self._make(name)] for name in self.factories}

@@ -1,6 +1,6 @@
 """One episode on its way from a prompt through turns and tool calls, and the loop that plays many at once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from copy import deepcopy
@@ -16,10 +16,10 @@ from burnish.data.rows import BadRowError, Row
 from burnish.data.sequence import ImageSpan, TokenSequence
 from burnish.data.transcript import Content, ToolChat, Transcript
 from burnish.distributed import RankGroup
-from burnish.rollout.environments import Environment
 from burnish.rollout.requests import Completion, SamplingRequest, Turns
 from burnish.rollout.rewards import Episode
-from burnish.rollout.tool_calls import TimedOut, Tool, ToolCall, ToolResult, calls_of
+from burnish.rollout.tool_calls import EpisodeTools, ToolCall, ToolResult, calls_of
+from burnish.utils.seeds import derive_seed
 
 _POLL_SECONDS = 0.05
 
@@ -39,9 +39,7 @@ class EpisodeState:
 
     def __init__(self, rules: EpisodeRules, prompt: Prompt, shown: Chat | str, row: Row, seed: int) -> None:
         self._rules, self.prompt, self._shown, self._row, self._seed = rules, prompt, shown, row, seed
-        self.environment: Environment = None
-        self.tools: Mapping[str, Tool] = {}
-        self.has_tools = self.has_timed_out = False
+        self.tools, self.has_tools = EpisodeTools({}), False
         self.first_turn: tuple[Completion, NDArray[np.bool_]] | None = None  # from `rollout_func`, with its mask
         self._context, self._earlier = prompt.sequence, list[TokenSequence]()
         self._turns: list[Completion] = []
@@ -75,14 +73,14 @@ class EpisodeState:
         self._messages.append(message)
         if not self.has_tools or len(self._turns) > self._rules.max_iterations:
             return []
-        return calls_of(deepcopy(message), is_malformed and not turn.is_truncated)  # A tool may change its arguments.
+        calls = calls_of(deepcopy(message), is_malformed and not turn.is_truncated)  # A tool may change its arguments.
+        return [call._replace(seed=derive_seed(self._seed, "call", at)) for at, call in enumerate(calls, self._calls)]
 
     def add_results(self, results: Sequence[ToolResult]) -> bool:
         """Add the results of the last turn's calls, and return whether the episode goes on.
 
         As in TRL, results that do not fit into the episode's tokens are left out, and the episode ends before them.
         """
-        self.has_timed_out |= any(isinstance(result, TimedOut) for result in results)
         results, contents = zip(*map(self._with_content, results), strict=True)
         self._calls += len(results)
         self._failures += sum(result.has_failed for result in results)
@@ -127,7 +125,7 @@ def _followed_by(first: TokenSequence, second: TokenSequence) -> TokenSequence:
 
 def play(
     episodes: Sequence[EpisodeState], turns: Turns, ranks: RankGroup, on_step: Callable[[bool], None],
-    start_calls: Callable[[Sequence[ToolCall], Mapping[str, Tool], Environment], Future[Any]],
+    start_calls: Callable[[Sequence[ToolCall], EpisodeTools], Future[Any]],
 ) -> None:  # fmt: skip
     """Play the episodes to their ends. An episode's tools run while the others decode.
 
@@ -142,7 +140,7 @@ def play(
         if not (calls := episode.end_turn(turn, mask)):
             turns.release(index)
         else:
-            calling[index] = start_calls([] if ranks.rank else calls, episode.tools, episode.environment)
+            calling[index] = start_calls([] if ranks.rank else calls, episode.tools)
 
     try:
         for index, episode in enumerate(episodes):

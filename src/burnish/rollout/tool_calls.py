@@ -7,7 +7,9 @@ import pickle
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
+from random import Random
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import (
@@ -20,6 +22,7 @@ from burnish.config.online import GroupConfig
 from burnish.data.messages import Message
 from burnish.data.transcript import text_of
 from burnish.utils import InputError, first_line, logger
+from burnish.utils.own_random import own_random
 from burnish.utils.threads import run_coroutine, run_in_thread
 
 Tool = Callable[..., Any]  # The user's own, so what it returns is checked at run time.
@@ -31,6 +34,7 @@ class ToolCall(NamedTuple):
     name: str
     arguments: Mapping[str, object]
     error: str = ""  # why it cannot be made
+    seed: int = 0  # for what the tool draws from the module `random`
 
 
 class ToolResult(NamedTuple):
@@ -44,12 +48,32 @@ class ToolResult(NamedTuple):
         return cls(name, str({"error": reason[:_MAX_ERROR_CHARS]}), True)
 
 
+@dataclass
+class EpisodeTools:
+    """All that one episode can call."""
+
+    by_name: Mapping[str, Tool]
+    environment: object = None
+    last_call: Future[Any] | None = None  # to a plain method of the environment
+
+    @property
+    def is_busy(self) -> bool:
+        """Return whether a call that has timed out may still be changing the environment."""
+        return self.last_call is not None and not self.last_call.done()
+
+    def is_method(self, name: str) -> bool:
+        return self.environment is not None and getattr(self.by_name.get(name), "__self__", None) is self.environment
+
+
 def tool_schemas(tools: Iterable[Tool]) -> list[dict[str, Any]]:
     """Return the JSON schema of each tool: its attribute `json_schema`, or else what its hints and docstring say."""
     schemas: dict[str, dict[str, Any]] = {}
     for tool in tools:
         if not callable(tool) or not (hasattr(tool, "__name__") or hasattr(tool, "json_schema")):
-            raise InputError(f"tools holds functions with type hints and a docstring, not {type(tool).__name__}.")
+            advice = " Give it the attribute json_schema, or wrap it in such a function." if callable(tool) else ""
+            raise InputError(
+                f"tools holds functions with type hints and a docstring, not {type(tool).__name__}.{advice}"
+            )
         try:
             schema = getattr(tool, "json_schema", None) or get_json_schema(tool)
         except (DocstringParsingException, TypeHintParsingException) as error:
@@ -87,44 +111,40 @@ class ToolRunner:
         self._threads = asyncio.Semaphore(args.tool_threads)
         self._reported: set[tuple[str, str]] = set()
 
-    def start(
-        self, calls: Sequence[ToolCall], tools: Mapping[str, Tool], environment: object
-    ) -> Future[list[ToolResult]]:
+    def start(self, calls: Sequence[ToolCall], tools: EpisodeTools) -> Future[list[ToolResult]]:
         """Start the calls of one turn. Those to the environment share its state, and so keep their order."""
         if not self._args.tool_threads:
             done: Future[list[ToolResult]] = Future()
-            done.set_result([self._call_here(call, tools.get(call.name)) for call in calls])
+            done.set_result([self._call_here(call, tools) for call in calls])
             return done
 
         async def call_all() -> list[ToolResult]:
             in_order = asyncio.Lock()
 
             async def call_one(call: ToolCall) -> ToolResult:
-                is_method = environment is not None and getattr(tools.get(call.name), "__self__", None) is environment
-                async with in_order if is_method else nullcontext():
-                    return await self._call(call, tools.get(call.name))
+                async with in_order if tools.is_method(call.name) else nullcontext():
+                    return await self._call(call, tools)
 
             return await asyncio.gather(*map(call_one, calls))
 
         return run_coroutine(call_all, "tools")  # A tool that blocks the users' loop must still time out.
 
-    def _call_here(self, call: ToolCall, tool: Tool | None) -> ToolResult:
-        if tool is None or call.error or inspect.iscoroutinefunction(tool):
-            return run_coroutine(partial(self._call, call, tool), "tools").result()
-        if isinstance(result := self._call_plain(call, tool), ToolResult):
-            return result
-        return run_coroutine(
-            partial(self._wait, call, run_coroutine(partial(self._await, call, result))), "tools"
-        ).result()
+    def _call_here(self, call: ToolCall, tools: EpisodeTools) -> ToolResult:
+        result = _refusal(call, tools) or self._call_plain(call, tools.by_name[call.name])
+        return run_coroutine(partial(self._finish, call, result), "tools").result()
 
-    async def _call(self, call: ToolCall, tool: Tool | None) -> ToolResult:
-        if call.error or tool is None:
-            return ToolResult.failure(call.name, call.error or f"Tool {call.name} not found.")
-        if inspect.iscoroutinefunction(tool):
-            result = self._call_plain(call, tool)  # This only binds the arguments.
-        else:
-            async with self._threads:  # The wait for a thread does not count toward the timeout.
-                result = await self._wait(call, run_in_thread(partial(self._call_plain, call, tool)))
+    async def _call(self, call: ToolCall, tools: EpisodeTools) -> ToolResult:
+        if refusal := _refusal(call, tools):
+            return refusal
+        if inspect.iscoroutinefunction(tool := tools.by_name[call.name]):
+            return await self._finish(call, self._call_plain(call, tool))  # That call only binds the arguments.
+        async with self._threads:  # The wait for a thread does not count toward the timeout.
+            future = run_in_thread(partial(self._call_plain, call, tool))
+            tools.last_call = future if tools.is_method(call.name) else tools.last_call
+            result = await self._wait(call, future)
+        return await self._finish(call, result)
+
+    async def _finish(self, call: ToolCall, result: ToolResult | Awaitable[object]) -> ToolResult:
         if isinstance(result, ToolResult):
             return result
         return await self._wait(call, run_coroutine(partial(self._await, call, result)))
@@ -134,7 +154,7 @@ class ToolRunner:
             return await asyncio.wait_for(asyncio.wrap_future(future), self._args.tool_timeout)
         except TimeoutError:
             self._report(call.name, "timeout", f"ran past tool_timeout={self._args.tool_timeout:g}")
-            return TimedOut(*ToolResult.failure(call.name, f"Timed out after {self._args.tool_timeout:g} s."))
+            return ToolResult.failure(call.name, f"Timed out after {self._args.tool_timeout:g} s.")
         except (asyncio.CancelledError, KeyboardInterrupt) as error:
             if not future.done():
                 raise
@@ -142,7 +162,8 @@ class ToolRunner:
 
     def _call_plain(self, call: ToolCall, tool: Tool) -> ToolResult | Awaitable[object]:
         try:
-            value = tool(**call.arguments)
+            with own_random(Random(call.seed)):
+                value = tool(**call.arguments)
             return value if inspect.isawaitable(value) else self._result(call.name, value)
         except BaseException as error:  # Code that a tool runs may call `exit()`.
             if isinstance(error, KeyboardInterrupt) and not self._args.tool_threads:
@@ -151,7 +172,8 @@ class ToolRunner:
 
     async def _await(self, call: ToolCall, awaitable: Awaitable[object]) -> ToolResult:
         try:
-            return self._result(call.name, await awaitable)
+            with own_random(Random(call.seed)):
+                return self._result(call.name, await awaitable)
         except asyncio.CancelledError:
             raise
         except BaseException as error:
@@ -193,5 +215,9 @@ def _snapshot(value: object) -> str | list[Any]:
     return str(value)
 
 
-class TimedOut(ToolResult):
-    """The failure of a call that may still be running."""
+def _refusal(call: ToolCall, tools: EpisodeTools) -> ToolResult | None:
+    if call.error or call.name not in tools.by_name:
+        return ToolResult.failure(call.name, call.error or f"Tool {call.name} not found.")
+    if tools.is_method(call.name) and tools.is_busy:
+        return ToolResult.failure(call.name, "An earlier call is still running.")
+    return None

@@ -1,15 +1,12 @@
 """Seeds. Every random draw derives from the run's seed and a position, so there is no generator state to save."""
 
 import random
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from hashlib import blake2b
 
 import numpy as np
 import torch
-
-GLOBAL_RNG = threading.RLock()  # A thread holds it while it has put its own state into the global generators.
 
 
 def derive_seed(seed: int, purpose: str, *position: int) -> int:
@@ -33,8 +30,7 @@ def seed_torch(seed: int, device: torch.device) -> None:
 def seed_everything(seed: int, purpose: str, *position: int, device: torch.device) -> None:
     """Seed the global generators, from which dropout and a user's own functions draw."""
     derived = derive_seed(seed, purpose, *position)
-    with GLOBAL_RNG:
-        random.seed(derived)
+    random.seed(derived)
     np.random.seed(derived % 2**32)
     seed_torch(derived, device)
 
