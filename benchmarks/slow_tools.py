@@ -10,7 +10,7 @@ import argparse
 import random
 import tempfile
 import time
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr
 from io import StringIO
 from pathlib import Path
 from statistics import mean
@@ -104,7 +104,7 @@ def run(model, method, seconds, steps, **settings):
         trainer = getattr(burnish, f"{method}Trainer")(
             model, never_tied, args, rows, tools=[reader(seconds)], callbacks=[clock]
         )
-        with redirect_stdout(StringIO()):
+        with redirect_stderr(StringIO()):
             trainer.train()
     first, last = 1 + lag, 1 + lag + steps
     update = mean(clock.ends[step] - clock.begins[step] for step in range(first + 1, last + 1))

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 import random
 import threading
 import time
@@ -15,7 +16,9 @@ from transformers import TrainerCallback
 from burnish import AsyncGRPOConfig, BurnishError
 from burnish.rollout import ahead
 from burnish.trainers.async_grpo import expected_score
+from burnish.utils.cores import SharedCores
 from burnish.utils.seeds import derive_seed
+from burnish.utils.threads import run_in_thread
 
 import agents
 import plain
@@ -271,7 +274,8 @@ def test_what_tools_resets_and_rewards_draw_from_the_module_random_does_not_depe
 
 
 def test_no_sampler_outlives_a_run_that_is_interrupted(tmp_path, monkeypatch):
-    futures = []
+    futures, workers, start = [], [], ahead.Worker.__init__
+    monkeypatch.setattr(ahead.Worker, "__init__", lambda worker: workers.append(worker) or start(worker))
 
     def interrupt(generator, flight):
         futures.append(flight.future)
@@ -281,7 +285,7 @@ def test_no_sampler_outlives_a_run_that_is_interrupted(tmp_path, monkeypatch):
     monkeypatch.setattr(ahead.AheadGenerator, "play", lambda *arguments: time.sleep(0.3))
     with pytest.raises(KeyboardInterrupt):
         make(tmp_path, max_steps=1).train()
-    assert futures[0].done()
+    assert futures[0].done() and workers and not any(worker._thread.is_alive() for worker in workers)
 
 
 def test_a_sampler_that_hangs_ends_the_run(tmp_path, monkeypatch):
@@ -332,3 +336,18 @@ def test_the_plan_counts_the_samplers_beside_the_activations(tmp_path):
 def test_settings_that_contradict_each_other_are_refused(changes, message):
     with pytest.raises(BurnishError, match=message):
         AsyncGRPOConfig("unused", **changes)
+
+
+def test_threads_take_the_cores_in_turn_unless_those_are_idle(monkeypatch):
+    clock, cores, order = itertools.count(), SharedCores(True), []
+    monkeypatch.setattr("burnish.utils.cores.time.process_time", lambda: next(clock))
+    cores.take()
+    waiting = threading.Event()
+    other = run_in_thread(lambda: (cores.take(waiting.set), order.append("other"), cores.give_back()))
+    assert waiting.wait(20)
+    order.append("first")
+    cores.give_back()
+    cores.take()
+    assert order == ["first", "other"] and other.result(20)
+    monkeypatch.setattr("burnish.utils.cores.time.process_time", lambda: 0)
+    assert run_in_thread(lambda: cores.take() or True).result(20)

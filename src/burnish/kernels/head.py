@@ -82,7 +82,10 @@ class LMHead:
         if self.weight is None:
             logits = hidden.gather(1, tokens).float().clamp(min=MIN_LOGIT)
         else:
-            logits = torch.einsum("tw,tcw->tc", hidden.float(), F.embedding(tokens, self.weight).float())
+            # Where the loop has a buffer, it takes a sparse gradient, which spares a tensor of the weight's size.
+            is_sparse = self.weight_grad is not None and self.weight.is_cpu and self.weight.dtype != torch.float16
+            rows = F.embedding(tokens, self.weight, sparse=is_sparse)
+            logits = torch.einsum("tw,tcw->tc", hidden.float(), rows.float())
             logits = logits.to(hidden.dtype).float()  # `project` rounds so too.
         logits = (logits if self.bias is None else logits + self.bias[tokens]) * self.scale
         return (logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap) / self.temperature

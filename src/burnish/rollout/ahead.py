@@ -1,5 +1,6 @@
 """`AheadGenerator` samples later rounds in other threads, with the weights that the round's number prescribes."""
 
+import os
 import threading
 import time
 from collections import deque
@@ -22,9 +23,10 @@ from burnish.rollout.rewards import ScoredGroups
 from burnish.rollout.sampler import LocalSampler
 from burnish.rollout.vllm import VLLMSampler
 from burnish.utils import RunError, first_line, logger
+from burnish.utils.cores import SharedCores, release_openmp_threads
 from burnish.utils.modules import swap_weights
 from burnish.utils.terms import Round
-from burnish.utils.threads import Worker, release_openmp_threads, run_in_thread
+from burnish.utils.threads import Worker
 
 Weights = Mapping[str, Tensor]
 _POLL_SECONDS, _SECONDS_TO_STOP = 0.1, 30
@@ -88,7 +90,6 @@ class Replica:
         self._policy, self._model = model, model.replica(dtype)
         self._parameters: dict[str, nn.Parameter] = dict(self._model.runner.model.named_parameters())
         self._sampler = LocalSampler(self._model, in_background=True)
-        self.thread = Worker()  # The C library keeps freed memory for each thread, so every round has the same one.
         self._sampler.probe()  # In the sampler's thread, it would undo draws of the update's dropout or of a reset.
 
     @contextmanager
@@ -101,7 +102,6 @@ class Replica:
             if runner.vision is not None:
                 runner.vision.clear_cache()
             yield self._sampler
-        release_openmp_threads()
 
 
 @dataclass
@@ -125,17 +125,22 @@ class AheadGenerator(EpisodeGenerator):
         assert isinstance(self._args, AsyncGRPOConfig)
         self.history, self._model, self._width = WeightHistory(self._policy, self._args), model, rounds_in_flight
         self._flights: dict[int, _Flight] = {}
+        # The C library keeps freed memory for each thread, so the rounds share these.
+        self._workers = [Worker() for _ in range(rounds_in_flight)]
         self._replicas: list[Replica] | None = None
         self._last: tuple[int, ScoredGroups] | None = None
         self._is_stopping = threading.Event()
+        is_crowded = self._policy.device.type == "cpu" and 2 * torch.get_num_threads() > (os.cpu_count() or 1)
+        self.cores = SharedCores(is_crowded and isinstance(self.sampler, LocalSampler))
 
     def stop(self) -> None:
         """Drop the episodes in flight."""
         if self.history is not None:
             self._is_stopping.set()
-            wait([flight.future for flight in self._flights.values() if flight.future], _SECONDS_TO_STOP)
-            for replica in self._replicas or ():
-                replica.thread.close()
+            # Python aborts at its exit if a thread is still inside torch, if only to free a tensor.
+            deadline = time.monotonic() + _SECONDS_TO_STOP
+            for worker in self._workers:
+                worker.close(max(deadline - time.monotonic(), 0))
             self.history, self._flights, self._replicas, self._last = None, {}, None, None
 
     def generate(self, prompts: Prompts, round: Round, size: int, attempt: int = 0) -> ScoredGroups:
@@ -167,24 +172,37 @@ class AheadGenerator(EpisodeGenerator):
         step = self._args.sampled_after(round.index) * self._args.steps_per_round
         flight = _Flight(self.begin(prompts, round, size), self.history.for_round(round.index, now), step)
 
-        def on_step(waits: bool) -> None:
+        def note_progress() -> None:
             flight.last_progress = time.monotonic()
-            if waits:
-                release_openmp_threads()
             if self._is_stopping.is_set():
                 raise CancelledError
 
-        def play_on(replica: Replica) -> None:
-            with replica.sampling_with(flight.weights) as sampler:
-                self.play(flight.rollout, sampler, on_step)
+        def on_step(waits: bool) -> None:
+            note_progress()
+            if waits:
+                leave_cores()
+            else:
+                self.cores.take(note_progress)
 
+        def leave_cores() -> None:
+            release_openmp_threads()
+            self.cores.give_back()
+
+        def play_on(replica: Replica) -> None:
+            try:
+                self.cores.take(note_progress)
+                with replica.sampling_with(flight.weights) as sampler:
+                    self.play(flight.rollout, sampler, on_step)
+            finally:
+                leave_cores()
+
+        worker = self._workers[round.index % self._width]
         if isinstance(self.sampler, VLLMSampler) and self._args.tool_threads:
             with self.history.swapped_in(flight.weights):
                 self.sampler.push_weights(self.sampling, flight.step)
-            flight.future = run_in_thread(lambda: self.play(flight.rollout, self.sampler, on_step))
+            flight.future = worker.submit(lambda: self.play(flight.rollout, self.sampler, on_step))
         elif replicas := self._get_replicas():
-            replica = replicas[round.index % len(replicas)]
-            flight.future = replica.thread.submit(lambda: play_on(replica))
+            flight.future = worker.submit(lambda: play_on(replicas[round.index % self._width]))
         flight.last_progress, self._flights[round.index] = time.monotonic(), flight
 
     def _land(self, round: int) -> ScoredGroups:

@@ -26,10 +26,11 @@ from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, Optimizers
 from burnish.trainers.grpo import GRPOTrainer, LossesAndMetrics
 from burnish.trainers.online import RewardFuncs, bounded_ratios, importance_weights
+from burnish.trainers.padded import PaddedBatch
 from burnish.training.schedule import DataOrder
 from burnish.utils import InputError
 from burnish.utils.hardware import shares_host_memory, total_memory
-from burnish.utils.terms import Round, Step, metric
+from burnish.utils.terms import Backward, Round, Step, Term, metric
 
 _REPLICAS_SHARE = 8  # The samplers' own weights may take one in so many of an accelerator's bytes.
 _MIN_REST = 1e-3  # A smaller probability, as the difference of two sums, is mostly rounding.
@@ -112,6 +113,15 @@ class AsyncGRPOTrainer(GRPOTrainer):
         for number, step in enumerate(super().prepare_steps(examples, round)):
             staleness = dict.fromkeys(("sample/staleness_mean", "sample/staleness_max"), float(lag + number))
             yield replace(step, metrics=step.metrics | staleness) if round.training else step
+
+    def run_batch(self, batch: TokenBatch | PaddedBatch, backward: Backward | None) -> dict[str, Term]:
+        if (ahead := self._ahead) is None:
+            return super().run_batch(batch, backward)
+        try:
+            ahead.cores.take()
+            return super().run_batch(batch, backward)
+        finally:
+            ahead.cores.give_back()
 
     @property
     def _rounds_in_flight(self) -> int:

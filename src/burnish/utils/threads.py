@@ -1,7 +1,6 @@
 """Running users' code beside the main thread, and keeping one thread's changes from the others."""
 
 import asyncio
-import ctypes
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator
@@ -12,7 +11,6 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
-_SOFT_PAUSE = 1
 _LOCK = threading.RLock()
 _LOOPS: dict[str, asyncio.AbstractEventLoop] = {}
 if hasattr(os, "register_at_fork"):
@@ -46,7 +44,8 @@ class Worker:
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], object]] | None] = SimpleQueue()
-        threading.Thread(target=self._work, daemon=True).start()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
 
     def submit(self, call: Callable[[], Result]) -> Future[Result]:
         future: Future[Result] = Future()
@@ -54,9 +53,10 @@ class Worker:
         self._jobs.put((future, call))
         return future
 
-    def close(self) -> None:
-        """Let the thread end after the calls that it has."""
+    def close(self, timeout: float = 0) -> None:
+        """Let the thread end after the calls that it has, and wait so many seconds for that."""
         self._jobs.put(None)
+        self._thread.join(timeout)
 
     def _work(self) -> None:
         for future, call in iter(self._jobs.get, None):
@@ -70,16 +70,6 @@ def run_in_thread(call: Callable[[], Result]) -> Future[Result]:
     """Run `call` in a new thread."""
     with closing(Worker()) as worker:
         return worker.submit(call)
-
-
-def release_openmp_threads() -> None:
-    """End this thread's OpenMP workers before a long wait. Its next operation starts new ones.
-
-    While there are more workers than cores, even idle ones, GCC's runtime lets them all sleep between operations. That
-    can double the time of another thread's work.
-    """
-    if os.name == "posix" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
-        pause(_SOFT_PAUSE)
 
 
 class _ByThread:
