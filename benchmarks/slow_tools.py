@@ -12,6 +12,7 @@ import tempfile
 import time
 from contextlib import redirect_stderr
 from io import StringIO
+from itertools import product
 from pathlib import Path
 from statistics import mean
 
@@ -115,24 +116,26 @@ def run(model, method, seconds, steps, **settings):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=6, help="The steps that are timed in each run.")
-    parser.add_argument("--staleness", type=int, nargs="+", default=[1, 2], help="The values of max_staleness.")
+    parser.add_argument("--repeats", type=int, default=2, help="How often the trainers take turns.")
+    parser.add_argument("--staleness", type=int, nargs="+", default=[1, 4], help="The values of max_staleness.")
     parser.add_argument("--model", help="A folder in which the warmed-up model is kept for the next time.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if not Path(model := options.model or folder, "config.json").exists():
             warm_up(model)
-        update, instant, calls = run(model, "GRPO", 0, 3)
+        update, instant, calls = run(model, "GRPO", 0, 4)
         print(f"An update takes {update:.1f} s, and a step with an instant tool {instant:.1f} s.")
         print(f"An episode makes {calls:.2f} calls.\n")
-        print(heading(("Trainer", "A step (s)", f"Throughput (target {_TARGET}x)")))
-        _, synchronous, _ = run(model, "GRPO", update, options.steps)
-        print(row("`GRPOTrainer`", f"{synchronous:.1f}", "1x"), flush=True)
-        for staleness in options.staleness:
-            _, step, _ = run(model, "AsyncGRPO", update, options.steps, max_staleness=staleness)
-            print(
-                row(f"`AsyncGRPOTrainer`, `max_staleness={staleness}`", f"{step:.1f}", f"{synchronous / step:.2f}x"),
-                flush=True,
-            )
+        sides = {"`GRPOTrainer`": ("GRPO", {})}
+        for lag in options.staleness:
+            sides[f"`AsyncGRPOTrainer`, `max_staleness={lag}`"] = ("AsyncGRPO", {"max_staleness": lag})
+        times = {name: [] for name in sides}
+        for _, (name, (method, settings)) in product(range(options.repeats), sides.items()):
+            times[name].append(run(model, method, update, options.steps, **settings)[1])
+    print(heading(("Trainer", "A step in each run (s)", f"Throughput (target {_TARGET}x)")))
+    for name, steps in times.items():
+        ratio = mean(times["`GRPOTrainer`"]) / mean(steps)
+        print(row(name, ", ".join(f"{step:.1f}" for step in steps), f"{ratio:.2f}x"))
 
 
 if __name__ == "__main__":
