@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -159,6 +160,8 @@ def test_a_dtensor_comes_back_as_one(tmp_path):
         assert offloading.offloaded_bytes == 6400
         assert_same(torch.autograd.grad(loss, values)[0].full_tensor(), values.full_tensor().exp())
     finally:
+        # torch 2.6 joins gloo's threads with the GIL held, which one of them may still need to free a tensor.
+        time.sleep(0.5)
         torch.distributed.destroy_process_group()
 
 
