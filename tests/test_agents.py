@@ -52,6 +52,7 @@ SWITCHES = {
     "micro-batches": {"micro_batch_tokens": 50},
     "no sharing": {"disabled_fast_paths": ["shared_prefixes"]},
     "recomputed": {"gradient_checkpointing": True},
+    "offloaded": {"activation_offloading": True},
 }
 
 
