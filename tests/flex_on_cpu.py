@@ -3,7 +3,7 @@
 The kernels run in Triton's interpreter, or compile to cubins, which gives their shared memory. That shows nothing of
 speed, races or tensor cores' rounding. torch's private functions are patched for good, so this is a program:
 
-    TRITON_INTERPRET=1 python flex_on_cpu.py gradients | training FOLDER | cache
+    TRITON_INTERPRET=1 python flex_on_cpu.py gradients | training FOLDER | todays_models FOLDER | cache
     python flex_on_cpu.py fit GENERATION DTYPE WIDTH...
 """
 
@@ -26,7 +26,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from burnish.kernels import flex
-from burnish.kernels.attention import AttentionParams
+from burnish.kernels.attention import AttentionParams, Window
 
 from cards import SHARED_MEMORY
 from packed_rows import dense, forest, packed
@@ -95,6 +95,7 @@ def assert_exact(batch, inputs, params, tolerance=1e-5):
     found = [[output] for output in outputs]
     if outputs[0].requires_grad:
         upstream, trained = torch.randn_like(outputs[0]), [tensor for tensor in inputs if tensor.requires_grad]
+        trained += [] if params.sinks is None else [params.sinks]
         found = [[output, *torch.autograd.grad(output, trained, upstream.to(output))] for output in outputs]
     for actual, expected in zip(*found, strict=True):
         assert (actual - expected).norm() <= tolerance * expected.norm()
@@ -105,7 +106,7 @@ def gradients():
     with interpreted():
         short, plain = packed([[1, 2, 3], [1, 2, 4]]), AttentionParams(0.3)
         for batch in (short, forest(), packed([[1] * 256]), packed([[1] * 500, [2] * 12])):
-            for window in (None, 200):
+            for window in (None, Window(200), Window(140, True)):
                 assert_exact(batch, random_inputs(batch, (16, 16)), AttentionParams(0.3, window))
         query, key, value = random_inputs(short, (16, 16))
         assert_exact(short, [query, key.detach(), value], plain)
@@ -115,8 +116,10 @@ def gradients():
                 assert_exact(short, [query, key, value], plain)
         assert compilations() == 1
 
-        assert_exact(forest(), random_inputs(forest(), (24, 8)), AttentionParams(0.5, 130, softcap=1.5))
+        assert_exact(forest(), random_inputs(forest(), (24, 8)), AttentionParams(0.5, Window(130), softcap=1.5))
         assert_exact(forest(), random_inputs(forest(), (16, 16), torch.half), AttentionParams(0.4, softcap=2.5), 2e-3)
+        sinks = torch.tensor([-1.0, 3.0], requires_grad=True)
+        assert_exact(forest(), random_inputs(forest(), (16, 16)), AttentionParams(0.3, Window(50), sinks=sinks))
     print(compilations())
 
 
@@ -141,6 +144,19 @@ def training(folder):
                 plain.assert_same_step(trainer, *expected)
             assert calls.call_count == 2 * (passes + (method == "dpo"))
     print(compilations())
+
+
+def todays_models(folder):
+    """Sinks and chunks get the plain gradient too, also where checkpointing keeps attention's output."""
+    import plain
+    import steps
+
+    with interpreted():
+        for architecture, switch in (("sinks", "selective"), ("sinks", False), ("chunks", "selective")):
+            settings = {"activation_checkpointing": switch, "micro_batch_tokens": 10_000}
+            trainer, *expected = steps.sft(steps.build("sft", architecture), Path(folder), settings)
+            assert trainer.model_wrapper.runner.capabilities.use_flex_attention
+            plain.assert_same_step(trainer, *expected)
 
 
 def cache():
@@ -176,4 +192,4 @@ def fit(generation, dtype, *widths):
 
 
 if __name__ == "__main__":
-    {each.__name__: each for each in (gradients, training, cache, fit)}[sys.argv[1]](*sys.argv[2:])
+    {each.__name__: each for each in (gradients, training, todays_models, cache, fit)}[sys.argv[1]](*sys.argv[2:])

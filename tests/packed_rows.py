@@ -15,6 +15,18 @@ def forest(device="cpu"):
     return packed([[7] * 30, prompt + [1] * 220, prompt + [2] * 5, [*prompt[:60], 9], [5], [8] * 140], device)
 
 
+def is_within(window, queries, keys):
+    size, is_chunked = window or (10**6, False)
+    return queries // size == keys // size if is_chunked else queries - keys < size
+
+
+def softmax(scores, sinks):
+    """`scores` is [heads, queries, keys]."""
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.to(scores)[:, None, None].expand(*scores.shape[:2], 1)], -1).softmax(-1)[..., :-1]
+
+
 def dense(batch, query, key, value, params):
     """Each sequence on its own, with a full mask, in float64."""
     outputs = []
@@ -24,7 +36,7 @@ def dense(batch, query, key, value, params):
         scores = q @ k.mT * params.scale
         if params.softcap:
             scores = params.softcap * (scores / params.softcap).tanh()
-        distance = torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
-        scores = scores.masked_fill((distance < 0) | (distance >= (params.window or 10**6)), -torch.inf)
-        outputs.append((scores.softmax(-1) @ v).transpose(0, 1)[segment.context :])
+        keys, queries = torch.arange(q.shape[1]), torch.arange(q.shape[1])[:, None]
+        scores = scores.masked_fill((keys > queries) | ~is_within(params.window, queries, keys), -torch.inf)
+        outputs.append((softmax(scores, params.sinks) @ v).transpose(0, 1)[segment.context :])
     return torch.cat(outputs).float()

@@ -30,7 +30,7 @@ def encode(prompt, completion):
 def forward(model, sequences, **options):
     ids = pad_sequence([torch.tensor(row) for row, _ in sequences], batch_first=True)
     mask = pad_sequence([torch.ones(len(row), dtype=torch.long) for row, _ in sequences], batch_first=True)
-    if hasattr(model.config, "router_aux_loss_coef"):
+    if getattr(model.config, "router_aux_loss_coef", 0):
         options["output_router_logits"] = True
     output = model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
     output.logits = output.logits[:, -ids.shape[1] :]  # Virtual tokens come first.

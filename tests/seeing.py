@@ -8,11 +8,14 @@ import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from burnish.models.vision import media_token_ids
+
 import plain
 import steps
 import tiny
 
 ARCHITECTURES = ("llava_next", "idefics3", "qwen2_5_vl")
+TODAYS = ("qwen3_vl", "qwen3_5", "gemma3", "gemma4")
 TEMPLATE = (
     "{% for message in messages %}<start>{{ message.role }}\n{% for part in message.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<end>{% endfor %}"
@@ -41,11 +44,50 @@ _CONFIGS = {
         "video_token_id": VIDEO,
     },
 }
+_QWEN3 = {
+    "depth": 2,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_heads": 2,
+    "patch_size": 4,
+    "out_hidden_size": 32,
+}
+_QWEN3 |= {"num_position_embeddings": 16, "initializer_range": 0.15}
+_AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+_GEMMA = _TEXT | {"head_dim": 8, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_IDS = {"image_token_id": IMAGE, "video_token_id": VIDEO}
+_CONFIGS |= {
+    "qwen3_vl": _IDS
+    | {"text_config": _TEXT | {"head_dim": 8, "rope_parameters": _AXES}}
+    | {"vision_config": _QWEN3 | {"deepstack_visual_indexes": [0, 1]}},
+    "qwen3_5": _IDS
+    | {"text_config": _TEXT | tiny.TODAYS["delta"][1] | {"head_dim": 8, "rope_parameters": _AXES}}
+    | {"vision_config": _QWEN3},
+    "gemma3": {
+        "text_config": _GEMMA | {"query_pre_attn_scalar": 8},
+        "vision_config": _TOWER | {"vision_use_head": False},
+    }
+    | {"mm_tokens_per_image": 4, "image_token_index": VIDEO},
+    "gemma4": _IDS
+    | {"audio_token_id": 270}
+    | {
+        "text_config": _GEMMA
+        | {"global_head_dim": 8, "use_bidirectional_attention": "vision"}
+        | {"vocab_size_per_layer_input": tiny.VOCABULARY, "hidden_size_per_layer_input": 4}
+    }
+    | {
+        "vision_config": _TOWER
+        | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 64, "pooling_kernel_size": 2}
+    },
+}
 
 
 def model(architecture, seed=0):
     torch.manual_seed(seed)
-    return AutoModelForImageTextToText.from_config(AutoConfig.for_model(architecture, **_CONFIGS[architecture]))
+    built = AutoModelForImageTextToText.from_config(AutoConfig.for_model(architecture, **_CONFIGS[architecture]))
+    if architecture == "gemma3":  # It starts at 0.
+        built.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.15)
+    return built
 
 
 class QwenProcessor(transformers.Qwen2_5_VLProcessor):
@@ -53,6 +95,17 @@ class QwenProcessor(transformers.Qwen2_5_VLProcessor):
 
     def __init__(self, image_processor, tokenizer, chat_template):
         super().__init__(image_processor, tokenizer, chat_template=chat_template)
+
+
+class Gemma4Processor(transformers.Gemma4Processor):
+    """Without those for audio and video."""
+
+    def __init__(self, image_processor, tokenizer, chat_template):
+        self.image_token, self.boi_token, self.eoi_token = _ADDED[0], *_ADDED[2:4]
+        self.image_token_id, self.image_seq_length = IMAGE, 70
+        self.audio_token, self.audio_token_id, self.boa_token, self.eoa_token = "<audio>", 270, "<", ">"
+        self.video_token, self.video_token_id = _ADDED[1], VIDEO
+        transformers.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
 
 
 def processor(architecture):
@@ -66,6 +119,14 @@ def processor(architecture):
     if architecture == "idefics3":
         images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
         return transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=TEMPLATE)
+    if architecture == "gemma3":  # Its placeholder begins an image, and another token stands for the patches.
+        tokenizer.boi_token, tokenizer.image_token, tokenizer.eoi_token = _ADDED[:3]
+        tokenizer.boi_token_id, tokenizer.image_token_id = IMAGE, VIDEO
+        images = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
+        return transformers.Gemma3Processor(images, tokenizer, chat_template=TEMPLATE, image_seq_length=4)
+    if architecture == "gemma4":
+        images = transformers.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
+        return Gemma4Processor(images, tokenizer, TEMPLATE)
     tokenizer.image_token, tokenizer.video_token = _ADDED[:2]
     images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
     return QwenProcessor(images, tokenizer, TEMPLATE)
@@ -107,8 +168,8 @@ def distribution(model, architecture, row, answer, banned=()):
     start = batch["input_ids"].shape[1]
     batch["input_ids"] = ids = torch.cat([batch["input_ids"], torch.tensor([answer])], dim=1)
     batch["attention_mask"] = torch.ones_like(ids)
-    if "mm_token_type_ids" in batch:
-        batch["mm_token_type_ids"] = (ids == IMAGE).long()
+    for name in batch.keys() & {"mm_token_type_ids", "token_type_ids"}:
+        batch[name] = (ids == model.config.image_token_id).long()
     logits = model(**batch, use_cache=False).logits[0, start - 1 : -1]
     return logits.index_fill(1, torch.tensor(banned, dtype=torch.long), -1e9).log_softmax(1)
 
@@ -160,7 +221,7 @@ def sampled(name, architecture, folder, switch):
     answers = [
         (row, completion.ids.tolist()) for row, group in zip(rows, sampler.samples, strict=True) for completion in group
     ]
-    banned = (IMAGE, VIDEO) if architecture == "qwen2_5_vl" else (IMAGE,)
+    banned = tuple(media_token_ids(copy))
     full = [distribution(copy, architecture, *pair, banned) for pair in answers]
     tokens = sum(map(len, full))
     if name == "Distillation":

@@ -227,6 +227,7 @@ TIMED = {
     "gpt2": {},
     "experts": {},
     "hybrid": {},
+    "bloom": {},
 }
 
 
@@ -244,7 +245,7 @@ def test_timing_changes_no_bit_of_an_episode(tmp_path, monkeypatch, case):
             groups, _ = trainer._generator.generate(trainer.train_examples, Round(0), 6)
         runs.append([(each.logprobs.tobytes(), each.entropies.tobytes()) for g in groups for each in g.completions])
     assert runs[0] == runs[1]
-    assert invariant == {"gpt2": {False}, "experts": {False}, "hybrid": set()}.get(case, {True})
+    assert invariant == {"gpt2": {False}, "experts": {False}, "hybrid": {False}, "bloom": set()}.get(case, {True})
 
 
 # Environments

@@ -15,7 +15,7 @@ from peft import LoraConfig, get_peft_model
 
 from burnish.data.sequence import TokenSequence
 from burnish.kernels import flex
-from burnish.kernels.attention import AttentionParams, segment_attention
+from burnish.kernels.attention import AttentionParams, Window, segment_attention
 from burnish.models import sdpa
 from burnish.models.batch import TokenBatch, TokenBudget, split_into_micro_batches
 from burnish.models.causal_lm import CausalLM
@@ -25,7 +25,7 @@ from burnish.utils.hardware import find_device, prefers_fp16
 import plain
 import steps
 import tiny
-from packed_rows import dense, forest, packed
+from packed_rows import dense, forest, is_within, packed
 
 CPU = torch.device("cpu")
 token_lists = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=8)
@@ -43,9 +43,11 @@ def inputs(batch):
 
 PARAMS = [
     AttentionParams(0.3),
-    AttentionParams(0.3, window=50),
-    AttentionParams(0.3, window=1),
-    AttentionParams(0.5, window=130, softcap=1.5),
+    AttentionParams(0.3, Window(50)),
+    AttentionParams(0.3, Window(1)),
+    AttentionParams(0.3, Window(70, is_chunked=True)),
+    AttentionParams(0.5, Window(130), softcap=1.5),
+    AttentionParams(0.3, Window(50), sinks=torch.linspace(-2, 4, 6).requires_grad_()),
 ]
 
 
@@ -56,6 +58,7 @@ def test_segments_equal_dense_attention(params):
     actual, expected = segment_attention(*tensors, batch.segments, params), dense(batch, *tensors, params)
     torch.testing.assert_close(actual, expected)
     upstream = torch.randn_like(actual)
+    tensors += [] if params.sinks is None else [params.sinks]
     gradients = (torch.autograd.grad(output, tensors, upstream) for output in (actual, expected))
     torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-5)
 
@@ -73,7 +76,7 @@ def test_dropout_has_the_gradient_of_the_mask_it_drew():
 
 
 @pytest.mark.parametrize("chunk", [100, 2048])
-@pytest.mark.parametrize("params", PARAMS[:3])
+@pytest.mark.parametrize("params", PARAMS[:4])
 def test_masked_sdpa_equals_dense_attention(params, chunk, monkeypatch):
     monkeypatch.setattr(sdpa, "_CHUNK", chunk)
     batch = forest()
@@ -101,7 +104,7 @@ def test_without_flex_an_accelerator_calls_sdpa_once_a_layer(tmp_path, monkeypat
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
-@given(token_lists, st.sampled_from([None, 1, 50, 200]))
+@given(token_lists, st.sampled_from([None, Window(1), Window(50), Window(200), Window(50, True), Window(140, True)]))
 def test_flexs_mask_and_its_blocks_show_each_query_its_own_sequence(lists, window):
     batch = packed([np.repeat(ids, 37).tolist() for ids in lists])
     length = -(-len(batch) // 128) * 128
@@ -109,7 +112,7 @@ def test_flexs_mask_and_its_blocks_show_each_query_its_own_sequence(lists, windo
     for segment in batch.segments:
         path = segment.sequence(torch.arange(len(batch))).numpy()
         for place in range(segment.context, len(path)):
-            expected[path[place], path[max(place + 1 - (window or len(path)), 0) : place + 1]] = True
+            expected[path[place], path[: place + 1][is_within(window, place, np.arange(place + 1))]] = True
     first_keys, query_stops, *tables = flex._mask(batch.segments, window, length)
     keys, queries = np.arange(length), np.arange(length)[:, None]
     assert np.array_equal((first_keys[:, None] <= keys) & (keys <= queries) & (queries < query_stops), expected)
@@ -133,12 +136,17 @@ def run_flex(folder, *arguments, is_interpreted=True):
 
 @pytest.mark.slow
 def test_flexs_kernels_equal_dense_attention_and_compile_once_for_all_rows(tmp_path):
-    assert run_flex(tmp_path, "gradients").split() == ["3"]
+    assert run_flex(tmp_path, "gradients").split() == ["4"]
 
 
 @pytest.mark.slow
 def test_flex_trains_with_the_plain_gradient_and_compiles_once(tmp_path):
     assert run_flex(tmp_path, "training", tmp_path / "run").split()[-1] == "1"
+
+
+@pytest.mark.slow
+def test_flex_trains_with_sinks_and_chunks(tmp_path):
+    run_flex(tmp_path, "todays_models", tmp_path / "run")
 
 
 @pytest.mark.slow
@@ -163,7 +171,7 @@ def test_flex_on_a_gpu_equals_dense_attention_at_real_widths_and_compiles_once(w
     dtype = torch.float16 if prefers_fp16(device) else torch.bfloat16
     torch.manual_seed(0)
     for batch, window in ((packed([[1, 2, 3], [1, 2, 4]]), None), (forest(), 200), (packed([[1] * 1280]), None)):
-        params = AttentionParams(width**-0.5, window, softcap)
+        params = AttentionParams(width**-0.5, window and Window(window), softcap)
         *tensors, upstream = (
             torch.randn(len(batch), heads, width).to(dtype).requires_grad_() for heads in (6, 2, 2, 6)
         )

@@ -44,6 +44,7 @@ def test_a_new_length_compiles_nothing(tmp_path):
         pytest.param("sft", "gemma2", False, {"activation_offloading": True}, marks=pytest.mark.slow),
         pytest.param("sft", "experts", False, {}, marks=pytest.mark.slow),
         pytest.param("sft", "hybrid", False, {}, marks=pytest.mark.slow),
+        *(pytest.param("dpo", name, False, {}, marks=pytest.mark.slow) for name in tiny.TODAYS),
         *(pytest.param(method, "llama", False, {}, marks=pytest.mark.slow) for method in steps.METHODS),
     ],
     ids=str,

@@ -72,7 +72,20 @@ COMBINATIONS = tiny.covering(METHODS, tiny.ARCHITECTURES, SWITCHES, together=2, 
 
 @pytest.mark.parametrize(("method", "architecture", "switch"), COMBINATIONS)
 def test_a_switch_gives_the_plain_gradient(method, architecture, switch, tmp_path):
-    plain.assert_same_step(*METHODS[method](build(method, architecture), tmp_path, SWITCHES[switch]))
+    step = METHODS[method](build(method, architecture), tmp_path, SWITCHES[switch])
+    assert step[0].model_wrapper.runner.can_pack
+    plain.assert_same_step(*step)
+
+
+@pytest.mark.parametrize(
+    ("method", "architecture", "switch", "adapter"),
+    tiny.covering(["sft", "dpo", "grpo"], tiny.TODAYS, SWITCHES, [False, True]),
+)
+def test_todays_layers_give_the_plain_gradient(method, architecture, switch, adapter, tmp_path):
+    step = METHODS[method](build(method, architecture, adapter), tmp_path, SWITCHES[switch])
+    runner = step[0].model_wrapper.runner
+    assert runner.can_pack and runner.packed_limit is None and not runner.mixer_traits.fork_problem
+    plain.assert_same_step(*step)
 
 
 @pytest.mark.parametrize(("variant", "switch"), tiny.covering(VARIANTS, ["uneven micro-batches", "padded"]), ids=str)
@@ -106,7 +119,12 @@ def test_only_the_product_of_the_batch_sizes_counts(method, rows, tmp_path):
 
 
 @pytest.mark.parametrize("precision", [{"bf16": True}, {"fp16": True}], ids=str)
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "hybrid"])
+@pytest.mark.parametrize(
+    "architecture",
+    tiny.quick(
+        ["llama", "gemma2", "gpt2", "hybrid", "delta", "mamba 2", "chunks"], "llama", "gemma2", "gpt2", "mamba 2"
+    ),
+)
 def test_half_precision_is_close_to_the_plain_gradient(architecture, precision, tmp_path):
     step = sft(tiny.model(architecture), tmp_path, precision | {"micro_batch_tokens": 90})
     plain.assert_same_step(*step, tolerance=0.06 if "bf16" in precision else 0.01)
@@ -183,7 +201,7 @@ def test_packing_gives_the_gradient_of_its_rows(padded, tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "changes", "notice"),
     [
-        ("mamba", {"state_size": 4}, "separate rows"),
+        ("mamba", {"state_size": 4}, "repeats shared prefixes in its recurrent layers"),
         ("bloom", {}, "separate rows"),
         ("gpt_neox", {"intermediate_size": 48}, None),
         ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0}, None),
@@ -197,23 +215,6 @@ def test_other_architectures_are_exact_or_fall_back(architecture, changes, notic
     plain.assert_same_step(*sft(tiny.model(architecture, **changes), tmp_path, SWITCHES["uneven micro-batches"]))
     said = capsys.readouterr().err
     assert notice in said if notice else "separate rows" not in said and "own output head" not in said
-
-
-@pytest.mark.floors
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_only_the_hybrid_model_falls_back(architecture, tmp_path):
-    trainer, *_ = sft(tiny.model(architecture), tmp_path, {})
-    assert trainer.model_wrapper.runner.can_pack == (architecture != "hybrid")
-
-
-def test_a_model_that_reads_a_tokens_place_in_the_row_gets_short_rows(tmp_path):
-    shape = {"intermediate_size": 48, "intermediate_size_mlp": 48, "num_key_value_heads": 2, "num_local_experts": 2}
-    tuning = {"head_dim": 8, "no_rope_layers": [1, 0], "floor_scale": 60, "attn_scale": 1.0}
-    model, rows = tiny.model("llama4_text", **shape | tuning), tiny.completion_rows()
-    copy, sequences = plain.copy_of(model), [plain.encode(**row) for row in rows]
-    trainer = steps.make("SFT", model, tmp_path, rows, SWITCHES["one micro-batch"] | {"router_aux_loss_coef": 0})
-    assert trainer.model_wrapper.runner.can_pack
-    plain.assert_same_step(trainer, copy, -torch.cat(plain.logprobs(copy, sequences)[0]).mean())
 
 
 def test_a_head_that_does_more_than_its_config_says_is_kept(tmp_path, capsys):
@@ -231,7 +232,10 @@ FUSED_PATHS = {"gpt2": [], "experts": ALL_PATHS[:2]}
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
 @pytest.mark.parametrize(
     ("method", "architecture", "adapter", "switch"),
-    [(*model, False, SWITCHES["uneven micro-batches"]) for model in MODELS]
+    [
+        (*model, False, SWITCHES["uneven micro-batches"])
+        for model in (*MODELS, *product(["sft", "dpo", "grpo"], tiny.TODAYS))
+    ]
     + [
         (method, "llama", adapter, switch)
         for method in METHODS
@@ -246,8 +250,11 @@ def test_an_accelerator_gives_the_plain_gradient(method, architecture, adapter, 
     step = METHODS[method](build(method, architecture, adapter), tmp_path, switch | {"use_cpu": False})
     if torch.cuda.is_available():  # A fallback would pass too.
         runner = step[0].model_wrapper.runner
-        assert runner.capabilities.use_flex_attention == (architecture != "hybrid")
-        assert runner.fused.paths == FUSED_PATHS.get(architecture, ALL_PATHS) + ["LoRA layers"] * adapter
+        assert runner.capabilities.use_flex_attention
+        assert (
+            architecture in tiny.TODAYS
+            or runner.fused.paths == FUSED_PATHS.get(architecture, ALL_PATHS) + ["LoRA layers"] * adapter
+        )
     plain.assert_same_step(*step, tolerance=0.1 if "bf16" in switch else 0.02 if "fp16" in switch else 1e-3)
 
 

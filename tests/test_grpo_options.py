@@ -63,7 +63,7 @@ def test_an_fp32_head_does_not_round_its_logits(path, tmp_path, monkeypatch):
         return linear(inputs, weight, bias)
 
     monkeypatch.setattr(head, "linear", watched)
-    model = tiny.model("hybrid" if path == "generate" else "qwen3")
+    model = tiny.model("bloom" if path == "generate" else "qwen3")
     adapter = {"peft_config": LoraConfig(r=2, target_modules=["lm_head"])} if path == "adapted head" else {}
     settings = {"bf16": True, "cast_lm_head_to_fp32": True, "beta": 0.1, "padded": path == "padded"}
     trainer = make("GRPO", tmp_path, model=model, arguments=adapter, **settings)

@@ -51,6 +51,24 @@ def test_a_switch_gives_the_plain_gradient(setup, method, tmp_path):
     plain.assert_same_step(*step)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "method", "switch"), tiny.covering(seeing.TODAYS, ["SFT", "DPO", "GRPO"], list(SWITCHES)[:2])
+)
+def test_the_qwen_and_gemma_families_are_packed_with_the_plain_gradient(architecture, method, switch, tmp_path):
+    step = METHODS[method](architecture, tmp_path, SWITCHES[switch])
+    vision = step[0].model_wrapper.runner.vision
+    assert vision.can_pack and vision.bidirectional_layers == {"gemma3": {0, 1}, "gemma4": {0}}.get(architecture, set())
+    plain.assert_same_step(*step, tolerance=1e-4 if architecture == "qwen3_5" else 2e-5)
+
+
+@pytest.mark.parametrize("architecture", tiny.quick(seeing.TODAYS, "qwen3_5", "gemma3"))
+def test_the_engine_samples_them_as_the_trainer_scores(architecture, tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.rollout.generate.TransformersSampler.sample", None)
+    trainer = online("GRPO", architecture, seeing.model(architecture), tmp_path, max_steps=1)
+    trainer.train()
+    assert tiny.logged(trainer, "sampling/sampling_logp_difference/mean")[0] < 1e-4
+
+
 def online(name, architecture, model, folder, rows=None, **settings):
     extra = (
         {"teacher_model": seeing.model(architecture, 1)}

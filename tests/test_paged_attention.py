@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,12 +12,13 @@ import pytest
 import torch
 
 from burnish.kernels import native, paged
-from burnish.kernels.attention import AttentionParams
+from burnish.kernels.attention import AttentionParams, Window
 from burnish.kernels.paged import PAGE_SIZE, PageTable, empty_slots, part_tables
 from burnish.kernels.paged_tiles import HeadShape, TiledAttention
 from burnish.models.native_layers import NativeLayers
 
 import tiny
+from packed_rows import is_within, softmax
 
 CPU = torch.device("cpu")
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs triton")
@@ -30,7 +32,11 @@ LAYOUTS = {
     "a long prompt": [([("prompt", 37)], 15, 17)] * 2,
     "a deep tree": [([(depth, 1) for depth in range(row)], 0, 3) for row in range(11)],
 }
-PARAMS = [AttentionParams(0.3), AttentionParams(0.3, window=1), AttentionParams(0.5, window=21, softcap=1.5)]
+PARAMS = [AttentionParams(0.3), AttentionParams(0.3, Window(1)), AttentionParams(0.5, Window(21), softcap=1.5)]
+PARAMS += [
+    AttentionParams(0.3, Window(23, is_chunked=True)),
+    AttentionParams(0.3, Window(21), sinks=torch.linspace(-2, 4, 7)),
+]
 
 
 def make_table(layout):
@@ -52,10 +58,11 @@ def dense(table, query, key, value, keys, values, params):
         slots = np.r_[:shared, shared + empty_slots(shared) : last]
         cached = (states[pages[slots // PAGE_SIZE], :, slots % PAGE_SIZE] for states in (keys, values))
         k, v = (torch.cat([old, new[row, None]]).double() for old, new in zip(cached, (key, value), strict=True))
-        k, v = (states[-(params.window or 0) :].repeat_interleave(query.shape[1] // k.shape[1], 1) for states in (k, v))
+        is_seen = is_within(params.window, len(k) - 1, torch.arange(len(k)))
+        k, v = (states[is_seen].repeat_interleave(query.shape[1] // k.shape[1], 1) for states in (k, v))
         scores = torch.einsum("hd,thd->ht", query[row].double(), k) * params.scale
         scores = params.softcap * (scores / params.softcap).tanh() if params.softcap else scores
-        outputs.append(torch.einsum("ht,thd->hd", scores.softmax(1), v))
+        outputs.append(torch.einsum("ht,thd->hd", softmax(scores[:, None], params.sinks)[:, 0], v))
     return torch.stack(outputs)
 
 
@@ -65,6 +72,7 @@ def assert_exact(kind, layout, params, dtype, heads=(6, 2), widths=(24, 20)):
     rows = len(table.pages) + (kind != "tiles")  # One is padding.
     new = [torch.randn(rows, *shape).to(dtype) for shape in zip((*heads, heads[1]), (widths[0], *widths), strict=True)]
     pages = [states.normal_() for states in native.allocate_pages(table.pages.max() + 1, heads[1], widths, dtype)]
+    params = params if params.sinks is None else replace(params, sinks=params.sinks[: heads[0]].to(device, dtype))
     expected = dense(table, *new, *pages, params)
     if kind == "tiles":
         backend = TiledAttention(table, [HeadShape(*heads)], [params.window], CPU)

@@ -12,6 +12,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel
+from test_experts import passes_without_gradients
 from test_online import assert_each_row_has_its_teacher
 from test_prompt_learning import adapted
 from test_sync import assert_third_step_is_plain
@@ -205,14 +206,18 @@ def test_the_other_methods_give_the_plain_gradient(method, layout, two, tmp_path
 @pytest.mark.parametrize(
     ("architecture", "layout"),
     cases(
-        *((name, "fsdp") for name in ("experts", "hybrid", "gpt2")),
+        *((name, "fsdp") for name in ("experts", "hybrid", "gpt2", "delta", "sinks")),
         *((name, "tensor") for name in ("qwen3", "gemma2", "experts")),
-        *((name, "context") for name in ("gemma2", "experts")),
+        *((name, "context") for name in ("gemma2", "experts", "mamba 2", "sinks", "chunks")),
         ("experts", "replicated"),
     ),
 )
 def test_other_architectures_give_the_plain_gradient(architecture, layout, two, tmp_path):
     two.call(one_step, "sft", architecture, False, LAYOUTS[layout], tmp_path)
+
+
+def test_a_ranks_only_micro_batch_of_experts_runs_once(two, tmp_path):
+    assert two.call(passes_without_gradients, tmp_path, {"batch_size": 8}) == [(0, 1)] * 2
 
 
 def count_gathers(stage, folder):
@@ -435,7 +440,7 @@ def refusal(architecture, switch, folder):
     [
         ("llama", {"tp_size": 4}, "need a multiple of 4 processes"),
         ("gpt2", {"tp_size": 2}, "needs a tensor-parallel plan"),
-        ("hybrid", {"cp_size": 2}, "runs on separate ones"),
+        ("bloom", {"cp_size": 2}, "runs on separate ones"),
         ("llama", {"tp_size": 2, "optim": "adamw_8bit"}, "cannot be sharded"),
         ("llama", {"cp_size": 2, "padded": True}, "the padded path cannot use it"),
         ("llama", {"fsdp_cpu_offload": True}, "needs fsdp"),

@@ -103,6 +103,12 @@ def test_dpo_with_another_reference(settings, llama, tmp_path):
     assert_same_logs("DPO", llama, tiny.preference_rows(), tmp_path, arguments, names=PAIR_METRICS, **settings)
 
 
+@pytest.mark.parametrize("architecture", ["delta", "mamba 2", "hybrid", "sinks"])
+def test_dpo_with_a_long_prompt_on_todays_models(architecture, tmp_path):
+    rows = [row | {"prompt": tiny.words(150, index) + ":"} for index, row in enumerate(tiny.preference_rows())]
+    assert_same_logs("DPO", tiny.save(tmp_path / "base", architecture), rows, tmp_path, names=PAIR_METRICS)
+
+
 def test_dpo_on_chats_with_an_adapter(llama, tmp_path):
     rows = [
         {side: tiny.chat(row["prompt"], row[side]) for side in ("chosen", "rejected")} for row in tiny.preference_rows()

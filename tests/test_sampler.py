@@ -93,7 +93,7 @@ def test_tokens_follow_the_distribution_of_transformers_filters(options):
     assert torch.special.gammaincc(torch.tensor(freedom / 2), torch.tensor(chi_square / 2)) > 1e-3
 
 
-@pytest.mark.parametrize("architecture", ["llama", "hybrid"])
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
 def test_the_checkpoints_own_settings_do_not_apply(architecture):
     model = tiny.model(architecture)
     before = ids_of(sample(model, SamplingParams()))
@@ -101,7 +101,7 @@ def test_the_checkpoints_own_settings_do_not_apply(architecture):
     assert ids_of(sample(model, SamplingParams())) == before and model.generation_config.top_k == 2
 
 
-@pytest.mark.parametrize("architecture", ["llama", "hybrid"])
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
 def test_a_stop_string_ends_a_completion_and_stays_in_it(architecture, tmp_path):
     def run(**settings):
         seen = []

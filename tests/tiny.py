@@ -44,6 +44,23 @@ ARCHITECTURES = {
     "experts": ("mixtral", _GROUPED | {"num_local_experts": 4, "router_aux_loss_coef": 0.3}),
     "hybrid": ("lfm2", _GROUPED | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16}),
 }
+_DELTA = {f"linear_{name}_head_dim": 8 for name in ("key", "value")} | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "shared_intermediate_size": 48}
+_HYBRID = _GROUPED | {"layer_types": ["linear_attention", "full_attention"]}
+_CHUNKS = {"no_rope_layers": [1, 0], "attention_chunk_size": 20, "floor_scale": 30, "attn_scale": 1.0, "moe_layers": []}
+_DENSE = {"router_aux_loss_coef": 0.0}
+TODAYS = {
+    "delta": ("qwen3_5_text", _HYBRID | _DELTA | {"head_dim": 16}),
+    "mamba 2": ("granitemoehybrid", _HYBRID | _MAMBA | _DENSE | {"num_local_experts": 0}),
+    "sinks": (
+        "gpt_oss",
+        _GROUPED | {"head_dim": 8, "sliding_window": 9, "num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
+    "chunks": ("llama4_text", _GROUPED | _CHUNKS | _DENSE | {"head_dim": 8, "intermediate_size_mlp": 48}),
+}
 
 
 def tokenizer(template=CHATML, adds_bos=False, adds_eos=False, pad="<pad>", merges=()):
@@ -62,7 +79,7 @@ def tokenizer(template=CHATML, adds_bos=False, adds_eos=False, pad="<pad>", merg
 
 
 def model(architecture="llama", seed=0, auto=transformers.AutoModelForCausalLM, **changes):
-    kind, shape = ARCHITECTURES.get(architecture, (architecture, {}))
+    kind, shape = (ARCHITECTURES | TODAYS).get(architecture, (architecture, {}))
     torch.manual_seed(seed)
     return auto.from_config(transformers.AutoConfig.for_model(kind, **_SHAPE | shape | changes))
 

@@ -19,6 +19,7 @@ from burnish.utils import InputError, logger, plural
 
 _MAX_LOGGED_ERRORS = 20
 _MAX_RECORDED_ERRORS = 10_000
+_MAXIMA = ("longest", "largest", "image_tokens")
 Entry = TypeVar("Entry")
 Rejection = BadRowError | DroppedRow
 
@@ -31,6 +32,7 @@ class DatasetStats:
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     longest: int = 0  # the tokens of the longest sequence
     largest: int = 0  # the most tokens that must share one forward pass
+    image_tokens: int = 0  # of the largest image
     cut_tokens: int = 0
     images: int = 0
     skipped: int = 0
@@ -42,9 +44,10 @@ class DatasetStats:
     @classmethod
     def merge(cls, name: str, parts: Sequence[Self]) -> Self:
         """Return the statistics of several datasets taken together."""
-        total = cls(name, longest=max(part.longest for part in parts), largest=max(part.largest for part in parts))
-        for key in vars(total).keys() - {"name", "longest", "largest", "first_rows"}:
-            setattr(total, key, sum((getattr(part, key) for part in parts), start=getattr(total, key)))
+        total = cls(name)
+        for key in vars(total).keys() - {"name", "first_rows"}:
+            values = [getattr(part, key) for part in parts]
+            setattr(total, key, max(values) if key in _MAXIMA else sum(values, start=getattr(total, key)))
         total.first_rows = dict(ChainMap(*(part.first_rows for part in parts)))
         return total
 
@@ -175,7 +178,10 @@ class Preprocessor(ABC, Generic[Entry]):
             fetch_urls = getattr(self.args, "fetch_image_urls", False)
             row = attach_images(self.normalize(row), self.text.image_token, fetch_urls, self._text_field)
             stats.images += len(row.lazy_images)
-            return (yield from self.encode(row, stats, training))
+            entry = yield from self.encode(row, stats, training)
+            for image in row.lazy_images:
+                stats.image_tokens = max(stats.image_tokens, len(self.text.image_tokens(image)[1]))
+            return entry
         except ImageSplitError:
             return DroppedRow(f"with an image across the limit of max_length={self.args.max_length}")
         except (BadRowError, DroppedRow) as error:

@@ -80,7 +80,7 @@ class TextTokenizer:
         """Return a text with what the processor writes around each image, such as line breaks."""
         if not (self.image_token and row.lazy_images):
             return text
-        before, _, after = self._image_tokens(row.lazy_images[0])
+        before, _, after = self.image_tokens(row.lazy_images[0])
         return text.replace(self.image_token, before + self.image_token + after)
 
     def tokenize(self, text: str, row: Row, rendered: bool = False) -> Task[TokenSequence]:
@@ -128,14 +128,14 @@ class TextTokenizer:
                 if len(spans) == len(row.lazy_images):
                     raise BadRowError(f"it has more placeholders ({self.image_token}) than its {len(spans)} images")
                 start, image = int(position) + growth, row.lazy_images[len(spans)]
-                _, tokens, _ = self._image_tokens(image)
+                _, tokens, _ = self.image_tokens(image)
                 ids = np.concatenate([ids[:start], np.array(tokens, np.int32), ids[start + 1 :]])
                 loss_mask = np.insert(loss_mask, start, np.zeros(len(tokens) - 1, np.bool_))
                 spans.append(ImageSpan(start, start + len(tokens), image))
                 growth += len(tokens) - 1
         return TokenSequence.of(ids, loss_mask, spans, row.source_columns)
 
-    def _image_tokens(self, image: LazyImage) -> tuple[str, list[int], str]:
+    def image_tokens(self, image: LazyImage) -> tuple[str, list[int], str]:
         """Return an image's ids from its first special token to its last, between the text that surrounds them."""
         assert self._image_tokenizer is not None
         try:

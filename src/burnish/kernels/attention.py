@@ -7,10 +7,10 @@ scores, and 16 bits would round away the differences between them.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from burnish.kernels.layers import Gradients, linear
 
+Positions = TypeVar("Positions", int, np.ndarray, Tensor)
 _CPU_TILE = 256  # queries in a tile; with fewer, the extra calls cost more than they save
 _ACCELERATOR_TILE = 1024
 _LONG_ROW = 1024  # From this length a CPU takes one key head at a time, so that the scores fit in its cache.
@@ -55,7 +56,18 @@ def host_paths(segments: Sequence[Segment]) -> Iterator[np.ndarray]:
         yield path
 
 
-def visibility(segments: Sequence[Segment], window: int | None, length: int) -> tuple[np.ndarray, np.ndarray]:
+class Window(NamedTuple):
+    """How far back a query sees: `size` keys with its own, or with `is_chunked` to the start of its chunk."""
+
+    size: int
+    is_chunked: bool = False
+
+    def first_keys(self, positions: Positions) -> Positions:
+        """Return the position of the earliest key that each query sees, which may be below 0."""
+        return positions - (positions % self.size if self.is_chunked else self.size - 1)
+
+
+def visibility(segments: Sequence[Segment], window: Window | None, length: int) -> tuple[np.ndarray, np.ndarray]:
     """Return `first_keys` and `query_stops`, both [length]. Padding after the segments sees only itself.
 
     A query sees a key if `first_keys[query] <= key <= query < query_stops[key]`. That holds because each segment's
@@ -63,7 +75,7 @@ def visibility(segments: Sequence[Segment], window: int | None, length: int) -> 
     """
     first_keys, query_stops = np.arange(length), np.arange(1, length + 1)
     for segment, path in zip(segments, host_paths(segments), strict=True):
-        earliest = np.arange(segment.context, segment.reach) + 1 - (window or segment.reach)
+        earliest = (window or Window(segment.reach)).first_keys(np.arange(segment.context, segment.reach))
         first_keys[segment.start : segment.stop] = path[earliest.clip(min=0)]
         query_stops[path] = segment.stop
     return first_keys, query_stops
@@ -72,9 +84,10 @@ def visibility(segments: Sequence[Segment], window: int | None, length: int) -> 
 @dataclass(frozen=True)
 class AttentionParams:
     scale: float
-    window: int | None = None  # the sliding window, which counts the query's own key
+    window: Window | None = None
     softcap: float | None = None
     dropout: float = 0.0
+    sinks: Tensor | None = field(default=None, compare=False)  # [heads]; the score of one more key, whose value is 0
 
 
 class _Tile(NamedTuple):
@@ -83,7 +96,7 @@ class _Tile(NamedTuple):
     size: int  # the number of query tokens
 
 
-def _tiles(segment: Segment, key: Tensor, group: int, window: int | None) -> Iterator[_Tile]:
+def _tiles(segment: Segment, key: Tensor, group: int, window: Window | None) -> Iterator[_Tile]:
     length = segment.stop - segment.start
     size = _CPU_TILE if key.is_cpu else _ACCELERATOR_TILE
     heads: Sequence[int | slice] = [slice(None)]
@@ -94,7 +107,7 @@ def _tiles(segment: Segment, key: Tensor, group: int, window: int | None) -> Ite
         count = -(-length // size)
         bounds = [length * index // count for index in range(count + 1)]
     for first, last in reversed(list(pairwise(bounds))):  # Largest first, so a tile fits in what the last one freed.
-        earliest = 0 if window is None else max(segment.context + first + 1 - window, 0)
+        earliest = 0 if window is None else max(window.first_keys(segment.context + first), 0)
         rows = slice((segment.start + first) * group, (segment.start + last) * group)
         for head in heads:
             yield _Tile((head, rows), (head, slice(earliest, segment.context + last)), last - first)
@@ -106,8 +119,10 @@ def _causal_mask(group: int, dtype: torch.dtype, device: torch.device) -> Tensor
     return torch.full((size, size), -torch.inf, dtype=dtype, device=device).triu(1).repeat_interleave(group, dim=0)
 
 
-def _probabilities(query: Tensor, key: Tensor, tile: _Tile, params: AttentionParams) -> tuple[Tensor, Tensor | None]:
-    """Return a tile's attention probabilities, and the soft cap's tanh if there is one. The query is scaled."""
+def _probabilities(
+    query: Tensor, key: Tensor, sinks: Tensor | None, tile: _Tile, params: AttentionParams
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return a tile's attention probabilities, the sinks' own, and the soft cap's tanh. The query is scaled."""
     query, key = query[tile.rows], key[tile.keys]
     scores = linear(query, key) if key.ndim == 2 else query @ key.mT
     tanh = None
@@ -117,11 +132,20 @@ def _probabilities(query: Tensor, key: Tensor, tile: _Tile, params: AttentionPar
     rows, keys = scores.shape[-2:]
     group = rows // tile.size
     scores[..., keys - tile.size :] += _causal_mask(group, scores.dtype, scores.device)[:rows, : tile.size]
-    if params.window is not None and keys > params.window:
-        expired = torch.ones(tile.size, keys, dtype=torch.bool, device=scores.device)
-        expired = expired.tril(keys - tile.size - params.window)
+    start, stop = tile.keys[1].start, tile.keys[1].stop
+    if params.window is not None and params.window.first_keys(stop - 1) > start:
+        positions = torch.arange(start, stop, device=scores.device)
+        expired = positions < params.window.first_keys(positions[-tile.size :, None])
         scores.masked_fill_(expired.repeat_interleave(group, dim=0), -torch.inf)
-    return scores.softmax(-1), tanh
+    if sinks is None:
+        return scores.softmax(-1), None, tanh
+    probs = torch.cat([scores, sinks[tile.rows][..., None]], -1).softmax(-1)
+    return probs[..., :-1].contiguous(), probs[..., -1], tanh
+
+
+def _by_query(sinks: Tensor | None, key: Tensor) -> Tensor | None:
+    """Repeat the sinks for every token, as [key heads, tokens x group]."""
+    return None if sinks is None else _widen(sinks).view(len(key), -1).repeat(1, key.shape[1])
 
 
 def _widen(tensor: Tensor) -> Tensor:
@@ -136,7 +160,7 @@ def _regroup(tensor: Tensor, size: int) -> Tensor:
 class _SegmentAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor,
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None,
         segments: Sequence[Segment], params: AttentionParams, saved_output: Tensor | None,
     ) -> Tensor:  # fmt: skip
         tokens, key_heads, width = value.shape
@@ -145,11 +169,11 @@ class _SegmentAttention(torch.autograd.Function):
         key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
         output = value.new_empty(tokens, key_heads, group, width) if saved_output is None else saved_output.clone()
         dropout_masks = []
-        scaled_query = _widen(query) * params.scale
+        scaled_query, sink_scores = _widen(query) * params.scale, _by_query(sinks, key)
         for segment in segments if saved_output is None else ():
             keys, values = _widen(segment.sequence(key, 1)), segment.sequence(value, 1)
             for tile in _tiles(segment, key, group, params.window):
-                probs, _ = _probabilities(scaled_query, keys, tile, params)
+                probs, *_ = _probabilities(scaled_query, keys, sink_scores, tile, params)
                 if params.dropout:
                     dropout_masks.append(torch.rand_like(probs, dtype=torch.float32) >= params.dropout)
                     probs.mul_(dropout_masks[-1]).div_(1 - params.dropout)
@@ -157,30 +181,34 @@ class _SegmentAttention(torch.autograd.Function):
                 attended = (probs.to(value.dtype) @ values[tile.keys]).unflatten(-2, (-1, group)).movedim(-3, 0)
                 output[rows.start // group : rows.stop // group, heads] = attended
         ctx.segments, ctx.params = segments, params
-        ctx.save_for_backward(query, key, value, *dropout_masks)
+        ctx.save_for_backward(query, key, value, sinks, *dropout_masks)
         return output.view(tokens, key_heads * group, -1)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        query, key, value, *dropout_masks = ctx.saved_tensors
+        query, key, value, sinks, *dropout_masks = ctx.saved_tensors
         params: AttentionParams = ctx.params
         key_heads, tokens, _ = key.shape
         grad_output = _regroup(grad_output, key_heads).contiguous()
         grad_query, scaled_query = torch.empty_like(query), _widen(query) * params.scale
         grad_key, grad_value = torch.zeros_like(key, dtype=torch.float32), torch.zeros_like(value, dtype=torch.float32)
+        sink_scores = _by_query(sinks, key)
+        grad_sinks = scaled_query.new_empty(query.shape[:2])
         for segment in ctx.segments:
             keys, values = segment.sequence(key, 1), segment.sequence(value, 1)
             wide_keys = _widen(keys)
             # With a shared prefix these are copies, which are written back below. Otherwise they are views.
             grad_keys, grad_values = segment.sequence(grad_key, 1), segment.sequence(grad_value, 1)
             for tile in _tiles(segment, key, query.shape[1] // tokens, params.window):
-                probs, tanh = _probabilities(scaled_query, wide_keys, tile, params)
-                dropped_probs = probs = probs.to(value.dtype)
+                wide_probs, sink_probs, tanh = _probabilities(scaled_query, wide_keys, sink_scores, tile, params)
+                dropped_probs = probs = wide_probs.to(value.dtype)
                 grad_probs = grad_output[tile.rows] @ values[tile.keys].mT
                 if params.dropout:
                     mask = dropout_masks.pop(0).to(probs.dtype).div_(1 - params.dropout)
                     dropped_probs, grad_probs = probs * mask, grad_probs.mul_(mask)
                 grad_scores = torch._softmax_backward_data(grad_probs, probs, -1, probs.dtype)
+                if sink_probs is not None:
+                    grad_sinks[tile.rows] = -sink_probs * (wide_probs * grad_probs).sum(-1)
                 if tanh is not None:
                     grad_scores *= tanh.square_().neg_().add_(1)
                 grad_values[tile.keys] += dropped_probs.mT @ grad_output[tile.rows]
@@ -190,7 +218,8 @@ class _SegmentAttention(torch.autograd.Function):
                 grad_key.index_copy_(1, segment.path, grad_keys)
                 grad_value.index_copy_(1, segment.path, grad_values)
         grad_key, grad_value = grad_key.to(key.dtype).transpose(0, 1), grad_value.to(value.dtype).transpose(0, 1)
-        return _regroup(grad_query, tokens), grad_key, grad_value, None, None, None
+        by_head = None if sinks is None else grad_sinks.view(key_heads, tokens, -1).sum(1).flatten().to(sinks.dtype)
+        return _regroup(grad_query, tokens), grad_key, grad_value, by_head, None, None, None
 
 
 def segment_attention(
@@ -201,4 +230,4 @@ def segment_attention(
 
     With `saved_output`, the result of an earlier call without dropout, only the backward pass is computed.
     """
-    return _SegmentAttention.apply(query, key, value, segments, params, saved_output)
+    return _SegmentAttention.apply(query, key, value, params.sinks, segments, params, saved_output)

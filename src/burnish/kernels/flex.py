@@ -4,6 +4,7 @@ It compiles once for each shape of heads, precision, scale and soft cap. To that
 contiguous tensors of two or more whole blocks that require gradients, and the sliding window is data, not code.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from burnish.kernels.attention import AttentionParams, Segment, visibility
+from burnish.kernels.attention import AttentionParams, Segment, Window, visibility
 from burnish.kernels.devices import has_triton
 from burnish.kernels.layers import Gradients
 from burnish.utils import recompile_limit_name
@@ -24,6 +25,8 @@ Keep = Callable[[Tensor], Callable[[], Tensor]]  # It stores a tensor, and retur
 _FLEX_DEVICES = ("cuda",)
 _BLOCK = 128
 _MIN_WIDTH = 16  # Triton's dot takes no less.
+_REQUEST = getattr(sys.modules[flex_attention.__module__], "AuxRequest", None)  # torch has had it since 2.9.
+_WITH_LOGSUMEXP = {"return_aux": _REQUEST(lse=True)} if _REQUEST else {"return_lse": True}
 
 
 def has_flex_attention(device: torch.device) -> bool:
@@ -37,7 +40,7 @@ class FlexAttention:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._segments, self._device = segments, device
         self._length = max(-(-segments[-1].stop // _BLOCK), 2) * _BLOCK
-        self._masks: dict[int | None, list[Tensor]] = {}
+        self._masks: dict[Window | None, list[Tensor]] = {}
         self._zeros: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
 
     def attend(
@@ -48,7 +51,8 @@ class FlexAttention:
 
         With `keep`, activation checkpointing recomputes only the inputs, and passes the result as `saved_output`.
         """
-        needs_gradient = torch.is_grad_enabled() and any(states.requires_grad for states in (query, key, value))
+        tensors = (query, key, value, *([] if params.sinks is None else [params.sinks]))
+        needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         with torch.inference_mode(False), torch.enable_grad():
             inputs = [self._pad(states).requires_grad_() for states in (query, key, value)]
             if not needs_gradient:
@@ -77,12 +81,13 @@ class FlexAttention:
         for states in inputs:
             torch._dynamo.mark_dynamic(states, 0)
         options = _kernel_options(self._device, max(states.shape[2] for states in inputs), inputs[0].dtype)
-        output = _compiled()(*inputs, self._masks[params.window], params.scale, params.softcap, options)
+        sinks = None if params.sinks is None else params.sinks.to(torch.float32, copy=True).requires_grad_()
+        output = _compiled()(*inputs, sinks, self._masks[params.window], params.scale, params.softcap, options)
         output = output[: self._segments[-1].stop]
         return output if output.shape[2] == width else output[..., :width]
 
 
-def _mask(segments: Sequence[Segment], window: int | None, length: int) -> list[np.ndarray]:
+def _mask(segments: Sequence[Segment], window: Window | None, length: int) -> list[np.ndarray]:
     """Return the `visibility`, and then BlockMask's eight tables. They come from each block's extremes."""
     first_keys, query_stops = visibility(segments, window, length)
     firsts, stops = first_keys.reshape(-1, _BLOCK, 1), query_stops.reshape(-1, _BLOCK)
@@ -124,7 +129,7 @@ def _kernel_options(device: torch.device, width: int, dtype: torch.dtype) -> dic
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor,
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None,
     mask: list[Tensor], scale: float, softcap: float | None, options: dict[str, int],
 ) -> Tensor:  # fmt: skip
     first_keys, query_stops, *tables = mask
@@ -138,7 +143,11 @@ def _attend(
     block_mask = BlockMask((query.shape[0], key.shape[0]), *tables, (_BLOCK, _BLOCK), mask_mod)  # type: ignore[call-arg, arg-type]
     query, key, value = (states[None].transpose(1, 2) for states in (query, key, value))
     settings: dict[str, Any] = {"enable_gqa": True, "kernel_options": options}
+    settings |= {} if sinks is None else _WITH_LOGSUMEXP
     output = flex_attention(query, key, value, score_mod, block_mask, scale, **settings)
+    if sinks is not None:  # A sink takes its share from all keys alike.
+        output, logsumexp = output[0], getattr(output[1], "lse", output[1])
+        output = (output * (logsumexp - sinks[:, None]).sigmoid()[..., None]).to(output.dtype)
     return output.transpose(1, 2).squeeze(0)
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.kernels.attention import AttentionParams
+from burnish.kernels.attention import AttentionParams, Window
 from burnish.kernels.paged import PAGE_SIZE, PageTable, count_sharers, empty_slots
 from burnish.utils.transfers import indices_to_device, to_device
 
@@ -48,7 +48,7 @@ class TiledAttention:
     """The tiles' scores are gathered into [rows, heads, slots] for one softmax, and its result is scattered back."""
 
     def __init__(
-        self, table: PageTable, shapes: Iterable[HeadShape], windows: Iterable[int | None], device: torch.device
+        self, table: PageTable, shapes: Iterable[HeadShape], windows: Iterable[Window | None], device: torch.device
     ) -> None:
         pages = np.pad(table.pages, ((0, 0), (0, 1)))  # A tile's padding points to this column, which is masked.
         tiles = list(_cut_into_tiles(_find_spans(pages), pages.shape[1] - 1))
@@ -71,7 +71,11 @@ class TiledAttention:
         scores, scale = torch.cat(tile_scores).index_select(0, to_rows).view(rows, heads, -1), params.scale
         if params.softcap is not None:
             scores, scale = scores.mul_(scale / params.softcap).tanh_(), params.softcap
-        probs = self._masks[params.window].add(scores, alpha=scale).softmax(2).to(values.dtype).view(-1, PAGE_SIZE)
+        scores = self._masks[params.window].add(scores, alpha=scale)
+        probs = scores.softmax(2)
+        if params.sinks is not None:
+            probs *= (scores.logsumexp(2) - params.sinks).sigmoid()[..., None]
+        probs = probs.to(values.dtype).view(-1, PAGE_SIZE)
         outputs = []
         for _, tile_pages, to_tiles in kinds:
             tile_values = _read(values, tile_pages)
@@ -132,10 +136,12 @@ def _index_tiles(
     return [tensors[start : start + 3] for start in range(0, len(by_kind), 3)], tensors[-2:]
 
 
-def _mask(table: PageTable, columns: int, window: int | None) -> np.ndarray:
+def _mask(table: PageTable, columns: int, window: Window | None) -> np.ndarray:
     """Return the additive mask, [rows, 1, slots]."""
     slots, shared = np.arange(columns * PAGE_SIZE), table.shared_tokens[:, None]
     gap = empty_slots(shared)
     distances = table.last_slots[:, None] - slots - gap * (slots < shared)
-    is_seen = ((slots < shared) | (slots >= shared + gap)) & (distances >= 0) & (distances < (window or len(slots)))
+    position = table.last_slots[:, None] - gap
+    farthest = position if window is None else position - window.first_keys(position)
+    is_seen = ((slots < shared) | (slots >= shared + gap)) & (distances >= 0) & (distances <= farthest)
     return np.where(is_seen, np.float32(0), np.float32(-np.inf))[:, None]

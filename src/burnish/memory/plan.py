@@ -50,8 +50,10 @@ class MemoryNeeds:
     is_padded: bool = False
     sequences: int = 0  # that the sampler draws in a round
     samplers: int = 0  # that each draw so many beside the update, and not in turn with it
-    sequence_bytes: int = 0  # the logits of one of them, with their temporaries
+    sequence_bytes: int = 0  # the logits of one of them with their temporaries, and its recurrent states
     copied_bytes: tuple[int, ...] = ()  # the sampler's copies of the weights: of the layers', and with the head's
+    tower_bytes: int = 0  # what a vision tower that is trained saves for a token, if that is an image's
+    adapted_weights: int = 0  # the bytes of a layer's copies of its experts with their adapter
 
     def kept_bytes(self, policy: ActivationPolicy) -> int:
         """Return what the forward pass saves of one token for backward, wherever that is held."""
@@ -139,7 +141,13 @@ class ActivationPlan:
 
     def activation_bytes(self, tokens: int, policy: ActivationPolicy) -> int:
         """Return the peak size of the activations in a pass over `tokens`."""
-        return self.needs.peak_bytes(tokens, policy)
+        needs = self.needs
+        kept = (
+            0
+            if policy.offloads
+            else (needs.layers - policy.recomputed) * needs.adapted_weights + tokens * needs.tower_bytes
+        )
+        return needs.peak_bytes(tokens, policy) + kept + 2 * needs.adapted_weights  # one layer's, with its gradient
 
     def breakdown(self, micro_batch_tokens: int) -> dict[str, int]:
         """Return the bytes at the peak, by use. A sampler that takes turns with the update shares its memory."""

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish.config.script import MAX_RANK
 from burnish.config.training import LanguageModelConfig
+from burnish.models.experts import fused_experts, report_unadapted_experts, target_experts
 from burnish.models.loading import LoadOptions, Model, module_name
 from burnish.utils import InputError, first_line, logger, plural
 from burnish.utils.modules import override_attributes
@@ -50,7 +51,7 @@ def add_adapter(model: Model, config: PeftConfig, task: str, trains_embeddings: 
     ranks = [getattr(config, "r", None), *(getattr(config, "rank_pattern", None) or {}).values()]
     if (rank := max(filter(None, ranks), default=0)) > MAX_RANK:
         raise InputError(f"The adapter's r or rank_pattern cannot be {rank:,}: it should be at most {MAX_RANK:,}.")
-    config = deepcopy(config)
+    requested, config = getattr(config, "target_modules", None), deepcopy(config)
     config.task_type = task
     if isinstance(config, LoraConfig):
         if subtracts_from_base(config) and getattr(model, "is_quantized", False):
@@ -66,6 +67,7 @@ def add_adapter(model: Model, config: PeftConfig, task: str, trains_embeddings: 
         if model.device.type == "meta":  # Some initialisations would read the weights.
             config.init_lora_weights = bool(config.init_lora_weights)
         _choose_targets(model, config)
+        target_experts(model, config)
         *_, head = layers = token_layers(model)
         is_tied = len(layers) == 2 and head.weight is layers[0].weight
         if subtracts_from_base(config) and is_tied and check_target_module_exists(config, module_name(model, head)):
@@ -78,9 +80,12 @@ def add_adapter(model: Model, config: PeftConfig, task: str, trains_embeddings: 
         elif rows and not config.trainable_token_indices:
             _train_rows(model, config, rows)
     try:
-        return get_peft_model(model, config)
+        adapted = get_peft_model(model, config)
     except (ValueError, TypeError, IndexError, ImportError) as error:
         raise InputError(f"Cannot add the adapter: {first_line(error)}") from error
+    if isinstance(config, LoraConfig):
+        report_unadapted_experts(adapted, requested)
+    return adapted
 
 
 def unify_wrappers(model: Model) -> Model:
@@ -228,10 +233,9 @@ def _choose_targets(model: PreTrainedModel, config: LoraConfig) -> None:
     linears = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
     if not (config.target_modules or config.target_parameters):
         defaults = DEFAULT_TARGETS.get(model.config.model_type, ())
-        has_experts = any(weight.ndim == 3 and "experts" in name for name, weight in model.named_parameters())
         if isinstance(defaults, str) or any(name.endswith(tuple(defaults)) for name in linears):
             config.target_modules = defaults if isinstance(defaults, str) else set(defaults)
-        elif has_experts and (config.lora_dropout or config.use_dora or config.lora_bias):
+        elif fused_experts(model) and (config.lora_dropout or config.use_dora or config.lora_bias):
             # "all-linear" would take in the experts, for which peft has none of these.
             inside = set(model.base_model.modules())
             config.target_modules = {name for name, layer in linears.items() if layer in inside and _is_linear(layer)}

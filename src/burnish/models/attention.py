@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -13,20 +13,20 @@ from transformers import AttentionInterface, AttentionMaskInterface, PretrainedC
 from transformers.masking_utils import eager_mask
 
 from burnish.distributed import RankGroup
-from burnish.kernels.attention import AttentionParams, segment_attention
+from burnish.kernels.attention import AttentionParams, Window, segment_attention
 from burnish.kernels.flex import FlexAttention, Keep
 from burnish.models.batch import TokenBatch
+from burnish.models.image_attention import ImageAttention
+from burnish.models.mixers import Mixer, UnpackableError
+from burnish.models.recurrence import Recurrence
 from burnish.models.sdpa import MaskedAttention
 from burnish.utils.modules import override_attributes
 
 NAME = "burnish"
 TRACED_NAME = "burnish_traced"  # the same, for a backend that torch.compile can take into a layer's graph
 _FP32_EAGER = "burnish_eager"
-_UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi", "head_mask")
-
-
-class UnpackableError(Exception):
-    """The model's attention does something that burnish's does not."""
+# Any other tensor that reaches attention, such as a bias or a choice of keys, would be ignored.
+_KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position")
 
 
 class AttentionBackend(Protocol):
@@ -34,6 +34,9 @@ class AttentionBackend(Protocol):
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         """Return the layer's attention output. All tensors are [tokens, heads, width]."""
+
+    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        """Return a recurrent or convolutional module's output for `hidden` [tokens, width]."""
 
 
 @dataclass
@@ -44,11 +47,23 @@ class PackedAttention:
     flex: FlexAttention | None = None
     masked: MaskedAttention | None = None
     keep: Keep | None = None
+    recurrence: Recurrence | None = None
+    images: ImageAttention | None = None
     outputs: dict[nn.Module, Callable[[], Tensor]] = field(default_factory=dict)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        output = self._attend_causally(layer, query, key, value, params)
+        return output if self.images is None else self.images.correct(layer, output, query, key, value, params)
+
+    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        assert self.recurrence is not None
+        return self.recurrence.run(mixer, hidden)[0]
+
+    def _attend_causally(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor:
         flex, keep = (None, None) if params.dropout else (self.flex, self.keep)
-        if flex is None and self.masked is not None and params.softcap is None:
+        if flex is None and self.masked is not None and params.softcap is None and params.sinks is None:
             return self.masked.attend(query, key, value, params)
         is_recomputation = torch._C._current_graph_task_id() != -1
         saved = self.outputs.pop(layer)() if is_recomputation and layer in self.outputs else None
@@ -82,8 +97,15 @@ class ContextParallelAttention:
             inputs = [F.pad(states, (0, 0, 0, -heads % size)) for states in inputs]
         inputs = [self.ranks.all_to_all(states.unflatten(1, (size, -1)).transpose(0, 1)) for states in inputs]
         query, key, value = (states.flatten(0, 1)[:tokens] for states in inputs)
+        if params.sinks is not None:
+            params = replace(params, sinks=self.own(params.sinks))
         output = F.pad(self.row.attend(layer, query, key, value, params), (0, 0, 0, 0, 0, -tokens % size))
         return self.ranks.all_to_all(output.unflatten(0, (size, -1))).transpose(0, 1).flatten(1, 2)[:, :heads]
+
+    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        """A state runs through all tokens, so every rank computes the whole row."""
+        whole = self.ranks.all_gather(hidden, len(hidden) * self.ranks.size)[: len(self.row.batch)]
+        return self.own(self.row.mix(mixer, whole).T).T
 
 
 def _attention(
@@ -93,14 +115,24 @@ def _attention(
     backend: AttentionBackend | None = kwargs.get("burnish_layout")
     if backend is None:
         raise UnpackableError("it does not pass keyword arguments on to its attention")
-    if attention_mask is not None or any(kwargs.get(name) is not None for name in _UNSUPPORTED_ARGUMENTS):
-        raise UnpackableError("its attention has masks, biases or sinks of its own")
+    if attention_mask is not None:
+        raise UnpackableError("its attention has a mask of its own")
+    for name, argument in kwargs.items():
+        if isinstance(argument, Tensor) and name not in _KNOWN_TENSORS:
+            raise UnpackableError(f"its attention takes {name}")
     if not getattr(module, "is_causal", True):
         raise UnpackableError("its attention is not causal")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    params = AttentionParams(scale, kwargs.get("sliding_window"), kwargs.get("softcap"), dropout)
+    window = Window(size) if (size := kwargs.get("sliding_window")) else _chunks(module)
+    params = AttentionParams(scale, window, kwargs.get("softcap"), dropout, kwargs.get("s_aux"))
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
     return backend.attend(module, query, key, value, params)[None], None
+
+
+def _chunks(module: Any) -> Window | None:
+    """transformers applies chunks only through the mask, so they are read from the config."""
+    size = getattr(getattr(module, "config", None), "attention_chunk_size", None)
+    return Window(size, True) if size and module.config.layer_types[module.layer_idx] == "chunked_attention" else None
 
 
 def _own_eager_function(module: nn.Module) -> Callable[..., tuple[Tensor, Tensor | None]] | None:

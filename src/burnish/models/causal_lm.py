@@ -25,8 +25,9 @@ from burnish.models.batch import Groups, TokenBatch, TokenBudget, split_across_r
 from burnish.models.hooks import HookPoint
 from burnish.models.layers import CompiledLayers, CPULayers, FusedLayers
 from burnish.models.loading import Model, learns_prompt, split_model
+from burnish.models.mixer_probes import measure_mixers, probe_mixers
 from burnish.models.planner import MemoryPlan
-from burnish.models.probes import probe_images, probe_lm_head, probe_packing, probe_virtual_tokens
+from burnish.models.probes import probe_images, probe_lm_head, probe_packing, probe_separate_rows, probe_virtual_tokens
 from burnish.models.runner import ModelRunner, pad_rows
 from burnish.models.virtual_tokens import VirtualTokens
 from burnish.models.vision import VisionTower
@@ -53,6 +54,7 @@ class ModelWrapper(ABC):
         if self.mesh.tensor.size == 1 and "fused_layers" not in self._disabled and not (args and args.compiles):
             self.runner = replace(self.runner, fused=self._fuse_layers(dtype))
         if self.runner.device.type == "meta":  # there are no weights to probe
+            self.runner = replace(self.runner, mixer_traits=measure_mixers(self.runner))
             return
         recomputes = args is None or args.checkpoints_activations is not False
         vision = VisionTower(model, image_tokenizer, self.runner.device, recomputes) if image_tokenizer else None
@@ -61,14 +63,17 @@ class ModelWrapper(ABC):
         is_mixed = len({weight.dtype for weight in model.parameters()}) > 1
         # Whether a compiled kernel fits the card depends on the precision in which it will run.
         with cast_temporarily(model.parameters() if is_mixed or has_triton(self.runner.device) else (), dtype):
-            if (last := self._probe_head()) is not None and "packing" not in self._disabled:
+            if (last := self._probe_head()) is not None and self.runner.mixers:
+                self.runner = replace(self.runner, mixer_traits=probe_mixers(self.runner, last))
+            if last is not None and "packing" not in self._disabled:
                 is_noisy = args is not None and args.neftune_noise_alpha  # Each sequence gets noise of its own.
                 shares = "shared_prefixes" not in self._disabled and not is_noisy
                 capabilities = probe_packing(self.runner, last, shares)
                 self.runner = replace(self.runner, capabilities=capabilities)
                 if vision is not None and capabilities.can_pack and not learns_prompt(model):
-                    vision = replace(vision, can_pack=probe_images(self.runner, vision, last))
-                    self.runner = replace(self.runner, vision=vision)
+                    self.runner = replace(self.runner, vision=probe_images(self.runner, vision, last))
+            if last is not None and not self.runner.can_pack:
+                self.runner = replace(self.runner, capabilities=probe_separate_rows(self.runner, last))
             if learns_prompt(model):
                 self.runner = replace(self.runner, virtual_tokens=VirtualTokens(model))
                 if last is not None:
@@ -174,6 +179,7 @@ class CausalLM(ModelWrapper):
             vision,
             virtual_tokens=virtual,
             has_fp32_head=runner.has_fp32_head,
+            mixer_traits=runner.mixer_traits,
         )
         replica._linear = self._linear and replica.runner.base_model.get_output_embeddings()
         replica.gradient_buffers = replica.runner.gradient_buffers

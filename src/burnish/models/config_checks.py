@@ -6,7 +6,7 @@ from torch import nn
 from transformers import AutoConfig, PretrainedConfig
 from transformers.utils import find_adapter_config_file
 
-from burnish.models.loading import hub_options
+from burnish.models.loading import LOADING_ERRORS, hub_options
 from burnish.models.policy import PolicySetup
 from burnish.utils import InputError
 
@@ -33,7 +33,7 @@ def check_model_config(setup: PolicySetup, adds_adapter: bool) -> None:
 def _read_config(setup: PolicySetup) -> PretrainedConfig | None:
     """Return None for a loaded model, an adapter's folder, or a name that loading will refuse with its reason."""
     options, trusts = hub_options(setup.options), setup.options["trust_remote_code"]
-    with suppress(OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError):
+    with suppress(*LOADING_ERRORS):
         if not isinstance(setup.source, nn.Module) and find_adapter_config_file(setup.name, **options) is None:
             return AutoConfig.from_pretrained(setup.name, trust_remote_code=trusts, **options)
     return None

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from burnish.config.training import LanguageModelConfig
 from burnish.distributed import to_local, world_group
 from burnish.memory.plan import AcceleratorNeeds, MemoryNeeds
+from burnish.models.experts import adapted_weights, fused_experts
 from burnish.models.loading import can_cast, is_quantized
-from burnish.models.sizes import LayerWidths
+from burnish.models.sizes import LayerWidths, hidden_size
 from burnish.utils.hardware import shares_host_memory, total_memory
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ class Workload:
     padded_tokens: int = 0  # if set, micro-batches have this size, cannot be split, and form full logits
     sequences: int = 0  # that the built-in sampler draws in a round
     samplers: int = 0  # that each draw so many beside the update, and not in turn with it
+    image_tokens: int = 0  # of the largest image
+    prefers_one_batch: bool = False  # A step of several micro-batches needs one more forward pass.
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,13 @@ class MemoryEstimator:
     def needs(self, preferred_tokens: int) -> MemoryNeeds:
         """Return the sizes of a run whose micro-batches have about `preferred_tokens`, if those fit."""
         runner, mesh, work, itemsize = self.model.runner, self.model.mesh, self.workload, self.dtype.itemsize
-        is_cpu, width = self.device.type == "cpu", runner.config.hidden_size
+        is_cpu, width = self.device.type == "cpu", hidden_size(runner.config)
         layers = LayerWidths.of(runner.config, runner.layers)
         saved, working = self._cpu_layer_bytes() if is_cpu else self._accelerator_layer_bytes()
+        mixers = runner.mixer_traits
+        if mixers.saved_bytes:  # Any of the layers may be those that are kept.
+            more = mixers.saved_bytes * (1 if work.padded_tokens else mesh.context.size)
+            saved, working = saved + more, working + more
         # Context parallelism splits only packed rows.
         parts = 1 if work.padded_tokens else mesh.context.size
         scale = (_CPU_ALLOCATOR if is_cpu else _ACCELERATOR_ALLOCATOR) / parts
@@ -68,18 +75,22 @@ class MemoryEstimator:
             "saved_bytes": int(scale * saved),
             "working_bytes": int(scale * saved) + int(scale * (working - saved)),
             "hidden_bytes": int(scale * itemsize * max(width, self._widest.queries)),
-            "cache_bytes": 2 * sum(layer.keys for layer in layers) * itemsize // mesh.tensor.size,
+            "cache_bytes": max(2 * sum(layer.keys for layer in layers) * itemsize // mesh.tensor.size, 1),
             "row_tokens": work.padded_tokens or work.row_tokens,
             "typical_tokens": work.padded_tokens or typical,
             "min_cache_tokens": work.min_cache_tokens,
             "max_cache_tokens": work.max_cache_tokens,
+            "tower_bytes": self._tower_bytes()[1],
             "is_padded": work.padded_tokens > 0,
+            "adapted_weights": itemsize
+            * max((sum(map(Tensor.numel, adapted_weights(layer))) for layer in runner.layers), default=0),
         }
         if work.sequences:
             sizes |= {
                 "sequences": work.sequences,
                 "samplers": work.samplers,
-                "sequence_bytes": _SAMPLED_LOGIT_BYTES * runner.config.vocab_size,
+                # Beside those in its slot, a sequence has states while it is paused or prefilled.
+                "sequence_bytes": _SAMPLED_LOGIT_BYTES * runner.config.vocab_size + 2 * mixers.state_bytes,
             }
             sizes["copied_bytes"] = self._copied_bytes()
         if is_cpu:
@@ -101,7 +112,7 @@ class MemoryEstimator:
 
     def _layer_bytes(self, fp32_norms: int, mlp_tensors: int) -> int:
         """A layer holds its norms' inputs and outputs, attention's inputs and output, a gated MLP and dropout masks."""
-        model, width = self.model.runner.model, self.model.runner.config.hidden_size
+        model, width = self.model.runner.model, hidden_size(self.model.runner.config)
         queries, keys, inner = self._widest
         split = (2 * queries + 2 * keys + mlp_tensors * inner) // self.model.mesh.tensor.size
         has_dropout = isinstance(model, PeftModel) and vars(model.active_peft_config).get("lora_dropout")
@@ -117,7 +128,7 @@ class MemoryEstimator:
     def _accelerator_layer_bytes(self) -> tuple[int, int]:
         """Return the same two sizes. They count each tensor, because a large model leaves little room for a margin."""
         runner, itemsize, is_fused = self.model.runner, self.dtype.itemsize, self._is_fused
-        width, (queries, keys, inner) = runner.config.hidden_size, self._widest
+        width, (queries, keys, inner) = hidden_size(runner.config), self._widest
         modules = [module for layer in runner.layers for module in layer.modules()]
         is_peft = isinstance(runner.model, PeftModel)
         adapts_mlp = any(isinstance(m, BaseTunerLayer) and getattr(m, "in_features", inner) >= inner for m in modules)
@@ -142,7 +153,7 @@ class MemoryEstimator:
             return ()
         linears = (module for layer in runner.layers for module in layer.modules() if type(module) is nn.Linear)
         layers = sum(module.weight.numel() for module in linears) * itemsize
-        head = runner.config.vocab_size * runner.config.hidden_size * itemsize
+        head = runner.config.vocab_size * hidden_size(runner.config) * itemsize
         return (layers, layers + head) if self.device.type == "cpu" else (layers,)
 
     def _logit_bytes(self) -> int:
@@ -161,7 +172,7 @@ class MemoryEstimator:
         # A gradient exists in the compute dtype before it is added, and a quantized weight is unpacked for a matmul.
         largest = max(trained, default=0) * itemsize
         if self._quantization or getattr(runner.base_model, "is_quantized", False):
-            largest += runner.config.hidden_size * max(self._widest) * itemsize
+            largest += hidden_size(runner.config) * max(self._widest) * itemsize
         return largest + (_DITHER_BYTES if self.dtype == torch.bfloat16 else 0)
 
     def _original_bytes(self, trained: bool) -> int:
@@ -171,6 +182,17 @@ class MemoryEstimator:
             return sum(weight.nbytes for weight in weights if weight.dtype not in (self.dtype, torch.float32))
         is_lossless = self.dtype == torch.float32
         return sum(w.nbytes for w in weights if can_cast(w) and w.dtype != self.dtype and not is_lossless)
+
+    def _tower_bytes(self) -> tuple[int, int]:
+        """Return what the vision tower needs for the one image that it works on, and what it keeps of a token."""
+        vision, work = self.model.runner.vision, self.workload
+        if vision is None or not work.image_tokens:
+            return 0, 0
+        width, inner, layers, patches = vision.sizes
+        saved = 8 * width + self.dtype.itemsize * (8 * width + 3 * inner)
+        kept = 0 if vision.is_frozen else layers * (self.dtype.itemsize * width if vision.recomputes else saved)
+        scale = _CPU_ALLOCATOR if self.device.type == "cpu" else _ACCELERATOR_ALLOCATOR
+        return int(scale * patches * work.image_tokens * 2 * saved), int(scale * patches * kept)
 
     def _process_bytes(self) -> int:
         if self.device.type == "cpu":  # Python, its libraries and the data
@@ -213,6 +235,11 @@ class MemoryEstimator:
             "optimizer": trained * (master + 4 + self.args.moment_bytes),  # with the fp32 gradient
             "other models": sum(weight.nbytes for weight in self.other_weights),
         }
+        if options or getattr(runner.base_model, "is_quantized", False):
+            experts = int(sum(weight_bytes(p) for p in fused_experts(runner.model).values() if not is_quantized(p)))
+            fixed |= {"weights": fixed["weights"] - experts, "unquantized experts": experts} if experts else {}
+        if tower := self._tower_bytes()[0]:
+            fixed["vision tower"] = tower
         if self.device.type != "cpu":
             fixed["workspace"] = self._workspace_bytes()
             if not runner.sharded.is_sharded:
@@ -227,7 +254,7 @@ class MemoryEstimator:
                 in_bytes = sum(p.numel() * itemsize for layer in runner.layers for p in layer.parameters())
                 fixed["gathered weights"] += in_bytes // mesh.tensor.size
         if runner.has_fp32_head and self.workload.sequences and self.dtype != torch.float32:
-            fixed["fp32 head"] = 4 * runner.config.vocab_size * runner.config.hidden_size  # the sampler's copy
+            fixed["fp32 head"] = 4 * runner.config.vocab_size * hidden_size(runner.config)  # the sampler's copy
         if wrapped := [layer for layer in runner.model.modules() if isinstance(layer, TrainableTokensWrapper)]:
             # peft puts the trained rows into a copy of the table, whose gradient is summed in fp32 and then cast.
             fixed["token rows"] = wrapped[0].original_module.weight.numel() * (2 * itemsize + 4)

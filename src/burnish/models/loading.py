@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -24,6 +25,16 @@ Model: TypeAlias = PreTrainedModel | PeftModel
 ModelSource = str | PathLike[str] | nn.Module
 AutoClass = type[AutoModelForCausalLM]  # or another of transformers' auto classes
 LoadOptions = dict[str, Any]  # the user's keyword arguments for `from_pretrained`
+LOADING_ERRORS = (
+    OSError,
+    ValueError,
+    KeyError,
+    TypeError,
+    ImportError,
+    RuntimeError,
+    SafetensorError,
+    StrictDataclassError,
+)
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 
 
@@ -148,6 +159,7 @@ def position_limit(model: Model) -> int | None:
     """Return the size of the model's table of positions, or None for rotary positions, which have no table."""
     config = model.config.get_text_config()
     limit = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    limit = limit if limit and limit > 0 else None
     return limit - model.active_peft_config.num_virtual_tokens if limit and learns_prompt(model) else limit
 
 
@@ -248,5 +260,5 @@ def _loading(name: str) -> Iterator[None]:
             yield
     except BurnishError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError, SafetensorError) as error:
+    except LOADING_ERRORS as error:
         raise InputError(f"Cannot open the model {name}: {first_line(error)}") from error

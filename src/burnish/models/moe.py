@@ -23,6 +23,7 @@ class LoadBalancingLoss:
 
     def __init__(self, runner: ModelRunner, weight: float, num_experts: int) -> None:
         self._runner, self.weight, self._num_experts = runner, weight, num_experts
+        self._uncounted: TokenBatch | None = None
         decoder, switch = runner.base_model.base_model, "output_router_logits"
         self.hook_point = HookPoint(decoder, "output", lambda outputs: torch.cat(outputs.router_logits, -1), switch)
 
@@ -52,30 +53,38 @@ class LoadBalancingLoss:
         with torch.no_grad(), eval_mode(model), cast_temporarily(model.parameters() if is_mixed else (), dtype):
             return set(self._runner.idle_pass([point])[0].tolist())
 
-    def count_routing(self, batches: Sequence[TokenBatch]) -> dict[str, float]:
-        """Return the count that divides the step's term.
+    def count_routing(self, batches: Sequence[TokenBatch], in_order: bool) -> dict[str, float]:
+        """Return the count that divides the step's term, and count the routing that the term needs beforehand.
 
-        If the step has several micro-batches or ranks, first count its routing in a pass without gradients.
+        That takes a pass without gradients. If the micro-batches then run `in_order`, the first needs no such pass:
+        it adds its own routing before its backward pass. So a rank's only micro-batch runs once.
         """
         ranks = self._runner.sharded.mesh.data
-        if len(batches) > 1 or ranks.size > 1:
+        tokens = sum(segment.reach for batch in batches if not batch.is_dummy for segment in batch.segments)
+        by_rank, sizes = zip(*ranks.all_gather_object((tokens, len(batches))), strict=True)
+        if sum(sizes) > 1:
+            waits = in_order and all(sizes)  # A rank without a batch could not join the sum later.
             counts = torch.zeros(self._num_experts, dtype=torch.long, device=self._runner.device)
             with torch.no_grad():
-                for batch in batches:
+                for batch in batches[waits:]:
                     (router_logits,) = self._runner.read(batch, [self.hook_point])
-                    if not batch.is_dummy:
-                        counts += self._count_choices(self._probabilities(batch, router_logits))
-            ranks.all_reduce([counts])
+                    counts += self._count_choices(self._probabilities(batch, router_logits)) * (not batch.is_dummy)
+            ranks.all_reduce([] if waits else [counts])
             for batch in batches:
                 batch.extras["expert_choices"] = counts
-        tokens = sum(segment.reach for batch in batches if not batch.is_dummy for segment in batch.segments)
-        return {"routed_tokens": sum(ranks.all_gather_object(tokens))}
+            self._uncounted = batches[0] if waits else None
+        return {"routed_tokens": sum(by_rank)}
 
     def term(self, batch: TokenBatch, router_logits: Tensor) -> Term:
         """Return the micro-batch's part of the loss from `router_logits` [tokens, layers x experts]."""
         probabilities = self._probabilities(batch, router_logits)
         counts = batch.extras.get("expert_choices")
-        counts = self._count_choices(probabilities) if counts is None else counts
+        if counts is None:
+            counts = self._count_choices(probabilities)
+        elif batch is self._uncounted:
+            counts += self._count_choices(probabilities) * (not batch.is_dummy)
+            self._runner.sharded.mesh.data.all_reduce([counts])
+            self._uncounted = None
         fractions = counts / counts.sum() * self._runner.config.num_experts_per_tok
         total = self._num_experts * (probabilities.mean(1).sum(0) * fractions).sum()
         return Term(total, per="routed_tokens", weight=self.weight)

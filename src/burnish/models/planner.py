@@ -13,7 +13,7 @@ from burnish.memory.plan import ActivationPlan, gigabytes
 from burnish.models.batch import TokenBudget
 from burnish.models.estimate import MemoryEstimator
 from burnish.models.estimate import Workload as Workload
-from burnish.models.sizes import LayerWidths
+from burnish.models.sizes import LayerWidths, hidden_size
 from burnish.utils import InputError, logger, process_info
 from burnish.utils.hardware import default_memory_budget, shares_host_memory, total_memory
 
@@ -79,7 +79,9 @@ class MemoryPlanner:
         budget = default_memory_budget(self.device) if args.memory_budget is None else int(args.memory_budget)
         estimator = MemoryEstimator(self.model, self.device, self.dtype, args, self.workload, self.other_weights)
         # Every rank must split a step alike, so all plan with the main process's needs and the smallest budget.
-        needs = world_group().all_gather_object(estimator.needs(self._preferred_tokens))[0]
+        needs = world_group().all_gather_object(
+            estimator.needs(self._largest_tokens if self.workload.prefers_one_batch else self._preferred_tokens)
+        )[0]
         budget = min(world_group().all_gather_object(budget))
         if args.checkpoints_activations and not layers:
             raise InputError("activation_checkpointing recomputes decoder layers, but the model's cannot be found.")
@@ -124,20 +126,26 @@ class MemoryPlanner:
     @property
     def _preferred_tokens(self) -> int:
         runner, mesh = self.model.runner, self.model.mesh
-        if self.args.micro_batch_tokens or self.device.type == "cpu":
-            return self.args.micro_batch_tokens or _CPU_TOKENS * mesh.context.size
+        if self.args.micro_batch_tokens:
+            return self.args.micro_batch_tokens
+        if self.device.type == "cpu":
+            return _CPU_TOKENS * mesh.context.size
         layers = LayerWidths.of(runner.config, runner.layers)
-        used = runner.config.hidden_size * sum(2 * queries + 2 * keys + 3 * inner for queries, keys, inner in layers)
+        used = hidden_size(runner.config) * sum(2 * queries + 2 * keys + 3 * inner for queries, keys, inner in layers)
         # Shards are gathered for each micro-batch, and an expert sees only a part of its tokens.
         has_experts = sum(weight.numel() for layer in runner.layers for weight in layer.parameters()) > 2 * used
         is_busy = used >= _LARGE_MODEL and not has_experts and not runner.sharded.is_sharded
         return _ACCELERATOR_TOKENS // (2 if is_busy else 1) * mesh.context.size
 
+    @property
+    def _largest_tokens(self) -> int:
+        return self.args.micro_batch_tokens or 4 * self._preferred_tokens
+
     def _complete(self, activations: ActivationPlan, offloads_optimizer: bool) -> MemoryPlan:
-        limit = min(self.args.micro_batch_tokens or 4 * self._preferred_tokens, activations.max_tokens)
-        limit = min(limit, self.model.runner.capabilities.row_limit or limit)
+        limit = min(self._largest_tokens, activations.max_tokens)
         cached = min(activations.cache_tokens, max(activations.needs.max_cache_tokens, 1))
-        budget = TokenBudget(min(self._preferred_tokens, limit), limit, cached)
+        preferred = limit if self.workload.prefers_one_batch else min(self._preferred_tokens, limit)
+        budget = TokenBudget(preferred, limit, cached)
         # Activations are offloaded to `output_dir`, because a temporary folder is often in memory.
         return MemoryPlan(budget, activations, offloads_optimizer, self.args.output_dir)
 

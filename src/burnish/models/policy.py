@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification, set_seed
+from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig, set_seed
 
 from burnish.config.training import LanguageModelConfig
 from burnish.data.images import ImageTokenizer
@@ -26,6 +26,7 @@ from burnish.models.adapters import (
     tuner_layers,
     unify_wrappers,
 )
+from burnish.models.experts import report_unquantized_experts
 from burnish.models.export import Exporter
 from burnish.models.export_check import check_adapter_export, check_adapter_loads, check_full_export
 from burnish.models.loading import Model, ModelSource
@@ -120,6 +121,9 @@ class Policy:
             if setup.options.get("quantization_config") is not None:  # Its layers were made to compute in fp16.
                 del model  # Two copies may not fit.
                 model = self._load()
+        is_requested = isinstance(setup.options.get("quantization_config"), BitsAndBytesConfig)  # even without weights
+        if is_requested or getattr(model, "quantization_method", None) == "bitsandbytes":
+            report_unquantized_experts(model, self.dtype.itemsize)
         source_dtype = model.get_input_embeddings().weight.dtype
         data = data or TokenUsage()
         base = AdapterBase.of(model, self._options) if peft_config is not None or isinstance(model, PeftModel) else None

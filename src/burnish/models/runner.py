@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,15 +20,19 @@ from burnish.models.batch import TokenBatch
 from burnish.models.hooks import HookPoint, run_with_hook_points
 from burnish.models.layers import CompiledLayers, FusedLayers
 from burnish.models.loading import Model, learns_prompt, split_model
+from burnish.models.mixer_probes import MixerTraits
+from burnish.models.mixers import find_mixers, mixing_with
 from burnish.models.planner import MemoryPlan
+from burnish.models.positions import find_position_readers, reading_positions
+from burnish.models.recurrence import STRIDE, Recurrence
 from burnish.models.sdpa import MaskedAttention
 from burnish.models.virtual_tokens import VirtualTokens
 from burnish.models.vision import VisionTower
+from burnish.utils.grouping import MAX_PADDING, group_by_length
 from burnish.utils.hardware import empty_mps_cache_above, trim_heap_above
 from burnish.utils.modules import GradientBuffers, compute_in_fp32, override_attributes
 
 HookPoints = Sequence[HookPoint]
-_MAX_PADDING = 0.25  # as a fraction of the longest row in a padded pass
 _TILED_DEVICES = ("cpu",)  # Elsewhere, the calls for each segment would cost more than the masked scores do.
 
 
@@ -39,7 +44,10 @@ class Capabilities:
     can_share_prefixes: bool = False
     use_flex_attention: bool = False
     packed_limit: int | None = None  # a longer sequence runs alone, with the model's own attention
-    row_limit: int | None = None  # the most tokens in a packed row, if the model reads a token's place in it
+    can_pad: bool = True  # This and the rest are probed only if the model cannot pack.
+    needs_eager: bool = False
+    is_causal: bool = True
+    backward_problem: str = ""
 
 
 @dataclass(eq=False, repr=False)
@@ -56,6 +64,7 @@ class ModelRunner:
     virtual_tokens: VirtualTokens | None = None
     gradient_buffers: GradientBuffers = field(default_factory=GradientBuffers)
     has_fp32_head: bool = False
+    mixer_traits: MixerTraits = MixerTraits()
 
     def __post_init__(self) -> None:
         self.base_model, _, self.layers = split_model(self.model)
@@ -65,6 +74,10 @@ class ModelRunner:
         self.can_pack = self.capabilities.can_pack
         self.can_share_prefixes = self.capabilities.can_share_prefixes
         self.packed_limit = self.capabilities.packed_limit
+        self.mixers, self._position_readers = find_mixers(self.layers), find_position_readers(self.layers)
+        self._in_mixers = {
+            part for mixer in self.mixers for child in mixer.module.children() for part in child.modules()
+        }
         self._eager = attention.eager_implementation(self.layers)
         self._offloading = OffloadActivations(directory=self.plan.offload_dir if self.plan else None, model=self.model)
 
@@ -85,7 +98,8 @@ class ModelRunner:
     def default_attention(self) -> str:
         """Return the model's own attention implementation. Only the eager one applies a soft cap."""
         name = self.config._attn_implementation
-        return self._eager if name == "eager" or getattr(self.config, "attn_logit_softcapping", None) else name
+        needs_eager = self.capabilities.needs_eager or getattr(self.config, "attn_logit_softcapping", None)
+        return self._eager if name == "eager" or needs_eager else name
 
     def can_pack_images(self, has_images: bool) -> bool:
         """Return False if there are images and the model cannot run them packed."""
@@ -94,11 +108,11 @@ class ModelRunner:
     def read(self, batch: TokenBatch, hook_points: HookPoints) -> list[Tensor]:
         """Return the activations at each hook point, as [tokens, width]."""
         is_too_long = self.packed_limit is not None and batch.longest > self.packed_limit
-        is_too_long |= len(batch) > (self.capabilities.row_limit or len(batch))
-        is_packed = self.can_pack and not is_too_long and self.can_pack_images(any(batch.images))
-        max_padding = 0 if is_too_long else _MAX_PADDING
+        is_inside = any(point.module in self._in_mixers for point in hook_points)  # It would see the row in pieces.
+        is_packed = self.can_pack and not (is_too_long or is_inside) and self.can_pack_images(any(batch.images))
+        max_padding = 0 if is_too_long or not self.capabilities.can_pad else MAX_PADDING
         idle_passes = 0
-        if not (self.can_pack and self.can_pack_images(True)) or self.packed_limit is not None:
+        if not (self.can_pack and self.can_pack_images(True)) or self.packed_limit is not None or is_inside:
             # Under FSDP, every rank must make the same number of forward passes.
             passes = 1 if is_packed else len(_group_by_length(batch, max_padding))
             idle_passes = self.sharded.mesh.shards.all_reduce_max(passes)[0] - passes
@@ -113,14 +127,17 @@ class ModelRunner:
         ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
         return self.call(self.default_attention, hook_points, {"input_ids": ids}, 2)
 
-    def row(self, batch: TokenBatch) -> PackedAttention:
-        """Return the attention backend for one packed pass over the batch."""
+    def row(self, batch: TokenBatch, keeps_ends: bool = False) -> PackedAttention:
+        """Return the backend for one packed pass over the batch. `keeps_ends` is that of `Recurrence`."""
         device = batch.input_ids.device
         flex = FlexAttention(batch.segments, device) if self.capabilities.use_flex_attention else None
         masked = None if device.type in _TILED_DEVICES else MaskedAttention(batch.segments, device)
         policy = self._activation_policy(len(batch))
         keep = self._offloading.hold if policy.offloads else lambda output: lambda: output
-        return PackedAttention(batch, flex, masked, keep if policy.keeps_attention else None)
+        stride = None if self.mixer_traits.fork_problem else STRIDE
+        recurrence = Recurrence(batch.segments, device, stride, keeps_ends) if self.mixers else None
+        images = self.vision.attention(batch) if self.vision else None
+        return PackedAttention(batch, flex, masked, keep if policy.keeps_attention else None, recurrence, images)
 
     def _read_packed(self, batch: TokenBatch, hook_points: HookPoints) -> list[Tensor]:
         ranks = self.sharded.mesh.context
@@ -160,7 +177,7 @@ class ModelRunner:
         return [value.reshape(len(ids), -1) for value in values]
 
     def read_padded(
-        self, batch: TokenBatch, hook_points: HookPoints, max_padding: float = _MAX_PADDING, eager: bool = False
+        self, batch: TokenBatch, hook_points: HookPoints, max_padding: float = MAX_PADDING, eager: bool = False
     ) -> list[Tensor]:
         """Return what `read` does, but with the model's own attention and one padded row for each sequence."""
         rows = [segment.sequence(batch.input_ids) for segment in batch.segments]
@@ -177,9 +194,9 @@ class ModelRunner:
                 by_row[index] = [value[batch.segments[index].context : len(rows[index])] for value in values]
         return [torch.cat(parts) for parts in zip(*(by_row[index] for index in range(len(rows))), strict=True)]
 
-    def call(self, attn_name: str, hook_points: HookPoints, inputs: Mapping[str, object], tokens: int) -> list[Tensor]:
+    def call(self, attn_name: str, hook_points: HookPoints, inputs: Mapping[str, Any], tokens: int) -> list[Tensor]:
         """Call the model with `inputs`, as the plan says for so many `tokens`, and return the hook points' values."""
-        with self._forward_context(attn_name, tokens):
+        with self._forward_context(attn_name, tokens, inputs):
             model = self.model if self.virtual_tokens and attn_name != attention.NAME else self.base_model
             return run_with_hook_points(model, hook_points, use_cache=False, **inputs)
 
@@ -193,7 +210,7 @@ class ModelRunner:
         def disable_cache(module: nn.Module, args: object, kwargs: dict[str, object]) -> tuple[object, object] | None:
             return (args, kwargs | {"use_cache": False}) if torch.is_grad_enabled() else None
 
-        with self._forward_context(self.default_attention, num_tokens), ExitStack() as stack:
+        with self._forward_context(self.default_attention, num_tokens, {}), ExitStack() as stack:
             # peft calls `forward` directly, which skips hooks such as FSDP's.
             if self.model is not self.base_model and not learns_prompt(self.model):
                 stack.enter_context(override_attributes([self.model.base_model], forward=self.base_model))
@@ -207,7 +224,7 @@ class ModelRunner:
         return compute_in_fp32(self.base_model.get_output_embeddings()) if self.has_fp32_head else nullcontext()
 
     @contextmanager
-    def _forward_context(self, attention_name: str, num_tokens: int) -> Iterator[None]:
+    def _forward_context(self, attention_name: str, num_tokens: int, inputs: Mapping[str, Any]) -> Iterator[None]:
         policy = self._activation_policy(num_tokens)
         table = self._table
         if self.plan is not None and self.device.type == "mps":
@@ -215,7 +232,7 @@ class ModelRunner:
         with ExitStack() as stack:
             if self.virtual_tokens and self.virtual_tokens.are_cached and attention_name != attention.NAME:
                 policy = policy._replace(recomputed=0)
-            stack.enter_context(self._layer_context(attention_name))
+            stack.enter_context(self._layer_context(attention_name, inputs))
             stack.enter_context(self.head_precision())
             # transformers' own checkpointing would recompute with the model's own attention.
             stack.enter_context(override_attributes(self.layers, gradient_checkpointing=False))
@@ -228,19 +245,22 @@ class ModelRunner:
                 stack.enter_context(self.compiled.active())
             # Packed attention keeps its own outputs, and those that torch would keep cannot be offloaded.
             keeps_attention = policy.keeps_attention and attention_name != attention.NAME and not policy.offloads
-            context = partial(self._layer_context, attention_name, trim_heap=True)
+            context = partial(self._layer_context, attention_name, inputs, trim_heap=True)
             stack.enter_context(checkpointing(self.layers[: policy.recomputed], keeps_attention, context))
             if policy.offloads:
                 stack.enter_context(self._offloading)
             yield
 
     @contextmanager
-    def _layer_context(self, attention_name: str, trim_heap: bool = False) -> Iterator[None]:
+    def _layer_context(self, attention_name: str, inputs: Mapping[str, Any], trim_heap: bool = False) -> Iterator[None]:
         """Set what a layer needs in the forward pass, and again when backward recomputes it."""
         if trim_heap and self.plan is not None and self.device.type == "cpu":
             trim_heap_above(self.plan.activations.budget - self.plan.activations.free_bytes / 2)
         fused = self.fused.active() if self.fused else nullcontext()
-        with attention.use_attn_implementation(self.config, attention_name), fused:
+        with attention.use_attn_implementation(self.config, attention_name), fused, ExitStack() as stack:
+            if (backend := inputs.get("burnish_layout")) is not None:
+                stack.enter_context(mixing_with(self.mixers, backend.mix))
+                stack.enter_context(reading_positions(self._position_readers, inputs["position_ids"][0]))
             yield
 
     def _activation_policy(self, num_tokens: int) -> ActivationPolicy:
@@ -257,12 +277,4 @@ def pad_rows(rows: list[Tensor], pad_id: int = 0) -> dict[str, Tensor]:
 def _group_by_length(batch: TokenBatch, max_padding: float) -> list[list[int]]:
     """Return the indices of the sequences in each padded pass. If the batch has images, every sequence runs alone."""
     lengths = [segment.reach for segment in batch.segments]
-    if any(batch.images):
-        return [[index] for index in range(len(lengths))]
-    groups: list[list[int]] = []
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        if groups and lengths[index] >= (1 - max_padding) * lengths[groups[-1][0]]:
-            groups[-1].append(index)
-        else:
-            groups.append([index])
-    return groups
+    return [[index] for index in range(len(lengths))] if any(batch.images) else group_by_length(lengths, max_padding)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.kernels.attention import AttentionParams, Segment, visibility
+from burnish.kernels.attention import AttentionParams, Segment, Window, visibility
 from burnish.memory import checkpoint
 from burnish.utils.transfers import indices_to_device
 
@@ -22,7 +22,7 @@ class MaskedAttention:
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._segments, self._device = segments, device
-        self._chunks: dict[int | None, list[list[Tensor]]] = {}
+        self._chunks: dict[Window | None, list[list[Tensor]]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         """Return the attention output. All tensors are [tokens, heads, width]."""
@@ -35,7 +35,7 @@ class MaskedAttention:
         pairs = zip(query.split(_CHUNK), chunks, strict=True)
         return torch.cat([checkpoint(_attend, part, key, value, chunk, params) for part, chunk in pairs])
 
-    def _split(self, window: int | None) -> list[list[Tensor]]:
+    def _split(self, window: Window | None) -> list[list[Tensor]]:
         """Return each chunk's queries and the keys that they may see, as row indices, each with its `visibility`."""
         length = self._segments[-1].stop
         first_keys, query_stops = visibility(self._segments, window, length)

@@ -14,6 +14,7 @@ from burnish.data.sequence import TokenSequence
 from burnish.kernels.attention import AttentionParams
 from burnish.models.attention import AttentionBackend, PackedAttention
 from burnish.models.batch import TokenBatch
+from burnish.models.mixers import Mixer, UnpackableError
 
 
 @dataclass(frozen=True)
@@ -77,3 +78,6 @@ class _PrefixAttention:
             for learned, own in ((cached.keys, key), (cached.values, value))
         )
         return self.row.attend(layer, query, key, value, params)
+
+    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        raise UnpackableError("a prefix of keys and values has no state for its recurrent layers")

@@ -1,9 +1,10 @@
 """`VisionTower` runs a model's image encoder and puts the features of images among the text's embeddings."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from inspect import signature
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,21 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from burnish.data.images import ImageTokenizer, LazyImage
 from burnish.data.sequence import ImageSpan
 from burnish.memory import checkpointing
+from burnish.models.batch import TokenBatch
+from burnish.models.image_attention import ImageAttention
 from burnish.models.loading import Model, split_model
 from burnish.utils import InputError
 from burnish.utils.modules import eval_mode
 
 _CACHE_BYTES = 1 << 27
+_MERGE_FIELDS = ("spatial_merge_size", "scale_factor", "pooling_kernel_size", "downsample_factor")  # patches a side
+
+
+class TowerSizes(NamedTuple):
+    width: int
+    inner: int  # of its MLP
+    layers: int
+    patches: int  # that become one token
 
 
 def media_token_ids(model: Model) -> set[int]:
@@ -40,19 +51,38 @@ class VisionTower:
     image_tokenizer: ImageTokenizer
     device: torch.device
     recomputes: bool  # whether its layers use activation checkpointing
-    can_pack: bool = False  # the result of `probe_images`
+    can_pack: bool = False  # This and the next are the result of `probe_images`.
+    bidirectional_layers: frozenset[int] = frozenset()
 
     def __post_init__(self) -> None:
-        self._base, _, text_layers = split_model(self.model)
+        self._base, self._decoder, text_layers = split_model(self.model)
         if getattr(self._base.config, "image_token_id", None) is None:
             raise InputError(f"{type(self._base).__name__} takes no images. Give a tokenizer, not a processor.")
         if self._base.config.model_type == "paligemma":
             raise InputError("PaliGemma reads its prompt in both directions, which burnish does not support.")
         layers = (module for module in self._base.modules() if isinstance(module, GradientCheckpointingLayer))
-        self._recomputed = [layer for layer in layers if layer not in text_layers and self.recomputes]
-        self._is_frozen = not any(weight.requires_grad for weight in vision_parameters(self.model))
+        self._layers: list[nn.Module] = [layer for layer in layers if layer not in text_layers]
+        self.is_frozen = not any(weight.requires_grad for weight in vision_parameters(self.model))
         self._image_token: int = self._base.config.image_token_id
         self._cache: dict[tuple[LazyImage, torch.dtype], Tensor] = {}
+
+    @property
+    def sizes(self) -> TowerSizes:
+        """Return the encoder's sizes. A model that projects patches without an encoder has no layers."""
+        linears = [part for layer in self._layers[:1] for part in layer.modules() if isinstance(part, nn.Linear)]
+        config = self._base.config.vision_config
+        width = getattr(config, "embed_dim", None) or getattr(config, "hidden_size", 0)
+        return TowerSizes(
+            width, max((part.in_features for part in linears), default=0), len(self._layers), self._patches
+        )
+
+    @property
+    def _patches(self) -> int:
+        config = self._base.config
+        if tokens := getattr(config, "mm_tokens_per_image", None):
+            return (config.vision_config.image_size // config.vision_config.patch_size) ** 2 // tokens
+        sides = (getattr(part, name, None) for part in (config, config.vision_config) for name in _MERGE_FIELDS)
+        return next(filter(None, sides), 1) ** 2
 
     def padded_inputs(self, input_ids: Tensor, images: Sequence[LazyImage]) -> dict[str, Tensor]:
         """Return the model's image arguments for `input_ids` [rows, tokens], whose rows hold `images` in order."""
@@ -71,8 +101,15 @@ class VisionTower:
         positions = get_rope_index(row, mm_token_type_ids=(row == self._image_token).int(), image_grid_thw=grids)[0]
         return positions[:, 0].to(ids.device)
 
-    def embed_images(self, ids: Tensor, images: Sequence[LazyImage], start: int = 0) -> AbstractContextManager[object]:
+    def attention(self, batch: TokenBatch) -> ImageAttention | None:
+        """Return the attention within the batch's images, unless it is causal."""
+        has_any = self.bidirectional_layers and any(batch.images)
+        return ImageAttention.of(batch, self._image_token, self.bidirectional_layers) if has_any else None
+
+    @contextmanager
+    def embed_images(self, ids: Tensor, images: Sequence[LazyImage], start: int = 0) -> Iterator[None]:
         """Replace the placeholders' embeddings with the images' features, in a pass over `ids` from `start` on."""
+        deepstack: dict[str, object] = {}
 
         def merge(module: nn.Module, args: object, output: Tensor) -> Tensor:
             by_image = {image: self._features(image, output.dtype) for image in dict.fromkeys(images)}
@@ -81,9 +118,20 @@ class VisionTower:
             if len(features) != len(places):
                 raise InputError(f"The model gives {len(features)} features where its processor makes {len(places)}.")
             is_local = (places >= 0) & (places < output.shape[1])
-            return output.index_copy(1, places[is_local], features[is_local][None].to(output.dtype))
+            first, *deeper = features[is_local].to(output.dtype).unbind(1)
+            if deeper:
+                mask = output.new_zeros(output.shape[:2], dtype=torch.bool).index_fill_(1, places[is_local], True)
+                deepstack.update(visual_pos_masks=mask, deepstack_visual_embeds=deeper)
+            return output.index_copy(1, places[is_local], first[None])
 
-        return self._base.get_input_embeddings().register_forward_hook(merge)
+        def add_deepstack(module: nn.Module, args: tuple, kwargs: dict[str, object]) -> tuple[tuple, dict[str, object]]:
+            return args, kwargs | deepstack
+
+        with (
+            self._base.get_input_embeddings().register_forward_hook(merge),
+            self._decoder.register_forward_pre_hook(add_deepstack, with_kwargs=True),
+        ):
+            yield
 
     @contextmanager
     def active(self, uses_fsdp: bool) -> Iterator[None]:
@@ -92,9 +140,9 @@ class VisionTower:
         def add_zero(module: nn.Module, args: object, output: Tensor) -> Tensor:
             return output + sum(p.flatten()[:0].sum() for p in vision_parameters(self.model) if p.requires_grad)
 
-        trains = not self._is_frozen and torch.is_grad_enabled()
+        trains = not self.is_frozen and torch.is_grad_enabled()
         hook = self._base.get_input_embeddings().register_forward_hook(add_zero) if trains and uses_fsdp else None
-        with hook or nullcontext(), checkpointing(self._recomputed if trains else ()):
+        with hook or nullcontext(), checkpointing(self._layers if trains and self.recomputes else ()):
             yield
 
     def clear_cache(self) -> None:
@@ -102,7 +150,7 @@ class VisionTower:
         self._cache.clear()
 
     def _features(self, image: LazyImage, dtype: torch.dtype) -> Tensor:
-        if not self._is_frozen:
+        if not self.is_frozen:
             return self._encode(image)
         if (image, dtype) not in self._cache:  # the sampler, the reference and the policy then share one pass
             while sum(features.nbytes for features in self._cache.values()) > _CACHE_BYTES:
@@ -112,8 +160,11 @@ class VisionTower:
         return self._cache[image, dtype]
 
     def _encode(self, image: LazyImage) -> Tensor:
-        tiles = self._base.base_model.get_image_features(**self._pixels([image]), return_dict=True).pooler_output
-        return torch.cat([tile.reshape(-1, tile.shape[-1]) for tile in tiles])
+        """Return [tokens, levels, width]: the embeddings, and then what Qwen3-VL adds after its first layers."""
+        output = self._base.base_model.get_image_features(**self._pixels([image]), return_dict=True)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        parts = ([level] if isinstance(level, Tensor) else level for level in levels)
+        return torch.stack([torch.cat([tile.reshape(-1, tile.shape[-1]) for tile in tiles]) for tiles in parts], dim=1)
 
     def _pixels(self, images: Sequence[LazyImage]) -> dict[str, Tensor]:
         dtype = self._base.get_input_embeddings().weight.dtype

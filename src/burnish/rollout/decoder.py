@@ -31,11 +31,17 @@ class Decoder:
     def __init__(self, model: CausalLM) -> None:
         self.model, runner = model, replace(model.runner, compiled=None)
         batch = TokenBatch.of([TokenSequence.from_ids([0, 0], 1)], runner.device)
-        recorder = AttentionRecorder(runner.row(batch))
+        recorder = AttentionRecorder(runner.row(batch), states=None if runner.mixer_traits.step_problem else [])
         with weights.recording_inputs(runner.layers) as inputs:
             runner.run_batch(batch, recorder, [model.hook_point])
         self.calls, self._placement = dict(recorder.calls), _placement(model)
-        self.runs_layers_once = len(self.calls) == len(recorder.calls)  # The cache has one entry for each layer.
+        self.states = dict(recorder.states or ())
+        # The cache has one entry for each layer.
+        runs_layers_once = (len(self.calls), len(self.states)) == (len(recorder.calls), len(recorder.states or ()))
+        problem = runner.mixer_traits.step_problem or ("" if runs_layers_once else "it runs a layer several times")
+        if problem:
+            logger.info(f"{type(runner.base_model).__name__} samples through generate, which is slower: {problem}.")
+        self.suits_engine = not problem
         self._groups = [] if runner.sharded.is_sharded else weights.group_by_input(runner.layers, inputs)
         self._are_copies_checked = self.has_copies_of_all = False
         self._notices: set[str] = set()
@@ -148,7 +154,7 @@ class Decoder:
             return first_line(error)
         own, copied = self._head(0, -1, SamplingParams())(torch.cat([expected, actual])).log_softmax(1).chunk(2)
         gap = float((own.exp() * (own - copied).abs()).sum(1).mean())
-        return f"log-probs would be {gap:.2g} off" if gap > _TOLERANCES[next(iter(self.calls.values())).dtype] else ""
+        return f"log-probs would be {gap:.2g} off" if gap > _TOLERANCES[self.kernels.dtype] else ""
 
 
 def _placement(model: CausalLM) -> tuple[torch.dtype, torch.device]:

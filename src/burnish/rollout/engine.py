@@ -21,6 +21,7 @@ from burnish.rollout.prefill import prefill
 from burnish.rollout.requests import SamplingParams, SamplingRequest
 from burnish.rollout.scheduler import Admission, Scheduler
 from burnish.rollout.sequence import SequenceState
+from burnish.rollout.states import StateSlots
 from burnish.utils import InputError
 from burnish.utils.transfers import HostCopy, to_device
 
@@ -53,6 +54,7 @@ class Engine:
         vocab_size = len(self._runner.embeddings.weight) if params.repetition_penalty != 1 else 0
         # Padding rows have the last slot.
         self._sampler = TokenSampler(params, limits.slots + 1, vocab_size, device, self._model.mesh.tensor)
+        self._states = StateSlots(decoder.states, limits.slots + 1)
         self._last_tokens = torch.zeros(limits.slots + 1, dtype=torch.long, device=device)
         self._in_flight: tuple[dict[SequenceState, int], HostCopy] | None = None
         self.graphs = GraphedFunction(self._forward_fixed, device, decoder.can_capture)
@@ -66,7 +68,7 @@ class Engine:
             self._decoder.can_capture = self.graphs.can_capture
             self.graphs.clear()
             self._cache.free()
-            del self.graphs, self._logits  # The first refers back to the engine, and the second may hold a head's copy.
+            del self.graphs, self._logits, self._states  # The graphs refer back to the engine. The others are large.
 
     @property
     def is_idle(self) -> bool:
@@ -106,7 +108,7 @@ class Engine:
         # A prefill's rounding depends on its whole batch, which only in the first turn does not depend on timing.
         appended = [job for job in admitted if self._limits.longest and job.sequence.turns > 1]
         prompts = [job for job in admitted if job not in appended]
-        prefill(self._eager_runner, self._model.hook_point, prompts, self._model.budget)
+        prefill(self._eager_runner, self._model.hook_point, prompts, self._model.budget, self._states)
         self._append_as_rows(appended)
         for sequence, _ in admitted:
             self._sampler.begin(sequence.slot, sequence.tokens)
@@ -120,6 +122,8 @@ class Engine:
             sequence.record(results[row], self._params)
         ended = [sequence for sequence in rows if sequence.completion is not None]
         for sequence in ended:
+            if sequence.pauses and sequence.pages and self._states:  # Its slot goes to another.
+                sequence.states = self._states.snapshot(sequence.slot)
             self._scheduler.finish(sequence)
             if self._in_flight is not None:
                 self._in_flight[0].pop(sequence, None)
@@ -190,11 +194,12 @@ class Engine:
             assert self._decoder.kernels.attention is not None
             rows = tokens[first : first + _ROWS_PER_PASS]
             tables = map(torch.from_numpy, self._part_tables(_page_table(rows), len(rows)))
-            ids, positions = torch.tensor([(sequence.tokens[position], position) for sequence, position in rows]).T
-            self._hidden_states(ids, positions, self._decoder.kernels.attention(*tables))
+            ids, slots, positions = torch.tensor([(each.tokens[at], each.slot, at) for each, at in rows]).T
+            self._hidden_states(ids, slots, positions, self._decoder.kernels.attention(*tables))
 
-    def _hidden_states(self, tokens: Tensor, positions: Tensor, paged: PagedAttention) -> Tensor:
-        arguments = {"input_ids": tokens[None], "position_ids": positions[None], "burnish_layout": Decode(paged)}
+    def _hidden_states(self, tokens: Tensor, slots: Tensor, positions: Tensor, paged: PagedAttention) -> Tensor:
+        backend = Decode(paged, self._states, slots)
+        arguments = {"input_ids": tokens[None], "position_ids": positions[None], "burnish_layout": backend}
         name = attention.TRACED_NAME if self._decoder.kernels.is_native else attention.NAME
         with self._decoder.decoding():
             (hidden,) = self._runner.call(name, [self._model.hook_point], arguments, len(tokens))
@@ -208,7 +213,7 @@ class Engine:
         """One decoding step, from `_row_inputs` as [4, rows] to what `TokenSampler.draw` returns."""
         tokens, slots, positions, bits = inputs
         tokens = torch.where(tokens < 0, self._last_tokens[slots], tokens)
-        results = self._sampler.draw(self._logits(self._hidden_states(tokens, positions, paged)), slots, bits)
+        results = self._sampler.draw(self._logits(self._hidden_states(tokens, slots, positions, paged)), slots, bits)
         self._last_tokens.index_copy_(0, slots, results[0].long())
         return results
 

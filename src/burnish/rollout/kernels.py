@@ -14,8 +14,9 @@ from burnish.kernels.paged import PAGE_SIZE, PagedAttention, PageTable, part_tab
 from burnish.kernels.paged_tiles import HeadShape, TiledAttention
 from burnish.models.layer_forms import random_tensors
 from burnish.models.native_layers import NativeLayers
-from burnish.models.probes import AttentionCall, is_close
+from burnish.models.probes import AttentionCall
 from burnish.models.runner import ModelRunner
+from burnish.models.tolerances import is_close
 from burnish.rollout.weights import packed_linear
 from burnish.utils import first_line, logger
 from burnish.utils.transfers import to_device
@@ -26,6 +27,7 @@ class DecodingKernels:
 
     def __init__(self, runner: ModelRunner, calls: Mapping[nn.Module, AttentionCall]) -> None:
         self._device, self._calls = runner.device, set(calls.values())
+        self.dtype = next((call.dtype for call in self._calls), next(runner.embeddings.parameters()).dtype)
         self._layers: NativeLayers | None = None
         # It makes a step's attention from `part_tables`. Without it, a step has no fixed shapes.
         self.attention: Callable[..., PagedAttention] | None = None
@@ -47,7 +49,7 @@ class DecodingKernels:
         """Whether they round a row alike in any batch. torch's activation functions may not, at a vector's end."""
         if self._layers is None or not self._layers.covers_mlps:
             return False
-        inputs, weight = (each.to(next(iter(self._calls)).dtype) for each in random_tensors((16, 576), (200, 576)))
+        inputs, weight = (each.to(self.dtype) for each in random_tensors((16, 576), (200, 576)))
         multiply = packed_linear(weight, None, None, is_native=True)
         return torch.equal(multiply(inputs), torch.cat([multiply(row[None]) for row in inputs]))
 
@@ -74,9 +76,9 @@ class DecodingKernels:
             self.attention, self.is_triton = TritonAttention, True
         elif self._device.type == "cpu":
             self.attention, self.is_native = native.NativeAttention, True
-            _check_packed_linear(next(iter(self._calls)).dtype)
+            _check_packed_linear(self.dtype)
             if runner.fused and not runner.sharded.is_sharded:
-                self._layers = NativeLayers(runner.layers, next(iter(self._calls)).dtype)
+                self._layers = NativeLayers(runner.layers, self.dtype)
 
     def _check(self, call: AttentionCall) -> None:
         """Two rows share a prompt, and one is alone."""

@@ -2,23 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, groupby, islice
 
 import torch
-from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from burnish.distributed import world_group
-from burnish.kernels.head import LMHead
 from burnish.kernels.paged import PAGE_SIZE
 from burnish.memory.plan import MAX_SEQUENCES
 from burnish.models import CausalLM
-from burnish.models.attention import use_attn_implementation
 from burnish.rollout.decoder import Decoder
-from burnish.rollout.draw import TokenSampler
 from burnish.rollout.engine import Engine, EngineLimits
+from burnish.rollout.generate import TransformersSampler
 from burnish.rollout.requests import Completion as Completion
 from burnish.rollout.requests import Sampler as Sampler
 from burnish.rollout.requests import SamplingParams as SamplingParams
@@ -26,7 +22,7 @@ from burnish.rollout.requests import SamplingRequest as SamplingRequest
 from burnish.rollout.requests import Turns
 from burnish.rollout.sequence import SequenceState
 from burnish.rollout.turns import EngineTurns, WholeTurns
-from burnish.utils.modules import eval_mode, override_attributes
+from burnish.utils.modules import eval_mode
 
 _MIN_STEPS_TO_COPY = 16  # With fewer, copying large weights for decoding costs a CPU more than it saves.
 _SMALL_COPY = 1 << 24  # bytes
@@ -38,6 +34,7 @@ class LocalSampler:
     def __init__(self, model: CausalLM, max_num_seqs: int | None = None, in_background: bool = False) -> None:
         self._model, self._max_num_seqs, self._in_background = model, max_num_seqs, in_background
         self._probed: Decoder | None = None
+        self._fallback = TransformersSampler(model)
         self.ranks = model.mesh.tensor
 
     def sample(self, requests: Sequence[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:
@@ -133,7 +130,7 @@ class LocalSampler:
                 by_index = {index: engine.submit(request) for index, request in packable.items()}
                 while not engine.is_idle:
                     engine.step()
-        groups = (by_index.get(index) or self._with_transformers(each, params) for index, each in enumerate(requests))
+        groups = (by_index.get(index) or self._fallback.sample(each, params) for index, each in enumerate(requests))
         return list(chain.from_iterable(groups))
 
     def _suits_engine(self, request: SamplingRequest) -> bool:
@@ -141,43 +138,4 @@ class LocalSampler:
         can_pack = runner.can_pack and runner.can_pack_images(bool(request.images)) and not runner.virtual_tokens
         ends_in_image = any(span.stop == length for span in request.images)  # A decoding step takes only text.
         is_too_long = length + request.max_tokens > (runner.packed_limit or math.inf)
-        return can_pack and not ends_in_image and not is_too_long and self._decoder.runs_layers_once
-
-    def _with_transformers(self, request: SamplingRequest, params: SamplingParams) -> list[SequenceState]:
-        """Decode with the model's own `generate` and cache, forcing it to take the tokens that `TokenSampler` draws."""
-        runner, sequences = self._model.runner, [SequenceState(request, seed) for seed in request.seeds]
-        rows, virtual = torch.arange(len(sequences), device=runner.device), runner.virtual_tokens
-        sampler = TokenSampler(params, len(rows), len(runner.embeddings.weight), runner.device, self._model.mesh.tensor)
-        for slot, sequence in enumerate(sequences):
-            sampler.begin(slot, sequence.tokens)
-        prompt = [0] * len(virtual or ()) + list(request.prompt)  # Placeholders stand for the virtual tokens.
-        ids = torch.tensor(prompt, dtype=torch.long, device=runner.device).repeat(len(rows), 1)
-
-        def force_tokens(input_ids: Tensor, logits: Tensor) -> Tensor:
-            for sequence in sequences:
-                sequence.cached_tokens = len(request.prompt) - 1 + input_ids.shape[1] - ids.shape[1]
-            bits = torch.tensor([sequence.next_bits for sequence in sequences], device=runner.device)
-            results = sampler.draw(LMHead(**params.head_options).logits(logits), rows, bits)
-            for sequence, drawn in zip(sequences, results.T.tolist(), strict=True):
-                if sequence.completion is None:
-                    sequence.record(drawn, params)
-            return torch.full_like(logits, -torch.inf).scatter_(1, results[0, :, None].long(), 0)
-
-        def have_ended(input_ids: Tensor, scores: object) -> Tensor:
-            return torch.tensor([sequence.completion is not None for sequence in sequences], device=runner.device)
-
-        config = GenerationConfig(max_new_tokens=request.max_tokens, pad_token_id=0, use_cache=True)
-        # The model's config is replaced, because `generate` would fill the unset fields of ours from it.
-        with (
-            override_attributes([runner.base_model], generation_config=config),
-            use_attn_implementation(runner.config, runner.default_attention),
-            runner.head_precision(),
-            ExitStack() as stack,
-        ):
-            cache = stack.enter_context(virtual.fill_for_generate(len(ids), runner.embeddings)) if virtual else {}
-            images = [span.image for span in request.images] * len(ids)
-            inputs = {"attention_mask": torch.ones_like(ids), "logits_processor": LogitsProcessorList([force_tokens])}
-            inputs |= {"stopping_criteria": StoppingCriteriaList([have_ended])}
-            inputs |= runner.vision.padded_inputs(ids, images) if runner.vision else {}
-            runner.base_model.generate(ids, synced_gpus=False, **inputs, **cache)
-        return sequences
+        return can_pack and not ends_in_image and not is_too_long and self._decoder.suits_engine

@@ -118,7 +118,8 @@ class Scheduler:
         """Keep no more than the first `tokens` of a paused sequence in the cache."""
         if tokens < sequence.shared_tokens:  # Others read the shared page in which it would go on.
             tokens = sequence.shared_tokens = tokens - tokens % PAGE_SIZE
-        sequence.cached_tokens = min(sequence.cached_tokens, tokens)
+        if tokens < sequence.cached_tokens:  # A recurrent state cannot go back.
+            sequence.cached_tokens, sequence.states = tokens, None
         kept = -(-sequence.slot_of(tokens) // PAGE_SIZE)
         self.allocator.release(sequence.pages[kept:])
         del sequence.pages[kept:]
@@ -127,7 +128,7 @@ class Scheduler:
         """Free the pages of a sequence that does not run."""
         self._paused.pop(sequence, None)
         self.allocator.release(sequence.pages)
-        sequence.pages, sequence.cached_tokens = [], 0
+        sequence.pages, sequence.cached_tokens, sequence.states = [], 0, None
 
     def _stop(self, sequence: SequenceState) -> None:
         if sequence in self.running:

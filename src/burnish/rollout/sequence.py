@@ -8,6 +8,7 @@ import numpy as np
 from burnish.kernels.paged import PAGE_SIZE, empty_slots
 from burnish.rollout.draw import random_bits
 from burnish.rollout.requests import Completion, SamplingParams, SamplingRequest
+from burnish.rollout.states import Snapshot
 from burnish.utils.terms import DivergenceError
 
 
@@ -24,6 +25,7 @@ class SequenceState:
         self.pages: list[int] = []
         self.cached_tokens = 0  # Their keys and values are in the pages, or will be when the device gets there.
         self.slot = 0  # its place among the running sequences
+        self.states: Snapshot | None = None  # the mixers' after the cached tokens, while it is paused
         self.begin_turn(request)
 
     def begin_turn(self, request: SamplingRequest) -> None:

@@ -188,7 +188,13 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         return {"model_init_kwargs": (self.args.model_init_kwargs or {}) | {"quantization_config": config}}
 
     def _wrap_policy(self, policy: Policy) -> CausalLM:
-        return CausalLM(policy.model, policy.dtype, self.args, policy.sharded, policy.image_tokenizer)
+        model = CausalLM(policy.model, policy.dtype, self.args, policy.sharded, policy.image_tokenizer)
+        found, name = model.runner.capabilities, type(model.runner.base_model).__name__
+        if found.backward_problem:
+            raise InputError(f"{name} cannot be trained, because its backward pass fails: {found.backward_problem}")
+        if not found.is_causal:
+            logger.warning(f"{name} lets a token see later ones, so its loss says little of how it predicts them.")
+        return model
 
     def _load_other_models(self) -> None:
         """Load the method's reference, teacher or reward models."""
@@ -266,6 +272,8 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         stats = self.loaded_datasets["train_dataset"].stats if len(self.train_examples) else None
         workload = self._workload(stats.largest, stats.longest) if stats else self._workload(0, 0)
         workload = workload if reasons else replace(workload, padded_tokens=0)
+        is_pooled = self._load_balancing is not None
+        workload = replace(workload, image_tokens=stats.image_tokens if stats else 0, prefers_one_batch=is_pooled)
         on_host = self.memory_plan.offloads_optimizer if self._is_set_up else None  # The masters cannot move any more.
         others = self._other_weights()
         self._planner = MemoryPlanner(self.model_wrapper, policy.device, policy.dtype, args, workload, others)
@@ -283,7 +291,11 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         substeps = math.ceil(size / self.args.examples_per_micro_step)
         is_collated, self._step_began = isinstance(examples[0], Collated), time.perf_counter()
         for step in [self._padded.unpad_step(examples)] if is_collated else self.prepare_steps(examples, round):
-            routing = {} if self._load_balancing is None else self._load_balancing.count_routing(step.batches)
+            routing = (
+                {}
+                if self._load_balancing is None
+                else self._load_balancing.count_routing(step.batches, not self._is_padded(round))
+            )
             num_dummies = sum(batch.is_dummy for batch in step.batches)
             step = replace(step, counts=step.counts | routing, dummy_batches=num_dummies, substeps=substeps)
             yield self._padded.pad_step(step, examples, round) if self._is_padded(round) else step

@@ -29,9 +29,9 @@ class _Step(ctypes.Structure):
     _fields_ = [
         *((name, c_void_p) for name in ("output", "keys", "values")),
         *((f"{states}_{part}", c_int64) for states in ("query", "key", "value") for part in ("data", "row", "head")),
-        *((name, c_void_p) for name in ("pages", "parts", "bounds", "partial")),
+        *((name, c_void_p) for name in ("pages", "parts", "bounds", "partial", "sinks")),
         *((name, c_int64) for name in ("rows", "columns", "max_parts", "heads", "key_heads", "width")),
-        *((name, c_int64) for name in ("value_width", "padded_width", "window")),
+        *((name, c_int64) for name in ("value_width", "padded_width", "window", "is_chunked")),
         *((name, c_double) for name in ("scale", "softcap")),
     ]
 
@@ -126,12 +126,15 @@ class NativeAttention(NamedTuple):
         self, query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, params: AttentionParams
     ) -> Tensor:
         attend = _attend_operator if torch.compiler.is_compiling() else _attend
-        return attend(query, key, value, keys, values, *self, params.scale, params.softcap or 0.0, params.window or 0)
+        window, is_chunked = params.window or (0, False)
+        options = params.sinks, params.scale, params.softcap or 0.0, window, is_chunked
+        return attend(query, key, value, keys, values, self.pages, self.parts, self.bounds, *options)
 
 
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor,
-    pages: Tensor, parts: Tensor, bounds: Tensor, scale: float, softcap: float, window: int,
+    pages: Tensor, parts: Tensor, bounds: Tensor,
+    sinks: Tensor | None, scale: float, softcap: float, window: int, is_chunked: bool,
 ) -> Tensor:  # fmt: skip
     (rows, heads, width), (_, key_heads, value_width) = query.shape, value.shape
     if query.dtype != keys.dtype or keys.shape[1::2] != (key_heads, width) or values.shape[3] != value_width:
@@ -140,11 +143,14 @@ def _attend(
     output = query.new_empty(rows, heads, value_width)
     partial = query.new_empty(rows * max_parts * heads * (padded + 1), dtype=torch.float32)
     inputs = _dense_rows(query), _dense_rows(key), _dense_rows(value)
+    sinks = None if sinks is None else sinks.float().contiguous()
     step = _Step(
         output.data_ptr(), keys.data_ptr(), values.data_ptr(),
         *[number for states in inputs for number in (states.data_ptr(), *states.stride()[:2])],
         pages.data_ptr(), parts.data_ptr(), bounds.data_ptr(), partial.data_ptr(),
-        rows, pages.shape[1], max_parts, heads, key_heads, width, value_width, padded, window, scale, softcap,
+        None if sinks is None else sinks.data_ptr(),
+        rows, pages.shape[1], max_parts, heads, key_heads, width, value_width, padded, window, is_chunked,
+        scale, softcap,
     )  # fmt: skip
     library(query.dtype).attend(step)
     return output

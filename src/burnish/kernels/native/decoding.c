@@ -113,7 +113,8 @@ typedef struct {
     States query, key, value;
     const int32_t *pages, *parts, *bounds;
     float *partial;  // [rows, parts, heads, padded width + 1]; the last is the log-sum-exp
-    i64 rows, columns, max_parts, heads, key_heads, width, value_width, padded_width, window;
+    const float *sinks;  // [heads], or NULL
+    i64 rows, columns, max_parts, heads, key_heads, width, value_width, padded_width, window, is_chunked;
     double scale, softcap;
 } Step;
 
@@ -128,7 +129,7 @@ static void store(const Step *s, i64 row, i64 head) {
 // Turn one query's scores for the slots from `start` on into weights that add up to 1, and return their log-sum-exp.
 static float softmax(const Step *s, float *scores, i64 row, int start, int count) {
     int shared = s->bounds[3 * row], last = s->bounds[3 * row + 1], gap = -shared & (PAGE - 1);
-    int window = s->window ? s->window : INT32_MAX;
+    int window = s->is_chunked ? (last - gap) % s->window + 1 : s->window ? s->window : INT32_MAX;
     float maximum = -1e30f, total = 0, cap = s->softcap;
     if (cap) {
 #pragma omp simd
@@ -216,9 +217,10 @@ static void attend_to_part(const Step *s, i64 first_row, i64 part, i64 key_head)
 static void merge(const Step *s, i64 row, i64 head) {
     i64 stride = s->heads * (s->padded_width + 1), parts = s->bounds[3 * row + 2], width = s->value_width;
     const float *partial = s->partial + row * s->max_parts * stride + head * (s->padded_width + 1);
-    float maximum = -INFINITY, total = 0, sums[width];
+    float sink = s->sinks ? s->sinks[head] : -INFINITY, maximum = sink, sums[width];
     memset(sums, 0, sizeof(sums));
     for (i64 part = 0; part < parts; part++) maximum = fmaxf(maximum, partial[part * stride + s->padded_width]);
+    float total = s->sinks ? expf(sink - maximum) : 0;
     for (i64 part = 0; part < parts; part++) {
         float weight = expf(partial[part * stride + s->padded_width] - maximum);
         total += weight;

@@ -36,11 +36,13 @@ class TritonAttention(NamedTuple):
         launch(_store_kernel, (rows, key_heads), keys, values, *new, *tables, **widths | blocks)
         grid = rows, MAX_PARTS, key_heads * triton.cdiv(PART_ROWS * heads // key_heads, sizes["QUERIES"])
         shape = {"HEADS": heads, "PARTS": MAX_PARTS, "VALUE_WIDTH": value_width}
-        options = {"SCALE": params.scale, "SOFTCAP": params.softcap or 0.0, "WINDOW": params.window or 0}
+        window, is_chunked = params.window or (0, False)
+        options = {"SCALE": params.scale, "SOFTCAP": params.softcap or 0.0, "WINDOW": window, "CHUNKED": is_chunked}
         arguments = logsumexp, query, *query.stride()[:2], keys, values, *self, self.pages.shape[1]
         constants = {"KEY_HEADS": key_heads, "WIDTH": width, "PAGE": PAGE_SIZE, "num_stages": 2}
         launch(_attend_kernel, grid, partial, *arguments, **shape | options | constants | sizes)
-        launch(_merge_kernel, (rows, heads), output, partial, logsumexp, self.bounds, **shape, V=sizes["V"])
+        merged = partial, logsumexp, self.bounds, logsumexp if params.sinks is None else params.sinks
+        launch(_merge_kernel, (rows, heads), output, *merged, **shape, V=sizes["V"], SINKS=params.sinks is not None)
         return output
 
 
@@ -81,7 +83,7 @@ def _attend_kernel(
     keys: Pointer, values: Pointer, pages: Pointer, parts: Pointer, bounds: Pointer, columns: Number,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, D: tl.constexpr, V: tl.constexpr,
+    CHUNKED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, D: tl.constexpr, V: tl.constexpr,
 ) -> None:  # fmt: skip
     first_row, part, key_head = tl.program_id(0), tl.program_id(1), tl.program_id(2) % KEY_HEADS
     entry = parts + (first_row * PARTS + part) * 3
@@ -112,7 +114,9 @@ def _attend_kernel(
             slot = slots[None, :]
             distance = last - slot - tl.where(slot < shared, gap, 0)
             is_seen = ((slot < shared) | (slot >= shared + gap)) & (distance >= 0) & (slot < stop)
-            if WINDOW > 0:
+            if CHUNKED:
+                is_seen = is_seen & (distance <= (last - gap) % WINDOW)
+            elif WINDOW > 0:
                 is_seen = is_seen & (distance < WINDOW)
             scores = tl.where(is_seen, scores, float("-inf"))
             new_maximum = tl.maximum(maximum, tl.max(scores, 1))
@@ -129,8 +133,8 @@ def _attend_kernel(
 
 @triton.jit
 def _merge_kernel(
-    output: Pointer, partial: Pointer, logsumexp: Pointer, bounds: Pointer,
-    HEADS: tl.constexpr, PARTS: tl.constexpr, VALUE_WIDTH: tl.constexpr, V: tl.constexpr,
+    output: Pointer, partial: Pointer, logsumexp: Pointer, bounds: Pointer, sinks: Pointer,
+    HEADS: tl.constexpr, PARTS: tl.constexpr, VALUE_WIDTH: tl.constexpr, V: tl.constexpr, SINKS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head, across = tl.program_id(0), tl.program_id(1), tl.arange(0, V)
     is_part = tl.arange(0, PARTS) < tl.load(bounds + row * 3 + 2)
@@ -139,5 +143,8 @@ def _merge_kernel(
     weights = tl.exp(logs - tl.max(logs, 0))
     is_loaded = is_part[:, None] & (across[None, :] < VALUE_WIDTH)
     outputs = tl.load(partial + source[:, None] * VALUE_WIDTH + across[None, :], mask=is_loaded, other=0.0)
-    merged = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights, 0)
+    total = tl.sum(weights, 0)
+    if SINKS:
+        total += tl.exp(tl.minimum(tl.load(sinks + head).to(tl.float32) - tl.max(logs, 0), 80.0))
+    merged = tl.sum(outputs * weights[:, None], 0) / total
     tl.store(output + (row * HEADS + head) * VALUE_WIDTH + across, merged, mask=across < VALUE_WIDTH)

@@ -1,0 +1,72 @@
+"""Mixtures of experts: adapters on fused experts, 4-bit loading, and the passes of the balancing loss."""
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM
+
+from burnish import BurnishError
+from burnish.models.adapters import add_adapter
+
+import plain
+import steps
+import tiny
+
+FOUR_BITS = {"model_init_kwargs": {"quantization_config": {"load_in_4bit": True}}}
+TARGETS = [
+    {"target_modules": ["q_proj", "experts"]},
+    {"target_modules": ["q_proj", "gate_up_proj", "down_proj"]},
+    {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+]
+SWITCHES = [{"micro_batch_tokens": 90}, {"activation_checkpointing": True, "activation_offloading": True}]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "targets", "switch"), tiny.covering(["experts", "sinks"], TARGETS, SWITCHES), ids=str
+)
+def test_an_adapter_on_the_experts_gets_the_plain_gradient(architecture, targets, switch, tmp_path):
+    config = LoraConfig(r=2, init_lora_weights=False, **targets)
+    model = add_adapter(tiny.model(architecture), config, "CAUSAL_LM", False, [])
+    assert sum("experts" in name and "lora_A" in name for name, _ in model.named_parameters()) == 2 * 2
+    step = steps.sft(model, tmp_path, switch)
+    assert step[0].memory_plan.activations.needs.adapted_weights == 4 * 4 * 3 * 32 * 48
+    plain.assert_same_step(*step)
+
+
+def test_targets_that_miss_the_experts_are_reported(tmp_path, caplog):
+    config = LoraConfig(target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"])
+    steps.make("SFT", tiny.model("sinks"), tmp_path, tiny.completion_rows(), {}, peft_config=config)
+    assert "set target_parameters=['experts.down_proj', 'experts.gate_up_proj']" in caplog.text
+    config = LoraConfig(target_modules=["experts"], lora_dropout=0.05)
+    with pytest.raises(BurnishError, match="Set lora_dropout to 0"):
+        steps.make("SFT", tiny.model("sinks"), tmp_path, tiny.completion_rows(), {}, peft_config=config)
+
+
+def test_4_bit_loading_says_what_stays_large_and_plans_for_it(tmp_path, caplog):
+    pytest.importorskip("bitsandbytes")
+    base, config = tiny.save(tmp_path / "base", "experts"), LoraConfig(target_modules=["q_proj", "experts"])
+    trainer = steps.make("SFT", base, tmp_path / "out", tiny.completion_rows(), FOUR_BITS, peft_config=config)
+    assert "the fused experts stay in 32 bits" in caplog.text
+    assert trainer.memory_plan.breakdown["unquantized experts"] == 4 * 2 * 4 * 3 * 32 * 48
+    trainer.train()
+    trainer.save_model()
+    opened = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "out")
+    assert all(weight.any() for name, weight in opened.named_parameters() if "experts" in name and "lora_B" in name)
+
+
+def passes_without_gradients(folder, switch):
+    """Return their number, and that of the others."""
+    model, modes = tiny.model("experts"), []
+    step = steps.sft(model, folder, switch)
+    model.model.layers[0].register_forward_pre_hook(lambda *_: modes.append(torch.is_grad_enabled()))
+    plain.assert_same_step(*step)
+    return modes.count(False), modes.count(True)
+
+
+def test_the_first_micro_batch_counts_its_own_routing(tmp_path):
+    assert passes_without_gradients(tmp_path, {"micro_batch_tokens": 1}) == (7, 8)
+
+
+def test_a_step_that_fits_is_not_split(tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.models.planner._CPU_TOKENS", 100)
+    assert passes_without_gradients(tmp_path, {}) == (0, 1)
