@@ -323,7 +323,7 @@ def test_a_yaml_file_with_datasets_env_and_a_rate_that_reads_as_text(two_files, 
 
 @pytest.mark.parametrize("packing", [False, True])
 def test_an_endless_stream_trains_and_resumes_into_a_longer_run(packing, tmp_path, monkeypatch):
-    monkeypatch.setattr("burnish.data.loading._STREAM_WINDOW", 64)
+    monkeypatch.setattr("burnish.data.streams.WINDOW", 64)
 
     def train(folder, count, resume=None):
         stream = ({"text": tiny.words(5 + index % 9, index)} for index in itertools.count())

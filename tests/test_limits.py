@@ -225,13 +225,13 @@ def test_the_progress_bar_shows_names_as_text(files, monkeypatch):
     ],
 )
 def test_an_endless_stream_of_unusable_rows_is_refused(row, fields, message, num_good, monkeypatch):
-    monkeypatch.setattr("burnish.data.loading._MAX_UNUSABLE_ROWS", 300)
+    monkeypatch.setattr("burnish.data.streams._MAX_UNUSABLE_ROWS", 300)
     with pytest.raises(BurnishError, match=f"300 unusable rows one after another.*{message}"):
         loaded(itertools.chain([{"text": "a"}] * num_good, itertools.repeat(row)), max_steps=5, **fields)
 
 
 def test_an_endless_stream_of_long_rows_is_refused_sooner(monkeypatch):
-    monkeypatch.setattr("burnish.data.loading._MAX_UNUSABLE_CHARS", 10_000)
+    monkeypatch.setattr("burnish.data.streams._MAX_UNUSABLE_CHARS", 10_000)
     long_row, fields = {"prompt": "b" * 100, "completion": "a"}, {"max_length": 4, "max_steps": 1}
     with pytest.raises(BurnishError, match="10,000 characters of unusable rows"):
         loaded(itertools.repeat(long_row), **fields)
@@ -239,7 +239,7 @@ def test_an_endless_stream_of_long_rows_is_refused_sooner(monkeypatch):
 
 
 def test_a_stream_with_enough_usable_rows_is_not_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("burnish.data.loading._MAX_UNUSABLE_ROWS", 300)
+    monkeypatch.setattr("burnish.data.streams._MAX_UNUSABLE_ROWS", 300)
     good, fields = {"text": "a"}, {"max_steps": 1, "batch_size": 4, "skip_bad_rows": True}
     assert texts(loaded(itertools.chain([good] * 4, itertools.repeat({})), **fields).items) == ["a"] * 4
     assert texts(loaded(iter(([{}] * 299 + [good]) * 4), **fields).items) == ["a"] * 4

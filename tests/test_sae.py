@@ -81,7 +81,7 @@ def test_the_sparse_path_gives_the_dense_gradient(fields, tile, tmp_path, monkey
     for weight in training_sae.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
     training_sae.silence[::2] = 10**6
-    batch = list(trainer._stream.read(0, 256).values())
+    batch = list(trainer._tokens.read(0, 256).values())
     plain.assert_same_step(trainer, trainer._module, dense_loss(training_sae, batch[0], batch[-1]))
 
 

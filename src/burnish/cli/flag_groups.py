@@ -18,7 +18,7 @@ _GROUPS = {
     "The reference model": "ref_model_* sync_ref_model precompute_ref_*",
     "Data": """
         dataset* eval_dataset_* streaming test_split_size columns encoding skip_bad_rows fetch_image_urls chat_template*
-        *packing packing_strategy truncation_mode shuffle_dataset train_sampling_strategy data_seed dataloader_*
+        *packing packing_strategy truncation_mode shuffle_* train_sampling_strategy data_seed dataloader_*
         remove_unused_columns
     """,
     "Model": "model_* attn_implementation trust_remote_code eos_token pad_token freeze_vision_tower disable_dropout",

@@ -68,6 +68,7 @@ def data(name: str, summary: str, arguments: Sequence[str]) -> None:
     from burnish.tools.data import summarize_datasets
 
     trainer = recipe.build(lazy=True)
+    trainer.reads_streams_first = True
     trainer.setup_data()
     result = summarize_datasets(trainer.preprocessor, trainer.loaded_datasets, flags.num_rows)
     if flags.json:

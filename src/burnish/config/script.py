@@ -94,7 +94,7 @@ class ScriptArguments(Settings):
     dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
     dataset_train_split: str = option("train", "The split to train on.")
     dataset_test_split: str = option("test", "The split to evaluate on.")
-    dataset_streaming: bool = option(False, "Stream the data in order, and read only the rows that the run needs.")
+    dataset_streaming: bool = option(False, "Read the data as training goes. It needs max_steps.")
 
 
 @dataclass(kw_only=True)

@@ -76,6 +76,7 @@ Schedule = Literal[
 
 # The three batch sizes are here because resuming compares their product instead.
 _RESUME_SAFE_FIELDS = """
+    dataset_num_proc
     output_dir overwrite_output_dir optim use_cpu bf16 fp16 tf32 dtype trust_remote_code pad_token tune_cpu_allocator
     log_level logging_strategy logging_steps logging_first_step disable_tqdm report_to run_name project
     eval_strategy eval_steps eval_delay eval_on_start load_best_model_at_end per_device_eval_batch_size
@@ -103,6 +104,7 @@ class DataConfig(Settings):
         None, "Maps the column names that burnish expects to yours, as in prompt=question,completion=answer."
     )
     skip_bad_rows: bool = option(False, "Count and list the rows that cannot be used, instead of stopping.")
+    dataset_num_proc: Index | None = option(None, "The processes that prepare the rows. Defaults to one a core.")
     encoding: Annotated[str, AfterValidator(_check_encoding)] | None = option(
         None, "The encoding of text data files, such as gbk. By default Unicode and Windows-1252 are detected."
     )
@@ -123,6 +125,7 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
     max_steps: StepLimit = option(-1, "If positive, train this many steps instead of by epochs.")
     seed: int = option(42, "The seed for new weights, dropout, sampling and the data order.")
     data_seed: int | None = option(None, "The seed for the data order. If unset, seed is used.")
+    shuffle_buffer_size: Index = option(1000, "The number of a stream's rows that are shuffled together.")
     train_sampling_strategy: Order = option("random", "The order in which training examples are read.")
 
     learning_rate: NonNegative = option(2e-5, "The peak learning rate.")
@@ -188,6 +191,10 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
     @property
     def shuffles(self) -> bool:
         return self.train_sampling_strategy != "sequential"
+
+    @property
+    def stream_buffer_size(self) -> int:
+        return self.shuffle_buffer_size if self.shuffles else 0
 
     @property
     def optimizer_kind(self) -> str:

@@ -49,7 +49,7 @@ TRAINING = {
     **noted("Each training process prepares its own batches.", dataloader_num_workers=0),
     **harmless(dataloader_pin_memory=True, dataloader_persistent_workers=False),
     **harmless(dataloader_prefetch_factor=None, dataloader_multiprocessing_context=None),
-    **harmless(dataloader_in_order=True, dataset_num_proc=None, remove_unused_columns=True),
+    **harmless(dataloader_in_order=True, remove_unused_columns=True),
     **harmless(label_names=None, length_column_name="length", use_cache=False),
     # Micro-batches are sized by token count, and evaluation accumulates sums.
     **harmless(auto_find_batch_size=False, torch_empty_cache_steps=None, average_tokens_across_devices=True),

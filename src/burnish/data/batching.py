@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
+from burnish.data.word_cache import WordCache
+
 
 class Request(NamedTuple):
     text: str
@@ -19,6 +21,7 @@ Result = TypeVar("Result")
 Ids = NDArray[np.int32]
 Task = Generator[Request, Ids, Result]  # yields requests, and is sent their ids
 _BATCH_ROWS = 256
+_CACHED_TEXTS = 64  # Fewer in a call do not pay for setting up a `WordCache`.
 _BATCH_CHARS = 1 << 19
 _CHUNK_CHARS = 1 << 16  # A text of more than a batch is tokenized in such chunks.
 _OVERLAP = 512  # characters on either side of a cut
@@ -79,6 +82,12 @@ def _call(tokenizer: PreTrainedTokenizerBase, texts: list[str], add_special_toke
         return [np.array(ids, np.int32) for ids in tokenizer(texts, **options)["input_ids"]] if texts else []
     # transformers also computes offsets, which take a fifth of the time. Its call resets padding and truncation.
     tokenizer("", **options)
+    if len(texts) >= _CACHED_TEXTS and (cache := WordCache.of(tokenizer)) is not None:
+        bare = cache.encode(tokenizer.backend_tokenizer, texts)
+        if not add_special_tokens:
+            return bare
+        before, after = (np.array(ids, np.int32) for ids in _special_tokens(tokenizer))
+        return [np.concatenate([before, ids, after]) for ids in bare]
     encodings = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
     return [np.array(encoding.ids, np.int32) for encoding in encodings]
 

@@ -8,23 +8,24 @@ import pickle
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from decimal import Decimal
 from io import BufferedIOBase, BytesIO
-from itertools import chain, count, islice
+from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow
+from filelock import FileLock
 
 from burnish.data.preference import Pair
 from burnish.data.preprocessor import DatasetStats, Entry
 from burnish.data.prompts import Prompt
 from burnish.data.rows import Row, RowReport
 from burnish.data.sequence import TokenSequence
-from burnish.utils import io
+from burnish.utils import io, process_info
 from burnish.utils.lazy import LazySequence
 
 _MIN_CACHED_ROWS = 1000
@@ -33,13 +34,17 @@ _BATCH_ROWS = 256
 _CACHEABLE: list[Callable[..., object]] = [TokenSequence, Pair, Prompt, Row, RowReport, DatasetStats, Counter]
 _CACHEABLE += [np.frombuffer]
 _CACHEABLE += [Decimal, datetime.date, datetime.datetime, datetime.time, datetime.timedelta]  # in reward columns
+_CACHEABLE_IDS = set(map(id, _CACHEABLE))
 
 
 class _Pickler(pickle.Pickler):
+    is_plain = True  # whether `_SafeUnpickler` can load all that it has written
+
     def reducer_override(self, value: object) -> Any:
         """Store token arrays as bytes, because NumPy's own pickles can be forged to hold pointers."""
         if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "bi":
             return np.frombuffer, (bytearray(value.tobytes()), value.dtype.str)
+        self.is_plain &= id(type(value)) in _CACHEABLE_IDS or id(value) in _CACHEABLE_IDS
         return NotImplemented
 
 
@@ -68,23 +73,37 @@ def _open_table(file: BufferedIOBase, unpickler: type[pickle.Unpickler]) -> tupl
     return LazySequence(length, read), read(length)
 
 
-def write_table(entries: Iterable[Entry], stats: DatasetStats | None = None, key: str = "") -> Sequence[Entry]:
-    """Move entries out of memory. With a `key`, the file stays in the cache if it is large and has only plain data."""
+class Record(NamedTuple):
+    """An entry in the form in which a table holds it."""
 
-    def serialize(entry: object) -> bytes:
-        nonlocal key
+    pickled: bytes
+    is_plain: bool  # whether it may stay in the cache
+
+    @classmethod
+    def of(cls, entry: object) -> "Record":
         buffer = BytesIO()
-        _Pickler(buffer, protocol=5).dump(entry)
-        try:
-            if key:
-                _SafeUnpickler(BytesIO(buffer.getvalue())).load()
-        except pickle.UnpicklingError:
-            key = ""
-        return buffer.getvalue()
+        (pickler := _Pickler(buffer, protocol=5)).dump(entry)
+        return cls(buffer.getvalue(), pickler.is_plain)
 
-    folder = _cache_dir()
+
+def write_table(entries: Iterable[Entry]) -> Sequence[Entry]:
+    """Move entries out of memory."""
+    return write_records(map(Record.of, entries))
+
+
+def write_records(entries: Iterable[Record], stats: DatasetStats | None = None, key: str = "") -> Sequence[Any]:
+    """Return a table of the entries. With a `key`, its file stays in the cache if it is large and plain."""
+
+    def serialize() -> Iterator[bytes]:
+        nonlocal key
+        for pickled, is_plain in entries:
+            key = key if is_plain else ""
+            yield pickled
+        yield Record.of(stats).pickled
+
+    folder = cache_dir()
     schema = pyarrow.schema({"entry": pyarrow.large_binary()})
-    records = map(serialize, chain(entries, [stats]))
+    records = serialize()
     with io.report_write_errors(f"tokenized rows to {folder}", "Set BURNISH_CACHE to another folder."):
         descriptor, name = tempfile.mkstemp(".partial", "rows-", folder)
         try:
@@ -107,9 +126,14 @@ def write_table(entries: Iterable[Entry], stats: DatasetStats | None = None, key
                 Path(name).unlink()
 
 
+def cache_lock(key: str) -> AbstractContextManager[object]:
+    """Hold it while a table is prepared. The other ranks of a machine wait, and then find it in the cache."""
+    return FileLock(cache_dir() / f"rows-{key}.lock") if key and process_info().local_size > 1 else nullcontext()
+
+
 def read_cache(key: str) -> tuple[Sequence[object], DatasetStats] | None:
     """Return the cached entries and their statistics, or None."""
-    for path in _cache_dir().glob(f"rows-{key}-*.burnish"):
+    for path in cache_dir().glob(f"rows-{key}-*.burnish"):
         with suppress(Exception), path.open("rb") as file:  # whatever is wrong with a file, it is rebuilt
             if path.name == _cache_name(key, file):
                 table, stats = _open_table(file, _SafeUnpickler)
@@ -130,7 +154,8 @@ def _cache_name(key: str, file: BufferedIOBase) -> str:
     return f"rows-{key}-{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}.burnish"
 
 
-def _cache_dir() -> Path:
+def cache_dir() -> Path:
+    """Return the folder for tokenized rows, or the temporary one if that cannot be written."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "burnish")
     with suppress(OSError, RuntimeError):
         folder = Path(os.environ.get("BURNISH_CACHE") or default).expanduser()
@@ -141,7 +166,7 @@ def _cache_dir() -> Path:
 
 
 def _prune_cache(folder: Path) -> None:
-    for path in (*folder.glob("rows-*.burnish"), *folder.glob("rows-*.partial")):
+    for path in (*folder.glob("rows-*.burnish"), *folder.glob("rows-*.partial"), *folder.glob("rows-*.lock")):
         with suppress(OSError):
             if path.stat().st_mtime < time.time() - _CACHE_SECONDS:
                 path.unlink()

@@ -24,6 +24,7 @@ from burnish.data.messages import (
     reasoning_field,
     split_reasoning,
 )
+from burnish.data.plain_chats import PlainRenderer
 from burnish.data.rows import BadRowError
 
 SENTINEL = "zqxjvkwz"  # No template writes it, and none escapes or trims it.
@@ -70,6 +71,7 @@ class ChatTemplate:
         self.tokenizer, self.image_token, self.options = tokenizer, image_token, dict(options or {})
         self.tools: Any = self.options.pop("tools", None)
         self.source = str(tokenizer.chat_template)
+        self._plain = PlainRenderer(tokenizer)
         self._renders_role = cache(self._probe_role)
 
     def apply(self, chat: Chat, tools: list[object] | None = None, **options: object) -> Any:
@@ -77,6 +79,8 @@ class ChatTemplate:
         options = {**self.options, **options}
         if self.needs_null_content(chat):
             return self._apply_with_null_content(chat, tools, options)
+        if tools is None:
+            return self._plain.apply(chat, options)
         return self.tokenizer.apply_chat_template(chat, tools=tools, **{"tokenize": False, **options})
 
     def needs_null_content(self, chat: Chat) -> bool:

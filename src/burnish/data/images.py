@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
-from burnish.data.messages import IMAGE_PART
+from burnish.data.messages import IMAGE_PART, is_plain
 from burnish.data.rows import BadRowError, Row, json_type_name
 from burnish.utils import RunError, first_line, plural
 
@@ -83,6 +83,8 @@ class ImageTokenizer:
 
 def attach_images(row: Row, image_token: str | None, fetch_urls: bool, text_field: str) -> Row:
     """Return a row with `lazy_images` in the order of their placeholders, and with bare image parts in its messages."""
+    if image_token is None and not any(map(_may_hold_images, row.values.items())):
+        return row
     names = dict.fromkeys(("prompt", "messages", text_field, "text", "completion", "chosen", "rejected"))
     columns = [name for name in names if name in row]
     values = dict(row.values)
@@ -118,6 +120,14 @@ def attach_images(row: Row, image_token: str | None, fetch_urls: bool, text_fiel
     values |= {"image": column_images[0]} if is_single else {"images": column_images or list(images)}
     values |= {name: _map_contents(values[name], _strip_images) for name in columns}
     return replace(row, values=values, lazy_images=images)
+
+
+def _may_hold_images(column: tuple[str, object]) -> bool:
+    """A quick test, which a text and a chat of texts do not pass."""
+    name, value = column
+    return name in ("image", "images") or not (
+        type(value) is str or (type(value) is list and all(map(is_plain, value)))
+    )
 
 
 def _as_list(value: object) -> list[object]:

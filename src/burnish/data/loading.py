@@ -1,26 +1,28 @@
 """From a dataset to a run's examples: rows are tokenized, held out, mixed and arranged."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from burnish.data.cache import cache_key, read_cache, write_table
+from burnish.data import streams
+from burnish.data.cache import Record, cache_key, cache_lock, read_cache, write_records, write_table
 from burnish.data.preprocessor import DatasetStats, Entry, Preprocessor
 from burnish.data.rows import Row
 from burnish.data.sources import Mixture, Source, Split, as_mixture, describe, open_source
-from burnish.utils import InputError, escape_control_chars, is_main_process, logger, plural
+from burnish.data.stream_rows import interleaved, repeatable
+from burnish.data.workers import prepare_in_workers, worker_count
+from burnish.utils import InputError, escape_control_chars, is_main_process, logger, plural, process_info
 from burnish.utils.lazy import LazySequence
 from burnish.utils.seeds import permutation
 
-_STREAM_WINDOW = 1024  # a stream is arranged in such windows, so that a longer run begins with the same examples
 MAX_EVAL_STREAM_ROWS, _MAX_EVAL_STREAM_CHARS = 100_000, 500_000_000
-_MAX_UNUSABLE_ROWS = 10_000  # one after another, in a stream
-_FEW_UNUSABLE_ROWS, _MAX_UNUSABLE_CHARS = 20, 5_000_000  # at a stream's start, since long rows are slow to tokenize
 _MAX_STREAM_EXAMPLES = 10**10
 _MAX_MIXTURE_ROWS, _MAX_MIXTURE_GROWTH = 10_000_000, 100  # an epoch is refused if it is past both
 
@@ -32,21 +34,28 @@ class LoadedDataset:
     note: str  # describes the data in the model card
     held_out: Sequence[Any] | None = None  # the evaluation examples that `eval_fraction` set aside
     is_stream: bool = False
+    stream: streams.ExampleStream | None = None  # If it is read as training goes, `items` are its first examples.
 
 
 def load_examples(
-    dataset: object, role: str, preprocessor: Preprocessor, training: bool, split: str = "", enough: float | None = None
-) -> LoadedDataset:
-    """Tokenize a dataset that messages call `role`. A stream is read until it gives `enough` examples."""
+    dataset: object, role: str, preprocessor: Preprocessor, training: bool, split: str = "",
+    enough: float | None = None, lazily: bool = False,
+) -> LoadedDataset:  # fmt: skip
+    """Tokenize a dataset that messages call `role`. A stream is read `lazily`, or until it gives `enough` examples."""
     mixture = as_mixture(dataset)
     args = preprocessor.args
     split = split or ("train" if training else "test")
-    sources = [open_source(part, role, split, preprocessor.layouts.names, args.encoding) for part in mixture.datasets]
+    if lazily:
+        mixture = replace(mixture, datasets=[repeatable(part, role) for part in mixture.datasets])
+    open_part = partial(open_source, role=role, split=split, names=preprocessor.layouts.names, encoding=args.encoding)
+    sources = list(map(open_part, mixture.datasets))
     eval_fraction = getattr(args, "eval_fraction", None) if training else None
     if training and any(source.is_stream for source in sources):
         enough = args.examples_needed
         if enough is None or eval_fraction:
             raise InputError(f"{role} is a stream, which has no length. Set max_steps, and leave out eval_fraction.")
+        if lazily:
+            return _open_stream(mixture, sources, open_part, role, preprocessor)
 
     tables, all_stats, notes = [], [], []
     for part, source in zip(mixture.datasets, sources, strict=True):
@@ -66,8 +75,8 @@ def load_examples(
 
     def arrange(entries: Sequence[object], training: bool) -> Sequence[object]:
         if preprocessor.rearranges(training):
-            starts = range(0, len(entries), _STREAM_WINDOW)
-            windows = (entries[start : start + _STREAM_WINDOW] for start in starts) if is_stream else [entries]
+            starts = range(0, len(entries), streams.WINDOW)
+            windows = (entries[start : start + streams.WINDOW] for start in starts) if is_stream else [entries]
             examples = (example for window in windows for example in preprocessor.arrange(window, training))
             entries = list(examples) if is_in_memory else write_table(examples)
         return preprocessor.finish(entries, stats)
@@ -79,25 +88,76 @@ def load_examples(
     return LoadedDataset(examples, stats, note, arrange(_select(tables, held_out), False) if eval_fraction else None)
 
 
+def _open_stream(
+    mixture: Mixture,
+    sources: list[Source],
+    open_part: Callable[[object], Source],
+    role: str,
+    preprocessor: Preprocessor,
+) -> LoadedDataset:
+    args, stats, ends = preprocessor.args, DatasetStats(role), all(source.is_local for source in sources)
+    unread, reported = dict(enumerate(sources)), list[DatasetStats]()
+
+    def rows_of(index: int) -> Iterator[Row]:
+        part = mixture.datasets[index]
+        source = unread.pop(index, None) or open_part(part)
+        rows = (_keep_columns(source, part) if preprocessor.keep_columns else source).rows
+        return (replace(row, values=copy(row.values)) for row in rows)  # A generator may reuse its dict.
+
+    def make_windows(rows: Iterator[Row]) -> streams.Windows:
+        for window in streams.tokenized_windows(rows, preprocessor, stats, ends):
+            if reported:
+                stats.report_since(reported.pop())
+                reported.append(deepcopy(stats))
+            yield window
+
+    openers = [partial(rows_of, index) for index in range(len(sources))]
+    open_rows = partial(interleaved, openers, mixture.shares, mixture.repeats)
+    stream = streams.ExampleStream(mixture, open_rows, make_windows, args.stream_buffer_size, args.order_seed)
+    if not stats.kept + stats.left_out:
+        raise InputError(f"{sources[0].name} has no rows.")
+    stream.read_head(lambda head: len(head) > 1 or stats.kept >= streams.WINDOW)  # A short stream has a length.
+    stats.report()
+    reported.append(deepcopy(stats))
+    order = f"through a shuffle buffer of {plural(stream.buffer_size, 'row')}" if stream.buffer_size else "in order"
+    logger.info(f"{role} is a stream, which is read as training goes, {order}.")
+    note = f"{role}: streamed from {', '.join(map(describe, mixture.datasets))}"
+    return LoadedDataset(stream.examples, stats, note, is_stream=True, stream=stream)
+
+
 def _tokenize(
     source: Source, name: str, preprocessor: Preprocessor, training: bool, enough: float | None
 ) -> tuple[Sequence[object], DatasetStats]:
     settings_key = source.cache_key and preprocessor.cache_key(training)
     key = cache_key(f"{source.cache_key}\n{settings_key}") if settings_key else ""
     table: Sequence[object]
-    if key and (cached := read_cache(key)):
-        table, stats = cached[0], replace(cached[1], name=name)
-    else:
-        stats = DatasetStats(name)
-        if source.is_stream and enough is not None:
-            entries = _take(source, enough, preprocessor, stats, training)
+    with cache_lock(key):
+        if key and (cached := read_cache(key)):
+            table, stats = cached[0], replace(cached[1], name=name)
+        elif source.is_stream and enough is not None:
+            entries = _take(source, enough, preprocessor, stats := DatasetStats(name), training)
+            table = list(entries) if source.is_in_memory else write_table(entries)
         else:
-            entries = preprocessor.entries(_with_progress(source, name), stats, training)
-        table = list(entries) if source.is_in_memory else write_table(entries, stats, key)
-    if not stats.kept + stats.dropped.total() + stats.skipped:
+            table = _prepare(source, preprocessor, stats := DatasetStats(name), training, key)
+    if not stats.kept + stats.left_out:
         raise InputError(f"{source.name} has no rows.")
     stats.report()
     return table, stats
+
+
+def _prepare(
+    source: Source, preprocessor: Preprocessor, stats: DatasetStats, training: bool, key: str
+) -> Sequence[Any]:
+    def prepare(rows: Iterable[Row], stats: DatasetStats) -> Iterator[Any]:
+        entries = preprocessor.entries(rows, stats, training)
+        return entries if source.is_in_memory else map(Record.of, entries)
+
+    workers = (
+        worker_count(getattr(preprocessor.args, "dataset_num_proc", None)) if preprocessor.may_run_in_workers else 1
+    )
+    workers = workers if key else max(workers // process_info().local_size, 1)  # Without a lock, all ranks are at it.
+    entries = prepare_in_workers(prepare, _with_progress(source, stats.name), stats, workers)
+    return list(entries) if source.is_in_memory else write_records(entries, stats, key)
 
 
 def _keep_columns(source: Source, dataset: Any) -> Source:
@@ -126,31 +186,16 @@ def _take(
     if enough > _MAX_STREAM_EXAMPLES and not source.is_local:
         problem = f"{stats.name} is a stream, which is read before the run, and {enough:.3g} examples or tokens are due"
         raise InputError(f"{problem}. The limit is {_MAX_STREAM_EXAMPLES:.0e}, so lower max_steps or the batch size.")
-    total, num_before = 0.0, 0  # the examples so far, and the rows that were left out before the last of them
-    passed_limit = ""
-
-    def read_until_stuck() -> Iterator[Row]:
-        nonlocal passed_limit
-        num_chars = 0
-        for row in _with_progress(source, stats.name):
-            unusable = 0 if source.is_local else stats.dropped.total() + stats.skipped - num_before
-            num_chars = 0 if total else num_chars + len(repr(row.values))
-            if unusable >= _MAX_UNUSABLE_ROWS:
-                passed_limit = f"{_MAX_UNUSABLE_ROWS:,} unusable rows"
-            elif unusable >= _FEW_UNUSABLE_ROWS and num_chars > _MAX_UNUSABLE_CHARS:
-                passed_limit = f"{_MAX_UNUSABLE_CHARS:,} characters of unusable rows"
-            if passed_limit:
+    total, rows = 0.0, _with_progress(source, stats.name)
+    try:
+        for number, entry in enumerate(streams.usable_entries(rows, preprocessor, stats, training, source.is_local), 1):
+            yield entry
+            total += preprocessor.min_examples(entry)
+            if total >= enough and number % streams.WINDOW == 0:
                 return
-            yield row
-
-    for number, entry in enumerate(preprocessor.entries(read_until_stuck(), stats, training), start=1):
-        yield entry
-        total, num_before = total + preprocessor.min_examples(entry), stats.dropped.total() + stats.skipped
-        if total >= enough and number % _STREAM_WINDOW == 0:
-            return
-    if total < enough and passed_limit:
-        problem = f"The stream gave {passed_limit} one after another, and it may be endless"
-        raise InputError(f"{problem}. {stats}." + "".join(f" The first bad one: {error}" for error in stats.bad[:1]))
+    except streams.StuckError:
+        if total < enough:
+            raise
 
 
 def _with_progress(source: Source, name: str) -> Iterator[Row]:

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections import ChainMap, Counter
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -45,11 +45,21 @@ class DatasetStats:
     def merge(cls, name: str, parts: Sequence[Self]) -> Self:
         """Return the statistics of several datasets taken together."""
         total = cls(name)
-        for key in vars(total).keys() - {"name", "first_rows"}:
-            values = [getattr(part, key) for part in parts]
-            setattr(total, key, max(values) if key in _MAXIMA else sum(values, start=getattr(total, key)))
-        total.first_rows = dict(ChainMap(*(part.first_rows for part in parts)))
+        for part in parts:
+            total.add(part)
         return total
+
+    def add(self, later: Self) -> None:
+        """Count the rows of `later` too."""
+        for key in vars(self).keys() - {"name", "first_rows"}:
+            values = getattr(self, key), getattr(later, key)
+            setattr(self, key, max(values) if key in _MAXIMA else values[0] + values[1])
+        self.first_rows = later.first_rows | self.first_rows
+        del self.bad[_MAX_RECORDED_ERRORS:]
+
+    @property
+    def left_out(self) -> int:
+        return self.dropped.total() + self.skipped
 
     def record_kept(
         self, lengths: list[int], full: Sequence[Sized] = (), kept: Sequence[Sized] = (), batch_tokens: int = 0
@@ -97,6 +107,13 @@ class DatasetStats:
         if len(sentences) > _MAX_LOGGED_ERRORS:
             logger.warning(f"`burnish data` lists {len(sentences) - _MAX_LOGGED_ERRORS:,} more such warnings.")
 
+    def report_since(self, earlier: Self) -> None:
+        """Log what later rows of a stream are the first to show."""
+        for message in self.bad[len(earlier.bad) : _MAX_LOGGED_ERRORS]:
+            logger.warning(f"Skipped {message}")
+        for sentence in self.warning_sentences()[len(earlier.warnings) : _MAX_LOGGED_ERRORS]:
+            logger.warning(sentence)
+
 
 class Preprocessor(ABC, Generic[Entry]):
     """Encodes every row as an entry. An entry is also an example, which the batch size counts, unless it `rearranges`.
@@ -143,6 +160,11 @@ class Preprocessor(ABC, Generic[Entry]):
     def min_examples(self, entry: Entry) -> float:
         """Return the least that an entry contributes to `args.examples_needed`."""
         return 1
+
+    @property
+    def may_run_in_workers(self) -> bool:
+        """Whether a forked process gives the entries that this one would."""
+        return not self.keep_columns
 
     def cache_key(self, training: bool) -> str | None:
         """Return everything besides the rows that the entries depend on, or None if that cannot be known."""

@@ -1,8 +1,8 @@
 """`skip_prepare_dataset`: rows that are trained as they are, or that only the user's collator can read."""
 
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice, repeat
 from os import PathLike
 from typing import Any
 
@@ -15,12 +15,15 @@ from burnish.data.preprocessor import DatasetStats
 from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import TokenSequence
 from burnish.data.sft import SFTExample, SFTPreprocessor
+from burnish.data.stream_rows import repeatable
+from burnish.data.streams import ExampleStream, Windows
 from burnish.utils import InputError, logger, plural
 from burnish.utils.fingerprint import fingerprint
 from burnish.utils.lazy import LazySequence
 
 _MASKS = ("completion_mask", "assistant_masks")
 _TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "seq_lengths")
+_UNREAD_WINDOW = 256  # rows, which may hold decoded images
 SAMPLED_ROWS = 8  # These identify a dataset for resuming, and stand for the lengths of its rows.
 
 
@@ -80,8 +83,8 @@ def has_transform(dataset: object) -> bool:
     return getattr(dataset, "_format_type", None) == "custom"
 
 
-def load_unread(dataset: Any, role: str, args: SFTConfig, training: bool) -> LoadedDataset:
-    """Return a dataset's rows as `UnreadRow`s. Of a stream, those that the run needs are kept in memory."""
+def load_unread(dataset: Any, role: str, args: SFTConfig, training: bool, lazily: bool) -> LoadedDataset:
+    """Return a dataset's rows as `UnreadRow`s. Unless a stream is read `lazily`, its rows are kept in memory."""
     is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
     if isinstance(dataset, str | PathLike | Mapping) or not (is_indexed or isinstance(dataset, Iterable)):
         raise InputError(
@@ -92,6 +95,8 @@ def load_unread(dataset: Any, role: str, args: SFTConfig, training: bool) -> Loa
     if not is_indexed:
         if training and args.examples_needed is None:
             raise InputError(f"{role} is a stream, which has no length. Set max_steps.")
+        if lazily:
+            return _stream_unread(repeatable(dataset, role), role, args)
         dataset = list(islice(dataset, int(args.examples_needed or 0) if training else MAX_EVAL_STREAM_ROWS + 1))
         if not training and len(dataset) > MAX_EVAL_STREAM_ROWS:
             raise InputError(f"{role} is a stream of more than {MAX_EVAL_STREAM_ROWS:,} rows. Cut it with .take(n).")
@@ -103,3 +108,18 @@ def load_unread(dataset: Any, role: str, args: SFTConfig, training: bool) -> Loa
     note = f"{role}: {plural(size, 'row')}, left as they are for skip_prepare_dataset"
     logger.info(f"{note}.")
     return LoadedDataset(examples, DatasetStats(role, kept=size), note, is_stream=training and not is_indexed)
+
+
+def _stream_unread(dataset: Any, role: str, args: SFTConfig) -> LoadedDataset:
+    def make_windows(rows: Iterator[Any]) -> Windows:
+        while window := list(islice(rows, _UNREAD_WINDOW)):
+            digests = chain(map(fingerprint, window[:SAMPLED_ROWS]), repeat(""))
+            yield [UnreadRow(index, next(digests), role, window) for index in range(len(window))], len(window)
+
+    stream = ExampleStream(dataset, lambda: dataset, make_windows, args.stream_buffer_size, args.order_seed)
+    stream.read_head(lambda head: len(head) > 1 or len(head[0].examples) == _UNREAD_WINDOW)
+    if not stream.examples:
+        raise InputError(f"{role} has no rows.")
+    note = f"{role}: a stream, left as it is for skip_prepare_dataset"
+    logger.info(f"{note}.")
+    return LoadedDataset(stream.examples, DatasetStats(role), note, is_stream=True, stream=stream)

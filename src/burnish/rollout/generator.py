@@ -35,9 +35,9 @@ class RolloutGenerator:
     def __init__(
         self, policy: Policy, sampler: Sampler, rewards: RewardFunctions | None, state: TrainerState, prompts: Prompts
     ) -> None:
-        """`prompts` are those of training, from which dynamic sampling draws."""
+        """`prompts` are those of training, whose columns every reward function gets."""
         assert isinstance(policy.args, SamplingConfig)
-        self._args, self._state, self._reward_functions, self._prompts = policy.args, state, rewards, prompts
+        self._args, self._state, self._reward_functions = policy.args, state, rewards
         self.sampler, self.sampling = sampler, _sampling_params(self._args, policy)
         self._decoder = CompletionDecoder(policy.tokenizer)
         self._max_positions = position_limit(policy.model) or sys.maxsize
@@ -67,15 +67,15 @@ class RolloutGenerator:
         groups, logged = self._reward_functions.score(local, prompts, list(columns))
         return groups, _reward_metrics(groups, self._reward_functions.names) | logged | _completion_metrics(groups)
 
-    def resample_tied_groups(self, groups: list[CompletionGroup], round: Round, attempts: int) -> int:
-        """Replace tied groups in place with those of other prompts (DAPO's dynamic sampling). Return how many."""
+    def resample_tied_groups(self, groups: list[CompletionGroup], round: Round, attempts: int, spare: Prompts) -> int:
+        """Replace tied groups in place with those of `spare` prompts (DAPO's dynamic sampling). Return how many."""
         num_replaced = 0
         for attempt in range(1, attempts + 1):
             tied = [index for index, group in enumerate(groups) if group.is_tied]
             if not tied:
                 break
             draws = [derive_seed(self._args.seed, "spare", round.index, attempt, index) for index in tied]
-            prompts = [self._prompts[draw % len(self._prompts)] for draw in draws]
+            prompts = [spare[draw % len(spare)] for draw in draws]
             replacements, _ = self.generate(prompts, round, len(groups[0].completions), attempt)
             for index, replacement in zip(tied, replacements, strict=True):
                 if not replacement.is_tied:

@@ -95,16 +95,16 @@ class AsyncGRPOTrainer(GRPOTrainer):
     def _make_order(self) -> DataOrder[Prompt]:
         if self.args.is_stale != isinstance(self._generator, AheadGenerator):
             raise InputError("max_staleness cannot change to or from 0 once the trainer is made. Set it in the config.")
-        self._order = super()._make_order()
+        order = super()._make_order()
         if isinstance(self._generator, AheadGenerator):
             self._generator.start(self.model_wrapper, self._rounds_in_flight)
-        return self._order
+        return order
 
     def _sample_groups(self, prompts: Sequence[Prompt], round: Round, size: int) -> ScoredGroups:
         if self._ahead is None or not round.training:
             return super()._sample_groups(prompts, round, size)
         steps = self.batch_schedule.steps
-        rounds = self._order.rounds(round.index * steps)
+        rounds = self._order.upcoming(round.index * steps)
         return self._ahead.take(takewhile(lambda pair: pair[0].index * steps < self.state.max_steps, rounds), size)
 
     def prepare_steps(self, examples: Sequence[Prompt], round: Round) -> Iterator[Step[TokenBatch]]:

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
@@ -19,6 +20,7 @@ from burnish.config.launcher import follow_launcher
 from burnish.config.training import LanguageModelConfig, TrainingConfig
 from burnish.data.loading import LoadedDataset, load_examples
 from burnish.data.preprocessor import Preprocessor
+from burnish.data.streams import WINDOW, ExampleStream
 from burnish.distributed import init_distributed, run_on_main
 from burnish.trainers import compat, members
 from burnish.trainers.accelerator import Accelerator
@@ -31,12 +33,14 @@ from burnish.trainers.scope import scoped
 from burnish.trainers.status import StatusMixin
 from burnish.training.callbacks import Callback, CallbackHandler
 from burnish.training.checkpointer import Checkpointer
+from burnish.training.hub import HubRepo
 from burnish.training.loop import Progress, TrainingLoop, evaluation_loop
 from burnish.training.master_weights import MasterWeights
 from burnish.training.optimizer import accumulate_gradients, check_custom_optimizer
 from burnish.training.output_dir import OutputDir
 from burnish.training.progress import format_metrics
 from burnish.training.schedule import DataOrder
+from burnish.training.stream_order import StreamOrder
 from burnish.training.trackers import check_trackers
 from burnish.utils import InputError, logger
 from burnish.utils.fingerprint import fingerprint
@@ -63,6 +67,7 @@ class Trainer(
     model: Any = None
     processing_class: Any = None
     preprocessor: Preprocessor[Any]
+    reads_streams_first = False  # as far as the whole run needs, and not as training goes
     is_in_train = _has_begun = _is_set_up = False
 
     def __init__(
@@ -171,15 +176,21 @@ class Trainer(
         resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         resume = fspath(resume) if isinstance(resume, PathLike) else resume
         with ExitStack() as stack:
-            order = self._make_order()
+            self._order = order = self._make_order()
             handler.restart(order.total_steps, order.steps_per_epoch)
             optimizer = self._make_optimizer(order.total_steps)
             stack.enter_context(optimizer.bind_to_masters())
-            checkpointer = Checkpointer(self, order, optimizer, handler)
-            self.hub_model_id = checkpointer.hub.repo_id if checkpointer.hub else self.hub_model_id
+            hub = run_on_main(lambda: HubRepo(args)) if args.push_to_hub else None
+            self.hub_model_id = hub.repo_id if hub else self.hub_model_id
             resume = self._output_dir.is_torchrun_restart() or resume
             run_on_main(lambda: self._output_dir.check_can_save(self._export_settings))
-            if checkpoint := run_on_main(lambda: stack.enter_context(self._output_dir.lock(resume))):
+            checkpoint = run_on_main(lambda: stack.enter_context(self._output_dir.lock(resume)))
+            if checkpoint and self._stream is not None and "stream" not in checkpoint.record:
+                self._read_stream_first()  # The saved run did so, and had another order.
+                self._order = order = self._make_order()
+                handler.restart(order.total_steps, order.steps_per_epoch)
+            checkpointer = Checkpointer(self, order, optimizer, handler, hub)
+            if checkpoint:
                 checkpointer.resume(checkpoint)
             self._output_dir.begin_run(resume, self.state.global_step, self._title)
             stack.enter_context(self._weights.compute_precision())
@@ -188,6 +199,8 @@ class Trainer(
             stack.callback(setattr, self, "is_in_train", False)
             self.is_in_train = True
             metrics = TrainingLoop(self, order, optimizer, checkpointer, handler).run()
+        if self._stream is not None and (stats := self.loaded_datasets["train_dataset"].stats).kept > WINDOW:
+            logger.info(f"{stats}.")
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics | self._run_totals())
 
     @compat.accept_ignore_keys
@@ -282,8 +295,28 @@ class Trainer(
             raise InputError("There is nothing to train on: pass a train_dataset.")
         if self.args.train_sampling_strategy == "group_by_length":
             logger.info("Packed rows have no padding to save, so group_by_length shuffles as random does.")
+        if self._stream is not None:
+            return StreamOrder(self._stream, self.batch_schedule, self.args, self._check_window)
         is_stream = any(dataset.is_stream for dataset in self.loaded_datasets.values())
         return DataOrder(self.train_examples, self.batch_schedule, self.args, is_stream)
+
+    @property
+    def _reads_lazily(self) -> bool:
+        return not self.reads_streams_first
+
+    @property
+    def _stream(self) -> ExampleStream | None:
+        """The training data, if it is read as training goes."""
+        return getattr(self.loaded_datasets.get("train_dataset"), "stream", None)
+
+    def _read_stream_first(self) -> None:
+        """Read the stream as far as the whole run needs."""
+        if self._stream is not None:
+            self.reads_streams_first = True
+            self._replace_train_dataset(self._stream.dataset)
+
+    def _check_window(self, examples: Sequence[Example]) -> None:
+        self._check_dataset(replace(self.loaded_datasets["train_dataset"], items=examples))
 
     def _with_tokens(self, dataset: Dataset, role: str) -> Dataset:
         """Return a dataset that has just been loaded, in the form in which scripts read it."""
@@ -312,7 +345,7 @@ class Trainer(
         return loaded.items
 
     def _load_examples(self, dataset: Dataset, role: str, training: bool) -> LoadedDataset:
-        return load_examples(dataset, role, self.preprocessor, training)
+        return load_examples(dataset, role, self.preprocessor, training, lazily=training and self._reads_lazily)
 
     def _check_dataset(self, dataset: LoadedDataset) -> None:
         """Refuse rows that the models cannot take."""

@@ -211,7 +211,8 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores], LogpsMixin):
         size = args.num_generations if round.training else args.num_generations_eval or args.num_generations
         groups, metrics = self._sample_groups(prompts, round, size)
         if args.dynamic_sampling and round.training:
-            replaced = self._generator.resample_tied_groups(groups, round, args.dynamic_sampling_attempts)
+            spare = self._order.examples_near(round) if self.is_in_train else self.train_examples
+            replaced = self._generator.resample_tied_groups(groups, round, args.dynamic_sampling_attempts, spare)
             metrics["frac_groups_replaced"] = replaced / len(groups)
         self._generator.report(groups, round, self.batch_schedule.steps)
         # A step whose completions are all skipped still logs these.

@@ -56,6 +56,10 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
         self._check_ready()
         if not len(self.train_examples):
             raise InputError("There is nothing to train on: pass a train_dataset.")
+        if not self.is_in_train:  # A loader has a length.
+            self._read_stream_first()
+        elif self._stream is not None:
+            raise InputError("A stream has no loader while it is being trained on. Get the loader before train().")
         return self._default_loader(self.train_examples, training=True)
 
     def get_eval_dataloader(self, eval_dataset: Dataset = None) -> DataLoader[Any]:
@@ -152,6 +156,7 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
 
     def _make_order(self) -> DataOrder[Any]:
         if compat.is_overridden(self, "get_train_dataloader"):
+            self._read_stream_first()
             return LoaderOrder(self._read_override("get_train_dataloader", "train_dataloader"), self.args)
         order = super()._make_order()
         self.callback_handler.context["train_dataloader"] = self._default_loader(self.train_examples, training=True)

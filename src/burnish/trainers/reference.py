@@ -129,6 +129,8 @@ class ReferenceTrainer(SyncingTrainer[Config, Pair, TokenScores]):
 
     def checkpoint_tensors(self) -> dict[str, Tensor]:
         # Rounding depends on an example's neighbors in its micro-batch, so an exact resume needs the values themselves.
+        if self._stream is not None:  # It scores each example at its step.
+            return {}
         assert isinstance(self.train_examples, PairDataset)
         for sides in self._scored_sides():
             self._store_ref_logps(sides)
@@ -136,6 +138,10 @@ class ReferenceTrainer(SyncingTrainer[Config, Pair, TokenScores]):
 
     def checkpoint_identity(self) -> dict[str, str]:
         return super().checkpoint_identity() | self._reference_identity
+
+    @property
+    def _reads_lazily(self) -> bool:
+        return super()._reads_lazily and not self.args.precompute_ref_log_probs
 
     def _scored_sides(self) -> list[slice]:
         """Return the parts of an example that go through the model together."""

@@ -14,6 +14,7 @@ from transformers.trainer_utils import TrainOutput
 from burnish.config.sae import CaptureConfig, SAEConfig
 from burnish.config.scaling import ParallelLayout
 from burnish.config.settings import as_list
+from burnish.data.sequence import TokenSequence
 from burnish.distributed import build_mesh, world_group
 from burnish.models import ModelSource, model_name
 from burnish.models.export import ExportError
@@ -29,6 +30,8 @@ from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Trainer, scoped
 from burnish.training.loop import Progress
 from burnish.training.master_weights import MasterWeights
+from burnish.training.schedule import DataOrder
+from burnish.training.stream_order import StreamOrder
 from burnish.utils import InputError, io, is_main_process, logger
 from burnish.utils.hardware import compute_dtype
 from burnish.utils.modules import GradientBuffers
@@ -87,7 +90,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         if self._extractor is not None:
             self.preprocessor, self.processing_class = self._extractor.preprocessor, self._extractor.tokenizer
             self._metadata = capture_metadata(self._extractor, args)
-        self._contexts: Any = None if dataset is None else super()._load_dataset(dataset, "train_dataset", True)
+        self._contexts: Any = None if dataset is None else self._load_contexts(dataset)
 
     @scoped
     def setup_models(self, meta: bool = False) -> None:
@@ -141,9 +144,17 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
                 logger.warning(f"{spec.name or 'The SAE'} missed its target: held-out L0 is {l0:.3g}, not {spec.k}.")
         return output
 
-    def iter_steps(self, examples: Sequence[int], round: Round) -> Iterator[Step[Activations]]:
-        buffer = self._stream.read(examples[0], examples[-1] + 1)
-        order = torch.from_numpy(permutation(len(examples), self.args.order_seed, "buffer", round.index))
+    def iter_steps(self, examples: Sequence[Any], round: Round) -> Iterator[Step[Activations]]:
+        if isinstance(examples, range):
+            buffer, size = self._tokens.read(examples[0], examples[-1] + 1), len(examples)
+        else:  # These are a stream's contexts. The end of the last one is left out.
+            assert self._extractor is not None
+            source, size = (
+                sources.TextActivations(self._extractor, examples, self._all_hooks),
+                self.batch_schedule.examples,
+            )
+            buffer = {hook: values[:size] for hook, values in source.read(source.chunks).items()}
+        order = torch.from_numpy(permutation(size, self.args.order_seed, "buffer", round.index))
         for indices in order.split(self.args.train_batch_size_tokens):
             local, batch = world_group().local_slice(len(indices)), {}
             for hook, values in buffer.items():  # A buffer of one batch needs no shuffling.
@@ -201,10 +212,41 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
     def checkpoint_layout(self) -> dict[str, int]:
         return {"bits in products": 8 * self._matmul_dtype.itemsize}
 
+    def _load_contexts(self, dataset: Dataset) -> Sequence[Any]:
+        """Of a stream, return enough to hold out and to start from. If the run needs no more, it is not streamed."""
+        contexts = super()._load_dataset(dataset, "train_dataset", True)
+        if (stream := self._stream) is None:
+            return contexts
+        args = self.args
+        enough = max(_EVAL_TOKENS / _EVAL_FRACTION, (args.eval_tokens or _EVAL_TOKENS) + args.train_batch_size_tokens)
+        stream.read_head(lambda head: sum(c.num_loss_tokens for window in head for c in window.examples) >= enough)
+        if not stream.head[-1].ends_epoch:
+            return [context for window in stream.head for context in window.examples]
+        self.reads_streams_first = True
+        return super()._load_dataset(stream.dataset, "train_dataset", True)
+
+    def _make_order(self) -> DataOrder[Any]:
+        if self._stream is None:
+            return super()._make_order()
+        sets = self.eval_examples.values() if self.eval_dataset is None else ()
+        held_out = {context.ids.tobytes() for source in sets for context in source.contexts}
+
+        def trained_tokens(context: TokenSequence) -> int:
+            return 0 if context.ids.tobytes() in held_out else context.num_loss_tokens
+
+        return StreamOrder(self._stream, self.batch_schedule, self.args, lambda contexts: None, trained_tokens)
+
+    def _read_stream_first(self) -> None:
+        assert self._stream is not None and self._extractor is not None
+        self.reads_streams_first, args = True, self.args
+        contexts = self._load_contexts(self._stream.dataset)
+        self._split_off_eval_set(sources.TextActivations(self._extractor, contexts, self._all_hooks))
+        self._tokens = ActivationStream(self.train_examples, args.order_seed, args.shuffles)
+
     def _build_saes(self) -> None:
         args, source, batch_size = self.args, self.train_examples, self.args.train_batch_size_tokens
-        self._stream = ActivationStream(source, args.order_seed, args.shuffles)
-        first = self._stream.read(0, min(len(source), _INIT_TOKENS))
+        self._tokens = ActivationStream(source, args.order_seed, args.shuffles)
+        first = self._tokens.read(0, min(len(source), _INIT_TOKENS))
         order = permutation(len(first[self._hooks[0]]), args.seed, "sample")
         sample = {hook: values.cpu().float()[order] for hook, values in first.items()}
         widths = {hook: values.shape[1] for hook, values in sample.items()}
@@ -251,6 +293,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             raise InputError(f"{problem}. Give more text, or lower train_batch_size_tokens={batch_size}.")
         self.train_examples, tokens = source, args.steps * batch_size
         passes = f"{tokens:,} training tokens go {tokens / len(source):.2f} times over the data's {len(source):,}"
+        passes = passes if self._stream is None else f"{tokens:,} training tokens come from the stream"
         self._data_notes["tokens"] = f"{passes}; {sum(map(len, self.eval_examples.values())):,} more are held out"
         logger.info(f"{self._data_notes['tokens']}.")
 

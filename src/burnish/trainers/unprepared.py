@@ -41,7 +41,7 @@ class UnpreparedMixin(ModelTrainer[SFTConfig, SFTExample, TokenScores]):
             logger.warning(f"{role}'s transform runs only once. To run it at every step, set skip_prepare_dataset.")
         if not (self.args.skips_preparation and (self._data_collator is not None or has_transform(dataset))):
             return super()._load_examples(dataset, role, training)
-        loaded = load_unread(dataset, role, self.args, training)
+        loaded = load_unread(dataset, role, self.args, training, training and self._reads_lazily)
         sample = loaded.items[:SAMPLED_ROWS]
         if self._data_collator is None:
             longest = max(len(tokens) for example in self._tokenize(sample) for tokens in example)

@@ -69,11 +69,12 @@ class Checkpointer:
     """Saves and resumes one run."""
 
     def __init__(
-        self, method: Checkpointable, order: DataOrder, optimizer: MixedPrecisionOptimizer, callbacks: CallbackHandler
-    ) -> None:
+        self, method: Checkpointable, order: DataOrder, optimizer: MixedPrecisionOptimizer, callbacks: CallbackHandler,
+        hub: HubRepo | None,
+    ) -> None:  # fmt: skip
         self._method, self._order, self._optimizer, self._callbacks = method, order, optimizer, callbacks
         self._args, self._weights, self._state = callbacks.args, optimizer.weights, callbacks.state
-        self.hub = run_on_main(lambda: HubRepo(self._args)) if self._args.push_to_hub else None
+        self.hub = hub
         self.since_log, self.whole_run = RunningMean(), RunningMean()
         self.keeps_best = self._args.load_best_model_at_end or self._args.save_strategy == "best"
 
@@ -92,6 +93,8 @@ class Checkpointer:
         record = {"step": state.global_step, "averages": averages}
         record |= {"only_model": True} if only_model else self._optimizer.state_dict()
         record |= self._callbacks.state_dict() | {"data_version": _DATA_VERSION}
+        if position := self._order.position(state.global_step):
+            record["stream"] = position
         if state.best_metric is not None:
             record["evaluation"] = self._method.evaluation_digest()
         shards = self._model_tensors() | ({} if only_model else self._optimizer.state_tensors())
@@ -135,6 +138,8 @@ class Checkpointer:
                 f"An earlier burnish wrote this checkpoint, and up to {plural(corrected, 'row')} now tokenize "
                 "differently. The run goes on with the corrected tokens, and cannot check that the rows are the same."
             )
+        if "stream" in record:
+            self._order.seek(record["step"], record["stream"])
         self._optimizer.load_state_dict(record)  # It creates the tensors of a user's optimizer.
         shards = self._model_tensors() | self._optimizer.state_tensors()
         if has_new_tokens:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import count
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 from transformers import TrainerControl, TrainerState
@@ -55,6 +55,21 @@ class DataOrder(Generic[Example]):
             if order is None or offset == 0:
                 order = permutation(total, self._seed, "order", epoch) if self._shuffle else np.arange(total)
             yield Round(index), [self._examples[number] for number in order[offset * size :][:size].tolist()]
+
+    def upcoming(self, step: int) -> Iterator[tuple[Round, Sequence[Example]]]:
+        """Yield what `rounds` does, to a method that looks ahead."""
+        return self.rounds(step)
+
+    def examples_near(self, round: Round) -> Sequence[Example]:
+        """Return the examples from which a round may draw further ones."""
+        return self._examples
+
+    def position(self, step: int) -> dict[str, Any] | None:
+        """Return what a checkpoint needs beside `step` to find the place again, as JSON."""
+        return None
+
+    def seek(self, step: int, position: dict[str, Any]) -> None:
+        """Go to a `position`."""
 
 
 class DefaultFlow:

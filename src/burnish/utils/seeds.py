@@ -3,7 +3,9 @@
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from hashlib import blake2b
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -33,6 +35,30 @@ def seed_everything(seed: int, purpose: str, *position: int, device: torch.devic
     random.seed(derived)
     np.random.seed(derived % 2**32)
     seed_torch(derived, device)
+
+
+@dataclass
+class RandomState:
+    """A state of the global generators of Python, NumPy and torch's CPU, apart from the one that they have."""
+
+    states: tuple[Any, Any, torch.Tensor]
+
+    @classmethod
+    def current(cls) -> Self:
+        return cls((random.getstate(), np.random.get_state(), torch.get_rng_state()))
+
+    def copy(self) -> Self:
+        return replace(self)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Let the generators go on from this state inside the block."""
+        with preserve_rng_state(torch.device("cpu")):
+            random.setstate(self.states[0])
+            np.random.set_state(self.states[1])
+            torch.set_rng_state(self.states[2])
+            yield
+            self.states = self.current().states
 
 
 @contextmanager
