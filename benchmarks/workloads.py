@@ -1,6 +1,6 @@
 """What each benchmark runs. One function serves burnish and TRL, since only the import differs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 
 import rows
@@ -71,6 +71,27 @@ class PostTraining:
         return data[: 8 * self.steps]
 
 
+class HybridDPO(PostTraining):
+    """DPO after long prompts, on random weights: three gated DeltaNet layers to one of attention, as in Qwen3.5."""
+
+    def train(self, library, settings, examples, folder, tick, trainer_class=None, **extras):
+        import torch
+        import transformers
+
+        heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "linear_key_head_dim": 64}
+        heads |= {"linear_value_head_dim": 64, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
+        sizes = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 12, "vocab_size": 49_152}
+        config = transformers.Qwen3_5TextConfig(**heads, **sizes, tie_word_embeddings=True)
+        torch.manual_seed(0)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(source := str(folder / "hybrid"))
+        transformers.AutoTokenizer.from_pretrained(self.model).save_pretrained(source)
+        return PostTraining.train(replace(self, model=source), library, settings, examples, folder, tick)
+
+    def _rows(self):
+        lead = rows.load("gsm8k_fewshot_prompts.jsonl", self.data_folder)[0]["prompt"][:-1]
+        return [row | {"prompt": lead + row["prompt"]} for row in super()._rows()]
+
+
 def step_logs(trainer):
     return [entry for entry in trainer.state.log_history if "loss" in entry]
 
@@ -97,6 +118,16 @@ WORKLOADS = {
         memory_budget=4e9,
     ),
     "dpo": PostTraining("DPO", "gsm8k_preferences.jsonl", {"per_device_train_batch_size": 4}),
+    "dpo-hybrid": HybridDPO(
+        "DPO",
+        "gsm8k_preferences.jsonl",
+        {"per_device_train_batch_size": 2, "max_length": 2048},
+        steps=3,
+        peer_settings={
+            "defaults": {},
+            "tuned": _TUNED | {"gradient_accumulation_steps": 2},
+        },
+    ),
     "grpo": PostTraining("GRPO", "gsm8k_prompts.jsonl", _GROUPS | {"per_device_train_batch_size": 16}, steps=3),
     "grpo-long": PostTraining(
         "GRPO", "gsm8k_fewshot_prompts.jsonl", _GROUPS | {"per_device_train_batch_size": 8}, steps=2

@@ -13,6 +13,7 @@ import traceback
 import torch
 
 import burnish
+from burnish.training import checkpoint_writer
 
 import runs
 import tiny
@@ -57,6 +58,7 @@ def main(root, kills):
         attempt(name, root / name)
     generator, counts = random.Random(0), {"kills": 0, "inside a save": 0, "runs": 0}
     while counts["kills"] < kills:
+        checkpoint_writer._BACKGROUND_BYTES = counts["runs"] % 2 << 30  # Every other run saves in the background.
         name, folder = NAMES[counts["runs"] % len(NAMES)], root / f"run-{counts['runs']}"
         for step in sorted(
             generator.sample(range(1, runs.STEPS + 1), 2) + generator.sample(range(2, runs.STEPS + 1, 2), 2)

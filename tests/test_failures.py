@@ -6,10 +6,11 @@ import os
 import signal
 import sys
 import time
+from itertools import product
 
 import pytest
 import torch
-from test_parallel import LAYOUTS, cases, pool
+from test_parallel import LAYOUTS, MIXED, cases, pool
 from test_resume import saved_steps
 from transformers import DataCollatorForSeq2Seq, TrainerCallback
 
@@ -20,12 +21,14 @@ from burnish.sae.architectures import ARCHITECTURES
 from burnish.utils import process_info
 
 import forks
+import plain
 import runs
+import steps
 import tiny
 from ranks import LOOPBACK
 from runs import make, weights
 
-two = pool(2)
+two, four = pool(2), pool(4, per_machine=2)
 RARELY = {"save_steps": 99}
 
 
@@ -307,3 +310,65 @@ def test_one_bad_last_step_is_no_divergence(tmp_path):
     trainer.model.model.norm.weight.register_hook(lambda grad: grad / (trainer.state.global_step != 7))
     trainer.train()
     assert len(tiny.logged(trainer)) == 7 and saved_steps(tmp_path)[-1] == 8
+
+
+def overflowing_step(method, switch, culprit, where, folder):
+    """One rank runs out of memory until the plan is tighter."""
+    model = steps.build(method)
+    step = steps.METHODS[method](model, folder, {"batch_size": 8} | switch)
+    trainer, raised = step[0], []
+    first_plan = trainer.memory_plan
+
+    def overflow(*arguments):
+        if process_info().rank == culprit and trainer.memory_plan is first_plan and not raised:
+            raised.append(True)
+            raise torch.OutOfMemoryError
+
+    def hook(module, arguments, output):
+        if torch.is_grad_enabled():
+            output.register_hook(overflow) if where == "backward" else overflow()
+
+    trainer.model.model.layers[1].mlp.register_forward_hook(hook)
+    plain.assert_same_step(*step)
+    return bool(raised), trainer.memory_plan is not first_plan, str(trainer.memory_plan)
+
+
+@forks.same_server
+@pytest.mark.parametrize(
+    ("method", "layout", "culprit", "where"),
+    cases(*tiny.covering(["sft", "dpo", "grpo"], LAYOUTS, [0, 1], ["forward", "backward"])),
+)
+def test_ranks_retry_a_step_together_when_one_runs_out_of_memory(method, layout, culprit, where, two, tmp_path):
+    raised, is_tighter, plans = zip(
+        *two.call(overflowing_step, method, LAYOUTS[layout], culprit, where, tmp_path), strict=True
+    )
+    assert raised[culprit] and all(is_tighter) and len(set(plans)) == 1
+
+
+@pytest.mark.slow
+@forks.same_server
+@pytest.mark.parametrize(("layout", "culprit", "where"), cases(*product(MIXED, [0, 3], ["forward", "backward"])))
+def test_four_ranks_retry_a_step_together(layout, culprit, where, four, tmp_path):
+    raised, is_tighter, _ = zip(
+        *four.call(overflowing_step, "dpo", MIXED[layout], culprit, where, tmp_path), strict=True
+    )
+    assert raised[culprit] and all(is_tighter)
+
+
+def never_fitting(layout, folder):
+    trainer = make("sft", folder, **RARELY, **LAYOUTS[layout])
+
+    def overflow(module, arguments):
+        if process_info().rank == 1 and trainer.state.global_step == 3:
+            raise torch.OutOfMemoryError
+
+    trainer.model.model.layers[1].mlp.register_forward_pre_hook(overflow)
+    with pytest.raises(BurnishError, match="Step 4 ran out of memory even with the smallest plan"):
+        trainer.train()
+
+
+@forks.same_server
+@pytest.mark.parametrize("layout", cases("fsdp") + cases("replicated", "tensor", slow=True))
+def test_a_step_that_never_fits_on_one_rank_saves_and_stops_all(layout, two, tmp_path):
+    two.call(never_fitting, layout, tmp_path)
+    assert saved_steps(tmp_path) == [3]

@@ -1,8 +1,10 @@
-"""What version 1 of each format wrote must open in every later release. Never write these fixtures again.
+"""What each version of a format wrote must open in every later release. Never write these fixtures again.
 
 Each run in `fixtures/v1` was stopped after its first step. `expected.json` has the losses of its unbroken run.
 `more` has the other methods, SAEs, optimizers and kinds of data, a cache and two diffs, as 0.1.0 wrote them. Its
 `expected.json` also has gradient norms, since an on-policy loss is 0 whatever was sampled.
+
+`fixtures/v2` has checkpoints of format 2 on the same model: in two ranks' shards, and in the middle of a stream.
 """
 
 import json
@@ -86,6 +88,16 @@ def test_a_version_1_run_of_any_kind_goes_on_and_is_described_as_before(run, in_
     if run == "fp16":  # a forgotten scale would be found again, but its count would not
         assert new["optimizer"]["loss_scale"] == old["optimizer"]["loss_scale"]
         assert new["optimizer"]["steps_at_scale"] == 2
+
+
+@pytest.mark.parametrize("run", ["shards", "stream"])
+def test_a_version_2_run_goes_on(run, tmp_path, monkeypatch, capsys):
+    shutil.copytree(FIXTURES / "base", tmp_path / "base")
+    monkeypatch.chdir(shutil.copytree(FIXTURES.with_name("v2"), tmp_path, dirs_exist_ok=True))
+    expected = read("expected.json")[run]
+    assert main(["sft", *expected["flags"], "--resume_from_checkpoint", "true"]) == 0
+    assert "checkpoint-3, after step 3" in capsys.readouterr().err
+    assert logged(run, "loss") == pytest.approx(expected["losses"], rel=1e-4)
 
 
 def test_a_version_1_checkpoint_stays_the_best(in_more):

@@ -220,6 +220,42 @@ def test_two_nodes_survive_one_being_killed_and_restarted(flags, assert_trained_
     assert_trained_as_one_process(tmp_path, 16)
 
 
+TWO_HOSTS = """
+ip link set lo up
+unshare -n sh -c 'until ip link show wire1 >/dev/null 2>&1; do sleep 0.1; done
+    ip link set lo up && ip addr add 192.0.2.2/24 dev wire1 && ip link set wire1 up && cd "$0" &&
+    GLOO_SOCKET_IFNAME=wire1 PET_NODE_RANK=1 exec "$@"' "$SECOND" "$@" &
+other=$!
+while [ "$(readlink /proc/$other/ns/net)" = "$(readlink /proc/$$/ns/net)" ]; do sleep 0.1; done
+ip link add wire0 type veth peer name wire1 netns $other || { kill $other; exit 77; }
+ip addr add 192.0.2.1/24 dev wire0 && ip link set wire0 up && cd "$FIRST" &&
+    GLOO_SOCKET_IFNAME=wire0 PET_NODE_RANK=0 "$@" || { kill $other; exit 1; }
+wait $other
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shares_disk", [True, False])
+def test_two_hosts_save_and_resume(shares_disk, flags, assert_trained_as_one_process, tmp_path, monkeypatch):
+    """Each host is a network namespace, and a virtual cable joins the two and nothing else."""
+    isolated()
+    for host in ("FIRST", "SECOND"):
+        (tmp_path / host).mkdir()
+        monkeypatch.setenv(host, str(tmp_path / ("FIRST" if shares_disk else host)))
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=192.0.2.1"]
+    for steps in (2, 4):
+        arguments = flags("out", max_steps=steps, save_strategy="steps", save_steps=2, resume_from_checkpoint=True)
+        done = run(
+            "unshare", "-rn", "sh", "-c", TWO_HOSTS, "sh", *launcher, "-m", "burnish", "sft", "--fsdp", *arguments
+        )
+        if done.returncode == 77:
+            pytest.skip("needs a veth device")
+        assert done.returncode == 0, done.stderr[-5000:]
+    writers = {file.name.split("-")[1] for file in tmp_path.glob("*/out/checkpoint-4/training/*")}
+    assert "checkpoint-2, after step 2" in done.stderr and len(writers) == 1 + shares_disk
+    assert_trained_as_one_process(tmp_path / "FIRST" / "out")
+
+
 @pytest.mark.slow
 def test_under_torchrun_a_failed_run_says_why_once_and_restarts_from_its_checkpoint(flags, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]

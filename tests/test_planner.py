@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from burnish import BurnishError, SFTConfig
+from burnish import BurnishError, SFTConfig, SFTTrainer
 from burnish.cli import main
 from burnish.data.images import ImageTokenizer, LazyImage
 from burnish.memory.plan import ActivationPlan, ActivationPolicy, MemoryNeeds
@@ -17,6 +17,7 @@ from burnish.models.causal_lm import CausalLM
 from burnish.models.planner import MemoryPlanner, Workload
 from burnish.models.policy import Policy, PolicySetup
 from burnish.models.runner import pad_rows
+from burnish.trainers import sae
 from burnish.utils import hardware
 
 import plain
@@ -266,3 +267,58 @@ def test_the_default_budget_is_most_of_what_the_container_has_and_is_free(limit,
     assert hardware.default_memory_budget(torch.device("cpu")) == budget * 1e9
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 10e9)
     assert hardware.default_memory_budget(torch.device("mps")) == 8.5e9
+
+
+@pytest.mark.parametrize(
+    ("architecture", "hook"),
+    [("llama", "blocks.1.hook_mlp_out"), ("llama", "layers.0.mlp.down_proj:input"), ("gpt2", "h.0.mlp.c_fc")],
+)
+def test_an_sae_run_is_planned_without_weights(architecture, hook, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.json").write_text(json.dumps(tiny.completion_rows()), encoding="utf-8")
+    flags = ["sae", "--model_name_or_path", tiny.save("model", architecture), "--dataset_name", "rows.json", "--k", "2"]
+    flags += ["--max_steps", "1", "--train_batch_size_tokens", "32", "--hook_name", hook, "--n_batches_in_buffer", "4"]
+    plans, plan_saes = [], sae.plan_saes
+    monkeypatch.setattr(sae, "plan_saes", lambda *arguments: plans.append(plan_saes(*arguments)) or plans[-1])
+    assert main(flags) == 0 and "Memory: about" in capsys.readouterr().err
+    (tmp_path / "model" / "model.safetensors").unlink()
+    assert main(["plan", *flags]) == 0 and "buffer" in capsys.readouterr().out
+    assert plans[0].breakdown == plans[1].breakdown
+
+
+def test_an_sae_run_over_its_budget_is_told_which_buffer_fits(tmp_path):
+    def planned(**changes):
+        return runs.make("topk saes", tmp_path, **{"n_batches_in_buffer": 40} | changes).memory_plan
+
+    budget = sum(planned(n_batches_in_buffer=7).breakdown.values())
+    assert planned(n_batches_in_buffer=7, memory_budget=budget).breakdown["buffer"] == 7 * 32 * 32 * 4
+    with pytest.raises(BurnishError, match="n_batches_in_buffer=7 would fit"):
+        planned(memory_budget=budget + 1)
+    with pytest.raises(BurnishError, match="Lower d_sae"):
+        planned(memory_budget=budget // 2)
+
+
+@pytest.mark.parametrize("architecture", tiny.quick([*seeing.ARCHITECTURES, *seeing.TODAYS], *seeing.ARCHITECTURES))
+def test_the_plan_covers_what_a_vision_tower_saves(architecture, tmp_path):
+    def measured(**settings):
+        """Return the plan's needs, and the bytes that the tower saves for a token."""
+        model, rows, saved = seeing.model(architecture), seeing.completion_rows(3), {}
+        args = SFTConfig(**tiny.settings(tmp_path, batch_size=3, max_steps=1, **settings))
+        trainer = SFTTrainer(model, args, train_dataset=rows, processing_class=seeing.processor(architecture))
+        inputs, weights = seeing.inputs(architecture, rows[1]), {weight.data_ptr() for weight in model.parameters()}
+
+        def pack(tensor):
+            storage = tensor.untyped_storage()
+            saved[storage.data_ptr()] = 0 if storage.data_ptr() in weights else storage.nbytes(), tensor
+            return tensor
+
+        pixels = {key: value for key, value in inputs.items() if key.startswith(("pixel_values", "image_"))}
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            model.model.get_image_features(**pixels)
+        tokens = (inputs["input_ids"] == model.config.image_token_id).sum()
+        return trainer.memory_plan.activations.needs, sum(size for size, _ in saved.values()) / tokens
+
+    (needs, saved), (frozen, _) = measured(gradient_checkpointing=False), measured(freeze_vision_tower=True)
+    assert needs.fixed["vision tower"] == frozen.fixed["vision tower"] > 0 == frozen.tower_bytes
+    assert 0.5 * saved < needs.tower_bytes < 3 * saved, (saved, needs.tower_bytes)
+    assert 0 < measured()[0].tower_bytes < needs.tower_bytes

@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, EarlyStoppingCallback, TrainerState
 
 from burnish import BurnishError
-from burnish.training import checkpoint
+from burnish.training import checkpoint, checkpoint_writer
 
 import forks
 import runs
@@ -174,8 +174,8 @@ def test_with_no_whole_checkpoint_nothing_is_overwritten(tmp_path):
 
 def test_a_later_format_is_refused(tmp_path):
     crashed("sft", tmp_path, 3)
-    (tmp_path / "checkpoint-2" / "checkpoint.json").write_text('{"format": 2}', encoding="utf-8")
-    with pytest.raises(BurnishError, match="has format 2"):
+    (tmp_path / "checkpoint-2" / "checkpoint.json").write_text('{"format": 3}', encoding="utf-8")
+    with pytest.raises(BurnishError, match="has format 3"):
         finished("sft", tmp_path, True)
 
 
@@ -281,7 +281,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(tmp_path, monkeypatch):
         path.write_bytes(b"part")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    fill = tiny.At(3, lambda _: monkeypatch.setattr(checkpoint, "save_file", full))
+    fill = tiny.At(3, lambda _: monkeypatch.setattr(checkpoint_writer, "save_file", full))
     with pytest.raises(BurnishError, match=r"checkpoint-4: No space left on device\. Earlier checkpoints are intact"):
         finished("sft", tmp_path, callbacks=[fill], save_total_limit=1)
     assert checkpoint.open_last_checkpoint(tmp_path).record["step"] == 2 and not list(tmp_path.glob(".*partial"))

@@ -44,7 +44,7 @@ def test_a_command_line_of_trls(parser_class):
     assert (script.dataset_name, script.ignore_bias_buffers, repr(mixture.test_split_size)) == ("rows", False, "2")
     assert (model.dtype, model.lora_target_modules, model.lora_task_type) == ("bfloat16", "all-linear", "SEQ_CLS")
     assert (args.dataloader_num_workers, args.dataloader_pin_memory, args.use_liger_kernel) == (4, False, True)
-    assert (args.dataset_num_proc, args.do_eval) == (2, True) and args == SFTConfig(gradient_checkpointing=False)
+    assert args.do_eval and args == SFTConfig(gradient_checkpointing=False, dataset_num_proc=2)
     with pytest.raises(BurnishError, match="does not support ignore_data_skip"):
         parser_class(USUAL).parse_args_into_dataclasses(["--ignore_data_skip"])
 

@@ -50,7 +50,7 @@ class Recording(burnish.SFTTrainer):
 
 
 def trained(stream, folder, max_steps, resume=None, first=False, **fields):
-    kind = type("Recording", (Recording,), {"reads_streams_first": first})
+    kind = type("Recording", (Recording,), {"_reads_streams_first": first})
     trainer = steps.make(kind, tiny.model(), folder, stream, SAVING | {"max_steps": max_steps} | fields)
     trainer.train(resume)
     return trainer

@@ -47,6 +47,11 @@ class EvalArguments(TextArguments):
 
 def train(name: str, summary: str, arguments: Sequence[str]) -> None:
     """Train SAEs on a model's activations, or on a cache of them."""
+    train_and_save(parse_recipe(name, summary, arguments))
+
+
+def parse_recipe(name: str, summary: str, arguments: Sequence[str]) -> Recipe:
+    """Parse the flags of `burnish sae`."""
     classes: list[type[Settings]] = [Launch, RunArguments, ModelArguments, DatasetArguments, SAEConfig]
     launch, run, model, script, args = parse(name, summary, classes, arguments)
     if launch.accelerate_config is not None:
@@ -60,8 +65,7 @@ def train(name: str, summary: str, arguments: Sequence[str]) -> None:
         raise InputError("An SAE run holds tokens out by itself. Use eval_tokens, not test_split_size.")
     with pause_gc():
         kwargs = {"model": model.model_name_or_path} | dataset_kwargs(script, False)
-        recipe = Recipe(burnish.SAETrainer, args, kwargs, run)
-    train_and_save(recipe)
+        return Recipe(burnish.SAETrainer, args, kwargs, run)
 
 
 def cache(name: str, summary: str, arguments: Sequence[str]) -> None:

@@ -13,6 +13,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any, get_args
 
 import burnish
+from burnish.cli import sae
 from burnish.cli.parser import parse, require
 from burnish.cli.train import parse_tool_command
 from burnish.config.sae import DiffConfig
@@ -68,7 +69,7 @@ def data(name: str, summary: str, arguments: Sequence[str]) -> None:
     from burnish.tools.data import summarize_datasets
 
     trainer = recipe.build(lazy=True)
-    trainer.reads_streams_first = True
+    trainer._reads_streams_first = True
     trainer.setup_data()
     result = summarize_datasets(trainer.preprocessor, trainer.loaded_datasets, flags.num_rows)
     if flags.json:
@@ -110,7 +111,10 @@ def _format_data_summary(result: dict[str, Any]) -> Iterator[str]:
 
 def plan(name: str, summary: str, arguments: Sequence[str]) -> None:
     """Estimate a run's memory from its data and its models' configs."""
-    recipe, _ = parse_tool_command(name, summary, arguments)
+    if list(arguments[:1]) == ["sae"]:
+        recipe = sae.parse_recipe(f"{name} sae", summary, arguments[1:])
+    else:
+        recipe, _ = parse_tool_command(name, summary, arguments, others=["sae"])
 
     from burnish.memory.plan import gigabytes
 

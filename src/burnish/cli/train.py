@@ -46,9 +46,11 @@ def main(name: str, arguments: Sequence[str]) -> None:
         _evaluate_only(recipe)
 
 
-def parse_tool_command(tool: str, summary: str, arguments: Sequence[str], *tool_classes: type[Settings]) -> Parsed:
-    """Parse `burnish TOOL METHOD [flags]`."""
-    usage = f"usage: burnish {tool} {'|'.join(METHODS)} [that command's flags]"
+def parse_tool_command(
+    tool: str, summary: str, arguments: Sequence[str], *tool_classes: type[Settings], others: Sequence[str] = ()
+) -> Parsed:
+    """Parse `burnish TOOL METHOD [flags]`. `others` are the methods that the tool has parsed itself."""
+    usage = f"usage: burnish {tool} {'|'.join([*METHODS, *others])} [that command's flags]"
     if not arguments or arguments[0] in ("-h", "--help"):
         show(f"{usage}\n\n{summary}")
         raise SystemExit(0)

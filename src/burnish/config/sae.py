@@ -7,7 +7,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 from typing_extensions import TypeAliasType
 
-from burnish.config.settings import AtLeastTwo, Count, Index, Kwargs, NonNegative, PathStr, Positive, as_list, option
+from burnish.config.settings import (
+    AtLeastTwo,
+    Count,
+    Index,
+    Kwargs,
+    NonNegative,
+    PathStr,
+    Positive,
+    Size,
+    as_list,
+    option,
+)
 from burnish.config.training import DataConfig, TrainingConfig
 from burnish.utils import InputError
 
@@ -50,6 +61,7 @@ class SAEConfig(CaptureConfig, TrainingConfig):
     l1_coefficient: Positive | None = option(None, "The L1 weight of standard and gated. If unset, it adapts to k.")
     matryoshka_widths: Widths | None = option(None, "The nested sizes. Defaults to 1/16, 1/4 and all of d_sae.")
     hook_name_out: Hooks | None = option(None, "Train transcoders that predict these hooks, one for each hook_name.")
+    memory_budget: Size | None = option(None, "Refuse a run whose estimated peak memory is above this, such as 4GB.")
     skip_connection: bool = option(False, "Give a transcoder a linear path from its input to its output.")
     normalize_activations: Literal["expected_average_only_in", "none"] = option(
         "expected_average_only_in", "Scale inputs to unit variance in training. The saved SAE takes raw activations."

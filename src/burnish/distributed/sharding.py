@@ -1,23 +1,27 @@
 """Sharding a model with FSDP2 and tensor parallelism, and converting between shards and full tensors."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from burnish.distributed.mesh import Mesh
-from burnish.distributed.world import run_on_main, world_group
+from burnish.distributed.world import run_on_main, run_on_main_with_peers, world_group
 from burnish.utils import InputError, is_main_process
-from burnish.utils.modules import replace_parameters
+from burnish.utils.fingerprint import values_of
+from burnish.utils.modules import override_attributes, replace_parameters
 
 if TYPE_CHECKING:  # It takes long to import, and a single process does not need it.
     from torch.distributed.tensor.parallel import ParallelStyle
 
     TPStyles = Mapping[nn.Module, ParallelStyle]
+
+Result = TypeVar("Result")
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -30,15 +34,20 @@ def to_local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
-def shard_of(full: Tensor, like: Tensor | None) -> Tensor:
-    """Return this rank's shard of `full`, laid out as `like`. Tensor parallelism splits first, and then FSDP."""
+def shard_ranges(shape: Sequence[int], like: Tensor | None) -> list[range]:
+    """Return this rank's part of each dimension, laid out as `like`. Tensor parallelism splits first, and then FSDP."""
+    ranges = list(map(range, shape))
     for axis, placement in reversed(list(enumerate(getattr(like, "placements", ())))):
         if (dim := getattr(placement, "dim", None)) is not None:
             mesh = like.device_mesh  # type: ignore[union-attr]
-            size = -(-full.shape[dim] // mesh.size(axis))
-            start = min(size * mesh.get_local_rank(axis), full.shape[dim])
-            full = full.narrow(dim, start, min(size, full.shape[dim] - start))
-    return full
+            size, rank = -(-len(ranges[dim]) // mesh.size(axis)), mesh.get_local_rank(axis)
+            ranges[dim] = ranges[dim][size * rank : size * (rank + 1)]
+    return ranges
+
+
+def shard_of(full: Tensor, like: Tensor | None) -> Tensor:
+    """Return this rank's shard of `full`, laid out as `like`."""
+    return full[tuple(slice(part.start, part.stop) for part in shard_ranges(full.shape, like))]
 
 
 @dataclass(frozen=True)
@@ -52,16 +61,21 @@ class TensorShard:
     def shape(self) -> list[int]:
         return list((self.values if self.like is None else self.like).shape)
 
+    @property
+    def nbytes(self) -> int:
+        """Return the size of the whole tensor."""
+        return math.prod(self.shape) * self.values.itemsize
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        return tuple(part.start for part in shard_ranges(self.shape, self.like))
+
     def full_tensor(self) -> Tensor:
         """Gather the full tensor, which is of `shape`. All ranks call this together."""
         if (like := self.like) is None or not is_sharded(like):
             return self.values.detach()
         layout = {name: getattr(like, name) for name in ("device_mesh", "placements", "shape")}
         return like.from_local(self.values, **layout, stride=like.stride()).full_tensor()  # type: ignore[attr-defined]
-
-    def fill(self, full: Tensor) -> None:
-        """Copy this rank's shard of `full` into `values`."""
-        self.values.detach().copy_(shard_of(full, self.like))
 
 
 @dataclass
@@ -73,7 +87,7 @@ class ShardedModel:
     device: torch.device
     masters: dict[str, Tensor] = field(default_factory=dict)  # fp32 shards of trainable weights, which the loop takes.
     partial: Collection[str] = ()  # Replicated weights that see only their rank's heads, so gradients must be summed.
-    unsaved: Collection[str] = ()  # Weights that an export does not read.
+    gathered: Collection[str] | None = None  # The weights that an adapter's export reads whole.
     _fsdp_modules: list = field(default_factory=list)  # Each is an nn.Module and an FSDPModule. The root is last.
 
     @property
@@ -141,20 +155,47 @@ class ShardedModel:
         # Before torch 2.13 there is no such method, and the next pass resets the state.
         if self._fsdp_modules and hasattr(self._fsdp_modules[-1], "reset_iter_state"):
             self._fsdp_modules[-1].reset_iter_state()
+        for module in self._fsdp_modules:  # A backward pass leaves gradients on the gathered weights.
+            group = module._get_fsdp_state()._fsdp_param_group
+            for weight in group.fsdp_params if group else ():
+                weight.unsharded_accumulated_grad = None
+                getattr(weight, "_unsharded_param", weight.sharded_param).grad = None
         self.reshard()
 
-    @contextmanager
-    def gathered(self, values: Mapping[str, Tensor]) -> Iterator[None]:
-        """Give the main process's model full weights on the host, gathered from the shards in `values` or its own."""
+    @property
+    def exports_shards(self) -> bool:
+        """Whether the main process lacks whole weights even inside `run_on_main`."""
+        return self.is_sharded and self.gathered is None
+
+    def run_on_main(self, values: Mapping[str, Tensor], action: Callable[[], Result]) -> Result:
+        """Run an export in the main process, with the shards in `values` for the model's own. All ranks call this.
+
+        There, the `gathered` weights are whole and on the host, and `call_on_all` reaches the other ranks.
+        """
         self.reshard()
+        named = dict(self.model.named_parameters())
+        aliases = {alias for names in _parameter_aliases(self.model).values() for alias in names[1:]}
+        stored = self.model.state_dict(keep_vars=True) if self.exports_shards else named
+        shards = {
+            name: TensorShard(values.get(name, to_local(tensor)), tensor if is_sharded(tensor) else None)
+            for name, tensor in stored.items()
+            if name not in aliases
+        }
         replacements = {}
-        for name, weight in self.model.named_parameters() if self.is_sharded else ():
-            if name not in self.unsaved:
-                full = TensorShard(values.get(name, to_local(weight)), weight).full_tensor()
-                if is_main_process():
-                    replacements[id(weight)] = nn.Parameter(full.cpu(), weight.requires_grad)
-        with replace_parameters(self.model, replacements):
-            yield
+        for name in self.gathered or ():
+            full = shards[name].full_tensor()
+            if is_main_process():
+                replacements[id(named[name])] = nn.Parameter(full.cpu(), named[name].requires_grad)
+
+        def lead(call: Callable[[object], object]) -> Result:
+            with replace_parameters(self.model, replacements), override_attributes([self], _call=call):
+                return action()
+
+        return run_on_main_with_peers(lead, lambda request: request[0](self.model, shards, *request[1]))
+
+    def call_on_all(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """Have every rank call `function(model, shards by name, *arguments)`. Only the main process may raise there."""
+        return vars(self)["_call"]((function, arguments))
 
     @contextmanager
     def synchronized_passes(self, idle_pass: Callable[[], object]) -> Iterator[None]:
@@ -172,7 +213,7 @@ class ShardedModel:
             idle_pass()
 
     def _receive(self, tensor: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        source = tensor.detach() if is_main_process() else torch.empty(shape, dtype=dtype, device=self.device)
+        source = values_of(tensor) if is_main_process() else torch.empty(shape, dtype=dtype, device=self.device)
         return world_group().broadcast(source.to(self.device).contiguous())
 
     def _set_tensor(self, name: str, tensor: Tensor) -> None:

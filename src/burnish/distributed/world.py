@@ -2,13 +2,16 @@
 
 import atexit
 import os
+import shutil
 import socket
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import pairwise
+from pathlib import Path
 from secrets import token_hex
 from typing import Any, TypeVar
 
@@ -129,6 +132,16 @@ def check_group() -> RankGroup:
     return _state.get("checks", RankGroup())
 
 
+def background_group() -> RankGroup:
+    """Return a group of all ranks for the threads that write a checkpoint."""
+    return _state.get("background", RankGroup())
+
+
+def host_groups() -> dict[tuple[int, ...], dist.ProcessGroup]:
+    """Return a gloo group for each set of ranks that this rank works with, by those ranks."""
+    return _state.get("host groups", {})
+
+
 def init_distributed(device: torch.device, timeout: int) -> None:
     """Join the processes that a launcher started, once. A default process group that the user made is kept."""
     rank, size, _, _ = process_info()
@@ -149,6 +162,8 @@ def init_distributed(device: torch.device, timeout: int) -> None:
     long_waits = dist.new_group(backend="gloo", timeout=timedelta(days=1))
     _state.update(world=RankGroup(dist.new_group(**options), rank, size), long_waits=long_waits, options=options)
     _state["checks"] = RankGroup(dist.new_group(backend="gloo", timeout=options["timeout"]), rank, size)
+    _state["background"] = RankGroup(dist.new_group(backend="gloo", timeout=timedelta(days=1)), rank, size)
+    _state["host groups"] = {tuple(range(size)): check_group().handle}
 
 
 def _rendezvous(timeout: int) -> dist.Store:
@@ -191,6 +206,8 @@ def new_subgroups(ranks: Tensor, dim: int) -> RankGroup:
         return RankGroup() if size == 1 else world_group()
     lines = ranks.movedim(dim, -1).reshape(-1, size).tolist()
     handle, _ = dist.new_subgroups_by_enumeration(lines, **_state["options"])
+    on_host, _ = dist.new_subgroups_by_enumeration(lines, _state["options"]["timeout"], "gloo")
+    host_groups().setdefault(tuple(dist.get_process_group_ranks(handle)), on_host)
     return RankGroup(handle, dist.get_rank(handle), size)
 
 
@@ -232,6 +249,23 @@ def run_on_main_with_peers(action: Callable[[Callable], T], collective: Callable
     if message[0] == "error":
         raise message[1]
     return message[1]
+
+
+def all_ranks_see(folder: Path) -> bool:
+    """Return whether a folder that the main process can write is the same one on all ranks. All call this together."""
+    if world_group().size == 1:
+        return True
+
+    def leave_mark() -> Path:
+        with suppress(OSError):
+            (mark := folder / f".{token_hex(8)}").mkdir()
+        return mark
+
+    mark = world_group().all_gather_object(leave_mark() if is_main_process() else folder)[0]
+    is_shared = all(world_group().all_gather_object(mark.is_dir()))
+    if is_main_process():
+        shutil.rmtree(mark, ignore_errors=True)
+    return is_shared
 
 
 def launch_identity() -> dict[str, Sequence[str]] | None:

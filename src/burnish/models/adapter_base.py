@@ -18,7 +18,7 @@ from burnish.models.adapters import merged_layers, subtracts_from_base, token_la
 from burnish.models.loading import LoadOptions, Model, hub_options, learns_prompt, split_model, without
 from burnish.models.reopening import StoredWeights, equal_when_rounded, open_on_disk, quietly
 from burnish.utils import first_line, logger
-from burnish.utils.fingerprint import sample_values
+from burnish.utils.fingerprint import sample_values, values_of
 from burnish.utils.modules import override_attributes
 
 _WRAPPERS = ("base_layer", "token_adapter", "original_module")  # peft puts these between a layer and its weights.
@@ -154,7 +154,7 @@ class AdapterBase:
                 self.can_reopen = False
                 return set()
             for name, stored in stored_model.named_parameters(remove_duplicate=False):
-                if (weight := weights.get(name)) is None or equal_when_rounded(read(stored), weight.data):
+                if (weight := weights.get(name)) is None or equal_when_rounded(read(stored), values_of(weight)):
                     continue
                 if weight in layers and (factors := _factor(model.get_submodule(layers[weight]), read(stored))):
                     self.subtracted[layers[weight]] = factors

@@ -28,6 +28,15 @@ _SAMPLED_LOGIT_BYTES = 14  # in the compute dtype and in fp32, with its probabil
 _DITHER_BYTES = 1 << 27  # the table for rounding to bf16, and one chunk of its sums
 
 
+def process_bytes(device: torch.device) -> int:
+    """Return what a process needs on the device before it holds any model."""
+    if device.type == "cpu":  # Python, its libraries and the data
+        return 850_000_000
+    # The context and the libraries' workspaces grow with the card's number of cores, and so with its memory.
+    communication = 1_000_000_000 if world_group().size > 1 else 0
+    return 350_000_000 + total_memory(device) // 200 + communication
+
+
 @dataclass(frozen=True)
 class Workload:
     """The numbers of tokens that a method and its data put through the model."""
@@ -188,18 +197,11 @@ class MemoryEstimator:
         vision, work = self.model.runner.vision, self.workload
         if vision is None or not work.image_tokens:
             return 0, 0
-        width, inner, layers, patches = vision.sizes
-        saved = 8 * width + self.dtype.itemsize * (8 * width + 3 * inner)
+        width, inner, layers, patches, norms = vision.sizes
+        saved = 8 * width * max(norms - 1, 1) + self.dtype.itemsize * (8 * width + 3 * inner)
         kept = 0 if vision.is_frozen else layers * (self.dtype.itemsize * width if vision.recomputes else saved)
         scale = _CPU_ALLOCATOR if self.device.type == "cpu" else _ACCELERATOR_ALLOCATOR
         return int(scale * patches * work.image_tokens * 2 * saved), int(scale * patches * kept)
-
-    def _process_bytes(self) -> int:
-        if self.device.type == "cpu":  # Python, its libraries and the data
-            return 850_000_000
-        # The context and the libraries' workspaces grow with the card's number of cores, and so with its memory.
-        communication = 1_000_000_000 if world_group().size > 1 else 0
-        return 350_000_000 + total_memory(self.device) // 200 + communication
 
     @property
     def _quantization(self) -> dict[str, object]:
@@ -230,7 +232,7 @@ class MemoryEstimator:
         if runner.sharded.is_sharded:  # the master is always a copy, and a micro-batch's gradient waits to be added
             master = 4 + itemsize
         fixed = {
-            "process": self._process_bytes(),
+            "process": process_bytes(self.device),
             "weights": int(sum(map(weight_bytes, runner.model.parameters()))),
             "optimizer": trained * (master + 4 + self.args.moment_bytes),  # with the fp32 gradient
             "other models": sum(weight.nbytes for weight in self.other_weights),

@@ -11,9 +11,11 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from burnish.data.tokenization import ProcessingClass
+from burnish.distributed import ShardedModel
 from burnish.models.adapter_base import AdapterBase
 from burnish.models.adapters import subtracts_from_base, token_layers
-from burnish.models.loading import Model, can_cast, without_progress_bars
+from burnish.models.loading import Model, can_cast, module_name, without_progress_bars
+from burnish.models.sharded_export import Entry, sample_weights, write_weights
 from burnish.utils import RunError, logger
 from burnish.utils.fingerprint import sample_values
 from burnish.utils.hardware import dtype_name
@@ -40,6 +42,8 @@ class Exporter:
     ) -> None:  # fmt: skip
         self._model, self._tokenizer, self.base = model, tokenizer, base
         self._source_dtype, self._requested_dtype = source_dtype, dtype
+        self.sharded: ShardedModel | None = None  # It is set if the main process lacks the whole weights.
+        self.samples: dict[str, Tensor] = {}  # of those weights, from `sample_shards`
         self._initial_sample = self._sample_weights()
 
     def export(self, folder: Path, exact: bool) -> None:
@@ -47,17 +51,40 @@ class Exporter:
         dtype = torch.float32 if exact else self._choose_dtype()
         model = self._model
         is_adapter = isinstance(model, PeftModel)
-        cast: dict[int, Tensor] = {}  # It is keyed by parameter, so that tied weights stay tied.
         # transformers opens these in fp32 whatever the model's dtype. Most are routers, which rounding would upset.
         in_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-        for name, weight in model.named_parameters():
-            if can_cast(weight) and (weight.requires_grad or not (exact or is_adapter)):
-                cast[id(weight)] = weight.detach().to(torch.float32 if any(map(name.__contains__, in_fp32)) else dtype)
-        state = {name: cast.get(id(value), value.detach()) for name, value in model.state_dict(keep_vars=True).items()}
-        self._write(folder, state, dtype)
+        dtypes = {
+            name: torch.float32 if any(map(name.__contains__, in_fp32)) else dtype
+            for name, weight in model.named_parameters()
+            if can_cast(weight) and (weight.requires_grad or not (exact or is_adapter))
+        }
+        if self.sharded is not None:
+            self._write_shards(folder, [Entry(name, name, dtypes.get(name)) for name in self._stored_names()], dtype)
+        else:  # It is keyed by parameter, so that tied weights stay tied.
+            cast = {
+                id(weight): weight.detach().to(dtypes[name])
+                for name, weight in model.named_parameters()
+                if name in dtypes
+            }
+            state = {
+                key: cast.get(id(value), value.detach()) for key, value in model.state_dict(keep_vars=True).items()
+            }
+            self._write(folder, state, dtype)
         if is_adapter and not exact and model.active_peft_config.task_type == "SEQ_CLS":
             pad_token_id = model.config.get_text_config().pad_token_id
             logger.info(f"Open this adapter with num_labels=1 and pad_token_id={pad_token_id}.")
+
+    def sample_shards(self) -> str:
+        """Renew `samples`, and return the name of a trained weight that is not finite, or ""."""
+        assert self.sharded is not None
+        self.samples, not_finite = self.sharded.call_on_all(sample_weights)
+        return not_finite
+
+    def write_trained_shards(self, file: Path) -> None:
+        """Write the trained weights of a sharded model as they are."""
+        assert self.sharded is not None
+        entries = [Entry(name, name, None) for name, weight in self._model.named_parameters() if weight.requires_grad]
+        self.sharded.call_on_all(write_weights, file.parent, entries, file.stem)
 
     def export_settings(self, folder: Path) -> None:
         """Save the tokenizer and the configs."""
@@ -76,13 +103,30 @@ class Exporter:
         """Save the current weights, untied because vLLM cannot reload a tied head. `blank_head` zeroes that copy."""
         model, state = self._model, self._model.state_dict()
         dtype = model.get_input_embeddings().weight.dtype
-        if isinstance(model, PeftModel) or not self.is_tied:
-            self._write(folder, state, dtype)
-            return
-        head = next(f"{name}.weight" for name, layer in model.named_modules() if layer is model.get_output_embeddings())
-        state[head] = torch.zeros_like(state[head]) if blank_head else state[head].clone()
-        self._write(folder, state, dtype)
-        _patch_config(folder, "tie_word_embeddings", False)
+        is_tied = not isinstance(model, PeftModel) and self.is_tied
+        embeddings, *heads = (f"{module_name(model, layer)}.weight" for layer in token_layers(model))
+        if self.sharded is not None:
+            copies = [Entry(head, embeddings, None, blank_head) for head in heads if is_tied]
+            self._write_shards(folder, [*(Entry(name, name, None) for name in self._stored_names()), *copies], dtype)
+        else:
+            copy = torch.zeros_like if blank_head else torch.clone
+            self._write(folder, state | {head: copy(state[head]) for head in heads if is_tied}, dtype)
+        if is_tied:
+            _patch_config(folder, "tie_word_embeddings", False)
+
+    def _stored_names(self) -> list[str]:
+        """Return the names in the state dict, without the further ones of a tied weight."""
+        model, ignored = self._model, self._model._keys_to_ignore_on_save or ()
+        first_names: dict[int, str] = {}
+        for name, value in model.state_dict(keep_vars=True).items():
+            first_names.setdefault(id(value), name)
+        return [name for name in first_names.values() if name not in ignored]
+
+    def _write_shards(self, folder: Path, entries: list[Entry], dtype: torch.dtype) -> None:
+        assert self.sharded is not None
+        self._write(folder, {}, dtype)
+        (folder / "model.safetensors").unlink(missing_ok=True)
+        self.sharded.call_on_all(write_weights, folder, entries, "model")
 
     def _write(self, folder: Path, state: dict[str, Tensor], dtype: torch.dtype) -> None:
         model = self._model
@@ -116,7 +160,10 @@ class Exporter:
         return torch.float32
 
     def _sample_weights(self) -> Tensor:
-        samples = [sample_values(weight) for weight in self._model.parameters() if weight.requires_grad]
+        if self.sharded is not None and not self.samples:
+            self.sample_shards()
+        trained = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
+        samples = [self.samples[name] if self.sharded else sample_values(weight) for name, weight in trained.items()]
         return torch.cat(samples or [torch.zeros(0)])
 
 

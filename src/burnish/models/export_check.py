@@ -1,6 +1,6 @@
 """Checking an export against the live model, opened as a user would open it: with plain transformers or peft."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from burnish.models.export import ExportError, adapter_folder
 from burnish.models.loading import Model, fit_embeddings
 from burnish.models.reopening import StoredWeights, equal_when_rounded, fp32_logits, heap_limit, open_on_disk, quietly
 from burnish.utils import InputError, first_line, logger
+from burnish.utils.fingerprint import sample_values
 from burnish.utils.hardware import trim_heap_above
 from burnish.utils.modules import override_attributes
 
@@ -42,9 +43,13 @@ def check_adapter_loads(model: PeftModel) -> None:
 
 
 def check_full_export(
-    model: PreTrainedModel, folder: Path, ids: Tensor, device: torch.device, expected: Tensor | None, dtype: torch.dtype
-) -> None:
-    """Raise unless the folder opens as `model`. `expected` are its logits if they were computed earlier, in `dtype`."""
+    model: PreTrainedModel, folder: Path, ids: Tensor, device: torch.device, expected: Tensor | None,
+    dtype: torch.dtype, samples: Mapping[str, Tensor] | None = None,
+) -> None:  # fmt: skip
+    """Raise unless the folder opens as `model`. `expected` are its logits if they were computed earlier, in `dtype`.
+
+    `samples` stand for the weights of a sharded model.
+    """
     if getattr(model, "is_quantized", False):
         logger.warning("The saved model is not checked, because quantized weights cannot be opened on disk.")
         return
@@ -57,6 +62,9 @@ def check_full_export(
             problem = f"{type(model).__name__} needs more than its folder to open, so the saved model is not checked"
             logger.warning(f"{problem}: {first_line(error)}")
             return
+        for name, weight in opened.named_parameters() if samples else ():
+            if samples and not equal_when_rounded(sample_values(stored(weight)), samples[name]):
+                raise ExportError(f"The saved model is not the trained one: when it is opened, {name} differs.")
         _compare(model, opened, stored, ids, device, expected, expected is None or _is_fp32(device, dtype))
 
 

@@ -1,7 +1,7 @@
 """Loading models, adapters, tokenizers and processors by name or folder, with errors that a user can act on."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from os import PathLike, fspath
@@ -47,7 +47,17 @@ def model_name(model: ModelSource) -> str:
     return fspath(model)
 
 
-def load_model(source: ModelSource, options: LoadOptions, auto: AutoClass | None = None, meta: bool = False) -> Model:
+def from_pretrained(auto: AutoClass, name: str, options: LoadOptions) -> PreTrainedModel:
+    """Load a full model, and note in `weights_not_stored` which of its weights are new."""
+    model, report = auto.from_pretrained(name, **{"dtype": "auto", **options}, output_loading_info=True)
+    model.weights_not_stored = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    return model
+
+
+def load_model(
+    source: ModelSource, options: LoadOptions, auto: AutoClass | None = None, meta: bool = False,
+    read: Callable[[AutoClass, str, LoadOptions], PreTrainedModel] = from_pretrained,
+) -> Model:  # fmt: skip
     """Load a model in its stored precision, or with `meta` from its config alone. An adapter comes with its base."""
     if isinstance(source, nn.Module):
         return source
@@ -57,12 +67,12 @@ def load_model(source: ModelSource, options: LoadOptions, auto: AutoClass | None
         if adapter is None:
             auto = auto or auto_class(_load_config(name, options))
             if not meta:
-                model, report = auto.from_pretrained(name, **{"dtype": "auto", **options}, output_loading_info=True)
-                model.weights_not_stored = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-                return model
+                return read(auto, name, options)
             config = AutoConfig.from_pretrained(name, **without(options, "dtype", "device_map", "quantization_config"))
             return auto.from_config(config, trust_remote_code=options.get("trust_remote_code", False))
-        model = load_model(str(adapter.base_model_name_or_path), without(options, "revision", "subfolder"), auto, meta)
+        model = load_model(
+            str(adapter.base_model_name_or_path), without(options, "revision", "subfolder"), auto, meta, read
+        )
         if meta:
             return get_peft_model(model, replace(adapter, inference_mode=False))
         fit_embeddings(model, name, options)

@@ -33,7 +33,7 @@ from burnish.models.loading import Model, ModelSource
 from burnish.models.merging import check_can_merge, export_merged
 from burnish.models.precision import FP16_MAX, largest_activation, may_default_to_fp16
 from burnish.models.reopening import quietly
-from burnish.models.sharding import load_for_mesh, shard_model
+from burnish.models.sharding import load_for_mesh, needs_no_layers, shard_model
 from burnish.models.token_rows import TokenUsage, report_unlearned, unlearned_tokens
 from burnish.models.tokenizer import align_model, configure_tokenizer, has_row
 from burnish.models.vision import vision_parameters
@@ -102,7 +102,7 @@ class Policy:
     def __init__(
         self, setup: PolicySetup, peft_config: PeftConfig | None, task: str, meta: bool, data: TokenUsage | None = None
     ) -> None:
-        self.setup, self.args, self.meta = setup, setup.args, meta
+        self.setup, self.args, self.meta, self._peft_config = setup, setup.args, meta, peft_config
         self.device, self.dtype, self.mesh = setup.device, setup.dtype, setup.mesh
         self.processing_class, self.tokenizer = setup.processing_class, setup.tokenizer
         self.image_tokenizer = setup.image_tokenizer
@@ -153,13 +153,15 @@ class Policy:
             loading.cast_weights(model.parameters(), torch.float32)
         self.exporter = Exporter(model, self.processing_class, source_dtype, self.args.dtype, base)
         self.sharded = shard_model(model, self.mesh, self.device, self.dtype, base.changed if base else ())
+        self.exporter.sharded = self.sharded if self.sharded.exports_shards else None
 
     @property
     def _options(self) -> loading.LoadOptions:
         return self.setup.options | ({} if self._auto_class is None else {"num_labels": 1})
 
     def _load(self) -> Model:
-        return unify_wrappers(load_for_mesh(self.mesh, self.setup.source, self._options, self._auto_class, self.meta))
+        source, on_disk = self.setup.source, not self.setup.tries_fp16 and needs_no_layers(self._peft_config)
+        return unify_wrappers(load_for_mesh(self.mesh, source, self._options, self._auto_class, self.meta, on_disk))
 
     def _suits_fp16(self, model: Model) -> bool:
         """Return whether the model's activations leave room in fp16's range for other texts and for training."""
@@ -284,7 +286,9 @@ class Policy:
     def check_export(self, folder: Path, sharded_logits: Tensor | None) -> None:
         """Raise an `ExportError` unless the export is the live model. A sharded one gives its logits beforehand."""
         if (base := self.exporter.base) is None:
-            check_full_export(self.model, folder, self.probe_ids, self.device, sharded_logits, self.dtype)
+            check_full_export(
+                self.model, folder, self.probe_ids, self.device, sharded_logits, self.dtype, self.exporter.samples
+            )
         else:
             check_adapter_export(self.model, base, folder, self.probe_ids, self.device, sharded_logits, self.dtype)
 

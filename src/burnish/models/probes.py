@@ -115,7 +115,7 @@ def _check_packing(runner: ModelRunner, last: HookPoint) -> set[AttentionCall]:
 def probe_separate_rows(runner: ModelRunner, last: HookPoint) -> Capabilities:
     """Return what a model that cannot pack needs, to give each row what its eager attention gives that row alone."""
     long, short = _probe_tokens(runner, 2, 8)
-    batch = TokenBatch.of([TokenSequence.from_ids(ids, 1) for ids in (long, short[:5])], runner.device)
+    batch = TokenBatch.of([TokenSequence.from_ids(ids, 1) for ids in (long, short[:5])], runner.device, share=False)
     dtype = rounding(runner.base_model)
     with eval_mode(runner.base_model):
         with torch.enable_grad(), _recording_embeddings(runner) as embedded:

@@ -48,7 +48,7 @@ class Reference:
     def separate(cls, policy: Policy, source: ModelSource, role: str, options: LoadOptions) -> Self:
         """Load `source` as a model of its own, sharded like the policy. `role` names it in errors."""
         options = {"trust_remote_code": policy.args.trust_remote_code, **options}
-        model = load_for_mesh(policy.mesh, source, options, None, policy.meta)
+        model = load_for_mesh(policy.mesh, source, options, None, policy.meta, on_disk=True)
         check_same_vocabulary(role, policy.model, model, policy.tokenizer, try_load_tokenizer(source, options))
         fingerprint = weights_fingerprint(model.parameters())
         dtype = policy.dtype

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
-from peft import PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.lora import Linear as LoraLinear
 from peft.utils.other import TrainableTokensWrapper
 from torch import nn
@@ -14,31 +14,53 @@ from transformers import PreTrainedModel
 from burnish.distributed import Mesh, ShardedModel, run_on_main
 from burnish.models import loading
 from burnish.models.loading import AutoClass, LoadOptions, Model, ModelSource
+from burnish.models.reopening import load_without_layers
 from burnish.utils import InputError, logger
 
 if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle
 
+_OUTSIDE_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "score", "classifier"}
 _SPLIT_STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input")
 
 
-def load_for_mesh(mesh: Mesh, source: ModelSource, options: LoadOptions, auto: AutoClass | None, meta: bool) -> Model:
-    """Load a model. If it will be sharded, only the main process reads weights, and the others get a meta model."""
+def needs_no_layers(adapter: PeftConfig | None) -> bool:
+    """Return whether adding this adapter reads no weight of a decoder layer. That is known of plain LoRA only."""
+    if not isinstance(adapter, LoraConfig):
+        return adapter is None
+    variants = (value for name, value in vars(adapter).items() if name.endswith("_config") and name != "runtime_config")
+    is_plain = adapter.init_lora_weights in (True, False, "gaussian") and not (adapter.use_dora or any(variants))
+    return is_plain and not adapter.layer_replication and set(adapter.modules_to_save or ()) <= _OUTSIDE_LAYERS
+
+
+def load_for_mesh(
+    mesh: Mesh, source: ModelSource, options: LoadOptions, auto: AutoClass | None, meta: bool, on_disk: bool
+) -> Model:
+    """Load a model. If it will be sharded, only the main process reads weights, and the others get a meta model.
+
+    With `on_disk`, it reads those of the decoder layers only as it shards them.
+    """
     if mesh.devices is None or isinstance(source, nn.Module):
         return loading.load_model(source, options, auto, meta)
     model = None
 
-    def load() -> tuple[object, object, object]:
+    def load() -> tuple[Any, ...]:
         nonlocal model
-        model = loading.load_model(source, options, auto, meta)
-        return model.config, getattr(model, "generation_config", None), getattr(model, "active_peft_config", None)
+        is_lazy = on_disk and needs_no_layers(loading.adapter_config(loading.model_name(source), options))
+        model = loading.load_model(
+            source, options, auto, meta, load_without_layers if is_lazy else loading.from_pretrained
+        )
+        return model.config, *(
+            getattr(model, name, None) for name in ("generation_config", "active_peft_config", "_weight_conversions")
+        )
 
-    config, generation_config, peft_config = run_on_main(load)
+    config, generation_config, peft_config, conversions = run_on_main(load)
     if model is not None:
         return model
     with torch.device("meta"):
         auto = auto or loading.auto_class(config)
         empty = auto.from_config(config, trust_remote_code=options.get("trust_remote_code", False))
+        empty._weight_conversions = conversions  # Every rank writes a part of an export, in the stored layout.
         if generation_config is not None:
             empty.generation_config = generation_config
         return empty if peft_config is None else get_peft_model(empty, peft_config)
@@ -63,8 +85,10 @@ def shard_model(
     styles, partial_ids = _tensor_parallel_plan(decoder, mesh.tensor.size) if mesh.tensor.size > 1 else ({}, set())
     frozen_ids = {id(weight) for layer in layers for weight in layer.parameters() if not weight.requires_grad}
     partial = {name for name, weight in model.named_parameters() if id(weight) in partial_ids}
-    frozen = {name for name, weight in model.named_parameters() if id(weight) in frozen_ids} - set(saved)
-    sharded = ShardedModel(model, mesh, device, partial=partial, unsaved=frozen if isinstance(model, PeftModel) else ())
+    gathered = [name for name, weight in model.named_parameters() if id(weight) not in frozen_ids or name in saved]
+    sharded = ShardedModel(
+        model, mesh, device, partial=partial, gathered=gathered if isinstance(model, PeftModel) else None
+    )
     sharded.shard(base, layers, styles, dtype)
     for layer in model.modules():
         if isinstance(layer, TrainableTokensWrapper):  # peft computes its `weight` on each read, which shards cannot.

@@ -28,6 +28,7 @@ class TowerSizes(NamedTuple):
     inner: int  # of its MLP
     layers: int
     patches: int  # that become one token
+    norms: int  # in a layer
 
 
 def media_token_ids(model: Model) -> set[int]:
@@ -69,12 +70,12 @@ class VisionTower:
     @property
     def sizes(self) -> TowerSizes:
         """Return the encoder's sizes. A model that projects patches without an encoder has no layers."""
-        linears = [part for layer in self._layers[:1] for part in layer.modules() if isinstance(part, nn.Linear)]
+        parts = [part for layer in self._layers[:1] for part in layer.modules()]
         config = self._base.config.vision_config
         width = getattr(config, "embed_dim", None) or getattr(config, "hidden_size", 0)
-        return TowerSizes(
-            width, max((part.in_features for part in linears), default=0), len(self._layers), self._patches
-        )
+        inner = max((part.in_features for part in parts if isinstance(part, nn.Linear)), default=0)
+        norms = sum(type(part).__name__.endswith("Norm") for part in parts)
+        return TowerSizes(width, inner, len(self._layers), self._patches, norms)
 
     @property
     def _patches(self) -> int:

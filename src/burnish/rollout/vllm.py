@@ -64,8 +64,7 @@ class VLLMSampler:
         trainable = (to_local(weight) for weight in self._policy.model.parameters() if weight.requires_grad)
         version = self._state.global_step if step is None else step, weights_fingerprint(trainable)
         if any(world_group().all_reduce_max(version != self._pushed_version)):
-            with self._policy.sharded.gathered({}):
-                run_on_main(self._push_weights)
+            self._policy.sharded.run_on_main({}, self._push_weights)
             self._check_logprobs(SamplingParams(**sampling.head_options))
             self._pushed_version = version
 

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
 
 from burnish.config.sae import CaptureConfig
 from burnish.data.contexts import ContextPreprocessor
@@ -23,6 +24,7 @@ from burnish.data.sequence import TokenSequence
 from burnish.distributed import world_group
 from burnish.models import CausalLM, ModelSource, TokenBatch, TokenBudget, loading
 from burnish.models.hooks import find_hook_point, patch_activations
+from burnish.models.sizes import LayerWidths, hidden_size
 from burnish.sae.model import JsonObject
 from burnish.utils import InputError, first_line, logger, suggest
 from burnish.utils.fingerprint import fingerprint, weights_fingerprint
@@ -53,15 +55,37 @@ class ActivationExtractor:
         self.tokenizer = loading.load_tokenizer(source, self._options) if tokenizer is None else tokenizer
         self.preprocessor = ContextPreprocessor(self.tokenizer, args)
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Load the model onto `device`. A model that the user passed in keeps its precision."""
-        model = loading.load_model(self._source, self._options)
+    def load(self, device: torch.device, dtype: torch.dtype, meta: bool = False) -> None:
+        """Load the model onto `device`, or with `meta` its config. One that the user passed in keeps its precision."""
+        model = loading.load_model(self._source, self._options, meta=meta)
         if (limit := loading.position_limit(model)) is not None and self._args.context_size > limit:
             raise InputError(f"context_size={self._args.context_size} is more than the model's {limit:,} positions.")
         self.fingerprint = weights_fingerprint(model.parameters())
         model = loading.move_to_device(model, device) if model is self._source else loading.freeze(model, device, dtype)
         tokens = 1024 if device.type == "cpu" else 16_384
         self.model = CausalLM(model, dtype, budget=TokenBudget(tokens, tokens))
+
+    def needs(self) -> tuple[int, int]:
+        """Return the bytes of the model's weights, and of the tensors that a layer holds in a pass."""
+        runner, tokens = self.model.runner, max(self.model.budget.limit, self._args.context_size)
+        layers = LayerWidths.of(runner.config, runner.layers)
+        widest = max(2 * queries + 2 * keys + 3 * inner for queries, keys, inner in layers)
+        itemsize = runner.base_model.get_input_embeddings().weight.itemsize
+        weights = sum(weight.nbytes for weight in runner.model.parameters())
+        return weights, tokens * (itemsize * widest + 16 * hidden_size(runner.config))
+
+    def empty_activations(self, hook: str, d_in: int | None) -> Tensor:
+        """Return no tokens of a hook's activations, as [0, width]. The model needs no weights for this."""
+        runner = self.model.runner
+        point, width = find_hook_point(runner, hook), hidden_size(runner.config)
+        if isinstance(point.module, nn.Linear | Conv1D):
+            is_first = (point.side == "input") == isinstance(point.module, Conv1D)  # That one's weight is transposed.
+            width = point.module.weight.shape[0 if is_first else 1]
+        elif next(point.module.parameters(), None) is None:
+            if d_in is None:
+                raise InputError(f"The width of {hook} is not known without the model's weights. Set d_in.")
+            width = d_in
+        return torch.empty(0, width, dtype=runner.base_model.get_input_embeddings().weight.dtype)
 
     def activations(self, contexts: Contexts, hooks: Sequence[str]) -> dict[str, Tensor]:
         """Return [tokens, width] by hook for the tokens in the contexts' loss masks. The ranks share the work."""

@@ -1,4 +1,4 @@
-"""Which SAEs a run trains, and whether they can fit in memory."""
+"""Which SAEs a run trains."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -7,11 +7,8 @@ import torch
 
 from burnish.config.sae import SAEConfig, check_sparsity
 from burnish.config.settings import as_list
-from burnish.distributed import world_group
-from burnish.sae.evaluation import PIECE_TOKENS
 from burnish.sae.training_sae import SAESpec
 from burnish.utils import InputError
-from burnish.utils.hardware import check_fits
 
 
 def make_specs(args: SAEConfig, hooks: Sequence[str], widths: dict[str, int], dtype: torch.dtype) -> list[SAESpec]:
@@ -29,20 +26,3 @@ def make_specs(args: SAEConfig, hooks: Sequence[str], widths: dict[str, int], dt
         name = "-".join(part for part, choices in parts if len(choices) > 1)
         specs.append(SAESpec(name, hook, hook_out, d_sae, k, dtype))
     return specs
-
-
-def check_sizes(
-    specs: Sequence[SAESpec], args: SAEConfig, widths: dict[str, int], eval_tokens: int, device: torch.device
-) -> None:
-    """Refuse SAEs that cannot fit, before they are built. Only the largest tensors are counted."""
-    weights = sum(spec.d_sae * (widths[spec.hook] + widths[spec.hook_out or spec.hook]) for spec in specs)
-    state = weights * (8 + args.moment_bytes)  # with gradients and moments
-    d_sae, tokens = max(spec.d_sae for spec in specs), args.train_batch_size_tokens // world_group().size
-    # Plain TopK goes through a batch in tiles. Evaluation makes a copy of the weights and dense latents.
-    step = 20 * tokens * max(spec.k for spec in specs) + (0 if args.architecture == "topk" else 2 * tokens * d_sae)
-    if args.architecture in ("standard", "gated"):
-        step += 8 * tokens * d_sae
-    evaluation = 4 * weights + 12 * min(eval_tokens, PIECE_TOKENS) * d_sae
-    size = "d_sae" if args.d_sae else "expansion_factor"
-    advice = f"Lower {size}" + (", k or train_batch_size_tokens." if step > state + evaluation else ".")
-    check_fits(state + max(step, evaluation), device, f"Training with d_sae={d_sae:,}", advice)

@@ -67,7 +67,7 @@ class Trainer(
     model: Any = None
     processing_class: Any = None
     preprocessor: Preprocessor[Any]
-    reads_streams_first = False  # as far as the whole run needs, and not as training goes
+    _reads_streams_first = False  # as far as the whole run needs, and not as training goes
     is_in_train = _has_begun = _is_set_up = False
 
     def __init__(
@@ -302,7 +302,7 @@ class Trainer(
 
     @property
     def _reads_lazily(self) -> bool:
-        return not self.reads_streams_first
+        return not self._reads_streams_first
 
     @property
     def _stream(self) -> ExampleStream | None:
@@ -312,7 +312,7 @@ class Trainer(
     def _read_stream_first(self) -> None:
         """Read the stream as far as the whole run needs."""
         if self._stream is not None:
-            self.reads_streams_first = True
+            self._reads_streams_first = True
             self._replace_train_dataset(self._stream.dataset)
 
     def _check_window(self, examples: Sequence[Example]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from burnish.config import DistillationConfig
 from burnish.data.prompts import Prompt
 from burnish.kernels.head import LMHead
-from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
+from burnish.models import CausalLM, ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, Optimizers
 from burnish.trainers.collators import Unpadded
@@ -171,6 +171,9 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
             return None
         lengths = [tokens.num_loss_tokens for tokens in batch.sequences]
         return to_device(np.flatnonzero(np.repeat(is_own.numpy(), lengths)), batch.input_ids.device)
+
+    def _wrappers(self) -> list[CausalLM]:
+        return [self.model_wrapper, *(teacher.model for teacher in self._teachers)]
 
     def _teachers_of(self, batch: TokenBatch) -> Iterator[tuple[Reference, Tensor]]:
         """Yield teachers with a mask of their sequences. Under FSDP, every rank has to run every teacher."""

@@ -343,6 +343,14 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         self.state.total_flos = 6.0 * weights * self.state.num_input_tokens_seen  # This is transformers' estimate.
         return {"total_flos": self.state.total_flos}
 
+    def recover(self) -> None:
+        for model in self._wrappers():
+            model.runner.sharded.recover()
+        self.model.zero_grad()
+
+    def _wrappers(self) -> list[CausalLM]:
+        return [self.model_wrapper, *([] if self._reference is None else [self._reference.model])]
+
     def reduce_memory(self) -> bool:
         if (plan := self._planner.reduce(self.memory_plan)) is not None:
             self._apply_plan(plan)
@@ -353,6 +361,16 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
 
     def export(self, folder: Path, exact: bool = False) -> None:
         self._policy.exporter.export(folder, exact)
+
+    def _first_not_finite(self) -> str:
+        exporter = self._policy.exporter
+        return exporter.sample_shards() if self._policy.sharded.exports_shards else super()._first_not_finite()
+
+    def _write_raw(self, file: Path) -> None:
+        if self._policy.sharded.exports_shards:
+            self._policy.exporter.write_trained_shards(file)
+        else:
+            super()._write_raw(file)
 
     def _export_settings(self, folder: Path) -> None:
         self._policy.exporter.export_settings(folder)

@@ -24,8 +24,9 @@ from burnish.sae.activations import ActivationExtractor, ActivationSource, Activ
 from burnish.sae.architectures import ARCHITECTURES
 from burnish.sae.evaluation import evaluate_saes, profile_latents
 from burnish.sae.model import SAE, write_sae
-from burnish.sae.specs import check_sizes, make_specs
-from burnish.sae.training_sae import Activations
+from burnish.sae.plan import plan_saes
+from burnish.sae.specs import make_specs
+from burnish.sae.training_sae import Activations, SAESpec
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Trainer, scoped
 from burnish.training.loop import Progress
@@ -40,7 +41,6 @@ from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term
 from burnish.utils.transfers import to_device
 
 Value = TypeVar("Value")
-_BUFFER_BYTES = 2e9
 _INIT_TOKENS = 1 << 14  # from which the mean, the scale and the first directions are taken
 _EVAL_TOKENS, _EVAL_FRACTION = 1 << 14, 0.05  # the default held-out set is the smaller of these
 _PROFILED_TOKENS = 1 << 16
@@ -94,13 +94,11 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
 
     @scoped
     def setup_models(self, meta: bool = False) -> None:
-        if meta:
-            raise InputError("An SAE starts from a sample of activations, so its model needs weights.")
         args, extractor = self.args, self._extractor
         self._device = args.device
         self._matmul_dtype = compute_dtype(self._device, args.bf16, args.fp16)
         if extractor is not None:
-            extractor.load(self._device, self._matmul_dtype)
+            extractor.load(self._device, self._matmul_dtype, meta)
             self.model = extractor.model.runner.model
         source: ActivationSource
         if args.cached_activations_path is not None:
@@ -113,7 +111,9 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             self._hooks = self._hooks or [middle_hook_name(extractor.model.runner)]
             source = sources.TextActivations(extractor, self._contexts, self._all_hooks)
         self._split_off_eval_set(source)
-        self._build_saes()
+        specs = self._plan_memory(meta)
+        if not meta:
+            self._build_saes(specs)
 
     @scoped
     def setup_training(self) -> None:
@@ -222,7 +222,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         stream.read_head(lambda head: sum(c.num_loss_tokens for window in head for c in window.examples) >= enough)
         if not stream.head[-1].ends_epoch:
             return [context for window in stream.head for context in window.examples]
-        self.reads_streams_first = True
+        self._reads_streams_first = True
         return super()._load_dataset(stream.dataset, "train_dataset", True)
 
     def _make_order(self) -> DataOrder[Any]:
@@ -238,22 +238,32 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
 
     def _read_stream_first(self) -> None:
         assert self._stream is not None and self._extractor is not None
-        self.reads_streams_first, args = True, self.args
+        self._reads_streams_first, args = True, self.args
         contexts = self._load_contexts(self._stream.dataset)
         self._split_off_eval_set(sources.TextActivations(self._extractor, contexts, self._all_hooks))
         self._tokens = ActivationStream(self.train_examples, args.order_seed, args.shuffles)
 
-    def _build_saes(self) -> None:
+    def _plan_memory(self, meta: bool) -> list[SAESpec]:
+        args, source, extractor = self.args, self.train_examples, self._extractor
+        if meta and isinstance(source, sources.TextActivations):
+            shapes = {hook: source.extractor.empty_activations(hook, args.d_in) for hook in self._all_hooks}
+        else:
+            shapes = source.read(source.chunks[:1])
+        widths = {hook: values.shape[1] for hook, values in shapes.items()}
+        specs = make_specs(args, self._hooks, widths, self._matmul_dtype)
+        eval_tokens = max(map(len, self.eval_examples.values()), default=0)
+        self.memory_plan = plan = plan_saes(specs, args, shapes, eval_tokens, extractor, source.is_mixed)
+        self.batch_schedule = BatchSchedule(plan.batches * args.train_batch_size_tokens, plan.batches, is_endless=True)
+        logger.info(str(plan))
+        return specs
+
+    def _build_saes(self, specs: Sequence[SAESpec]) -> None:
         args, source, batch_size = self.args, self.train_examples, self.args.train_batch_size_tokens
         self._tokens = ActivationStream(source, args.order_seed, args.shuffles)
         first = self._tokens.read(0, min(len(source), _INIT_TOKENS))
         order = permutation(len(first[self._hooks[0]]), args.seed, "sample")
         sample = {hook: values.cpu().float()[order] for hook, values in first.items()}
-        widths = {hook: values.shape[1] for hook, values in sample.items()}
         sae_class, self._gradient_buffers = ARCHITECTURES[args.architecture], GradientBuffers()
-        specs = make_specs(args, self._hooks, widths, self._matmul_dtype)
-        eval_tokens = max(map(len, self.eval_examples.values()), default=0)
-        check_sizes(specs, args, widths, eval_tokens, self._device)
         self._training_saes = [sae_class(spec, args, sample, self._gradient_buffers) for spec in specs]
         if args.max_grad_norm and len(self._training_saes) > 1:
             raise InputError("max_grad_norm would tie a run's SAEs to each other. Leave it out, or train them apart.")
@@ -262,9 +272,6 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         self._module = nn.ModuleList(self._training_saes).to(self._device)
         for tensor in self._module.state_dict().values():
             tensor.copy_(world_group().broadcast(tensor.contiguous()))
-        fitting = max(int(_BUFFER_BYTES / (4 * batch_size * sum(widths.values()))), 1)
-        batches = 1 if source.is_mixed else min(args.n_batches_in_buffer, fitting)
-        self.batch_schedule = BatchSchedule(batches * batch_size, batches, is_endless=True)
 
     def _make_master_weights(self) -> MasterWeights:
         mesh = build_mesh(ParallelLayout(), self._device)  # The weights stay in fp32, and an SAE casts for its matmuls.

@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from transformers import TrainerState
 
 from burnish.config.training import TrainingConfig
-from burnish.distributed import run_on_main
 from burnish.models.adapters import AdapterSummary
 from burnish.models.export import ExportError
 from burnish.trainers.scope import scoped
@@ -95,22 +94,30 @@ class SavingMixin(Checkpointable):
 
     def _write_result(self, folder: Path, with_card: bool) -> None:
         """Export the model and check it. If that fails, the folder also gets the trained weights as they are."""
-        trained = {name: weight for name, weight in self._weights.module.named_parameters() if weight.requires_grad}
         try:
-            for name, weight in trained.items():
-                if not weight.isfinite().all():
-                    raise ExportError(f"The model cannot be saved, because {name} is not finite.")
+            if name := self._first_not_finite():
+                raise ExportError(f"The model cannot be saved, because {name} is not finite.")
             self.export(folder)
             self._check_export(folder)
         except Exception as error:  # The libraries can refuse a model in any way.
             if io.is_write_error(error):
                 raise
-            save_file({name: weight.detach().cpu().contiguous() for name, weight in trained.items()}, folder / _RAW)
+            self._write_raw(folder / _RAW)
             if isinstance(error, ExportError):
                 raise
             raise ExportError(f"The model cannot be saved: {first_line(error).rstrip('.')}.") from error
         if with_card:
             self._write_card(folder)
+
+    @property
+    def _trained(self) -> dict[str, torch.Tensor]:
+        return {name: weight for name, weight in self._weights.module.named_parameters() if weight.requires_grad}
+
+    def _first_not_finite(self) -> str:
+        return next((name for name, weight in self._trained.items() if not weight.isfinite().all()), "")
+
+    def _write_raw(self, file: Path) -> None:
+        save_file({name: weight.detach().cpu().contiguous() for name, weight in self._trained.items()}, file)
 
     def _write_card(self, folder: Path) -> None:
         history, notes = self.state.log_history, self._data_notes
@@ -132,10 +139,11 @@ class SavingMixin(Checkpointable):
         device = self._weights.device.type  # A script's own modes would upset the check.
         no_autocast = torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
         no_tf32 = allow_tf32(self._weights.device, False)
-        with torch.inference_mode(False), no_autocast, no_tf32, self._weights.full_precision():
+        with torch.inference_mode(False), no_autocast, no_tf32:
             if self._weights.mesh.devices is not None:
-                return run_on_main(action)
-            return action() if is_main_process() else None  # Scripts often save on the main process alone.
+                return self._weights.run_on_main(action)
+            with self._weights.full_precision():
+                return action() if is_main_process() else None  # Scripts often save on the main process alone.
 
     def _write_json(self, name: str, values: Mapping[str, object]) -> None:
         if is_main_process():

@@ -1,31 +1,29 @@
-"""The checkpoint format: an exported model, the remaining tensors by name, and one JSON record."""
+"""The checkpoint format: an exported model, the remaining tensors in shards, and one JSON record."""
 
 import hashlib
 import json
-import math
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from burnish.distributed import TensorShard, world_group
-from burnish.utils import InputError, RunError, io, is_main_process, logger
-from burnish.utils.grouping import group_by_size
+from burnish.utils import InputError, io, is_main_process, logger
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "checkpoint.json"
 WEIGHT_PREFIX = "weight/"  # begins the names of tensors that the exported model may already hold
 _TOKEN_ROWS = ".trainable_tokens_delta."  # peft's name for the single rows of the embeddings that it trains
 _STATE_OF_SETTING = re.compile(r"method/(use_adaptive_entropy|sync_ref_model)")  # Only runs that set it have these.
-_FILE_BYTES = 1 << 28  # the most that saving copies at once, unless one tensor is larger
 Shards = dict[str, TensorShard]
-Gather = Callable[[str], Tensor]  # returns the full tensor of a shard, by its name
+Part = dict[str, Any]  # a "file" and a "key", and the "offsets" and "shape" of a shard
+_CHECKING_THREADS = 8
 
 
 class DamagedCheckpointError(InputError):
@@ -59,11 +57,14 @@ class Checkpoint:
             raise InputError(f"{path} has format {version}, but this burnish reads up to {FORMAT}. Upgrade it.")
         if checksum != _record_checksum(record):
             raise damaged(f"{RECORD} has changed")
-        for name, expected in record["files"].items():
+        for name in record["files"]:
             if not (path / name).is_file() or not (path / name).absolute().is_relative_to(path.absolute()):
                 raise damaged(f"it lacks {name}")
-            if _file_checksum(path / name) != expected:
-                raise damaged(f"{name} is cut short or has changed")
+        with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
+            checksums = pool.map(file_checksum, map(path.joinpath, record["files"]))
+            for (name, expected), checksum in zip(record["files"].items(), checksums, strict=True):
+                if checksum != expected:
+                    raise damaged(f"{name} is cut short or has changed")
         return cls(path, record)
 
     def lacking_token_rows(self, shards: Shards) -> set[str]:
@@ -71,7 +72,7 @@ class Checkpoint:
         return {name for name in shards.keys() - self.record["tensors"].keys() if _TOKEN_ROWS in name}
 
     def load_into(self, shards: Shards, strict: bool, resizable: Collection[str] = ()) -> None:
-        """Fill tensors in place with what the main process reads.
+        """Fill tensors in place. Each rank reads its own shards, or the main process reads for those that cannot.
 
         With `strict`, the checkpoint may hold no others. A `resizable` tensor takes the rows that both sides have.
         """
@@ -86,17 +87,47 @@ class Checkpoint:
             shape, first_dim = entries[name]["shape"], int(name in resizable)
             if shape[first_dim:] != shard.shape[first_dim:]:
                 raise InputError(f"{self.path} is of another model or adapter: {name} is {shape}, not {shard.shape}.")
+        reads_own = all(world_group().all_gather_object(self._is_here()))
         for name, shard in shards.items():
-            entry, dtype = entries[name], shard.values.dtype
-            if is_main_process():
-                saved = _read_tensor(self.path / entry["file"], entry["key"]).to(dtype)
+            entry, values = entries[name], shard.values.detach()
+            if not reads_own:
+                whole = torch.empty(entry["shape"], dtype=values.dtype)
+                if is_main_process():
+                    self._read_into(whole, entry, (0,) * whole.ndim)
+                _copy_overlap(values, shard.offsets, world_group().broadcast(whole), (0,) * whole.ndim)
             else:
-                saved = torch.empty(entry["shape"], dtype=dtype)
-            world_group().broadcast(saved)
-            if entry["shape"] == shard.shape:
-                shard.fill(saved)
-            else:
-                shard.values[: len(saved)] = saved[: len(shard.values)]
+                self._read_into(values, entry, shard.offsets)
+
+    def _is_here(self) -> bool:
+        """Return whether this rank finds the checkpoint that the main process has opened."""
+        try:
+            record = json.loads((self.path / RECORD).read_bytes())
+        except (OSError, ValueError):
+            return False
+        return record.get("files") == self.record["files"] and all(
+            (self.path / name).is_file() for name in record["files"]
+        )
+
+    def _read_into(self, target: Tensor, entry: dict[str, Any], offsets: Sequence[int]) -> None:
+        for part in entry.get("parts", [entry]):  # The entry of a whole tensor is its only part.
+            start = part.get("offsets", [0] * target.ndim)
+            if _overlap(offsets, target.shape, start, part.get("shape", entry["shape"])) is not None:
+                _copy_overlap(target, offsets, _read_tensor(self.path / part["file"], part["key"]), start)
+
+
+def _overlap(
+    starts: Sequence[int], sizes: Sequence[int], other_starts: Sequence[int], other_sizes: Sequence[int]
+) -> tuple[slice, ...] | None:
+    """Return the part of one block of a tensor that another block has too, as an index into the first."""
+    axes = zip(starts, sizes, other_starts, other_sizes, strict=True)
+    index = tuple(slice(max(other - own, 0), min(other + length - own, size)) for own, size, other, length in axes)
+    return index if all(part.start < part.stop for part in index) else None
+
+
+def _copy_overlap(target: Tensor, offsets: Sequence[int], source: Tensor, source_offsets: Sequence[int]) -> None:
+    if (index := _overlap(offsets, target.shape, source_offsets, source.shape)) is not None:
+        part = source[_overlap(source_offsets, source.shape, offsets, target.shape)]
+        (target if part.shape == target.shape else target[index]).copy_(part)
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -123,35 +154,11 @@ def open_last_checkpoint(folder: Path) -> Checkpoint | None:
     return None
 
 
-def write_checkpoint(
-    path: Path, export: Callable[[Path], None], shards: Shards, full_tensor: Gather, record: dict[str, Any]
-) -> None:
-    """Write a checkpoint under a temporary name, and rename it once it is complete."""
-    with io.report_write_errors(str(path), "Earlier checkpoints are intact."), io.staging_dir(path) as folder:
-        export(folder)
-        locations = dict(_find_exported(folder, shards, full_tensor))
-        (folder / "training").mkdir()
-        remaining = {name: shard for name, shard in shards.items() if name not in locations}
-        for number, names in enumerate(_group_into_files(remaining)):
-            file = f"training/state-{number:05}.safetensors"
-            tensors = {name: full_tensor(name).cpu().contiguous() for name in names}
-            for name in names:  # Such a checkpoint could push the last good one past `save_total_limit`.
-                if name.startswith(WEIGHT_PREFIX) and not tensors[name].isfinite().all():
-                    problem = f"{name.removeprefix(WEIGHT_PREFIX)} is not finite, so {path} is not written"
-                    raise RunError(f"{problem}. Earlier checkpoints are intact. Try a lower learning_rate.")
-            save_file(tensors, folder / file)
-            del tensors
-            locations |= {name: {"file": file, "key": name} for name in names}
-        files = sorted(filter(Path.is_file, folder.rglob("*")))
-        record = {
-            "format": FORMAT,
-            **record,
-            "tensors": {name: {**locations[name], "shape": shard.shape} for name, shard in shards.items()},
-            "files": {file.relative_to(folder).as_posix(): _file_checksum(file) for file in files},
-        }
-        text = json.dumps(record | {"sha256": _record_checksum(record)}, indent=1)
-        (folder / RECORD).write_text(text + "\n", encoding="utf-8")
-        io.commit_dir(folder, path)
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    """Write `checkpoint.json`, with the format and its own checksum."""
+    record = {"format": FORMAT, **record}
+    text = json.dumps(record | {"sha256": _record_checksum(record)}, indent=1)
+    (folder / RECORD).write_text(text + "\n", encoding="utf-8")
 
 
 def prune_checkpoints(newest: Path, limit: int | None, best: str | None) -> None:
@@ -171,30 +178,14 @@ def read_tensors(file: Path) -> Iterator[tuple[str, Tensor]]:
     return ((key, _read_tensor(file, key)) for key in keys)
 
 
-def _find_exported(folder: Path, shards: Shards, full_tensor: Gather) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield the weights that the exported model holds unchanged, which need not be written twice."""
-    # peft leaves the adapter's name out of its keys.
-    names = {name.removeprefix(WEIGHT_PREFIX).replace(".default.", "."): name for name in shards}
-    for file in sorted(folder.glob("*.safetensors")):
-        for key, saved in read_tensors(file):
-            if key not in names:
-                continue
-            live = full_tensor(names[key])
-            if saved.dtype == live.dtype and torch.equal(saved, live.cpu()) and saved.isfinite().all():
-                yield names[key], {"file": file.name, "key": key}
-
-
 def _read_tensor(file: Path, key: str) -> Tensor:
     """Every read maps the file anew, so that its pages do not pile up in the process."""
     with safe_open(file, framework="pt") as opened:
         return opened.get_tensor(key)
 
 
-def _group_into_files(shards: Shards) -> Iterator[list[str]]:
-    return group_by_size(shards, lambda name: math.prod(shards[name].shape) * shards[name].values.itemsize, _FILE_BYTES)
-
-
-def _file_checksum(path: Path) -> str:
+def file_checksum(path: Path) -> str:
+    """Return the SHA-256 of a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -9,16 +9,17 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from burnish.distributed import TensorShard, run_on_main
-from burnish.distributed.world import run_on_main_with_peers
+from burnish.distributed import TensorShard, run_on_main, world_group
 from burnish.training.callbacks import CallbackHandler
-from burnish.training.checkpoint import WEIGHT_PREFIX, Checkpoint, Gather, Shards, prune_checkpoints, write_checkpoint
+from burnish.training.checkpoint import WEIGHT_PREFIX, Checkpoint, Shards, prune_checkpoints
+from burnish.training.checkpoint_writer import INTACT, CheckpointWriter
 from burnish.training.hub import HubRepo
 from burnish.training.metrics import RunningMean
 from burnish.training.optimizer import MixedPrecisionOptimizer
 from burnish.training.schedule import DataOrder
-from burnish.utils import InputError, logger, plural, suggest
+from burnish.utils import InputError, io, logger, plural, suggest
 from burnish.utils.hardware import dtype_name
+from burnish.utils.modules import override_attributes
 
 _DATA_VERSION = 2  # of how rows become tokens. A checkpoint that has none is of version 1.
 _REFERENCE_LOGPROBS = "method/reference_logprobs"  # They belong to the examples' tokens, and can be computed again.
@@ -75,6 +76,8 @@ class Checkpointer:
         self._method, self._order, self._optimizer, self._callbacks = method, order, optimizer, callbacks
         self._args, self._weights, self._state = callbacks.args, optimizer.weights, callbacks.state
         self.hub = hub
+        self._writer: CheckpointWriter | None = None
+        self._unannounced_step: int | None = None
         self.since_log, self.whole_run = RunningMean(), RunningMean()
         self.keeps_best = self._args.load_best_model_at_end or self._args.save_strategy == "best"
 
@@ -83,8 +86,12 @@ class Checkpointer:
         self.since_log.add(metrics)
         self.whole_run.add({"loss": metrics["loss"]})
 
-    def save(self, only_model: bool = False) -> None:
-        """Write a checkpoint of the current step. All ranks must call this together."""
+    def save(self, only_model: bool = False, announces: bool = True) -> None:
+        """Begin a checkpoint of the current step. All ranks must call this together, and later `finish`.
+
+        If it `announces` the checkpoint, `on_save` is called once that is in place.
+        """
+        self.finish()
         state = self._state
         path = Path(self._args.output_dir, f"checkpoint-{state.global_step}")
         if state.best_global_step == state.global_step:
@@ -97,26 +104,38 @@ class Checkpointer:
             record["stream"] = position
         if state.best_metric is not None:
             record["evaluation"] = self._method.evaluation_digest()
-        shards = self._model_tensors() | ({} if only_model else self._optimizer.state_tensors())
+        record = json.loads(json.dumps(self._describe() | record))  # The run goes on changing what it refers to.
+        moments, best = {} if only_model else self._optimizer.state_tensors(), state.best_model_checkpoint
 
-        def write(gather: Gather) -> None:
-            def full_tensor(name: str) -> Tensor:
-                return shards[name].full_tensor() if shards[name].like is None else gather(name)
-
-            def export(folder: Path) -> None:
+        def export(folder: Path) -> None:
+            with io.report_write_errors(str(path), INTACT):
                 self._method.export(folder, exact=True)
                 text = json.dumps(vars(state), indent=2, default=str)  # Scripts read it, and resuming does not.
                 (folder / "trainer_state.json").write_text(text + "\n", encoding="utf-8")
 
-            write_checkpoint(path, export, shards, full_tensor, self._describe() | record)
-            prune_checkpoints(path, self._args.save_total_limit, state.best_model_checkpoint)
+        def prune_and_push() -> None:
+            prune_checkpoints(path, self._args.save_total_limit, best)
             if self.hub is not None:
                 self.hub.push_checkpoint(path)
 
         if self._args.push_to_hub and self._args.hub_strategy != "end":
             self._callbacks.call_event("on_push_begin")
-        with self._weights.full_precision():
-            run_on_main_with_peers(write, lambda name: shards[name].full_tensor())
+        writer = CheckpointWriter(path, self._model_tensors() | moments, moments.keys())
+        writer.start(lambda folder: self._weights.run_on_main(lambda: export(folder)), record, prune_and_push)
+        self._writer, self._unannounced_step = writer, state.global_step if announces else None
+        self._optimizer.before_update = writer.wait_until_read
+        # A callback expects the checkpoint, and the model and the state of its step.
+        self.finish(if_done=not any(world_group().all_reduce_max(self._callbacks.is_handled("on_save"))))
+
+    def finish(self, if_done: bool = False) -> None:
+        """Wait for the last checkpoint, and raise if it has failed. All ranks must ask `if_done` together."""
+        if self._writer is None or (if_done and any(world_group().all_reduce_max(not self._writer.is_done))):
+            return
+        writer, self._writer, self._optimizer.before_update = self._writer, None, None
+        writer.wait()
+        if self._unannounced_step is not None:
+            with override_attributes([self._state], global_step=self._unannounced_step):  # Trackers find it by this.
+                self._callbacks.call_event("on_save")
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Restore the run from a checkpoint, and log what has changed since."""

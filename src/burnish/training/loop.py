@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Generic
 
@@ -11,7 +11,13 @@ import torch
 from transformers import TrainerControl
 
 from burnish.distributed import world_group
-from burnish.distributed.failures import RankFailedError, announce_failure, check_ranks
+from burnish.distributed.failures import (
+    RankFailedError,
+    announce_failure,
+    announce_out_of_memory,
+    check_ranks,
+    checking_before_collectives,
+)
 from burnish.training.callbacks import CallbackHandler
 from burnish.training.checkpointer import Checkpointer
 from burnish.training.events import StepEvents
@@ -56,6 +62,7 @@ class TrainingLoop(Generic[Example, Batch]):
             else:
                 with StopSignal() as stop_signal, self._saving_on_error():
                     self._run_rounds(stop_signal)
+                    self._checkpointer.finish()
         if state.global_step > first_step and not self._finished_updates:
             raise DivergenceError("No step was applied, because no gradient was finite.")
         if state.global_step > self._saved_step:
@@ -82,6 +89,7 @@ class TrainingLoop(Generic[Example, Batch]):
             self._evaluate()
             if self._callbacks.sync_control().should_save:
                 self._save()
+                self._checkpointer.finish()
 
     def _run_rounds(self, stop_signal: StopSignal) -> None:
         state, first_step = self._state, self._state.global_step
@@ -97,6 +105,7 @@ class TrainingLoop(Generic[Example, Batch]):
             must_stop = stop_signal.received()
             if must_stop or self._callbacks.control.should_save:
                 self._save(is_resumable=must_stop)
+            self._checkpointer.finish(if_done=not must_stop)
             if must_stop and state.global_step < state.max_steps:
                 stop_signal.exit(f"Stopped after step {state.global_step}. Resume with resume_from_checkpoint.")
 
@@ -107,11 +116,16 @@ class TrainingLoop(Generic[Example, Batch]):
         steps = islice(self._trainer.iter_steps(examples, round), state.global_step % steps_per_round, None)
         while True:
             self._trainer.set_train_mode()
+            step = state.global_step
             try:
-                self._take_step(next(steps))
-            except torch.OutOfMemoryError:
-                if self._is_inside_update:
+                with checking_before_collectives() if self._can_retry else nullcontext():
+                    self._take_step(next(steps))
+            except torch.OutOfMemoryError as error:
+                if self._is_inside_update or (state.global_step > step and world_group().size > 1):
                     raise
+                if not self._can_retry:
+                    raise RunError(f"Step {step + 1} ran out of memory. Resume with a lower memory_budget.") from error
+                announce_out_of_memory(error)
                 logger.warning(f"Step {state.global_step + 1} ran out of memory, and is tried again.")
                 return False
             round_is_over = state.global_step % steps_per_round == 0 or state.global_step >= state.max_steps
@@ -130,8 +144,7 @@ class TrainingLoop(Generic[Example, Batch]):
 
     def _reduce_memory(self) -> None:
         failure = f"Step {self._state.global_step + 1} ran out of memory"
-        if world_group().size > 1:  # The other ranks are waiting in the middle of the step.
-            raise RunError(f"{failure}. Resume with a lower memory_budget.")
+        self._trainer.recover()
         if not self._trainer.reduce_memory():
             raise RunError(f"{failure} even with the smallest plan. Use shorter rows, LoRA or a smaller model.")
 
@@ -210,12 +223,16 @@ class TrainingLoop(Generic[Example, Batch]):
         self._callbacks.control.should_save = False
         self._write_checkpoint(self._args.save_only_model and not is_resumable)
         self._flow.restart_save_timer()
-        self._callbacks.call_event("on_save")
 
-    def _write_checkpoint(self, only_model: bool = False) -> None:
+    def _write_checkpoint(self, only_model: bool = False, announces: bool = True) -> None:
         self._saved_step = self._state.global_step  # A save that fails is not tried again.
         self._optimizer.check_not_diverged(self._trainer, self._saved_step)  # It would push out a good checkpoint.
-        self._checkpointer.save(only_model)
+        self._checkpointer.save(only_model, announces)
+
+    @property
+    def _can_retry(self) -> bool:
+        """A compiled graph holds the collectives of tensor parallelism, where no rank can leave them."""
+        return not (getattr(self._args, "compiles", False) and self._optimizer.weights.mesh.tensor.size > 1)
 
     @property
     def _is_inside_update(self) -> bool:
@@ -238,6 +255,11 @@ class TrainingLoop(Generic[Example, Batch]):
         except (Exception, SystemExit) as error:
             if self._epoch_end_is_due:  # The resumed run has to evaluate the epoch.
                 self._flow.update(self._callbacks.control, "epoch")
+            if os.getpid() == process:
+                try:
+                    self._checkpointer.finish()
+                except RunError as reason:
+                    logger.warning(str(reason))
             is_wanted = args.save_strategy != "no" or args.save_minutes
             is_worth_it = self._state.global_step > self._saved_step and not isinstance(error, DivergenceError)
             if is_wanted and is_worth_it and os.getpid() == process:  # A forked child may leave through here too.
@@ -251,9 +273,11 @@ class TrainingLoop(Generic[Example, Batch]):
         if not isinstance(error, RankFailedError) and not announce_failure():
             raise RunError("Another rank has died or is still inside its work.")
         step = self._state.global_step
+        self._trainer.recover()
         if set(world_group().all_gather_object(step if self._can_resume_here else None)) != {step}:
             raise RunError("The error came inside an update or an on-policy round, where no run can resume exactly.")
-        self._write_checkpoint()
+        self._write_checkpoint(announces=False)
+        self._checkpointer.finish()
         logger.warning(f"Step {step} is saved. Once the error is mended, go on with resume_from_checkpoint.")
 
 

@@ -2,21 +2,33 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from itertools import compress
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from burnish.distributed import Mesh, RankGroup, ShardedModel, TensorShard, is_sharded, to_local, world_group
+from burnish.distributed import (
+    Mesh,
+    RankGroup,
+    ShardedModel,
+    TensorShard,
+    is_sharded,
+    run_on_main,
+    to_local,
+    world_group,
+)
 from burnish.kernels.devices import has_triton
 from burnish.kernels.rounding import Rounding, select_rounding
 from burnish.training.host_gradients import PIECE, HostGradientBuffer, HostGradients
 from burnish.utils import InputError, first_line, logger, modules
 from burnish.utils.modules import GradientBuffer, GradientBuffers
 from burnish.utils.transfers import has_streams, pinned_like, to_device
+
+Result = TypeVar("Result")
 
 
 class MasterWeights:
@@ -85,6 +97,11 @@ class MasterWeights:
         masters = {id(weight): nn.Parameter(self.masters[name]) for name, weight in self.parameters.items()}
         with modules.replace_parameters(self.module, masters):
             yield
+
+    def run_on_main(self, action: Callable[[], Result]) -> Result:
+        """Run an export of the masters in the main process. All ranks call this together."""
+        with self.full_precision():
+            return run_on_main(action)
 
     @contextmanager
     def accumulate(self, expose_grads: bool = False) -> Iterator[None]:
@@ -209,10 +226,8 @@ class ShardedMasterWeights(MasterWeights):
         yield
         self._sharded.reshard()
 
-    @contextmanager
-    def full_precision(self) -> Iterator[None]:
-        with self._sharded.gathered(self.masters):
-            yield
+    def run_on_main(self, action: Callable[[], Result]) -> Result:
+        return self._sharded.run_on_main(self.masters, action)
 
     @contextmanager
     def accumulate(self, expose_grads: bool = False) -> Iterator[None]:

@@ -58,6 +58,7 @@ class MixedPrecisionOptimizer:
         self.kind, self._is_custom = type(optimizer).__name__ if custom else args.optimizer_kind, custom
         self.counters = Counters()
         self.started_updates = 0
+        self.before_update: Callable[[], None] | None = None  # It waits for whatever still reads the state.
         self.learning_rate = 0.0  # of the last step
         self._scheduler_step = getattr(scheduler, "last_epoch", 0)
         self._initial_groups = optimizer_state.group_values(optimizer)
@@ -199,6 +200,8 @@ class MixedPrecisionOptimizer:
 
     def _prepare_update(self, index: int, events: StepEvents) -> None:
         events.after_batches(1, 1)  # This rank may have had none.
+        if self.before_update is not None:
+            self.before_update()
         self.advance_scheduler(index)
         self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
 

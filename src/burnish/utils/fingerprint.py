@@ -12,11 +12,16 @@ from torch import Tensor
 _NUM_SAMPLED_VALUES = 2048
 
 
+def values_of(tensor: Tensor) -> Tensor:
+    """Return a tensor's values. A weight that has been left on disk is read, and not kept."""
+    return getattr(tensor, "read_from_disk", tensor.detach)()
+
+
 def sample_values(tensor: Tensor) -> Tensor:
     """Return evenly spaced values of a tensor, as a new fp32 vector on the host."""
     if tensor.is_meta:
         return torch.zeros(1)
-    flat = tensor.detach().reshape(-1)
+    flat = values_of(tensor).reshape(-1)
     return flat[:: len(flat) // _NUM_SAMPLED_VALUES | 1].to("cpu", torch.float32, copy=True)
 
 

@@ -114,6 +114,10 @@ class TrainingMethod(Protocol[Example, Batch]):
     def after_optimizer_step(self) -> None:
         """React to the new weights."""
 
+    def recover(self) -> None:
+        """Clear what a pass that ended in an error has left behind."""
+        return
+
     def reduce_memory(self) -> bool:
         """Plan for less memory after running out of it, and return whether that was possible."""
         return False

@@ -1,0 +1,106 @@
+"""Writing a sharded model as transformers' own files. Ranks take turns, and each holds one file's weights at a time.
+
+The public functions run on all ranks, through `ShardedModel.call_on_all`.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from burnish.distributed import TensorShard, world_group
+from burnish.distributed.world import all_ranks_see
+from burnish.utils import first_line, is_main_process
+from burnish.utils.fingerprint import sample_values
+from burnish.utils.grouping import group_by_size
+
+Shards = Mapping[str, TensorShard]
+_MIN_FILE_BYTES, _MAX_FILE_BYTES = 1 << 25, 2 * 10**9
+
+
+class Entry(NamedTuple):
+    """A tensor of the export."""
+
+    key: str
+    source: str  # its name in the model
+    dtype: torch.dtype | None  # if it is cast
+    is_blank: bool = False
+
+
+class Written(NamedTuple):
+    files: dict[str, str]  # by key
+    size: int
+    error: Exception | None
+
+
+def sample_weights(model: PreTrainedModel, shards: Shards) -> tuple[dict[str, Tensor], str]:
+    """Return `sample_values` of each whole tensor, and the name of a trained weight that is not finite, if any."""
+    samples, broken = {}, ""
+    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    for name, shard in shards.items():
+        samples[name] = sample_values(shard.full_tensor())
+        broken = broken or (name if name in trained and not shard.values.isfinite().all() else "")
+    return samples, max(world_group().all_gather_object(broken))
+
+
+def write_weights(model: PreTrainedModel, shards: Shards, folder: Path, entries: list[Entry], stem: str) -> None:
+    """Write `stem`.safetensors, or several such files with an index. Only a "model" gets the layout that it came in."""
+    ranks, size, error = world_group(), 0, None
+    written: dict[str, str] = {}
+    writers = ranks.size if all_ranks_see(folder) else 1
+    files = _split(entries, shards, ranks.size)
+    names = [f"{stem}-{number + 1:05}-of-{len(files):05}.safetensors" for number in range(len(files))]
+    state: dict[str, Tensor] = {}
+    for number, (name, file) in enumerate(
+        zip(names if len(files) > 1 else [f"{stem}.safetensors"], files, strict=True)
+    ):
+        for key, source, dtype, is_blank in file:
+            whole = shards[source].full_tensor()
+            if number % writers == ranks.rank:
+                state[key], own_name = whole.to("cpu", dtype, copy=key != source), name
+                state[key] = state[key].zero_() if is_blank else state[key]
+            del whole
+        if state and ((number + 1) % writers == 0 or number + 1 == len(files)):
+            try:
+                state = revert_weight_conversion(model, state) if stem == "model" else state
+                save_file(
+                    {key: values.contiguous() for key, values in state.items()}, folder / own_name, {"format": "pt"}
+                )
+                written |= dict.fromkeys(state, own_name)
+                size += sum(values.nbytes for values in state.values())
+            except Exception as problem:  # The other ranks still need this one's shards.
+                error = error or (problem if isinstance(problem, OSError) else OSError(first_line(problem)))
+            state = {}
+    _finish(
+        ranks.all_gather_object(Written(written, size, error)), folder / f"{stem}.safetensors.index.json", len(files)
+    )
+
+
+def _finish(by_rank: list[Written], index: Path, num_files: int) -> None:
+    if not is_main_process():
+        return
+    for error in filter(None, (each.error for each in by_rank)):
+        raise error
+    if num_files > 1:
+        weight_map = {key: file for each in by_rank for key, file in each.files.items()}
+        contents = {"metadata": {"total_size": sum(each.size for each in by_rank)}, "weight_map": weight_map}
+        index.write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _split(entries: list[Entry], shards: Shards, ranks: int) -> list[list[Entry]]:
+    """A layer stays in one file, since converting it may join its tensors."""
+
+    def size_of(part: Iterable[Entry]) -> int:
+        return sum(shards[entry.source].nbytes for entry in part)
+
+    layers = [list(part) for _, part in groupby(entries, key=lambda entry: re.sub(r"(?<=\d)\..*", "", entry.key))]
+    limit = min(max(size_of(entries) // (2 * ranks), _MIN_FILE_BYTES), _MAX_FILE_BYTES)
+    return [[entry for layer in group for entry in layer] for group in group_by_size(layers, size_of, limit)]

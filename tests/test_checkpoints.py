@@ -1,0 +1,259 @@
+"""Checkpoints that are written in the background, and by every rank."""
+
+import errno
+import json
+import os
+import shutil
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from killing import kill_after
+from safetensors.torch import load_file
+from test_parallel import LAYOUTS, MIXED, assert_same_curve, cases, curve, needs_fsdp, pool
+from test_resume import assert_same_bits, crashed, finished, saved_steps
+
+import burnish
+from burnish import BurnishError
+from burnish.models import sharded_export
+from burnish.training import checkpoint, checkpoint_writer
+from burnish.utils import process_info
+
+import forks
+import runs
+import tiny
+
+pytestmark = forks.same_server
+two, four = pool(2), pool(4, per_machine=2)
+FSDP = LAYOUTS["fsdp"]
+
+
+@contextmanager
+def in_background(before_writing=lambda path: None):
+    """Treat a tiny checkpoint as a large one. `before_writing` is called by the thread."""
+    write = checkpoint_writer.save_file
+
+    def save_file(tensors, path):
+        if threading.current_thread() is not threading.main_thread():
+            before_writing(path)
+        write(tensors, path)
+
+    with mock.patch.multiple(checkpoint_writer, _BACKGROUND_BYTES=0, save_file=save_file):
+        yield
+
+
+def fill_disk(path):
+    if "checkpoint-4" in str(path):
+        path.write_bytes(b"part")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def stored_tensors(folder):
+    opened = checkpoint.Checkpoint.open(folder)
+    entries = opened.record["tensors"]
+    return {name: load_file(folder / entry["file"])[entry["key"]] for name, entry in entries.items()}
+
+
+@pytest.mark.parametrize("name", tiny.quick(["sft in bf16", "grpo", "topk saes", "sft with adafactor"], "sft in bf16"))
+def test_the_next_step_runs_while_a_checkpoint_is_written_and_does_not_change_it(name, tmp_path):
+    has_begun, seen = threading.Event(), []
+
+    class Watcher(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **context):
+            if state.global_step == 2:
+                seen.append(saved_steps(tmp_path / "background"))
+                threading.Timer(0.3, has_begun.set).start()  # The update has to wait for it.
+
+    with in_background(lambda path: has_begun.wait(20)):
+        finished(name, tmp_path / "background", callbacks=[Watcher()])
+    finished(name, tmp_path / "plain")
+    assert seen == [[]] and saved_steps(tmp_path / "background") == [2, 4, 6, 8]
+    for step in (2, 8):
+        found, expected = (stored_tensors(tmp_path / run / f"checkpoint-{step}") for run in ("background", "plain"))
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_on_save_finds_the_checkpoint_of_its_step(tmp_path):
+    seen = []
+
+    class Reader(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **context):
+            seen.append((state.global_step, checkpoint.open_last_checkpoint(tmp_path).record["step"]))
+
+    with in_background():
+        finished("sft", tmp_path, callbacks=[Reader()])
+    assert seen == [(2, 2), (4, 4), (6, 6), (8, 8)]
+
+
+def test_the_best_checkpoint_is_kept_and_loaded_when_written_in_the_background(tmp_path):
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "save_total_limit": 1}
+    settings |= {"greater_is_better": True}
+    with in_background():
+        trainer = finished("sft", tmp_path / "background", **settings)
+    assert_same_bits(trainer, finished("sft", tmp_path / "plain", **settings))
+    assert saved_steps(tmp_path / "background") == saved_steps(tmp_path / "plain") == [2, 8]
+
+
+def test_a_disk_that_fills_in_the_background_ends_the_run(tmp_path):
+    with in_background(fill_disk), pytest.raises(BurnishError, match=r"checkpoint-4: No space left on device\. Earl"):
+        finished("sft", tmp_path, save_total_limit=1)
+    assert 4 not in saved_steps(tmp_path) and not list(tmp_path.glob(".*partial"))
+    assert_same_bits(finished("sft", tmp_path, True), finished("sft", tmp_path / "unbroken"))
+
+
+def run_on_ranks(name, folder, changes, resume=None):
+    with in_background():
+        return runs.weights(finished(name, folder, resume, **changes))
+
+
+def crash_on_ranks(name, folder, step, changes):
+    crashed(name, folder, step, **changes)
+
+
+@pytest.mark.parametrize("layout", cases("fsdp", "replicated") + cases("tensor", "fsdp, offloaded", slow=True))
+def test_the_ranks_share_the_writing_and_nothing_is_written_twice(layout, two, tmp_path):
+    two.call(run_on_ranks, "sft", tmp_path, LAYOUTS[layout] | {"max_steps": 2})
+    sizes = [
+        sum(values.numel() for file in files for values in load_file(file).values())
+        for files in (tmp_path.glob(f"checkpoint-2/training/state-{rank:05}-*") for rank in (0, 1))
+    ]
+    entries = checkpoint.Checkpoint.open(tmp_path / "checkpoint-2").record["tensors"]
+    moments = sum(torch.Size(entry["shape"]).numel() for name, entry in entries.items() if "weight/" not in name)
+    assert sum(sizes) == moments and min(sizes) > 0.4 * moments
+
+
+@needs_fsdp
+def test_a_missing_or_damaged_shard_is_named_and_the_checkpoint_before_is_used(two, tmp_path):
+    unbroken = two.call(run_on_ranks, "sft", tmp_path / "unbroken", FSDP)
+    two.call(crash_on_ranks, "sft", tmp_path / "crashed", 7, FSDP)
+    damages = {"it lacks": Path.unlink, "has changed": lambda file: file.write_bytes(file.read_bytes()[:-2] + b"\1\1")}
+    for reason, damage in damages.items():
+        folder = shutil.copytree(tmp_path / "crashed", tmp_path / reason)
+        damage(shard := next(folder.glob("checkpoint-6/training/state-00001-*")))
+        with pytest.raises(BurnishError, match=reason) as caught:
+            checkpoint.Checkpoint.open(folder / "checkpoint-6")
+        assert shard.name in str(caught.value)
+        torch.testing.assert_close(two.call(run_on_ranks, "sft", folder, FSDP, True), unbroken, atol=0, rtol=0)
+
+
+def fill_one_disk(folder, culprit, place):
+    write = sharded_export.save_file
+    in_export = mock.patch.multiple(
+        sharded_export, _MIN_FILE_BYTES=1, save_file=lambda state, path, meta: fill(path) or write(state, path, meta)
+    )
+
+    def fill(path):
+        if process_info().rank == culprit:
+            fill_disk(path)
+
+    message = r"checkpoint-4: No space left on device\. Earlier checkpoints are intact"
+    with in_export if place == "model" else in_background(fill), pytest.raises(BurnishError, match=message):
+        finished("sft", folder, save_total_limit=1, **FSDP)
+
+
+@needs_fsdp
+@pytest.mark.parametrize(("culprit", "place"), [(1, "moments"), (1, "model"), (0, "moments")])
+def test_a_full_disk_on_one_rank_is_an_error_on_all(culprit, place, two, tmp_path):
+    two.call(fill_one_disk, tmp_path, culprit, place)
+    assert 4 not in saved_steps(tmp_path) and not list(tmp_path.glob(".*partial"))
+    assert checkpoint.open_last_checkpoint(tmp_path) is not None
+
+
+def in_own_folder(root, changes, stop_after):
+    """Run with a relative `output_dir`, as on machines that share no disk."""
+    (own := root / str(process_info().rank)).mkdir(exist_ok=True)
+    before = Path.cwd()
+    os.chdir(own)
+    try:
+        with in_background():
+            return curve("sft", "out", changes, stop_after)
+    finally:
+        os.chdir(before)
+
+
+@needs_fsdp
+def test_without_a_shared_disk_the_main_process_writes_and_reads_everything(two, tmp_path):
+    two.call(in_own_folder, tmp_path, FSDP, 4)
+    found = two.call(in_own_folder, tmp_path, FSDP | {"resume_from_checkpoint": True}, None)[1]
+    assert found == two.call(curve, "sft", tmp_path / "shared", FSDP)[1]
+    assert not list(tmp_path.glob("1/**/*.safetensors"))
+    checkpoint.Checkpoint.open(tmp_path / "0" / "out" / "checkpoint-8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", cases(*MIXED, "fsdp"))
+def test_a_checkpoint_of_four_ranks_resumes_on_two_and_back(layout, two, four, tmp_path):
+    switch, resume = (LAYOUTS | MIXED)[layout], {"resume_from_checkpoint": True}
+    four.call(curve, "sft", tmp_path / "moved", switch, 2)
+    two.call(curve, "sft", tmp_path / "moved", LAYOUTS["tensor"] | resume, 6)
+    found = four.call(curve, "sft", tmp_path / "moved", switch | resume)[0]
+    assert_same_curve(found, two.call(curve, "sft", tmp_path / "unbroken", {})[0])
+
+
+def killed_on_ranks(folder, culprit, step, operations):
+    def arm(control):
+        if process_info().rank == culprit:
+            kill_after(operations, 0)
+
+    with in_background():
+        finished("sft", folder, True, callbacks=[tiny.At(step, arm)], save_total_limit=1, **FSDP)
+
+
+@needs_fsdp
+@pytest.mark.parametrize("kills", [2, pytest.param(16, marks=pytest.mark.slow)])
+def test_a_rank_that_is_killed_during_a_save_leaves_a_run_that_resumes(kills, two, tmp_path):
+    unbroken, inside = two.call(run_on_ranks, "sft", tmp_path / "unbroken", FSDP), 0
+    for number in range(kills):
+        folder, culprit = tmp_path / str(number), (number + 1) % 2
+        with pytest.raises((EOFError, ConnectionError)):  # The main process also writes the model's small files.
+            two.call(killed_on_ranks, folder, culprit, 4, number // 2 if culprit else 8 + 3 * number)
+        inside += any(folder.glob(".*partial"))
+        torch.testing.assert_close(two.call(run_on_ranks, "sft", folder, FSDP, True), unbroken, atol=0, rtol=0)
+        assert not any(folder.glob(".*partial"))
+    assert inside >= kills / 2
+
+
+def train_and_save(source, folder, switch):
+    """Return the names of the matrices that the main process had in memory before sharding."""
+    held, shard = [], burnish.models.policy.shard_model
+
+    def watched(model, *arguments):
+        held.extend(
+            name for name, weight in model.named_parameters()
+            if not weight.is_meta and weight.ndim > 1 and weight.untyped_storage().nbytes() >= weight.nbytes
+        )  # fmt: skip
+        return shard(model, *arguments)
+
+    settings = tiny.settings(folder, max_steps=2, batch_size=4, learning_rate=1e-3, optim="sgd", **switch)
+    with (
+        mock.patch.object(sharded_export, "_MIN_FILE_BYTES", 1),
+        mock.patch("burnish.models.policy.shard_model", watched),
+    ):
+        trainer = burnish.SFTTrainer(source, burnish.SFTConfig(**settings), train_dataset=tiny.completion_rows())
+        trainer.train()
+        trainer.save_model()
+    return held
+
+
+def weight_files(folder):
+    return {key: values for file in Path(folder).glob("*.safetensors") for key, values in load_file(file).items()}
+
+
+EXPORTED = cases(("experts", "fsdp"), ("llama", "tensor"))
+EXPORTED += cases(*((name, "fsdp") for name in ("llama", "gpt2", "gemma2", "hybrid", *tiny.TODAYS)), slow=True)
+
+
+@pytest.mark.parametrize(("architecture", "layout"), EXPORTED)
+def test_ranks_load_a_model_piece_by_piece_and_save_it_as_one_process_does(architecture, layout, two, tmp_path):
+    source = tiny.save(tmp_path / "base", architecture)
+    held = two.call(train_and_save, source, tmp_path / "ranks", LAYOUTS[layout])[0]
+    assert held and not [name for name in held if ".1." in name]
+    train_and_save(source, tmp_path / "alone", {})
+    index = json.loads((tmp_path / "ranks" / "model.safetensors.index.json").read_text(encoding="utf-8"))
+    assert len(set(index["weight_map"].values())) > 1
+    assert index["weight_map"].keys() == weight_files(source).keys()
+    torch.testing.assert_close(weight_files(tmp_path / "ranks"), weight_files(tmp_path / "alone"))
