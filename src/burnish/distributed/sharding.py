@@ -1,6 +1,7 @@
 """Sharding a model with FSDP2 and tensor parallelism, and converting between shards and full tensors."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -107,6 +108,8 @@ class ShardedModel:
 
         model, mesh = self.model, self.mesh
         assert mesh.devices is not None
+        # The fused layers return views, which nothing changes in place. FSDP would warn of them in every step.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         aliases = _parameter_aliases(model)
         paths = {module: name for name, module in model.named_modules()}
         specs = run_on_main(lambda: _tensor_specs(model))
