@@ -18,8 +18,8 @@ from workloads import SMALL
 _EVERY, _STEPS = 3, 12
 
 
-def train(library, data, folder, tick):
-    """Return the pause after a step that saves, and what the next step takes beyond the one after it."""
+def train(library, data, batch_size, folder, tick):
+    """Return the pause after a step that saves, and the times of the next step and of others, on equal rows."""
     import datasets
     import transformers
 
@@ -32,8 +32,8 @@ def train(library, data, folder, tick):
         def on_step_end(self, args, state, control, **context):
             ends.append(time.perf_counter())
 
-    examples = datasets.Dataset.from_list(rows.load("gsm8k_sft.jsonl", data)[:2] * _STEPS)  # All steps are alike.
-    settings = {"per_device_train_batch_size": 2, "train_sampling_strategy": "sequential", "use_cpu": True}
+    examples = datasets.Dataset.from_list(rows.load("gsm8k_sft.jsonl", data)[:batch_size] * _STEPS)
+    settings = {"per_device_train_batch_size": batch_size, "train_sampling_strategy": "sequential", "use_cpu": True}
     args = module.SFTConfig(str(folder), max_steps=_STEPS, save_steps=_EVERY, save_total_limit=1, **settings)
     module.SFTTrainer(SMALL, args=args, train_dataset=examples, callbacks=[Timing()]).train()
     saved = range(_EVERY, _STEPS, _EVERY)
@@ -53,12 +53,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", help="A folder with the files that rows.py names. Without it, the Hub.")
     parser.add_argument("--against", type=Path, help="Compare with the burnish in this checkout, not with TRL.")
+    parser.add_argument("--batch_size", type=int, default=8, help="The GSM8K rows in a step.")
     args = parser.parse_args()
     peer = (args.against.name, "burnish", args.against.resolve()) if args.against else ("TRL", "trl", ROOT)
     print(heading(("Library", "Pause (s)", "The next step (s)", "Any other (s)", "Checkpoint (GB)", "Peak (GB)")))
     for name, library, checkout in (("burnish", "burnish", ROOT), peer):
         with tempfile.TemporaryDirectory() as folder:
-            run = Worker(partial(saving.train, library, args.data), folder, checkout).result_or_exit()
+            run = Worker(partial(saving.train, library, args.data, args.batch_size), folder, checkout).result_or_exit()
         print(row(name, *(f"{run[key]:.2f}" for key in ("pause", "next", "usual", "size", "peak"))), flush=True)
 
 

@@ -13,13 +13,16 @@ import pytest
 import torch
 import transformers
 from killing import kill_after
+from peft import LoraConfig
 from safetensors.torch import load_file
 from test_parallel import LAYOUTS, MIXED, assert_same_curve, cases, curve, needs_fsdp, pool
 from test_resume import assert_same_bits, crashed, finished, saved_steps
 
 import burnish
 from burnish import BurnishError
-from burnish.models import sharded_export
+from burnish.models import merging, policy, sharded_export
+from burnish.models.layers_on_disk import load_without_layers, reading_layers
+from burnish.models.precision import largest_activation
 from burnish.training import checkpoint, checkpoint_writer
 from burnish.utils import process_info
 
@@ -217,23 +220,29 @@ def test_a_rank_that_is_killed_during_a_save_leaves_a_run_that_resumes(kills, tw
     assert inside >= kills / 2
 
 
-def train_and_save(source, folder, switch):
-    """Return the names of the matrices that the main process had in memory before sharding."""
-    held, shard = [], burnish.models.policy.shard_model
+def train_and_save(source, folder, switch, adapter=None):
+    """Return the names of the matrices that the main process had in memory before sharding, and after merging."""
+    held = []
 
-    def watched(model, *arguments):
-        held.extend(
-            name for name, weight in model.named_parameters()
-            if not weight.is_meta and weight.ndim > 1 and weight.untyped_storage().nbytes() >= weight.nbytes
-        )  # fmt: skip
-        return shard(model, *arguments)
+    def watch(module, name):
+        function = getattr(module, name)
 
-    settings = tiny.settings(folder, max_steps=2, batch_size=4, learning_rate=1e-3, optim="sgd", **switch)
+        def watched(model, *arguments):
+            matrices = ((key, w) for key, w in model.named_parameters() if w.ndim > 1 and not w.is_meta)
+            held.extend(key for key, w in matrices if w.untyped_storage().nbytes() >= w.nbytes and "lora" not in key)
+            return function(model, *arguments)
+
+        return mock.patch.object(module, name, watched)
+
+    settings = {"max_steps": 2, "batch_size": 4, "learning_rate": 1e-3, "optim": "sgd"} | switch
+    args = burnish.SFTConfig(**tiny.settings(folder, merge_adapter=adapter is not None, **settings))
+    config = None if adapter is None else LoraConfig(r=2, init_lora_weights=False, **adapter)
     with (
         mock.patch.object(sharded_export, "_MIN_FILE_BYTES", 1),
-        mock.patch("burnish.models.policy.shard_model", watched),
+        watch(policy, "shard_model"),
+        watch(merging, "Exporter"),
     ):
-        trainer = burnish.SFTTrainer(source, burnish.SFTConfig(**settings), train_dataset=tiny.completion_rows())
+        trainer = burnish.SFTTrainer(source, args, train_dataset=tiny.completion_rows(), peft_config=config)
         trainer.train()
         trainer.save_model()
     return held
@@ -257,3 +266,39 @@ def test_ranks_load_a_model_piece_by_piece_and_save_it_as_one_process_does(archi
     assert len(set(index["weight_map"].values())) > 1
     assert index["weight_map"].keys() == weight_files(source).keys()
     torch.testing.assert_close(weight_files(tmp_path / "ranks"), weight_files(tmp_path / "alone"))
+
+
+ADAPTERS = {
+    "lora": ("llama", {"target_modules": "all-linear"}),
+    "dora": ("gpt2", {"target_modules": "all-linear", "use_dora": True, "fan_in_fan_out": True}),
+    "experts": ("experts", {"target_modules": ["q_proj", "experts"]}),
+    "embeddings": ("qwen3", {"target_modules": ["v_proj", "embed_tokens"], "modules_to_save": ["lm_head"]}),
+}
+
+
+@needs_fsdp
+@pytest.mark.parametrize("name", tiny.quick(ADAPTERS, "dora"))
+def test_an_adapter_is_started_and_merged_a_layer_at_a_time(name, two, tmp_path):
+    architecture, adapter = ADAPTERS[name]
+    source = tiny.save(tmp_path / "base", architecture)
+    held = two.call(train_and_save, source, tmp_path / "ranks", FSDP, adapter)[0]
+    assert held and not [name for name in held if ".1." in name]
+    train_and_save(source, tmp_path / "alone", {}, adapter)
+    for part in ("", "merged"):
+        torch.testing.assert_close(weight_files(tmp_path / "ranks" / part), weight_files(tmp_path / "alone" / part))
+
+
+@needs_fsdp
+@pytest.mark.parametrize("adapter", tiny.quick([None, {}], None), ids=str)
+def test_a_sharded_model_is_rounded_when_it_is_saved(adapter, two, llama, tmp_path):
+    two.call(train_and_save, llama, tmp_path, FSDP | {"dtype": "bfloat16"}, adapter)
+    saved = weight_files(tmp_path if adapter is None else tmp_path / "merged")
+    assert {values.dtype for values in saved.values()} == {torch.bfloat16}
+
+
+def test_activations_are_measured_on_layers_that_stay_on_disk(tmp_path):
+    source = tiny.save(tmp_path, "delta")
+    model = load_without_layers(transformers.AutoModelForCausalLM, source, {})
+    with reading_layers(model):
+        assert largest_activation(model) == largest_activation(tiny.model("delta"))
+    assert model.model.layers[1].mlp.up_proj.weight.isnan().all()

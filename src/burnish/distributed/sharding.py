@@ -74,7 +74,7 @@ class TensorShard:
     def full_tensor(self) -> Tensor:
         """Gather the full tensor, which is of `shape`. All ranks call this together."""
         if (like := self.like) is None or not is_sharded(like):
-            return self.values.detach()
+            return values_of(self.values)
         layout = {name: getattr(like, name) for name in ("device_mesh", "placements", "shape")}
         return like.from_local(self.values, **layout, stride=like.stride()).full_tensor()  # type: ignore[attr-defined]
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from burnish.data.tokenization import ProcessingClass
-from burnish.distributed import ShardedModel
+from burnish.distributed import ShardedModel, TensorShard
 from burnish.models.adapter_base import AdapterBase
 from burnish.models.adapters import subtracts_from_base, token_layers
+from burnish.models.layers_on_disk import is_on_disk
 from burnish.models.loading import Model, can_cast, module_name, without_progress_bars
 from burnish.models.sharded_export import Entry, sample_weights, write_weights
 from burnish.utils import RunError, logger
@@ -58,7 +59,7 @@ class Exporter:
             for name, weight in model.named_parameters()
             if can_cast(weight) and (weight.requires_grad or not (exact or is_adapter))
         }
-        if self.sharded is not None:
+        if self.sharded is not None or any(map(is_on_disk, model.parameters())):
             self._write_shards(folder, [Entry(name, name, dtypes.get(name)) for name in self._stored_names()], dtype)
         else:  # It is keyed by parameter, so that tied weights stay tied.
             cast = {
@@ -123,10 +124,13 @@ class Exporter:
         return [name for name in first_names.values() if name not in ignored]
 
     def _write_shards(self, folder: Path, entries: list[Entry], dtype: torch.dtype) -> None:
-        assert self.sharded is not None
         self._write(folder, {}, dtype)
         (folder / "model.safetensors").unlink(missing_ok=True)
-        self.sharded.call_on_all(write_weights, folder, entries, "model")
+        if self.sharded is not None:
+            self.sharded.call_on_all(write_weights, folder, entries, "model")
+        else:
+            weights = {name: TensorShard(weight) for name, weight in self._model.state_dict(keep_vars=True).items()}
+            write_weights(self._model, weights, folder, entries, "model", is_alone=True)
 
     def _write(self, folder: Path, state: dict[str, Tensor], dtype: torch.dtype) -> None:
         model = self._model

@@ -17,7 +17,7 @@ from burnish.models.export import ExportError, adapter_folder
 from burnish.models.loading import Model, fit_embeddings
 from burnish.models.reopening import StoredWeights, equal_when_rounded, fp32_logits, heap_limit, open_on_disk, quietly
 from burnish.utils import InputError, first_line, logger
-from burnish.utils.fingerprint import sample_values
+from burnish.utils.fingerprint import sample_values, values_of
 from burnish.utils.hardware import trim_heap_above
 from burnish.utils.modules import override_attributes
 
@@ -65,7 +65,9 @@ def check_full_export(
         for name, weight in opened.named_parameters() if samples else ():
             if samples and not equal_when_rounded(sample_values(stored(weight)), samples[name]):
                 raise ExportError(f"The saved model is not the trained one: when it is opened, {name} differs.")
-        _compare(model, opened, stored, ids, device, expected, expected is None or _is_fp32(device, dtype))
+        # The rounded weights of a sharded model cannot be replaced with the live ones.
+        dtypes = {weight.dtype for weight in opened.parameters()} if samples else ()
+        _compare(model, opened, stored, ids, device, expected, expected is None or _is_fp32(device, dtype, *dtypes))
 
 
 def check_adapter_export(
@@ -150,16 +152,16 @@ def _compare(
             continue
         trim_heap_above(limit)
         values, is_weight = stored(tensor), isinstance(tensor, torch.nn.Parameter)
-        if tensor is twin or equal_when_rounded(values, twin.data):
-            twins[tensor] = twin.data
+        if tensor is twin or equal_when_rounded(values, values_of(twin)):
+            twins[tensor] = twin
         elif is_weight:
             raise ExportError(f"The saved model is not the trained one: when it is opened, {name} differs.")
         if is_weight and values.dtype != twin.dtype and not values.isfinite().all():
             raise ExportError(f"The model cannot be saved in {values.dtype}, where {name} is not finite.")
     try:
-        expected = fp32_logits(live, ids, device) if expected is None else expected
+        expected = fp32_logits(live, ids, device, values_of) if expected is None else expected
     except Exception as error:  # This says nothing about the export: the model may need other inputs, or more memory.
         logger.warning(f"The saved weights are the trained ones, but the logits are not compared: {first_line(error)}")
         return
-    actual = fp32_logits(opened, ids, device, lambda tensor: twins[tensor] if tensor in twins else stored(tensor))
+    actual = fp32_logits(opened, ids, device, lambda each: values_of(twins[each]) if each in twins else stored(each))
     check_logits(actual, expected, is_exact)

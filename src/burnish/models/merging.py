@@ -18,9 +18,11 @@ from burnish.data.tokenization import ProcessingClass
 from burnish.models.adapters import token_layers
 from burnish.models.export import Exporter, MergeError
 from burnish.models.export_check import check_full_export, open_adapter
+from burnish.models.layers_on_disk import is_on_disk, merge_when_read
 from burnish.models.loading import cast_weights, move_to_device
 from burnish.models.reopening import fp32_logits, quietly
 from burnish.utils import InputError, first_line
+from burnish.utils.fingerprint import values_of
 
 _CPU = torch.device("cpu")
 
@@ -72,7 +74,7 @@ def export_merged(
             model = open_adapter(base, live, adapter, is_stored)
             expected = None
             with suppress(Exception):  # The check then fails to run the merged model too, and says so.
-                expected = fp32_logits(model, ids, _CPU)
+                expected = fp32_logits(model, ids, _CPU, values_of)
             merged = _merge(model).requires_grad_()
         if hasattr(live, "generation_config"):
             merged.generation_config = live.generation_config
@@ -92,10 +94,12 @@ def _dequantize(model: PreTrainedModel) -> PreTrainedModel:
 
 def _merge(model: PeftModel) -> PreTrainedModel:
     """Merge into copies, because a weight may be tied to another layer's, or be the live model's."""
+    merge_when_read(model)
     for layer in model.modules():
         if isinstance(base_layer := getattr(layer, "base_layer", None), nn.Module):
             for name, weight in list(base_layer.named_parameters(recurse=False)):
-                setattr(base_layer, name, nn.Parameter(weight.detach().clone(), requires_grad=False))
+                if not (is_on_disk(weight) and layer.merged):
+                    setattr(base_layer, name, nn.Parameter(values_of(weight).clone(), requires_grad=False))
     was_tied = getattr(model.config, "tie_word_embeddings", False)
     merged, seen = model.merge_and_unload(), set()
     embeddings, *heads = token_layers(merged)

@@ -29,11 +29,12 @@ from burnish.models.adapters import (
 from burnish.models.experts import report_unquantized_experts
 from burnish.models.export import Exporter
 from burnish.models.export_check import check_adapter_export, check_adapter_loads, check_full_export
+from burnish.models.layers_on_disk import initialize_dora, load_without_layers, needs_no_layers, reading_layers
 from burnish.models.loading import Model, ModelSource
 from burnish.models.merging import check_can_merge, export_merged
 from burnish.models.precision import FP16_MAX, largest_activation, may_default_to_fp16
 from burnish.models.reopening import quietly
-from burnish.models.sharding import load_for_mesh, needs_no_layers, shard_model
+from burnish.models.sharding import load_for_mesh, shard_model
 from burnish.models.token_rows import TokenUsage, report_unlearned, unlearned_tokens
 from burnish.models.tokenizer import align_model, configure_tokenizer, has_row
 from burnish.models.vision import vision_parameters
@@ -160,7 +161,7 @@ class Policy:
         return self.setup.options | ({} if self._auto_class is None else {"num_labels": 1})
 
     def _load(self) -> Model:
-        source, on_disk = self.setup.source, not self.setup.tries_fp16 and needs_no_layers(self._peft_config)
+        source, on_disk = self.setup.source, needs_no_layers(self._peft_config)
         return unify_wrappers(load_for_mesh(self.mesh, source, self._options, self._auto_class, self.meta, on_disk))
 
     def _suits_fp16(self, model: Model) -> bool:
@@ -168,7 +169,9 @@ class Policy:
         problem = ""
         if not next(model.parameters()).is_meta:
             try:
-                if (peak := largest_activation(model, self._probe_ids(model))) > FP16_MAX / 2:
+                with reading_layers(model):
+                    peak = largest_activation(model, self._probe_ids(model))
+                if peak > FP16_MAX / 2:
                     problem = f"the model's activations reach {peak:,.0f}, which is too large for fp16"
             except Exception as error:  # A model can refuse to run as it was loaded in any way.
                 problem = f"the model cannot be checked for fp16 ({first_line(error)})"
@@ -212,6 +215,7 @@ class Policy:
             # vLLM cannot serve an adapter that has rows of the embeddings.
             trained_rows = [] if getattr(self.args, "use_vllm", False) else rows
             model = add_adapter(model, config, task, bool(setup.new_tokens), trained_rows)
+            initialize_dora(model)
             if samples:
                 base.note_subtracted(model)
         check_adapter(model, self.dtype == torch.float32 and self.device.type == "cpu" and world_group().size == 1)
@@ -303,7 +307,11 @@ class Policy:
                 return base.copy(self.model), False
             options = loading.without(self._options, "quantization_config", "device_map", "revision", "subfolder")
             options |= base.options | {"dtype": torch.float32}
-            return loading.load_model(base.name, options, self._auto_class), True
+            changed = set(map(self.model.get_parameter, base.changed))  # The adapter's file holds these too.
+            in_layers = (weight for layer in loading.split_model(self.model)[2] for weight in layer.parameters())
+            on_disk = self.sharded.is_sharded and needs_no_layers(config) and changed.isdisjoint(in_layers)
+            read = load_without_layers if on_disk else loading.from_pretrained
+            return loading.load_model(base.name, options, self._auto_class, read=read), True
 
         export_merged(self.model, load_base, adapter, folder, self.processing_class, self.args.dtype, self.probe_ids)
 

@@ -3,7 +3,7 @@
 import logging
 import mmap
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,26 +17,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from burnish.data.cache import cache_dir
 from burnish.models.adapters import token_layers
 from burnish.models.attention import use_attn_implementation
-from burnish.models.loading import (
-    AutoClass,
-    LoadOptions,
-    Model,
-    from_pretrained,
-    is_quantized,
-    split_model,
-    without_progress_bars,
-)
-from burnish.utils import first_line, logger
+from burnish.models.loading import LoadOptions, Model, is_quantized, without_progress_bars
 from burnish.utils.hardware import trim_heap_above
 from burnish.utils.modules import eval_mode
 
 Read = Callable[[Tensor], Tensor]  # gives the values of a model's parameter or buffer
 Tensors = dict[str, Tensor]
 Place = tuple[Tensors, str, Tensor]  # a module's parameters or buffers, a name in them, and its tensor
-_ON_DISK = {"": "disk", "no_such_module": "cpu"}  # Older releases of accelerate refuse the disk alone.
+ON_DISK = {"": "disk", "no_such_module": "cpu"}  # Older releases of accelerate refuse the disk alone.
 _CHUNK = 1 << 20
 _SPARE_BYTES = 1 << 28
 
@@ -72,7 +62,7 @@ def open_on_disk(
     transformers writes weights that it has to convert, such as those of experts, to a folder inside `scratch`.
     """
     with TemporaryDirectory(dir=scratch, prefix=".offload-") as offloaded:
-        placement = {"device_map": dict(_ON_DISK), "offload_folder": offloaded, "output_loading_info": True}
+        placement = {"device_map": dict(ON_DISK), "offload_folder": offloaded, "output_loading_info": True}
         with quietly():
             model, report = model_class.from_pretrained(name, **options, **placement)
         stored, placeholders = StoredWeights(), {}
@@ -84,51 +74,12 @@ def open_on_disk(
                 read = None if key in lacking else partial(module._hf_hook.weights_map.__getitem__, attribute)
                 placeholders[weight] = stored.placeholder(weight, read)
             setattr(module, attribute, placeholders.get(weight, weight))
-        _remove_offloading(model)
+        remove_offloading(model)
         yield model, stored
 
 
-def load_without_layers(auto: AutoClass, name: str, options: LoadOptions) -> PreTrainedModel:
-    """Load a model whose decoder layers' matrices stay on disk. They hold NaN, and `values_of` reads each.
-
-    A model that transformers cannot leave there, or that lacks some of those weights, is loaded whole.
-    """
-    offloaded = TemporaryDirectory(dir=cache_dir(), prefix="offload-", ignore_cleanup_errors=True)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            model = from_pretrained(
-                auto, name, options | {"device_map": dict(_ON_DISK), "offload_folder": offloaded.name}
-            )
-        if getattr(model.config, "quantization_config", None) or getattr(model, "hf_quantizer", None):
-            raise ValueError("it is stored quantized")
-        in_layers = {weight for layer in split_model(model)[2] for weight in layer.parameters() if weight.ndim > 1}
-        made: dict[Tensor, nn.Parameter] = {}
-        for key, weight in list(model.named_parameters(remove_duplicate=False)):
-            owner, _, attribute = key.rpartition(".")
-            module = model.get_submodule(owner)
-            if weight.is_meta and weight not in made:
-                read = partial(_read_offloaded, module._hf_hook.weights_map, attribute, weight.dtype, offloaded)
-                is_left = weight in in_layers and key not in model.weights_not_stored
-                values = torch.full((), torch.nan, dtype=weight.dtype).expand(weight.shape) if is_left else read()
-                made[weight] = nn.Parameter(values, weight.requires_grad)
-                vars(made[weight]).update({"read_from_disk": read} if is_left else {})
-            setattr(module, attribute, made.get(weight, weight))
-        if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
-            raise ValueError("some of its tensors cannot be found there")
-    except Exception as error:  # Loading it whole reports what is wrong with the model itself.
-        model = from_pretrained(auto, name, options)
-        logger.info(f"The main process loads {name} whole, since its weights cannot stay on disk: {first_line(error)}")
-        return model
-    _remove_offloading(model)
-    return model
-
-
-def _read_offloaded(weights: Mapping[str, Tensor], name: str, dtype: torch.dtype, folder: object) -> Tensor:
-    """`folder` holds the weights that transformers has converted, and is removed with its last reference."""
-    return weights[name].to(dtype)
-
-
-def _remove_offloading(model: PreTrainedModel) -> None:
+def remove_offloading(model: PreTrainedModel) -> None:
+    """Take accelerate's hooks off a model that was opened `ON_DISK`, without loading its weights."""
     for module in model.modules():
         getattr(getattr(module, "_hf_hook", None), "original_devices", {}).clear()  # Or it would load them.
         remove_hook_from_module(module)

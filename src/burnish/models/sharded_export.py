@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from burnish.distributed import TensorShard, world_group
+from burnish.distributed import RankGroup, TensorShard, world_group
 from burnish.distributed.world import all_ranks_see
 from burnish.utils import first_line, is_main_process
 from burnish.utils.fingerprint import sample_values
@@ -51,37 +51,40 @@ def sample_weights(model: PreTrainedModel, shards: Shards) -> tuple[dict[str, Te
     return samples, max(world_group().all_gather_object(broken))
 
 
-def write_weights(model: PreTrainedModel, shards: Shards, folder: Path, entries: list[Entry], stem: str) -> None:
-    """Write `stem`.safetensors, or several such files with an index. Only a "model" gets the layout that it came in."""
-    ranks, size, error = world_group(), 0, None
-    written: dict[str, str] = {}
-    writers = ranks.size if all_ranks_see(folder) else 1
-    files = _split(entries, shards, ranks.size)
-    names = [f"{stem}-{number + 1:05}-of-{len(files):05}.safetensors" for number in range(len(files))]
-    state: dict[str, Tensor] = {}
-    for number, (name, file) in enumerate(
-        zip(names if len(files) > 1 else [f"{stem}.safetensors"], files, strict=True)
-    ):
-        for key, source, dtype, is_blank in file:
-            whole = shards[source].full_tensor()
-            if number % writers == ranks.rank:
-                state[key], own_name = whole.to("cpu", dtype, copy=key != source), name
-                state[key] = state[key].zero_() if is_blank else state[key]
-            del whole
-        if state and ((number + 1) % writers == 0 or number + 1 == len(files)):
-            try:
-                state = revert_weight_conversion(model, state) if stem == "model" else state
-                save_file(
-                    {key: values.contiguous() for key, values in state.items()}, folder / own_name, {"format": "pt"}
-                )
-                written |= dict.fromkeys(state, own_name)
-                size += sum(values.nbytes for values in state.values())
-            except Exception as problem:  # The other ranks still need this one's shards.
-                error = error or (problem if isinstance(problem, OSError) else OSError(first_line(problem)))
-            state = {}
-    _finish(
-        ranks.all_gather_object(Written(written, size, error)), folder / f"{stem}.safetensors.index.json", len(files)
-    )
+def write_weights(
+    model: PreTrainedModel, shards: Shards, folder: Path, entries: list[Entry], stem: str, is_alone: bool = False
+) -> None:
+    """Write `stem`.safetensors, or several such files with an index. Only a "model" gets the layout that it came in.
+
+    If the main process `is_alone`, its weights are whole or on disk.
+    """
+    ranks, files = RankGroup() if is_alone else world_group(), _split(entries, shards, world_group().size)
+    writers = ranks.size if not is_alone and all_ranks_see(folder) else 1
+    names = [f"{stem}-{number + 1:05}-of-{len(files):05}" for number in range(len(files))] if files[1:] else [stem]
+    written = Written({}, 0, None)
+    for first in range(0, len(files), writers):
+        state = {}
+        for writer, file in enumerate(files[first : first + writers]):
+            for key, source, dtype, is_blank in file:
+                whole = shards[source].full_tensor()
+                if writer == ranks.rank:
+                    state[key] = whole.to("cpu", dtype, copy=key != source)
+                    state[key] = state[key].zero_() if is_blank else state[key]
+                del whole
+        if state and written.error is None:
+            path = folder / f"{names[first + ranks.rank]}.safetensors"
+            written = _write_file(model if stem == "model" else None, state, path, written)
+    _finish(ranks.all_gather_object(written), folder / f"{stem}.safetensors.index.json", len(files))
+
+
+def _write_file(converting: PreTrainedModel | None, state: dict[str, Tensor], path: Path, before: Written) -> Written:
+    try:
+        state = state if converting is None else revert_weight_conversion(converting, state)
+        save_file({key: values.contiguous() for key, values in state.items()}, path, {"format": "pt"})
+    except Exception as error:  # The other ranks still need this one's shards.
+        return before._replace(error=error if isinstance(error, OSError) else OSError(first_line(error)))
+    size = sum(values.nbytes for values in state.values())
+    return Written(before.files | dict.fromkeys(state, path.name), before.size + size, None)
 
 
 def _finish(by_rank: list[Written], index: Path, num_files: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import PeftModel, get_peft_model
 from peft.tuners.lora import Linear as LoraLinear
 from peft.utils.other import TrainableTokensWrapper
 from torch import nn
@@ -13,24 +13,14 @@ from transformers import PreTrainedModel
 
 from burnish.distributed import Mesh, ShardedModel, run_on_main
 from burnish.models import loading
+from burnish.models.layers_on_disk import load_without_layers, needs_no_layers
 from burnish.models.loading import AutoClass, LoadOptions, Model, ModelSource
-from burnish.models.reopening import load_without_layers
 from burnish.utils import InputError, logger
 
 if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle
 
-_OUTSIDE_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "score", "classifier"}
 _SPLIT_STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input")
-
-
-def needs_no_layers(adapter: PeftConfig | None) -> bool:
-    """Return whether adding this adapter reads no weight of a decoder layer. That is known of plain LoRA only."""
-    if not isinstance(adapter, LoraConfig):
-        return adapter is None
-    variants = (value for name, value in vars(adapter).items() if name.endswith("_config") and name != "runtime_config")
-    is_plain = adapter.init_lora_weights in (True, False, "gaussian") and not (adapter.use_dora or any(variants))
-    return is_plain and not adapter.layer_replication and set(adapter.modules_to_save or ()) <= _OUTSIDE_LAYERS
 
 
 def load_for_mesh(
