@@ -22,6 +22,7 @@ import burnish
 from burnish import BurnishError
 from burnish.models import merging, policy, sharded_export
 from burnish.models.layers_on_disk import load_without_layers, reading_layers
+from burnish.models.loading import from_pretrained
 from burnish.models.precision import largest_activation
 from burnish.training import checkpoint, checkpoint_writer
 from burnish.utils import process_info
@@ -302,3 +303,11 @@ def test_activations_are_measured_on_layers_that_stay_on_disk(tmp_path):
     with reading_layers(model):
         assert largest_activation(model) == largest_activation(tiny.model("delta"))
     assert model.model.layers[1].mlp.up_proj.weight.isnan().all()
+
+
+def test_a_new_head_starts_as_it_does_in_a_model_that_is_loaded_whole(llama, caplog):
+    heads = []
+    for load in (load_without_layers, from_pretrained):
+        torch.manual_seed(0)
+        heads.append(load(transformers.AutoModelForSequenceClassification, llama, {"num_labels": 1}).score.weight)
+    assert torch.equal(*heads) and "whole" not in caplog.text and "meta device" not in caplog.text

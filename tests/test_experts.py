@@ -1,11 +1,17 @@
 """Mixtures of experts: adapters on fused experts, 4-bit loading, and the passes of the balancing loss."""
 
+import json
+from pathlib import Path
+
+import families
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from burnish import BurnishError
+from burnish.cli import main
 from burnish.models.adapters import add_adapter
 
 import plain
@@ -36,7 +42,7 @@ def test_an_adapter_on_the_experts_gets_the_plain_gradient(architecture, targets
 def test_targets_that_miss_the_experts_are_reported(tmp_path, caplog):
     config = LoraConfig(target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"])
     steps.make("SFT", tiny.model("sinks"), tmp_path, tiny.completion_rows(), {}, peft_config=config)
-    assert "set target_parameters=['experts.down_proj', 'experts.gate_up_proj']" in caplog.text
+    assert "add experts to the target modules" in caplog.text
     config = LoraConfig(target_modules=["experts"], lora_dropout=0.05)
     with pytest.raises(BurnishError, match="Set lora_dropout to 0"):
         steps.make("SFT", tiny.model("sinks"), tmp_path, tiny.completion_rows(), {}, peft_config=config)
@@ -70,3 +76,29 @@ def test_the_first_micro_batch_counts_its_own_routing(tmp_path):
 def test_a_step_that_fits_is_not_split(tmp_path, monkeypatch):
     monkeypatch.setattr("burnish.models.planner._CPU_TOKENS", 100)
     assert passes_without_gradients(tmp_path, {}) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    tiny.covering(
+        ["deepseek_v3", "mixtral", "mamba2", "gpt_oss", "qwen3_next", "llama4_text", "nemotron_h", "falcon_h1"],
+        ["", "--lora_target_modules all-linear", "--lora_target_modules all-linear experts --lora_dropout 0"],
+        unless=lambda name, flags: "experts" in flags and name in ("mamba2", "falcon_h1"),
+    ),
+)
+def test_the_commands_usual_adapters_are_trained_and_saved(name, flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    families.model(name).save_pretrained("base")
+    tiny.tokenizer().save_pretrained("base")
+    Path("rows.json").write_text(json.dumps(tiny.completion_rows(2)), encoding="utf-8")
+    usual = "sft --model_name_or_path base --dataset_name rows.json --output_dir out --max_steps 1 --use_cpu --use_peft"
+    assert main([*usual.split(), "--save_strategy=no", *flags.split()]) == 0
+    keys = load_file("out/adapter_model.safetensors")
+    assert any(".experts." in key for key in keys) == ("experts" in flags)
+    assert any(".experts." not in key for key in keys) and not any("lm_head" in key for key in keys)
+
+
+def test_names_that_peft_reads_as_the_experts_cannot_have_dropout():
+    config = LoraConfig(target_modules=["gate_proj", "up_proj", "down_proj"], lora_dropout=0.1)
+    with pytest.raises(BurnishError, match="Set lora_dropout to 0"):
+        add_adapter(families.model("qwen3_moe"), config, "CAUSAL_LM", False, [])

@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import LoraConfig
+from test_resume import saved_steps
 
 import burnish
 from burnish.data.sources import Mixture, Split
@@ -203,3 +205,62 @@ def test_an_sae_trains_on_a_stream_and_resumes(llama, tmp_path, monkeypatch):
 
     unbroken = run(tmp_path / "once")
     torch.testing.assert_close(run(tmp_path / "twice", tmp_path / "once" / "checkpoint-16"), unbroken, atol=0, rtol=0)
+
+
+@pytest.mark.usefixtures("small_windows")
+@pytest.mark.parametrize("place", ["generator", "formatting_func"])
+def test_a_users_random_numbers_are_drawn_again_on_resuming(place, tmp_path):
+    def run(folder, resume=None):
+        random.seed(3)
+        rows = ({"text": str(random.random())} for _ in itertools.count()) if place == "generator" else numbered(30)
+        options = {} if place == "generator" else {place: lambda row: f"{row['text']} {random.random():.3f}"}
+        fields = SAVING | {"max_steps": 12, "shuffle_buffer_size": 7}
+        trainer = steps.make(Recording, tiny.model(), folder, rows, fields, **options)
+        trainer.train(resume)
+        return trainer.seen
+
+    unbroken = run(tmp_path / "once")
+    for step in (3, 9):
+        assert run(tmp_path / str(step), tmp_path / "once" / f"checkpoint-{step}") == unbroken[step:]
+
+
+@pytest.mark.usefixtures("small_windows")
+@pytest.mark.parametrize(
+    ("rows", "drops", "saved"), [(22, False, [5, 10, 12]), (22, True, [4, 8, 12]), (40, False, [8, 12])]
+)
+def test_a_long_stream_saves_at_the_end_of_each_epoch(rows, drops, saved, tmp_path):
+    trainer = trained(numbered(rows), tmp_path, 12, save_strategy="epoch", dataloader_drop_last=drops)
+    epochs = tiny.logged(trainer, "epoch")
+    assert saved_steps(tmp_path) == saved and epochs == sorted(epochs) and epochs[saved[0] - 1] == 1
+
+
+@pytest.mark.usefixtures("small_windows")
+@pytest.mark.parametrize("is_new", [True, False])
+def test_a_token_that_comes_late_is_trained_or_warned_of(is_new, tmp_path, caplog):
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    model.model.embed_tokens.weight.data[3] = 0
+    model.save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    tokenizer.add_tokens([f"<{number}>" for number in range(30 * is_new)])
+    rows = ({"text": "b" if index < 20 else "<29>" if is_new else "<start>"} for index in itertools.count())
+    args = burnish.SFTConfig(**tiny.settings(tmp_path / "out", max_steps=6, batch_size=5, shuffle_buffer_size=0))
+    trainer = burnish.SFTTrainer(
+        str(tmp_path / "base"), args, None, rows, processing_class=tokenizer, peft_config=LoraConfig(r=2)
+    )
+    trainer.train()
+    assert (len(tokenizer) - 1 in (trainer.model.active_peft_config.trainable_token_indices or ())) == is_new
+    assert caplog.text.count("never learned '<start>', and the adapter leaves those rows frozen") == (not is_new)
+
+
+@pytest.mark.usefixtures("small_windows")
+def test_a_column_that_comes_late_is_none_until_then(tmp_path, caplog):
+    answers = []
+
+    def reward(completions, answer, **columns):
+        answers.extend(answer)
+        return list(map(len, completions))
+
+    rows = ({"prompt": "b"} | ({"answer": 1} if index >= 12 else {}) for index in itertools.count())
+    fields = {"max_steps": 2, "batch_size": 20, "num_generations": 2, "max_completion_length": 1}
+    steps.make("GRPO", tiny.model(), tmp_path, rows, fields | {"shuffle_buffer_size": 0}, reward_funcs=reward).train()
+    assert answers == [None] * 24 + [1] * 16 and caplog.text.count("no column 'answer'") == 1

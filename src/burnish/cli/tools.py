@@ -123,7 +123,7 @@ def plan(name: str, summary: str, arguments: Sequence[str]) -> None:
     trainer.setup_models(meta=True)
     sizes = trainer.memory_plan.breakdown
     for part, size in (sizes | {"total": sum(sizes.values())}).items():
-        show(f"{part:18}{gigabytes(size):>10}")
+        show(f"{part:20}{gigabytes(size):>10}")
 
 
 def verify(name: str, summary: str, arguments: Sequence[str]) -> None:

@@ -53,7 +53,8 @@ def load_examples(
     if training and any(source.is_stream for source in sources):
         enough = args.examples_needed
         if enough is None or eval_fraction:
-            raise InputError(f"{role} is a stream, which has no length. Set max_steps, and leave out eval_fraction.")
+            advice = "Set max_steps" if enough is None else "Give an eval_dataset instead of eval_fraction"
+            raise InputError(f"{role} is a stream, which has no length. {advice}.")
         if lazily:
             return _open_stream(mixture, sources, open_part, role, preprocessor)
 
@@ -113,7 +114,8 @@ def _open_stream(
 
     openers = [partial(rows_of, index) for index in range(len(sources))]
     open_rows = partial(interleaved, openers, mixture.shares, mixture.repeats)
-    stream = streams.ExampleStream(mixture, open_rows, make_windows, args.stream_buffer_size, args.order_seed)
+    order_settings = args.stream_buffer_size, args.order_seed
+    stream = streams.ExampleStream(mixture, open_rows, make_windows, *order_settings, preprocessor.runs_user_code)
     if not stats.kept + stats.left_out:
         raise InputError(f"{sources[0].name} has no rows.")
     stream.read_head(lambda head: len(head) > 1 or stats.kept >= streams.WINDOW)  # A short stream has a length.

@@ -162,9 +162,14 @@ class Preprocessor(ABC, Generic[Entry]):
         return 1
 
     @property
+    def runs_user_code(self) -> bool:
+        """Whether a row goes through a function that may keep a state or draw random numbers."""
+        return False
+
+    @property
     def may_run_in_workers(self) -> bool:
-        """Whether a forked process gives the entries that this one would."""
-        return not self.keep_columns
+        """Whether forked processes may prepare the rows. As in TRL, a user's function is forked only on request."""
+        return not self.keep_columns and (not self.runs_user_code or bool(self.args.dataset_num_proc))
 
     def cache_key(self, training: bool) -> str | None:
         """Return everything besides the rows that the entries depend on, or None if that cannot be known."""

@@ -68,9 +68,8 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
         return sum(map(len, entry)) / (self.args.max_length or 1) if self.args.packing else 1
 
     @property
-    def may_run_in_workers(self) -> bool:
-        """A user's function may keep a state, so it is forked only on request, as in TRL."""
-        return super().may_run_in_workers and (self._formatting_func is None or bool(self.args.dataset_num_proc))
+    def runs_user_code(self) -> bool:
+        return self._formatting_func is not None
 
     def cache_key(self, training: bool) -> str | None:
         return super().cache_key(training) if self._formatting_func is None else None

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from burnish.data.cache import cache_dir
 from burnish.utils import InputError, first_line
-from burnish.utils.seeds import permutation
+from burnish.utils.seeds import RandomState, permutation
 
 Item = TypeVar("Item")
 _END = object()
@@ -64,6 +64,7 @@ class _Spool:
 
     def __init__(self, rows: Iterator[Any], name: str) -> None:
         self._rows, self._name, self._count, self._problem = rows, name, 0, ""
+        self._random_state = RandomState.current()  # It goes on only when the generator does.
         self._file = tempfile.TemporaryFile(dir=cache_dir())  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
@@ -71,7 +72,9 @@ class _Spool:
         offset = 0
         for number in count():
             if number == self._count:
-                if (row := next(self._rows, _END)) is _END:
+                with self._random_state.active():
+                    row = next(self._rows, _END)
+                if row is _END:
                     return
                 self._store(row)
             elif self._problem:
@@ -90,10 +93,5 @@ class _Spool:
                 self._file.seek(0, 2)
                 pickle.dump(row, self._file)
                 self._file.flush()
-        except (
-            pickle.PicklingError,
-            TypeError,
-            AttributeError,
-            OSError,
-        ) as error:  # One pass may be all that is needed.
-            self._problem = first_line(error)
+        except (pickle.PicklingError, TypeError, AttributeError, OSError) as error:
+            self._problem = first_line(error)  # One pass may be all that is needed.

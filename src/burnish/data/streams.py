@@ -1,7 +1,7 @@
 """`ExampleStream`: a stream that becomes examples as training goes, one window of rows at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, count, islice
+from itertools import chain, count, dropwhile, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -30,9 +30,13 @@ class ExampleStream:
 
     def __init__(
         self, dataset: object, open_rows: Callable[[], Iterable[Any]], make_windows: Callable[[Iterator[Any]], Windows],
-        buffer_size: int, seed: int,
+        buffer_size: int, seed: int, has_state: bool = False,
     ) -> None:  # fmt: skip
-        """`dataset` is what was given, in a form that can be read again."""
+        """`dataset` is what was given, in a form that can be read again.
+
+        If `make_windows` `has_state`, as a user's function may, a window is found by making all before it.
+        """
+        self._has_state = has_state
         self.dataset, self._open_rows, self._make_windows = dataset, open_rows, make_windows
         self.buffer_size, self._seed, self._initial_state = buffer_size, seed, RandomState.current()
         self._unread: Iterator[Window] | None = self._read(0, 0)
@@ -51,7 +55,10 @@ class ExampleStream:
     def windows(self, epoch: int = 0, row: int = 0) -> Iterator[Window]:
         """Yield windows without end, from the one that begins at this row."""
         unread, self._unread = self._unread, None
-        return chain(self.head, unread) if unread is not None and not (epoch or row) else self._read(epoch, row)
+        if (epoch or row) and not self._has_state:
+            return self._read(epoch, row)
+        windows = self._read(0, 0) if unread is None else chain(self.head, unread)
+        return dropwhile(lambda window: (window.epoch, window.row) < (epoch, row), windows)
 
     def _read(self, first_epoch: int, row: int) -> Iterator[Window]:
         for epoch in count(first_epoch):

@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftConfig, PeftModel, PeftType, get_peft_model
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
+from peft.utils.constants import MIN_TARGET_MODULES_FOR_OPTIMIZATION
 from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -18,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish.config.script import MAX_RANK
 from burnish.config.training import LanguageModelConfig
-from burnish.models.experts import fused_experts, report_unadapted_experts, target_experts
+from burnish.models.experts import NO_DROPOUT, fused_experts, report_unadapted_experts, target_experts
 from burnish.models.loading import LoadOptions, Model, module_name
 from burnish.utils import InputError, first_line, logger, plural
 from burnish.utils.modules import override_attributes
@@ -26,6 +27,8 @@ from burnish.utils.modules import override_attributes
 _SCALING_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout")
 # These take their first B @ A out of the base's weights.
 _SUBTRACTING_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
+# Their kernels read the weight of `out_proj` without calling it, so peft refuses that layer.
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 _UNSERVABLE_SETTINGS = (
     "use_dora", "modules_to_save", "trainable_token_indices", "lora_bias", "layer_replication", "use_bdlora",
     "use_qalora",
@@ -79,11 +82,15 @@ def add_adapter(model: Model, config: PeftConfig, task: str, trains_embeddings: 
             config.modules_to_save = sorted(embeddings.union(config.modules_to_save or ()))
         elif rows and not config.trainable_token_indices:
             _train_rows(model, config, rows)
+    targets = deepcopy(getattr(config, "target_modules", None))
     try:
         adapted = get_peft_model(model, config)
     except (ValueError, TypeError, IndexError, ImportError) as error:
-        raise InputError(f"Cannot add the adapter: {first_line(error)}") from error
+        is_of_experts = "ParamWrapper" in str(error) and "lora_dropout" in str(error)
+        raise InputError(NO_DROPOUT if is_of_experts else f"Cannot add the adapter: {first_line(error)}") from error
     if isinstance(config, LoraConfig):
+        if isinstance(targets, set) and len(targets) >= MIN_TARGET_MODULES_FOR_OPTIMIZATION and fused_experts(model):
+            adapted.active_peft_config.target_modules = targets  # It would read its shortened names as the experts'.
         report_unadapted_experts(adapted, requested)
     return adapted
 
@@ -229,21 +236,27 @@ def is_blank_adapter(model: Model, trained: Iterable[str]) -> bool:
 
 
 def _choose_targets(model: PreTrainedModel, config: LoraConfig) -> None:
-    """Spell out the default targets, which peft loses on models whose experts it converts."""
+    """Spell out the targets where peft would lose them, or take in layers that it then refuses."""
     linears = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
     if not (config.target_modules or config.target_parameters):
         defaults = DEFAULT_TARGETS.get(model.config.model_type, ())
         if isinstance(defaults, str) or any(name.endswith(tuple(defaults)) for name in linears):
             config.target_modules = defaults if isinstance(defaults, str) else set(defaults)
-        elif fused_experts(model) and (config.lora_dropout or config.use_dora or config.lora_bias):
-            # "all-linear" would take in the experts, for which peft has none of these.
-            inside = set(model.base_model.modules())
-            config.target_modules = {name for name, layer in linears.items() if layer in inside and _is_linear(layer)}
         else:
             config.target_modules = "all-linear"
-    routers = {name for name, layer in linears.items() if not _is_linear(layer)}
-    if routers and config.target_modules == "all-linear" and not isinstance(config.exclude_modules, str):
-        config.exclude_modules = routers.union(config.exclude_modules or ())
+    targets = config.target_modules or ()
+    if "all-linear" not in ([targets] if isinstance(targets, str) else targets):
+        return
+    unfit = {name for name, layer in linears.items() if not _is_linear(layer)}
+    unfit |= {name for name in linears if name.endswith(".out_proj") and model.config.model_type in _MAMBAS}
+    # On some models, "all-linear" takes in the experts, for which peft has none of these.
+    spares_experts = fused_experts(model) and (config.lora_dropout or config.use_dora or config.lora_bias)
+    if spares_experts or not isinstance(targets, str):
+        head = model.get_output_embeddings() or getattr(model, "score", None)
+        names = {name for name, layer in linears.items() if layer is not head} - unfit
+        config.target_modules = names.union(() if isinstance(targets, str) else targets) - {"all-linear"}
+    elif unfit and not isinstance(config.exclude_modules, str):
+        config.exclude_modules = unfit.union(config.exclude_modules or ())
 
 
 def _is_linear(layer: nn.Module) -> bool:

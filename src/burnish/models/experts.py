@@ -1,5 +1,7 @@
 """Fused experts, which are stacked in one weight, so that neither peft nor bitsandbytes sees a linear layer."""
 
+from collections.abc import Collection
+
 from peft import LoraConfig
 from peft.tuners.lora.layer import ParamWrapper
 from torch import nn
@@ -7,6 +9,7 @@ from torch import nn
 from burnish.memory.plan import gigabytes
 from burnish.utils import InputError, logger
 
+NO_DROPOUT = "peft has no dropout for experts and other target_parameters. Set lora_dropout to 0."
 _ONLY_FUSED = {"experts", "gate_up_proj"}
 _MLP_TARGETS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 
@@ -29,14 +32,15 @@ def target_experts(model: nn.Module, config: LoraConfig) -> None:
         config.target_parameters = sorted({*named, *(config.target_parameters or ())})
         config.target_modules = set(targets) - {"experts"}
     if config.target_parameters and config.lora_dropout:
-        raise InputError("peft has no dropout for experts and other target_parameters. Set lora_dropout to 0.")
+        raise InputError(NO_DROPOUT)
 
 
-def report_unadapted_experts(model: nn.Module, requested: object) -> None:
+def report_unadapted_experts(model: nn.Module, requested: Collection[str] | None) -> None:
     """Say so if the `requested` targets read as if they took in the experts, and peft has left those out."""
-    is_meant = requested == "all-linear" or (isinstance(requested, list | set) and _MLP_TARGETS.intersection(requested))
-    if is_meant and (weights := _short_names(model)) and not adapted_weights(model):
-        logger.info(f"The adapter leaves out the fused experts. To train them, set target_parameters={weights}.")
+    names = {requested} if isinstance(requested, str) else set(requested or ())
+    if names & {"all-linear", *_MLP_TARGETS} and fused_experts(model) and not adapted_weights(model):
+        advice = "To train them, add experts to the target modules, and set lora_dropout to 0."
+        logger.info(f"The adapter leaves out the fused experts. {advice}")
 
 
 def report_unquantized_experts(model: nn.Module, itemsize: int) -> None:

@@ -1,6 +1,6 @@
 """A model whose decoder layers stay on disk, so that the main process can shard or merge one that it cannot hold."""
 
-import warnings
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from burnish.data.cache import cache_dir
-from burnish.models.loading import AutoClass, LoadOptions, Model, from_pretrained, split_model
-from burnish.models.reopening import ON_DISK, quietly, remove_offloading
+from burnish.models.loading import AutoClass, LoadOptions, Model, from_pretrained, load_model, split_model
+from burnish.models.reopening import quietly, remove_offloading
 from burnish.utils import first_line, logger
+from burnish.utils.modules import override_attributes
+from burnish.utils.seeds import preserve_rng_state
 
 _OUTSIDE_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "score", "classifier"}
 
@@ -35,21 +37,25 @@ def load_without_layers(auto: AutoClass, name: str, options: LoadOptions) -> Pre
     A model that transformers cannot leave there, or that lacks some of those weights, is loaded whole.
     """
     offloaded = TemporaryDirectory(dir=cache_dir(), prefix="offload-", ignore_cleanup_errors=True)
+    random_state = torch.get_rng_state()
     try:
-        with warnings.catch_warnings(action="ignore"):
-            model = from_pretrained(
-                auto, name, options | {"device_map": dict(ON_DISK), "offload_folder": offloaded.name}
-            )
+        with preserve_rng_state(torch.device("cpu")), quietly():
+            empty = load_model(name, options, auto, meta=True)
+        # The rest is loaded as usual, so that a new head starts as it does in one process.
+        device_map = _device_map(empty, set(split_model(empty)[2]))
+        with override_attributes([logging.getLogger("accelerate.big_modeling")], disabled=True):
+            model = from_pretrained(auto, name, options | {"device_map": device_map, "offload_folder": offloaded.name})
         if getattr(model.config, "quantization_config", None) or getattr(model, "hf_quantizer", None):
             raise ValueError("it is stored quantized")
-        in_layers = {weight for layer in split_model(model)[2] for weight in layer.parameters() if weight.ndim > 1}
         made: dict[Tensor, nn.Parameter] = {}
         for key, weight in list(model.named_parameters(remove_duplicate=False)):
             owner, _, attribute = key.rpartition(".")
             module = model.get_submodule(owner)
+            if weight.is_meta and key in model.weights_not_stored:
+                raise ValueError(f"it lacks {key}")
             if weight.is_meta and weight not in made:
                 read = partial(_read_offloaded, module._hf_hook.weights_map, attribute, weight.dtype, offloaded)
-                is_left = weight in in_layers and key not in model.weights_not_stored
+                is_left = weight.ndim > 1
                 values = torch.full((), torch.nan, dtype=weight.dtype).expand(weight.shape) if is_left else read()
                 made[weight] = nn.Parameter(values, weight.requires_grad)
                 vars(made[weight]).update({"read_from_disk": read} if is_left else {})
@@ -57,11 +63,21 @@ def load_without_layers(auto: AutoClass, name: str, options: LoadOptions) -> Pre
         if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
             raise ValueError("some of its tensors cannot be found there")
     except Exception as error:  # Loading it whole reports what is wrong with the model itself.
+        torch.set_rng_state(random_state)
         model = from_pretrained(auto, name, options)
         logger.info(f"The main process loads {name} whole, since its weights cannot stay on disk: {first_line(error)}")
         return model
     remove_offloading(model)
     return model
+
+
+def _device_map(module: nn.Module, layers: set[nn.Module], name: str = "") -> dict[str, str]:
+    """accelerate needs entries that do not overlap."""
+    if module in layers or layers.isdisjoint(module.modules()):
+        return {name: "disk" if module in layers else "cpu"}
+    own = (*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False))
+    parts = (_device_map(child, layers, f"{name}.{key}".lstrip(".")) for key, child in module.named_children())
+    return {key: "cpu" for key, _ in own} | {key: place for part in parts for key, place in part.items()}
 
 
 def _read_offloaded(weights: Mapping[str, Tensor], name: str, dtype: torch.dtype, folder: object) -> Tensor:

@@ -35,7 +35,7 @@ from burnish.models.merging import check_can_merge, export_merged
 from burnish.models.precision import FP16_MAX, largest_activation, may_default_to_fp16
 from burnish.models.reopening import quietly
 from burnish.models.sharding import load_for_mesh, shard_model
-from burnish.models.token_rows import TokenUsage, report_unlearned, unlearned_tokens
+from burnish.models.token_rows import TokenUsage, report_unlearned, twin_tokens, unlearned_tokens
 from burnish.models.tokenizer import align_model, configure_tokenizer, has_row
 from burnish.models.vision import vision_parameters
 from burnish.utils import InputError, first_line, is_main_process, logger
@@ -127,6 +127,8 @@ class Policy:
             report_unquantized_experts(model, self.dtype.itemsize)
         source_dtype = model.get_input_embeddings().weight.dtype
         data = data or TokenUsage()
+        self._unseen_tokens = set(self.tokenizer.added_tokens_decoder) if data.is_partial else set()
+        self._unseen_tokens.difference_update(data.trained_among(self._unseen_tokens))
         base = AdapterBase.of(model, self._options) if peft_config is not None or isinstance(model, PeftModel) else None
         added = self._fit_embeddings(model, data)
         if base is not None:
@@ -197,6 +199,8 @@ class Policy:
         # Some tokenizers have spare tokens without a row, so their size alone is no reason. A reward model pads.
         lacks_pad = self._auto_class is not None and not has_row(model, tokenizer.pad_token_id or 0)
         resizes = bool(self.setup.new_tokens) or lacks_pad or data.first_without_row(model, tokenizer) is not None
+        if data.is_partial and len(tokenizer) > rows and not isinstance(model, PeftModel):
+            resizes |= len(tokenizer) > self._stored_tokens(loading.model_name(self.setup.source), self._options)
         align_model(model, tokenizer, resizes, sets_eos=self.args.eos_token is not None)
         added = range(rows, len(model.get_input_embeddings().weight))
         if added:
@@ -227,10 +231,23 @@ class Policy:
 
     def _unlearned_tokens(self, model: Model, base: AdapterBase, data: TokenUsage, added: range) -> list[int]:
         tokenizer, first_new = self.tokenizer, min(added.start, base.stored_rows or added.start)
-        if self.setup.is_tokenizer_given and base.name:  # Its new tokens may have taken spare rows.
-            with quietly():
-                first_new = min(first_new, len(loading.try_load_tokenizer(base.name, base.options) or tokenizer))
+        if base.name:  # New tokens may have taken spare rows.
+            first_new = min(first_new, self._stored_tokens(base.name, base.options) or len(tokenizer))
         return unlearned_tokens(model, tokenizer, data, range(first_new, len(tokenizer)))
+
+    def _stored_tokens(self, name: str, options: loading.LoadOptions) -> int:
+        """Return the size of the tokenizer that came with the model, or 0 if none did."""
+        if not self.setup.is_tokenizer_given:
+            return len(self.tokenizer)
+        with quietly():
+            return len((name and loading.try_load_tokenizer(name, options)) or ())
+
+    def report_late_tokens(self, data: TokenUsage) -> None:
+        """Warn of tokens that a stream is late to show, if they need rows that the adapter leaves frozen."""
+        if self.exporter.base is not None and (tokens := data.trained_among(self._unseen_tokens)):
+            self._unseen_tokens.difference_update(tokens)
+            self.sharded.reshard()
+            report_unlearned(self.model, self.tokenizer, twin_tokens(self.model, tokens))
 
     def _summarize_adapter(self, base: AdapterBase) -> AdapterSummary:
         settings, config = describe_adapter(self.model), self.model.config

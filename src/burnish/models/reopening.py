@@ -26,7 +26,6 @@ from burnish.utils.modules import eval_mode
 Read = Callable[[Tensor], Tensor]  # gives the values of a model's parameter or buffer
 Tensors = dict[str, Tensor]
 Place = tuple[Tensors, str, Tensor]  # a module's parameters or buffers, a name in them, and its tensor
-ON_DISK = {"": "disk", "no_such_module": "cpu"}  # Older releases of accelerate refuse the disk alone.
 _CHUNK = 1 << 20
 _SPARE_BYTES = 1 << 28
 
@@ -62,7 +61,8 @@ def open_on_disk(
     transformers writes weights that it has to convert, such as those of experts, to a folder inside `scratch`.
     """
     with TemporaryDirectory(dir=scratch, prefix=".offload-") as offloaded:
-        placement = {"device_map": dict(ON_DISK), "offload_folder": offloaded, "output_loading_info": True}
+        device_map = {"": "disk", "no_such_module": "cpu"}  # Older releases of accelerate refuse the disk alone.
+        placement = {"device_map": device_map, "offload_folder": offloaded, "output_loading_info": True}
         with quietly():
             model, report = model_class.from_pretrained(name, **options, **placement)
         stored, placeholders = StoredWeights(), {}
@@ -79,7 +79,7 @@ def open_on_disk(
 
 
 def remove_offloading(model: PreTrainedModel) -> None:
-    """Take accelerate's hooks off a model that was opened `ON_DISK`, without loading its weights."""
+    """Take accelerate's hooks off a model that is offloaded to disk, without loading its weights."""
     for module in model.modules():
         getattr(getattr(module, "_hf_hook", None), "original_devices", {}).clear()  # Or it would load them.
         remove_hook_from_module(module)

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from burnish.data.preprocessor import Preprocessor
+from burnish.distributed import TensorShard, to_local
 from burnish.models.adapters import token_layers
 from burnish.models.loading import Model, can_cast
 from burnish.utils import InputError, logger, plural
@@ -26,6 +27,7 @@ class TokenUsage:
     preprocessor: Preprocessor | None = None
     train_sets: Sequence[Sequence[object]] = ()
     eval_sets: Sequence[Sequence[object]] = ()
+    is_partial: bool = False  # These are a stream's first examples, so any new token may yet come.
 
     def first_without_row(self, model: Model, tokenizer: Tokenizer) -> int | None:
         """Return a token of the examples that the embeddings are too small for, if there is one."""
@@ -61,13 +63,21 @@ def unlearned_tokens(model: Model, tokenizer: Tokenizer, usage: TokenUsage, new_
 
     Tokens that pretraining never saw all get the same updates, so their rows end as twins of each other, or of zero.
     """
-    tables = list({table.data_ptr(): table for table in (layer.weight for layer in token_layers(model))}.values())
-    used = usage.trained_among([token for token in tokenizer.added_tokens_decoder if token < len(tables[0])])
-    unlearned = set(used) & set(new_tokens)
-    for table in tables:
-        if used and can_cast(table) and len(table) == len(tables[0]):
-            unlearned.update(token for token, is_twin in zip(used, _has_twin(table, used), strict=True) if is_twin)
-    return sorted(unlearned)
+    rows = len(model.get_input_embeddings().weight)
+    added = [token for token in tokenizer.added_tokens_decoder if token < rows]
+    used = usage.trained_among(added)
+    return sorted(set(added if usage.is_partial else used).intersection(new_tokens).union(twin_tokens(model, used)))
+
+
+def twin_tokens(model: Model, tokens: list[int]) -> list[int]:
+    """Return those of `tokens` whose rows were never learned. With a sharded model, all ranks call this together."""
+    weights = [layer.weight for layer in token_layers(model)] if tokens else []
+    twins: set[int] = set()
+    for weight in {to_local(weight).data_ptr(): weight for weight in weights}.values():
+        if can_cast(weight) and len(weight) == len(weights[0]):
+            table = TensorShard(to_local(weight), weight).full_tensor()
+            twins.update(token for token, is_twin in zip(tokens, _has_twin(table, tokens), strict=True) if is_twin)
+    return sorted(twins)
 
 
 def report_unlearned(model: Model, tokenizer: Tokenizer, tokens: list[int]) -> None:

@@ -24,7 +24,7 @@ from burnish.distributed.failures import check_ranks
 from burnish.rollout.judge import JudgeReward
 from burnish.rollout.requests import Completion
 from burnish.rollout.reward_models import RewardFunction, RewardModelFunction
-from burnish.utils import BurnishError, InputError, RunError
+from burnish.utils import BurnishError, InputError, RunError, logger
 from burnish.utils.threads import run_coroutine
 
 RewardArray = NDArray[np.float64]  # NaN stands for a completion that no function scored.
@@ -106,11 +106,16 @@ class RewardFunctions:
         if not functions:
             raise InputError("This method needs reward_funcs: a function, a reward model, or a list of them.")
         self.functions, self._state = functions, state
+        self._late_columns: set[str] | None = None
         models = (function for function in functions if isinstance(function, RewardModelFunction | JudgeReward))
         self.model_weights = [weight for model in models for weight in model.weights]
         self.weights = np.array(weights)
         names = [_reward_name(func) for func in functions]
         self.names = [f"{name}_{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)]
+
+    def expect_late_columns(self) -> None:
+        """Give a function None for a column that it needs and no row has had so far, as rows of a stream may."""
+        self._late_columns = set()
 
     def score(self, groups: list[CompletionGroup], prompts: Sequence[Prompt], columns: Sequence[str]) -> ScoredGroups:
         """Score this rank's groups. Return those of all `prompts`, and the mean of each metric from `log_metric`."""
@@ -169,13 +174,23 @@ class RewardFunctions:
         kwargs["completion_ids"] = [
             (group.episodes or group.completions)[index].ids.tolist() for group, index in samples
         ]
-        call = partial(function, **kwargs | loggers | {"trainer_state": self._state})
+        arguments = kwargs | loggers | {"trainer_state": self._state}
+        call = partial(function, **arguments, **self._lacking_columns(function, arguments, len(samples)))
 
         def call_and_wait() -> object:
             result = call()
             return run_coroutine(lambda: result).result() if inspect.isawaitable(result) else result
 
         return run_coroutine(call).result if inspect.iscoroutinefunction(function) else call_and_wait
+
+    def _lacking_columns(self, function: RewardFunction, given: Iterable[str], count: int) -> dict[str, list[None]]:
+        if self._late_columns is None:
+            return {}
+        names = _required_keywords(function).difference(given)
+        for name in sorted(names - self._late_columns):
+            logger.warning(f"The stream has had no column {name!r} so far, so {_reward_name(function)} gets None.")
+        self._late_columns |= names
+        return {name: [None] * count for name in names}
 
     def _locate_failure(self, function: RewardFunction, groups: list[CompletionGroup], columns: Sequence[str]) -> str:
         """Name the first row on which the function fails by itself, or else the rows of the whole call."""
@@ -233,3 +248,9 @@ def _validate_scores(values: object, name: str, groups: list[CompletionGroup]) -
 def _name_rows(groups: list[CompletionGroup]) -> str:
     first_rows = "; ".join(group.prompt.row.place for group in groups[:3])
     return f"{first_rows} and {len(groups) - 3} more" if len(groups) > 3 else first_rows
+
+
+def _required_keywords(function: RewardFunction) -> set[str]:
+    parameters = inspect.signature(function).parameters.values()
+    named = (each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+    return {each.name for each in named if each.default is each.empty}

@@ -21,7 +21,7 @@ from burnish.config.training import LanguageModelConfig, TrainingConfig
 from burnish.data.loading import LoadedDataset, load_examples
 from burnish.data.preprocessor import Preprocessor
 from burnish.data.streams import WINDOW, ExampleStream
-from burnish.distributed import init_distributed, run_on_main
+from burnish.distributed import init_distributed, run_on_main, world_group
 from burnish.trainers import compat, members
 from burnish.trainers.accelerator import Accelerator
 from burnish.trainers.arguments import as_config
@@ -32,6 +32,7 @@ from burnish.trainers.saving import SavingMixin
 from burnish.trainers.scope import scoped
 from burnish.trainers.status import StatusMixin
 from burnish.training.callbacks import Callback, CallbackHandler
+from burnish.training.checkpoint import may_resume_without_stream
 from burnish.training.checkpointer import Checkpointer
 from burnish.training.hub import HubRepo
 from burnish.training.loop import Progress, TrainingLoop, evaluation_loop
@@ -302,7 +303,15 @@ class Trainer(
 
     @property
     def _reads_lazily(self) -> bool:
-        return not self._reads_streams_first
+        """A saved run that read all of its stream first may have fitted its embeddings to late tokens."""
+        return not (
+            self._reads_streams_first or any(world_group().all_gather_object(may_resume_without_stream(self.args)))
+        )
+
+    @property
+    def _is_stream_unread(self) -> bool:
+        """Whether there are training examples beyond `train_examples`."""
+        return self._stream is not None and not self._stream.head[-1].ends_epoch
 
     @property
     def _stream(self) -> ExampleStream | None:

@@ -166,7 +166,8 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         return self.preprocessor_class(self.processing_class, self.args, keep_columns, **self._preprocessor_options)
 
     def _load_models(self, meta: bool) -> None:
-        data = TokenUsage(self.preprocessor, [self.train_examples], list(self.eval_examples.values()))
+        eval_sets = list(self.eval_examples.values())
+        data = TokenUsage(self.preprocessor, [self.train_examples], eval_sets, self._is_stream_unread)
         self._policy = policy = Policy(self._policy_setup, self._peft_config, self._peft_task, meta, data)
         self._output_dir.base_name = policy.exporter.base.name if policy.exporter.base else ""
         self.model, self.model_wrapper = policy.model, self._wrap_policy(policy)
@@ -242,6 +243,10 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
             raise InputError(f"A row has {tokens:,} tokens, but the model has {limit:,} positions. Lower max_length.")
         if self._is_set_up:  # The embeddings were fitted to the first datasets.
             TokenUsage(self.preprocessor, [], [dataset.items]).check_fits(self.model, self._policy.tokenizer)
+
+    def _check_window(self, examples: Sequence[Example]) -> None:
+        super()._check_window(examples)
+        self._policy.report_late_tokens(TokenUsage(self.preprocessor, [examples]))
 
     def _padded_reasons(self) -> list[str]:
         overrides = ("compute_loss", "training_step", "compute_loss_context_manager", "get_train_dataloader")

@@ -69,6 +69,8 @@ class OnlineTrainer(SyncingTrainer[Config, Prompt, Scores]):
             weights = (weights or [1.0] * len(self.reward_funcs)) + [1.0] * len(further)
             self.reward_funcs += further
             self._reward_functions = RewardFunctions(self.reward_funcs, weights, self.state)
+            if self._is_stream_unread:
+                self._reward_functions.expect_late_columns()
             self.reward_func_names, self.reward_weights = list(self._reward_functions.names), torch.tensor(weights)
             is_model = (each if isinstance(each, RewardModelFunction) else None for each in self.reward_funcs)
             self.reward_processing_classes = [model and model.processing_class for model in is_model]

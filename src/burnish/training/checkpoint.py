@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +14,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from burnish.config.training import TrainingConfig
 from burnish.distributed import TensorShard, world_group
 from burnish.utils import InputError, io, is_main_process, logger
 
@@ -152,6 +154,16 @@ def open_last_checkpoint(folder: Path) -> Checkpoint | None:
     if paths:
         raise InputError(f"No checkpoint in {folder} is complete, so the run cannot resume.")
     return None
+
+
+def may_resume_without_stream(args: TrainingConfig) -> bool:
+    """Return whether the run would go on from a checkpoint that has no place in a stream, as in format 1."""
+    resume = args.resume_from_checkpoint
+    named = [Path(resume)] if resume and not isinstance(resume, bool) else []
+    with suppress(OSError, ValueError, TypeError, LookupError):  # Resuming reports a damaged one.
+        record = json.loads(((named or list_checkpoints(Path(args.output_dir)))[-1] / RECORD).read_bytes())
+        return "stream" not in record and bool(resume or not args.overwrite_output_dir)
+    return False
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:

@@ -43,7 +43,7 @@ class TrainingLoop(Generic[Example, Batch]):
     ) -> None:  # fmt: skip
         self._trainer, self._order, self._optimizer, self._checkpointer = trainer, order, optimizer, checkpointer
         self._callbacks, self._args, self._state = callbacks, callbacks.args, callbacks.state
-        self._flow = DefaultFlow(self._args, self._state, order.steps_per_epoch)
+        self._flow = DefaultFlow(self._args, self._state)
         self._grad_norm = 0.0
         self._unscheduled_means: dict[str, float] = {}  # TRL logs these with the summary, and scripts read them there.
         self._saved_step = self._state.global_step
@@ -96,7 +96,7 @@ class TrainingLoop(Generic[Example, Batch]):
         for round, examples in self._order.rounds(first_step):
             if self._callbacks.sync_control().should_training_stop:
                 return
-            if state.global_step == first_step or state.global_step % self._order.steps_per_epoch == 0:
+            if state.global_step == first_step or state.epoch % 1 == 0:
                 self._callbacks.call_event("on_epoch_begin")
                 check_ranks()
             while not self._try_round(round, examples):
@@ -170,7 +170,7 @@ class TrainingLoop(Generic[Example, Batch]):
     def _count_step(self, step: Step[Batch], metrics: dict[str, float] | None) -> None:
         state = self._state
         state.global_step += 1
-        state.epoch = state.global_step / self._order.steps_per_epoch
+        state.epoch = self._order.epoch_after(state.global_step)
         state.num_input_tokens_seen += int(step.counts.get("tokens", 0))
         if metrics is not None:
             self._optimizer.advance_scheduler(state.global_step)

@@ -56,6 +56,10 @@ class DataOrder(Generic[Example]):
                 order = permutation(total, self._seed, "order", epoch) if self._shuffle else np.arange(total)
             yield Round(index), [self._examples[number] for number in order[offset * size :][:size].tolist()]
 
+    def epoch_after(self, step: int) -> float:
+        """Return the epochs that so many steps have made. It is a whole number only at an epoch's end."""
+        return step / self.steps_per_epoch
+
     def upcoming(self, step: int) -> Iterator[tuple[Round, Sequence[Example]]]:
         """Yield what `rounds` does, to a method that looks ahead."""
         return self.rounds(step)
@@ -75,8 +79,8 @@ class DataOrder(Generic[Example]):
 class DefaultFlow:
     """Decides when to log, evaluate, save and stop, as transformers' `DefaultFlowCallback` does."""
 
-    def __init__(self, args: TrainingConfig, state: TrainerState, steps_per_epoch: int) -> None:
-        self._args, self._state, self._steps_per_epoch = args, state, steps_per_epoch
+    def __init__(self, args: TrainingConfig, state: TrainerState) -> None:
+        self._args, self._state = args, state
         self.restart_save_timer()
 
     def update(self, control: TrainerControl, strategy: str) -> None:
@@ -99,9 +103,9 @@ class DefaultFlow:
         self._saved_at = time.monotonic()
 
     def _is_due(self, strategy: str, steps: int) -> bool:
-        interval = steps if strategy == "steps" else self._steps_per_epoch
-        step = self._state.global_step
-        return step % interval == 0 or step >= self._state.max_steps
+        state = self._state
+        is_whole = state.global_step % steps == 0 if strategy == "steps" else state.epoch % 1 == 0
+        return is_whole or state.global_step >= state.max_steps
 
 
 def to_steps(interval: float, total_steps: int) -> int:

@@ -21,7 +21,8 @@ class _Place(NamedTuple):
 
 
 class StreamOrder(DataOrder[Any]):
-    """A stream that ends begins again, with another shuffle. As in transformers, a long one counts as one epoch.
+    """A stream that ends begins again, with another shuffle. As in transformers, a long one's epoch grows with
+    the share of all steps, until it ends.
 
     A round has examples whose `size_of` adds up to the schedule's. `check` gets the examples of each new window.
     """
@@ -33,11 +34,13 @@ class StreamOrder(DataOrder[Any]):
         self._stream, self._schedule, self._check, self._size_of = stream, schedule, check, size_of
         self.is_stream, self._seed = True, args.order_seed
         self.steps_per_epoch = self.total_steps = args.total_steps(0)
-        if stream.head[-1].ends_epoch:
+        self._has_length = stream.head[-1].ends_epoch
+        if self._has_length:
             self.steps_per_epoch = DataOrder(stream.examples, schedule, args, True).steps_per_epoch
         self._windows: Iterator[Window] | None = None
         self._rounds: dict[int, list[Any]] = {}  # those that have been read, and are not over
         self._places: dict[int, _Place] = {}  # where each of them begins, and the next
+        self._error: Exception | None = None  # of a round that was read ahead
 
     @cached_property
     def identity(self) -> dict[str, str]:
@@ -60,12 +63,16 @@ class StreamOrder(DataOrder[Any]):
         window = self._start(step // self._schedule.steps, position["epoch"], row, position["offset"])
         if fingerprint(window.examples) != position["digest"]:
             problem = f"Cannot resume, because the stream gives other rows than it did, after its first {row:,}"
-            raise InputError(
-                f"{problem}. Make it repeat its rows, or start a new run with the checkpoint as its model."
-            )
+            advice = "Make it repeat its rows, or start a new run with the checkpoint as its model."
+            raise InputError(f"{problem}. {advice}")
 
     def rounds(self, step: int) -> Iterator[tuple[Round, Sequence[Any]]]:
         for round, examples in self.upcoming(step):
+            if not self._has_length and (round.index + 1) * self._schedule.steps < self.total_steps:
+                try:  # Only the next round shows whether this one ends an epoch.
+                    self._read(round.index + 1)
+                except Exception as error:
+                    self._error = error
             yield round, examples
             del self._rounds[round.index], self._places[round.index]
 
@@ -73,12 +80,25 @@ class StreamOrder(DataOrder[Any]):
         if self._windows is None:
             self._start(0, 0, 0, 0)
         for index in count(step // self._schedule.steps):
-            if index not in self._rounds:
-                self._rounds[index], self._places[index + 1] = self._read_round(*self._places[index])
-            yield Round(index), self._rounds[index]
+            yield Round(index), self._read(index)
+
+    def epoch_after(self, step: int) -> float:
+        if self._has_length:
+            return super().epoch_after(step)
+        index = (step - 1) // self._schedule.steps
+        epoch, later = self._places[index + 1].window.epoch, self._places.get(index + 2)
+        has_ended = step % self._schedule.steps == 0 and later is not None and later.window.epoch > epoch
+        return epoch + (1.0 if has_ended else step / self.total_steps)
 
     def examples_near(self, round: Round) -> Sequence[Any]:
         return self._places[round.index + 1].window.examples or self._rounds[round.index]
+
+    def _read(self, index: int) -> list[Any]:
+        if index not in self._rounds:
+            if self._error is not None:
+                raise self._error
+            self._rounds[index], self._places[index + 1] = self._read_round(*self._places[index])
+        return self._rounds[index]
 
     def _start(self, index: int, epoch: int, row: int, offset: int) -> Window:
         self._windows = self._stream.windows(epoch, row)
