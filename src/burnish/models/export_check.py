@@ -65,9 +65,13 @@ def check_full_export(
         for name, weight in opened.named_parameters() if samples else ():
             if samples and not equal_when_rounded(sample_values(stored(weight)), samples[name]):
                 raise ExportError(f"The saved model is not the trained one: when it is opened, {name} differs.")
-        # The rounded weights of a sharded model cannot be replaced with the live ones.
-        dtypes = {weight.dtype for weight in opened.parameters()} if samples else ()
-        _compare(model, opened, stored, ids, device, expected, expected is None or _is_fp32(device, dtype, *dtypes))
+        if not samples:
+            _compare(model, opened, stored, ids, device, expected, expected is None or _is_fp32(device, dtype))
+            return
+        # The live model has no whole master weights, so it cannot stand in for those that saving has rounded.
+        is_exact = _is_fp32(device, dtype, *(weight.dtype for weight in opened.parameters()))
+        assert expected is not None
+        check_logits(fp32_logits(opened, ids, device, stored), expected, is_exact)
 
 
 def check_adapter_export(
