@@ -73,7 +73,7 @@ def listening():
 
 
 def own_logprobs(model, ids, start):
-    ids = torch.tensor([ids])
+    ids = torch.tensor([ids], dtype=torch.long)
     logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0, start - 1 : -1]
     return logits.log_softmax(1).gather(1, ids[0, start:, None])[:, 0]
 

@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import families
+import peft
 import pytest
 import torch
+from packaging.version import Version
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -25,8 +27,12 @@ TARGETS = [
     {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
 ]
 SWITCHES = [{"micro_batch_tokens": 90}, {"activation_checkpointing": True, "activation_offloading": True}]
+needs_recent_peft = pytest.mark.skipif(
+    Version(peft.__version__) < Version("0.22"), reason="An older peft misreads the names of experts."
+)
 
 
+@needs_recent_peft
 @pytest.mark.parametrize(
     ("architecture", "targets", "switch"), tiny.covering(["experts", "sinks"], TARGETS, SWITCHES), ids=str
 )
@@ -48,6 +54,7 @@ def test_targets_that_miss_the_experts_are_reported(tmp_path, caplog):
         steps.make("SFT", tiny.model("sinks"), tmp_path, tiny.completion_rows(), {}, peft_config=config)
 
 
+@needs_recent_peft
 def test_4_bit_loading_says_what_stays_large_and_plans_for_it(tmp_path, caplog):
     pytest.importorskip("bitsandbytes")
     base, config = tiny.save(tmp_path / "base", "experts"), LoraConfig(target_modules=["q_proj", "experts"])
@@ -78,6 +85,7 @@ def test_a_step_that_fits_is_not_split(tmp_path, monkeypatch):
     assert passes_without_gradients(tmp_path, {}) == (0, 1)
 
 
+@needs_recent_peft
 @pytest.mark.parametrize(
     ("name", "flags"),
     tiny.covering(
@@ -102,3 +110,10 @@ def test_names_that_peft_reads_as_the_experts_cannot_have_dropout():
     config = LoraConfig(target_modules=["gate_proj", "up_proj", "down_proj"], lora_dropout=0.1)
     with pytest.raises(BurnishError, match="Set lora_dropout to 0"):
         add_adapter(families.model("qwen3_moe"), config, "CAUSAL_LM", False, [])
+
+
+@pytest.mark.skipif(Version(peft.__version__) >= Version("0.20"), reason="This peft loads such an adapter.")
+def test_an_adapter_that_an_old_peft_could_not_load_again_is_refused(tmp_path):
+    config = LoraConfig(target_modules=["q_proj"])
+    with pytest.raises(BurnishError, match=r"cannot load an adapter for mixtral .* upgrade it"):
+        steps.make("SFT", tiny.model("experts"), tmp_path, tiny.completion_rows(), {}, peft_config=config)
