@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import threading
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import pytest
 import torch
 import transformers
 from killing import kill_after
-from peft import LoraConfig
+from peft import IA3Config, LoHaConfig, LoraConfig, OFTConfig
 from safetensors.torch import load_file
 from test_parallel import LAYOUTS, MIXED, assert_same_curve, cases, curve, needs_fsdp, pool
 from test_resume import assert_same_bits, crashed, finished, saved_steps
@@ -237,7 +238,7 @@ def train_and_save(source, folder, switch, adapter=None):
 
     settings = {"max_steps": 2, "batch_size": 4, "learning_rate": 1e-3, "optim": "sgd"} | switch
     args = burnish.SFTConfig(**tiny.settings(folder, merge_adapter=adapter is not None, **settings))
-    config = None if adapter is None else LoraConfig(r=2, init_lora_weights=False, **adapter)
+    config = LoraConfig(**{"r": 2, "init_lora_weights": False} | adapter) if isinstance(adapter, dict) else adapter
     with (
         mock.patch.object(sharded_export, "_MIN_FILE_BYTES", 1),
         watch(policy, "shard_model"),
@@ -274,16 +275,22 @@ ADAPTERS = {
     "dora": ("gpt2", {"target_modules": "all-linear", "use_dora": True, "fan_in_fan_out": True}),
     "experts": ("experts", {"target_modules": ["q_proj", "experts"]}),
     "embeddings": ("qwen3", {"target_modules": ["v_proj", "embed_tokens"], "modules_to_save": ["lm_head"]}),
+    "pissa": ("llama", {"target_modules": "all-linear", "init_lora_weights": "pissa"}),
+    "olora": ("llama", {"init_lora_weights": "olora"}),
+    "bias": ("gpt2", {"lora_bias": True}),
+    "ia3": ("gpt2", IA3Config(fan_in_fan_out=True)),
+    "loha": ("llama", LoHaConfig(target_modules=["q_proj"])),
+    "oft": ("llama", OFTConfig(target_modules=["q_proj"], oft_block_size=8)),
 }
 
 
 @needs_fsdp
-@pytest.mark.parametrize("name", tiny.quick(ADAPTERS, "dora"))
+@pytest.mark.parametrize("name", tiny.quick(ADAPTERS, "pissa"))
 def test_an_adapter_is_started_and_merged_a_layer_at_a_time(name, two, tmp_path):
     architecture, adapter = ADAPTERS[name]
     source = tiny.save(tmp_path / "base", architecture)
     held = two.call(train_and_save, source, tmp_path / "ranks", FSDP, adapter)[0]
-    assert held and not [name for name in held if ".1." in name]
+    assert held and not [name for name in held if re.search(r"\.1\..*(_proj|c_attn|c_fc|base_layer)(\.weight)?$", name)]
     train_and_save(source, tmp_path / "alone", {}, adapter)
     for part in ("", "merged"):
         torch.testing.assert_close(weight_files(tmp_path / "ranks" / part), weight_files(tmp_path / "alone" / part))

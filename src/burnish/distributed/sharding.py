@@ -15,6 +15,7 @@ from burnish.distributed.mesh import Mesh
 from burnish.distributed.world import run_on_main, run_on_main_with_peers, world_group
 from burnish.utils import InputError, is_main_process
 from burnish.utils.fingerprint import values_of
+from burnish.utils.hardware import HeapTrimmer
 from burnish.utils.modules import override_attributes, replace_parameters
 
 if TYPE_CHECKING:  # It takes long to import, and a single process does not need it.
@@ -110,7 +111,7 @@ class ShardedModel:
         assert mesh.devices is not None
         # The fused layers return views, which nothing changes in place. FSDP would warn of them in every step.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-        aliases = _parameter_aliases(model)
+        aliases, trim_heap = _parameter_aliases(model), HeapTrimmer()
         paths = {module: name for name, module in model.named_modules()}
         specs = run_on_main(lambda: _tensor_specs(model))
         if any(world_group().all_gather_object(specs.keys() != _tensor_specs(model).keys())):
@@ -141,10 +142,13 @@ class ShardedModel:
                     offload_policy=CPUOffloadPolicy(self.device.type != "cpu") if mesh.offloads else OffloadPolicy(),
                 )
                 self._fsdp_modules.append(unit)
+                if self.device.type == "cpu":
+                    unit.register_forward_hook(torch.compiler.disable(trim_heap.__call__))
             for name in filter(trainable.get, names):
                 weight = model.get_parameter(name)
                 self.masters[name] = shard_of(full[name], weight).to(to_local(weight).device, torch.float32, copy=True)
             del full  # Otherwise two layers would be held at once.
+            trim_heap()
 
     def reshard(self) -> None:
         """Free the full copies that FSDP keeps after a pass without gradients, which would go stale."""

@@ -14,11 +14,12 @@ from burnish.distributed import is_sharded
 from burnish.models.adapter_base import AdapterBase
 from burnish.models.adapters import merged_layers
 from burnish.models.export import ExportError, adapter_folder
+from burnish.models.layers_on_disk import reading_targets
 from burnish.models.loading import Model, fit_embeddings
-from burnish.models.reopening import StoredWeights, equal_when_rounded, fp32_logits, heap_limit, open_on_disk, quietly
+from burnish.models.reopening import StoredWeights, equal_when_rounded, fp32_logits, open_on_disk, quietly
 from burnish.utils import InputError, first_line, logger
 from burnish.utils.fingerprint import sample_values, values_of
-from burnish.utils.hardware import trim_heap_above
+from burnish.utils.hardware import HeapTrimmer
 from burnish.utils.modules import override_attributes
 
 # These are relative to the spread of the logits. The second is for models that half precision has rounded differently.
@@ -122,7 +123,8 @@ def open_adapter(base: PreTrainedModel, live: PeftModel, folder: Path, is_stored
             config.layer_replication, config.init_lora_weights = None, True
         fit_embeddings(base, str(folder), {})
         base.config.get_text_config().pad_token_id = live.config.get_text_config().pad_token_id
-        return PeftModel.from_pretrained(base, folder, live.active_adapter, config=config, torch_device="cpu")
+        with reading_targets(config):
+            return PeftModel.from_pretrained(base, folder, live.active_adapter, config=config, torch_device="cpu")
 
 
 def check_logits(actual: Tensor, expected: Tensor, is_exact: bool = True) -> None:
@@ -149,12 +151,12 @@ def _compare(
 ) -> None:  # fmt: skip
     """Compare every weight, and then the logits. Weights that differ only by rounding run with the live values."""
     live_tensors = dict([*live.named_parameters(remove_duplicate=False), *live.named_buffers(remove_duplicate=False)])
-    twins, limit = {}, heap_limit()
+    twins, trim_heap = {}, HeapTrimmer()
     for name, tensor in (*opened.named_parameters(remove_duplicate=False), *opened.named_buffers()):
         twin = live_tensors.get(name)
         if twin is None or is_sharded(twin) or ".original_module." in name or name.startswith(tuple(converted)):
             continue
-        trim_heap_above(limit)
+        trim_heap()
         values, is_weight = stored(tensor), isinstance(tensor, torch.nn.Parameter)
         if tensor is twin or equal_when_rounded(values, values_of(twin)):
             twins[tensor] = twin

@@ -1,21 +1,27 @@
-"""A model whose decoder layers stay on disk, so that the main process can shard or merge one that it cannot hold."""
+"""A model whose decoder layers stay on disk, so that a process can shard, merge or convert one that it cannot hold."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel
+from peft import PEFT_TYPE_TO_TUNER_MAPPING, PeftConfig, PeftModel
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
+from peft.tuners.tuners_utils import BaseTunerLayer
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from burnish.data.cache import cache_dir
 from burnish.models.loading import AutoClass, LoadOptions, Model, from_pretrained, load_model, split_model
-from burnish.models.reopening import quietly, remove_offloading
+from burnish.models.reopening import quietly, replace_offloaded
 from burnish.utils import first_line, logger
+from burnish.utils.fingerprint import values_of
 from burnish.utils.modules import override_attributes
 from burnish.utils.seeds import preserve_rng_state
 
@@ -23,12 +29,9 @@ _OUTSIDE_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "s
 
 
 def needs_no_layers(adapter: PeftConfig | None) -> bool:
-    """Return whether adding this adapter can leave the decoder layers on disk. That is known of LoRA and DoRA."""
-    if not isinstance(adapter, LoraConfig):
-        return adapter is None
-    variants = (value for name, value in vars(adapter).items() if name.endswith("_config") and name != "runtime_config")
-    is_plain = adapter.init_lora_weights in (True, False, "gaussian") and not any(variants)
-    return is_plain and not adapter.layer_replication and set(adapter.modules_to_save or ()) <= _OUTSIDE_LAYERS
+    """Return whether adding this adapter can leave the decoder layers on disk. peft cannot copy one from there."""
+    copied = set(getattr(adapter, "modules_to_save", None) or ())
+    return not getattr(adapter, "layer_replication", None) and copied <= _OUTSIDE_LAYERS
 
 
 def load_without_layers(auto: AutoClass, name: str, options: LoadOptions) -> PreTrainedModel:
@@ -36,38 +39,33 @@ def load_without_layers(auto: AutoClass, name: str, options: LoadOptions) -> Pre
 
     A model that transformers cannot leave there, or that lacks some of those weights, is loaded whole.
     """
-    offloaded = TemporaryDirectory(dir=cache_dir(), prefix="offload-", ignore_cleanup_errors=True)
-    random_state = torch.get_rng_state()
+    offloaded, random_state = _scratch_folder(), torch.get_rng_state()
+
+    def leave_on_disk(key: str, weight: Tensor, read: Callable[[], Tensor]) -> nn.Parameter:
+        if key in model.weights_not_stored:
+            raise ValueError(f"it lacks {key}")
+        if weight.ndim < 2:
+            return nn.Parameter(read().to(weight.dtype), weight.requires_grad)
+        blank = nn.Parameter(torch.full((), torch.nan, dtype=weight.dtype).expand(weight.shape), weight.requires_grad)
+        vars(blank)["read_from_disk"] = partial(_read_from, offloaded, read, weight.dtype)
+        return blank
+
     try:
         with preserve_rng_state(torch.device("cpu")), quietly():
             empty = load_model(name, options, auto, meta=True)
+        if getattr(empty.config, "quantization_config", None) or options.get("quantization_config"):
+            raise ValueError("they are quantized")
         # The rest is loaded as usual, so that a new head starts as it does in one process.
         device_map = _device_map(empty, set(split_model(empty)[2]))
         with override_attributes([logging.getLogger("accelerate.big_modeling")], disabled=True):
             model = from_pretrained(auto, name, options | {"device_map": device_map, "offload_folder": offloaded.name})
-        if getattr(model.config, "quantization_config", None) or getattr(model, "hf_quantizer", None):
-            raise ValueError("it is stored quantized")
-        made: dict[Tensor, nn.Parameter] = {}
-        for key, weight in list(model.named_parameters(remove_duplicate=False)):
-            owner, _, attribute = key.rpartition(".")
-            module = model.get_submodule(owner)
-            if weight.is_meta and key in model.weights_not_stored:
-                raise ValueError(f"it lacks {key}")
-            if weight.is_meta and weight not in made:
-                read = partial(_read_offloaded, module._hf_hook.weights_map, attribute, weight.dtype, offloaded)
-                is_left = weight.ndim > 1
-                values = torch.full((), torch.nan, dtype=weight.dtype).expand(weight.shape) if is_left else read()
-                made[weight] = nn.Parameter(values, weight.requires_grad)
-                vars(made[weight]).update({"read_from_disk": read} if is_left else {})
-            setattr(module, attribute, made.get(weight, weight))
+        replace_offloaded(model, leave_on_disk)
         if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
             raise ValueError("some of its tensors cannot be found there")
     except Exception as error:  # Loading it whole reports what is wrong with the model itself.
         torch.set_rng_state(random_state)
         model = from_pretrained(auto, name, options)
-        logger.info(f"The main process loads {name} whole, since its weights cannot stay on disk: {first_line(error)}")
-        return model
-    remove_offloading(model)
+        logger.info(f"{name} is loaded whole, since its weights cannot stay on disk: {first_line(error)}")
     return model
 
 
@@ -80,9 +78,13 @@ def _device_map(module: nn.Module, layers: set[nn.Module], name: str = "") -> di
     return {key: "cpu" for key, _ in own} | {key: place for part in parts for key, place in part.items()}
 
 
-def _read_offloaded(weights: Mapping[str, Tensor], name: str, dtype: torch.dtype, folder: object) -> Tensor:
-    """`folder` holds the weights that transformers has converted, and is removed with its last reference."""
-    return weights[name].to(dtype)
+def _scratch_folder() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(dir=cache_dir(), prefix="offload-", ignore_cleanup_errors=True)
+
+
+def _read_from(folder: TemporaryDirectory[str], read: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
+    """`folder` holds the weights that are no longer as they are stored, and is removed with its last reference."""
+    return read().to(dtype)
 
 
 def is_on_disk(weight: Tensor) -> bool:
@@ -102,42 +104,60 @@ def reading_layers(model: Model) -> Iterator[None]:
         yield
 
 
-def initialize_dora(model: PeftModel) -> None:
-    """Set the magnitudes of a new adapter, which peft has computed from weights that were not there."""
-    name = model.active_adapter
-    for layer in _adapted_on_disk(model):
-        if name in layer.lora_magnitude_vector:
-            with _read_in([_adapted_weight(layer)]):
-                magnitudes = layer.lora_magnitude_vector[name]
-                layer.lora_variant[name].init(layer, name)
-            magnitudes.weight.data.copy_(layer.lora_magnitude_vector[name].weight.data)
-            layer.lora_magnitude_vector[name] = magnitudes
+@contextmanager
+def reading_targets(adapter: PeftConfig | None) -> Iterator[None]:
+    """Inside the block, a layer has its weights while peft adapts it. DoRA reads them, and PiSSA changes them."""
+    tuner = PEFT_TYPE_TO_TUNER_MAPPING.get(getattr(adapter, "peft_type", None))
+    create = getattr(tuner, "_create_and_replace", None)
+
+    def create_with_weights(
+        model: object, config: object, name: str, target: nn.Module, *more: Any, **named: Any
+    ) -> Any:
+        with _changing(target.parameters()):
+            return create and create(model, config, name, target, *more, **named)
+
+    with patch.object(tuner, "_create_and_replace", create_with_weights) if create else nullcontext():
+        yield
 
 
-def merge_when_read(model: PeftModel) -> None:
-    """Have each weight on disk read with its adapter merged. peft then takes that layer for merged."""
+def merge_on_disk(model: PeftModel) -> None:
+    """Merge the adapter into the weights that are on disk. peft then takes those layers for merged."""
+
+    def merge(layer: BaseTunerLayer) -> None:
+        with quietly(), torch.no_grad():
+            layer.merge()
 
     def read_merged(layer: LoraLayer, weight: Tensor, read: Callable[[], Tensor]) -> Tensor:
         blank, weight.data = weight.data, read().clone()
         layer.merged_adapters.clear()
-        with quietly(), torch.no_grad():
-            layer.merge()
+        merge(layer)
         merged, weight.data = weight.data, blank
         return merged
 
-    for layer in _adapted_on_disk(model):
-        if not any(layer.lora_bias.values()):  # Each reading would add that to the bias again.
-            weight = _adapted_weight(layer)
-            vars(weight)["read_from_disk"] = partial(read_merged, layer, weight, vars(weight)["read_from_disk"])
-            layer.merged_adapters.append(model.active_adapter)
+    for layer in [module for module in model.modules() if isinstance(module, BaseTunerLayer)]:
+        base = layer.get_base_layer()
+        weights = [layer.get_param()] if isinstance(layer, ParamWrapper) else list(base.parameters(recurse=False))
+        for weight in filter(is_on_disk, weights[:1]):
+            # A LoRA is merged at each reading, which needs no space on disk. That would add its bias again and again.
+            if isinstance(layer, LoraLayer) and not any(layer.lora_bias.values()):
+                vars(weight)["read_from_disk"] = partial(read_merged, layer, weight, vars(weight)["read_from_disk"])
+                layer.merged_adapters.append(model.active_adapter)
+            else:
+                with _changing(weights):
+                    merge(layer)
 
 
-def _adapted_on_disk(model: PeftModel) -> list[LoraLayer]:
-    return [layer for layer in model.modules() if isinstance(layer, LoraLayer) and is_on_disk(_adapted_weight(layer))]
-
-
-def _adapted_weight(layer: LoraLayer) -> Tensor:
-    return layer.get_param() if isinstance(layer, ParamWrapper) else layer.get_base_layer().weight
+@contextmanager
+def _changing(weights: Iterable[Tensor]) -> Iterator[None]:
+    """Read weights in for the block, and put those that it changes in a scratch folder."""
+    weights = list(filter(is_on_disk, weights))
+    with _read_in(weights):
+        yield
+        for weight in (weight for weight in weights if not torch.equal(weight.data, values_of(weight))):
+            file = Path((folder := _scratch_folder()).name, "weight.safetensors")
+            save_file({"weight": weight.data.contiguous()}, file)
+            read = partial(lambda path: load_file(path)["weight"], file)
+            vars(weight)["read_from_disk"] = partial(_read_from, folder, read, weight.dtype)
 
 
 @contextmanager
@@ -145,5 +165,5 @@ def _read_in(weights: Iterable[Tensor]) -> Iterator[None]:
     with ExitStack() as stack:
         for weight in filter(is_on_disk, weights):
             stack.callback(setattr, weight, "data", weight.data)
-            weight.data = vars(weight)["read_from_disk"]()
+            weight.data = values_of(weight).clone()
         yield

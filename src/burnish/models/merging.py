@@ -18,7 +18,7 @@ from burnish.data.tokenization import ProcessingClass
 from burnish.models.adapters import token_layers
 from burnish.models.export import Exporter, MergeError
 from burnish.models.export_check import check_full_export, open_adapter
-from burnish.models.layers_on_disk import is_on_disk, merge_when_read
+from burnish.models.layers_on_disk import is_on_disk, merge_on_disk
 from burnish.models.loading import cast_weights, move_to_device
 from burnish.models.reopening import fp32_logits, quietly
 from burnish.utils import InputError, first_line
@@ -94,7 +94,7 @@ def _dequantize(model: PreTrainedModel) -> PreTrainedModel:
 
 def _merge(model: PeftModel) -> PreTrainedModel:
     """Merge into copies, because a weight may be tied to another layer's, or be the live model's."""
-    merge_when_read(model)
+    merge_on_disk(model)
     for layer in model.modules():
         if isinstance(base_layer := getattr(layer, "base_layer", None), nn.Module):
             for name, weight in list(base_layer.named_parameters(recurse=False)):

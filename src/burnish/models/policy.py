@@ -29,7 +29,7 @@ from burnish.models.adapters import (
 from burnish.models.experts import report_unquantized_experts
 from burnish.models.export import Exporter
 from burnish.models.export_check import check_adapter_export, check_adapter_loads, check_full_export
-from burnish.models.layers_on_disk import initialize_dora, load_without_layers, needs_no_layers, reading_layers
+from burnish.models.layers_on_disk import load_without_layers, needs_no_layers, reading_layers, reading_targets
 from burnish.models.loading import Model, ModelSource
 from burnish.models.merging import check_can_merge, export_merged
 from burnish.models.precision import FP16_MAX, largest_activation, may_default_to_fp16
@@ -218,8 +218,8 @@ class Policy:
         if config is not None:
             # vLLM cannot serve an adapter that has rows of the embeddings.
             trained_rows = [] if getattr(self.args, "use_vllm", False) else rows
-            model = add_adapter(model, config, task, bool(setup.new_tokens), trained_rows)
-            initialize_dora(model)
+            with reading_targets(config):
+                model = add_adapter(model, config, task, bool(setup.new_tokens), trained_rows)
             if samples:
                 base.note_subtracted(model)
         check_adapter(model, self.dtype == torch.float32 and self.device.type == "cpu" and world_group().size == 1)

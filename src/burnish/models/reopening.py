@@ -3,14 +3,13 @@
 import logging
 import mmap
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import cast
 
-import psutil
 import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
@@ -20,14 +19,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from burnish.models.adapters import token_layers
 from burnish.models.attention import use_attn_implementation
 from burnish.models.loading import LoadOptions, Model, is_quantized, without_progress_bars
-from burnish.utils.hardware import trim_heap_above
+from burnish.utils.hardware import HeapTrimmer
 from burnish.utils.modules import eval_mode
 
 Read = Callable[[Tensor], Tensor]  # gives the values of a model's parameter or buffer
 Tensors = dict[str, Tensor]
 Place = tuple[Tensors, str, Tensor]  # a module's parameters or buffers, a name in them, and its tensor
 _CHUNK = 1 << 20
-_SPARE_BYTES = 1 << 28
 
 
 class StoredWeights:
@@ -65,21 +63,25 @@ def open_on_disk(
         placement = {"device_map": device_map, "offload_folder": offloaded, "output_loading_info": True}
         with quietly():
             model, report = model_class.from_pretrained(name, **options, **placement)
-        stored, placeholders = StoredWeights(), {}
-        lacking = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-        for key, weight in list(model.named_parameters(remove_duplicate=False)):
-            owner, _, attribute = key.rpartition(".")
-            module = model.get_submodule(owner)
-            if weight not in placeholders and (weight.is_meta or key in lacking):
-                read = None if key in lacking else partial(module._hf_hook.weights_map.__getitem__, attribute)
-                placeholders[weight] = stored.placeholder(weight, read)
-            setattr(module, attribute, placeholders.get(weight, weight))
-        remove_offloading(model)
+        stored, lacking = StoredWeights(), {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        replace_offloaded(
+            model, lambda key, like, read: stored.placeholder(like, None if key in lacking else read), lacking
+        )
         yield model, stored
 
 
-def remove_offloading(model: PreTrainedModel) -> None:
-    """Take accelerate's hooks off a model that is offloaded to disk, without loading its weights."""
+def replace_offloaded(
+    model: PreTrainedModel, make: Callable[[str, Tensor, Callable[[], Tensor]], Tensor], others: Collection[str] = ()
+) -> None:
+    """Replace each weight on disk, and `others`, with `make(name, weight, read)`. Remove accelerate's hooks."""
+    made: dict[Tensor, Tensor] = {}
+    for key, weight in list(model.named_parameters(remove_duplicate=False)):
+        owner, _, attribute = key.rpartition(".")
+        module = model.get_submodule(owner)
+        if weight not in made and (weight.is_meta or key in others):
+            stored = getattr(getattr(module, "_hf_hook", None), "weights_map", {})
+            made[weight] = make(key, weight, partial(lambda weights, name: weights[name], stored, attribute))
+        setattr(module, attribute, made.get(weight, weight))
     for module in model.modules():
         getattr(getattr(module, "_hf_hook", None), "original_devices", {}).clear()  # Or it would load them.
         remove_hook_from_module(module)
@@ -96,11 +98,6 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(previous)
-
-
-def heap_limit() -> int:
-    """Return the size above which the process releases the holes that reading a whole model leaves in its heap."""
-    return psutil.Process().memory_info().rss + _SPARE_BYTES
 
 
 def equal_when_rounded(first: Tensor, second: Tensor) -> bool:
@@ -131,10 +128,10 @@ def fp32_logits(model: Model, ids: Tensor, device: torch.device, read: Read = la
     layers += token_layers(model)
     places = {layer: _places(layer) for layer in layers}
     in_layers = {id(attributes) for of_layer in places.values() for attributes, _, _ in of_layer}
-    limit = heap_limit()
+    trim_heap = HeapTrimmer()
 
     def load(tensor: Tensor) -> Tensor:
-        trim_heap_above(limit)
+        trim_heap()
         return read(tensor).to(device, torch.float32 if tensor.is_floating_point() else None)
 
     def blank(tensor: Tensor) -> Tensor:

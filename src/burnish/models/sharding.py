@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from burnish.distributed import Mesh, ShardedModel, run_on_main
 from burnish.models import loading
-from burnish.models.layers_on_disk import load_without_layers, needs_no_layers
+from burnish.models.layers_on_disk import load_without_layers, needs_no_layers, reading_targets
 from burnish.models.loading import AutoClass, LoadOptions, Model, ModelSource
 from burnish.utils import InputError, logger
 
@@ -36,10 +36,10 @@ def load_for_mesh(
 
     def load() -> tuple[Any, ...]:
         nonlocal model
-        is_lazy = on_disk and needs_no_layers(loading.adapter_config(loading.model_name(source), options))
-        model = loading.load_model(
-            source, options, auto, meta, load_without_layers if is_lazy else loading.from_pretrained
-        )
+        adapter = loading.adapter_config(loading.model_name(source), options)
+        read = load_without_layers if on_disk and needs_no_layers(adapter) else loading.from_pretrained
+        with reading_targets(adapter):
+            model = loading.load_model(source, options, auto, meta, read)
         return model.config, *(
             getattr(model, name, None) for name in ("generation_config", "active_peft_config", "_weight_conversions")
         )

@@ -22,6 +22,7 @@ _ISA_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512
 _CACHED_SHAPES = 160  # Enough for the shapes of one layer's backward pass over some twenty sequences.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _SECONDS_BETWEEN_POLLS = 0.005
+_SPARE_HEAP_BYTES = 1 << 27
 _malloc_is_tuned = threading.Lock()  # Held by the outermost `tuned_cpu_allocator` block.
 
 
@@ -133,6 +134,20 @@ def trim_heap_above(size: float) -> None:
     """Release glibc's free pages if the process is larger than `size` bytes. Long sequences fragment the heap."""
     if platform.libc_ver()[0] == "glibc" and psutil.Process().memory_info().rss > size:
         ctypes.CDLL(None).malloc_trim(0)
+
+
+class HeapTrimmer:
+    """Call it between layers whose weights come and go. glibc would keep a hole for each, as large as the model."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._level = self._process.memory_info().rss
+
+    def __call__(self, *hook_args: object) -> None:
+        if (size := self._process.memory_info().rss) > self._level + _SPARE_HEAP_BYTES:
+            trim_heap_above(0)
+            self._level = self._process.memory_info().rss
+        self._level = min(self._level, size)
 
 
 def empty_mps_cache_above(size: float) -> None:
