@@ -4,6 +4,7 @@ from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, Field
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -48,6 +49,11 @@ def parse(command: str, summary: str, classes: list[type[Settings]], argv: Seque
             raise InputError(f"num_processes cannot be {count:,}: this machine has the memory for {limit} at most.")
         launch_if_asked(count, [command, *argv])
     return [cls(**{name: value for name, value in values.items() if owners[name] is cls}) for cls in classes]
+
+
+def positional(arguments: Sequence[str]) -> list[str]:
+    """Return the arguments before the first flag."""
+    return list(takewhile(lambda argument: not argument.startswith("-"), arguments))
 
 
 def require(settings: Settings, *names: str) -> None:

@@ -9,12 +9,11 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any, get_args
 
 import burnish
 from burnish.cli import sae
-from burnish.cli.parser import parse, require
+from burnish.cli.parser import parse, positional, require
 from burnish.cli.train import parse_tool_command
 from burnish.config.sae import DiffConfig
 from burnish.config.settings import Index, PathStr, Settings, option
@@ -159,7 +158,7 @@ def _format_finding(finding: "Finding") -> str:
 
 def diff(name: str, summary: str, arguments: Sequence[str]) -> None:
     """Compare two models, and print the main findings."""
-    models = _positional(arguments)
+    models = positional(arguments)
     flags, args = parse(f"{name} BASE TUNED", summary, [DiffArguments, DiffConfig], arguments[len(models) :])
     if len(models) != 2:
         raise InputError("Name two models, checkpoints or adapters first: burnish diff BASE TUNED [flags].")
@@ -196,7 +195,7 @@ def _format_diff(result: dict[str, Any]) -> Iterator[str]:
 
 def report(name: str, summary: str, arguments: Sequence[str]) -> None:
     """Draw one run, or several, as an HTML page."""
-    runs = _positional(arguments)
+    runs = positional(arguments)
     (flags,) = parse(f"{name} RUN...", summary, [ReportArguments], arguments[len(runs) :])
     logger.info(f"Wrote {burnish.report(*runs, output=flags.output)}.")
 
@@ -206,7 +205,3 @@ def env(name: str, summary: str, arguments: Sequence[str]) -> None:
     parse(name, summary, [], arguments)
     for label, value in describe_environment():
         show(f"{label:14} {value}")
-
-
-def _positional(arguments: Sequence[str]) -> list[str]:
-    return list(takewhile(lambda argument: not argument.startswith("-"), arguments))

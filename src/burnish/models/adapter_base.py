@@ -64,10 +64,10 @@ class AdapterBase:
     def sample(self, model: Model, is_pristine: bool) -> dict[Tensor, Tensor | None]:
         """Before an adapter is added, return a sample of every weight, or None for one that is not as it is stored."""
         base = split_model(model)[0]
-        weights = _base_weights(base)
+        weights = base_weights(base)
         differing = {weight for name, weight in weights.items() if name in getattr(base, "weights_not_stored", ())}
         if self.stored_rows not in (None, base.config.get_text_config().vocab_size):
-            differing |= {weight for layer in token_layers(base) for weight in _base_weights(layer).values()}
+            differing |= {weight for layer in token_layers(base) for weight in base_weights(layer).values()}
         if self.can_reopen and not is_pristine:
             differing |= self._compare(model, weights)
         return {weight: None if weight in differing else sample_values(weight) for weight in weights.values()}
@@ -195,7 +195,7 @@ def _stored_name(name: str) -> str:
     return ".".join(part for part in name.removeprefix("base_model.model.").split(".") if part not in _WRAPPERS)
 
 
-def _base_weights(module: nn.Module) -> dict[str, Tensor]:
+def base_weights(module: nn.Module) -> dict[str, Tensor]:
     """Return the weights that do not belong to an adapter, by their stored names."""
     weights = module.named_parameters(remove_duplicate=False)
     return {_stored_name(name): weight for name, weight in weights if not any(map(name.__contains__, _ADAPTER_PARTS))}

@@ -1,6 +1,7 @@
 """Saving a trained model in the form that `from_pretrained` opens."""
 
 import json
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 
@@ -39,13 +40,14 @@ class Exporter:
 
     def __init__(
         self, model: Model, tokenizer: ProcessingClass, source_dtype: torch.dtype, dtype: str | None,
-        base: AdapterBase | None = None,
+        base: AdapterBase | None = None, samples_before: Mapping[str, Tensor] | None = None,
     ) -> None:  # fmt: skip
+        """`samples_before` stand for the initial weights of a model that has changed already."""
         self._model, self._tokenizer, self.base = model, tokenizer, base
         self._source_dtype, self._requested_dtype = source_dtype, dtype
         self.sharded: ShardedModel | None = None  # It is set if the main process lacks the whole weights.
         self.samples: dict[str, Tensor] = {}  # of those weights, from `sample_shards`
-        self._initial_sample = self._sample_weights()
+        self._initial_sample = self._sample_weights(samples_before)
 
     def export(self, folder: Path, exact: bool) -> None:
         """Save the model and its tokenizer. `exact` writes the trained weights in fp32, as a checkpoint needs them."""
@@ -163,11 +165,12 @@ class Exporter:
         logger.info(f"Saving in float32, because {name} would round away much of the training. dtype overrides this.")
         return torch.float32
 
-    def _sample_weights(self) -> Tensor:
+    def _sample_weights(self, known: Mapping[str, Tensor] | None = None) -> Tensor:
         if self.sharded is not None and not self.samples:
             self.sample_shards()
         trained = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
-        samples = [self.samples[name] if self.sharded else sample_values(weight) for name, weight in trained.items()]
+        known = known or (self.samples if self.sharded else {})
+        samples = [known[name] if name in known else sample_values(weight) for name, weight in trained.items()]
         return torch.cat(samples or [torch.zeros(0)])
 
 

@@ -13,6 +13,7 @@ import torch
 from peft import PEFT_TYPE_TO_TUNER_MAPPING, PeftConfig, PeftModel
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.integrations import dequantize_module_weight
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -20,7 +21,7 @@ from transformers import PreTrainedModel
 from burnish.data.cache import cache_dir
 from burnish.models.loading import AutoClass, LoadOptions, Model, from_pretrained, load_model, split_model
 from burnish.models.reopening import quietly, replace_offloaded
-from burnish.utils import first_line, logger
+from burnish.utils import InputError, first_line, logger
 from burnish.utils.fingerprint import values_of
 from burnish.utils.modules import override_attributes
 from burnish.utils.seeds import preserve_rng_state
@@ -46,9 +47,7 @@ def load_without_layers(auto: AutoClass, name: str, options: LoadOptions) -> Pre
             raise ValueError(f"it lacks {key}")
         if weight.ndim < 2:
             return nn.Parameter(read().to(weight.dtype), weight.requires_grad)
-        blank = nn.Parameter(torch.full((), torch.nan, dtype=weight.dtype).expand(weight.shape), weight.requires_grad)
-        vars(blank)["read_from_disk"] = partial(_read_from, offloaded, read, weight.dtype)
-        return blank
+        return _placeholder(weight, partial(_read_from, offloaded, read, weight.dtype))
 
     try:
         with preserve_rng_state(torch.device("cpu")), quietly():
@@ -67,6 +66,31 @@ def load_without_layers(auto: AutoClass, name: str, options: LoadOptions) -> Pre
         model = from_pretrained(auto, name, options)
         logger.info(f"{name} is loaded whole, since its weights cannot stay on disk: {first_line(error)}")
     return model
+
+
+def dequantize_when_read(model: PreTrainedModel) -> PreTrainedModel:
+    """Give a model that bitsandbytes has quantized plain fp32 layers. `values_of` dequantizes each of their weights."""
+    if not getattr(model, "is_quantized", False):  # transformers loads some kinds as plain weights.
+        return model
+    if (method := model.quantization_method) != "bitsandbytes":
+        problem = f"{model.name_or_path} is stored with {getattr(method, 'value', method)} quantization"
+        raise InputError(f"{problem}, which cannot be undone. Use the model that it was made from.")
+    for name, layer in list(model.named_modules()):
+        if type(layer).__module__.startswith("bitsandbytes"):
+            plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+            plain.weight = _placeholder(plain.weight, partial(lambda old: dequantize_module_weight(old).float(), layer))
+            plain.bias = layer.bias
+            model.set_submodule(name, plain)
+    model.is_quantized = model.is_loaded_in_4bit = model.is_loaded_in_8bit = False
+    model._weight_conversions = None  # They would pack the weights again when they are saved.
+    del model.hf_quantizer, model.quantization_method, model.config.quantization_config
+    return model
+
+
+def _placeholder(like: Tensor, read: Callable[[], Tensor]) -> nn.Parameter:
+    blank = nn.Parameter(torch.full((), torch.nan, dtype=like.dtype).expand(like.shape), like.requires_grad)
+    vars(blank)["read_from_disk"] = read
+    return blank
 
 
 def _device_map(module: nn.Module, layers: set[nn.Module], name: str = "") -> dict[str, str]:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from copy import deepcopy
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
@@ -25,6 +26,7 @@ Model: TypeAlias = PreTrainedModel | PeftModel
 ModelSource = str | PathLike[str] | nn.Module
 AutoClass = type[AutoModelForCausalLM]  # or another of transformers' auto classes
 LoadOptions = dict[str, Any]  # the user's keyword arguments for `from_pretrained`
+Reader = Callable[[AutoClass, str, LoadOptions], PreTrainedModel]  # such as `from_pretrained`
 LOADING_ERRORS = (
     OSError,
     ValueError,
@@ -56,16 +58,19 @@ def from_pretrained(auto: AutoClass, name: str, options: LoadOptions) -> PreTrai
 
 def load_model(
     source: ModelSource, options: LoadOptions, auto: AutoClass | None = None, meta: bool = False,
-    read: Callable[[AutoClass, str, LoadOptions], PreTrainedModel] = from_pretrained,
+    read: Reader = from_pretrained, adapter: PeftConfig | None = None, is_trainable: bool = True,
 ) -> Model:  # fmt: skip
-    """Load a model in its stored precision, or with `meta` from its config alone. An adapter comes with its base."""
+    """Load a model in its stored precision, or with `meta` from its config alone.
+
+    An adapter comes with its base, and `adapter` replaces its stored config.
+    """
     if isinstance(source, nn.Module):
         return source
     name = model_name(source)
     with _loading(name), torch.device("meta") if meta else nullcontext():
-        adapter = adapter_config(name, options)
+        adapter = adapter or adapter_config(name, options)
         if adapter is None:
-            auto = auto or auto_class(_load_config(name, options))
+            auto = auto or auto_class(load_config(name, options))
             if not meta:
                 return read(auto, name, options)
             config = AutoConfig.from_pretrained(name, **without(options, "dtype", "device_map", "quantization_config"))
@@ -79,7 +84,8 @@ def load_model(
         if model.can_generate():
             with suppress(OSError):  # Not every adapter has one.
                 model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub_options(options))
-        return PeftModel.from_pretrained(model, name, is_trainable=True, **hub_options(options))
+        placement = {"torch_device": "cpu", **hub_options(options)}
+        return PeftModel.from_pretrained(model, name, is_trainable=is_trainable, config=deepcopy(adapter), **placement)
 
 
 def adapter_config(name: str, options: LoadOptions) -> PeftConfig | None:
@@ -127,7 +133,9 @@ def try_load_tokenizer(source: ModelSource, options: LoadOptions) -> PreTrainedT
     return None
 
 
-def load_processor(source: ModelSource, options: LoadOptions) -> "transformers.ProcessorMixin | None":
+def load_processor(
+    source: ModelSource, options: LoadOptions, config: PretrainedConfig | None = None
+) -> "transformers.ProcessorMixin | None":
     """Return a vision-language model's processor. Return None for other models, or if it cannot be loaded."""
     if not (name := model_name(source)):
         return None
@@ -135,7 +143,7 @@ def load_processor(source: ModelSource, options: LoadOptions) -> "transformers.P
     with _loading(name):
         if not isinstance(source, nn.Module) and (adapter := adapter_config(name, options)) is not None:
             places.append((str(adapter.base_model_name_or_path), without(options, "revision", "subfolder")))
-        config = source.config if isinstance(source, nn.Module) else _load_config(*places[-1])
+        config = config or (source.config if isinstance(source, nn.Module) else load_config(*places[-1]))
     if auto_class(config) is AutoModelForCausalLM:
         return None
     for place, place_options in places:
@@ -255,8 +263,10 @@ def _code_and_hub_options(options: LoadOptions) -> LoadOptions:
     return {"trust_remote_code": options.get("trust_remote_code", False), **hub_options(options)}
 
 
-def _load_config(name: str, options: LoadOptions) -> PretrainedConfig:
-    return AutoConfig.from_pretrained(name, **_code_and_hub_options(options))
+def load_config(name: str, options: LoadOptions) -> PretrainedConfig:
+    """Load the config of a full model."""
+    with _loading(name):
+        return AutoConfig.from_pretrained(name, **_code_and_hub_options(options))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Merging a saved adapter into its base, for `merge_adapter`."""
+"""Merging a saved adapter into its base, for `merge_adapter`, `burnish merge` and `burnish export`."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -15,35 +15,37 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from burnish.data.tokenization import ProcessingClass
+from burnish.models.adapter_base import base_weights
 from burnish.models.adapters import token_layers
 from burnish.models.export import Exporter, MergeError
 from burnish.models.export_check import check_full_export, open_adapter
 from burnish.models.layers_on_disk import is_on_disk, merge_on_disk
-from burnish.models.loading import cast_weights, move_to_device
+from burnish.models.loading import cast_weights, learns_prompt, move_to_device
 from burnish.models.reopening import fp32_logits, quietly
 from burnish.utils import InputError, first_line
-from burnish.utils.fingerprint import values_of
+from burnish.utils.fingerprint import sample_values, values_of
 
 _CPU = torch.device("cpu")
 
 
-def check_can_merge(model: PeftModel) -> None:
-    """Refuse, before any training, an adapter that no full model can stand for."""
+def check_can_merge(model: PeftModel, what: str) -> None:
+    """Refuse an adapter that no full model can stand for. `what` names the setting or the command that would merge."""
+    advice = " Leave it out." if what == "merge_adapter" else ""
     method = getattr(model, "quantization_method", "bitsandbytes")
     if method != "bitsandbytes":
-        raise InputError(f"merge_adapter cannot undo {getattr(method, 'value', method)} quantization. Leave it out.")
+        raise InputError(f"{what} cannot undo {getattr(method, 'value', method)} quantization.{advice}")
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer) and any(layer.lora_bias.values()) and layer.get_base_layer().bias is None:
-            raise InputError(f"merge_adapter has no place for lora_bias, because {name} has no bias. Leave one out.")
-    problem = f"merge_adapter cannot merge this {model.active_peft_config.peft_type.value} adapter. Leave it out"
-    if not hasattr(model.base_model, "merge_and_unload"):
-        raise InputError(f"{problem}.")
+            raise InputError(f"{what} has no place for lora_bias, because {name} has no bias.{advice}")
+    problem = f"{what} cannot merge this {model.active_peft_config.peft_type.value} adapter"
+    if learns_prompt(model) or not hasattr(model.base_model, "merge_and_unload"):
+        raise InputError(f"{problem}.{advice}")
     for layer in _trial_layers(model):
         try:
             with quietly(), torch.no_grad():
                 layer.merge()
         except Exception as error:  # peft refuses in many ways.
-            raise InputError(f"{problem}: {first_line(error)}") from error
+            raise InputError(f"{problem}: {first_line(error).rstrip('.')}.{advice}") from error
 
 
 def _trial_layers(model: PeftModel) -> Iterator[BaseTunerLayer]:
@@ -72,17 +74,29 @@ def export_merged(
                 base = _dequantize(base)
             cast_weights(move_to_device(base, _CPU).parameters(), torch.float32)
             model = open_adapter(base, live, adapter, is_stored)
-            expected = None
-            with suppress(Exception):  # The check then fails to run the merged model too, and says so.
-                expected = fp32_logits(model, ids, _CPU, values_of)
-            merged = _merge(model).requires_grad_()
         if hasattr(live, "generation_config"):
-            merged.generation_config = live.generation_config
-        Exporter(merged, tokenizer, torch.float32, dtype or "float32").export(folder, exact=False)
-        check_full_export(merged, folder, ids, _CPU, expected, torch.float32)
+            base.generation_config = live.generation_config
+        save_merged(model, folder, tokenizer, torch.float32, dtype or "float32", ids)
     except Exception as error:  # Whatever fails here, the adapter must not be lost with it.
         shutil.rmtree(folder, ignore_errors=True)
         raise MergeError(f"The adapter cannot be merged: {first_line(error).rstrip('.')}.") from error
+
+
+def save_merged(
+    model: PeftModel, folder: Path, tokenizer: ProcessingClass, base_dtype: torch.dtype, dtype: str | None, ids: Tensor
+) -> None:
+    """Merge and save a model in fp32, and check the folder against the adapter on `ids`. `model` is used up.
+
+    Without a `dtype` it gets the base's, unless that would round away much of the adapter.
+    """
+    with quietly():
+        expected = None
+        with suppress(Exception):  # The check then fails to run the merged model too, and says so.
+            expected = fp32_logits(model, ids, _CPU, values_of)
+        before = None if dtype else {name: sample_values(weight) for name, weight in base_weights(model).items()}
+        merged = merge_weights(model).requires_grad_()
+    Exporter(merged, tokenizer, base_dtype, dtype, samples_before=before).export(folder, exact=False)
+    check_full_export(merged, folder, ids, _CPU, expected, torch.float32)
 
 
 def _dequantize(model: PreTrainedModel) -> PreTrainedModel:
@@ -92,7 +106,7 @@ def _dequantize(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
-def _merge(model: PeftModel) -> PreTrainedModel:
+def merge_weights(model: PeftModel) -> PreTrainedModel:
     """Merge into copies, because a weight may be tied to another layer's, or be the live model's."""
     merge_on_disk(model)
     for layer in model.modules():

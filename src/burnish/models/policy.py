@@ -36,13 +36,11 @@ from burnish.models.precision import FP16_MAX, largest_activation, may_default_t
 from burnish.models.reopening import quietly
 from burnish.models.sharding import load_for_mesh, shard_model
 from burnish.models.token_rows import TokenUsage, report_unlearned, twin_tokens, unlearned_tokens
-from burnish.models.tokenizer import align_model, configure_tokenizer, has_row
+from burnish.models.tokenizer import align_model, configure_tokenizer, has_row, probe_ids
 from burnish.models.vision import vision_parameters
 from burnish.utils import InputError, first_line, is_main_process, logger
 from burnish.utils.fingerprint import weights_fingerprint
 from burnish.utils.hardware import compute_dtype, find_device, total_memory
-
-_PROBE_TEXT = "The sky is blue, and 2 + 2 = 4."
 
 
 class PolicySetup:
@@ -172,7 +170,7 @@ class Policy:
         if not next(model.parameters()).is_meta:
             try:
                 with reading_layers(model):
-                    peak = largest_activation(model, self._probe_ids(model))
+                    peak = largest_activation(model, probe_ids(model, self.tokenizer))
                 if peak > FP16_MAX / 2:
                     problem = f"the model's activations reach {peak:,.0f}, which is too large for fp16"
             except Exception as error:  # A model can refuse to run as it was loaded in any way.
@@ -274,7 +272,7 @@ class Policy:
         if self.args.merge_adapter and not isinstance(model, PeftModel):
             raise InputError("merge_adapter needs an adapter. Give a peft_config (--use_peft).")
         if self.args.merge_adapter:
-            run_on_main(lambda: check_can_merge(model))
+            run_on_main(lambda: check_can_merge(model, "merge_adapter"))
         if self.args.freeze_vision_tower:
             if not (tower := vision_parameters(model)):
                 raise InputError("freeze_vision_tower is set, but the model has none.")
@@ -298,11 +296,7 @@ class Policy:
     @property
     def probe_ids(self) -> Tensor:
         """The tokens on which an export is compared with the live model, as [1, tokens]."""
-        return self._probe_ids(self.model)
-
-    def _probe_ids(self, model: Model) -> Tensor:
-        ids = self.tokenizer(_PROBE_TEXT, return_tensors="pt")["input_ids"][:, : loading.position_limit(model)]
-        return ids.clamp(max=model.config.get_text_config().vocab_size - 1)
+        return probe_ids(self.model, self.tokenizer)
 
     def check_export(self, folder: Path, sharded_logits: Tensor | None) -> None:
         """Raise an `ExportError` unless the export is the live model. A sharded one gives its logits beforehand."""

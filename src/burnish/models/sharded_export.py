@@ -24,6 +24,7 @@ from burnish.utils.grouping import group_by_size
 
 Shards = Mapping[str, TensorShard]
 _MIN_FILE_BYTES, _MAX_FILE_BYTES = 1 << 25, 2 * 10**9
+_MIN_FILES = 8  # A process holds one file's weights, which should be a small part of the model.
 
 
 class Entry(NamedTuple):
@@ -58,7 +59,8 @@ def write_weights(
 
     If the main process `is_alone`, its weights are whole or on disk.
     """
-    ranks, files = RankGroup() if is_alone else world_group(), _split(entries, shards, world_group().size)
+    ranks = RankGroup() if is_alone else world_group()
+    files = _split(entries, shards, max(2 * world_group().size, _MIN_FILES))
     writers = ranks.size if not is_alone and all_ranks_see(folder) else 1
     names = [f"{stem}-{number + 1:05}-of-{len(files):05}" for number in range(len(files))] if files[1:] else [stem]
     written = Written({}, 0, None)
@@ -98,12 +100,12 @@ def _finish(by_rank: list[Written], index: Path, num_files: int) -> None:
         index.write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def _split(entries: list[Entry], shards: Shards, ranks: int) -> list[list[Entry]]:
+def _split(entries: list[Entry], shards: Shards, count: int) -> list[list[Entry]]:
     """A layer stays in one file, since converting it may join its tensors."""
 
     def size_of(part: Iterable[Entry]) -> int:
         return sum(shards[entry.source].nbytes for entry in part)
 
     layers = [list(part) for _, part in groupby(entries, key=lambda entry: re.sub(r"(?<=\d)\..*", "", entry.key))]
-    limit = min(max(size_of(entries) // (2 * ranks), _MIN_FILE_BYTES), _MAX_FILE_BYTES)
+    limit = min(max(size_of(entries) // count, _MIN_FILE_BYTES), _MAX_FILE_BYTES)
     return [[entry for layer in group for entry in layer] for group in group_by_size(layers, size_of, limit)]

@@ -3,13 +3,16 @@
 from pathlib import Path
 
 from tokenizers.decoders import DecodeStream
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from burnish.config.settings import as_list
 from burnish.config.training import LanguageModelConfig
 from burnish.data.chat import stop_token_ids
-from burnish.models.loading import Model, load_tokenizer
+from burnish.models.loading import Model, load_tokenizer, position_limit
 from burnish.utils import InputError
+
+_PROBE_TEXT = "The sky is blue, and 2 + 2 = 4."
 
 
 def configure_tokenizer(tokenizer: Tokenizer, args: LanguageModelConfig) -> list[int]:
@@ -60,6 +63,12 @@ def align_model(model: Model, tokenizer: Tokenizer, resizes: bool, sets_eos: boo
         generation.eos_token_id = list(dict.fromkeys([*chosen, *eos_token_ids(model, tokenizer)])) or None
         if generation.pad_token_id is None and has_row(model, tokenizer.pad_token_id):
             generation.pad_token_id = tokenizer.pad_token_id
+
+
+def probe_ids(model: Model, tokenizer: Tokenizer) -> Tensor:
+    """Return the tokens on which two forms of a model are compared, as [1, tokens]."""
+    ids = tokenizer(_PROBE_TEXT, return_tensors="pt")["input_ids"][:, : position_limit(model)]
+    return ids.clamp(max=model.config.get_text_config().vocab_size - 1)
 
 
 def has_row(model: Model, token: int | None) -> bool:

@@ -1,0 +1,123 @@
+"""The settings of the commands that use a finished model: `chat`, `eval` and `merge`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from burnish.config.online import Draws, GRPOConfig, Seconds, StopStrings, TopP
+from burnish.config.script import Paths
+from burnish.config.settings import (
+    Count,
+    Floats,
+    Index,
+    Kwargs,
+    NonNegative,
+    OneOrMore,
+    PathStr,
+    Positive,
+    Ratio,
+    Settings,
+    Size,
+    field_types,
+    option,
+)
+from burnish.config.training import DataConfig, Dtype
+from burnish.utils import InputError
+
+
+@dataclass(kw_only=True)
+class StoredModelConfig(Settings):
+    base_model_name_or_path: PathStr | None = option(None, "The base of an adapter, if it is not where that says.")
+    model_init_kwargs: Kwargs | None = option(None, "Extra arguments for the model's from_pretrained, as JSON.")
+    trust_remote_code: bool = option(False, "Allow the model's repository to run its own code.")
+
+    @property
+    def load_options(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.trust_remote_code, **(self.model_init_kwargs or {})}
+
+
+@dataclass(kw_only=True)
+class MergeConfig(StoredModelConfig):
+    dtype: Dtype = option(None, "The merged model's dtype. Defaults to the base's, unless that rounds updates away.")
+
+
+@dataclass(kw_only=True)
+class InferenceConfig(StoredModelConfig):
+    """What `chat` and `eval` share. A sampling setting that is unset has the default that the command documents."""
+
+    temperature: NonNegative | None = option(None, "The sampling temperature. 0 always takes the likeliest token.")
+    top_p: TopP | None = option(None, "Sample from the likeliest tokens whose probabilities add up to this.")
+    top_k: Index | None = option(None, "Sample from this many of the likeliest tokens; 0 means all.")
+    min_p: Ratio | None = option(None, "Skip tokens with less than this fraction of the top token's probability.")
+    repetition_penalty: Positive | None = option(
+        None, "Above 1, discourage tokens already in the prompt or the answer."
+    )
+    max_completion_length: Count = option(512, "The most tokens in an answer, with the results of its tools.")
+    max_new_tokens: Count | None = option(None, "Another name for max_completion_length.")
+    stop_strings: StopStrings | None = option(None, "Texts that end an answer, and that stay in it.")
+    seed: int = option(42, "The seed for sampling.")
+    chat_template_path: PathStr | None = option(None, "A Jinja file, or a tokenizer, to take the chat template from.")
+    chat_template_kwargs: Kwargs | None = option(None, "Extra arguments for the chat template, as JSON.")
+    fetch_image_urls: bool = option(False, "Download the images that are given as URLs.")
+
+    max_tool_calling_iterations: Index | None = option(None, "The most turns of an answer whose tool calls are made.")
+    tool_timeout: Seconds = option(300.0, "The seconds after which a tool call counts as failed.")
+    tool_threads: Index = option(256, "How many plain tools run at once. With 0 they run in turn, with no timeout.")
+
+    use_cpu: bool = option(False, "Use the CPU even if there is an accelerator.")
+    bf16: bool | None = option(None, "Compute in bf16. If unset, a CPU computes in fp32 where that fits its memory.")
+    load_in_4bit: bool = option(False, "Quantize the model to 4 bits, as QLoRA does, which changes results.")
+    memory_budget: Size | None = option(None, "The peak memory to plan for, such as 4GB. Defaults to most of it.")
+
+    def shared_with(self, config_class: type[Settings]) -> dict[str, Any]:
+        """Return the fields that are set, and that `config_class` has too."""
+        names = field_types(type(self)).keys() & field_types(config_class).keys()
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def sampling_args(self, **defaults: Any) -> GRPOConfig:
+        """Return these settings as the samplers take them. Those that are unset get the `defaults`."""
+        values = defaults | self.shared_with(GRPOConfig)
+        values["max_completion_length"] = self.max_new_tokens or self.max_completion_length
+        return GRPOConfig(**values | (greedy() if values.get("temperature") == 0 else {}))
+
+
+def greedy() -> dict[str, Any]:
+    """Return the sampling settings that a temperature of 0 stands for."""
+    return {"temperature": 1.0, "top_k": 1}
+
+
+@dataclass(kw_only=True)
+class ChatConfig(InferenceConfig):
+    max_completion_length: Count = option(1024, "The most tokens in an answer, with the results of its tools.")
+    system: str | None = option(None, "The system message.")
+    images: Paths = option([], "The image files that go with the first message.")
+
+
+@dataclass(kw_only=True)
+class EvalConfig(DataConfig, InferenceConfig):
+    max_rows: Count | None = option(None, "Use only the first rows. An environment without a dataset plays 100.")
+    max_length: Count | None = option(None, "Truncate a prompt with its reference answer to this many tokens.")
+    dataset_text_field: str = option("text", "The dataset column that holds plain text.")
+    num_generations: Annotated[Index, Field(le=1 << 16)] | None = option(
+        None, "The answers to sample for each row; 0 samples none. Defaults to 1, or to the largest pass_at_k."
+    )
+    pass_at_k: Annotated[list[Draws], OneOrMore] | None = option(
+        None, "The values of k for pass@k. With several answers a row, it defaults to 1 and their number."
+    )
+    pass_threshold: float = option(1.0, "An answer passes if its reward is at least this.")
+    reward_weights: Floats | None = option(None, "The weight of each reward function in their sum. Defaults to 1.")
+
+    @property
+    def answers_per_row(self) -> int:
+        return max(self.pass_at_k or [1]) if self.num_generations is None else self.num_generations
+
+    @property
+    def k_values(self) -> list[int]:
+        return sorted({*(self.pass_at_k or ((1, self.answers_per_row) if self.answers_per_row > 1 else ()))})
+
+    def check(self) -> None:
+        if self.dataset_num_proc is not None:
+            raise InputError("An evaluation prepares its rows in one process, so leave out dataset_num_proc.")
+        if self.pass_at_k and max(self.pass_at_k) > self.answers_per_row:
+            raise InputError(f"pass@{max(self.pass_at_k)} needs a num_generations of at least {max(self.pass_at_k)}.")

@@ -1,0 +1,107 @@
+"""Opening a finished model for the commands that come after training: `chat`, `eval`, `merge` and `export`."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+import torch
+from peft import PeftConfig
+from transformers import AutoModelForSequenceClassification, PretrainedConfig
+
+from burnish.config.settings import user_path
+from burnish.data.tokenization import ProcessingClass
+from burnish.models import loading
+from burnish.models.layers_on_disk import dequantize_when_read, load_without_layers, needs_no_layers, reading_targets
+from burnish.models.loading import AutoClass, LoadOptions, Model
+from burnish.utils import InputError, process_info
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A Hub name, a model's folder, an adapter's folder or a checkpoint. Opening it reads only its configs."""
+
+    name: str
+    options: LoadOptions
+    adapter: PeftConfig | None
+    config: PretrainedConfig  # An adapter has that of its base.
+
+    @classmethod
+    def open(cls, name: str | PathLike[str], options: LoadOptions, base: str | None = None) -> Self:
+        """`base` replaces the base model that an adapter names."""
+        if process_info().size > 1:
+            raise InputError("This command runs in one process. Start it without torchrun.")
+        if not isinstance(name, str | PathLike):
+            raise InputError(f"A model is a name or a folder here, not {type(name).__name__}. Save it first.")
+        name = user_path(name, "A model")
+        _check_folder(Path(name, options.get("subfolder", "")))
+        if (adapter := loading.adapter_config(name, options)) is None:
+            if base is not None:
+                raise InputError(f"{name} is a full model, so leave out base_model_name_or_path.")
+            return cls(name, options, None, loading.load_config(name, options))
+        adapter.base_model_name_or_path = base or adapter.base_model_name_or_path
+        advice = "If it has moved, give its place as base_model_name_or_path."
+        if not adapter.base_model_name_or_path:
+            raise InputError(f"The adapter {name} names no base model. Give it as base_model_name_or_path.")
+        try:
+            stored_base = cls.open(adapter.base_model_name_or_path, loading.without(options, "revision", "subfolder"))
+        except InputError as error:
+            raise InputError(f"{name} is an adapter, and needs its base. {error} {advice}") from error
+        return cls(name, options, adapter, stored_base.config)
+
+    @property
+    def is_reward_model(self) -> bool:
+        if self.adapter is not None:
+            return self.adapter.task_type == "SEQ_CLS"
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Return the dtype in which the weights, or those of the base, are stored."""
+        return self.config.dtype or self.config.get_text_config().dtype or torch.float32
+
+    def processing_class(self) -> ProcessingClass:
+        """Return the processor or the tokenizer. An adapter that has none gets its base's."""
+        name, options = self.name, self.options
+        if self.adapter is not None and Path(name).is_dir() and not any(Path(name).glob("tokenizer*")):
+            name, options = str(self.adapter.base_model_name_or_path), loading.without(options, "revision")
+        return loading.load_processor(name, options, self.config) or loading.load_tokenizer(name, options)
+
+    def load(self, **changes: object) -> Model:
+        """Return the model in its stored precision, with its adapter unmerged. `changes` go to `from_pretrained`."""
+        return self._load(self.options | changes, loading.from_pretrained)
+
+    def load_on_disk(self) -> Model:
+        """Return the model in fp32 on the CPU, with its adapter unmerged. `values_of` reads its layers' weights."""
+        is_quantized = getattr(self.config, "quantization_config", None) is not None
+
+        def read(auto: AutoClass, name: str, options: LoadOptions) -> Model:
+            if is_quantized:
+                return dequantize_when_read(loading.from_pretrained(auto, name, options | {"device_map": {"": "cpu"}}))
+            return (load_without_layers if needs_no_layers(self.adapter) else loading.from_pretrained)(
+                auto, name, options
+            )
+
+        with reading_targets(self.adapter):
+            return self._load(self.options | {"dtype": torch.float32}, read)
+
+    def _load(self, options: LoadOptions, read: loading.Reader) -> Model:
+        auto = AutoModelForSequenceClassification if self.is_reward_model else None
+        options = options | ({"num_labels": 1} if self.is_reward_model and self.adapter is not None else {})
+        model = loading.load_model(self.name, options, auto, read=read, adapter=self.adapter, is_trainable=False)
+        lacking = sorted(loading.split_model(model)[0].weights_not_stored)
+        if lacking and self.adapter is None:
+            raise InputError(f"{self.name} is not a whole language model: it lacks {lacking[0]}.")
+        return model.requires_grad_(False).eval()
+
+
+def _check_folder(folder: Path) -> None:
+    """Say what a folder holds in place of a model."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a file, but a model is a folder or a name on the Hub.")
+    if folder.is_dir() and not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+        steps = [int(step) for path in folder.glob("checkpoint-*") if (step := path.name.partition("-")[2]).isdigit()]
+        advice = (
+            f" Its run has not saved one, so name a checkpoint: {folder / f'checkpoint-{max(steps)}'}" if steps else ""
+        )
+        raise InputError(f"{folder} holds no model: it has no config.json and no adapter_config.json.{advice}")
