@@ -19,7 +19,11 @@ if TYPE_CHECKING:
     from burnish.sae.model import SAE
     from burnish.scripts.model import get_peft_config, get_quantization_config
     from burnish.scripts.utils import TrlParser, get_dataset, init_zero_verbose
+    from burnish.tools.chat.run import chat
     from burnish.tools.diff.run import diff
+    from burnish.tools.evaluation.run import evaluate
+    from burnish.tools.gguf.run import export
+    from burnish.tools.merge import merge
     from burnish.tools.report import report
     from burnish.trainers.async_grpo import AsyncGRPOTrainer
     from burnish.trainers.completions import LogCompletionsCallback
@@ -41,6 +45,8 @@ __version__ = "0.1.0"
 
 # A name is imported when it is first used, since torch takes seconds that `burnish --help` must not spend.
 _MODULES = {"diff": "tools.diff.run", "report": "tools.report", "SAE": "sae.model"}
+_MODULES |= {"chat": "tools.chat.run", "evaluate": "tools.evaluation.run"}
+_MODULES |= {"merge": "tools.merge", "export": "tools.gguf.run"}
 _MODULES |= {"SAEConfig": "config", "SAETrainer": "trainers.sae"}
 _MODULES |= {f"{spec.name}Config": "config" for spec in _METHODS.values()}
 _MODULES |= {f"{spec.name}Trainer": f"trainers.{spec.module}" for spec in _METHODS.values()}

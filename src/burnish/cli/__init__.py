@@ -16,6 +16,10 @@ from burnish.utils import BurnishError, InputError, require_torch, show, suggest
 
 # For each command: its module, its function `(name, summary, arguments)`, and its summary.
 _TOOLS = {
+    "eval": ("inference", "evaluate", "Score models on the same rows, and tell a gain from noise."),
+    "chat": ("inference", "chat", "Talk to a model in the terminal, or to two side by side."),
+    "merge": ("inference", "merge", "Fold an adapter into its base model."),
+    "export": ("export", "main", "Write a GGUF file for llama.cpp and Ollama, and check that it works."),
     "sae": ("sae", "train", "Train sparse autoencoders on a model's activations."),
     "sae-eval": ("sae", "evaluate", "Evaluate a saved SAE on text."),
     "cache-activations": ("sae", "cache", "Store a model's activations for later SAE runs."),

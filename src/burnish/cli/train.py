@@ -85,7 +85,7 @@ def _parse_recipe(method: MethodSpec, command: str, arguments: Sequence[str], *t
     kwargs |= dataset_kwargs(script, needs_test_split)
     for flags in method_flags:
         if isinstance(flags, RewardArguments):
-            kwargs |= reward_kwargs(flags, args.max_completion_length)
+            kwargs |= reward_kwargs(flags, getattr(args, "eval_max_new_tokens", None) or args.max_completion_length)
         elif isinstance(flags, ToolArguments):
             kwargs |= tool_kwargs(flags)
         else:

@@ -21,7 +21,7 @@ from burnish.utils import InputError, suggest
 _SUITES = {"reasoning_gym": "ReasoningGym", "textarena": "TextArena"}
 
 
-def reward_kwargs(flags: RewardArguments, max_completion_length: int) -> dict[str, object]:
+def reward_kwargs(flags: RewardArguments, max_completion_length: int) -> dict[str, Any]:
     """Return the trainer's `reward_funcs`."""
     functions: list[object] = [find_reward(name, max_completion_length) for name in flags.reward_funcs]
     if flags.judge_model is not None:
@@ -31,7 +31,7 @@ def reward_kwargs(flags: RewardArguments, max_completion_length: int) -> dict[st
     return {"reward_funcs": [*filter(None, [flags.reward_model_name_or_path]), *functions]}
 
 
-def tool_kwargs(flags: ToolArguments) -> dict[str, object]:
+def tool_kwargs(flags: ToolArguments) -> dict[str, Any]:
     """Return the trainer's `tools` and `environment_factory`."""
     found = [_find(name, "tool") for name in flags.tools]
     if flags.mcp_servers:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from burnish.config import trl_fields
 from burnish.config.settings import Count, Floats, NonNegative, OneOrMore, Positive, Ratio, option
-from burnish.config.training import LanguageModelConfig, Order, Truncation
+from burnish.config.training import AnswersConfig, LanguageModelConfig, Order, Truncation
 from burnish.utils import InputError
 
 DPOLoss = Literal[
@@ -39,7 +39,7 @@ class SyncConfig(LanguageModelConfig):
 
 
 @dataclass(kw_only=True)
-class ReferenceConfig(PairConfig, SyncConfig):
+class ReferenceConfig(PairConfig, SyncConfig, AnswersConfig):
     trl_only_fields = trl_fields.TRAINING | trl_fields.PREFERENCE
     beta: Positive = option(0.1, "Higher values keep the policy closer to the reference model.")
     precompute_ref_log_probs: bool = option(False, "Run the reference model before training, then free its memory.")
@@ -94,7 +94,7 @@ class KTOConfig(ReferenceConfig):
 
 
 @dataclass(kw_only=True)
-class ORPOConfig(PairConfig):
+class ORPOConfig(PairConfig, AnswersConfig):
     """The settings of odds ratio preference optimization."""
 
     trl_only_fields = trl_fields.TRAINING | trl_fields.ORPO

@@ -26,15 +26,18 @@ class MethodSpec(NamedTuple):
 
 
 _AGENT = (RewardArguments, ToolArguments)
+_REFERENCE = (ReferenceArguments, RewardArguments)
 METHODS = {
-    "sft": MethodSpec("SFT", "Fine-tune a model on texts or conversations."),
-    "dpo": MethodSpec("DPO", "Train on preference pairs with direct preference optimization.", (ReferenceArguments,)),
-    "kto": MethodSpec("KTO", "Train on completions labeled good or bad with KTO.", (ReferenceArguments,)),
-    "orpo": MethodSpec("ORPO", "Train on preference pairs with ORPO, which needs no reference model."),
+    "sft": MethodSpec("SFT", "Fine-tune a model on texts or conversations.", (RewardArguments,)),
+    "dpo": MethodSpec("DPO", "Train on preference pairs with direct preference optimization.", _REFERENCE),
+    "kto": MethodSpec("KTO", "Train on completions labeled good or bad with KTO.", _REFERENCE),
+    "orpo": MethodSpec(
+        "ORPO", "Train on preference pairs with ORPO, which needs no reference model.", (RewardArguments,)
+    ),
     "reward": MethodSpec("Reward", "Train a reward model on preference pairs."),
     "grpo": MethodSpec("GRPO", "Maximize a reward with group relative policy optimization.", _AGENT),
     "async-grpo": MethodSpec("AsyncGRPO", "Run GRPO while the next rounds are being sampled.", _AGENT),
     "rloo": MethodSpec("RLOO", "Maximize a reward with REINFORCE and a leave-one-out baseline.", _AGENT),
-    "online-dpo": MethodSpec("OnlineDPO", "Run DPO on pairs that it generates.", (ReferenceArguments, RewardArguments)),
+    "online-dpo": MethodSpec("OnlineDPO", "Run DPO on pairs that it generates.", _REFERENCE),
     "distill": MethodSpec("Distillation", "Train a student model to match a teacher's token distribution."),
 }

@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from burnish.config.settings import Count, Kwargs, Ratio, option
-from burnish.config.training import LanguageModelConfig, Truncation
+from burnish.config.training import AnswersConfig, Truncation
 from burnish.utils import InputError
 
 TextField = Annotated[str, BeforeValidator(lambda name: "text" if name is None else name)]  # Chats need none.
 
 
 @dataclass(kw_only=True)
-class SFTConfig(LanguageModelConfig):
+class SFTConfig(AnswersConfig):
     """The settings of supervised fine-tuning."""
 
     dataset_text_field: TextField = option("text", "The dataset column that holds plain text.")

@@ -323,3 +323,17 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
         super().check()
         if len({self.activation_checkpointing, self.gradient_checkpointing} - {None, "auto"}) > 1:
             raise InputError("activation_checkpointing and gradient_checkpointing disagree. Set only one.")
+
+
+_ANSWER_FIELDS = {"log_completions", "eval_num_prompts", "eval_max_new_tokens", "eval_temperature"}
+
+
+@dataclass(kw_only=True)
+class AnswersConfig(LanguageModelConfig):
+    """The settings with which a method that trains on fixed rows samples answers whenever it evaluates."""
+
+    resume_safe_fields = LanguageModelConfig.resume_safe_fields | _ANSWER_FIELDS
+    log_completions: bool = option(False, "At each evaluation, save answers to the first prompts, and print some.")
+    eval_num_prompts: Count = option(16, "The evaluation prompts that are answered for that, and for reward_funcs.")
+    eval_max_new_tokens: Count = option(256, "The most tokens in such an answer.")
+    eval_temperature: NonNegative = option(0.0, "The temperature of those answers. 0 takes the likeliest token.")

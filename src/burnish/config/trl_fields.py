@@ -86,7 +86,7 @@ FIXED_REFERENCE = refused("It is for DPO, KTO, GRPO and RLOO.", sync_ref_model=F
 FIXED_REFERENCE |= harmless(ref_model_mixup_alpha=0.6, ref_model_sync_steps=512)
 PREFERENCE = harmless(precompute_ref_batch_size=None)
 ORPO = harmless(padding_value=None, max_completion_length=None)
-ORPO |= refused("Generate in a callback's on_evaluate.", generate_during_eval=False)
+ORPO |= refused("Set log_completions instead.", generate_during_eval=False)
 ORPO |= refused("Use a causal language model.", is_encoder_decoder=None)
 
 # These harmless fields configure a feature that is refused, or a vLLM engine that burnish does not start.

@@ -35,6 +35,7 @@ class LoadedDataset:
     held_out: Sequence[Any] | None = None  # the evaluation examples that `eval_fraction` set aside
     is_stream: bool = False
     stream: streams.ExampleStream | None = None  # If it is read as training goes, `items` are its first examples.
+    eval_rows: Callable[[], Iterable[Row]] = tuple  # reads again the rows of an evaluation set, or those held out
 
 
 def load_examples(
@@ -61,7 +62,7 @@ def load_examples(
     tables, all_stats, notes = [], [], []
     for part, source in zip(mixture.datasets, sources, strict=True):
         if source.is_stream and enough is None and not isinstance(part, Split | str):  # a file or a Hub split ends
-            source = replace(source, rows=write_table(_refuse_endless(source)))  # it is checked before it is tokenized
+            source = replace(source, rows=write_table(refuse_endless(source)))  # it is checked before it is tokenized
         if preprocessor.keep_columns:
             source = _keep_columns(source, part)
         name = role if len(sources) == 1 else f"{role}, {describe(part)}"
@@ -82,11 +83,20 @@ def load_examples(
             entries = list(examples) if is_in_memory else write_table(examples)
         return preprocessor.finish(entries, stats)
 
+    def read_again() -> Iterator[Row]:
+        return (row for part in mixture.datasets for row in open_part(part).rows)
+
+    def held_out_rows() -> Iterator[Row]:
+        usable, wanted = preprocessor.usable_rows(read_again(), DatasetStats(role), True), set(held_out.tolist())
+        return (row for index, (row, _) in enumerate(usable) if index in wanted)
+
     if len(tables) == 1 and not eval_fraction:
-        return LoadedDataset(arrange(tables[0], training), stats, note, is_stream=is_stream)
+        return LoadedDataset(arrange(tables[0], training), stats, note, is_stream=is_stream, eval_rows=read_again)
     kept, held_out = _hold_out(list(map(len, tables)), eval_fraction, args.order_seed, role)
     examples = arrange(_select(tables, _mix(kept, mixture, role)), training)
-    return LoadedDataset(examples, stats, note, arrange(_select(tables, held_out), False) if eval_fraction else None)
+    if not eval_fraction:
+        return LoadedDataset(examples, stats, note, eval_rows=read_again)
+    return LoadedDataset(examples, stats, note, arrange(_select(tables, held_out), False), eval_rows=held_out_rows)
 
 
 def _open_stream(
@@ -169,7 +179,8 @@ def _keep_columns(source: Source, dataset: Any) -> Source:
     return replace(source, rows=rows, cache_key=None, is_in_memory=True)
 
 
-def _refuse_endless(source: Source) -> Iterator[Row]:
+def refuse_endless(source: Source) -> Iterator[Row]:
+    """Yield the rows of a stream that must end."""
     num_chars = 0
     for number, row in enumerate(source.rows, start=1):
         num_chars += len(repr(row.values))

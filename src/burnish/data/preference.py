@@ -148,8 +148,17 @@ def _get_margin(row: Row) -> float:
     raise BadRowError(f"'margin' must be a finite number, not {row['margin']!r}")
 
 
+def is_undesirable(row: Row) -> bool:
+    """Return whether a row has KTO's label, and that is false."""
+    return _LABELS.get(str(row.get(_label_column(row))).strip().lower()) is False
+
+
+def _label_column(row: Row) -> str:
+    return "kto_tag" if "kto_tag" in row and "label" not in row else "label"  # LLaMA-Factory has both names.
+
+
 def _get_label(row: Row) -> bool:
-    column = "kto_tag" if "kto_tag" in row and "label" not in row else "label"  # LLaMA-Factory has both names.
+    column = _label_column(row)
     if (label := _LABELS.get(str(row[column]).strip().lower())) is None:
         raise BadRowError(f"{column!r} must be true or false, not {row[column]!r}")
     return label

@@ -180,13 +180,17 @@ class Preprocessor(ABC, Generic[Entry]):
 
     def entries(self, rows: Iterable[Row], stats: DatasetStats, training: bool) -> Iterator[Entry]:
         """Yield the entries of the usable rows, and count the other rows in `stats`."""
+        return (entry for _, entry in self.usable_rows(rows, stats, training))
+
+    def usable_rows(self, rows: Iterable[Row], stats: DatasetStats, training: bool) -> Iterator[tuple[Row, Entry]]:
+        """Do the same, and yield each entry with its row."""
         for row, result in run_tasks(self.text.tokenizer, (self._with_row(row, stats, training) for row in rows)):
             stats.corrected += row.report.is_corrected
             if isinstance(result, DroppedRow):
                 stats.dropped[str(result)] += 1
             elif not isinstance(result, BadRowError):
                 stats.record_warnings(row)
-                yield result
+                yield row, result
             elif self.args.skip_bad_rows:
                 stats.skipped += 1
                 stats.bad += [str(row.error(result))] if stats.skipped <= _MAX_RECORDED_ERRORS else []

@@ -2,6 +2,7 @@
 
 from burnish.models.batch import Groups, TokenBatch, TokenBudget
 from burnish.models.causal_lm import CausalLM, RewardModel
+from burnish.models.frozen import AnyPolicy, FrozenPolicy
 from burnish.models.loading import ModelSource, model_name, position_limit
 from burnish.models.planner import Workload
 from burnish.models.policy import Policy, PolicySetup, ProcessingClass

@@ -1,9 +1,9 @@
 """`MemoryEstimator` estimates what a run on a transformers model needs, assuming Llama-like layers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from peft import PeftModel
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from burnish.config.training import LanguageModelConfig
 from burnish.distributed import to_local, world_group
+from burnish.kernels.paged import PAGE_SIZE
 from burnish.memory.plan import AcceleratorNeeds, MemoryNeeds
 from burnish.models.experts import adapted_weights, fused_experts
 from burnish.models.loading import can_cast, is_quantized
@@ -51,6 +52,13 @@ class Workload:
     samplers: int = 0  # that each draw so many beside the update, and not in turn with it
     image_tokens: int = 0  # of the largest image
     prefers_one_batch: bool = False  # A step of several micro-batches needs one more forward pass.
+
+    def with_sampler(self, prompt_tokens: int, new_tokens: int, group_size: int, prompts: int) -> Self:
+        """Add the built-in sampler, which draws `group_size` completions for each of so many prompts."""
+        # A prompt and each of its completions may end in a page that is nearly empty.
+        least = prompt_tokens + new_tokens + 2 * PAGE_SIZE
+        most = (prompt_tokens + group_size * new_tokens + (1 + group_size) * PAGE_SIZE) * prompts
+        return replace(self, min_cache_tokens=least, max_cache_tokens=most, sequences=group_size * prompts)
 
 
 @dataclass(frozen=True)

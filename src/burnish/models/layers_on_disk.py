@@ -10,7 +10,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from peft import PEFT_TYPE_TO_TUNER_MAPPING, PeftConfig, PeftModel
+from accelerate import init_empty_weights
+from peft import PEFT_TYPE_TO_TUNER_MAPPING, LoraConfig, PeftConfig, PeftModel
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.integrations import dequantize_module_weight
@@ -19,14 +20,25 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from burnish.data.cache import cache_dir
-from burnish.models.loading import AutoClass, LoadOptions, Model, from_pretrained, load_model, split_model
+from burnish.models.loading import (
+    AutoClass,
+    LoadOptions,
+    Model,
+    cast_weights,
+    from_pretrained,
+    load_config,
+    load_model,
+    split_model,
+)
 from burnish.models.reopening import quietly, replace_offloaded
 from burnish.utils import InputError, first_line, logger
 from burnish.utils.fingerprint import values_of
+from burnish.utils.hardware import HeapTrimmer
 from burnish.utils.modules import override_attributes
 from burnish.utils.seeds import preserve_rng_state
 
 _OUTSIDE_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "score", "classifier"}
+_trim_heap = HeapTrimmer()
 
 
 def needs_no_layers(adapter: PeftConfig | None) -> bool:
@@ -68,7 +80,28 @@ def load_without_layers(auto: AutoClass, name: str, options: LoadOptions) -> Pre
     return model
 
 
-def dequantize_when_read(model: PreTrainedModel) -> PreTrainedModel:
+def load_in_fp32(auto: AutoClass, name: str, options: LoadOptions) -> PreTrainedModel:
+    """Do the same in fp32, also if the model is stored quantized. transformers would read all weights to cast them."""
+    options = options | {"dtype": "auto"}
+    if getattr(load_config(name, options), "quantization_config", None):
+        model = _dequantize_when_read(from_pretrained(auto, name, options | {"device_map": {"": "cpu"}}))
+    else:
+        model = load_without_layers(auto, name, options)
+    for weight in filter(is_on_disk, model.parameters()):
+        weight.data = _blank(weight.shape, torch.float32)
+        vars(weight)["read_from_disk"] = partial(lambda read: read().float(), vars(weight)["read_from_disk"])
+    cast_weights(model.parameters(), torch.float32)
+    with init_empty_weights(include_buffers=False), preserve_rng_state(torch.device("cpu")), quietly():
+        fresh = type(model)._from_config(model.config, dtype=torch.float32)
+    stored = model.state_dict().keys()
+    for key, buffer in fresh.named_buffers():  # Some have been rounded, such as the scale of Gemma's embeddings.
+        if key not in stored:
+            owner, _, attribute = key.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffer)
+    return model
+
+
+def _dequantize_when_read(model: PreTrainedModel) -> PreTrainedModel:
     """Give a model that bitsandbytes has quantized plain fp32 layers. `values_of` dequantizes each of their weights."""
     if not getattr(model, "is_quantized", False):  # transformers loads some kinds as plain weights.
         return model
@@ -88,9 +121,17 @@ def dequantize_when_read(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _placeholder(like: Tensor, read: Callable[[], Tensor]) -> nn.Parameter:
-    blank = nn.Parameter(torch.full((), torch.nan, dtype=like.dtype).expand(like.shape), like.requires_grad)
-    vars(blank)["read_from_disk"] = read
-    return blank
+    def read_after_trimming() -> Tensor:
+        _trim_heap()
+        return read()
+
+    weight = nn.Parameter(_blank(like.shape, like.dtype), like.requires_grad)
+    vars(weight)["read_from_disk"] = read_after_trimming
+    return weight
+
+
+def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.full((), torch.nan, dtype=dtype).expand(shape)
 
 
 def _device_map(module: nn.Module, layers: set[nn.Module], name: str = "") -> dict[str, str]:
@@ -132,7 +173,7 @@ def reading_layers(model: Model) -> Iterator[None]:
 def reading_targets(adapter: PeftConfig | None) -> Iterator[None]:
     """Inside the block, a layer has its weights while peft adapts it. DoRA reads them, and PiSSA changes them."""
     tuner = PEFT_TYPE_TO_TUNER_MAPPING.get(getattr(adapter, "peft_type", None))
-    create = getattr(tuner, "_create_and_replace", None)
+    create = None if _is_plain_lora(adapter) else getattr(tuner, "_create_and_replace", None)
 
     def create_with_weights(
         model: object, config: object, name: str, target: nn.Module, *more: Any, **named: Any
@@ -142,6 +183,14 @@ def reading_targets(adapter: PeftConfig | None) -> Iterator[None]:
 
     with patch.object(tuner, "_create_and_replace", create_with_weights) if create else nullcontext():
         yield
+
+
+def _is_plain_lora(adapter: PeftConfig | None) -> bool:
+    """It reads no weights when it is added, which saves the time for that."""
+    if not isinstance(adapter, LoraConfig) or adapter.use_dora:
+        return False
+    variants = (value for name, value in vars(adapter).items() if name.endswith("_config") and name != "runtime_config")
+    return adapter.init_lora_weights in (True, False, "gaussian") and not any(variants)
 
 
 def merge_on_disk(model: PeftModel) -> None:

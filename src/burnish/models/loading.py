@@ -194,6 +194,13 @@ def freeze(model: Model, device: torch.device, dtype: torch.dtype) -> Model:
     return move_to_device(model, device)
 
 
+def keep_quantized_layout(model: Model) -> None:
+    """On some CPUs, bitsandbytes would repack weights in a no-grad pass, into a form that has no backward."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
 def cast_weights(weights: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
     """Cast weights in place. `Module.to` would also cast buffers, and rotary frequencies need fp32."""
     for weight in weights:

@@ -29,7 +29,7 @@ from burnish.models.adapters import (
 from burnish.models.experts import report_unquantized_experts
 from burnish.models.export import Exporter
 from burnish.models.export_check import check_adapter_export, check_adapter_loads, check_full_export
-from burnish.models.layers_on_disk import load_without_layers, needs_no_layers, reading_layers, reading_targets
+from burnish.models.layers_on_disk import load_in_fp32, needs_no_layers, reading_layers, reading_targets
 from burnish.models.loading import Model, ModelSource
 from burnish.models.merging import check_can_merge, export_merged
 from burnish.models.precision import FP16_MAX, largest_activation, may_default_to_fp16
@@ -265,10 +265,7 @@ class Policy:
 
     def _prepare_for_training(self) -> None:
         model = self.model
-        for module in model.modules():
-            # On some CPUs, bitsandbytes repacks weights in a no-grad pass, into a form that has no backward.
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                module.support_avx512bf16_for_cpu = False
+        loading.keep_quantized_layout(model)
         if self.args.merge_adapter and not isinstance(model, PeftModel):
             raise InputError("merge_adapter needs an adapter. Give a peft_config (--use_peft).")
         if self.args.merge_adapter:
@@ -320,8 +317,9 @@ class Policy:
             options |= base.options | {"dtype": torch.float32}
             changed = set(map(self.model.get_parameter, base.changed))  # The adapter's file holds these too.
             in_layers = (weight for layer in loading.split_model(self.model)[2] for weight in layer.parameters())
-            on_disk = self.sharded.is_sharded and needs_no_layers(config) and changed.isdisjoint(in_layers)
-            read = load_without_layers if on_disk else loading.from_pretrained
+            read = (
+                load_in_fp32 if needs_no_layers(config) and changed.isdisjoint(in_layers) else loading.from_pretrained
+            )
             return loading.load_model(base.name, options, self._auto_class, read=read), True
 
         export_merged(self.model, load_base, adapter, folder, self.processing_class, self.args.dtype, self.probe_ids)

@@ -1,5 +1,6 @@
 """Opening a finished model for the commands that come after training: `chat`, `eval`, `merge` and `export`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -12,8 +13,8 @@ from transformers import AutoModelForSequenceClassification, PretrainedConfig
 from burnish.config.settings import user_path
 from burnish.data.tokenization import ProcessingClass
 from burnish.models import loading
-from burnish.models.layers_on_disk import dequantize_when_read, load_without_layers, needs_no_layers, reading_targets
-from burnish.models.loading import AutoClass, LoadOptions, Model
+from burnish.models.layers_on_disk import load_in_fp32, needs_no_layers, reading_targets
+from burnish.models.loading import LoadOptions, Model
 from burnish.utils import InputError, process_info
 
 
@@ -49,6 +50,22 @@ class StoredModel:
             raise InputError(f"{name} is an adapter, and needs its base. {error} {advice}") from error
         return cls(name, options, adapter, stored_base.config)
 
+    @classmethod
+    def open_all(cls, names: Sequence[str | PathLike[str]], options: LoadOptions, base: str | None) -> list[Self]:
+        """`base` applies to the adapters among several models, of which there must be one."""
+        is_adapter = [len(names) == 1 or not base or cls._is_adapter(name, options) for name in names]
+        bases = [base if has_base or not any(is_adapter) else None for has_base in is_adapter]
+        return [cls.open(name, options, each) for name, each in zip(names, bases, strict=True)]
+
+    @staticmethod
+    def _is_adapter(name: str | PathLike[str], options: LoadOptions) -> bool:
+        return loading.adapter_config(user_path(name, "A model"), options) is not None
+
+    @property
+    def names(self) -> list[str]:
+        """Return where the model is, and then where an adapter's base is."""
+        return [self.name, *([] if self.adapter is None else [str(self.adapter.base_model_name_or_path)])]
+
     @property
     def is_reward_model(self) -> bool:
         if self.adapter is not None:
@@ -73,15 +90,7 @@ class StoredModel:
 
     def load_on_disk(self) -> Model:
         """Return the model in fp32 on the CPU, with its adapter unmerged. `values_of` reads its layers' weights."""
-        is_quantized = getattr(self.config, "quantization_config", None) is not None
-
-        def read(auto: AutoClass, name: str, options: LoadOptions) -> Model:
-            if is_quantized:
-                return dequantize_when_read(loading.from_pretrained(auto, name, options | {"device_map": {"": "cpu"}}))
-            return (load_without_layers if needs_no_layers(self.adapter) else loading.from_pretrained)(
-                auto, name, options
-            )
-
+        read = load_in_fp32 if needs_no_layers(self.adapter) else loading.from_pretrained
         with reading_targets(self.adapter):
             return self._load(self.options | {"dtype": torch.float32}, read)
 

@@ -4,6 +4,7 @@ import inspect
 import math
 import random
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -19,14 +20,14 @@ from burnish.data.response_templates import was_added
 from burnish.data.rows import BadRowError
 from burnish.data.tokenization import TextTokenizer
 from burnish.data.transcript import ToolChat, Transcript, append_content, is_multipart
-from burnish.models import Policy
+from burnish.models import AnyPolicy, Policy
 from burnish.rollout.custom import take_first_turns
 from burnish.rollout.environments import GROUP_SEED, Environment, Toolbox
 from burnish.rollout.episode import EpisodeRules, EpisodeState, play
 from burnish.rollout.generator import Prompts, RolloutGenerator
 from burnish.rollout.requests import Sampler
 from burnish.rollout.rewards import CompletionGroup, RewardFunctions, ScoredGroups, column_copy
-from burnish.rollout.tool_calls import EpisodeTools, ToolRunner
+from burnish.rollout.tool_calls import EpisodeTools, ToolCall, ToolResult, ToolRunner
 from burnish.rollout.turns import WholeTurns
 from burnish.utils import BurnishError, RunError
 from burnish.utils.own_random import own_random
@@ -63,8 +64,8 @@ class EpisodeGenerator(RolloutGenerator):
     """`begin` and `finish` run on the main thread of all ranks. `play` needs neither."""
 
     def __init__(
-        self, policy: Policy, sampler: Sampler, rewards: RewardFunctions, state: TrainerState, prompts: Prompts,
-        agent: Agent,
+        self, policy: AnyPolicy, sampler: Sampler, rewards: RewardFunctions | None, state: TrainerState,
+        prompts: Prompts, agent: Agent,
     ) -> None:  # fmt: skip
         super().__init__(policy, sampler, rewards, state, prompts)
         args = policy.args
@@ -114,7 +115,10 @@ class EpisodeGenerator(RolloutGenerator):
         requests, go_on = [episode.request for episode in rollout.episodes], bool(self._toolbox.all_tools)
         unused = nullcontext(WholeTurns(lambda request: []))
         with sampler.turns(requests, self.sampling, go_on) if samples else unused as turns:
-            play(rollout.episodes, turns, sampler.ranks, on_step, self._runner.start)
+            play(rollout.episodes, turns, sampler.ranks, on_step, self._start_calls)
+
+    def _start_calls(self, calls: Sequence[ToolCall], tools: EpisodeTools) -> Future[list[ToolResult]]:
+        return self._runner.start(calls, tools)
 
     def finish(self, rollout: Rollout) -> ScoredGroups:
         """Return the scored groups of all ranks with their metrics, and put the environments back."""
@@ -128,7 +132,7 @@ class EpisodeGenerator(RolloutGenerator):
             ]
             columns = {name: values[part] for name, values in rollout.columns.items()}
             groups.append(CompletionGroup(prompt, list(completions), texts, episodes=episodes, columns=columns))
-        groups, metrics = self._score(groups, rollout.prompts)
+        groups, metrics = (groups, {}) if self._reward_functions is None else self._score(groups, rollout.prompts)
         for episode in rollout.episodes:
             if not episode.tools.is_busy:
                 self._toolbox.release(episode.prompt.row, episode.tools.environment)

@@ -119,6 +119,7 @@ class AheadGenerator(EpisodeGenerator):
     """Resets and rewards stay on the main thread. How many rounds are in flight changes the speed alone."""
 
     history: WeightHistory | None = None
+    _policy: Policy
 
     def start(self, model: CausalLM, rounds_in_flight: int) -> None:
         """Get ready for a run, and for a checkpoint to fill `history`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from burnish.models import Policy, position_limit
+from burnish.models import AnyPolicy, position_limit
 from burnish.rollout.episode import EpisodeState
 from burnish.rollout.requests import Completion, SamplingParams
 from burnish.utils import RunError
@@ -18,7 +18,7 @@ class BadRolloutError(RunError, ValueError):
 
 
 def take_first_turns(
-    output: Any, episodes: Sequence[EpisodeState], policy: Policy, sampling: SamplingParams
+    output: Any, episodes: Sequence[EpisodeState], policy: AnyPolicy, sampling: SamplingParams
 ) -> dict[str, list[object]]:
     """Give each episode its tokens, and return the other fields as columns for the reward functions."""
     if missing := [name for name in _REQUIRED if not isinstance(output, Mapping) or name not in output]:
@@ -40,7 +40,7 @@ def take_first_turns(
     return {name: lists.get(name) or [value] * count for name, value in columns.items()}
 
 
-def _begin(episode: EpisodeState, policy: Policy, sampling: SamplingParams, *entries: Any) -> None:
+def _begin(episode: EpisodeState, policy: AnyPolicy, sampling: SamplingParams, *entries: Any) -> None:
     prompt, ids = (np.array(values, np.int32) for values in entries[:2])
     logprobs = np.array([None] * len(ids) if entries[2] is None else entries[2], np.float32)  # None becomes NaN.
     mask = np.array([True] * len(ids) if entries[3] is None else entries[3], np.bool_)

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from transformers import TrainerState
@@ -13,13 +14,13 @@ from burnish.config.online import SamplingConfig
 from burnish.data.messages import without_images
 from burnish.data.prompts import Prompt
 from burnish.distributed import world_group
-from burnish.models import Policy, position_limit
+from burnish.models import AnyPolicy, position_limit
 from burnish.models.tokenizer import eos_token_ids
 from burnish.models.vision import media_token_ids
 from burnish.rollout.decoding import CompletionDecoder
 from burnish.rollout.requests import Sampler, SamplingParams, SamplingRequest, StopStrings
 from burnish.rollout.rewards import CompletionGroup, RewardFunctions, ScoredGroups, reward_std
-from burnish.utils import InputError, is_main_process, logger, plural, show
+from burnish.utils import InputError, io, is_main_process, logger, plural, show
 from burnish.utils.seeds import derive_seed
 from burnish.utils.terms import Round
 
@@ -33,7 +34,12 @@ class RolloutGenerator:
     """Samples and scores completions for the online methods. All ranks call it together and get the same groups."""
 
     def __init__(
-        self, policy: Policy, sampler: Sampler, rewards: RewardFunctions | None, state: TrainerState, prompts: Prompts
+        self,
+        policy: AnyPolicy,
+        sampler: Sampler,
+        rewards: RewardFunctions | None,
+        state: TrainerState,
+        prompts: Prompts,
     ) -> None:
         """`prompts` are those of training, whose columns every reward function gets."""
         assert isinstance(policy.args, SamplingConfig)
@@ -92,30 +98,22 @@ class RolloutGenerator:
 
     def _log_completions(self, groups: Sequence[CompletionGroup], steps: int) -> None:
         args, state = self._args, self._state
-        records = [self._record(group, index) for group in groups for index in range(len(group.completions))]
+        records = self.records(groups, state.global_step + 1)
         # Each round has a file of its own, so that a resumed run overwrites the rounds that it repeats.
-        path = Path(args.output_dir, "completions", f"step-{state.global_step + 1:06}.jsonl")
-        path.parent.mkdir(exist_ok=True)
-        path.write_text("".join(json.dumps(record, default=str) + "\n" for record in records), encoding="utf-8")
+        write_completions(Path(args.output_dir), f"step-{state.global_step + 1:06}", records)
         last_step = state.global_step + steps
         if last_step // state.logging_steps > state.global_step // state.logging_steps or last_step >= state.max_steps:
             printed = records[:: len(groups[0].completions) if args.log_unique_prompts else 1]
-            limit = args.num_completions_to_print
-            _print_completions(printed[: _DEFAULT_COMPLETIONS_TO_PRINT if limit is None else limit])
+            print_completions(printed, args.num_completions_to_print)
 
-    def _record(self, group: CompletionGroup, index: int) -> dict:
-        record = {
-            "step": self._state.global_step + 1,
-            "prompt": group.prompt_of(index),
-            "completion": group.texts[index],
-        }
-        if group.episodes and group.episodes[index].messages is not None:
-            record["messages"] = group.episodes[index].messages
-        if self._reward_functions is not None:
-            names = ["reward", *self._reward_functions.names]
-            for name, value in zip(names, [group.rewards[index], *group.scores[index]], strict=True):
-                record[name] = None if math.isnan(value) else float(value)
-        return {name: values[index] for name, values in group.extras.items()} | record
+    def records(self, groups: Sequence[CompletionGroup], step: int) -> list[dict]:
+        """Return a line of a log for each completion."""
+        records = []
+        for group, index in ((each, index) for each in groups for index in range(len(each.completions))):
+            records.append(group.record(index) | {"step": step})
+            if (functions := self._reward_functions) is not None:
+                records[-1] |= {"reward": group.reward_of(index)} | group.scores_of(index, functions.names)
+        return records
 
     def _warn_if_not_learning(self, groups: Sequence[CompletionGroup], steps: int) -> None:
         all_masked = getattr(self._args, "mask_truncated_completions", False) and _all_truncated(groups)
@@ -135,7 +133,7 @@ def count_tokens(groups: Sequence[CompletionGroup]) -> int:
     return sum(map(sum, prompts)) + sum(len(completion.ids) for group in groups for completion in group.completions)
 
 
-def _sampling_params(args: SamplingConfig, policy: Policy) -> SamplingParams:
+def _sampling_params(args: SamplingConfig, policy: AnyPolicy) -> SamplingParams:
     vocab_size = policy.model.get_input_embeddings().weight.shape[0]
     for name in ("suppress_tokens", "eos_token_id"):
         if (largest := max(getattr(args, name) or [0])) >= vocab_size:
@@ -145,7 +143,9 @@ def _sampling_params(args: SamplingConfig, policy: Policy) -> SamplingParams:
     placeholders = {token for token in media_token_ids(policy.model) if token < vocab_size}
     eos_ids = eos_token_ids(policy.model, policy.tokenizer) if args.eos_token_id is None else args.eos_token_id
     suppressed = tuple(sorted({*(args.suppress_tokens or ()), *placeholders}))
-    filters = {name: getattr(args, name) or 0 for name in ("top_k", "top_p", "min_p", "repetition_penalty")}
+    filters: dict[str, Any] = {
+        name: getattr(args, name) or 0 for name in ("top_k", "top_p", "min_p", "repetition_penalty")
+    }
     stop = StopStrings(tuple(args.stop_strings), policy.tokenizer.decode) if args.stop_strings else None
     return SamplingParams(tuple(eos_ids), args.temperature, suppressed, stop=stop, **filters)
 
@@ -173,7 +173,17 @@ def _reward_metrics(groups: Sequence[CompletionGroup], names: Sequence[str]) -> 
     return metrics
 
 
-def _print_completions(records: Sequence[dict]) -> None:
+def write_completions(output_dir: Path, name: str, records: Sequence[dict]) -> None:
+    """Write a file of the run's folder `completions`."""
+    path = output_dir / "completions" / f"{name}.jsonl"
+    with io.report_write_errors(str(path)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(json.dumps(record, default=str) + "\n" for record in records), encoding="utf-8")
+
+
+def print_completions(records: Sequence[dict], limit: int | None = None) -> None:
+    """Print the first records with their prompts."""
+    records = records[: _DEFAULT_COMPLETIONS_TO_PRINT if limit is None else limit]
     for index, record in enumerate(records):
         prompt = record["prompt"]
         if index == 0 or prompt != records[index - 1]["prompt"]:

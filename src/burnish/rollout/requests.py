@@ -40,6 +40,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     stop: StopStrings | None = None
     top_logprobs: int = 0  # A completion also reports this many of the likeliest tokens at each position.
+    on_token: Callable[[list[int]], None] | None = None  # The built-in sampler calls it with a turn's tokens so far.
 
     @property
     def truncates_distribution(self) -> bool:

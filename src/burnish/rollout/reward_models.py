@@ -81,8 +81,8 @@ class RewardModelFunction:
 
 def resolve_reward_funcs(reward_funcs: object, tokenizers: object, policy: PolicySetup, meta: bool) -> list:
     """Return `reward_funcs` as functions, loading the reward models. Both arguments are one item or a list."""
-    sources = _as_list(reward_funcs)
-    tokenizers = _as_list(tokenizers) or [None] * len(sources)
+    sources = as_list(reward_funcs)
+    tokenizers = as_list(tokenizers) or [None] * len(sources)
     if len(tokenizers) != len(sources):
         raise InputError(f"reward_processing_classes has {len(tokenizers)} entries for {len(sources)} reward_funcs.")
     functions: list[RewardFunction] = []
@@ -106,5 +106,6 @@ def _has_trained_head(model: loading.Model) -> bool:
     return not any(name.endswith(_LANGUAGE_MODEL_SUFFIXES) for name in model.config.architectures or ())
 
 
-def _as_list(value: object) -> list:
+def as_list(value: object) -> list:
+    """Return None, one item or several as a list."""
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

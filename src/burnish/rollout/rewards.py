@@ -78,6 +78,20 @@ class CompletionGroup:
         text = self.texts[index]
         return text if isinstance(self.prompt.text, str) else [{"role": "assistant", "content": text}]
 
+    def record(self, index: int) -> dict[str, object]:
+        """Return a completion as logs have it, with its messages if those were parsed, and what `log_extra` got."""
+        messages = self.episodes[index].messages if self.episodes else None
+        record = {"prompt": self.prompt_of(index), "completion": self.texts[index]}
+        extras = {name: values[index] for name, values in self.extras.items()}
+        return extras | record | ({} if messages is None else {"messages": messages})
+
+    def reward_of(self, index: int) -> float | None:
+        return None if math.isnan(self.rewards[index]) else float(self.rewards[index])
+
+    def scores_of(self, index: int, names: Sequence[str]) -> dict[str, float | None]:
+        scores = zip(names, self.scores[index].tolist(), strict=True)
+        return {name: None if math.isnan(score) else score for name, score in scores}
+
     @property
     def is_tied(self) -> bool:
         """Return whether all rewards are equal, so that the group gives no learning signal."""

@@ -51,6 +51,8 @@ class SequenceState:
         self.tokens.append(int(drawn[0]))
         self._ids.append(int(drawn[0]))
         self._scores.append(drawn[1:])
+        if params.on_token is not None:
+            params.on_token(self._ids)
         if (is_finished := params.is_finished(self._ids)) or len(self.tokens) == self.max_length:
             scores = np.array(self._scores, np.float32)
             ids, top_logprobs = np.hsplit(scores[:, 2:], 2)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 from burnish.config.online import RewardedConfig, SamplingConfig
 from burnish.data.prompts import Prompt, PromptPreprocessor
 from burnish.data.sequence import TokenSequence
-from burnish.kernels.paged import PAGE_SIZE
 from burnish.models import ModelSource, TokenBatch, Workload
 from burnish.rollout.generator import RolloutGenerator
 from burnish.rollout.reward_models import RewardFunction, RewardModelFunction, resolve_reward_funcs
@@ -140,9 +138,7 @@ class OnlineTrainer(SyncingTrainer[Config, Prompt, Scores]):
         workload = Workload(group if self.is_paired else sequence, group * prompts, group, padded_tokens=padded)
         if args.server_url:
             return workload
-        # A prompt and each of its completions may end in a page that is nearly empty.
-        least, most = sequence + 2 * PAGE_SIZE, (group + (1 + self._group_size) * PAGE_SIZE) * prompts
-        return replace(workload, min_cache_tokens=least, max_cache_tokens=most, sequences=self._group_size * prompts)
+        return workload.with_sampler(largest, args.max_completion_length, self._group_size, prompts)
 
     def _plan_memory(self) -> None:
         try:

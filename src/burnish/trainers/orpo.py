@@ -13,14 +13,15 @@ from burnish.data.preference import DPOPreprocessor, Pair
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import ModelSource, ProcessingClass, TokenBatch
 from burnish.trainers import compat
+from burnish.trainers.answers import AnswersMixin
 from burnish.trainers.base import Callbacks, Dataset, Optimizers
 from burnish.trainers.collators import ORPOCollator
 from burnish.trainers.dpo import preference_metrics
-from burnish.trainers.model_trainer import ComputeMetrics, DataCollator, LogitsFunction, ModelTrainer
+from burnish.trainers.model_trainer import ComputeMetrics, DataCollator, LogitsFunction
 from burnish.utils.terms import Round, Step, Term, metric
 
 
-class ORPOTrainer(ModelTrainer[ORPOConfig, Pair, TokenScores]):
+class ORPOTrainer(AnswersMixin[ORPOConfig, Pair, TokenScores]):
     """Odds ratio preference optimization on the same rows as DPO. It needs no reference model."""
 
     method_id = "ORPO"

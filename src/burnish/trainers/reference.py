@@ -15,6 +15,7 @@ from burnish.data.preference import Pair, PairDataset
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
 from burnish.trainers import compat
+from burnish.trainers.answers import AnswersMixin
 from burnish.trainers.base import Callbacks, Dataset, Optimizers, scoped
 from burnish.trainers.collators import Unpadded
 from burnish.trainers.model_trainer import FULL_LOGITS, ComputeMetrics, DataCollator, TermsAndOutputs
@@ -27,7 +28,7 @@ BOTH_SIDES = slice(0, 2)
 Config = TypeVar("Config", bound=ReferenceConfig)
 
 
-class ReferenceTrainer(SyncingTrainer[Config, Pair, TokenScores]):
+class ReferenceTrainer(SyncingTrainer[Config, Pair, TokenScores], AnswersMixin[Config, Pair, TokenScores]):
     """Without `ref_model`, the reference is the initial policy. With a new LoRA adapter, that is the base model."""
 
     _unsupported_overrides = compat.TRAINER_METHODS + compat.PREFERENCE_METHODS

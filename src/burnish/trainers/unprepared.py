@@ -8,8 +8,8 @@ from burnish.data.loading import LoadedDataset
 from burnish.data.sft import SFTExample
 from burnish.data.unprepared import SAMPLED_ROWS, UnpreparedPreprocessor, UnreadRow, has_transform, load_unread
 from burnish.kernels.lm_head import TokenScores
+from burnish.trainers.answers import AnswersMixin
 from burnish.trainers.base import Dataset
-from burnish.trainers.model_trainer import ModelTrainer
 from burnish.training.loaders import Collated
 from burnish.utils import InputError, logger
 from burnish.utils.terms import Round, Step
@@ -17,7 +17,7 @@ from burnish.utils.terms import Round, Step
 _COLUMNS = ("input_ids", "labels")
 
 
-class UnpreparedMixin(ModelTrainer[SFTConfig, SFTExample, TokenScores]):
+class UnpreparedMixin(AnswersMixin[SFTConfig, SFTExample, TokenScores]):
     """With a collator or a transform, examples are `UnreadRow`s, which become batches or sequences at their step."""
 
     def setup_data(self) -> None:

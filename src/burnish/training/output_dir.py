@@ -206,7 +206,7 @@ class OutputDir:
         """Return the completions and latent profiles that an earlier run wrote for the steps that are now to come."""
         if not (self.path / "run.json").exists():
             return []
-        completions = ((path, path.stem.removeprefix("step-")) for path in self.path.glob("completions/step-*.jsonl"))
+        completions = ((path, path.stem.split("-")[1]) for path in self.path.glob("completions/step-*.jsonl"))
         later = [path for path, number in completions if number.isdecimal() and int(number) > step]
         return later + list(filter(_is_latent_profile, self.path.glob("latents/*.json")))
 

@@ -140,13 +140,12 @@ class HeapTrimmer:
     """Call it between layers whose weights come and go. glibc would keep a hole for each, as large as the model."""
 
     def __init__(self) -> None:
-        self._process = psutil.Process()
-        self._level = self._process.memory_info().rss
+        self._level = psutil.Process().memory_info().rss
 
     def __call__(self, *hook_args: object) -> None:
-        if (size := self._process.memory_info().rss) > self._level + _SPARE_HEAP_BYTES:
+        if (size := psutil.Process().memory_info().rss) > self._level + _SPARE_HEAP_BYTES:
             trim_heap_above(0)
-            self._level = self._process.memory_info().rss
+            self._level = psutil.Process().memory_info().rss
         self._level = min(self._level, size)
 
 

@@ -49,14 +49,22 @@ def staging_dir(path: Path) -> Iterator[Path]:
 
 def commit_dir(folder: Path, path: Path) -> None:
     """Sync a finished folder to disk and rename it to `path`, replacing what is there."""
-    for entry in (*folder.rglob("*"), folder):
-        sync(entry)
+    finish_files(folder)
     replaced = _temporary_path(path, "old")
     with suppress(FileNotFoundError):
         path.rename(replaced)
     folder.rename(path)
     sync(path.parent)
     shutil.rmtree(replaced, ignore_errors=True)
+
+
+def finish_files(folder: Path) -> None:
+    """Sync a staged folder. safetensors makes files that only their owner can read, and they get the usual mode."""
+    for entry in (*folder.rglob("*"), folder):
+        if entry.suffix == ".safetensors":
+            with suppress(OSError):  # Not every file system has modes.
+                entry.chmod(folder.stat().st_mode & 0o666)
+        sync(entry)
 
 
 def remove_dir(path: Path) -> None:

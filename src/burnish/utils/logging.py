@@ -17,10 +17,10 @@ def escape_control_chars(text: str) -> str:
     return _CONTROL_CHARS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def show(text: str, stream: TextIO | None = None, on_any_rank: bool = False) -> None:
+def show(text: str, stream: TextIO | None = None, on_any_rank: bool = False, end: str = "\n") -> None:
     """Print a result, by default to stdout and only in the main process."""
     if on_any_rank or is_main_process():
-        _print(escape_control_chars(text), stream or sys.stdout)
+        _print(escape_control_chars(text), stream or sys.stdout, end)
 
 
 def show_marked(parts: Iterable[tuple[str, bool]], in_colour: bool) -> None:
@@ -29,9 +29,9 @@ def show_marked(parts: Iterable[tuple[str, bool]], in_colour: bool) -> None:
     _print("".join((mark if marked else "{}").format(escape_control_chars(text)) for text, marked in parts), sys.stdout)
 
 
-def _print(text: str, stream: TextIO) -> None:
+def _print(text: str, stream: TextIO, end: str = "\n") -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, file=stream, flush=True)
 
 
 class _StderrHandler(logging.Handler):

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from burnish.utils.io import sync
+from burnish.utils.io import finish_files, sync
 
 _SWAP = ".burnish-swap"
 
@@ -25,8 +25,7 @@ def replace_files(folder: Path, staged: Path, outdated: Collection[Path]) -> Non
     finish_swap(folder)
     swap, new_names = folder / _SWAP, list_files(staged)
     names = sorted({*new_names, *outdated})
-    for entry in (*staged.rglob("*"), staged):
-        sync(entry)
+    finish_files(staged)
     try:
         swap.mkdir()
         staged.rename(swap / "new")

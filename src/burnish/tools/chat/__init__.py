@@ -1,0 +1,1 @@
+"""`burnish chat`, a conversation with a model in the terminal."""

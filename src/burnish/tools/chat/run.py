@@ -1,0 +1,88 @@
+"""`burnish.chat`, which holds a conversation with one model, or with several side by side."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from typing import Any
+
+from burnish.config.inference import ChatConfig
+from burnish.data.messages import Chat
+from burnish.models.stored import StoredModel
+from burnish.rollout.environments import Toolbox
+from burnish.rollout.reward_models import as_list
+from burnish.rollout.tool_calls import Tool
+from burnish.tools.chat.speaker import Speaker
+from burnish.tools.chat.terminal import read_messages, showing_answers
+from burnish.utils import InputError, logger
+from burnish.utils.hardware import find_device, tuned_cpu_allocator
+from burnish.utils.seeds import preserve_rng_state
+
+Name = str | PathLike[str]
+_HELP = "Type /image FILE to add an image to your next message, /reset to begin anew, and /exit or Ctrl-D to leave."
+
+
+def chat(
+    models: Name | Sequence[Name], messages: str | Iterable[str] | None = None, *, tools: Iterable[Tool] | None = None,
+    **settings: Any,
+) -> Chat | list[Chat]:  # fmt: skip
+    """Print the answers of a model, an adapter or a checkpoint as they are sampled, and return the conversation.
+
+    `messages` are the user's, by default the lines of standard input. A list of models gives a list of conversations.
+    `settings` are the flags of `burnish chat`, such as `temperature`, `system` and `images`.
+    """
+    args, toolbox = ChatConfig(**settings), Toolbox(tools, None)
+    stored = StoredModel.open_all(as_list(models), args.load_options, args.base_model_name_or_path)
+    if not (speakers := [Speaker(each, args, toolbox) for each in stored]):
+        raise InputError("Name a model, a checkpoint or an adapter to chat with.")
+    for speaker in speakers:
+        speaker.open_images(args.images)
+    device = find_device(args.use_cpu)
+    with preserve_rng_state(device), tuned_cpu_allocator(device, True):
+        for speaker in speakers:
+            speaker.load()
+        if messages is None:
+            _follow_input(speakers, args.images)
+        for number, text in enumerate([messages] if isinstance(messages, str) else messages or ()):
+            if not isinstance(text, str):
+                raise InputError(f"Each of the messages is the user's text, not {type(text).__name__}.")
+            _exchange(speakers, text, () if number else args.images, number)
+    conversations = [speaker.messages for speaker in speakers]
+    return conversations if isinstance(models, list | tuple) else conversations[0]
+
+
+def _follow_input(speakers: Sequence[Speaker], first_images: Sequence[str]) -> None:
+    """At a terminal, a mistake or Ctrl-C loses only the current message."""
+    images, is_typed = list(first_images), sys.stdin.isatty()
+    if is_typed:
+        logger.info(_HELP)
+    for number, line in enumerate(filter(str.strip, read_messages())):
+        command, _, argument = line.strip().partition(" ")
+        try:
+            if line.strip() in ("/exit", "/quit"):
+                return
+            if line.strip() == "/reset":
+                images = []
+                for speaker in speakers:
+                    speaker.reset()
+            elif command == "/image":
+                name = argument.strip().strip("'\"")  # A terminal puts quotes around a file that is dragged into it.
+                for speaker in speakers:
+                    speaker.open_images([name])
+                images.append(name)
+            else:
+                _exchange(speakers, line, images, number)
+                images = []
+        except (InputError, KeyboardInterrupt) as error:
+            if not is_typed:
+                raise
+            logger.warning(str(error) or "The answer is stopped, and the message is left out of the conversation.")
+
+
+def _exchange(speakers: Sequence[Speaker], text: str, images: Sequence[str], number: int) -> None:
+    prompts = [speaker.prepare(text, images) for speaker in speakers]
+    with showing_answers([speaker.name for speaker in speakers]) as shows:
+        groups = [
+            each.answer(prompt, number, show) for each, prompt, show in zip(speakers, prompts, shows, strict=True)
+        ]
+    for speaker, group in zip(speakers, groups, strict=True):
+        speaker.keep(text, group)

@@ -1,0 +1,1 @@
+"""`burnish eval`, which scores models on the same rows."""
