@@ -14,6 +14,7 @@ from workloads import LARGER
 
 _LAYOUTS = {"1 process": [], "2, replicated": ["--num_processes=2"]}
 _LAYOUTS |= {f"{count}, fsdp": [f"--num_processes={count}", "--fsdp"] for count in (2, 4)}
+_LAYOUTS["4, fsdp, LoRA"] = [*_LAYOUTS["4, fsdp"], "--use_peft"]
 _LAYOUTS["4, fsdp, LoRA and merging"] = [*_LAYOUTS["4, fsdp"], "--use_peft", "--merge_adapter"]
 
 

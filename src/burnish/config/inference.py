@@ -25,6 +25,8 @@ from burnish.config.settings import (
 from burnish.config.training import DataConfig, Dtype
 from burnish.utils import InputError
 
+_GREEDY: dict[str, Any] = {"temperature": 1.0, "top_k": 1}
+
 
 @dataclass(kw_only=True)
 class StoredModelConfig(Settings):
@@ -70,21 +72,12 @@ class InferenceConfig(StoredModelConfig):
     load_in_4bit: bool = option(False, "Quantize the model to 4 bits, as QLoRA does, which changes results.")
     memory_budget: Size | None = option(None, "The peak memory to plan for, such as 4GB. Defaults to most of it.")
 
-    def shared_with(self, config_class: type[Settings]) -> dict[str, Any]:
-        """Return the fields that are set, and that `config_class` has too."""
-        names = field_types(type(self)).keys() & field_types(config_class).keys()
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-
     def sampling_args(self, **defaults: Any) -> GRPOConfig:
         """Return these settings as the samplers take them. Those that are unset get the `defaults`."""
-        values = defaults | self.shared_with(GRPOConfig)
+        names = field_types(type(self)).keys() & field_types(GRPOConfig).keys() - {"num_generations"}
+        values = defaults | {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         values["max_completion_length"] = self.max_new_tokens or self.max_completion_length
-        return GRPOConfig(**values | (greedy() if values.get("temperature") == 0 else {}))
-
-
-def greedy() -> dict[str, Any]:
-    """Return the sampling settings that a temperature of 0 stands for."""
-    return {"temperature": 1.0, "top_k": 1}
+        return GRPOConfig(**values | (_GREEDY if values.get("temperature") == 0 else {}))
 
 
 @dataclass(kw_only=True)

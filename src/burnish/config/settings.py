@@ -75,8 +75,8 @@ def user_path(path: str | os.PathLike[str], name: str) -> str:
 
 
 def as_list(value: Any) -> Any:
-    """Wrap a single string or number in a list, and return anything else unchanged."""
-    return [value] if isinstance(value, str | int | float) else value
+    """Wrap a single string, path or number in a list, and return anything else unchanged."""
+    return [value] if isinstance(value, str | int | float | os.PathLike) else value
 
 
 OneOrMore = BeforeValidator(as_list)
