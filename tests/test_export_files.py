@@ -65,6 +65,7 @@ def test_without_llama_cpp_it_says_what_it_could_not_check(llama, tmp_path, monk
     [
         (["--output", "a.gguf"], "Name one model"),
         (["MODEL"], "--output is required"),
+        (["MODEL", "--output", f"{__file__}/a.gguf"], "is not a folder"),
         (["MODEL", "--output", "."], "Name a file in it"),
         (["MODEL", "--output", "a\nSYSTEM b"], "A Modelfile cannot name"),
         (["MODEL", "--output", "a.gguf", "--format", "onnx"], "format cannot be 'onnx'"),

@@ -10,6 +10,7 @@ from contextlib import suppress
 import httpx
 import pytest
 import torch
+import transformers
 
 import burnish
 from burnish.tools.gguf.modelfile import modelfile
@@ -116,18 +117,26 @@ def test_ollama_renders_chats_as_the_trained_template_does(template, ollama, tmp
 @pytest.mark.slow
 @pytest.mark.parametrize("family", exports.FAMILIES)
 def test_ollama_gives_each_family_its_probabilities(family, ollama, tmp_path):
-    """Ollama has its own code for some families."""
+    """Ollama has its own code for some families. It differs for a short window, and for biases with a head_dim."""
     words = exports.tokenizer(exports.OWN_TOKENIZERS[family], _PLAIN)
-    changes = {"vocab_size": len(words)} | ({"head_dim": 8} if family == "llama" else {})
-    send = create(
-        ollama, exports.save(tmp_path / "model", family, words, **changes), tmp_path / "a.gguf", quantization="f32"
+    local = {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "default", "rope_theta": 900.0},
+    }
+    changes = {"llama": {"head_dim": 8}, "gemma3_text": {"sliding_window": 512, "rope_parameters": local}}.get(
+        family, {}
     )
-    ids = words.apply_chat_template(chat := as_chat("Why is the sky blue?"), add_generation_prompt=True)["input_ids"]
-    network = exports.model(family, **changes, attn_implementation="eager")
-    expected = network(torch.tensor([ids])).logits[0, -1].log_softmax(-1).topk(5).values.tolist()
-    reply = send(chat, logprobs=True, top_logprobs=5)
-    assert reply["prompt_eval_count"] == len(ids)
-    assert [entry["logprob"] for entry in reply["logprobs"][0]["top_logprobs"]] == pytest.approx(expected, abs=0.01)
+    folder = exports.save(tmp_path / "model", family, words, vocab_size=len(words), **changes)
+    send = create(ollama, folder, tmp_path / "a.gguf", quantization="f32")
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    found, expected = [], []
+    for chat in map(as_chat, ("Why is the sky blue?", "Hi", "Add two numbers.", "What's 12 * 12?")):
+        ids = words.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        reply = send(chat, logprobs=True, top_logprobs=5, options={"temperature": 0, "num_predict": 1})
+        for token in reply.get("logprobs", []):  # There are none for half a character.
+            found += [entry["logprob"] for entry in token["top_logprobs"]]
+            expected += network(torch.tensor([ids])).logits[0, -1].log_softmax(-1).topk(5).values.tolist()
+    assert found and found == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.slow

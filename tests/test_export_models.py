@@ -143,6 +143,14 @@ def test_quantization_has_a_cost_and_does_not_fail_the_check(quantization, tmp_p
 
 
 @needs_llama_cpp
+@pytest.mark.parametrize("peft_config", [LoraConfig(use_dora=True), pytest.param(None, marks=pytest.mark.slow)])
+def test_a_checkpoint_is_exported(peft_config, llama, tmp_path):
+    args = burnish.SFTConfig(**tiny.settings(tmp_path, max_steps=1, save_strategy="steps", learning_rate=0.01))
+    burnish.SFTTrainer(llama, args, train_dataset=tiny.completion_rows(2), peft_config=peft_config).train()
+    assert burnish.export(tmp_path / "checkpoint-1", tmp_path / "a.gguf", quantization="f32").kl < 1e-5
+
+
+@needs_llama_cpp
 @pytest.mark.slow
 def test_a_large_model_is_checked_in_bf16(tmp_path, monkeypatch):
     monkeypatch.setattr(run, "_MAX_FP32_WEIGHTS", 0)

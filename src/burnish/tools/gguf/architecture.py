@@ -121,7 +121,7 @@ def _describe_gemma(result: Architecture, config: PretrainedConfig, caps_logits:
     local = config.rope_parameters["sliding_attention"]
     if "sliding_attention" in config.layer_types and local["rope_type"] != "default":
         result.refuse(f"rope_type={local['rope_type']} in its sliding layers")
-    metadata["rope.freq_base_swa"] = float(local["rope_theta"])
+    metadata["rope.freq_base_swa"] = metadata["rope.local.freq_base"] = float(local["rope_theta"])  # One is Ollama's.
     _describe_rope(result, config, config.rope_parameters["full_attention"])
 
 
@@ -140,13 +140,15 @@ def _describe_windows(result: Architecture, config: PretrainedConfig) -> None:
     metadata["attention.sliding_window"] = config.sliding_window
     if period != _WINDOW_PERIOD[result.name]:
         metadata["attention.sliding_window_pattern"] = period
+        if not result.has_empty_layer or period > _WINDOW_PERIOD[result.name]:
+            result.notes.append("Ollama and older versions of llama.cpp may not read these unusual layer_types.")
 
 
 def _describe_rope(result: Architecture, config: PretrainedConfig, rope: dict[str, Any]) -> None:
     metadata, kind, share = result.metadata, rope["rope_type"], rope.get("partial_rotary_factor") or 1.0
     if share != 1 and result.name != "phi3":
         result.refuse(f"partial_rotary_factor={share}")
-    size, original = int(result.head_dim * share), rope.get("original_max_position_embeddings")
+    size, original = int(result.head_dim * share), rope.get("original_max_position_embeddings", 0)
     metadata |= {"rope.dimension_count": size, "rope.freq_base": float(rope["rope_theta"])}
     if kind in ("default", "dynamic"):  # Dynamic scaling starts only where the file's context ends.
         return

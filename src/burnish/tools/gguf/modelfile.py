@@ -66,8 +66,9 @@ def _derive(template: ChatTemplate, vocabulary: Vocabulary) -> tuple[_Layout | N
 
     if len(single := around(_TURNS[:1])) != 2:
         return None, []
-    several = around(_TURNS[:3])
-    layout = _Layout(single[0], *(several[1:3] if len(several) == 4 else (single[1], single[0])), single[1])
+    (start, end), several = single, around(_TURNS[:3])
+    before_answer, after_answer = several[1:3] if len(several) == 4 else (end, start)
+    layout = _Layout(start, before_answer, after_answer, end)
     if len(with_system := around(_TURNS[:1], _SYSTEM)) == 3:
         layout.before_system, layout.after_system = with_system[:2]
         text = trained(_TURNS[:3], _SYSTEM)

@@ -1,6 +1,6 @@
 """The chats and texts on which a file is compared with the trained model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -40,7 +40,7 @@ def prompts(tokenizer: Tokenizer) -> list[Probe]:
 
 def answered(tokenizer: Tokenizer) -> list[Probe]:
     """Return texts that end in an answer."""
-    return list(_chats(tokenizer, list(_TURNS))) or [Probe(" ".join(texts)) for texts in _TURNS]
+    return list(_chats(tokenizer, _TURNS)) or [Probe(" ".join(texts)) for texts in _TURNS]
 
 
 def as_chat(*texts: str, system: str | None = None) -> Chat:
@@ -58,7 +58,7 @@ def adds_bos(tokenizer: Tokenizer) -> bool:
     return tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 
 
-def _chats(tokenizer: Tokenizer, turns: list[tuple[str, ...]], **options: bool) -> Iterator[Probe]:
+def _chats(tokenizer: Tokenizer, turns: Sequence[tuple[str, ...]], **options: bool) -> Iterator[Probe]:
     """A chat of several turns has a system message, unless the template refuses that."""
     if tokenizer.chat_template is None:
         return

@@ -80,7 +80,7 @@ def recognise(spec: dict[str, Any], tokens: list[str]) -> Splitter:
 def _steps(step: Step | None) -> list[Step]:
     if step is None or step["type"] != "Sequence":
         return [step] if step else []
-    return [inner for part in step.get("pretokenizers", step.get("normalizers")) for inner in _steps(part)]
+    return [inner for part in step.get("pretokenizers", step.get("normalizers", [])) for inner in _steps(part)]
 
 
 def _patterns(step: Step) -> list[str]:
@@ -100,7 +100,7 @@ def _byte_level(steps: list[Step], ids: dict[str, int], merges: list[tuple[str, 
         patterns = (_GPT2,)
     if (names := _PRE_TOKENIZERS.get(patterns)) is None:
         raise TokenizerError(
-            f"its pre-tokenizer splits by {' and '.join(patterns) or 'no pattern'}, which burnish has no name for"
+            f"its pre-tokenizer splits by {' and '.join(patterns) or 'no pattern'}, which burnish does not know"
         )
     ignores_there, notes = ignores if ignores in names else not ignores, []
     if ignores_there != ignores:

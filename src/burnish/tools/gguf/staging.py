@@ -23,6 +23,8 @@ def check_output(path: Path) -> None:
     if os.path.lexists(path):
         advice = f"Name a file in it, such as {path / 'model.gguf'}." if path.is_dir() else "Choose another output."
         raise InputError(f"{path} already exists, and an export overwrites nothing. {advice}")
+    if not (parent := next(parent for parent in path.absolute().parents if os.path.lexists(parent))).is_dir():
+        raise InputError(f"{parent} is not a folder, so it cannot hold {path.name}. Choose another output.")
     if not path.name.isprintable() or '"' in path.name:
         raise InputError(f"A Modelfile cannot name {path.name!r}. Leave out its quotes and control characters.")
 

@@ -64,7 +64,7 @@ def convert_vocabulary(tokenizer: Tokenizer, rows: int, stop_ids: Sequence[int],
     metadata |= {f"{key}_token_id": token for key, token in special.items()}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
     metadata |= convert_templates(tokenizer, lead)
-    name = re.sub(r"(?i)(phi|modern)-?(3|bert)", r"\1 \2", name)
+    name = re.sub(r"(?i)(phi|modern)-?(3|bert)", r"\1 \2", name.encode(errors="replace").decode())
     metadata["general.name"] = f"{name} (phi3)" if strips else name
     bos, stop_tokens = tokenizer.bos_token if adds_bos else "", {token: tokens[token] for token in stops}
     return Vocabulary(metadata, stop_tokens, bos, lead, unusual, splitter.notes + notes)
@@ -107,9 +107,8 @@ def _choose_spacing(
                 return adds_space, strips, lead
             differences += [pair for pair in zip(found, expected, strict=True) if pair[0] != pair[1]][:1]
     closest = max(differences, key=lambda pair: common_prefix(*pair))
-    raise TokenizerError(
-        f"{token_difference(tokenizer, *closest)}. Look at its normalizer, add_prefix_space, ignore_merges, lstrip and rstrip"
-    )
+    causes = "Its normalizer, add_prefix_space, ignore_merges, lstrip or rstrip may be why"
+    raise TokenizerError(f"{token_difference(tokenizer, *closest)}. {causes}")
 
 
 def token_difference(tokenizer: Tokenizer, found: list[int], expected: list[int]) -> str:
