@@ -1,12 +1,22 @@
 """Saved models for the commands that come after training, and a way to decide what one says."""
 
 import io
+import re
 
 import peft
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from burnish.rollout.sequence import SequenceState
+
+import tiny
+
+_TURN = "{% for m in messages %}<start>{{ m.role }}\n{% if m.thinking %}REASONING{% endif %}CONTENT<end>{% endfor %}"
+HIDDEN_REASONING = {  # how a template writes the reasoning and an answer, between special tokens
+    "channels": ("<|channel|>analysis<|message|>%s<|end|><start>assistant\n", "<|channel|>final<|message|>%s"),
+    "thoughts": ("<|channel>thought%s<channel|>", "%s"),
+    "brackets": ("[THINK]%s[/THINK]", "%s"),
+}
 
 
 def adapter(base, folder, config=None, auto=AutoModelForCausalLM, **options):
@@ -51,6 +61,17 @@ def make_it_say(monkeypatch, folder, *turns):
 
     monkeypatch.setattr(SequenceState, "record", forced)
     return prompts
+
+
+def reasoner(name, folder, monkeypatch):
+    """Return a model that thinks "Ponder" and answers "Cold", and the list of its prompts' ids."""
+    reasoning, content = HIDDEN_REASONING[name]
+    answer = "{% if m.role == 'assistant' %}" + content % "{{ m.content }}" + "{% else %}{{ m.content }}{% endif %}"
+    template = _TURN.replace("REASONING", reasoning % "{{ m.thinking }}").replace("CONTENT", answer)
+    tokenizer = tiny.tokenizer(template + "{% if add_generation_prompt %}<start>assistant\n{% endif %}")
+    tokenizer.add_tokens(re.findall(r"<\|\w+\|?>|<\w+\|>|\[/?THINK\]", reasoning + content), special_tokens=True)
+    tokenizer.save_pretrained(folder := tiny.save(folder))
+    return folder, make_it_say(monkeypatch, folder, *[reasoning % "Ponder" + content % "Cold"] * 2)
 
 
 def pipe_in(monkeypatch, content):

@@ -97,6 +97,15 @@ def test_tools_are_called_and_stay_in_the_conversation(tmp_path, monkeypatch, ca
     )
 
 
+@pytest.mark.parametrize("name", finished.HIDDEN_REASONING)
+def test_reasoning_between_special_tokens_is_kept_apart_from_the_answer(name, tmp_path, monkeypatch, capsys):
+    folder, prompts = finished.reasoner(name, tmp_path, monkeypatch)
+    messages = burnish.chat(folder, ["hi", "so"])
+    assert capsys.readouterr().out == "<think>Ponder</think>\nCold\n" * 2
+    assert messages[1] == {"role": "assistant", "thinking": "Ponder", "content": "Cold"}
+    assert prompts[1] == prompt_ids(messages[:3], transformers.AutoTokenizer.from_pretrained(folder))
+
+
 def test_an_image_reaches_the_model_and_stays_in_the_conversation(tmp_path, monkeypatch):
     model, processor = seeing.model("llava_next"), seeing.processor("llava_next")
     model.save_pretrained(tmp_path)
@@ -108,7 +117,7 @@ def test_an_image_reaches_the_model_and_stays_in_the_conversation(tmp_path, monk
     ]
     assert answers[0] != answers[1]
     prompts = finished.make_it_say(monkeypatch, tmp_path, "b", "c")
-    finished.pipe_in(monkeypatch, f"first\n/image '{tmp_path}/my 1.png'\nsecond\n")
+    finished.pipe_in(monkeypatch, f"first\n/image {tmp_path}/my\\ 1.png\nsecond\n")
     assert main(["chat", str(tmp_path), "--images", f"{tmp_path}/my 0.png"]) == 0
     assert prompts[1].count(seeing.IMAGE) == 2 * prompts[0].count(seeing.IMAGE) > 0
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections import deque
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ from filelock import FileLock
 import burnish
 from burnish import BurnishError
 from burnish.cli import main
+from burnish.tools.evaluation.progress import code_identity
 from burnish.tools.evaluation.statistics import difference, estimate, pass_at_k
 
 import agents
@@ -170,16 +173,17 @@ def test_an_environment_needs_no_dataset_and_all_models_get_the_same_episodes(tm
 
 
 def test_an_interrupted_evaluation_goes_on_unless_something_has_changed(tuned, tmp_path):
-    seen, limit, rows = [], [math.inf], agents.rows(14)
+    seen, limit, rows, factor = deque(), np.zeros(1), agents.rows(14), 1  # The first two count as no settings.
 
     def counted(level, completion_ids, **columns):
         if len(seen) >= limit[0]:
             raise KeyboardInterrupt
         seen.extend(level)
-        return is_odd(completion_ids)
+        return [factor * each for each in is_odd(completion_ids)]
 
     def run(name, stop=math.inf, **changes):
-        seen[:], limit[0] = [], stop
+        seen.clear()
+        limit[0] = stop
         settings = {"reward_funcs": counted, "num_generations": 2} | QUICK | changes
         return burnish.evaluate([tmp_path / "base", tuned], rows, tmp_path / name, **settings)
 
@@ -201,6 +205,65 @@ def test_an_interrupted_evaluation_goes_on_unless_something_has_changed(tuned, t
     interrupted()
     tiny.save(tmp_path / "base", seed=1)
     assert run("broken") != whole and len(seen) == 28 + 20
+    interrupted()
+    factor = 2
+    assert run("broken") and len(seen) == 56
+
+
+def test_the_values_that_code_holds_are_part_of_it():
+    class Keywords:
+        def __init__(self, *words):
+            self.words, self.itself = set(words), self
+
+        def score(self):
+            return self.words
+
+    def wrapped(function):
+        return lambda: function()
+
+    makers = [Keywords, lambda n: Keywords(n).score, lambda n: wrapped(lambda n=n: n), lambda n: partial(print, n)]
+    for make in makers:
+        assert code_identity(make(1)) == code_identity(make(1)) != code_identity(make(2))
+
+
+def test_only_losses_on_the_same_tokens_and_beyond_rounding_get_a_verdict(llama, tmp_path):
+    other, rows = tiny.save(tmp_path / "other"), [{"messages": tiny.chat("b", text)} for text in "cdefghij"]
+    tiny.tokenizer(tiny.CHATML.replace("<end>", " .<end>")).save_pretrained(other)
+    result = burnish.evaluate([llama, other], rows, tmp_path / "out", num_generations=0)
+    assert "difference" not in result["models"][1]["loss"] and "other tokens to predict" in result["notes"][0]
+    assert difference(observed([2] * 9), observed([2 + 1e-7] * 9), False)["verdict"] == "unclear"
+    result = burnish.evaluate([llama, llama], tiny.preference_rows(), tmp_path / "out", num_generations=0)
+    assert result["models"][1]["implicit_reward_accuracy"]["mean"] == 0.5
+
+
+@pytest.mark.parametrize("num_generations", [0, 1])
+def test_rows_that_max_length_leaves_no_answer_are_told(num_generations, llama, tmp_path):
+    rows = tiny.completion_rows(4)
+    result = burnish.evaluate(llama, rows, tmp_path, max_length=12, num_generations=num_generations, **QUICK)
+    assert result["models"][0]["loss"]["rows"] == 2 and "2 of the rows are left out of the loss" in result["notes"][0]
+
+
+def test_top_p_turns_sampling_on_and_a_reward_gets_the_reference_as_its_solution(llama, tmp_path):
+    def length(solution, **columns):
+        return list(map(len, solution))
+
+    rows = [{"messages": tiny.chat("b", "cde")}, {"prompt": "b", "completion": "c", "solution": "defgh"}]
+    found = []
+    for settings in ({}, {"top_p": 0.99}, {"top_p": 0.99, "temperature": 1}):
+        result = burnish.evaluate(llama, rows, tmp_path, reward_funcs=length, max_new_tokens=6, **settings)
+        found.append((answers(tmp_path), result["settings"]["temperature"]))
+    assert found[0][0] != found[1][0] and found[1] == found[2] and result["settings"]["max_completion_length"] == 6
+    assert result["models"][0]["rewards"]["length"]["mean"] == 4
+
+
+@pytest.mark.parametrize("name", finished.HIDDEN_REASONING)
+def test_a_reward_gets_the_answer_apart_from_the_reasoning(name, tmp_path, monkeypatch):
+    def is_cold(completions, **columns):
+        return [float(each[-1]["content"] == "Cold") for each in completions]
+
+    folder = finished.reasoner(name, tmp_path / "model", monkeypatch)[0]
+    result = burnish.evaluate(folder, [{"prompt": tiny.chat("b")}], tmp_path / "out", reward_funcs=is_cold)
+    assert result["models"][0]["rewards"]["is_cold"]["mean"] == 1
 
 
 def test_models_with_other_tokenizers_are_compared_on_the_rows_that_both_keep(llama, tmp_path, caplog):
@@ -212,7 +275,7 @@ def test_models_with_other_tokenizers_are_compared_on_the_rows_that_both_keep(ll
     rows = [{"messages": tiny.chat(text, "bc")} for text in "wxy"]
     result = burnish.evaluate([llama, other], rows, tmp_path / "out", skip_bad_rows=True, reward_funcs=is_odd, **QUICK)
     assert [each["row"] for each in answers(tmp_path / "out")] == [0, 2] * 2 and "the 2 that they share" in caplog.text
-    assert "difference" not in result["models"][1]["loss"] and "another vocabulary" in result["notes"][-2]
+    assert "difference" not in result["models"][1]["loss"] and "other tokens to predict" in result["notes"][-2]
 
 
 def test_the_page_has_the_rows_that_changed_and_text_stays_text(llama, tuned, tmp_path):

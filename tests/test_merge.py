@@ -125,6 +125,32 @@ def test_a_base_that_has_moved_can_be_named(tmp_path):
     assert_same_logits(burnish.merge(adapter, tmp_path / "merged", base_model_name_or_path=moved), expected)
 
 
+def test_an_adapter_is_refused_on_a_base_that_it_does_not_fit(llama, tmp_path):
+    adapter = finished.adapter(llama, tmp_path / "adapter", peft.LoraConfig(target_modules=["q_proj"]))
+    headless = tiny.save(tmp_path / "headless", tie_word_embeddings=False)
+    tiny.model(auto=transformers.AutoModel, tie_word_embeddings=False).save_pretrained(headless)
+    for base, message in (
+        (tiny.save(tmp_path / "shallow", num_hidden_layers=1), r"layers\.1\..* has no layer in it"),
+        (tiny.save(tmp_path / "deep", num_hidden_layers=3), r"layers\.2\..* is not stored"),
+        (tiny.save(tmp_path / "wide", hidden_size=64), "has another shape"),
+        (headless, "it lacks lm_head"),
+        (finished.adapter(llama, tmp_path / "other"), "is an adapter too"),
+    ):
+        with pytest.raises(BurnishError, match=message):
+            burnish.merge(adapter, tmp_path / "out", base_model_name_or_path=base)
+    (tmp_path / "adapter" / "adapter_model.safetensors").unlink()
+    with pytest.raises(BurnishError, match="lacks its weights"):
+        burnish.chat(adapter, "hi")
+
+
+def test_the_working_directory_is_filled_and_not_replaced(llama, tmp_path, monkeypatch):
+    adapter = finished.adapter(llama, tmp_path / "adapter")
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path / "out")
+    names = {path.name for path in burnish.merge(adapter, ".").iterdir()}
+    assert {"config.json", "model.safetensors"} <= names and not any(name.startswith(".") for name in names)
+
+
 def test_what_cannot_be_merged_is_refused_and_nothing_is_lost(llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     finished.adapter(llama, "adapter")
@@ -135,7 +161,10 @@ def test_what_cannot_be_merged_is_refused_and_nothing_is_lost(llama, tmp_path, m
     cases = [(llama, "out", {}, "no adapter to merge"), ("prompt", "out", {}, "cannot merge this PROMPT_TUNING")]
     cases += [("adapter", name, {}, "overwrites nothing") for name in ("adapter", llama, "file")]
     cases += [("run", "out", {}, "name a checkpoint: run/checkpoint-12"), ("file", "out", {}, "is a file")]
-    cases += [("adapter", "out", other, "Cannot open the model adapter"), ("adapter", "file/out", {}, "Cannot write")]
+    cases += [
+        ("adapter", "out", other, "The adapter adapter does not fit"),
+        ("adapter", "file/out", {}, "Cannot write"),
+    ]
     before = sorted(Path().rglob("*"))
     for source, output, settings, message in cases:
         with pytest.raises(BurnishError, match=message):

@@ -51,7 +51,7 @@ def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
     ]
     code = reward_kwargs(rewards, args.max_new_tokens or args.max_completion_length) | tool_kwargs(tools)
     result = burnish.evaluate(models, Mixture(splits) if splits else None, flags.output_dir, **code, **vars(args))
-    show(format_table(result["models"]) or "The rows have no reference answers, and there are no rewards to score.")
+    show(format_table(result["models"]) or "No row gives a loss, and there are no rewards to score.")
     logger.info(f"Wrote eval.json, answers.jsonl and report.html to {flags.output_dir}.")
 
 
@@ -71,4 +71,4 @@ def merge(name: str, summary: str, arguments: Sequence[str]) -> None:
     if len(adapters) != 1:
         raise InputError("Name one adapter or checkpoint first: burnish merge ADAPTER --output_dir DIR.")
     require(flags, "output_dir")
-    logger.info(f"Saved to {burnish.merge(adapters[0], flags.output_dir, **vars(args))}.")
+    logger.info(f"Saved to {burnish.merge(adapters[0], flags.output_dir, **vars(args)).resolve()}.")

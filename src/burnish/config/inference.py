@@ -22,7 +22,7 @@ from burnish.config.settings import (
     field_types,
     option,
 )
-from burnish.config.training import DataConfig, Dtype
+from burnish.config.training import Dtype, RowsConfig
 from burnish.utils import InputError
 
 _GREEDY: dict[str, Any] = {"temperature": 1.0, "top_k": 1}
@@ -72,6 +72,11 @@ class InferenceConfig(StoredModelConfig):
     load_in_4bit: bool = option(False, "Quantize the model to 4 bits, as QLoRA does, which changes results.")
     memory_budget: Size | None = option(None, "The peak memory to plan for, such as 4GB. Defaults to most of it.")
 
+    @property
+    def filters_tokens(self) -> bool:
+        """Whether a setting is given that makes sense only with sampling."""
+        return any(value is not None for value in (self.top_p, self.top_k, self.min_p))
+
     def sampling_args(self, **defaults: Any) -> GRPOConfig:
         """Return these settings as the samplers take them. Those that are unset get the `defaults`."""
         names = field_types(type(self)).keys() & field_types(GRPOConfig).keys() - {"num_generations"}
@@ -88,7 +93,7 @@ class ChatConfig(InferenceConfig):
 
 
 @dataclass(kw_only=True)
-class EvalConfig(DataConfig, InferenceConfig):
+class EvalConfig(RowsConfig, InferenceConfig):
     max_rows: Count | None = option(None, "Use only the first rows. An environment without a dataset plays 100.")
     max_length: Count | None = option(None, "Truncate a prompt with its reference answer to this many tokens.")
     dataset_text_field: str = option("text", "The dataset column that holds plain text.")
@@ -106,11 +111,13 @@ class EvalConfig(DataConfig, InferenceConfig):
         return max(self.pass_at_k or [1]) if self.num_generations is None else self.num_generations
 
     @property
+    def sampling_temperature(self) -> float:
+        return float(self.answers_per_row > 1 or self.filters_tokens) if self.temperature is None else self.temperature
+
+    @property
     def k_values(self) -> list[int]:
         return sorted({*(self.pass_at_k or ((1, self.answers_per_row) if self.answers_per_row > 1 else ()))})
 
     def check(self) -> None:
-        if self.dataset_num_proc is not None:
-            raise InputError("An evaluation prepares its rows in one process, so leave out dataset_num_proc.")
         if self.pass_at_k and max(self.pass_at_k) > self.answers_per_row:
             raise InputError(f"pass@{max(self.pass_at_k)} needs a num_generations of at least {max(self.pass_at_k)}.")

@@ -99,15 +99,19 @@ def _check_encoding(name: str) -> str:
 
 
 @dataclass(kw_only=True)
-class DataConfig(Settings):
+class RowsConfig(Settings):
     columns: Annotated[dict[str, str], BeforeValidator(_parse_columns)] | None = option(
         None, "Maps the column names that burnish expects to yours, as in prompt=question,completion=answer."
     )
     skip_bad_rows: bool = option(False, "Count and list the rows that cannot be used, instead of stopping.")
-    dataset_num_proc: Index | None = option(None, "The processes that prepare the rows. Defaults to one a core.")
     encoding: Annotated[str, AfterValidator(_check_encoding)] | None = option(
         None, "The encoding of text data files, such as gbk. By default Unicode and Windows-1252 are detected."
     )
+
+
+@dataclass(kw_only=True)
+class DataConfig(RowsConfig):
+    dataset_num_proc: Index | None = option(None, "The processes that prepare the rows. Defaults to one a core.")
 
 
 @dataclass

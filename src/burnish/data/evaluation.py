@@ -1,13 +1,12 @@
 """The preprocessor of `burnish eval`, which finds in a row of any layout what can be scored and what can be asked."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from burnish.config.inference import EvalConfig
 from burnish.config.sft import SFTConfig
 from burnish.data.batching import Task
-from burnish.data.messages import Text, get_text
+from burnish.data.messages import Text, get_text, without_images
 from burnish.data.preference import DPOPreprocessor, RewardPreprocessor, is_undesirable, prompt_and_answers
 from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.prompts import Prompt, PromptPreprocessor
@@ -15,6 +14,8 @@ from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import TokenSequence
 from burnish.data.sft import SFTPreprocessor
 from burnish.data.tokenization import ProcessingClass
+
+WITHOUT_LOSS = "left out of the loss"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class EvalExample:
     pair: Sequence[TokenSequence] = ()
     prompt: Prompt | None = None
     texts: dict[str, Text] = field(default_factory=dict)  # what a report shows of the row
+
+    @property
+    def scored_ids(self) -> list[int]:
+        return [token for sequence in self.references for token in sequence.ids[sequence.loss_mask].tolist()]
 
 
 class EvalPreprocessor(Preprocessor[EvalExample]):
@@ -44,6 +49,7 @@ class EvalPreprocessor(Preprocessor[EvalExample]):
 
     def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[EvalExample]:
         counts, example = DatasetStats(stats.name), EvalExample(row, texts=self._find_texts(row))
+        lost = ""
         if self._is_reward_model or "chosen" in example.texts:
             pair = (yield from self._pairs.encode(row, counts, False)).sequences
             example = replace(example, references=() if self._is_reward_model else pair[:1], pair=pair)
@@ -53,17 +59,19 @@ class EvalPreprocessor(Preprocessor[EvalExample]):
             is_chat = not (
                 "input_ids" in row or "completion" in row or isinstance(example.texts.get("reference", ""), str)
             )
-            with suppress(DroppedRow):
+            try:
                 references = yield from (self._chats if is_chat else self._texts).encode(row, counts, False)
                 example = replace(example, references=references)
+            except DroppedRow as reason:
+                lost = f"{WITHOUT_LOSS} ({reason})" if example.texts.get("reference") else ""
         if self._prompts is not None and (self._needs_prompts or example.texts.get("prompt")):
-            asked = replace(row, values={**row.values, "prompt": example.texts.get("prompt")})
-            prompt = yield from self._prompts.encode(asked if "chosen" in row else row, DatasetStats(""), False)
+            prompt = yield from self._prompts.encode(_as_question(row, example.texts), DatasetStats(""), False)
             example = replace(example, prompt=prompt)
         if not (lengths := list(map(len, self.sequences(example).values()))):
-            raise DroppedRow("with nothing to score")
+            raise DroppedRow(lost or "with nothing to score")
         stats.record_kept(lengths, batch_tokens=counts.largest)
         stats.notes["truncated"] += counts.notes["truncated"]
+        stats.notes[lost] += bool(lost)
         return example
 
     def sequences(self, example: EvalExample) -> dict[str, TokenSequence]:
@@ -88,3 +96,12 @@ class EvalPreprocessor(Preprocessor[EvalExample]):
             return texts | {"reference": whole}
         end = -1 if whole and whole[-1]["role"] == "assistant" else len(whole)
         return {"prompt": whole[:end], "reference": whole[end:]} | texts
+
+
+def _as_question(row: Row, texts: dict[str, Text]) -> Row:
+    """Return the row as rewards get it. Without a `solution`, which most of them read, its reference is that."""
+    values = {"prompt": texts.get("prompt")} if "chosen" in row else {}
+    if "solution" not in row and (reference := texts.get("reference")) and not is_undesirable(row):
+        answer = without_images(reference)[-1]
+        values["solution"] = reference if isinstance(answer, str) else answer.get("content")
+    return replace(row, values={**row.values, **values})

@@ -20,6 +20,7 @@ Spec = dict[str, Any]
 PARSE_ERRORS = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 _TOOL, _ARGUMENTS = "look_up", {"key": "New York, NY", "days": 3}
 _REASONING_TAGS = ((THINK, END_THINK), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
+_ANALYSIS = "<|channel|>analysis"
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 _NAME = r"(?P<name>[\w.\-]+)"
 # A Python literal: a string, anything in balanced brackets, or a word.
@@ -101,7 +102,7 @@ class ResponseFormat:
     def response_template(self) -> Spec | None:
         """A template that parses this one's calls, if it has any, and its reasoning. None if there is no such."""
         if not self._template.renders_tool_use:
-            return self._with_calls(None) if self._reasoning and self._header else None
+            return self._with_calls(None) if self.reasoning_end and self._header else None
         specs = map(self._with_calls, (*_FORMATS, *self._json_formats()))
         return next((spec for spec in specs if self.reads_calls(spec) and self._reads_answers(spec)), None)
 
@@ -111,6 +112,11 @@ class ResponseFormat:
             functions = [call.get("function", call) for call in self._parse(self._turn, spec)["tool_calls"]]
             return functions == [self._call["tool_calls"][0]["function"]]
         return False
+
+    @property
+    def reasoning_end(self) -> str:
+        """The tag that ends the reasoning, or "" if the template knows none."""
+        return "<|end|>" if _ANALYSIS in self._template.source else self._reasoning[1] if self._reasoning else ""
 
     def _reads_answers(self, spec: Spec) -> bool:
         return str(self._parse(self._answer.removeprefix(self._header), spec).get("content")).strip() == "!"
@@ -165,7 +171,7 @@ class ResponseFormat:
         after_result = self._after_sentinel(self._call, probe_message("tool"), add_generation_prompt=True)
         headers = dict.fromkeys(filter(str.strip, (self._header, self._before_reasoning(after_result).lstrip('"'))))
         anchor, source = "|".join(map(re.escape, headers)), self._template.source
-        if "<|channel|>analysis" in source:  # In gpt-oss's format, each part of a turn is a message in a channel.
+        if _ANALYSIS in source:  # In gpt-oss's format, each part of a turn is a message in a channel.
             fields["thinking"] = {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"}
             fields["content"] |= {"open": "<|channel|>final<|message|>"}
         elif self._reasoning:

@@ -274,5 +274,5 @@ def load_with_datasets(split: Split) -> "Dataset":
 
 def _missing_split(split: Split, available: Iterable[str]) -> InputError:
     names = ", ".join(map(repr, available))
-    advice = f"It has {names}." if names else "Give evaluation rows as eval_dataset_name."
+    advice = f"It has {names}." if names else "It is one set of rows, so leave out the split."
     return InputError(f"{split.name} has no split {split.split!r}. {advice}")

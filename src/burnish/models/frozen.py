@@ -33,7 +33,8 @@ class FrozenPolicy:
         self.setup = PolicySetup(stored.name, stored.processing_class(), args)
         self.device, self.tokenizer = self.setup.device, self.setup.tokenizer
         if self.setup.new_tokens:
-            raise InputError(f"The chat template of chat_template_path has tokens that {stored.name} has not learned.")
+            problem = f"The chat template of chat_template_path has tokens that {stored.name} has not learned"
+            raise InputError(f"{problem}. Give it a template without them, or use an early checkpoint in its place.")
 
     def loaded(self, workload: Workload) -> tuple[Self, CausalLM | RewardModel]:
         """Return a copy that has the `model`, and its wrapper. An adapter stays apart from its base, as in training."""

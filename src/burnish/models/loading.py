@@ -1,5 +1,6 @@
 """Loading models, adapters, tokenizers and processors by name or folder, with errors that a user can act on."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -75,6 +76,8 @@ def load_model(
                 return read(auto, name, options)
             config = AutoConfig.from_pretrained(name, **without(options, "dtype", "device_map", "quantization_config"))
             return auto.from_config(config, trust_remote_code=options.get("trust_remote_code", False))
+        if not meta and Path(name).is_dir() and not any(Path(name).rglob("adapter_model.*")):
+            raise InputError(f"{name} has an adapter's config, but lacks its weights, adapter_model.safetensors.")
         model = load_model(
             str(adapter.base_model_name_or_path), without(options, "revision", "subfolder"), auto, meta, read
         )
@@ -85,7 +88,19 @@ def load_model(
             with suppress(OSError):  # Not every adapter has one.
                 model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub_options(options))
         placement = {"torch_device": "cpu", **hub_options(options)}
-        return PeftModel.from_pretrained(model, name, is_trainable=is_trainable, config=deepcopy(adapter), **placement)
+        try:
+            return PeftModel.from_pretrained(
+                model, name, is_trainable=is_trainable, config=deepcopy(adapter), **placement
+            )
+        except RuntimeError as error:
+            if (mismatch := re.search(r"size mismatch for (?:base_model\.model\.)?(\S+):", str(error))) is None:
+                raise
+            raise misfit_error(name, adapter, f"{mismatch[1]} has another shape") from error
+
+
+def misfit_error(name: str, adapter: PeftConfig, reason: str) -> InputError:
+    base = adapter.base_model_name_or_path
+    return InputError(f"The adapter {name} does not fit {base}: {reason}. It was trained on another base model.")
 
 
 def adapter_config(name: str, options: LoadOptions) -> PeftConfig | None:

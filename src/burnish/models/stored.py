@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
+from peft.utils import ModulesToSaveWrapper
 from transformers import AutoModelForSequenceClassification, PretrainedConfig
 
 from burnish.config.settings import user_path
 from burnish.data.tokenization import ProcessingClass
 from burnish.models import loading
 from burnish.models.layers_on_disk import load_in_fp32, needs_no_layers, reading_targets
-from burnish.models.loading import LoadOptions, Model
+from burnish.models.loading import LoadOptions, Model, hub_options
 from burnish.utils import InputError, process_info
 
 
@@ -48,6 +49,9 @@ class StoredModel:
             stored_base = cls.open(adapter.base_model_name_or_path, loading.without(options, "revision", "subfolder"))
         except InputError as error:
             raise InputError(f"{name} is an adapter, and needs its base. {error} {advice}") from error
+        if stored_base.adapter is not None:
+            problem = f"The base of {name} is {stored_base.name}, which is an adapter too"
+            raise InputError(f"{problem}. Merge that one, and give the result as base_model_name_or_path.")
         return cls(name, options, adapter, stored_base.config)
 
     @classmethod
@@ -98,10 +102,20 @@ class StoredModel:
         auto = AutoModelForSequenceClassification if self.is_reward_model else None
         options = options | ({"num_labels": 1} if self.is_reward_model and self.adapter is not None else {})
         model = loading.load_model(self.name, options, auto, read=read, adapter=self.adapter, is_trainable=False)
-        lacking = sorted(loading.split_model(model)[0].weights_not_stored)
-        if lacking and self.adapter is None:
-            raise InputError(f"{self.name} is not a whole language model: it lacks {lacking[0]}.")
+        base = loading.split_model(model)[0]
+        own = tuple(f"{path}." for path, module in base.named_modules() if isinstance(module, ModulesToSaveWrapper))
+        if lacking := sorted(key for key in base.weights_not_stored if not key.startswith(own)):
+            raise InputError(f"{self.names[-1]} is not a whole language model: it lacks {lacking[0]}.")
+        if isinstance(model, PeftModel) and not loading.learns_prompt(model):
+            self._check_adapter_fits(model)
         return model.requires_grad_(False).eval()
+
+    def _check_adapter_fits(self, model: PeftModel) -> None:
+        """peft passes over weights that have no layer, and layers that have no weights. Only this call names them."""
+        keys = model.load_adapter(self.name, model.active_adapter, torch_device="cpu", **hub_options(self.options))
+        for reason, found in (("has no layer in it", keys.unexpected_keys), ("is not stored", keys.missing_keys)):
+            if found := [key.removeprefix("base_model.model.") for key in found if model.base_model.prefix in key]:
+                raise loading.misfit_error(self.name, model.active_peft_config, f"{found[0]} {reason}")
 
 
 def _check_folder(folder: Path) -> None:

@@ -4,7 +4,9 @@ import re
 
 from transformers import PreTrainedTokenizerBase
 
+from burnish.data.chat import ChatTemplate
 from burnish.data.prompts import Prompt
+from burnish.data.response_templates import ResponseFormat
 
 _REASONING_TAG = r"<(/?)[\w:]*(?:think|thought|reason)\w*>"
 _TAIL_TOKENS = 32  # They hold such a tag even at one token a byte.
@@ -31,3 +33,14 @@ class CompletionDecoder:
             return ""  # The user wrote the prompt's end, and rewards find it in `prompts`.
         tag = re.search(rf"{_REASONING_TAG}\s*\Z", self._tokenizer.decode(prompt.ids[-_TAIL_TOKENS:].tolist()))
         return tag[0] if tag and not tag[1] else ""
+
+
+def parse_hidden_reasoning(template: ChatTemplate) -> bool:
+    """Have turns parsed if decoding would drop the tags around their reasoning, as for gpt-oss. Return if so."""
+    if (tokenizer := template.tokenizer).chat_template is None or not (form := ResponseFormat(template)).reasoning_end:
+        return False
+    if CompletionDecoder(tokenizer).decode(tokenizer.encode(form.reasoning_end, add_special_tokens=False)).strip():
+        return False
+    tokenizer.response_template = tokenizer.response_template or form.response_template
+    tokenizer.burnish_parses_responses = tokenizer.response_template is not None
+    return tokenizer.burnish_parses_responses

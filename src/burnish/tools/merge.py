@@ -1,5 +1,7 @@
 """`burnish.merge`, which folds a saved adapter into its base."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -28,10 +30,8 @@ def merge(adapter: str | PathLike[str], output_dir: str | PathLike[str], **setti
     tokenizer = getattr(processor, "tokenizer", processor)
     align_model(model.get_base_model(), tokenizer, resizes=False, sets_eos=False)
     try:
-        with io.report_write_errors(str(folder)), io.staging_dir(folder.resolve()) as staged:
+        with io.report_write_errors(str(folder)), _writing(folder) as staged:
             save_merged(model, staged, processor, stored.dtype, args.dtype, probe_ids(model, tokenizer))
-            _check_empty(folder)
-            io.commit_dir(staged, folder.resolve())
     except BurnishError:
         raise
     except Exception as error:  # peft refuses in many ways.
@@ -39,6 +39,22 @@ def merge(adapter: str | PathLike[str], output_dir: str | PathLike[str], **setti
     return folder
 
 
+@contextmanager
+def _writing(folder: Path) -> Iterator[Path]:
+    """A folder that exists is filled and not replaced, since it may be a mount or the working directory."""
+    exists = folder.exists()
+    with io.staging_dir(folder / "model" if exists else folder.resolve()) as staged:
+        yield staged
+        _check_empty(folder)
+        if not exists:
+            io.commit_dir(staged, folder.resolve())
+            return
+        io.finish_files(staged)
+        for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):  # That makes it a model.
+            path.rename(folder / path.name)
+        io.sync(folder)
+
+
 def _check_empty(folder: Path) -> None:
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    if folder.exists() and not (folder.is_dir() and all(path.match(io.PARTIAL_GLOB) for path in folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder, and merging overwrites nothing. Choose another output_dir.")

@@ -1,7 +1,10 @@
 """`burnish.chat`, which holds a conversation with one model, or with several side by side."""
 
+import os
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from os import PathLike
 from typing import Any
 
@@ -65,7 +68,7 @@ def _follow_input(speakers: Sequence[Speaker], first_images: Sequence[str]) -> N
                 for speaker in speakers:
                     speaker.reset()
             elif command == "/image":
-                name = argument.strip().strip("'\"")  # A terminal puts quotes around a file that is dragged into it.
+                name = _file_name(argument.strip())
                 for speaker in speakers:
                     speaker.open_images([name])
                 images.append(name)
@@ -76,6 +79,16 @@ def _follow_input(speakers: Sequence[Speaker], first_images: Sequence[str]) -> N
             if not is_typed:
                 raise
             logger.warning(str(error) or "The answer is stopped, and the message is left out of the conversation.")
+
+
+def _file_name(typed: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dragged into it."""
+    if not typed:
+        raise InputError("Name the file: /image FILE.")
+    with suppress(ValueError):
+        if not os.path.lexists(typed) and len(words := shlex.split(typed)) == 1:
+            return words[0]
+    return typed
 
 
 def _exchange(speakers: Sequence[Speaker], text: str, images: Sequence[str], number: int) -> None:

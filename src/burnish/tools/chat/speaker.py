@@ -10,9 +10,9 @@ from transformers import GenerationConfig, TrainerState
 
 from burnish.config.inference import ChatConfig
 from burnish.data.images import LazyImage, attach_images
-from burnish.data.messages import IMAGE_PART, Chat, Message
+from burnish.data.messages import END_THINK, IMAGE_PART, REASONING_FIELDS, THINK, Chat, Message
 from burnish.data.prompts import Prompt
-from burnish.data.response_templates import ensure_response_template
+from burnish.data.response_templates import PARSE_ERRORS, ensure_response_template
 from burnish.data.rows import BadRowError, Row
 from burnish.data.tokenization import TextTokenizer
 from burnish.data.transcript import ToolChat, Transcript, text_of
@@ -20,6 +20,7 @@ from burnish.models import CausalLM, Workload, loading
 from burnish.models.frozen import FrozenPolicy
 from burnish.models.stored import StoredModel
 from burnish.rollout.agents import Agent, EpisodeGenerator
+from burnish.rollout.decoding import parse_hidden_reasoning
 from burnish.rollout.environments import Toolbox
 from burnish.rollout.rewards import CompletionGroup
 from burnish.rollout.sampler import LocalSampler
@@ -34,20 +35,36 @@ _SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalt
 class _StreamingGenerator(EpisodeGenerator):
     """Shows one episode as it is sampled, with the results of its tools between the turns."""
 
-    def stream(self, prompt: Prompt, number: int, show: Show) -> CompletionGroup:
+    def stream(self, prompt: Prompt, number: int, show: Show, marks_reasoning: bool) -> CompletionGroup:
         self._show, self._earlier, self._turn = show, self._decoder.prefill(prompt), ""
+        self._prefix = self._policy.tokenizer.decode(prompt.ids.tolist()) if marks_reasoning else None
         self.sampling = replace(self.sampling, on_token=self._show_turn)
         (group,), _ = self.generate([prompt], Round(number, training=False), 1)
+        self._show_turn(self._ids, is_over=True)
         return group
 
-    def _show_turn(self, ids: list[int]) -> None:
-        self._turn = self._decoder.decode(ids)
+    def _show_turn(self, ids: list[int], is_over: bool = False) -> None:
+        self._ids = ids
+        self._turn = self._decoder.decode(ids) if self._prefix is None else self._with_tags(ids, is_over)
         self._show(self._earlier + self._turn)
+
+    def _with_tags(self, ids: list[int], is_over: bool) -> str:
+        """Return a turn's text with its reasoning in the usual tags. The parser holds back what may begin a tag."""
+        tokenizer = self._policy.tokenizer
+        parser = tokenizer.get_response_parser(prefix=self._prefix)
+        events = list(parser.initial_events)
+        with suppress(*PARSE_ERRORS):
+            events += parser.feed(tokenizer.decode(ids))
+            events += parser.finalize()[1] if is_over else []
+        tags = {"region_open": THINK, "region_close": f"{END_THINK}\n"}
+        return "".join(
+            event.get("text") or tags.get(event["type"], "") * (event["field"] in REASONING_FIELDS) for event in events
+        )
 
     def _start_calls(self, calls: Sequence[ToolCall], tools: EpisodeTools) -> Future[list[ToolResult]]:
         results = (future := super()._start_calls(calls, tools)).result()
         lines = "".join(f"[{result.name} returned: {text_of(result.content)}]\n" for result in results)
-        self._earlier += f"{self._turn}\n{lines}"
+        self._earlier, self._ids = f"{self._earlier}{self._turn}\n{lines}", []
         self._show(self._earlier)
         return future
 
@@ -65,6 +82,7 @@ class Speaker:
         self._has_template = self._text.tokenizer.chat_template is not None
         if toolbox.all_tools:
             ensure_response_template(self._text.template)
+        self._marks_reasoning = parse_hidden_reasoning(self._text.template)
         if not self._has_template:
             if args.system is not None:
                 raise InputError(f"{self.name} has no chat template for a system message. Set chat_template_path.")
@@ -123,7 +141,7 @@ class Speaker:
 
     def answer(self, prompt: Prompt, number: int, show: Show) -> CompletionGroup:
         """Sample the answer to the message of this `number`, and show it as it grows."""
-        return self._generator.stream(prompt, number, show)
+        return self._generator.stream(prompt, number, show, self._marks_reasoning)
 
     def keep(self, text: str, group: CompletionGroup) -> None:
         """Add a message and its answer to the conversation."""
@@ -149,6 +167,5 @@ def _own_sampling(stored: StoredModel, args: ChatConfig) -> dict[str, Any]:
     for name in reversed(stored.names):
         with suppress(OSError):  # Not every model has one.
             own = GenerationConfig.from_pretrained(name, **loading.hub_options(stored.options)).to_diff_dict()
-    is_asked = any(getattr(args, name) is not None for name in ("top_p", "top_k", "min_p"))
     settings = {name: own[name] for name in _SAMPLING_FIELDS if own.get(name) is not None}
-    return settings if own.get("do_sample") or is_asked else settings | {"temperature": 0}
+    return settings if own.get("do_sample") or args.filters_tokens else settings | {"temperature": 0}

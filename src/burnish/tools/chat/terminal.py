@@ -42,6 +42,8 @@ def _typed_lines() -> Iterator[str]:
     while True:
         try:
             yield input("> " * sys.stdout.isatty())
+        except KeyboardInterrupt:  # As in a shell, it clears the line.
+            show("", sys.stderr)
         except EOFError:
             show("", sys.stderr)
             return

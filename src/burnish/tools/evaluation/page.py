@@ -8,6 +8,7 @@ from typing import Any
 from burnish.data.messages import reasoning_field
 from burnish.tools.evaluation.results import COLUMNS, Metric, table_rows
 from burnish.tools.evaluation.scoring import Record
+from burnish.tools.evaluation.statistics import change
 from burnish.tools.html import write_page
 
 _MAX_ROWS, _MAX_ANSWERS, _MAX_CHARS = 10, 4, 2000
@@ -21,10 +22,10 @@ def write_eval_page(
     for model, records in zip(models[1:], by_model[1:], strict=True):
         for metric in sorted((each for each in metrics if len(each.path) <= 2), key=lambda each: -len(each.path)):
             summary = model[metric.path[0]][metric.path[1]] if metric.path[1:] else model.get(metric.path[0])
-            if change := (summary or {}).get("difference"):
+            if difference := (summary or {}).get("difference"):
                 rows = _changed_rows(metric, first, records, [names[0], model["name"]])
                 title = "/".join(metric.path).replace("preference_", "preference ")
-                comparisons.append({"title": title, "model": model["name"], "change": change, **rows})
+                comparisons.append({"title": title, "model": model["name"], "change": difference, **rows})
     first_rows = [_card(records, names, None) for records in zip(*(each[:_MAX_ROWS] for each in by_model), strict=True)]
     table = {"columns": COLUMNS[: None if models[1:] else 4], "table": table_rows(models)}
     write_page(path, "eval", result=result, comparisons=comparisons, first_rows=first_rows, **table)
@@ -37,7 +38,7 @@ def _changed_rows(
     for pair in zip(first, records, strict=True):
         old, new = map(metric.of_row, pair)
         if old is not None and new is not None:
-            gains.append((old - new if metric.is_loss else new - old, pair))
+            gains.append((change(old, new) * (-1 if metric.is_loss else 1), pair))
     better = sorted((each for each in gains if each[0] > 0), key=lambda each: -each[0])
     worse = sorted((each for each in gains if each[0] < 0), key=lambda each: each[0])
     sides = {"better": better, "worse": worse}

@@ -2,22 +2,27 @@
 
 import inspect
 import json
+import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from types import CellType
 from typing import Any
 
 from filelock import FileLock, Timeout
+from torch import nn
 
 from burnish.models.stored import StoredModel
 from burnish.tools.evaluation.scoring import MAX_ANSWERS_AT_ONCE, Record
 from burnish.utils import InputError, io
+from burnish.utils.fingerprint import fingerprint
 
 _FOLDER = ".burnish-eval-progress"
 _FIRST_ANSWERS = 8
+_MAX_DEPTH = 4  # Deeper in an object lie mostly a library's own state, and cycles.
 
 
 def split_rows(numbers: Sequence[int], answers_per_row: int) -> Iterator[Sequence[int]]:
@@ -67,16 +72,44 @@ def model_identity(stored: StoredModel) -> list[object]:
 
 
 def code_identity(value: Any) -> list[object]:
-    """Return what changes when a reward, a tool or an environment is edited: its file, and its plain arguments."""
-    if isinstance(value, str | PathLike):
-        return _folder_identity(value)
+    """Return what changes when a reward, a tool or an environment is edited: its source, and the values it holds."""
+    return _folder_identity(value) if isinstance(value, str | PathLike) else [_identity(value, _MAX_DEPTH)]
+
+
+def _identity(value: Any, depth: int) -> object:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, PathLike | re.Pattern | bytes):
+        return str(value)
+    if not depth or inspect.ismodule(value) or isinstance(value, nn.Module):
+        return type(value).__name__
+    if isinstance(value, Mapping):
+        return {str(key): _identity(part, depth - 1) for key, part in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        parts = [_identity(part, depth - 1) for part in value]
+        return parts if isinstance(value, list | tuple) else sorted(parts, key=str)
     if isinstance(value, partial):
-        return [code_identity(value.func), value.args, value.keywords]
-    code, source = value if inspect.isroutine(value) or inspect.isclass(value) else type(value), ""
-    with suppress(OSError, TypeError):  # Not all code has a file.
-        source = inspect.getsource(inspect.getmodule(code) or code)
-    texts = {name: text for name, text in getattr(value, "__dict__", {}).items() if isinstance(text, str)}
-    return [getattr(code, "__qualname__", ""), source, texts]
+        return _identity([value.func, value.args, value.keywords], depth)
+    if inspect.ismethod(value):
+        return _identity([value.__func__, value.__self__], depth)
+    held = [] if inspect.isclass(value) else [getattr(value, "__dict__", None)]
+    if inspect.isfunction(value):
+        held += [value.__defaults__, value.__kwdefaults__, *(_contents(cell) for cell in value.__closure__ or ())]
+    code = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
+    return [getattr(code, "__qualname__", ""), _source(code), *(_identity(part, depth - 1) for part in held)]
+
+
+def _contents(cell: CellType) -> object:
+    with suppress(ValueError):  # Its variable has no value yet.
+        return cell.cell_contents
+    return None
+
+
+def _source(code: Any) -> str:
+    for whole in (inspect.getmodule(code), code):  # A notebook has no file, but the source of each function.
+        with suppress(OSError, TypeError):
+            return fingerprint(inspect.getsource(whole))  # type: ignore[arg-type]
+    return ""
 
 
 def _folder_identity(name: str | PathLike[str]) -> list[object]:

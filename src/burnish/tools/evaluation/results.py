@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from burnish.config.inference import EvalConfig
 from burnish.tools.evaluation.scoring import Record
-from burnish.tools.evaluation.statistics import Estimate, Observations, difference, estimate, pass_at_k
+from burnish.tools.evaluation.statistics import Estimate, Observations, change, difference, estimate, pass_at_k
 
 FORMAT = 1
 COLUMNS = ("Metric", "Model", "Mean", "95% interval", "Difference", "95% interval", "Verdict")
@@ -64,7 +64,8 @@ def summarize_model(
             entry["rewards"][metric.path[1]] = {"mean": None, "interval": None, "rows": 0}
     pairs = [(old, new) for old, new in zip(first or (), records, strict=False) if "margin" in new and "loss" in new]
     if pairs and all("loss" in old for old, _ in pairs):  # Neither is a reward model.
-        widened = {new["row"]: (float(new["margin"] > old["margin"]), 1.0) for old, new in pairs}
+        gains = {new["row"]: change(old["margin"], new["margin"]) for old, new in pairs}
+        widened = {row: (float(gain > 0) if gain else 0.5, 1.0) for row, gain in gains.items()}  # A tie is chance.
         entry["implicit_reward_accuracy"] = estimate(widened)
     if answers := [answer for record in records for answer in record.get("answers", ())]:
         lengths, truncated = ([answer[key] for answer in answers] for key in ("tokens", "truncated"))
@@ -77,8 +78,8 @@ def table_rows(models: Sequence[Mapping[str, Any]]) -> list[tuple[str, ...]]:
     by_metric: dict[str, list[tuple[str, ...]]] = {}
     for model in models:
         for title, result in _titled_results(model):
-            change = result.get("difference")
-            cells = (*_cells(change, "+"), change["verdict"]) if change else ("", "", "")
+            paired = result.get("difference")
+            cells = (*_cells(paired, "+"), paired["verdict"]) if paired else ("", "", "")
             by_metric.setdefault(title, []).append((model["name"], *_cells(result, ""), *cells))
     return [("" if index else title, *row) for title, rows in by_metric.items() for index, row in enumerate(rows)]
 

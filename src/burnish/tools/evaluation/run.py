@@ -13,6 +13,7 @@ from transformers import TrainerState
 
 from burnish.config.inference import EvalConfig
 from burnish.config.settings import user_path
+from burnish.data.evaluation import WITHOUT_LOSS
 from burnish.data.formats import RowFormats
 from burnish.data.loading import refuse_endless
 from burnish.data.readers import make_row
@@ -58,8 +59,10 @@ def evaluate(
     candidates = [Candidate(each, args, rows, toolbox, has_rewards) for each in stored]
     numbers, state, rewards = _common_rows(candidates), TrainerState(), None
     settings = {name: value for name, value in args.to_dict().items() if value is not None}
+    settings |= {"temperature": args.sampling_temperature, "num_generations": args.answers_per_row}
+    settings["max_completion_length"] = settings.pop("max_new_tokens", args.max_completion_length)
     code = [*sources, *toolbox.all_tools, *toolbox.factories.values()]
-    identity = [{name: settings[name] for name in settings if name not in _RESUME_SAFE}, args.answers_per_row]
+    identity: list[object] = [{name: settings[name] for name in settings if name not in _RESUME_SAFE}]
     identity += map(progress.code_identity, code)
 
     device = find_device(args.use_cpu)
@@ -171,7 +174,11 @@ def _notes(candidates: Sequence[Candidate], entries: Sequence[dict[str, Any]]) -
     notes = []
     for candidate, entry in zip(candidates, entries, strict=True):
         if entry["loss"] and not candidate.has_tokens_of(candidates[0]):
-            notes.append(f"{candidate.name} has another vocabulary, so its loss per token is not compared.")
+            problem = f"Another vocabulary or chat template gives {candidate.name} other tokens to predict"
+            notes.append(f"{problem} than {candidates[0].name}, so its loss per token is not compared.")
+        for note, rows in (candidate.stats.notes + candidate.stats.dropped).items():
+            if note.startswith(WITHOUT_LOSS):
+                notes.append(f"For {candidate.name}, {rows:,} of the rows are {note}.")
         if truncated := entry.get("answers", {}).get("truncated"):
             count = f"{truncated:,} of the {plural(entry['answers']['count'], 'answer')} of {candidate.name}"
             notes.append(f"{count} did not end within max_completion_length.")

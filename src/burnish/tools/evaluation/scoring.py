@@ -19,6 +19,7 @@ from burnish.models import CausalLM, RewardModel, Workload, position_limit
 from burnish.models.frozen import FrozenPolicy
 from burnish.models.stored import StoredModel
 from burnish.rollout.agents import Agent, EpisodeGenerator
+from burnish.rollout.decoding import parse_hidden_reasoning
 from burnish.rollout.environments import Toolbox, ToolPromptPreprocessor
 from burnish.rollout.generator import RolloutGenerator
 from burnish.rollout.rewards import CompletionGroup, RewardFunctions
@@ -49,7 +50,7 @@ class Candidate:
         self, stored: StoredModel, args: EvalConfig, rows: Sequence[NumberedRow], toolbox: Toolbox, has_rewards: bool
     ) -> None:
         self.name, self._toolbox, self._size = stored.name, toolbox, args.answers_per_row
-        self.policy = FrozenPolicy(stored, args, args.sampling_args(temperature=float(self._size > 1)))
+        self.policy = FrozenPolicy(stored, args, args.sampling_args(temperature=args.sampling_temperature))
         processor, sampling = self.policy.setup.processing_class, self.policy.args
         prompts: PromptPreprocessor | None = None
         if stored.is_reward_model and (has_rewards or self._has_episodes):
@@ -60,6 +61,7 @@ class Candidate:
             prompts = PromptPreprocessor(processor, sampling)
         needs_prompts = has_rewards or self._has_episodes
         self._preprocessor = EvalPreprocessor(processor, args, prompts, needs_prompts, stored.is_reward_model)
+        self._parses = prompts is not None and parse_hidden_reasoning(self._preprocessor.text.template)
         self.stats = DatasetStats("dataset")
         entries = self._preprocessor.entries((replace(row, report=RowReport()) for row in rows), self.stats, False)
         self.examples = {cast(NumberedRow, example.row).number: example for example in entries}
@@ -67,8 +69,11 @@ class Candidate:
         self._vocabulary = fingerprint(sorted(self.policy.tokenizer.get_vocab().keys() - added.keys()))
 
     def has_tokens_of(self, other: Self) -> bool:
-        """Return whether the two models' losses per token can be compared."""
-        return self._vocabulary == other._vocabulary
+        """Return whether the two models' losses per token can be compared, since they are those of the same tokens."""
+        shared = self.examples.keys() & other.examples.keys()
+        return self._vocabulary == other._vocabulary and all(
+            self.examples[number].scored_ids == other.examples[number].scored_ids for number in shared
+        )
 
     @property
     def _has_episodes(self) -> bool:
@@ -88,7 +93,11 @@ class Candidate:
         if prompts and isinstance(model, CausalLM):
             arguments = (policy, LocalSampler(model), rewards, state, prompts)
             agent = Agent(self._toolbox, self._preprocessor.text)
-            generator = EpisodeGenerator(*arguments, agent) if self._has_episodes else RolloutGenerator(*arguments)
+            generator = (
+                EpisodeGenerator(*arguments, agent)
+                if self._has_episodes or self._parses
+                else RolloutGenerator(*arguments)
+            )
         return lambda numbers: self._score(numbers, model, generator, rewards.names if rewards else [])
 
     def _check_fits(self, policy: FrozenPolicy) -> None:

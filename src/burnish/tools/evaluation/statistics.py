@@ -9,6 +9,7 @@ import numpy as np
 Observations = Mapping[int, tuple[float, float]]  # By row: a sum, and the count that divides it, such as of tokens.
 Estimate = dict[str, Any]
 _Z = 1.959964
+_ROUNDING = 1e-5
 _MIN_CHANGED_ROWS = 6  # Fewer rows could all change in one direction by chance more often than once in 20 times.
 
 
@@ -33,7 +34,7 @@ def difference(first: Observations, second: Observations, greater_is_better: boo
         return None
     before, after = (np.array([side[row] for row in rows]) for side in (first, second))
     (old, old_residuals), (new, new_residuals) = map(_mean_and_residuals, (before, after))
-    changes = after[:, 0] / after[:, 1] - before[:, 0] / before[:, 1]
+    changes = np.array(list(map(change, before[:, 0] / before[:, 1], after[:, 0] / after[:, 1])))
     rose, fell, interval = int((changes > 0).sum()), int((changes < 0).sum()), None
     if not (_is_binary(before) and _is_binary(after)):
         interval = _student_interval(new - old, new_residuals - old_residuals)
@@ -45,6 +46,11 @@ def difference(first: Observations, second: Observations, greater_is_better: boo
     verdict = ("better" if (new > old) == greater_is_better else "worse") if is_clear else "unclear"
     counts = {"better_rows": rose if greater_is_better else fell, "worse_rows": fell if greater_is_better else rose}
     return {"mean": new - old, "interval": interval, "rows": len(rows), "verdict": verdict, **counts}
+
+
+def change(old: float, new: float) -> float:
+    """Return by how much a row's value has risen, and 0 if rounding explains that."""
+    return 0.0 if math.isclose(old, new, rel_tol=_ROUNDING, abs_tol=_ROUNDING) else new - old
 
 
 def pass_at_k(answers: int, passed: int, k: int) -> float:

@@ -80,7 +80,7 @@ def recognise(spec: dict[str, Any], tokens: list[str]) -> Splitter:
 def _steps(step: Step | None) -> list[Step]:
     if step is None or step["type"] != "Sequence":
         return [step] if step else []
-    return [inner for part in step.get("pretokenizers", step.get("normalizers", [])) for inner in _steps(part)]
+    return [inner for part in step.get("pretokenizers") or step.get("normalizers", []) for inner in _steps(part)]
 
 
 def _patterns(step: Step) -> list[str]:
