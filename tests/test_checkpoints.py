@@ -229,10 +229,10 @@ def train_and_save(source, folder, switch, adapter=None):
     def watch(module, name):
         function = getattr(module, name)
 
-        def watched(model, *arguments):
+        def watched(model, *arguments, **options):
             matrices = ((key, w) for key, w in model.named_parameters() if w.ndim > 1 and not w.is_meta)
             held.extend(key for key, w in matrices if w.untyped_storage().nbytes() >= w.nbytes and "lora" not in key)
-            return function(model, *arguments)
+            return function(model, *arguments, **options)
 
         return mock.patch.object(module, name, watched)
 

@@ -231,7 +231,7 @@ def test_layers_that_the_base_lacks_are_saved_with_the_adapter(tmp_path):
 
 def test_a_failed_merge_leaves_the_adapter_saved(llama, tmp_path, monkeypatch):
     trainer = trained(llama, tmp_path, lora=True, merge_adapter=True)
-    monkeypatch.setattr(peft.LoraModel, "merge_and_unload", peft.LoraModel.unload)
+    monkeypatch.setattr("burnish.models.merging.merge_weights", lambda model: model.unload())
     with pytest.raises(BurnishError, match=r"cannot be merged.*The adapter itself is saved"):
         trainer.save_model()
     assert (tmp_path / "adapter_model.safetensors").exists() and not (tmp_path / "merged").exists()
