@@ -12,7 +12,6 @@ from burnish import SAE, BurnishError, SAEConfig, SAETrainer
 from burnish.cli import main
 from burnish.models.batch import TokenBudget
 from burnish.models.hooks import find_hook_point
-from burnish.models.runner import ModelRunner
 from burnish.sae.activations import ActivationStream, TensorActivations
 
 import plain
@@ -74,11 +73,37 @@ def test_a_hook_gives_the_models_own_values_however_contexts_are_batched(archite
         torch.testing.assert_close(read(source)[hook], expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "hook", "path"),
+    [
+        ("llama", "attn.hook_z", "model.layers.1.self_attn.o_proj"),
+        ("llama", "mlp.hook_post", "model.layers.1.mlp.down_proj"),
+        ("llama", "hook_resid_mid", "model.layers.1.post_attention_layernorm"),
+        ("gemma2", "hook_resid_mid", "model.layers.1.pre_feedforward_layernorm"),
+        ("gpt2", "hook_z", "transformer.h.1.attn.c_proj"),
+        ("gpt2", "mlp.hook_post", "transformer.h.1.mlp.c_proj"),
+        ("gpt_neox", "mlp.hook_post", "gpt_neox.layers.1.mlp.dense_4h_to_h"),
+    ],
+)
+def test_a_hook_inside_a_layer_gives_the_input_of_a_module(architecture, hook, path, tmp_path):
+    model = tiny.model(architecture, intermediate_size=48)
+    source = make(tmp_path, model, ROWS[:18], hook_name=f"blocks.1.{hook}").train_examples.split(1)[0]
+    inputs, model = [], plain.copy_of(model)
+    model.get_submodule(path).register_forward_pre_hook(lambda _, args: inputs.append(args[0][0, 1:]))
+    model(torch.tensor(source.contexts[0].ids)[None].long())
+    torch.testing.assert_close(read(source)[f"blocks.1.{hook}"], inputs[0], atol=1e-4, rtol=1e-4)
+
+
+def test_attention_beside_the_mlp_has_no_stream_between_them():
+    with pytest.raises(BurnishError, match="has no hook"):
+        find_hook_point(tiny.model("gpt_neox", intermediate_size=48), "blocks.0.hook_resid_mid")
+
+
 def test_blocks_are_the_language_models_when_it_also_has_a_vision_tower():
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     text = shape | {"vocab_size": tiny.VOCABULARY, "num_key_value_heads": 1, "head_dim": 8}
     model = AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=shape))
-    assert find_hook_point(ModelRunner(model), HOOK).module is model.model.language_model.layers[0]
+    assert find_hook_point(model, HOOK).module is model.model.language_model.layers[0]
 
 
 def test_padding_and_start_tokens_are_left_out_unless_asked_for(tmp_path):

@@ -81,7 +81,7 @@ def test_a_kernel_that_drops_its_initial_state_is_not_forked(tmp_path, monkeypat
 
 def test_a_hook_inside_a_mixer_gets_the_whole_row():
     runner, batch = CausalLM(tiny.model("delta"), torch.float32).runner, packed([[7] * 40, [7] * 20 + [9] * 3])
-    points = [find_hook_point(runner, f"layers.0.linear_attn{part}") for part in ("", ".out_proj")]
+    points = [find_hook_point(runner.model, f"layers.0.linear_attn{part}") for part in ("", ".out_proj")]
     torch.testing.assert_close(*(runner.read(batch, [point])[0] for point in points))
 
 

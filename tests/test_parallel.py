@@ -26,6 +26,7 @@ from burnish.utils.imports import torch_version
 from burnish.utils.process import process_info
 
 import forks
+import intervened
 import plain
 import runs
 import seeing
@@ -106,6 +107,17 @@ def test_each_layout_gives_the_plain_gradient(method, layout, two, tmp_path):
 @pytest.mark.parametrize(("method", "layout"), cases(*product(["sft", "dpo", "grpo"], MIXED)))
 def test_mixed_layouts_give_the_plain_gradient(method, layout, four, tmp_path):
     four.call(one_step, method, "qwen3" if method == "dpo" else "llama", False, MIXED[layout], tmp_path)
+
+
+@pytest.mark.parametrize(("method", "layout"), cases(*tiny.covering(["sft", "dpo"], ["fsdp", "tensor", "context"])))
+def test_interventions_do_not_depend_on_the_layout(method, layout, two, tmp_path):
+    switch = {"batch_size": 8, "micro_batch_tokens": 90} | LAYOUTS[layout]
+    two.call(intervened.one_step_on_a_rank, method, False, switch, tmp_path)
+
+
+@pytest.mark.parametrize("layout", cases(*tiny.quick(["replicated", "fsdp", "tensor", "context"], "fsdp")))
+def test_a_watch_feeds_the_rewards_of_every_rank(layout, two, tmp_path):
+    two.call(intervened.rewards_by_watching, LAYOUTS[layout], tmp_path)
 
 
 def one_noisy_and_smoothed_step(switch, folder):

@@ -11,7 +11,7 @@ from burnish import SAE, BurnishError, SAEConfig, SAETrainer
 from burnish.kernels import sparse
 from burnish.sae.architectures import ARCHITECTURES
 from burnish.sae.evaluation import Scores
-from burnish.sae.model import SAEFormat
+from burnish.sae.files import SAEFormat
 
 import plain
 import tiny

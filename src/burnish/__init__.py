@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from burnish.data_utils import *  # noqa: F403
     from burnish.models.reference import create_reference_model
     from burnish.rollout.judge import JudgeReward
+    from burnish.sae.intervening import intervene
+    from burnish.sae.interventions import Ablate, Steer, Watch
     from burnish.sae.model import SAE
     from burnish.scripts.model import get_peft_config, get_quantization_config
     from burnish.scripts.utils import TrlParser, get_dataset, init_zero_verbose
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from burnish.tools.diff.run import diff
     from burnish.tools.evaluation.run import evaluate
     from burnish.tools.gguf.run import export
+    from burnish.tools.latents import find_latents
     from burnish.tools.merge import merge
     from burnish.tools.report import report
     from burnish.trainers.async_grpo import AsyncGRPOTrainer
@@ -47,6 +50,8 @@ __version__ = "0.1.0"
 _MODULES = {"diff": "tools.diff.run", "report": "tools.report", "SAE": "sae.model"}
 _MODULES |= {"chat": "tools.chat.run", "evaluate": "tools.evaluation.run"}
 _MODULES |= {"merge": "tools.merge", "export": "tools.gguf.run"}
+_MODULES |= dict.fromkeys(("Ablate", "Steer", "Watch"), "sae.interventions")
+_MODULES |= {"intervene": "sae.intervening", "find_latents": "tools.latents"}
 _MODULES |= {"SAEConfig": "config", "SAETrainer": "trainers.sae"}
 _MODULES |= {f"{spec.name}Config": "config" for spec in _METHODS.values()}
 _MODULES |= {f"{spec.name}Trainer": f"trainers.{spec.module}" for spec in _METHODS.values()}

@@ -22,6 +22,7 @@ _TOOLS = {
     "export": ("export", "main", "Write a GGUF file for llama.cpp and Ollama, and check that it works."),
     "sae": ("sae", "train", "Train sparse autoencoders on a model's activations."),
     "sae-eval": ("sae", "evaluate", "Evaluate a saved SAE on text."),
+    "latents": ("sae", "latents", "List the latents of an SAE that a text turns on, with their top examples."),
     "cache-activations": ("sae", "cache", "Store a model's activations for later SAE runs."),
     "diff": ("tools", "diff", "Show what changed between two models: tokens, passages, layers and features."),
     "report": ("tools", "report", "Draw one run, or several side by side, as a page."),

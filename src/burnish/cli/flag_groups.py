@@ -22,6 +22,7 @@ _GROUPS = {
         remove_unused_columns
     """,
     "Model": "model_* attn_implementation trust_remote_code eos_token pad_token freeze_vision_tower disable_dropout",
+    "Interventions": "interventions steer ablate latents strength",
     "LoRA and quantization": "lora_* use_rslora use_dora merge_adapter load_in_* *bnb_*",
     "Sampling": """
         temperature top_p top_k min_p repetition_penalty suppress_tokens eos_token_id stop_strings generation_kwargs

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import burnish
 from burnish.cli.parser import parse, positional, require
 from burnish.cli.user_code import reward_kwargs, tool_kwargs
 from burnish.config.inference import ChatConfig, EvalConfig, MergeConfig
 from burnish.config.script import Names, Paths, RewardArguments, ToolArguments
-from burnish.config.settings import PathStr, Settings, option
+from burnish.config.settings import Index, OneOrMore, PathStr, Settings, option
 from burnish.utils import InputError, logger, show
 
 
@@ -25,6 +26,31 @@ class EvalArguments(Settings):
 class ChatArguments(Settings):
     tools: Names = option([], "The tools, as module.function or file.py:function. A name may also be a list of them.")
     mcp_servers: Names = option([], "The commands that start MCP servers, or their URLs. All their tools are used.")
+
+
+@dataclass(kw_only=True)
+class SteeringArguments(Settings):
+    steer: PathStr | None = option(None, "Add the vector in this file to the activations, or these latents of an SAE.")
+    ablate: PathStr | None = option(None, "Project out the vector in this file, or these latents of an SAE.")
+    latents: Annotated[list[Index], OneOrMore] | None = option(None, "The latents, if steer or ablate names an SAE.")
+    hook_name: str | None = option(None, "Where to steer or ablate. An SAE knows its own.")
+    strength: float | None = option(None, "The multiple of the vector that steer adds. Defaults to 1.")
+
+    def check(self) -> None:
+        if self.steer is None and self.strength is not None:
+            raise InputError("strength needs a vector or an SAE to steer with, as --steer.")
+        if self.steer is None and self.ablate is None and (self.latents or self.hook_name):
+            raise InputError("latents and hook_name need --steer or --ablate.")
+
+    def entries(self) -> list[dict[str, object]]:
+        """Return the flags as YAML would have them."""
+        entries: list[dict[str, object]] = []
+        for kind, name in (("ablate", self.ablate), ("steer", self.steer)):
+            if name is not None:
+                source = {"vector": name} if self.latents is None else {"sae": name, "latents": self.latents}
+                strength = {"strength": self.strength} if kind == "steer" and self.strength is not None else {}
+                entries.append({"type": kind, "hook_name": self.hook_name, **source, **strength})
+        return entries
 
 
 @dataclass(kw_only=True)
@@ -58,7 +84,9 @@ def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
 def chat(name: str, summary: str, arguments: Sequence[str]) -> None:
     """Answer the lines of standard input."""
     models = positional(arguments)
-    flags, args = parse(f"{name} MODEL...", summary, [ChatArguments, ChatConfig], arguments[len(models) :])
+    classes: list[type[Settings]] = [ChatArguments, SteeringArguments, ChatConfig]
+    flags, steering, args = parse(f"{name} MODEL...", summary, classes, arguments[len(models) :])
+    args.interventions = [*(args.interventions or ()), *steering.entries()]
     if not models:
         raise InputError("Name the model, checkpoint or adapter first: burnish chat MODEL [flags].")
     burnish.chat(models, tools=tool_kwargs(ToolArguments(**vars(flags)))["tools"], **vars(args))

@@ -1,16 +1,16 @@
-"""The SAE commands: `burnish sae`, `burnish sae-eval` and `burnish cache-activations`."""
+"""The SAE commands: `burnish sae`, `burnish sae-eval`, `burnish latents` and `burnish cache-activations`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import burnish
 from burnish.cli.launch import Launch
-from burnish.cli.parser import parse, require
+from burnish.cli.parser import parse, positional, require
 from burnish.cli.train import Recipe, dataset_kwargs, train_and_save
-from burnish.config.sae import CaptureConfig, SAEConfig
+from burnish.config.sae import CaptureConfig, LatentsConfig, SAEConfig
 from burnish.config.script import DatasetArguments, RunArguments
 from burnish.config.settings import Count, PathStr, Settings, as_list, option
 from burnish.utils import InputError, logger, pause_gc, show
@@ -41,8 +41,19 @@ class CacheArguments(TextArguments):
 
 @dataclass(kw_only=True)
 class EvalArguments(TextArguments):
-    sae: PathStr | None = option(None, "The SAE's folder. Required. Other flags default to the values saved in it.")
+    sae: PathStr | None = option(None, "The SAE, here or on the Hub. Required. Other flags default to its values.")
+    max_tokens: Count | None = option(None, "Evaluate on a random sample of about this many tokens.")
+    seed: int = option(42, "The seed for that sample.")
     hook_name_out: str | None = option(None, "The hook that a transcoder predicts.")
+
+
+@dataclass(kw_only=True)
+class LatentsArguments(ModelArguments):
+    find: str | None = option(None, "A text, or a file of rows. The latents that it turns on are listed.")
+    dataset_name: PathStr | None = option(None, "The text to take top examples from. Without find, its own latents.")
+    dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
+    dataset_split: str = option("train", "The split to read.")
+    json: bool = option(False, "Print JSON instead of text.")
 
 
 def train(name: str, summary: str, arguments: Sequence[str]) -> None:
@@ -77,12 +88,12 @@ def cache(name: str, summary: str, arguments: Sequence[str]) -> None:
         raise InputError(f"{folder} is not empty. Choose a new output_dir.")
 
     from burnish.sae.activations import write_cache
-    from burnish.trainers.sae import capture_metadata
     from burnish.utils import io
 
     source = _load_activations(flags, capture, as_list(capture.hook_name or []))
     with io.report_write_errors(str(folder)), io.staging_dir(folder.resolve()) as staged:
-        write_cache(staged, source, capture_metadata(source.extractor, capture))
+        kept = source.split(flags.max_tokens)[0] if flags.max_tokens else source
+        write_cache(staged, kept, source.extractor.metadata(source.hooks))
         io.commit_dir(staged, folder.resolve())
     logger.info(f"Saved to {folder}.")
 
@@ -92,21 +103,10 @@ def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
     flags, _ = parse(name, summary, [EvalArguments, CaptureConfig], arguments)
     require(flags, "sae", "dataset_name")
 
-    from burnish.sae.evaluation import evaluate_saes, hooks_of
+    from burnish.sae.evaluation import capture_settings, evaluate_saes, hooks_of
 
     sae = burnish.SAE.from_pretrained(flags.sae)
-    metadata = sae.form.metadata
-    if metadata.get("input") == "difference":
-        raise InputError("This SAE describes the difference between two models. Give it to `burnish diff` as --sae.")
-    keys = ("hook_name", "hook_name_out", "context_size", "prepend_bos")
-    defaults = {key: metadata[key] for key in keys if metadata.get(key) is not None}
-    defaults["model_name_or_path"] = metadata.get("model_name") or None
-    excluded = metadata.get("exclude_special_tokens", True)  # SAELens may list the tokens.
-    defaults["exclude_special_tokens"] = excluded if isinstance(excluded, str) else bool(excluded)
-    if flags.model_name_or_path is None:  # The file may be a stranger's, so trust only arguments that pick a version.
-        saved = metadata.get("model_from_pretrained_kwargs")
-        saved = saved if isinstance(saved, dict) else {}
-        defaults["model_init_kwargs"] = {key: saved[key] for key in ("revision", "subfolder") if key in saved}
+    defaults = capture_settings(sae, takes_model=flags.model_name_or_path is None)
     flags, capture = parse(name, summary, [EvalArguments, CaptureConfig], arguments, **defaults)
     require(flags, "model_name_or_path")
     hook, *other_hooks = as_list(capture.hook_name or [None])
@@ -115,8 +115,33 @@ def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
     hooks = {"hook_name": hook, "hook_name_out": flags.hook_name_out}
     sae = burnish.SAE(replace(sae.form, metadata=hooks), sae.state_dict())
     source = _load_activations(flags, capture, hooks_of(sae))
+    source = source.sample(flags.max_tokens, flags.seed)[0] if flags.max_tokens else source
     metrics = evaluate_saes({"": sae.to(source.extractor.model.runner.device)}, source)[""]
     show(json.dumps({"tokens": len(source)} | metrics, indent=2))
+
+
+def latents(name: str, summary: str, arguments: Sequence[str]) -> None:
+    """Print the latents that a text or some rows turn on."""
+    saes = positional(arguments)
+    flags, args = parse(f"{name} SAE", summary, [LatentsArguments, LatentsConfig], arguments[len(saes) :])
+    if len(saes) != 1:
+        raise InputError("Name one SAE first: burnish latents SAE --find TEXT.")
+
+    from burnish.data.sources import Split
+
+    dataset = flags.dataset_name and Split(flags.dataset_name, flags.dataset_split, flags.dataset_config)
+    found = burnish.find_latents(saes[0], flags.find, dataset, model=flags.model_name_or_path, **vars(args))
+    show(json.dumps(found, indent=2) if flags.json else "\n".join(_format_latents(found)) or "No latent fires on it.")
+
+
+def _format_latents(found: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for latent in found:
+        usual = "" if latent["density"] is None else f", and on {latent['density']:.2%} elsewhere"
+        yield f"Latent {latent['latent']} fires on {latent['share']:.1%} of the tokens{usual}."
+        for label, examples in (("here", latent["found"][:2]), ("top", latent["examples"])):
+            for each in examples:
+                text = f"{each['before']}[[{each['token']}]]{each['after']}".replace("\n", "\\n")
+                yield f"  {label:4} {each['activation']:>7.3g}  {text}"
 
 
 def _load_activations(flags: TextArguments, capture: CaptureConfig, hooks: list[str]) -> "TextActivations":
@@ -132,5 +157,4 @@ def _load_activations(flags: TextArguments, capture: CaptureConfig, hooks: list[
     dataset = Split(flags.dataset_name, flags.dataset_split, flags.dataset_config)
     contexts = load_examples(dataset, "dataset", extractor.preprocessor, training=False, enough=flags.max_tokens).items
     extractor.load(device, compute_dtype(device, flags.bf16, False))
-    source = TextActivations(extractor, contexts, hooks or [middle_hook_name(extractor.model.runner)])
-    return source.split(flags.max_tokens)[0] if flags.max_tokens else source
+    return TextActivations(extractor, contexts, hooks or [middle_hook_name(extractor.model.runner.model)])

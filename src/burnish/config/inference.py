@@ -9,6 +9,7 @@ from burnish.config.online import Draws, GRPOConfig, Seconds, StopStrings, TopP
 from burnish.config.script import Paths
 from burnish.config.settings import (
     Count,
+    Entries,
     Floats,
     Index,
     Kwargs,
@@ -90,6 +91,7 @@ class ChatConfig(InferenceConfig):
     max_completion_length: Count = option(1024, "The most tokens in an answer, with the results of its tools.")
     system: str | None = option(None, "The system message.")
     images: Paths = option([], "The image files that go with the first message.")
+    interventions: Entries | None = option(None, "Directions to ablate or steer, as JSON, as in training.")
 
 
 @dataclass(kw_only=True)

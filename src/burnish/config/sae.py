@@ -137,6 +137,19 @@ def check_sparsity(k: int, d_sae: int) -> None:
 
 
 @dataclass(kw_only=True)
+class LatentsConfig(DataConfig):
+    num_latents: Count = option(10, "How many latents to list.")
+    max_tokens: Count = option(20_000, "Read a random sample of about this many tokens of a dataset.")
+    hook_name: str | None = option(None, "The hook to read. Defaults to the SAE's.")
+    context_size: AtLeastTwo | None = option(None, "The most tokens in a context. Defaults to the SAE's.")
+    dataset_text_field: str = option("text", "The dataset column that holds plain text.")
+    seed: int = option(42, "The seed for the sample.")
+    use_cpu: bool = option(False, "Use the CPU even if there is an accelerator.")
+    bf16: bool = option(False, "Run the model in bf16.")
+    trust_remote_code: bool = option(False, "Allow the model's repository to run its own code.")
+
+
+@dataclass(kw_only=True)
 class DiffConfig(DataConfig):
     control: PathStr | Any = option(None, "A dataset of unrelated text, on which a rise in loss shows forgetting.")
     control_config: str | None = option(None, "The configuration of the control dataset, if it is on the Hub.")

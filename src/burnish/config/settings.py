@@ -79,6 +79,12 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float | os.PathLike) else value
 
 
+def _parse_entries(value: Any) -> list[Any]:
+    """Return one entry or several as a list. A flag gives JSON, of an entry or of a list of them."""
+    entries = (_parse_json(each) for each in (value if isinstance(value, list | tuple) else [value]))
+    return [entry for each in entries for entry in (each if isinstance(each, list) else [each])]
+
+
 OneOrMore = BeforeValidator(as_list)
 Whole = BeforeValidator(_parse_whole_number)
 Count = Annotated[int, Field(ge=1), Whole]
@@ -89,6 +95,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Ratio = Annotated[float, Field(ge=0, le=1)]
 Floats = Annotated[list[float], OneOrMore]
 Size = Annotated[Positive, BeforeValidator(_parse_size)]
+Entries = Annotated[list[Any], BeforeValidator(_parse_entries)]
 Kwargs = Annotated[dict[str, Any], BeforeValidator(_parse_json)]
 _PathName = BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
 PathStr = Annotated[str, _PathName, AfterValidator(_check_path)]

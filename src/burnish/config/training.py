@@ -13,6 +13,7 @@ from burnish.config.optimizers import Beta, Optimizer, parse_optim_args
 from burnish.config.scaling import ScalingConfig
 from burnish.config.settings import (
     Count,
+    Entries,
     Index,
     Kwargs,
     NonNegative,
@@ -74,9 +75,9 @@ Schedule = Literal[
     "constant", "constant_with_warmup", "inverse_sqrt", "warmup_stable_decay",
 ]  # fmt: skip
 
-# The three batch sizes are here because resuming compares their product instead.
+# Resuming compares the product of the three batch sizes instead, and the vectors of the interventions.
 _RESUME_SAFE_FIELDS = """
-    dataset_num_proc
+    dataset_num_proc interventions
     output_dir overwrite_output_dir optim use_cpu bf16 fp16 tf32 dtype trust_remote_code pad_token tune_cpu_allocator
     log_level logging_strategy logging_steps logging_first_step disable_tqdm report_to run_name project
     eval_strategy eval_steps eval_delay eval_on_start load_best_model_at_end per_device_eval_batch_size
@@ -129,6 +130,7 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
     max_steps: StepLimit = option(-1, "If positive, train this many steps instead of by epochs.")
     seed: int = option(42, "The seed for new weights, dropout, sampling and the data order.")
     data_seed: int | None = option(None, "The seed for the data order. If unset, seed is used.")
+    interventions: Entries | None = option(None, "Directions to ablate, steer or watch during training, as JSON.")
     shuffle_buffer_size: Index = option(1000, "The number of a stream's rows that are shuffled together.")
     train_sampling_strategy: Order = option("random", "The order in which training examples are read.")
 

@@ -2,21 +2,26 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Self
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from burnish.models.loading import Model, split_model
 from burnish.utils import InputError, suggest
 from burnish.utils.modules import override_attributes
 
-if TYPE_CHECKING:
-    from burnish.models.runner import ModelRunner
-
 _MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
 _ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention")
+_ATTENTION_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense")
+_MLP_PROJECTIONS = ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "w2")
+_PRE_MLP_NORMS = ("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "ffn_norm", "norm_2")
+_POST_MLP_NORMS = ("post_feedforward_layernorm", "post_mlp_layernorm")
+_POST_ATTENTION_NORMS = ("post_self_attn_layernorm", "post_attention_layernorm")
+_PARALLEL = ("use_parallel_residual", "parallel_attn")  # Attention and the MLP then read the same stream.
 _INPUT_SUFFIX = ":input"
 
 
@@ -32,6 +37,7 @@ class HookPoint:
     side: Literal["input", "output"]
     pick: Callable[[Any], Tensor] = _first_tensor  # It takes the tensor from the module's arguments or output.
     switch: str | None = None  # an argument of the model that must be true for the activation to exist
+    is_residual: bool = False  # The layer goes on with this very tensor, so a patch must change it in place.
 
 
 class _StopForward(Exception):
@@ -73,63 +79,116 @@ def run_with_hook_points(model: nn.Module, hook_points: Sequence[HookPoint], **i
     return [activations[index] for index in range(len(hook_points))]
 
 
-def middle_hook_name(runner: "ModelRunner") -> str:
+def middle_hook_name(model: nn.Module) -> str:
     """Return the name of the residual stream after the model's middle layer."""
-    return f"blocks.{len(runner.layers) // 2}.hook_resid_post"
+    return f"blocks.{len(_parts(model)[1]) // 2}.hook_resid_post"
 
 
-def find_hook_point(runner: "ModelRunner", name: str) -> HookPoint:
+def find_hook_point(model: nn.Module, name: str) -> HookPoint:
     """Return the hook point for a TransformerLens name, a module's path (its output) or `path:input`."""
-    aliases = {f"blocks.{i}.{key}": point for i, layer in enumerate(runner.layers) for key, point in _aliases(layer)}
-    if name in aliases:
+    if name in (aliases := _aliases(model)):
         return aliases[name]
-    model, path = runner.base_model, name.removesuffix(_INPUT_SUFFIX)
-    modules = {key: module for key, module in model.named_modules() if key and not isinstance(module, nn.ModuleList)}
-    module = modules.get(path, modules.get(f"{model.base_model_prefix}.{path}"))
+    (base, layers), path = _parts(model), name.removesuffix(_INPUT_SUFFIX)
+    modules = {key: module for key, module in base.named_modules() if key and not isinstance(module, nn.ModuleList)}
+    paths = (path, f"{getattr(base, 'base_model_prefix', '')}.{path}", path.removeprefix("base_model.model."))
+    module = next((modules[each] for each in paths if each in modules), None)
     if module is None:
         hint = suggest(path, aliases if re.match(r"blocks?\.|.*hook", path) else modules, limit=4)
-        example = next(key for key in modules if not runner.layers or modules[key] is runner.layers[-1])
-        examples = f"{middle_hook_name(runner)} or {example}"
+        example = next((key for key in modules if not layers or modules[key] is layers[-1]), "")
+        examples = f"{middle_hook_name(model)} or {example}"
         raise InputError(f"The model has no hook {name!r}.{hint} A hook is a name such as {examples}.")
     return HookPoint(module, "input" if name.endswith(_INPUT_SUFFIX) else "output")
 
 
-def _aliases(layer: nn.Module) -> Iterator[tuple[str, HookPoint]]:
+def hooks_by_model_class(model: nn.Module, names: Sequence[str]) -> dict[str, dict[str, str]]:
+    """Return what each of SAELens's classes of models calls these hooks, as far as it has them."""
+    base, points = _parts(model)[0], {name: find_hook_point(model, name) for name in names}
+    paths = {HookPoint(module, "output"): path for path, module in base.named_modules()}
+    aliases = {point: alias for alias, point in reversed(_aliases(model).items())}
+    return {
+        model_class: {name: known[point] for name, point in points.items() if point in known}
+        for model_class, known in (("AutoModelForCausalLM", paths), ("TransformerBridge", aliases))
+    }
+
+
+def _parts(model: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
+    """Return the model without peft's wrapper, and its decoder layers."""
+    return split_model(model)[::2] if isinstance(model, Model) else (model, [])
+
+
+def _aliases(model: nn.Module) -> dict[str, HookPoint]:
+    layers = enumerate(_parts(model)[1])
+    return {f"blocks.{index}.{key}": point for index, layer in layers for key, point in _layer_aliases(layer)}
+
+
+def _child(module: nn.Module | None, names: Sequence[str]) -> nn.Module | None:
+    children = (getattr(module, name, None) for name in names)
+    return next((child for child in children if isinstance(child, nn.Module)), None)
+
+
+def _layer_aliases(layer: nn.Module) -> Iterator[tuple[str, HookPoint]]:
     """Yield a decoder layer's hook points under TransformerLens's names."""
     yield "hook_resid_pre", HookPoint(layer, "input")
     yield "hook_resid_post", HookPoint(layer, "output")
-    mlp = next((getattr(layer, name) for name in _MLP_NAMES if hasattr(layer, name)), None)
-    attention = next((getattr(layer, name) for name in _ATTENTION_NAMES if hasattr(layer, name)), None)
+    mlp, attention = _child(layer, _MLP_NAMES), _child(layer, _ATTENTION_NAMES)
     # In a layer with norms after its sublayers, it is their output that is added to the residual stream.
-    has_post_norms = hasattr(layer, "post_feedforward_layernorm")
+    mlp_norm, attention_norm = _child(layer, _POST_MLP_NORMS), _child(layer, _POST_ATTENTION_NORMS)
     if mlp is not None:
         yield "mlp.hook_in", HookPoint(mlp, "input")
-        yield "hook_mlp_out", HookPoint(getattr(layer, "post_feedforward_layernorm", mlp), "output")
+        yield "hook_mlp_out", HookPoint(mlp_norm or mlp, "output")
     if attention is not None:
-        last = layer.get_submodule("post_attention_layernorm") if has_post_norms else attention
-        yield "hook_attn_out", HookPoint(last, "output")
+        yield "hook_attn_out", HookPoint(attention_norm if mlp_norm and attention_norm else attention, "output")
+    if (projection := _child(attention, _ATTENTION_PROJECTIONS)) is not None:
+        yield from ((name, HookPoint(projection, "input")) for name in ("attn.hook_z", "hook_z"))
+    if (projection := _child(mlp or layer, _MLP_PROJECTIONS)) is not None:
+        yield "mlp.hook_post", HookPoint(projection, "input")
+    is_parallel = any(
+        getattr(owner, name, False) for owner in (layer, getattr(layer, "config", None)) for name in _PARALLEL
+    )
+    norm = _child(
+        layer, [name for name in _PRE_MLP_NORMS if not mlp_norm or getattr(layer, name, None) is not attention_norm]
+    )
+    if not is_parallel and (reader := norm or (mlp if mlp_norm else None)) is not None:
+        yield "hook_resid_mid", HookPoint(reader, "input", is_residual=True)
 
 
-@contextmanager
-def patch_activations(hook_point: HookPoint, patch: Callable[[Tensor], Tensor]) -> Iterator[None]:
+@dataclass(frozen=True)
+class PatchHook:
+    """A forward hook or pre-hook that replaces an activation. A copy of the model gets the very same one."""
+
+    point: HookPoint
+    patch: Callable[[Tensor], Tensor]
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], other: Any) -> Any:
+        if self.point.side == "output":
+            return self._patch_first(other)
+        return (self._patch_first(args), other) if args else (args, self._patch_first(other))
+
+    def _patch_first(self, values: Any) -> Any:
+        if isinstance(values, dict):  # It may be one of transformers' output classes.
+            first = next(iter(values))
+            values[first] = self._patch_first(values[first])
+            return values
+        if not isinstance(values, Tensor):
+            return (self._patch_first(values[0]), *values[1:])
+        patched = self.patch(values)
+        return values.copy_(patched) if self.point.is_residual and patched is not values else patched
+
+
+def patch_activations(hook_point: HookPoint, patch: Callable[[Tensor], Tensor]) -> RemovableHandle:
     """Replace the activation at a hook point with `patch(activation)` inside the block."""
-
-    def on_input(module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Any:
-        if args:
-            return (patch(args[0]), *args[1:]), kwargs
-        first = next(iter(kwargs))
-        return args, kwargs | {first: patch(kwargs[first])}
-
-    def on_output(module: nn.Module, args: object, output: Tensor | tuple[Tensor, ...] | dict[str, Tensor]) -> object:
-        if isinstance(output, dict):  # It is one of transformers' output classes.
-            first = next(iter(output))
-            output[first] = patch(output[first])
-            return output
-        return patch(output) if isinstance(output, Tensor) else (patch(output[0]), *output[1:])
-
     if hook_point.side == "input":
-        handle = hook_point.module.register_forward_pre_hook(on_input, with_kwargs=True)
-    else:
-        handle = hook_point.module.register_forward_hook(on_output)
-    with handle:
-        yield
+        return hook_point.module.register_forward_pre_hook(PatchHook(hook_point, patch), with_kwargs=True)
+    return hook_point.module.register_forward_hook(PatchHook(hook_point, patch))
+
+
+def is_patched_inside(layer: nn.Module) -> bool:
+    """Return whether a module inside the layer has a `PatchHook`."""
+    inner = (module for module in layer.modules() if module is not layer)
+    hooks = (
+        hook for module in inner for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
+    return any(isinstance(hook, PatchHook) for hook in hooks)

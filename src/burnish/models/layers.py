@@ -11,6 +11,7 @@ from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from burnish.kernels.layers import GatedOutput, Linear, RMSNorm, rms_norm, suits_onednn
+from burnish.models.hooks import is_patched_inside
 from burnish.utils import InputError, RunError, first_line, recompile_limit_name
 from burnish.utils.modules import replace_forwards
 
@@ -90,8 +91,8 @@ class CompiledLayers:
         self._forwards = {layer: partial(_call_compiled, compile_(layer.forward)) for layer in layers}
 
     def active(self) -> AbstractContextManager[None]:
-        """Use the compiled layers inside the block."""
-        return replace_forwards(self._forwards)
+        """Use the compiled layers inside the block. A shared graph would leave out the hooks of a single layer."""
+        return replace_forwards({layer: new for layer, new in self._forwards.items() if not is_patched_inside(layer)})
 
 
 def _call_compiled(compiled: Callable[..., object], *args: object, **kwargs: object) -> object:

@@ -1,6 +1,8 @@
 """The model that a run trains. `PolicySetup` does the cheap work, and `Policy` then loads the weights."""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -97,6 +99,8 @@ class PolicySetup:
 
 class Policy:
     """The loaded model, with its adapter and on its device. With `meta`, it has a config but no weights."""
+
+    intervening_in: Callable[[nn.Module], AbstractContextManager[object]] = nullcontext  # for a reference of its own
 
     def __init__(
         self, setup: PolicySetup, peft_config: PeftConfig | None, task: str, meta: bool, data: TokenUsage | None = None

@@ -1,9 +1,9 @@
 """`Reference` is a frozen model, such as a reference model or a teacher, held in as little memory as possible."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -31,13 +31,15 @@ class Reference:
     swapped_weights: Sequence[tuple[nn.Parameter, Tensor]] = ()  # parameters, with the values to use for them
     disables_adapter: bool = False
     is_policy: bool = True  # whether it runs in the policy's own modules
+    intervening_in: Callable[[nn.Module], AbstractContextManager[object]] = nullcontext  # if it has its own
 
     @classmethod
     def of(cls, policy: Policy, model: CausalLM, source: ModelSource | None, copy: bool = True) -> Self:
         """Return `source`, or else the policy as it is now. Without `copy`, that is valid only until it is updated."""
         setup = policy.setup
         if source is not None and source is not policy.model and source is not setup.source:
-            return cls.separate(policy, source, "reference model", setup.options if source == setup.name else {})
+            separate = cls.separate(policy, source, "reference model", setup.options if source == setup.name else {})
+            return replace(separate, intervening_in=policy.intervening_in)
         if policy.is_blank_adapter:
             return cls(model, policy.frozen_fingerprint, disables_adapter=True)
         policy.sharded.reshard()
@@ -75,6 +77,7 @@ class Reference:
         reshard = runner.sharded.reshard if self.is_policy else lambda: None
         reshard()
         with torch.no_grad(), eval_mode(runner.model), swap_weights(self.swapped_weights), ExitStack() as stack:
+            stack.enter_context(self.intervening_in(runner.model))
             if self.disables_adapter:
                 for weight in runner.model.parameters():  # peft makes the whole adapter trainable when it enables it
                     stack.callback(weight.requires_grad_, weight.requires_grad)

@@ -116,11 +116,16 @@ def reward_std(rewards: RewardArray) -> RewardArray:
 class RewardFunctions:
     """A trainer's reward functions with their weights. They are called with TRL's keyword arguments."""
 
-    def __init__(self, functions: list[RewardFunction], weights: Sequence[float], state: TrainerState) -> None:
+    def __init__(
+        self, functions: list[RewardFunction], weights: Sequence[float], state: TrainerState,
+        add_watch_column: Callable[[Sequence[CompletionGroup]], None] | None = None,
+    ) -> None:  # fmt: skip
         if not functions:
             raise InputError("This method needs reward_funcs: a function, a reward model, or a list of them.")
         self.functions, self._state = functions, state
         self._late_columns: set[str] | None = None
+        is_asked = add_watch_column is not None and any("watch" in inspect.signature(f).parameters for f in functions)
+        self._add_watch_column = add_watch_column if is_asked else None  # It costs a forward pass.
         models = (function for function in functions if isinstance(function, RewardModelFunction | JudgeReward))
         self.model_weights = [weight for model in models for weight in model.weights]
         self.weights = np.array(weights)
@@ -133,6 +138,8 @@ class RewardFunctions:
 
     def score(self, groups: list[CompletionGroup], prompts: Sequence[Prompt], columns: Sequence[str]) -> ScoredGroups:
         """Score this rank's groups. Return those of all `prompts`, and the mean of each metric from `log_metric`."""
+        if self._add_watch_column is not None:
+            self._add_watch_column(groups)
         results, logged = self._score_locally(groups, columns)
         check_ranks()
         local = []

@@ -23,9 +23,9 @@ from burnish.data.contexts import ContextPreprocessor
 from burnish.data.sequence import TokenSequence
 from burnish.distributed import world_group
 from burnish.models import CausalLM, ModelSource, TokenBatch, TokenBudget, loading
-from burnish.models.hooks import find_hook_point, patch_activations
+from burnish.models.hooks import find_hook_point, hooks_by_model_class, patch_activations
 from burnish.models.sizes import LayerWidths, hidden_size
-from burnish.sae.model import JsonObject
+from burnish.sae.files import JsonObject
 from burnish.utils import InputError, first_line, logger, suggest
 from burnish.utils.fingerprint import fingerprint, weights_fingerprint
 from burnish.utils.modules import eval_mode
@@ -65,6 +65,15 @@ class ActivationExtractor:
         tokens = 1024 if device.type == "cpu" else 16_384
         self.model = CausalLM(model, dtype, budget=TokenBudget(tokens, tokens))
 
+    def metadata(self, hooks: Sequence[str]) -> JsonObject:
+        """Return what a saved SAE or a cache records of how the activations of these hooks were captured."""
+        version = {key: value for key, value in self._options.items() if key in ("revision", "subfolder")}
+        model = {"model_name": self.name, "model_class_name": "AutoModelForCausalLM"}
+        names = ("context_size", "prepend_bos", "exclude_special_tokens")
+        spellings = {"hooks_by_model_class": hooks_by_model_class(self.model.runner.model, hooks)} if hooks else {}
+        settings = {name: getattr(self._args, name) for name in names}
+        return {**model, "model_from_pretrained_kwargs": version, **settings, **spellings}
+
     def needs(self) -> tuple[int, int]:
         """Return the bytes of the model's weights, and of the tensors that a layer holds in a pass."""
         runner, tokens = self.model.runner, max(self.model.budget.limit, self._args.context_size)
@@ -77,7 +86,7 @@ class ActivationExtractor:
     def empty_activations(self, hook: str, d_in: int | None) -> Tensor:
         """Return no tokens of a hook's activations, as [0, width]. The model needs no weights for this."""
         runner = self.model.runner
-        point, width = find_hook_point(runner, hook), hidden_size(runner.config)
+        point, width = find_hook_point(runner.model, hook), hidden_size(runner.config)
         if isinstance(point.module, nn.Linear | Conv1D):
             is_first = (point.side == "input") == isinstance(point.module, Conv1D)  # That one's weight is transposed.
             width = point.module.weight.shape[0 if is_first else 1]
@@ -97,7 +106,7 @@ class ActivationExtractor:
 
     @torch.no_grad()
     def _extract(self, contexts: Contexts, hooks: Sequence[str]) -> dict[str, Tensor]:
-        hook_points = [find_hook_point(self.model.runner, name) for name in hooks]
+        hook_points = [find_hook_point(self.model.runner.model, name) for name in hooks]
         activations: dict[str, Tensor] = {}
         filled = 0
         with eval_mode(self.model.runner.model):
@@ -149,8 +158,8 @@ class ActivationExtractor:
 
         with (
             self.model.runner.base_model.register_forward_pre_hook(record_mask, with_kwargs=True),
-            patch_activations(find_hook_point(self.model.runner, hook_in), record_input),
-            patch_activations(find_hook_point(self.model.runner, hook_out), splice),
+            patch_activations(find_hook_point(self.model.runner.model, hook_in), record_input),
+            patch_activations(find_hook_point(self.model.runner.model, hook_out), splice),
         ):
             yield
 
@@ -193,6 +202,14 @@ class ActivationSource(ABC):
         first.chunks, rest.chunks = np.split(self.chunks, [count])
         return first, rest
 
+    def sample(self, tokens: int, seed: int) -> tuple[Self, Self]:
+        """Return what `split` does, but of random chunks. Both sources keep the order of the data."""
+        shuffled = copy(self)
+        shuffled.chunks = self.chunks[permutation(len(self.chunks), seed, "held out")]
+        first, rest = shuffled.split(tokens)
+        first.chunks, rest.chunks = np.sort(first.chunks), np.sort(rest.chunks)
+        return first, rest
+
     def pieces(self, tokens: int) -> Iterator[Self]:
         """Yield consecutive sources of about `tokens` tokens."""
         rest = self
@@ -206,14 +223,14 @@ class TextActivations(ActivationSource):
 
     def __init__(self, extractor: ActivationExtractor, contexts: Contexts, hooks: Sequence[str]) -> None:
         super().__init__(np.array([context.num_loss_tokens for context in contexts]))
-        self.extractor, self._contexts, self._hooks = extractor, contexts, hooks
+        self.extractor, self._contexts, self.hooks = extractor, contexts, hooks
 
     @property
     def contexts(self) -> list[TokenSequence]:
         return [self._contexts[chunk] for chunk in self.chunks.tolist()]
 
     def _read(self, chunks: Indices) -> dict[str, Tensor]:
-        return self.extractor.activations([self._contexts[chunk] for chunk in chunks], self._hooks)
+        return self.extractor.activations([self._contexts[chunk] for chunk in chunks], self.hooks)
 
     def digest(self) -> str:
         return fingerprint([self.contexts, self.extractor.fingerprint])

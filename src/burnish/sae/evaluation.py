@@ -10,13 +10,14 @@ from torch import Tensor
 from burnish.data.sequence import first_occurrences, prefix_ids
 from burnish.models.tokenizer import token_texts
 from burnish.sae.activations import ActivationSource, TextActivations
-from burnish.sae.model import SAE, JsonObject
+from burnish.sae.files import JsonObject
+from burnish.sae.model import SAE
 from burnish.utils import InputError
 
 PIECE_TOKENS = 2048
 _DENSE_FRACTION = 0.1  # A dense latent fires on more than this fraction of the tokens.
 _TOP_EXAMPLES = 4
-_PROFILE_FORMAT = 1
+PROFILE_FORMAT = 1
 
 
 def hooks_of(sae: SAE) -> list[str]:
@@ -26,6 +27,23 @@ def hooks_of(sae: SAE) -> list[str]:
     if None in hooks:
         raise InputError("The SAE does not record its hooks. Give hook_name, and for a transcoder hook_name_out.")
     return list(map(str, hooks))
+
+
+def capture_settings(sae: SAE, takes_model: bool) -> JsonObject:
+    """Return the flags with which its activations were captured. With `takes_model`, they include the model's."""
+    metadata = sae.form.metadata
+    if metadata.get("input") == "difference":
+        raise InputError("This SAE describes the difference between two models. Give it to `burnish diff` as --sae.")
+    keys = ("hook_name", "hook_name_out", "context_size", "prepend_bos")
+    settings = {key: metadata[key] for key in keys if metadata.get(key) is not None}
+    excluded = metadata.get("exclude_special_tokens", True)  # SAELens may list the tokens.
+    settings["exclude_special_tokens"] = excluded if isinstance(excluded, str) else bool(excluded)
+    if takes_model:  # The file may be a stranger's, so trust only arguments that pick a version.
+        saved = metadata.get("model_from_pretrained_kwargs")
+        saved = saved if isinstance(saved, dict) else {}
+        settings["model_name_or_path"] = metadata.get("model_name") or None
+        settings["model_init_kwargs"] = {key: saved[key] for key in ("revision", "subfolder") if key in saved}
+    return settings
 
 
 class Scores:
@@ -116,16 +134,19 @@ class Strongest:
 
 
 @torch.no_grad()
-def profile_latents(sae: SAE, source: ActivationSource) -> JsonObject:
-    """Return how often the latents fire and, on text, their top activations as [context, position, value]."""
+def profile_latents(sae: SAE, source: ActivationSource, hook: str | None = None) -> JsonObject:
+    """Return the latents' firings, their means and, on text, their top activations as [context, position, value]."""
     contexts = source.contexts if isinstance(source, TextActivations) else []
     candidates = None
     if contexts:  # A shared system prompt would otherwise fill a latent's list with copies.
         candidates = first_occurrences(prefix_ids(contexts))[np.concatenate([row.loss_mask for row in contexts])]
-    strongest = Strongest(sae.d_sae, candidates)
+    strongest, sums = Strongest(sae.d_sae, candidates), torch.zeros(sae.d_sae)
     for piece in source.pieces(1024):
-        strongest.add(sae.encode(piece.read(piece.chunks)[hooks_of(sae)[0]].to(sae.W_enc.device)))
-    profile = {"format": _PROFILE_FORMAT, "tokens": strongest.tokens, "firings": strongest.firings.tolist()}
+        latents = sae.encode(piece.read(piece.chunks)[hook or hooks_of(sae)[0]].to(sae.W_enc.device))
+        strongest.add(latents)
+        sums += latents.sum(0).cpu()
+    profile = {"format": PROFILE_FORMAT, "tokens": strongest.tokens, "firings": strongest.firings.tolist()}
+    profile["means"] = [float(f"{mean:.4g}") for mean in (sums / strongest.tokens).tolist()]
     if not isinstance(source, TextActivations):
         return profile
     locations = [(i, position) for i, row in enumerate(contexts) for position in row.loss_mask.nonzero()[0].tolist()]

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from burnish.config.sae import SAEConfig
 from burnish.distributed import world_group
 from burnish.kernels.sparse import Selection, SparseEncode, sparse_decode, topk
-from burnish.sae.model import SAE, Activation, JsonObject, SAEFormat
+from burnish.sae.files import Activation, JsonObject, SAEFormat
+from burnish.sae.model import SAE
 from burnish.utils.modules import GradientBuffers
 from burnish.utils.seeds import derive_seed
 from burnish.utils.terms import Term, metric

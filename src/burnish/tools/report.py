@@ -29,15 +29,24 @@ _TITLES = {
     "rewards/accuracies": "Pairs ranked correctly",
     "accuracy": "Pairs ranked correctly",
     "explained_variance": "Explained variance",
+    "eval_explained_variance": "Held-out explained variance",
+    "eval_ce_loss_score": "Recovered loss",
+    "dead_latents": "Dead latents",
+    "eval_dead_latents": "Dead latents on held-out tokens",
     "grad_norm": "Gradient norm",
     "learning_rate": "Learning rate",
     "tokens_per_second": "Tokens a second",
     "memory_gb": "Memory, GB",
 }
+_SAE_METRICS = {
+    "explained_variance": "explained variance",
+    "ce_loss_score": "recovered loss",
+    "dead_latents": "dead latents",
+}
 _HIDDEN_METRICS = re.compile(
     r"step|epoch|total_flos|train_.*|(eval_(.*_)?)?(num_tokens|runtime|(samples|steps)_per_second)"
 )
-_MAIN_METRICS = re.compile(r"kl|eval_[^/]*_loss|rewards/.*/mean")
+_MAIN_METRICS = re.compile(r"kl|eval_[^/]*_loss|rewards/.*/mean|watch/.*|.*(ce_loss_score|dead_latents)")
 _MAX_OTHER_CHARTS, _NUM_SAMPLED_STEPS, _PROMPT_CHARS = 60, 6, 300
 
 
@@ -80,7 +89,6 @@ def report(*runs: str | PathLike[str], output: str | PathLike[str] | None = None
 
     keys = dict.fromkeys(key for run in loaded for key in run.settings if key != "output_dir")
     saes_by_run = [list(_evaluated_saes(run)) for run in loaded]
-    points = [([sae["l0"] for sae in saes], [sae["explained"] for sae in saes]) for saes in saes_by_run]
     write_page(
         path,
         "report",
@@ -92,7 +100,7 @@ def report(*runs: str | PathLike[str], output: str | PathLike[str] | None = None
         differing=[key for key in keys if len({json.dumps(run.settings.get(key)) for run in loaded}) > 1],
         samples=[(run, list(_completions(run))) for run in loaded if "num_completions_to_print" in run.settings],
         saes=[sae for saes in saes_by_run for sae in saes],
-        sweep=scatter_chart(points, "active latents per token (L0)", "explained variance") if any(saes_by_run) else "",
+        sweeps=dict(_sweep_charts(saes_by_run)),
     )
     return path
 
@@ -179,9 +187,18 @@ def _evaluated_saes(run: Run) -> Iterator[dict[str, Any]]:
         if l0_key is None:
             continue
         name = scope.removesuffix("/")
-        explained = last.get(l0_key.removesuffix("l0") + "explained_variance", 0)
-        sae = {"name": f"{run.name} {name}".strip(), "l0": last[l0_key], "explained": explained, "profile": None}
+        sae: dict[str, Any] = {key: last.get(l0_key.removesuffix("l0") + key) for key in _SAE_METRICS}
+        sae |= {"name": f"{run.name} {name}".strip(), "l0": last[l0_key], "profile": None}
         yield sae | _read_profile(run.folder / "latents" / f"{name or 'sae'}.json")
+
+
+def _sweep_charts(saes_by_run: Sequence[Sequence[dict[str, Any]]]) -> Iterator[tuple[str, str]]:
+    """Yield a chart against L0 for each metric that some SAE has."""
+    for key, label in _SAE_METRICS.items():
+        if any(sae[key] is not None for saes in saes_by_run for sae in saes):
+            values = ([math.nan if sae[key] is None else sae[key] for sae in saes] for saes in saes_by_run)
+            points = [([sae["l0"] for sae in saes], ys) for saes, ys in zip(saes_by_run, values, strict=True)]
+            yield label, scatter_chart(points, "active latents per token (L0)", label)
 
 
 def _read_profile(path: Path) -> dict[str, object]:

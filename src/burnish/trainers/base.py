@@ -85,6 +85,7 @@ class Trainer(
         args.check()
         init_distributed(args.device, args.ddp_timeout)
         self.args, self.state = args, TrainerState()
+        self._read_interventions()
         self.optimizer, self.lr_scheduler = optimizers or (None, None)
         if self.optimizer_cls_and_kwargs is not None and self.optimizer is not None:
             raise InputError("optimizers and optimizer_cls_and_kwargs both give an optimizer. Pass only one.")
@@ -186,8 +187,7 @@ class Trainer(
             resume = self._output_dir.is_torchrun_restart() or resume
             run_on_main(lambda: self._output_dir.check_can_save(self._export_settings))
             checkpoint = run_on_main(lambda: stack.enter_context(self._output_dir.lock(resume)))
-            if checkpoint and self._stream is not None and "stream" not in checkpoint.record:
-                self._read_stream_first()  # The saved run did so, and had another order.
+            if checkpoint and self._follow_checkpoint(checkpoint.record):
                 self._order = order = self._make_order()
                 handler.restart(order.total_steps, order.steps_per_epoch)
             checkpointer = Checkpointer(self, order, optimizer, handler, hub)
@@ -271,6 +271,10 @@ class Trainer(
         """Remove and return one callback, or the first of a class."""
         return self.callback_handler.pop_callback(callback)
 
+    def checkpoint_identity(self) -> dict[str, str]:
+        changes = {"interventions": ", ".join(map(repr, self._changes))} if self._changes else {}
+        return super().checkpoint_identity() | changes
+
     def evaluation_digest(self) -> str:
         return fingerprint(self.eval_examples)
 
@@ -285,7 +289,7 @@ class Trainer(
 
     def _settings_from_arguments(self) -> dict[str, object]:
         """Return the fields that the constructor's arguments replace. `args` has them only inside `scoped` methods."""
-        return {}
+        return {} if self._given_interventions is None else {"interventions": list(self.interventions)}
 
     def _run_totals(self) -> dict[str, float]:
         """Return what the summary of a run has beside the loop's own figures."""
@@ -317,6 +321,12 @@ class Trainer(
     def _stream(self) -> ExampleStream | None:
         """The training data, if it is read as training goes."""
         return getattr(self.loaded_datasets.get("train_dataset"), "stream", None)
+
+    def _follow_checkpoint(self, record: Mapping[str, Any]) -> bool:
+        """Take the data as the saved run did, and return whether that changes its order."""
+        if was_read_first := self._stream is not None and "stream" not in record:
+            self._read_stream_first()
+        return was_read_first
 
     def _read_stream_first(self) -> None:
         """Read the stream as far as the whole run needs."""

@@ -195,7 +195,7 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores], LogpsMixin):
 
     def _needs_every_completion(self, round: Round) -> bool:
         """Return whether a completion without an advantage has to go through the model too."""
-        return self._reference is not None or self._load_balancing is not None or self._is_padded(round)
+        return bool(self._reference or self._load_balancing or self._watches) or self._is_padded(round)
 
     def _before_step(
         self, groups: Sequence[CompletionGroup], indices: list[int], batches: Sequence[TokenBatch], round: Round

@@ -24,12 +24,16 @@ from burnish.data.tokenization import ProcessingClass
 from burnish.models import CausalLM, Groups, ModelSource, Policy, PolicySetup, TokenBatch, TokenBudget, model_name
 from burnish.models.adapters import AdapterSummary, adapter_settings
 from burnish.models.config_checks import check_model_config
+from burnish.models.hooks import HookPoint
 from burnish.models.loading import position_limit
 from burnish.models.moe import LoadBalancingLoss
 from burnish.models.neftune import noisy_embeddings
 from burnish.models.planner import MemoryPlan, MemoryPlanner, Workload
 from burnish.models.reference import Reference
 from burnish.models.token_rows import TokenUsage
+from burnish.rollout.rewards import CompletionGroup, RewardFunctions
+from burnish.rollout.watching import add_watch_column
+from burnish.sae.intervening import on_trained_tokens
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers, scoped
 from burnish.trainers.collators import Unpadded
@@ -43,7 +47,7 @@ from burnish.training.master_weights import MasterWeights, ShardedMasterWeights
 from burnish.training.results import MERGED
 from burnish.utils import InputError, logger
 from burnish.utils.modules import eval_mode
-from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term
+from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term, metric
 from burnish.utils.tf32 import allow_tf32
 from burnish.utils.transfers import to_device
 
@@ -80,7 +84,8 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         compute_metrics: ComputeMetrics | None = None, callbacks: Callbacks = None,
         optimizers: Optimizers = (None, None), optimizer_cls_and_kwargs: OptimizerClass | None = None,
         preprocess_logits_for_metrics: LogitsFunction | None = None, quantization_config: object = None,
-        peft_config: PeftConfig | None = None, *, lazy: bool = False, **unsupported: object,
+        peft_config: PeftConfig | None = None, *, interventions: object = None, lazy: bool = False,
+        **unsupported: object,
     ) -> None:  # fmt: skip
         compat.check_arguments(self, unsupported)
         in_args = (getattr(args, "model_init_kwargs", None) or {}).get("quantization_config")
@@ -89,7 +94,7 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         self._model_source, self._quantization_config, self._peft_config = model, quantization_config, peft_config
         self.processing_class, self.data_collator = processing_class, data_collator
         self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
-        self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
+        self.optimizer_cls_and_kwargs, self._given_interventions = optimizer_cls_and_kwargs, interventions
         super().__init__(model_name(model), args, train_dataset, eval_dataset, callbacks, optimizers, lazy)
 
     # What a method defines
@@ -178,15 +183,18 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         self.model_wrapped, self.is_fsdp_enabled = self.model, policy.mesh.shards.size > 1
         self.model.add_model_tags(["burnish", "trl", _TAGS.get(self._title, self._title.lower())])
         self._padded = PaddedPath(self, self.collator_class(policy.pad_token_id, runner.vision, self.is_paired))
+        self._place_interventions(self.model_wrapper, meta)
+        policy.intervening_in = self._intervening_in
         self._load_other_models()
         self._components = {name: getattr(self, name, None) for name in _COMPONENTS}
         if self._reference is not None and self._reference.disables_adapter:
             self.ref_model = None  # As in TRL, an override then disables the adapter itself.
 
     def _settings_from_arguments(self) -> dict[str, object]:
+        settings = super()._settings_from_arguments()
         if (config := self._quantization_config) is None:
-            return {}
-        return {"model_init_kwargs": (self.args.model_init_kwargs or {}) | {"quantization_config": config}}
+            return settings
+        return settings | {"model_init_kwargs": (self.args.model_init_kwargs or {}) | {"quantization_config": config}}
 
     def _wrap_policy(self, policy: Policy) -> CausalLM:
         model = CausalLM(policy.model, policy.dtype, self.args, policy.sharded, policy.image_tokenizer)
@@ -319,18 +327,47 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
     def packed_terms(self, batch: TokenBatch, **score_options: object) -> dict[str, Term]:
         """Run the model on a packed micro-batch, and return its terms."""
         moe = self._load_balancing
-        hidden, *router_logits = self.model_wrapper.read(batch, *([moe.hook_point] if moe else []))
-        terms = {"aux_loss": moe.term(batch, *router_logits)} if moe else {}
+        (hidden, *router_logits), watched = self._read(batch, *([moe.hook_point] if moe else []))
+        terms = _watch_terms(watched) | ({"aux_loss": moe.term(batch, *router_logits)} if moe else {})
         return terms | self.loss_terms(batch, self.compute_scores(batch, hidden, **score_options))
 
     def padded_terms(self, model: nn.Module, rows: Unpadded, **score_options: object) -> TermsAndOutputs:
         """Run the ordinary model on padded rows, and return the same terms, with the model's outputs."""
-        moe, terms = self._load_balancing, {}
-        outputs = model(**rows.model_inputs | {"use_cache": False} | ({"output_router_logits": True} if moe else {}))
+        moe, hooks, (count, length) = (
+            self._load_balancing,
+            self._intervention_hooks,
+            rows.model_inputs["input_ids"].shape,
+        )
+        with hooks.recording() if hooks else nullcontext(dict[str, list[Tensor]]()) as records:
+            outputs = model(
+                **rows.model_inputs | {"use_cache": False} | ({"output_router_logits": True} if moe else {})
+            )
+        padded = {name: values[-1].reshape(count, -1, 1)[:, -length:] for name, values in records.items()}
+        terms = _watch_terms(
+            {name: on_trained_tokens(rows.batch, rows.at_tokens(each.flatten(0, 1))) for name, each in padded.items()}
+        )
         if moe is not None:
             terms["aux_loss"] = moe.term(rows.batch, rows.at_tokens(torch.cat(outputs.router_logits, dim=-1)))
         scores = self._scores_from_logits(rows, outputs.logits, **score_options)
         return terms | self.loss_terms(rows.batch, scores), outputs
+
+    def _read(self, batch: TokenBatch, *hook_points: HookPoint) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """Return what the model's `read` does, and the values of each Watch on the trained tokens."""
+        if self._intervention_hooks is None:
+            return self.model_wrapper.read(batch, *hook_points), {}
+        outputs, values = self._intervention_hooks.read(self.model_wrapper, batch, *hook_points)
+        return outputs, {
+            watch.name: on_trained_tokens(batch, each) for watch, each in zip(self._watches, values, strict=True)
+        }
+
+    def _reward_functions_of(self, functions: list[Any], weights: Sequence[float]) -> RewardFunctions:
+        """Return the reward functions. Those with the parameter `watch` get what each Watch has measured."""
+        self._add_watches(functions)
+
+        def add_column(groups: Sequence[CompletionGroup]) -> None:
+            add_watch_column(groups, self.model_wrapper, lambda batch: self._read(batch)[1])
+
+        return RewardFunctions(functions, weights, self.state, add_column if self._watches else None)
 
     def _scores_from_logits(self, rows: Unpadded, logits: Tensor, **score_options: object) -> Scores:
         return self.compute_scores(rows.batch, rows.at_targets(logits), **FULL_LOGITS, **score_options)
@@ -396,7 +433,7 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
         runner = self.model_wrapper.runner
         if runner.sharded.is_sharded:  # It runs only on all ranks together, and the main process saves alone.
             ids = self._policy.probe_ids.to(runner.device)
-            with torch.no_grad(), eval_mode(self.model):
+            with torch.no_grad(), eval_mode(self.model), self._intervening(False):
                 (logits,) = runner.call(runner.default_attention, [runner.logits_hook_point], {"input_ids": ids}, 0)
             self._sharded_logits = logits.float().cpu()
         return super()._with_full_model(action)
@@ -411,3 +448,7 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
     def restore_layout(self, saved: Mapping[str, Any]) -> None:
         budget = TokenBudget(*(saved.get(key, value) for key, value in self.checkpoint_layout().items()))
         self._apply_plan(self._planner.with_budget(self.memory_plan, budget))
+
+
+def _watch_terms(values: Mapping[str, Tensor]) -> dict[str, Term]:
+    return {f"watch/{name}": metric(each, per="trained_tokens") for name, each in values.items()}

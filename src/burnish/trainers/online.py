@@ -56,6 +56,8 @@ class OnlineTrainer(SyncingTrainer[Config, Prompt, Scores]):
 
     @scoped
     def setup_models(self, meta: bool = False) -> None:
+        if self._changes and self.args.server_url is not None:
+            raise InputError("A vLLM server cannot ablate or steer, so its samples would not fit. Leave out use_vllm.")
         if isinstance(self.args, RewardedConfig):  # A mistake in the rewards shows before the policy is loaded.
             sources = self._reward_funcs or getattr(self.args, "reward_model_path", None)
             self.reward_funcs = resolve_reward_funcs(sources, self._reward_tokenizers, self._policy_setup, meta)
@@ -66,7 +68,7 @@ class OnlineTrainer(SyncingTrainer[Config, Prompt, Scores]):
                 )
             weights = (weights or [1.0] * len(self.reward_funcs)) + [1.0] * len(further)
             self.reward_funcs += further
-            self._reward_functions = RewardFunctions(self.reward_funcs, weights, self.state)
+            self._reward_functions = self._reward_functions_of(self.reward_funcs, weights)
             if self._is_stream_unread:
                 self._reward_functions.expect_late_columns()
             self.reward_func_names, self.reward_weights = list(self._reward_functions.names), torch.tensor(weights)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 from transformers.trainer_utils import TrainOutput
 
-from burnish.config.sae import CaptureConfig, SAEConfig
+from burnish.config.sae import SAEConfig
 from burnish.config.scaling import ParallelLayout
 from burnish.config.settings import as_list
 from burnish.data.sequence import TokenSequence
@@ -23,7 +23,8 @@ from burnish.sae import activations as sources
 from burnish.sae.activations import ActivationExtractor, ActivationSource, ActivationStream
 from burnish.sae.architectures import ARCHITECTURES
 from burnish.sae.evaluation import evaluate_saes, profile_latents
-from burnish.sae.model import SAE, write_sae
+from burnish.sae.files import write_sae
+from burnish.sae.model import SAE
 from burnish.sae.plan import plan_saes
 from burnish.sae.specs import make_specs
 from burnish.sae.training_sae import Activations, SAESpec
@@ -37,7 +38,7 @@ from burnish.utils import InputError, io, is_main_process, logger
 from burnish.utils.hardware import compute_dtype
 from burnish.utils.modules import GradientBuffers
 from burnish.utils.seeds import permutation
-from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term
+from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term, metric
 from burnish.utils.transfers import to_device
 
 Value = TypeVar("Value")
@@ -45,6 +46,7 @@ _INIT_TOKENS = 1 << 14  # from which the mean, the scale and the first direction
 _EVAL_TOKENS, _EVAL_FRACTION = 1 << 14, 0.05  # the default held-out set is the smaller of these
 _PROFILED_TOKENS = 1 << 16
 _TOLERATED_L0_ERROR = 0.2
+_FIRST, _RANDOM = "the first tokens", "random tokens"  # Checkpoints store the second.
 
 
 class SAETrainer(Trainer[SAEConfig, int, Activations]):
@@ -55,14 +57,16 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
     _unsupported_overrides = f"{compat.TRAINER_METHODS} {compat.LOADER_METHODS} compute_loss training_step"
     train_examples: Any  # an `ActivationSource`, of which the loop needs only the length
     eval_examples: dict[str, Any]
+    _held_out = _RANDOM
 
     def __init__(
         self, model: ModelSource | None = None, args: SAEConfig | None = None, train_dataset: Dataset = None,
         eval_dataset: Dataset = None, processing_class: PreTrainedTokenizerBase | None = None, *,
         activations: Tensor | Mapping[str, Tensor] | None = None, callbacks: Callbacks = None,
-        optimizer_cls_and_kwargs: OptimizerClass | None = None, lazy: bool = False,
+        optimizer_cls_and_kwargs: OptimizerClass | None = None, interventions: object = None, lazy: bool = False,
     ) -> None:  # fmt: skip
         self._model_source, self._activations, self.processing_class = model, activations, processing_class
+        self._given_interventions = interventions
         name, self.optimizer_cls_and_kwargs = "" if model is None else model_name(model), optimizer_cls_and_kwargs
         super().__init__(name, args, train_dataset, eval_dataset, callbacks, None, lazy)
 
@@ -84,12 +88,13 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         num_sources = sum(source is not None for source in (dataset, self._activations, args.cached_activations_path))
         if num_sources != 1 or (model is None and dataset is not None):
             raise InputError("SAETrainer needs one of: a model with a dataset, activations, cached_activations_path.")
+        if self.interventions and dataset is None:
+            raise InputError("Interventions act while a model reads text, so they need a model and a dataset.")
         self._hooks: list[str] = as_list(args.hook_name or [])
         self._extractor = None if model is None else ActivationExtractor(model, self.processing_class, args)
         self._metadata: dict[str, object] = {}
         if self._extractor is not None:
             self.preprocessor, self.processing_class = self._extractor.preprocessor, self._extractor.tokenizer
-            self._metadata = capture_metadata(self._extractor, args)
         self._contexts: Any = None if dataset is None else self._load_contexts(dataset)
 
     @scoped
@@ -99,7 +104,8 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         self._matmul_dtype = compute_dtype(self._device, args.bf16, args.fp16)
         if extractor is not None:
             extractor.load(self._device, self._matmul_dtype, meta)
-            self.model = extractor.model.runner.model
+            self.model, self._metadata = extractor.model.runner.model, extractor.metadata([])
+            self._place_interventions(extractor.model, meta)
         source: ActivationSource
         if args.cached_activations_path is not None:
             source = cache = sources.CachedActivations(Path(args.cached_activations_path), self._all_hooks)
@@ -108,12 +114,14 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         elif self._contexts is None or extractor is None:
             source = self._from_tensors(self._activations)
         else:
-            self._hooks = self._hooks or [middle_hook_name(extractor.model.runner)]
+            self._hooks = self._hooks or [middle_hook_name(extractor.model.runner.model)]
             source = sources.TextActivations(extractor, self._contexts, self._all_hooks)
+            self._metadata = extractor.metadata(self._all_hooks)
         self._split_off_eval_set(source)
-        specs = self._plan_memory(meta)
-        if not meta:
-            self._build_saes(specs)
+        with self._intervening():
+            specs = self._plan_memory(meta)
+            if not meta:
+                self._build_saes(specs)
 
     @scoped
     def setup_training(self) -> None:
@@ -131,7 +139,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             raise InputError("An SAE is always evaluated, so eval_dataset cannot be None.")
         output = super().train(resume_from_checkpoint, trial)
         last_values = {name: value for entry in self.state.log_history for name, value in entry.items()}
-        source, _ = next(iter(self.eval_examples.values())).split(_PROFILED_TOKENS)
+        source, _ = self._sample(next(iter(self.eval_examples.values())), _PROFILED_TOKENS)
         folder = self._output_dir.path / "latents"
         for spec, sae in zip((sae.spec for sae in self._training_saes), self.saes.values(), strict=True):
             text = json.dumps(profile_latents(sae, source), separators=(",", ":"))
@@ -163,7 +171,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             yield Step([batch], {"tokens": len(indices), "steps": world_group().size})
 
     def run_batch(self, batch: Activations, backward: Backward | None) -> dict[str, Term]:
-        terms: dict[str, Term] = {}
+        terms = {f"watch/{each.name}": metric(each.measure(batch[each.hook_name]), "tokens") for each in self._watches}
         for sae in self._training_saes:
             terms |= _prefixed(sae.spec.name, sae.terms(batch))
         if backward is not None:
@@ -204,7 +212,8 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         specs = "; ".join(f"{sae.spec.hook} with {sae.spec.d_sae} latents" for sae in self._training_saes)
         data = f"{len(self.train_examples):,} tokens with the digest {self.train_examples.digest()}"
         saes = f"{self.args.architecture}, scaled by {self.args.normalize_activations}: {specs}"
-        return super().checkpoint_identity() | {"data": data, "SAEs": saes}
+        held_out = {} if self._held_out == _FIRST else {"held out": self._held_out}
+        return super().checkpoint_identity() | {"data": data, "SAEs": saes} | held_out
 
     def evaluation_digest(self) -> str:
         return " ".join(f"{len(source)} {source.digest()}" for source in self.eval_examples.values())
@@ -286,13 +295,14 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
 
     @property
     def _all_hooks(self) -> list[str]:
-        return list(dict.fromkeys([*self._hooks, *as_list(self.args.hook_name_out or [])]))
+        watched = [watch.hook_name for watch in self._watches]
+        return list(dict.fromkeys([*self._hooks, *as_list(self.args.hook_name_out or []), *watched]))
 
     def _split_off_eval_set(self, source: Any) -> None:
-        args, batch_size = self.args, self.args.train_batch_size_tokens
+        args, batch_size, self._source = self.args, self.args.train_batch_size_tokens, source
         if self.eval_dataset is None:
             held_out = args.eval_tokens or max(min(_EVAL_TOKENS, int(_EVAL_FRACTION * len(source))), 1)
-            self.eval_examples[""], source = source.split(held_out)
+            self.eval_examples[""], source = self._sample(source, held_out)
         else:
             self.eval_examples = self._load_eval_sets(self.eval_dataset)
         if len(source) < batch_size:
@@ -303,6 +313,17 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         passes = passes if self._stream is None else f"{tokens:,} training tokens come from the stream"
         self._data_notes["tokens"] = f"{passes}; {sum(map(len, self.eval_examples.values())):,} more are held out"
         logger.info(f"{self._data_notes['tokens']}.")
+
+    def _sample(self, source: ActivationSource, tokens: int) -> tuple[ActivationSource, ActivationSource]:
+        return source.split(tokens) if self._held_out == _FIRST else source.sample(tokens, self.args.order_seed)
+
+    def _follow_checkpoint(self, record: Mapping[str, Any]) -> bool:
+        """A run that has held out the start of its data goes on without it."""
+        if differs := (saved := record["identity"].get("held out", _FIRST)) != self._held_out:
+            self._held_out = saved
+            self._split_off_eval_set(self._source)
+            self._tokens = ActivationStream(self.train_examples, self.args.order_seed, self.args.shuffles)
+        return super()._follow_checkpoint(record) or differs
 
     def _from_tensors(self, activations: Any) -> ActivationSource:
         if not isinstance(activations, Mapping):
@@ -326,15 +347,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         else:
             contexts: Any = super()._load_dataset(dataset, role, training)
             source = sources.TextActivations(self._extractor, contexts, self._all_hooks)
-        return source.split(self.args.eval_tokens)[0] if self.args.eval_tokens else source
-
-
-def capture_metadata(extractor: ActivationExtractor, args: CaptureConfig) -> dict[str, object]:
-    """Return what a saved SAE or a cache records of how its activations were captured."""
-    version = {key: value for key, value in (args.model_init_kwargs or {}).items() if key in ("revision", "subfolder")}
-    model = {"model_name": extractor.name, "model_class_name": "AutoModelForCausalLM"}
-    settings = {name: getattr(args, name) for name in ("context_size", "prepend_bos", "exclude_special_tokens")}
-    return {**model, "model_from_pretrained_kwargs": version, **settings}
+        return self._sample(source, self.args.eval_tokens)[0] if self.args.eval_tokens else source
 
 
 def _prefixed(name: str, values: Mapping[str, Value]) -> dict[str, Value]:

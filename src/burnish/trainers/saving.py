@@ -15,6 +15,7 @@ from transformers import TrainerState
 from burnish.config.training import TrainingConfig
 from burnish.models.adapters import AdapterSummary
 from burnish.models.export import ExportError
+from burnish.trainers.interventions import InterventionsMixin
 from burnish.trainers.scope import scoped
 from burnish.training.callbacks import CallbackHandler
 from burnish.training.checkpointer import Checkpointable
@@ -29,7 +30,7 @@ _FINAL_COMMIT = "End of training"
 _RAW = "trained_weights.safetensors"
 
 
-class SavingMixin(Checkpointable):
+class SavingMixin(Checkpointable, InterventionsMixin):
     args: TrainingConfig
     state: TrainerState
     _weights: MasterWeights
@@ -139,7 +140,7 @@ class SavingMixin(Checkpointable):
         device = self._weights.device.type  # A script's own modes would upset the check.
         no_autocast = torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
         no_tf32 = allow_tf32(self._weights.device, False)
-        with torch.inference_mode(False), no_autocast, no_tf32:
+        with torch.inference_mode(False), no_autocast, no_tf32, self._intervening(False):
             if self._weights.mesh.devices is not None:
                 return self._weights.run_on_main(action)
             with self._weights.full_precision():

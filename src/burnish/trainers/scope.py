@@ -17,7 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def scoped(method: Function) -> Function:
-    """Apply `log_level` and `tf32`, and let the random generators and the allocator change, only during `method`."""
+    """Only during `method`, apply `log_level`, `tf32` and interventions, and let generators and allocator change."""
 
     @wraps(method)
     def wrapper(self: "Trainer", *args: object, **kwargs: object) -> object:
@@ -28,6 +28,7 @@ def scoped(method: Function) -> Function:
             tuned_cpu_allocator(device, tunes),
             allow_tf32(device, self.args.tf32),
             override_attributes([self.args], **self._settings_from_arguments()),
+            self._intervening(),
         ):
             return method(self, *args, **kwargs)
 

@@ -21,6 +21,7 @@ from burnish.utils import InputError, io, logger, plural, suggest
 from burnish.utils.hardware import dtype_name
 from burnish.utils.modules import override_attributes
 
+_UNLESS_STORED = {"interventions": "none"}
 _DATA_VERSION = 2  # of how rows become tokens. A checkpoint that has none is of version 1.
 _REFERENCE_LOGPROBS = "method/reference_logprobs"  # They belong to the examples' tokens, and can be computed again.
 
@@ -252,7 +253,7 @@ def _compare_runs(checkpoint: Checkpoint, now: dict[str, Any], resume_safe: Coll
     """Refuse a run that the saved position does not fit. For every other change, return a sentence by its name."""
     saved = checkpoint.record
     settings = [change for change in _differences(saved["settings"], now["settings"]) if change[0] not in resume_safe]
-    if conflicts := list(_differences(saved["identity"], now["identity"])):
+    if conflicts := list(_differences(_UNLESS_STORED | saved["identity"], _UNLESS_STORED | now["identity"])):
         lines = "".join(f"\n  {name}: was {old}, is {new}" for name, old, new in conflicts + settings)
         is_from_processes = saved["layout"].get("processes") != now["layout"]["processes"] and "batch size" in lines
         hint = " batch_size holds for any number of processes." if is_from_processes else ""

@@ -14,6 +14,7 @@ from burnish.models.stored import StoredModel
 from burnish.rollout.environments import Toolbox
 from burnish.rollout.reward_models import as_list
 from burnish.rollout.tool_calls import Tool
+from burnish.sae.interventions import Watch, as_interventions
 from burnish.tools.chat.speaker import Speaker
 from burnish.tools.chat.terminal import read_messages, showing_answers
 from burnish.utils import InputError, logger
@@ -34,6 +35,11 @@ def chat(
     `settings` are the flags of `burnish chat`, such as `temperature`, `system` and `images`.
     """
     args, toolbox = ChatConfig(**settings), Toolbox(tools, None)
+    interventions = as_interventions(args.interventions)
+    if any(isinstance(each, Watch) for each in interventions):
+        raise InputError(
+            "A chat logs no metrics, so leave out the Watch. `burnish latents` shows what a text turns on."
+        )
     stored = StoredModel.open_all(as_list(models), args.load_options, args.base_model_name_or_path)
     if not (speakers := [Speaker(each, args, toolbox) for each in stored]):
         raise InputError("Name a model, a checkpoint or an adapter to chat with.")
@@ -42,7 +48,7 @@ def chat(
     device = find_device(args.use_cpu)
     with preserve_rng_state(device), tuned_cpu_allocator(device, True):
         for speaker in speakers:
-            speaker.load()
+            speaker.load(interventions)
         if messages is None:
             _follow_input(speakers, args.images)
         for number, text in enumerate([messages] if isinstance(messages, str) else messages or ()):

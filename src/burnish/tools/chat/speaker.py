@@ -25,6 +25,8 @@ from burnish.rollout.environments import Toolbox
 from burnish.rollout.rewards import CompletionGroup
 from burnish.rollout.sampler import LocalSampler
 from burnish.rollout.tool_calls import EpisodeTools, ToolCall, ToolResult
+from burnish.sae.intervening import InterventionHooks
+from burnish.sae.interventions import Intervention
 from burnish.utils import InputError, logger
 from burnish.utils.terms import Round
 
@@ -98,7 +100,7 @@ class Speaker:
         ]
         self._images: tuple[LazyImage, ...] = ()
 
-    def load(self) -> None:
+    def load(self, interventions: Sequence[Intervention]) -> None:
         new_tokens = self._policy.args.max_completion_length
         limit = getattr(self._policy.stored.config.get_text_config(), "max_position_embeddings", None)
         self._limit = limit if limit and limit > 0 else None
@@ -106,6 +108,10 @@ class Speaker:
             Workload(1, 1).with_sampler(1, min(new_tokens, self._limit or new_tokens), 1, 1)
         )
         assert isinstance(model, CausalLM)
+        if interventions:
+            hooks = InterventionHooks(interventions, policy.model)
+            hooks.check(model)
+            hooks.switch(True)
         self._limit = loading.position_limit(policy.model) or self._limit
         agent = Agent(self._toolbox, self._text)
         self._generator = _StreamingGenerator(policy, LocalSampler(model), None, TrainerState(), [], agent)

@@ -198,7 +198,7 @@ class Comparison:
         return [dict(zip(("prompt", "base", "tuned"), map(tokenizer.decode, row), strict=True)) for row in rows]
 
     def _forward(self, model: CausalLM, batch: TokenBatch) -> list[Tensor]:
-        hooks = [find_hook_point(model.runner, self.hook_name)] if self.hook_name else []
+        hooks = [find_hook_point(model.runner.model, self.hook_name)] if self.hook_name else []
         return model.runner.read(batch, [model.hook_point, *hooks])
 
     def _compare_logits(self, base_hidden: Tensor, tuned_hidden: Tensor, next_ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -122,7 +122,7 @@ class FeatureSearch:
         """Return the held-out KL that remains after adding `approximation` [tokens, width] to the base model."""
         assert self._comparison.hook_name is not None
         base, total = self._pair.base, 0.0
-        hook_point = find_hook_point(base.runner, self._comparison.hook_name)
+        hook_point = find_hook_point(base.runner.model, self._comparison.hook_name)
         for span, batch in self._batches:
             added = (approximation[span] * self._mask[span, None]).to(self._pair.device)
             with patch_activations(hook_point, lambda values: values + added.view_as(values).to(values.dtype)):  # noqa: B023

@@ -20,7 +20,8 @@ from burnish.data.sequence import TokenSequence
 from burnish.data.sources import Split, as_mixture, describe, open_source
 from burnish.models import ModelSource, model_name
 from burnish.sae.evaluation import hooks_of
-from burnish.sae.model import SAE, write_sae
+from burnish.sae.files import write_sae
+from burnish.sae.model import SAE
 from burnish.tools.diff.comparison import Comparison, ModelPair
 from burnish.tools.diff.features import FeatureSearch, split_tokens
 from burnish.tools.html import bar_chart, check_page, holds, line_chart, write_page
