@@ -35,7 +35,7 @@ def test_the_command_checks_the_file_whatever_the_environment_says(llama, tmp_pa
     def look_and_check(*arguments):
         sockets = [socket for child in psutil.Process().children(True) for socket in child.net_connections()]
         listening.extend(socket.laddr.ip for socket in sockets if socket.status == "LISTEN")
-        stopping(*arguments)
+        return stopping(*arguments)
 
     monkeypatch.setattr(check, "check_stopping", look_and_check)
     assert main(["export", llama, "--format", "GGUF", "--quantization", "Q8_0", "--output", f"{tmp_path}/a.gguf"]) == 0
@@ -66,6 +66,8 @@ def test_without_llama_cpp_it_says_what_it_could_not_check(llama, tmp_path, monk
         (["--output", "a.gguf"], "Name one model"),
         (["MODEL"], "--output is required"),
         (["MODEL", "--output", f"{__file__}/a.gguf"], "is not a folder"),
+        (["MODEL", "--output", "new/"], "Name a file in it"),
+        (["MODEL", "--output", "a.gguf", "--chat_template_kwargs", '{"x y": 1}'], "does not read"),
         (["MODEL", "--output", "."], "Name a file in it"),
         (["MODEL", "--output", "a\nSYSTEM b"], "A Modelfile cannot name"),
         (["MODEL", "--output", "a.gguf", "--format", "onnx"], "format cannot be 'onnx'"),

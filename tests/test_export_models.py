@@ -225,7 +225,7 @@ def test_what_llama_cpp_cannot_run_is_refused_from_the_config_alone(family, chan
 
 def test_weights_that_no_file_can_hold_are_refused(tmp_path):
     folder = exports.save(tmp_path / "untied", "gemma2", tie_word_embeddings=False)
-    with pytest.raises(InputError, match="lm_head that is not tied"):
+    with pytest.raises(InputError, match="no lm_head apart from"):
         burnish.export(folder, tmp_path / "a.gguf", verify=False)
     network = tiny.model()
     network.model.norm.weight.data[0] = torch.nan

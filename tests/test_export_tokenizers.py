@@ -6,7 +6,7 @@ import pytest
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 import burnish
-from burnish.tools.gguf import run, splitting, vocabulary
+from burnish.tools.gguf import programs, run, splitting, vocabulary
 from burnish.tools.gguf.vocabulary import convert_vocabulary
 from burnish.utils import InputError, RunError
 
@@ -156,3 +156,21 @@ def test_the_probes_tell_similar_pre_tokenizers_apart(kind, wrong, tmp_path, mon
     monkeypatch.setattr(splitting, "_PRE_TOKENIZERS", names)
     with pytest.raises(RunError, match="the token ids differ"):
         export(tmp_path, exports.tokenizer(kind))
+
+
+@needs_llama_cpp
+def test_what_llama_cpp_does_of_its_own_accord_is_noted_and_a_templates_arguments_are_kept(tmp_path):
+    template = (
+        "\n{{ pad_token }}" + tiny.CHATML + "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
+    )
+    words = exports.tokenizer("gpt2", template)
+    words.add_tokens(["<new>", AddedToken("<mask>", lstrip=True, special=True)])
+    folder = exports.save(tmp_path / "model", "llama", words, vocab_size=len(words))
+    notes = " ".join(burnish.export(folder, tmp_path / "a.gguf").notes)
+    assert "such as '<mask>'" in notes and "<|endoftext|>" in notes and "would set enable_thinking" in notes
+    result = burnish.export(folder, tmp_path / "b.gguf", chat_template_kwargs={"enable_thinking": True})
+    with programs.serving(result.path) as server:
+        assert server.render(tiny.chat("hi")).endswith("<think>") and "enable_thinking" not in str(result.notes)
+    (tmp_path / "model" / "generation_config.json").write_text('{"eos_token_id": [2, 3],}', encoding="utf-8")
+    with pytest.raises(InputError, match="generation_config"):
+        burnish.export(folder, tmp_path / "c.gguf")

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from burnish.config.inference import StoredModelConfig
-from burnish.config.settings import option
+from burnish.config.settings import Kwargs, option
 
 _AnyCase = BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
 Quantization = Literal[
@@ -20,5 +20,8 @@ class ExportConfig(StoredModelConfig):
     format: Annotated[Literal["gguf"], _AnyCase] = option("gguf", "The file format.")
     quantization: Annotated[Quantization, _AnyCase] = option(
         "q8_0", "How the weights are stored. The K-quants, such as q4_k_m, need llama.cpp's llama-quantize."
+    )
+    chat_template_kwargs: Kwargs | None = option(
+        None, "The template's arguments in training, as JSON. The file fixes them."
     )
     verify: bool = option(True, "Run the file in llama.cpp, if that is installed, and fail unless it is the model.")

@@ -135,7 +135,12 @@ def load_tokenizer(source: ModelSource, options: LoadOptions) -> PreTrainedToken
         has_none = Path(name).is_dir() and not any(Path(name, options.get("subfolder", "")).glob("tokenizer*"))
         if has_none and (adapter := adapter_config(name, options)) is not None:
             return load_tokenizer(str(adapter.base_model_name_or_path), without(options, *_HUB_OPTIONS))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_code_and_hub_options(options))
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_code_and_hub_options(options))
+        except ValueError as error:
+            if not Path(name).is_dir() or any(Path(name).rglob("tokenizer.json")):
+                raise
+            raise InputError(f"{name} holds no tokenizer that can be opened: it lacks tokenizer.json.") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # without files, transformers builds an empty one
         raise InputError(f"{name} holds no tokenizer. Save one there, or pass it as processing_class.")
     return tokenizer

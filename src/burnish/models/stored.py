@@ -17,6 +17,9 @@ from burnish.models import loading
 from burnish.models.layers_on_disk import load_in_fp32, needs_no_layers, reading_targets
 from burnish.models.loading import LoadOptions, Model, hub_options
 from burnish.utils import InputError, process_info
+from burnish.utils.text import read_json_file
+
+_MAX_CONFIG_MEGABYTES = 10
 
 
 @dataclass(frozen=True)
@@ -118,8 +121,16 @@ class StoredModel:
                 raise loading.misfit_error(self.name, model.active_peft_config, f"{found[0]} {reason}")
 
 
+def _check_stop_tokens(path: Path) -> None:
+    """transformers passes over a generation config that it cannot read, and with it the stop tokens."""
+    stops = read_json_file(path, _MAX_CONFIG_MEGABYTES).get("eos_token_id") if path.is_file() else None
+    if stops is not None and not all(type(token) is int for token in (stops if isinstance(stops, list) else [stops])):
+        raise InputError(f"In {path}, eos_token_id must be the id of a token or a list of those, not {stops!r:.80}.")
+
+
 def _check_folder(folder: Path) -> None:
     """Say what a folder holds in place of a model."""
+    _check_stop_tokens(folder / "generation_config.json")
     if folder.is_file():
         raise InputError(f"{folder} is a file, but a model is a folder or a name on the Hub.")
     if folder.is_dir() and not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):

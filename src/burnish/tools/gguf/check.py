@@ -1,5 +1,6 @@
 """Compares what llama.cpp does with a file with what the trained model does."""
 
+import re
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -18,6 +19,10 @@ from burnish.utils.fingerprint import values_of
 
 _POSITIONS = 16  # of each text
 _TOP_TOKENS = 1000
+_END_LIKE = re.compile(
+    r"(?i)(?=[<\[].*[>\]]$).*(end|eo[mst]|/s>|stop|return|call|turn|fim|repo|file|pad(?!\d)|flush|response).*"
+)
+_MAX_END_LIKE = 100
 _LOWEST_LOGPROB = -60.0  # llama.cpp reports the logs of fp32 probabilities, which run out of digits further down.
 # The error of the log-probabilities, as a share of their spread, that rounding explains in an unquantized file.
 _TOLERANCE = {"f32": 0.001, "bf16": 0.1}
@@ -123,10 +128,22 @@ def _text_difference(found: str, trained: str, vocabulary: Vocabulary) -> str:
     return f"llama.cpp writes {found[around]!r} where training wrote {trained[around]!r}"
 
 
-def check_stopping(server: Server, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
-    """Make llama.cpp generate each stop token, and then a letter. It must stop at all but the letter."""
+def check_stopping(server: Server, tokenizer: Tokenizer, vocabulary: Vocabulary) -> list[str]:
+    """Make llama.cpp generate each stop token, and then a letter. It must stop at all but the letter.
+
+    It also knows some end tokens by their text, whatever a file says. Return a note on those.
+    """
     letter = tokenizer.encode("a", add_special_tokens=False)[-1]
+
+    def stops_at(token: int) -> bool:
+        return server.force([letter], token)["stop_type"] == "eos"
+
     for token, text in ({letter: "a"} | vocabulary.stop_tokens).items():
-        stops = server.force([letter], token)["stop_type"] == "eos"
-        if stops != (token in vocabulary.stop_tokens):
+        if (stops := stops_at(token)) != (token in vocabulary.stop_tokens):
             _fail(f"llama.cpp {'stops' if stops else 'does not stop'} at {text!r}, unlike the trained model")
+    tokens = enumerate(vocabulary.metadata["tokenizer.ggml.tokens"])
+    alike = [
+        (token, text) for token, text in tokens if _END_LIKE.fullmatch(text) and token not in vocabulary.stop_tokens
+    ]
+    further = [text for token, text in alike[:_MAX_END_LIKE] if stops_at(token)]
+    return [f"llama.cpp also stops at {', '.join(further)}, unlike the trained model."] if further else []

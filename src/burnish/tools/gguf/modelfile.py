@@ -96,6 +96,7 @@ def modelfile(file_name: str, tokenizer: Tokenizer, vocabulary: Vocabulary) -> t
         notes.append(f"Ollama's TEMPLATE does not render these as the trained template does: {', '.join(limits)}.")
     lines += [f"# {note}" for note in notes]
     lines.append('TEMPLATE """' + (layout.as_go() if layout else "{{ .Prompt }}") + '"""')
-    # A Modelfile has no escapes. The file itself ends an answer at a token that cannot be written here.
-    stops = [text for text in vocabulary.stop_tokens.values() if text.isprintable() and '"' not in text]
+    # A Modelfile has no escapes. The file itself ends an answer at a token that is not listed here.
+    added = (text for token, text in vocabulary.stop_tokens.items() if token in tokenizer.added_tokens_decoder)
+    stops = [text for text in added if text.isprintable() and '"' not in text]
     return "\n".join([*lines, *(f'PARAMETER stop "{text}"' for text in stops), ""]), notes

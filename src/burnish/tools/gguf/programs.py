@@ -56,7 +56,8 @@ def _failure(what: str, log: Path) -> RunError:
     lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
     errors = [line for line in lines if any(word in line.lower() for word in ("error", "failed", "assert"))]
     reason = (errors or lines[-1:] or ["it gave no reason"])[0].strip()[:300].rstrip(".")
-    return RunError(f"{what}, so nothing was exported: {reason}. Check the free disk space and llama.cpp's version.")
+    suspect = "the chat template" if "template" in " ".join(errors) else "the free disk space"
+    return RunError(f"{what}, so nothing was exported: {reason}. Check {suspect} and llama.cpp's version.")
 
 
 def quantize(source: Path, target: Path, quantization: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from os import PathLike
+from os import PathLike, fspath, sep
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from burnish.tools.gguf import check, probes, programs, staging
 from burnish.tools.gguf.architecture import Architecture, describe
 from burnish.tools.gguf.check import Prediction
 from burnish.tools.gguf.modelfile import modelfile
+from burnish.tools.gguf.templates import set_variables
 from burnish.tools.gguf.tensors import LazyTensor, convert_tensors
 from burnish.tools.gguf.vocabulary import Vocabulary, convert_vocabulary
 from burnish.utils import InputError, io, logger, require_package
@@ -44,10 +45,13 @@ def export(model: str | PathLike[str], output: str | PathLike[str], **settings: 
     differently from the trained model, this raises and writes nothing.
     """
     args, path = ExportConfig(**settings), Path(user_path(output, "output"))
+    if fspath(output).endswith(("/", sep)):
+        raise InputError(f"{output} is a folder. Name a file in it, such as {path / 'model.gguf'}.")
     staging.check_output(path)
     stored = _open(model, args)
     processor, loaded = stored.processing_class(), stored.load_on_disk()
     tokenizer, architecture = getattr(processor, "tokenizer", processor), describe(loaded.config)
+    set_variables(tokenizer, args.chat_template_kwargs or {})
     if isinstance(loaded, PeftModel):
         check_can_merge(loaded, "burnish export")
     rows, name = len(loaded.get_input_embeddings().weight), Path(stored.name).resolve().name
@@ -130,7 +134,7 @@ class _Job:
         """Return the KL of the final file, and notes on differences that do not fail it."""
         with programs.serving(file) as server:
             notes = check.check_prompts(server, self.tokenizer, self.vocabulary)
-            check.check_stopping(server, self.tokenizer, self.vocabulary)
+            notes += check.check_stopping(server, self.tokenizer, self.vocabulary)
             distance = check.measure(server, self.predictions, self.tokenizer)
         if quantization == self.precision:
             check.check_conversion(distance, self.precision, self.architecture)

@@ -51,7 +51,9 @@ def convert_tensors(model: PreTrainedModel, architecture: Architecture) -> dict[
     if torch.equal(weights["lm_head.weight"], weights["embed_tokens.weight"]):
         del weights["lm_head.weight"]
     elif architecture.name == "gemma2":
-        architecture.refuse("an lm_head that is not tied to its embeddings (tie_word_embeddings)")
+        problem = "llama.cpp's Gemma 2 has no lm_head apart from the embeddings, but this model's differs from them"
+        advice = "Train with both tied: in full, or with trainable_token_indices in place of modules_to_save"
+        raise InputError(f"{problem} (tie_word_embeddings). {advice}.")
 
     tensors = {
         name: LazyTensor(tuple(values.shape), values.clone) for name, values in architecture.rope_tensors.items()

@@ -17,6 +17,7 @@ from burnish.tools.gguf.templates import convert_templates
 from burnish.utils import InputError, plural
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # GGUF's token types
+_START_TOKENS, _MAX_PROBED_WORDS = 3, 50
 _STOP_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # llama.cpp stops at the token of each.
 # If a file's name has "phi3" in it, llama.cpp drops whitespace after added tokens, and fails without these four.
 _PHI3_KEEPS_SPACE = {"<unk>", "<s>", "<|endoftext|>"}
@@ -57,13 +58,14 @@ def convert_vocabulary(tokenizer: Tokenizer, rows: int, stop_ids: Sequence[int],
         notes.append(f"The file leaves out {plural(lost, 'token')} for which the embeddings have no row.")
 
     stops = [tokenizer.eos_token_id, *stop_token_ids(tokenizer), *stop_ids]
-    stops = list(dict.fromkeys(token for token in stops if token is not None and token < rows))
+    stops = list(dict.fromkeys(token for token in stops if token is not None and 0 <= token < rows))
     special = _special_ids(tokenizer, stops, rows)
     metadata = splitter.metadata | {"tokens": tokens, "token_type": types, "eos_token_ids": stops}  # Ollama reads all.
     metadata |= {"add_bos_token": adds_bos, "add_eos_token": False, "add_space_prefix": adds_space}
     metadata |= {f"{key}_token_id": token for key, token in special.items()}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
-    metadata |= convert_templates(tokenizer, lead)
+    templates, template_notes = convert_templates(tokenizer, lead)
+    metadata, notes = metadata | templates, notes + template_notes
     name = re.sub(r"(?i)(phi|modern)-?(3|bert)", r"\1 \2", name.encode(errors="replace").decode())
     metadata["general.name"] = f"{name} (phi3)" if strips else name
     bos, stop_tokens = tokenizer.bos_token if adds_bos else "", {token: tokens[token] for token in stops}
@@ -123,21 +125,30 @@ def _predict(
 ) -> tuple[dict[str, Probe], list[str]]:
     """Return the unusual texts that should get the trained ids, and notes on those that cannot."""
     texts, notes = dict(probes.UNUSUAL_TEXTS), []
-    for token in tokenizer.added_tokens_decoder.values():
-        if token.lstrip or token.rstrip or token.single_word or not token.special:
-            texts.setdefault("added tokens inside a text", f"a {token.content} b{token.content}c")
+    added = tokenizer.added_tokens_decoder.values()
+    words = [token.content for token in added if token.lstrip or token.rstrip or token.single_word or not token.special]
+    samples = {word: f"1, 2 or a {word} b{word}c" for word in words}
+    tails = ((word, encode(text), probes.trained_ids(tokenizer, Probe(text))) for word, text in samples.items())
+    wrong = [word for word, found, expected in tails if not _ends_alike(found, expected)]
+    if right := [text for word, text in samples.items() if word not in wrong]:
+        texts["added tokens inside a text"] = " ".join(right[:_MAX_PROBED_WORDS])
     if is_chat and encode("A") != (expected := probes.trained_ids(tokenizer, Probe("A"))):
         difference = token_difference(tokenizer, encode("A"), expected)
         notes.append(f"Chats get the trained ids, but plain text starts differently: {difference}.")
     matching, differing = {}, []
     for label, text in texts.items():
-        skipped = 3 * bool(notes)  # The start is known to differ.
         found, expected = encode(text), probes.trained_ids(tokenizer, Probe(text))
         if found == expected:
             matching[label] = Probe(text)
-        elif not skipped or not (len(expected) <= skipped or found[skipped - len(expected) :] == expected[skipped:]):
+        elif not (notes and _ends_alike(found, expected)):  # With a note, the start is known to differ.
             differing.append(label)
+    if wrong:
+        differing.append(f"added tokens inside a text, such as {', '.join(map(repr, wrong[:5]))}")
     return matching, notes + [f"llama.cpp tokenizes some text differently: {'; '.join(differing)}."] * bool(differing)
+
+
+def _ends_alike(found: list[int], expected: list[int]) -> bool:
+    return found[_START_TOKENS - len(expected) :] == expected[_START_TOKENS:] or len(expected) <= _START_TOKENS
 
 
 def _special_ids(tokenizer: Tokenizer, stops: list[int], rows: int) -> dict[str, int]:
