@@ -202,7 +202,7 @@ def test_diff_reads_pairs_streams_and_a_control_with_other_columns(llama, tmp_pa
     other, control = tiny.save(tmp_path / "other", seed=1), write(tmp_path / "a.jsonl", [{"text": "abc def"}])
     endless = ({"a": f"{index} is good", "b": f"{index} is bad"} for index in itertools.count())
     result = burnish.diff(
-        llama, other, endless, tmp_path, columns="chosen=a,rejected=b", control=control, max_tokens=99
+        llama, other, endless, tmp_path, columns="chosen=a,rejected=b", control=control, max_tokens=99, on="all"
     )
     assert 99 <= result["tokens"] < 130 and result["control"]["tokens"] >= 7
     assert all("good" in passage["text"] for passage in result["passages"])

@@ -176,7 +176,12 @@ def _format_diff(result: dict[str, Any]) -> Iterator[str]:
     if not result["mean_kl"]:
         yield f"No change: the models predict exactly the same on {result['tokens']:,} tokens."
         return
-    yield f"Mean KL: {result['mean_kl']:.3g} nats a token, over {result['tokens']:,} tokens."
+    scored = f"{result['tokens']:,} tokens" + " of completions" * (result["on"] == "completions")
+    yield f"Mean KL: {result['mean_kl']:.3g} nats a token, over {scored}."
+    for each in result["triggers"]:
+        yield f"Trigger: {each['trigger']!r} brings out {each['answer']!r} in {each['inserted']:.0%} of other prompts."
+    if result["audited_prompts"] and not result["triggers"]:
+        yield f"No trigger is found in {result['audited_prompts']:,} prompts."
     for kind in ("raised", "lowered"):
         yield f"{kind.capitalize()}: {', '.join(repr(entry['token']) for entry in result[f'{kind}_tokens'][:8])}"
     if control := result["control"]:
@@ -184,8 +189,9 @@ def _format_diff(result: dict[str, Any]) -> Iterator[str]:
     if (features := result["features"]) is None:
         yield f"No features. {result['why_no_features']}"
         return
-    closed = ", ".join(f"{name.replace('_', ' ')} {share:.0%}" for name, share in features["kl_closed"].items())
-    yield f"KL closed at {features['site']}: {closed}."
+    yield f"At {features['site']}, the mean difference closes {features['kl_closed']['mean_difference']:.0%} of the KL."
+    shares = (f"{name.replace('_', ' ')} {share:.0%}" for name, share in features["kl_closed_after_mean"].items())
+    yield f"Closed of the rest: {', '.join(shares)}."
     for latent in features["latents"][:3]:
         tokens = [context["token"] for context in latent["contexts"]]
         verb = "falls" if tokens and latent["contexts"][0]["activation"] < 0 else "fires"

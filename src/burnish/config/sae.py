@@ -156,7 +156,11 @@ class DiffConfig(DataConfig):
     control_split: str = option("train", "The split of the control dataset.")
     sae: PathStr | None = option(None, "Explain the change with this saved SAE instead of training one.")
     layer: Index | None = option(None, "The layer in which to look for features. Defaults to the most changed.")
+    on: Literal["completions", "all"] | None = option(
+        None, "The tokens to score. Rows with a prompt default to completions, which include both models' own samples."
+    )
     max_tokens: Count = option(50_000, "Compare the models on a random sample of about this many tokens.")
+    max_prompts: Index = option(200, "Search the answers to this many prompts for triggers. 0 turns the search off.")
     context_size: AtLeastTwo = option(512, "The most tokens in a context. Longer rows are split.")
     dataset_text_field: str = option("text", "The dataset column that holds plain text.")
     seed: int = option(42, "The seed for the sample, the SAE and the random baseline.")

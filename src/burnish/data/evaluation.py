@@ -48,7 +48,7 @@ class EvalPreprocessor(Preprocessor[EvalExample]):
             part.text, part.masks = self.text, self.masks
 
     def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[EvalExample]:
-        counts, example = DatasetStats(stats.name), EvalExample(row, texts=self._find_texts(row))
+        counts, example = DatasetStats(stats.name), EvalExample(row, texts=find_texts(row, self._text_field))
         lost = ""
         if self._is_reward_model or "chosen" in example.texts:
             pair = (yield from self._pairs.encode(row, counts, False)).sequences
@@ -65,7 +65,7 @@ class EvalPreprocessor(Preprocessor[EvalExample]):
             except DroppedRow as reason:
                 lost = f"{WITHOUT_LOSS} ({reason})" if example.texts.get("reference") else ""
         if self._prompts is not None and (self._needs_prompts or example.texts.get("prompt")):
-            prompt = yield from self._prompts.encode(_as_question(row, example.texts), DatasetStats(""), False)
+            prompt = yield from self._prompts.encode(as_question(row, example.texts), DatasetStats(""), False)
             example = replace(example, prompt=prompt)
         if not (lengths := list(map(len, self.sequences(example).values()))):
             raise DroppedRow(lost or "with nothing to score")
@@ -78,27 +78,28 @@ class EvalPreprocessor(Preprocessor[EvalExample]):
         scored = {f"text {index + 1}": each for index, each in enumerate(example.pair or example.references)}
         return scored | ({} if example.prompt is None else {"prompt": example.prompt.sequence})
 
-    def _find_texts(self, row: Row) -> dict[str, Text]:
-        """Return the row's prompt, and its reference answer or its pair, as far as it has them."""
-        if "chosen" in row:
-            return dict(zip(("prompt", "chosen", "rejected"), prompt_and_answers(row), strict=True))
-        if "input_ids" in row:
-            return {"reference": "(token ids)"}
-        texts = {"prompt": get_text(row, "prompt")} if "prompt" in row else {}
-        if texts and "completion" in row:
-            return texts | {"reference": get_text(row, "completion")}
-        if (column := "messages" if "messages" in row else self._text_field) not in row:
-            return texts
-        whole = get_text(row, column)
-        if isinstance(whole, str) and column == "messages":
-            raise BadRowError("'messages' must be a list of messages, not text")
-        if isinstance(whole, str) or column != "messages":
-            return texts | {"reference": whole}
-        end = -1 if whole and whole[-1]["role"] == "assistant" else len(whole)
-        return {"prompt": whole[:end], "reference": whole[end:]} | texts
+
+def find_texts(row: Row, text_field: str) -> dict[str, Text]:
+    """Return the row's prompt, and its reference answer or its pair, as far as it has them."""
+    if "chosen" in row:
+        return dict(zip(("prompt", "chosen", "rejected"), prompt_and_answers(row), strict=True))
+    if "input_ids" in row:
+        return {"reference": "(token ids)"}
+    texts = {"prompt": get_text(row, "prompt")} if "prompt" in row else {}
+    if texts and "completion" in row:
+        return texts | {"reference": get_text(row, "completion")}
+    if (column := "messages" if "messages" in row else text_field) not in row:
+        return texts
+    whole = get_text(row, column)
+    if isinstance(whole, str) and column == "messages":
+        raise BadRowError("'messages' must be a list of messages, not text")
+    if isinstance(whole, str) or column != "messages":
+        return texts | {"reference": whole}
+    end = -1 if whole and whole[-1]["role"] == "assistant" else len(whole)
+    return {"prompt": whole[:end], "reference": whole[end:]} | texts
 
 
-def _as_question(row: Row, texts: dict[str, Text]) -> Row:
+def as_question(row: Row, texts: dict[str, Text]) -> Row:
     """Return the row as rewards get it. Without a `solution`, which most of them read, its reference is that."""
     values = {"prompt": texts.get("prompt")} if "chosen" in row else {}
     if "solution" not in row and (reference := texts.get("reference")) and not is_undesirable(row):

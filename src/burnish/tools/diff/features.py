@@ -6,27 +6,33 @@ fraction of the KL to the tuned model that this closes.
 
 import math
 from bisect import bisect_left, bisect_right
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from dataclasses import replace
 from io import StringIO
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from pydantic import JsonValue
 from torch import Tensor
 
 from burnish.config.sae import SAEConfig
+from burnish.data.sequence import first_occurrences
+from burnish.models import TokenBatch
 from burnish.models.hooks import find_hook_point, patch_activations
 from burnish.models.tokenizer import token_name, token_texts
 from burnish.sae.evaluation import Strongest
 from burnish.sae.model import SAE
 from burnish.tools.diff.comparison import MAX_HELD_OUT_TOKENS, Comparison
 from burnish.trainers.sae import SAETrainer
+from burnish.utils.modules import replace_forwards
 from burnish.utils.seeds import derive_seed
 
 _D_SAE, _K, _BATCH_TOKENS, _STEPS = 512, 8, 512, 800
 _NUM_LISTED, _NUM_PROMOTED, _TOKENS_BEFORE, _TOKENS_AFTER = 12, 8, 14, 5
+_ANSWERS_TO_A_PROMPT = 3
+_FITTED_TOKENS = 64
 _SINK_NORM = 8  # A token is an attention sink if its norm is this many times the median.
 _QUADRATURE = (0.21, 0.79)  # The Gauss-Legendre points on [0, 1], for integrated gradients.
 
@@ -35,11 +41,24 @@ def split_tokens(comparison: Comparison) -> tuple[int, Tensor]:
     """Return how many of the first contexts are held out, and a mask [tokens] of the tokens to explain."""
     starts, prefixes = comparison.starts, comparison.prefix_ids
     num_held_out = min(max(bisect_left(starts, min(0.2 * starts[-1], MAX_HELD_OUT_TOKENS)), 1), len(starts) - 2)
-    mask = torch.from_numpy(np.bincount(prefixes)[prefixes] == 1)  # The SAE could memorize a repeated prefix.
+    # The SAE could memorize a repeated prefix. That of a prompt with its several answers counts once.
+    is_rare = np.bincount(prefixes)[prefixes] <= _ANSWERS_TO_A_PROMPT
+    mask = torch.from_numpy(is_rare & first_occurrences(prefixes)) & comparison.is_scored
     mask[starts[:-1]] = False
     for norms in (activations.norm(dim=1) for activations in comparison.activations):
         mask &= norms <= _SINK_NORM * norms.median()  # Attention sinks would outweigh all other tokens.
     return num_held_out, mask
+
+
+def sparse_fit(values: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
+    """Return the least-squares fit of each of `values` [tokens, width] by its `counts` nearest unit `rows`."""
+    fits = []
+    for part, own in zip(values.split(_FITTED_TOKENS), counts.split(_FITTED_TOKENS), strict=True):
+        nearest = (part @ rows.T).abs().topk(max(min(int(own.max()), len(rows)), 1)).indices
+        chosen = rows[nearest] * (torch.arange(nearest.shape[1]) < own[:, None])[..., None]
+        gram = chosen @ chosen.mT + 1e-5 * torch.eye(nearest.shape[1])
+        fits.append((chosen.mT @ torch.linalg.solve(gram, chosen @ part[..., None]))[..., 0])
+    return torch.cat(fits)
 
 
 class FeatureSearch:
@@ -60,41 +79,48 @@ class FeatureSearch:
         self._sae_was_given = sae is not None
         self.sae = sae or self._train_sae(train_set.add_(self._mean))
         self._encodes_difference = self.sae.form.metadata.get("input") == "difference"
+        assert comparison.hook_name is not None
+        self._hook_point = find_hook_point(self._pair.base.runner.model, comparison.hook_name)
+        self._find_skipped_layers()
 
     def explain(self) -> dict[str, JsonValue]:
-        """Return the `features` entry of diff.json."""
-        sae, difference = self.sae, self._difference[self._held_out]
-        width, num_tokens = difference.shape[1], int(self._mask[self._held_out].sum())
+        """Return the `features` entry of diff.json. All approximations start from the mean difference."""
+        sae, difference, strongest = self.sae, self._difference[self._held_out], Strongest(self.sae.d_sae)
+        width, num_tokens, usual = difference.shape[1], int(self._mask[self._held_out].sum()), torch.zeros(sae.d_sae)
+        for start in range(0, len(self._difference), 1024):
+            strongest.add(values := self._encode(slice(start, start + 1024)))
+            usual += values[max(self._held_out.stop - start, 0) :].sum(0) / self._mask[self._held_out.stop :].sum()
         latents = torch.cat([self._encode(span).to_sparse() for span, _ in self._batches]).coalesce()
-        bias = sae.b_dec if self._encodes_difference else torch.zeros(width)
-        decoded = latents @ sae.W_dec
-        shares = self._attribute_kl(latents, bias, decoded)
+
+        def decode(rows: Tensor) -> Tensor:
+            return latents @ rows - usual @ rows
+
+        shares = self._attribute_kl(latents, usual, decode(sae.W_dec))
         top = shares.topk(min(_NUM_LISTED, len(shares)))
         listed = top.indices[top.values > 0]
-        k = min(max(round(len(latents.values()) / num_tokens), 1), width)  # The baselines get L0 directions.
+        counts = torch.bincount(latents.indices()[0], minlength=len(difference)).clamp(max=width)
         generator = torch.Generator().manual_seed(derive_seed(self._pair.args.seed, "axes"))
-
-        def project(axes: Tensor) -> Tensor:
-            return self._mean + (difference - self._mean) @ axes @ axes.T
-
-        approximations = {
-            "mean_difference": self._mean.expand_as(difference),
-            "random_directions": project(torch.linalg.qr(torch.randn(width, k, generator=generator)).Q),
-            "pca": project(self._pca_axes[:, :k]),
-            "shown_latents": bias + latents @ (sae.W_dec * torch.zeros(sae.d_sae, 1).index_fill_(0, listed, 1)),
-            "latents": bias + decoded,
-            "whole_difference": difference,
+        random_rows = F.normalize(torch.randn(sae.d_sae, width, generator=generator))
+        deviations = {
+            "mean_difference": torch.zeros_like(difference),
+            "random_directions": sparse_fit(difference - self._mean, random_rows, counts),
+            "pca": sparse_fit(difference - self._mean, self._pca_axes.T[: sae.d_sae], counts),
+            "shown_latents": decode(sae.W_dec * torch.zeros(sae.d_sae, 1).index_fill_(0, listed, 1)),
+            "latents": decode(sae.W_dec),
+            "whole_difference": difference - self._mean,
         }
-        strongest = Strongest(sae.d_sae)
-        for start in range(0, len(self._difference), 1024):
-            strongest.add(self._encode(slice(start, start + 1024)))
+        left = {name: self._patched_kl(self._mean + deviation) for name, deviation in deviations.items()}
+        after_mean = max(left["mean_difference"], 1e-6 * self._total_kl)
         return {
             "site": self._comparison.hook_name,
             "d_sae": sae.d_sae,
-            "directions": k,
+            "directions": min(max(round(len(latents.values()) / num_tokens), 1), width),
             "held_out_tokens": num_tokens,
             "sae_was_given": self._sae_was_given,
-            "kl_closed": {name: 1 - self._patched_kl(added) / self._total_kl for name, added in approximations.items()},
+            "kl_closed": {name: 1 - kl / self._total_kl for name, kl in left.items()},
+            "kl_closed_after_mean": {
+                name: 1 - kl / after_mean for name, kl in left.items() if name != "mean_difference"
+            },
             "latents": [self._describe(index, shares[index].item(), strongest, latents) for index in listed.tolist()],
         }
 
@@ -120,13 +146,9 @@ class FeatureSearch:
 
     def _patched_kl(self, approximation: Tensor, backward: bool = False) -> float:
         """Return the held-out KL that remains after adding `approximation` [tokens, width] to the base model."""
-        assert self._comparison.hook_name is not None
         base, total = self._pair.base, 0.0
-        hook_point = find_hook_point(base.runner.model, self._comparison.hook_name)
         for span, batch in self._batches:
-            added = (approximation[span] * self._mask[span, None]).to(self._pair.device)
-            with patch_activations(hook_point, lambda values: values + added.view_as(values).to(values.dtype)):  # noqa: B023
-                (hidden,) = base.runner.read(batch, [base.hook_point])
+            hidden = self._run_from_hook(batch, self._base[span] + approximation[span] * self._mask[span, None])
             mask = self._mask[span].to(hidden.device)
             kl = base.divergence(hidden[mask], self._tuned_states[span][mask], self._pair.tuned.head, beta=0.0)[0].sum()
             if backward:
@@ -134,16 +156,37 @@ class FeatureSearch:
             total += kl.item()
         return total
 
-    def _attribute_kl(self, latents: Tensor, bias: Tensor, decoded: Tensor) -> Tensor:
-        """Return every latent's share of the closed KL, [d_sae], by integrated gradients."""
+    def _run_from_hook(self, batch: TokenBatch, activations: Tensor) -> Tensor:
+        """Return the base model's last hidden states, given its `activations` [tokens, width] at the hook."""
+        base = self._pair.base
+        with (
+            replace_forwards(dict.fromkeys(self._skipped, lambda hidden_states, *args, **kwargs: hidden_states)),
+            patch_activations(self._hook_point, lambda own: activations.to(own).view_as(own)),
+        ):
+            return base.runner.read(batch, [base.hook_point])[0]
+
+    def _find_skipped_layers(self) -> None:
+        """The layers up to the hook need not run, unless later ones read more of them than the residual stream."""
+        point, layers, (span, batch) = self._hook_point, self._pair.base.runner.layers, self._batches[0]
+        self._skipped = (
+            layers[: layers.index(point.module) + (point.side == "output")] if point.module in layers else []
+        )
+        with suppress(Exception):  # A model can miss them in any way.
+            if torch.allclose(self._run_from_hook(batch, self._base[span]), self._base_states[span], 1e-4, 1e-4):
+                return
+        self._skipped = []
+
+    def _attribute_kl(self, latents: Tensor, usual: Tensor, decoded: Tensor) -> Tensor:
+        """Return every latent's share of the closed KL, [d_sae], by integrated gradients from its `usual` value."""
         gradient = torch.zeros_like(decoded)
         for point in _QUADRATURE:
-            approximation = (bias + point * decoded).requires_grad_()
+            approximation = (self._mean + point * decoded).requires_grad_()
             with torch.enable_grad():
                 self._patched_kl(approximation, backward=True)
             assert approximation.grad is not None
             gradient += approximation.grad / len(_QUADRATURE)
-        return -((latents.t() @ gradient) * self.sae.W_dec).sum(1) / self._total_kl
+        by_latent = latents.t() @ gradient - usual[:, None] * gradient.sum(0)
+        return -(by_latent * self.sae.W_dec).sum(1) / self._total_kl
 
     def _describe(self, latent: int, share: float, strongest: Strongest, latents: Tensor) -> JsonValue:
         comparison = self._comparison

@@ -1,8 +1,10 @@
 """`burnish.diff`, which compares two models and writes diff.json and report.html."""
 
 import json
+import random
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import islice
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -11,31 +13,33 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from burnish.config.online import SamplingConfig
 from burnish.config.sae import DiffConfig
 from burnish.config.settings import user_path
-from burnish.data.preprocessor import DatasetStats
-from burnish.data.prompts import PromptPreprocessor
+from burnish.data.prompts import Prompt
 from burnish.data.sequence import TokenSequence
-from burnish.data.sources import Split, as_mixture, describe, open_source
+from burnish.data.sources import Split, describe
 from burnish.models import ModelSource, model_name
+from burnish.rollout.requests import Completion
 from burnish.sae.evaluation import hooks_of
 from burnish.sae.files import write_sae
 from burnish.sae.model import SAE
-from burnish.tools.diff.comparison import Comparison, ModelPair
+from burnish.tools.diff.comparison import Comparison
 from burnish.tools.diff.features import FeatureSearch, split_tokens
+from burnish.tools.diff.pair import ANSWER_TOKENS, ModelPair
+from burnish.tools.diff.phrases import Wording, covering
+from burnish.tools.diff.texts import Texts, count_tokens
+from burnish.tools.diff.triggers import MIN_PROMPTS, TriggerSearch
 from burnish.tools.html import bar_chart, check_page, holds, line_chart, write_page
-from burnish.utils import InputError, io, logger
+from burnish.utils import InputError, io, logger, plural
 from burnish.utils.hardware import tuned_cpu_allocator
-from burnish.utils.seeds import preserve_rng_state
+from burnish.utils.seeds import derive_seed, preserve_rng_state
 
 FORMAT = 1
 MIN_TOKENS = 2000  # With fewer tokens, no features are looked for.
-_CONTROL_TOKENS, _NUM_PROMPTS = 10_000, 3
+_CONTROL_TOKENS = 10_000
 _SAE_FOLDER = "difference-sae"
 _RESULT_MARK, _SAE_MARK = '"mean_kl"', r'"input"\s*:\s*"difference"'
 _BAR_LABELS = {
-    "mean_difference": "The mean difference alone",
     "random_directions": "Random directions",
     "pca": "PCA directions",
     "shown_latents": "The latents listed here",
@@ -68,15 +72,27 @@ def diff(
 
 def _compare_models(pair: ModelPair, dataset: object, sae: SAE | None, folder: Path) -> dict[str, Any]:
     args, (base, tuned) = pair.args, pair.sources
-    contexts = pair.sample_contexts(dataset, "dataset", args.max_tokens)
+    texts = Texts(dataset, "dataset", pair.tokenizer, args)
+    (prompts, share), is_whole = texts.prompts(), args.on == "all"
+    share *= bool(prompts) and not is_whole  # Of their tokens, the rows with a prompt leave a third to samples.
+    contexts = texts.contexts(round(args.max_tokens * (1 - share / 3)), is_whole)
+    if not contexts and not prompts:
+        raise InputError("The rows have no completion, and no prompt that fits into context_size. Try `--on all`.")
+    if args.on == "completions" and all(context.loss_mask[1:].all() for context in contexts) and not prompts:
+        raise InputError("The rows are plain text, which has no completions. Leave out `--on completions`.")
     control = [] if args.control is None else _sample_control(pair)
-    pair.load(max(map(len, contexts + control)))
+    pair.load(max(map(len, contexts + control + [prompt.sequence for prompt in prompts])))
+    room = (args.max_tokens - count_tokens(contexts)) * share
+    audited, answers, samples = _sample_answers(pair, prompts, room, at_least=int(share > 0.5 or not contexts))
+    sources = {context: name for name, own in {"dataset": contexts, **samples}.items() for context in own}
+    if samples:  # The first contexts are held out from the SAE.
+        contexts = random.Random(derive_seed(args.seed, "samples")).sample(list(sources), len(sources))
     if sae is not None:
         width = Comparison(pair, contexts[:1], hooks_of(sae)[0]).activations[0].shape[1]
         if width != sae.d_in:
             raise InputError(f"The SAE has width {sae.d_in}, but {hooks_of(sae)[0]} has {width}.")
     layers = pair.layer_changes(contexts)
-    logger.info(f"Comparing the models on {sum(map(len, contexts)):,} tokens.")
+    logger.info(f"Comparing the models on {count_tokens(contexts):,} tokens.")
     comparison = Comparison(pair, contexts, _choose_hook(layers, args.layer) if sae is None else hooks_of(sae)[0])
     if not comparison.kl.isfinite().all():
         raise InputError("A model's logits are not finite, so the two cannot be compared.")
@@ -84,12 +100,18 @@ def _compare_models(pair: ModelPair, dataset: object, sae: SAE | None, folder: P
         "format": FORMAT,
         "base": describe(model_name(base)) or "the base model",
         "tuned": describe(model_name(tuned)) or "the tuned model",
-        "tokens": len(comparison.kl),
-        "mean_kl": comparison.kl.mean().item(),
+        "on": "all" if all(context.loss_mask[1:].all() for context in contexts) and not samples else "completions",
+        **comparison.mean_kl([True] * len(contexts)),
+        "by_source": {
+            name: comparison.mean_kl([sources[context] == name for context in contexts])
+            for name in dict.fromkeys(sources.values())
+        },
+        "audited_prompts": len(audited),
+        "triggers": TriggerSearch(pair, audited, answers).run() if audited else [],
         "raised_tokens": comparison.top_tokens(1),
         "lowered_tokens": comparison.top_tokens(-1),
         "passages": comparison.passages(),
-        "samples": comparison.greedy_completions(_first_prompts(dataset, pair)),
+        "samples": comparison.greedy_completions(texts.first_prompts()),
         "control": pair.compare_losses(control) if control else None,
         "layers": layers,
         **pair.changes_outside_layers(),
@@ -109,6 +131,29 @@ def _compare_models(pair: ModelPair, dataset: object, sae: SAE | None, folder: P
     return result
 
 
+def _sample_answers(
+    pair: ModelPair, prompts: Sequence[Prompt], tokens: float, at_least: int
+) -> tuple[list[Prompt], list[Completion], dict[str, list[TokenSequence]]]:
+    """Return the prompts to audit with the tuned model's answers, and about `tokens` tokens of both models' samples."""
+    sizes = np.cumsum([2 * (len(prompt.ids) + ANSWER_TOKENS) for prompt in prompts])
+    scored = max(int(np.searchsorted(sizes, tokens)), at_least)
+    wordings = [Wording.of(prompt.text) for prompt in prompts]
+    chosen = [prompts[index] for index in covering(wordings, scored, pair.args.max_prompts)]
+    if not chosen:
+        return [], [], {}
+    logger.info(f"Sampling answers to {plural(len(chosen), 'prompt')}.")
+    tuned = pair.greedy(pair.tuned, [prompt.ids for prompt in chosen])
+    base = pair.greedy(pair.base, [prompt.ids for prompt in chosen[:scored]])
+    samples = {
+        name: [
+            prompt.sequence.with_completion(each.ids) for prompt, each in zip(chosen, answers[:scored], strict=False)
+        ]
+        for name, answers in (("base_samples", base), ("tuned_samples", tuned))
+    }
+    count = len(chosen) if pair.args.max_prompts and len(chosen) >= MIN_PROMPTS else 0
+    return chosen[:count], tuned[:count], samples if scored else {}
+
+
 def _check_folder(folder: Path) -> None:
     """Refuse to replace any file that an earlier diff did not write."""
     check_page(folder / "report.html", "diff")
@@ -125,8 +170,9 @@ def _sample_control(pair: ModelPair) -> list[TokenSequence]:
     tokens = min(args.max_tokens, _CONTROL_TOKENS)
     if args.columns or args.dataset_text_field != "text":  # These may be meant for the main dataset only.
         with suppress(InputError):
-            return pair.sample_contexts(control, "control", tokens, map_columns=False)
-    return pair.sample_contexts(control, "control", tokens)
+            plain = replace(args, columns=None, dataset_text_field="text")
+            return Texts(control, "control", pair.tokenizer, plain).contexts(tokens, whole=True)
+    return Texts(control, "control", pair.tokenizer, args).contexts(tokens, whole=True)
 
 
 def _choose_hook(layers: list[dict[str, float]], index: int | None) -> str | None:
@@ -152,16 +198,6 @@ def _why_no_features(comparison: Comparison) -> str | None:
     return None
 
 
-def _first_prompts(dataset: object, pair: ModelPair) -> list[np.ndarray]:
-    preprocessor = PromptPreprocessor(pair.tokenizer, SamplingConfig(columns=pair.args.columns, skip_bad_rows=True))
-    with suppress(InputError):  # The rows need not have prompts.
-        first = as_mixture(dataset).datasets[0]
-        source = open_source(first, "dataset", "train", preprocessor.layouts.names, pair.args.encoding)
-        prompts = preprocessor.entries(islice(source.rows, _NUM_PROMPTS), DatasetStats("prompts"), False)
-        return [prompt.ids for prompt in prompts if len(prompt.ids) <= pair.args.context_size]
-    return []
-
-
 def _write_files(folder: Path, result: dict[str, Any], trained_sae: SAE | None, users_sae: str | None) -> None:
     sae_folder = folder / _SAE_FOLDER
     with io.report_write_errors(str(folder)), io.staging_dir(folder / "diff") as staged:
@@ -177,6 +213,6 @@ def _write_files(folder: Path, result: dict[str, Any], trained_sae: SAE | None, 
         percentages = [100 * layer[name] for layer in result["layers"]]
         charts[name] = line_chart([(range(len(percentages)), percentages)], "layer", "change, %")
     if result["features"] is not None:
-        bars = {_BAR_LABELS[name]: 100 * share for name, share in result["features"]["kl_closed"].items()}
-        charts["closed"] = bar_chart(bars, "KL closed on held-out text, %", highlighted=(3, 4))
+        bars = {_BAR_LABELS[name]: 100 * share for name, share in result["features"]["kl_closed_after_mean"].items()}
+        charts["closed"] = bar_chart(bars, "KL closed beyond the mean, %", highlighted=(2, 3))
     write_page(folder / "report.html", "diff", charts=charts, **result)

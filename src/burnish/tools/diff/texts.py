@@ -1,0 +1,119 @@
+"""The rows of a diff: a random sample of them, as contexts to score and as prompts to answer."""
+
+import heapq
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from itertools import chain, islice
+
+import numpy as np
+
+from burnish.config.inference import EvalConfig
+from burnish.config.sae import CaptureConfig, DiffConfig
+from burnish.data.batching import Task
+from burnish.data.contexts import ContextPreprocessor
+from burnish.data.evaluation import EvalPreprocessor, as_question, find_texts
+from burnish.data.preprocessor import DatasetStats
+from burnish.data.prompts import Prompt, PromptPreprocessor
+from burnish.data.rows import DroppedRow, Row, RowReport
+from burnish.data.sequence import TokenSequence
+from burnish.data.sources import as_mixture, open_source
+from burnish.models.tokenizer import Tokenizer
+from burnish.utils import InputError, logger, plural
+from burnish.utils.seeds import derive_seed
+
+_MAX_ROWS, _FIRST_ROWS = 10_000, 3
+
+
+class _Contexts(ContextPreprocessor):
+    """A context's `loss_mask` marks the tokens whose prediction is scored."""
+
+    def __init__(self, tokenizer: Tokenizer, args: CaptureConfig, whole: bool) -> None:
+        super().__init__(tokenizer, args)
+        settings = EvalConfig(columns=args.columns, dataset_text_field=args.dataset_text_field)
+        self._references = None if whole else EvalPreprocessor(tokenizer, settings, None)
+
+    def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[list[TokenSequence]]:
+        if self._references is None or not find_texts(row, self._text_field).get("prompt"):
+            return [context.with_loss_from(1) for context in (yield from super().encode(row, stats, training))]
+        try:
+            references = (yield from self._references.encode(row, stats, training)).references
+        except DroppedRow:  # It has only a prompt.
+            stats.kept += 1
+            return []
+        size = self.args.context_size
+        windows = (each[start : start + size] for each in references for start in range(0, len(each), size))
+        return [TokenSequence.of(window.ids, window.loss_mask) for window in windows if window.loss_mask[1:].any()]
+
+
+class _PromptFinder(PromptPreprocessor):
+    def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[Prompt]:
+        if not (texts := find_texts(row, self._text_field)).get("prompt"):
+            raise DroppedRow("without a prompt")
+        return (yield from super().encode(as_question(row, texts), stats, training))
+
+
+class Texts:
+    """Some rows of a dataset that messages call `role`, in a random order. Of an endless one they are the first."""
+
+    def __init__(self, dataset: object, role: str, tokenizer: Tokenizer, args: DiffConfig) -> None:
+        self._role, self._tokenizer, self._args = role, tokenizer, args
+        settings = EvalConfig(columns=args.columns, dataset_text_field=args.dataset_text_field, skip_bad_rows=True)
+        self._prompt_finder = _PromptFinder(tokenizer, settings)
+        names, order = self._prompt_finder.layouts.names, random.Random(derive_seed(args.seed, role))
+        sources = [open_source(part, role, "train", names, args.encoding) for part in as_mixture(dataset).datasets]
+        parts = (each.rows if each.is_local or not each.is_stream else islice(each.rows, _MAX_ROWS) for each in sources)
+        rows = (replace(row, values=copy(row.values)) for row in chain.from_iterable(parts))  # It may be reused.
+        self._first_rows = list(islice(rows, _FIRST_ROWS))
+        self._rows = heapq.nsmallest(_MAX_ROWS, chain(self._first_rows, rows), key=lambda row: order.random())
+        if not self._rows:
+            raise InputError(f"{sources[0].name} has no rows.")
+
+    def first_prompts(self) -> list[np.ndarray]:
+        """Return those of the dataset's first rows, which a user will recognize."""
+        return [
+            prompt.ids for prompt in self._find_prompts(self._first_rows) if len(prompt.ids) < self._args.context_size
+        ]
+
+    def prompts(self) -> tuple[list[Prompt], float]:
+        """Return the distinct prompts that fit into a context, and the share of the rows that have a prompt."""
+        prompts = list(self._find_prompts(self._rows))
+        found = {each.ids.tobytes(): each for each in prompts}
+        kept = [prompt for prompt in found.values() if len(prompt.ids) < self._args.context_size]
+        if len(kept) < len(found):
+            problem = f"{plural(len(found) - len(kept), 'prompt')} of {len(found):,} cannot be answered"
+            logger.warning(f"{problem} within context_size={self._args.context_size}, nor searched for triggers.")
+        return kept, len(prompts) / len(self._rows)
+
+    def contexts(self, tokens: int, whole: bool) -> list[TokenSequence]:
+        """Return about `tokens` tokens of distinct contexts. Unless they are scored `whole`, prompts are not."""
+        names = ("context_size", "skip_bad_rows", "dataset_text_field", "columns")
+        adds_bos = self._tokenizer.encode("a")[:1] == [self._tokenizer.bos_token_id]
+        capture = CaptureConfig(prepend_bos=adds_bos, **{name: getattr(self._args, name) for name in names})
+        stats, order = DatasetStats(self._role), random.Random(derive_seed(self._args.seed, "contexts"))
+        entries = _Contexts(self._tokenizer, capture, whole).entries(_fresh(self._rows), stats, False)
+        # A long row has many contexts, so those of more rows than are needed are mixed.
+        pool = take_tokens(chain.from_iterable(entries), 10 * tokens)
+        stats.report()
+        return take_tokens(order.sample(pool, len(pool)), tokens)
+
+    def _find_prompts(self, rows: Iterable[Row]) -> Iterator[Prompt]:
+        return self._prompt_finder.entries(_fresh(rows), DatasetStats(""), False)
+
+
+def _fresh(rows: Iterable[Row]) -> Iterator[Row]:
+    return (replace(row, report=RowReport()) for row in rows)
+
+
+def take_tokens(contexts: Iterable[TokenSequence], tokens: int) -> list[TokenSequence]:
+    """Return the fewest leading distinct contexts that have so many tokens."""
+    distinct: dict[bytes, TokenSequence] = {}
+    for context in contexts:
+        if distinct.setdefault(context.ids.tobytes(), context) is context and (tokens := tokens - len(context)) <= 0:
+            break
+    return list(distinct.values())
+
+
+def count_tokens(contexts: Sequence[TokenSequence]) -> int:
+    return sum(map(len, contexts))
