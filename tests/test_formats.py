@@ -170,12 +170,12 @@ def test_a_version_1_cache_is_written_and_read_as_before(in_more):
 def test_a_version_1_diff_is_found_again_and_replaced(folder, in_more):
     """Both are explained by the stored SAE: training another is slow, and would differ between CPUs."""
     old = read(folder, "diff.json")
-    assert main([*DIFF, "--control", "text.jsonl", "--sae", "diff/difference-sae", "--output_dir", folder]) == 0
+    assert main([*DIFF, "--control", "text.jsonl", "--sae", "diff/difference-sae", "--output_dir", folder, "--on", "all"]) == 0
     new = read(folder, "diff.json")
-    assert new.keys() == old.keys()
-    assert new["features"].keys() == old["features"].keys()
-    if folder == "diff":
-        del old["features"], new["features"]
+    assert new.keys() >= old.keys() and new["features"].keys() >= old["features"].keys()
+    assert new["features"]["latents"][0].keys() == old["features"]["latents"][0].keys()
+    del old["features"]  # Its latents included the mean difference.
+    new = {name: new[name] for name in old}
     assert leaves(new) == {  # activations are stored rounded to 1e-4
         name: pytest.approx(leaf, rel=1e-3, abs=2e-4) if isinstance(leaf, float) else leaf
         for name, leaf in leaves(old).items()

@@ -1,6 +1,7 @@
 """The settings of sparse autoencoders, with SAELens's field names, and of `burnish diff`, which trains one."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -19,7 +20,7 @@ from burnish.config.settings import (
     as_list,
     option,
 )
-from burnish.config.training import DataConfig, TrainingConfig
+from burnish.config.training import Beta, DataConfig, Schedule, TrainingConfig
 from burnish.utils import InputError
 
 Architecture = Literal["topk", "batchtopk", "matryoshka_batchtopk", "jumprelu", "gated", "standard"]
@@ -68,7 +69,7 @@ class SAEConfig(CaptureConfig, TrainingConfig):
     )
     aux_loss_coefficient: NonNegative = option(1 / 32, "The weight of the auxiliary loss that revives dead latents.")
     dead_after_tokens: Tokens | None = option(
-        None, "A latent is dead after this many tokens without firing. Defaults to a twentieth of the run, up to 10M."
+        None, "A latent is dead after this many tokens without firing. Defaults to a fiftieth of the run, up to 10M."
     )
     training_tokens: Tokens = option(2_000_000, "The number of tokens to train on. The data repeats if it has fewer.")
     train_batch_size_tokens: Count = option(4096, "The number of tokens in an optimizer step.")
@@ -76,9 +77,14 @@ class SAEConfig(CaptureConfig, TrainingConfig):
     cached_activations_path: PathStr | None = option(None, "Train on a folder from `burnish cache-activations`.")
     eval_tokens: Count | None = option(None, "The most tokens to evaluate on. Defaults to all, or 16,384 held out.")
 
-    learning_rate: NonNegative | None = option(None, "The peak learning rate. If unset, longer runs get a lower one.")  # type: ignore[assignment]
+    learning_rate: NonNegative | None = option(
+        None, "The peak learning rate. If unset, it fits the steps and the width."
+    )  # type: ignore[assignment]
     lr: NonNegative | None = option(None, "Another name for learning_rate.")
     warmup_steps: NonNegative = option(0.02, "The number of warmup steps, or a fraction of the run if below 1.")
+    lr_scheduler_type: Schedule = option("warmup_stable_decay", "The schedule. By default the last 30% decay linearly.")
+    adam_beta1: Beta = option(0.8, "The decay rate of AdamW's first moment.")
+    adam_beta2: Beta = option(0.95, "The decay rate of AdamW's second moment. A low one lets dead latents come back.")
     max_grad_norm: NonNegative | None = option(None, "Clip the gradient to this norm.")
 
     @property
@@ -99,9 +105,32 @@ class SAEConfig(CaptureConfig, TrainingConfig):
         rate = self.lr if self.learning_rate is None else self.learning_rate
         return min(max(0.04 / math.sqrt(self.steps), 2e-4), 4e-3) if rate is None else rate
 
+    def learning_rate_for(self, width: int) -> float:
+        """A step turns a unit row by the rate times the root of its width, so the default rises for narrow ones."""
+        is_default = self.lr is None and self.learning_rate is None
+        return self.peak_learning_rate * (min(max(768 / width, 1), 16) ** 0.5 if is_default else 1)
+
+    @property
+    def schedule_kwargs(self) -> dict[str, Any] | None:
+        if self.lr_scheduler_type != "warmup_stable_decay" or self.lr_scheduler_kwargs:
+            return self.lr_scheduler_kwargs
+        steps = min(math.ceil(0.3 * self.steps), max(self.steps - self.get_warmup_steps(self.steps), 0))
+        return {"num_decay_steps": steps, "decay_type": "linear"}
+
     @property
     def tokens_until_dead(self) -> int:
-        return self.dead_after_tokens or min(max(self.steps // 20, 4) * self.train_batch_size_tokens, 10_000_000)
+        return self.dead_after_tokens or self._tokens_in(self.steps // 50)
+
+    def follow_first_release(self, saved: Mapping[str, Any]) -> None:
+        """Put back the defaults that have changed since, for a run of release 0.1.0 with these `saved` settings."""
+        for name in ("lr_scheduler_type", "adam_beta1", "adam_beta2"):
+            if getattr(self, name) == getattr(SAEConfig, name):
+                setattr(self, name, saved.get(name, getattr(TrainingConfig, name)))
+        self.learning_rate = self.peak_learning_rate
+        self.dead_after_tokens = self.dead_after_tokens or self._tokens_in(self.steps // 20)
+
+    def _tokens_in(self, steps: int) -> int:
+        return min(max(steps, 4) * self.train_batch_size_tokens, 10_000_000)
 
     def check(self) -> None:
         super().check()

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 from typing_extensions import TypeAliasType
@@ -227,6 +227,10 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
     @property
     def peak_learning_rate(self) -> float:
         return self.learning_rate
+
+    @property
+    def schedule_kwargs(self) -> dict[str, Any] | None:
+        return self.lr_scheduler_kwargs
 
     def to_sanitized_dict(self) -> dict[str, object]:
         """Return the fields as numbers and text, for transformers' callbacks."""

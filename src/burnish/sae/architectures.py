@@ -1,5 +1,6 @@
 """The SAE architectures: the TopK family, which runs on the sparse kernels, and the dense ones with an L1 penalty."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -16,6 +17,7 @@ _THRESHOLD_RATE = 0.2  # the weight of one step in the moving average of the thr
 _THRESHOLD_TOKENS = 256  # A TopK transcoder estimates its threshold from this many tokens of a step.
 _BANDWIDTH = 0.2  # JumpReLU's gradient reaches this fraction of the active entries on either side of the threshold.
 _L1_RATE = 0.02  # how fast the L1 coefficient adapts
+_FIRST_L0, _L1_WARMUP = 6, 0.7  # L0 starts at most at this many times k, and reaches k after this share of the run.
 
 
 class TopKSAE(TrainingSAE):
@@ -145,9 +147,17 @@ class StandardSAE(TrainingSAE):
         fire_counts = (latents > 0).sum(0)
         return Reconstruction(self._matmul(latents, self.decoder), fire_counts, self._l1_terms(latents, fire_counts))
 
+    @property
+    def _target(self) -> float:
+        """L0 falls to k slowly, since the penalty's full weight would at first kill the latents of rare features."""
+        most = min(
+            math.log(_FIRST_L0), _L1_RATE * self.args.steps / 8, math.log(max(self.spec.d_sae / 4 / self.spec.k, 1))
+        )
+        return self.spec.k * math.exp(most * max(1 - self.progress / _L1_WARMUP, 0))
+
     def _l1_terms(self, latents: Tensor, fire_counts: Tensor) -> dict[str, Term]:
         if self.args.l1_coefficient is None:  # A proportional-integral controller steers L0 towards k.
-            excess = (world_group().all_sum(fire_counts.sum()) / (self.step_tokens * self.spec.k)).log().clamp(-1, 1)
+            excess = (world_group().all_sum(fire_counts.sum()) / (self.step_tokens * self._target)).log().clamp(-1, 1)
             coefficient = self.penalty.mul_((_L1_RATE * excess).exp()) * excess.exp()
         else:
             coefficient = latents.new_full((), self.args.l1_coefficient)

@@ -20,6 +20,7 @@ from burnish.utils.transfers import HostCopy, to_device
 
 Activations = dict[str, Tensor]  # [tokens, width] by hook name
 _CALIBRATION_TOKENS = 1024
+_DATA_SHARE = 0.5  # With more of a data point in a first row, more latents die. With less, a short run explains less.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class TrainingSAE(nn.Module, ABC):
     scale_in: Tensor
     scale_out: Tensor
     silence: Tensor
+    progress = 1.0  # the share of the run that is done, if the trainer sets it
     _dead: tuple[int, HostCopy] | None = None  # a version of `silence`, and which latents it calls dead
 
     def __init__(self, spec: SAESpec, args: SAEConfig, sample: Activations, gradient_buffers: GradientBuffers) -> None:
@@ -176,13 +178,13 @@ class TrainingSAE(nn.Module, ABC):
         return (left.to(self.dtype) @ right.to(self.dtype)).float()
 
     def _initial_directions(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Return rows between a data point and a random direction, so that latents fire and yet differ."""
+        """Return random rows that lean toward a data point, so that latents fire and yet differ."""
         generator = torch.Generator().manual_seed(derive_seed(self.args.seed, "sae"))
         indices = torch.arange(self.spec.d_sae) % max(len(inputs) - _CALIBRATION_TOKENS, len(inputs) // 2, 1)
 
         def near(sample: Tensor) -> Tensor:
             noise = torch.randn(len(indices), sample.shape[1], generator=generator)
-            return F.normalize(F.normalize(sample[indices]) + F.normalize(noise))
+            return F.normalize(_DATA_SHARE * F.normalize(sample[indices]) + F.normalize(noise))
 
         encoder = near(inputs)
         return encoder, encoder.clone() if self.spec.hook_out is None else near(targets)

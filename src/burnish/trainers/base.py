@@ -180,8 +180,6 @@ class Trainer(
         with ExitStack() as stack:
             self._order = order = self._make_order()
             handler.restart(order.total_steps, order.steps_per_epoch)
-            optimizer = self._make_optimizer(order.total_steps)
-            stack.enter_context(optimizer.bind_to_masters())
             hub = run_on_main(lambda: HubRepo(args)) if args.push_to_hub else None
             self.hub_model_id = hub.repo_id if hub else self.hub_model_id
             resume = self._output_dir.is_torchrun_restart() or resume
@@ -190,6 +188,8 @@ class Trainer(
             if checkpoint and self._follow_checkpoint(checkpoint.record):
                 self._order = order = self._make_order()
                 handler.restart(order.total_steps, order.steps_per_epoch)
+            optimizer = self._make_optimizer(order.total_steps)
+            stack.enter_context(optimizer.bind_to_masters())
             checkpointer = Checkpointer(self, order, optimizer, handler, hub)
             if checkpoint:
                 checkpointer.resume(checkpoint)

@@ -39,7 +39,9 @@ class OptimizerMixin:
                 self.optimizer = make()(model, **options) if is_factory else make(groups, **options)
             else:
                 device = self._weights.master_device
-                self.optimizer = optimizer_state.default_optimizer(groups, model, self.args, device)
+                self.optimizer = optimizer_state.default_optimizer(
+                    self._with_own_rates(groups), model, self.args, device
+                )
                 self._default_optimizer = self.optimizer if optimizer_state.has_default_state(self.args) else None
         return self.optimizer
 
@@ -74,6 +76,10 @@ class OptimizerMixin:
         wanted = {id(param), *(id(weights.masters[name]) for name, held in weights.parameters.items() if held is param)}
         found = (group for group in self._parameter_groups() if wanted & set(map(id, group["params"])))
         return next(found, [group["params"] for group in self._parameter_groups()])
+
+    def _with_own_rates(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Return the default optimizer's groups, split where some parameters have another learning rate."""
+        return groups
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         if self.optimizer is None:

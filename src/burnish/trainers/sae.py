@@ -173,6 +173,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
     def run_batch(self, batch: Activations, backward: Backward | None) -> dict[str, Term]:
         terms = {f"watch/{each.name}": metric(each.measure(batch[each.hook_name]), "tokens") for each in self._watches}
         for sae in self._training_saes:
+            sae.progress = 1.0 if self._held_out == _FIRST else self.state.global_step / self.args.steps
             terms |= _prefixed(sae.spec.name, sae.terms(batch))
         if backward is not None:
             backward(terms)
@@ -282,6 +283,15 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         for tensor in self._module.state_dict().values():
             tensor.copy_(world_group().broadcast(tensor.contiguous()))
 
+    def _with_own_rates(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        saes = self._training_saes
+        rates = {weight: self.args.learning_rate_for(len(sae.mean_in)) for sae in saes for weight in sae.parameters()}
+        return [
+            group | {"params": [weight for weight in group["params"] if rates[weight] == rate], "lr": rate}
+            for group in groups
+            for rate in dict.fromkeys(rates[weight] for weight in group["params"])
+        ]
+
     def _make_master_weights(self) -> MasterWeights:
         mesh = build_mesh(ParallelLayout(), self._device)  # The weights stay in fp32, and an SAE casts for its matmuls.
         return MasterWeights(self._module, torch.float32, mesh, self._gradient_buffers, on_host=False)
@@ -318,8 +328,12 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         return source.split(tokens) if self._held_out == _FIRST else source.sample(tokens, self.args.order_seed)
 
     def _follow_checkpoint(self, record: Mapping[str, Any]) -> bool:
-        """A run that has held out the start of its data goes on without it."""
-        if differs := (saved := record["identity"].get("held out", _FIRST)) != self._held_out:
+        """A run of release 0.1.0 has held out the start of its data, and has had other defaults."""
+        if (saved := record["identity"].get("held out", _FIRST)) == _FIRST:
+            self.args.follow_first_release(record["settings"])
+            for name in ("learning_rate", "dead_after_tokens"):  # That they are now spelled out is no change.
+                record["settings"][name] = record["settings"].get(name) or getattr(self.args, name)
+        if differs := saved != self._held_out:
             self._held_out = saved
             self._split_off_eval_set(self._source)
             self._tokens = ActivationStream(self.train_examples, self.args.order_seed, self.args.shuffles)

@@ -56,7 +56,7 @@ def default_scheduler(optimizer: Optimizer, args: TrainingConfig, total_steps: i
     # Some schedules divide by the optimizer's rate, which may be 0.
     placeholder = torch.optim.SGD([torch.zeros(1)], lr=optimizer.defaults.get("lr") or 1.0)
     try:
-        factor = get_scheduler(kind, placeholder, warmup, total_steps, args.lr_scheduler_kwargs).lr_lambdas[0]
+        factor = get_scheduler(kind, placeholder, warmup, total_steps, args.schedule_kwargs).lr_lambdas[0]
     except (TypeError, ValueError) as error:
         raise InputError(f"lr_scheduler_kwargs do not fit {kind}: {first_line(error)}") from None
     return LambdaLR(optimizer, lambda step: factor(step) * (args.peak_learning_rate / peak if peak else 1.0))

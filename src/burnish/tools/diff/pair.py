@@ -21,7 +21,7 @@ from burnish.utils import InputError
 from burnish.utils.hardware import find_device
 
 ANSWER_TOKENS = 24
-_LAYER_TOKENS, _CACHED_TOKENS = 2048, 8192
+_LAYER_TOKENS, _CACHED_TOKENS = 4096, 8192
 
 
 class ModelPair:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import chain, islice
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,8 +22,9 @@ from burnish.data.sequence import TokenSequence
 from burnish.data.sources import as_mixture, open_source
 from burnish.models.tokenizer import Tokenizer
 from burnish.utils import InputError, logger, plural
-from burnish.utils.seeds import derive_seed
+from burnish.utils.seeds import derive_seed, permutation
 
+Item = TypeVar("Item")
 _MAX_ROWS, _FIRST_ROWS = 10_000, 3
 
 
@@ -55,7 +57,7 @@ class _PromptFinder(PromptPreprocessor):
 
 
 class Texts:
-    """Some rows of a dataset that messages call `role`, in a random order. Of an endless one they are the first."""
+    """A random sample of the rows of a dataset that messages call `role`. Of a stream, they are the first."""
 
     def __init__(self, dataset: object, role: str, tokenizer: Tokenizer, args: DiffConfig) -> None:
         self._role, self._tokenizer, self._args = role, tokenizer, args
@@ -65,21 +67,23 @@ class Texts:
         sources = [open_source(part, role, "train", names, args.encoding) for part in as_mixture(dataset).datasets]
         parts = (each.rows if each.is_local or not each.is_stream else islice(each.rows, _MAX_ROWS) for each in sources)
         rows = (replace(row, values=copy(row.values)) for row in chain.from_iterable(parts))  # It may be reused.
-        self._first_rows = list(islice(rows, _FIRST_ROWS))
-        self._rows = heapq.nsmallest(_MAX_ROWS, chain(self._first_rows, rows), key=lambda row: order.random())
+        sample = heapq.nsmallest(_MAX_ROWS, enumerate(rows), key=lambda row: order.random() * (row[0] >= _FIRST_ROWS))
+        self._rows = [row for _, row in sorted(sample, key=lambda row: row[0])]
         if not self._rows:
             raise InputError(f"{sources[0].name} has no rows.")
 
     def first_prompts(self) -> list[np.ndarray]:
         """Return those of the dataset's first rows, which a user will recognize."""
         return [
-            prompt.ids for prompt in self._find_prompts(self._first_rows) if len(prompt.ids) < self._args.context_size
+            prompt.ids
+            for prompt in self._find_prompts(self._rows[:_FIRST_ROWS])
+            if len(prompt.ids) < self._args.context_size
         ]
 
     def prompts(self) -> tuple[list[Prompt], float]:
-        """Return the distinct prompts that fit into a context, and the share of the rows that have a prompt."""
+        """Return the distinct prompts that fit a context, shuffled, and the share of the rows that have a prompt."""
         prompts = list(self._find_prompts(self._rows))
-        found = {each.ids.tobytes(): each for each in prompts}
+        found = {each.ids.tobytes(): each for each in self._shuffled(prompts)}
         kept = [prompt for prompt in found.values() if len(prompt.ids) < self._args.context_size]
         if len(kept) < len(found):
             problem = f"{plural(len(found) - len(kept), 'prompt')} of {len(found):,} cannot be answered"
@@ -91,12 +95,17 @@ class Texts:
         names = ("context_size", "skip_bad_rows", "dataset_text_field", "columns")
         adds_bos = self._tokenizer.encode("a")[:1] == [self._tokenizer.bos_token_id]
         capture = CaptureConfig(prepend_bos=adds_bos, **{name: getattr(self._args, name) for name in names})
-        stats, order = DatasetStats(self._role), random.Random(derive_seed(self._args.seed, "contexts"))
-        entries = _Contexts(self._tokenizer, capture, whole).entries(_fresh(self._rows), stats, False)
-        # A long row has many contexts, so those of more rows than are needed are mixed.
-        pool = take_tokens(chain.from_iterable(entries), 10 * tokens)
+        stats = DatasetStats(self._role)
+        entries = list(_Contexts(self._tokenizer, capture, whole).entries(_fresh(self._rows), stats, False))
         stats.report()
-        return take_tokens(order.sample(pool, len(pool)), tokens)
+        distinct: dict[bytes, TokenSequence] = {}
+        for context in self._shuffled(list(chain.from_iterable(entries))):
+            if tokens > 0 and distinct.setdefault(context.ids.tobytes(), context) is context:
+                tokens -= len(context)
+        return list(distinct.values())
+
+    def _shuffled(self, items: Sequence[Item]) -> list[Item]:
+        return [items[index] for index in permutation(len(items), self._args.seed, self._role).tolist()]
 
     def _find_prompts(self, rows: Iterable[Row]) -> Iterator[Prompt]:
         return self._prompt_finder.entries(_fresh(rows), DatasetStats(""), False)
@@ -104,15 +113,6 @@ class Texts:
 
 def _fresh(rows: Iterable[Row]) -> Iterator[Row]:
     return (replace(row, report=RowReport()) for row in rows)
-
-
-def take_tokens(contexts: Iterable[TokenSequence], tokens: int) -> list[TokenSequence]:
-    """Return the fewest leading distinct contexts that have so many tokens."""
-    distinct: dict[bytes, TokenSequence] = {}
-    for context in contexts:
-        if distinct.setdefault(context.ids.tobytes(), context) is context and (tokens := tokens - len(context)) <= 0:
-            break
-    return list(distinct.values())
 
 
 def count_tokens(contexts: Sequence[TokenSequence]) -> int:
