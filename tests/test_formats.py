@@ -170,7 +170,10 @@ def test_a_version_1_cache_is_written_and_read_as_before(in_more):
 def test_a_version_1_diff_is_found_again_and_replaced(folder, in_more):
     """Both are explained by the stored SAE: training another is slow, and would differ between CPUs."""
     old = read(folder, "diff.json")
-    assert main([*DIFF, "--control", "text.jsonl", "--sae", "diff/difference-sae", "--output_dir", folder, "--on", "all"]) == 0
+    assert (
+        main([*DIFF, "--control", "text.jsonl", "--sae", "diff/difference-sae", "--output_dir", folder, "--on", "all"])
+        == 0
+    )
     new = read(folder, "diff.json")
     assert new.keys() >= old.keys() and new["features"].keys() >= old["features"].keys()
     assert new["features"]["latents"][0].keys() == old["features"]["latents"][0].keys()

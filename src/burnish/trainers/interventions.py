@@ -26,11 +26,6 @@ class InterventionsMixin:
         given = self._given_interventions
         self.interventions = as_interventions(self.args.interventions if given is None else given)
 
-    def _add_watches(self, reward_funcs: Sequence[object]) -> None:
-        """A Watch that is a reward need not be listed twice."""
-        missing = (each for each in reward_funcs if isinstance(each, Watch) and each not in self.interventions)
-        self.interventions = as_interventions([*self.interventions, *dict.fromkeys(missing)])
-
     def _place_interventions(self, model: ModelWrapper, meta: bool) -> None:
         if self.interventions:
             hooks = InterventionHooks(self.interventions, model.runner.model)

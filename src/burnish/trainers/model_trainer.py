@@ -24,16 +24,12 @@ from burnish.data.tokenization import ProcessingClass
 from burnish.models import CausalLM, Groups, ModelSource, Policy, PolicySetup, TokenBatch, TokenBudget, model_name
 from burnish.models.adapters import AdapterSummary, adapter_settings
 from burnish.models.config_checks import check_model_config
-from burnish.models.hooks import HookPoint
 from burnish.models.loading import position_limit
 from burnish.models.moe import LoadBalancingLoss
 from burnish.models.neftune import noisy_embeddings
 from burnish.models.planner import MemoryPlan, MemoryPlanner, Workload
 from burnish.models.reference import Reference
 from burnish.models.token_rows import TokenUsage
-from burnish.rollout.rewards import CompletionGroup, RewardFunctions
-from burnish.rollout.watching import add_watch_column
-from burnish.sae.intervening import on_trained_tokens
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers, scoped
 from burnish.trainers.collators import Unpadded
@@ -42,12 +38,13 @@ from burnish.trainers.loaders import LoaderMixin
 from burnish.trainers.overrides import LogitsFunction, PaddedMixin
 from burnish.trainers.padded import PaddedBatch, PaddedPath
 from burnish.trainers.saving import Result
+from burnish.trainers.watching import WatchingMixin, watch_terms
 from burnish.training.loaders import Collated
 from burnish.training.master_weights import MasterWeights, ShardedMasterWeights
 from burnish.training.results import MERGED
 from burnish.utils import InputError, logger
 from burnish.utils.modules import eval_mode
-from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term, metric
+from burnish.utils.terms import Backward, BatchSchedule, Round, Step, Term
 from burnish.utils.tf32 import allow_tf32
 from burnish.utils.transfers import to_device
 
@@ -62,7 +59,7 @@ _TAGS = {"Reward": "reward-trainer", "OnlineDPO": "online-dpo"}  # Scripts look 
 _LAYOUT_KEYS = ("micro-batch tokens", "token limit", "cached tokens")  # stored, in the order of `TokenBudget`
 
 
-class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Example, Scores]):
+class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], WatchingMixin, Generic[Config, Example, Scores]):
     """A method defines `prepare_steps`, which makes micro-batches, and `loss_terms`, which is its formula.
 
     Micro-batches are packed rows, unless an override or an argument needs the padded path.
@@ -327,47 +324,20 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
     def packed_terms(self, batch: TokenBatch, **score_options: object) -> dict[str, Term]:
         """Run the model on a packed micro-batch, and return its terms."""
         moe = self._load_balancing
-        (hidden, *router_logits), watched = self._read(batch, *([moe.hook_point] if moe else []))
-        terms = _watch_terms(watched) | ({"aux_loss": moe.term(batch, *router_logits)} if moe else {})
+        (hidden, *router_logits), watched = self._read_watching(batch, *([moe.hook_point] if moe else []))
+        terms = watch_terms(watched) | ({"aux_loss": moe.term(batch, *router_logits)} if moe else {})
         return terms | self.loss_terms(batch, self.compute_scores(batch, hidden, **score_options))
 
     def padded_terms(self, model: nn.Module, rows: Unpadded, **score_options: object) -> TermsAndOutputs:
         """Run the ordinary model on padded rows, and return the same terms, with the model's outputs."""
-        moe, hooks, (count, length) = (
-            self._load_balancing,
-            self._intervention_hooks,
-            rows.model_inputs["input_ids"].shape,
-        )
-        with hooks.recording() if hooks else nullcontext(dict[str, list[Tensor]]()) as records:
-            outputs = model(
-                **rows.model_inputs | {"use_cache": False} | ({"output_router_logits": True} if moe else {})
-            )
-        padded = {name: values[-1].reshape(count, -1, 1)[:, -length:] for name, values in records.items()}
-        terms = _watch_terms(
-            {name: on_trained_tokens(rows.batch, rows.at_tokens(each.flatten(0, 1))) for name, each in padded.items()}
-        )
+        moe = self._load_balancing
+        inputs = rows.model_inputs | {"use_cache": False} | ({"output_router_logits": True} if moe else {})
+        outputs, watched = self._call_watching(lambda: model(**inputs), rows)
+        terms = watch_terms(watched)
         if moe is not None:
             terms["aux_loss"] = moe.term(rows.batch, rows.at_tokens(torch.cat(outputs.router_logits, dim=-1)))
         scores = self._scores_from_logits(rows, outputs.logits, **score_options)
         return terms | self.loss_terms(rows.batch, scores), outputs
-
-    def _read(self, batch: TokenBatch, *hook_points: HookPoint) -> tuple[list[Tensor], dict[str, Tensor]]:
-        """Return what the model's `read` does, and the values of each Watch on the trained tokens."""
-        if self._intervention_hooks is None:
-            return self.model_wrapper.read(batch, *hook_points), {}
-        outputs, values = self._intervention_hooks.read(self.model_wrapper, batch, *hook_points)
-        return outputs, {
-            watch.name: on_trained_tokens(batch, each) for watch, each in zip(self._watches, values, strict=True)
-        }
-
-    def _reward_functions_of(self, functions: list[Any], weights: Sequence[float]) -> RewardFunctions:
-        """Return the reward functions. Those with the parameter `watch` get what each Watch has measured."""
-        self._add_watches(functions)
-
-        def add_column(groups: Sequence[CompletionGroup]) -> None:
-            add_watch_column(groups, self.model_wrapper, lambda batch: self._read(batch)[1])
-
-        return RewardFunctions(functions, weights, self.state, add_column if self._watches else None)
 
     def _scores_from_logits(self, rows: Unpadded, logits: Tensor, **score_options: object) -> Scores:
         return self.compute_scores(rows.batch, rows.at_targets(logits), **FULL_LOGITS, **score_options)
@@ -448,7 +418,3 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], Generic[Config, Ex
     def restore_layout(self, saved: Mapping[str, Any]) -> None:
         budget = TokenBudget(*(saved.get(key, value) for key, value in self.checkpoint_layout().items()))
         self._apply_plan(self._planner.with_budget(self.memory_plan, budget))
-
-
-def _watch_terms(values: Mapping[str, Tensor]) -> dict[str, Term]:
-    return {f"watch/{name}": metric(each, per="trained_tokens") for name, each in values.items()}

@@ -84,7 +84,7 @@ class Comparison:
 
     def _forward(self, model: CausalLM, batch: TokenBatch) -> list[Tensor]:
         hooks = [find_hook_point(model.runner.model, self.hook_name)] if self.hook_name else []
-        return model.runner.read(batch, [model.hook_point, *hooks])
+        return self.pair.read(model, batch, [model.hook_point, *hooks])
 
     def _compare_logits(self, base_hidden: Tensor, tuned_hidden: Tensor, next_ids: Tensor) -> tuple[Tensor, Tensor]:
         base = self.pair.base.head.logits(base_hidden).log_softmax(1)

@@ -47,13 +47,15 @@ class ModelPair:
             raise InputError(f"A context has {max_length:,} tokens, but the models take {limit:,}. Lower context_size.")
         self._positions = limit or sys.maxsize
         self.longest_prompt = self._positions - 1
-        tokens = 512 if self.device.type == "cpu" else 1024  # Evaluating features needs a backward pass in fp32.
+        tokens = 1024  # Evaluating features needs a backward pass in fp32.
         budget = TokenBudget(tokens, tokens, max(_CACHED_TOKENS, 2 * max_length))
         self.models = [CausalLM(model, dtype, budget=budget) for model in (base, tuned)]
         self._samplers = {model: LocalSampler(model) for model in self.models}
         self._eos_ids = tuple({token for model in (base, tuned) for token in eos_token_ids(model, self.tokenizer)})
         self.base, self.tuned = self.models
-        self._packs = self.base.runner.can_pack and max_length <= (self.base.runner.packed_limit or max_length)
+        self._packs = self.base.runner.can_pack and max_length + ANSWER_TOKENS <= (
+            self.base.runner.packed_limit or sys.maxsize
+        )
 
     def batches(self, contexts: Sequence[TokenSequence]) -> Iterator[tuple[slice, TokenBatch]]:
         """Yield micro-batches that need no padding, with the span of the concatenated contexts that they cover."""
@@ -64,6 +66,11 @@ class ModelPair:
                 batch = TokenBatch.from_groups(groups, part, self.device, share=False)
                 yield slice(start, start + len(batch)), batch
                 start += len(batch)
+
+    def read(self, model: CausalLM, batch: TokenBatch, hook_points: Sequence[HookPoint]) -> list[Tensor]:
+        """Return the activations [tokens, width] of such a batch. A prefix that its contexts share is computed once."""
+        shared = TokenBatch.of(batch.sequences, self.device, model.runner.can_share_prefixes)
+        return list(map(shared.unshared, model.runner.read(shared, hook_points)))
 
     def greedy(self, model: CausalLM, prompts: Sequence[np.ndarray], tokens: int = ANSWER_TOKENS) -> list[Completion]:
         """Return a model's likeliest answer to each prompt, as far as so many tokens."""
@@ -88,10 +95,10 @@ class ModelPair:
         layers = list(zip(self.base.runner.layers, self.tuned.runner.layers, strict=True))
         contexts = contexts[: int(np.searchsorted(np.cumsum(list(map(len, contexts))), _LAYER_TOKENS)) + 1]
         is_new = torch.from_numpy(first_occurrences(prefix_ids(contexts)))
-        runners = [model.runner for model in self.models]
+        points = [[HookPoint(layer, "output") for layer in model.runner.layers] for model in self.models]
         sums = torch.zeros(len(layers))
         for span, batch in self.batches(contexts if layers else []):
-            outputs = (run.read(batch, [HookPoint(layer, "output") for layer in run.layers]) for run in runners)
+            outputs = (self.read(model, batch, own) for model, own in zip(self.models, points, strict=True))
             sums += torch.stack(list(map(_change_per_token, *outputs))).cpu()[:, is_new[span]].sum(1)
         means = (sums / is_new.sum()).tolist()  # A mean of ratios, because a few tokens have very large norms.
         squares = [list(map(_squared_norms, base.parameters(), tuned.parameters())) for base, tuned in layers]

@@ -81,7 +81,7 @@ def _compare_models(pair: ModelPair, dataset: object, sae: SAE | None, folder: P
     if args.on == "completions" and all(context.loss_mask[1:].all() for context in contexts) and not prompts:
         raise InputError("The rows are plain text, which has no completions. Leave out `--on completions`.")
     control = [] if args.control is None else _sample_control(pair)
-    pair.load(max(map(len, contexts + control + [prompt.sequence for prompt in prompts])))
+    pair.load(max([*map(len, contexts + control), *(len(prompt.ids) + 1 for prompt in prompts)]))
     room = (args.max_tokens - count_tokens(contexts)) * share
     audited, answers, samples = _sample_answers(pair, prompts, room, at_least=int(share > 0.5 or not contexts))
     sources = {context: name for name, own in {"dataset": contexts, **samples}.items() for context in own}
