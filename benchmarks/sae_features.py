@@ -24,10 +24,10 @@ from sae_lens import synthetic
 
 import burnish
 
-SIZES, SEEDS = [(256, 64), (1024, 128)], range(3)
+SIZES, SEEDS = [(256, 64), (512, 128)], range(3)
 ARCHITECTURES = ("topk", "batchtopk", "jumprelu", "matryoshka_batchtopk", "standard")
 STEPS, BATCH, EVAL_SAMPLES = 2000, 256, 20_000
-PEER_RATES = (3e-3, 1e-2)  # At its default of 3e-4, SAELens learns little in so few steps.
+PEER_RATE = 3e-3  # SAELens finds fewer features at 1e-3 and at 1e-2, and hardly any at its default of 3e-4.
 
 
 def true_model(size, seed):
@@ -76,17 +76,14 @@ def f1(train, model, *arguments, **changes):
     return result.classification.f1_score
 
 
-def on_synthetic_data():
-    rates = " | ".join(f"SAELens at {rate:g}" for rate in PEER_RATES)
-    print(f"| Features x dimensions | Architecture | burnish | Its worst seed | {rates} |\n{'| --- ' * 6}|")
-    for size in SIZES:
+def on_synthetic_data(sizes=SIZES, architectures=ARCHITECTURES):
+    print(f"| Features x dimensions | Architecture | burnish | Its worst seed | SAELens |\n{'| --- ' * 5}|")
+    for size in sizes:
         models = [(*true_model(size, seed), seed) for seed in SEEDS]
-        for name in ARCHITECTURES:
+        for name in architectures:
             ours = [f1(with_burnish, model, name, k, seed) for model, k, seed in models]
-            peers = [
-                fmean(f1(with_sae_lens, model, name, k, seed, rate) for model, k, seed in models) for rate in PEER_RATES
-            ]
-            cells = " | ".join(f"{value:.2f}" for value in (fmean(ours), min(ours), *peers))
+            peers = [f1(with_sae_lens, model, name, k, seed, PEER_RATE) for model, k, seed in models]
+            cells = " | ".join(f"{value:.2f}" for value in (fmean(ours), min(ours), fmean(peers)))
             print(f"| {size[0]:,} x {size[1]} | `{name}` | {cells} |", flush=True)
 
 

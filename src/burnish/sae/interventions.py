@@ -194,7 +194,7 @@ def _as_rows(vector: Any) -> Tensor:
     except InputError:
         raise
     except Exception as error:  # Each format's reader has its own.
-        raise InputError(f"{what} cannot be read: {first_line(error)}") from error
+        raise InputError(f"{what} cannot be read as numbers: {first_line(error)}") from error
     rows = rows.flatten(end_dim=-2) if rows.ndim > 2 and rows.shape[:-2].numel() == 1 else rows
     if rows.ndim not in (1, 2) or not rows.numel():
         raise InputError(f"{what} must be [width] or [rows, width], not {list(rows.shape)}.")
