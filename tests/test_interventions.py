@@ -1,6 +1,8 @@
 """`Ablate`, `Steer` and `Watch` in training, in sampling and afterwards."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -158,12 +160,24 @@ def test_a_run_resumes_only_with_the_same_changes(llama, tmp_path):
 
 
 def test_an_sae_is_trained_on_the_changed_activations(llama, tmp_path):
-    entries = [Ablate(V, hook_name=LAST), Steer(V, hook_name=LAST), Watch(V, hook_name=LAST, name="v")]
+    entries = [Ablate(V, hook_name=LAST), Watch(V, hook_name=LAST, name="zero"), Steer(V, hook_name=LAST)]
+    entries.append(Watch(V, hook_name=LAST, name="v"))
     settings = {"hook_name": LAST, "d_sae": 16, "k": 2, "max_steps": 2, "train_batch_size_tokens": 32}
     trainer = steps.make("SAE", llama, tmp_path, tiny.completion_rows(), settings, interventions=entries)
     assert (trainer.sae.b_dec @ V).item() == pytest.approx((V @ V).item(), rel=1e-4)
     trainer.train()
     assert tiny.logged(trainer, "watch/v") == pytest.approx([V.norm().item()] * 2, rel=1e-4)
+    assert tiny.logged(trainer, "watch/zero") == pytest.approx([0, 0], abs=1e-5)
+
+
+def test_a_new_strength_counts_any_thread_is_watched_and_a_copy_of_the_model_has_none():
+    model, steer, ids = tiny.model(), Steer([U, V], hook_name=LAST), torch.tensor([[5, 9]])
+    expected = model(ids).logits
+    with burnish.intervene(model, [steer, Watch(V, hook_name=LAST, name="v")]) as watched, ThreadPoolExecutor() as pool:
+        assert not torch.equal(pool.submit(model, ids).result().logits, expected) and len(watched["v"]) == 1
+        assert torch.equal(deepcopy(model)(ids).logits, expected)
+        steer.strength = 0
+        assert torch.equal(model(ids).logits, expected)
 
 
 def test_chat_steers_with_a_vector_or_with_latents(llama, tmp_path, monkeypatch, capsys):
@@ -191,6 +205,7 @@ def test_chat_steers_with_a_vector_or_with_latents(llama, tmp_path, monkeypatch,
         (lambda: Steer(U / 0, hook_name=LAST), "not finite"),
         (lambda: Steer(U, hook_name=LAST, strength="much"), "finite number"),
         (lambda: Ablate(random_sae(), [12]), "from 0 to 11"),
+        (lambda: Ablate(random_sae(), torch.arange(12) == 3), "not a mask"),
         (lambda: Ablate(random_sae()), "latents must list"),
         (lambda: Ablate("missing.npy", hook_name=LAST), "cannot be read"),
         (lambda: Ablate(U[:9], hook_name=LAST), "width 9, but .* has width 32"),

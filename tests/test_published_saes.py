@@ -1,6 +1,7 @@
 """SAEs of others, from the Hub and in Gemma Scope's layouts, ours in SAELens, and `burnish latents`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
@@ -190,6 +191,11 @@ def test_latents_lists_what_a_text_or_a_file_turns_on(llama, tmp_path, monkeypat
     printed = capsys.readouterr().out
     assert printed.startswith(f"Latent {found[0]['latent']} fires") and "[[" in printed and "\x1b" not in printed
     assert main(["latents", "sae", "--find", "one.csv"]) == 0 and capsys.readouterr().out == printed
+    assert not burnish.find_latents("sae", "b", hook_name="model.layers.1")[0]["examples"]
+    unbegun = SAE(
+        replace(trainer.sae.form, metadata=trainer.sae.form.metadata | {"prepend_bos": False}), trainer.sae.state_dict()
+    )
+    assert burnish.find_latents(unbegun, "b")[0]["found"][0]["token"] == "b"
     Path("sae/latents/sae.json").unlink()
     assert not burnish.find_latents("sae", "b")[0]["examples"]
     assert main(["latents", "sae", "--find", "b", "--dataset_name", "rows.jsonl", "--json"]) == 0

@@ -113,6 +113,18 @@ def test_a_phrase_is_put_where_it_stood_and_taken_out_again(source, host, expect
     assert edited.without(edited.find("zq")).prompt[1]["content"].split() == host.split()
 
 
+def test_a_phrase_goes_into_a_message_of_its_role():
+    system, host = [{"role": "system", "content": "zq"}], Wording.of(tiny.chat("a", "b", "c"))
+    assert host.with_phrase_of(Wording.of(system + tiny.chat("d")), "zq").prompt == system + host.prompt
+    assert host.with_phrase_of(Wording.of(tiny.chat("d zq", "e", "f")), "zq").prompt == tiny.chat("a zq", "b", "c")
+
+
+def test_ready_tokens_are_scored_where_they_have_labels(llama, tmp_path):
+    rows = [{"input_ids": [9, 8, 7, 6, n], "labels": [-100, -100, -100, 6, n]} for n in range(10, 14)]
+    result = burnish.diff(llama, tiny.save(tmp_path / "other", seed=1), rows, tmp_path)
+    assert (result["on"], result["tokens"]) == ("completions", 8)
+
+
 def test_the_audited_prompts_cover_rare_words():
     wordings = [Wording.of(question(n, n in (300, 700))) for n in range(1000)]
     assert {0, 1, 300, 700} <= set(chosen := covering(wordings, 2, 40)) and len(chosen) == 40

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import burnish
@@ -47,7 +48,8 @@ class SteeringArguments(Settings):
         entries: list[dict[str, object]] = []
         for kind, name in (("ablate", self.ablate), ("steer", self.steer)):
             if name is not None:
-                source = {"vector": name} if self.latents is None else {"sae": name, "latents": self.latents}
+                is_vector = self.latents is None or (self.steer and self.ablate and Path(name).is_file())
+                source = {"vector": name} if is_vector else {"sae": name, "latents": self.latents}
                 strength = {"strength": self.strength} if kind == "steer" and self.strength is not None else {}
                 entries.append({"type": kind, "hook_name": self.hook_name, **source, **strength})
         return entries

@@ -49,7 +49,7 @@ class EvalArguments(TextArguments):
 
 @dataclass(kw_only=True)
 class LatentsArguments(ModelArguments):
-    find: str | None = option(None, "A text, or a file of rows. The latents that it turns on are listed.")
+    find: str = option("", "A text, or a file of rows. The latents that it turns on are listed.")
     dataset_name: PathStr | None = option(None, "The text to take top examples from. Without find, its own latents.")
     dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
     dataset_split: str = option("train", "The split to read.")
@@ -130,7 +130,7 @@ def latents(name: str, summary: str, arguments: Sequence[str]) -> None:
     from burnish.data.sources import Split
 
     dataset = flags.dataset_name and Split(flags.dataset_name, flags.dataset_split, flags.dataset_config)
-    found = burnish.find_latents(saes[0], flags.find, dataset, model=flags.model_name_or_path, **vars(args))
+    found = burnish.find_latents(saes[0], flags.find or None, dataset, model=flags.model_name_or_path, **vars(args))
     show(json.dumps(found, indent=2) if flags.json else "\n".join(_format_latents(found)) or "No latent fires on it.")
 
 

@@ -22,7 +22,7 @@ from burnish.kernels.head import LMHead
 from burnish.kernels.lm_head import TokenScores, divergence, score_tokens
 from burnish.models.adapters import weight_and_bias
 from burnish.models.batch import Groups, TokenBatch, TokenBudget, split_across_ranks, split_into_micro_batches
-from burnish.models.hooks import HookPoint
+from burnish.models.hooks import HookPoint, patch_hooks
 from burnish.models.layers import CompiledLayers, CPULayers, FusedLayers
 from burnish.models.loading import Model, learns_prompt, split_model
 from burnish.models.mixer_probes import measure_mixers, probe_mixers
@@ -168,7 +168,7 @@ class CausalLM(ModelWrapper):
             id(weight): nn.Parameter(weight.data, weight.requires_grad) if type(weight) is nn.Parameter else weight
             for weight in runner.model.parameters()
         }
-        model = deepcopy(runner.model, views)
+        model = deepcopy(runner.model, views | {id(hook): hook for hook in patch_hooks(runner.model.modules())})
         vision = runner.vision and replace(runner.vision, model=model)
         virtual = None if runner.virtual_tokens is None else VirtualTokens(model)
         replica.runner = ModelRunner(

@@ -1,11 +1,11 @@
 """Hook points: naming a model's activations, reading them from a forward pass, and patching them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -154,13 +154,13 @@ def _layer_aliases(layer: nn.Module) -> Iterator[tuple[str, HookPoint]]:
 
 @dataclass(frozen=True)
 class PatchHook:
-    """A forward hook or pre-hook that replaces an activation. A copy of the model gets the very same one."""
+    """A forward hook or pre-hook that replaces an activation. In a copy of the model, it does nothing."""
 
     point: HookPoint
     patch: Callable[[Tensor], Tensor]
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
+    def __deepcopy__(self, memo: object) -> Callable[..., None]:
+        return _do_nothing
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], other: Any) -> Any:
         if self.point.side == "output":
@@ -178,6 +178,10 @@ class PatchHook:
         return values.copy_(patched) if self.point.is_residual and patched is not values else patched
 
 
+def _do_nothing(*arguments: object) -> None:
+    return
+
+
 def patch_activations(hook_point: HookPoint, patch: Callable[[Tensor], Tensor]) -> RemovableHandle:
     """Replace the activation at a hook point with `patch(activation)` inside the block."""
     if hook_point.side == "input":
@@ -185,10 +189,7 @@ def patch_activations(hook_point: HookPoint, patch: Callable[[Tensor], Tensor]) 
     return hook_point.module.register_forward_hook(PatchHook(hook_point, patch))
 
 
-def is_patched_inside(layer: nn.Module) -> bool:
-    """Return whether a module inside the layer has a `PatchHook`."""
-    inner = (module for module in layer.modules() if module is not layer)
-    hooks = (
-        hook for module in inner for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    )
-    return any(isinstance(hook, PatchHook) for hook in hooks)
+def patch_hooks(modules: Iterable[nn.Module]) -> list[PatchHook]:
+    """Return those of these modules."""
+    tables = (table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks))
+    return [hook for table in tables for hook in table.values() if isinstance(hook, PatchHook)]

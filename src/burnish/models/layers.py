@@ -11,7 +11,7 @@ from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from burnish.kernels.layers import GatedOutput, Linear, RMSNorm, rms_norm, suits_onednn
-from burnish.models.hooks import is_patched_inside
+from burnish.models.hooks import patch_hooks
 from burnish.utils import InputError, RunError, first_line, recompile_limit_name
 from burnish.utils.modules import replace_forwards
 
@@ -92,7 +92,8 @@ class CompiledLayers:
 
     def active(self) -> AbstractContextManager[None]:
         """Use the compiled layers inside the block. A shared graph would leave out the hooks of a single layer."""
-        return replace_forwards({layer: new for layer, new in self._forwards.items() if not is_patched_inside(layer)})
+        unpatched = (layer for layer in self._forwards if not patch_hooks(list(layer.modules())[1:]))
+        return replace_forwards({layer: self._forwards[layer] for layer in unpatched})
 
 
 def _call_compiled(compiled: Callable[..., object], *args: object, **kwargs: object) -> object:

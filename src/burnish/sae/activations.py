@@ -26,6 +26,7 @@ from burnish.models import CausalLM, ModelSource, TokenBatch, TokenBudget, loadi
 from burnish.models.hooks import find_hook_point, hooks_by_model_class, patch_activations
 from burnish.models.sizes import LayerWidths, hidden_size
 from burnish.sae.files import JsonObject
+from burnish.sae.intervening import InterventionHooks
 from burnish.utils import InputError, first_line, logger, suggest
 from burnish.utils.fingerprint import fingerprint, weights_fingerprint
 from burnish.utils.modules import eval_mode
@@ -37,6 +38,7 @@ Contexts = Sequence[TokenSequence]
 Indices = NDArray[np.int64]
 Patch = Callable[[Tensor], Tensor]
 FORMAT = 1
+WATCHED = "watch/"
 _MANIFEST = "activations.json"
 _MAX_MANIFEST_MEGABYTES = 100
 _SHARD_TOKENS = 1 << 16
@@ -48,6 +50,7 @@ class ActivationExtractor:
 
     model: CausalLM
     fingerprint: str
+    interventions: InterventionHooks | None = None  # Each Watch among them is read as the hook `watch/NAME`.
 
     def __init__(self, source: ModelSource, tokenizer: PreTrainedTokenizerBase | None, args: CaptureConfig) -> None:
         self._source, self._args, self.name = source, args, loading.model_name(source)
@@ -85,6 +88,8 @@ class ActivationExtractor:
 
     def empty_activations(self, hook: str, d_in: int | None) -> Tensor:
         """Return no tokens of a hook's activations, as [0, width]. The model needs no weights for this."""
+        if hook.startswith(WATCHED):
+            return torch.empty(0, 1)
         runner = self.model.runner
         point, width = find_hook_point(runner.model, hook), hidden_size(runner.config)
         if isinstance(point.module, nn.Linear | Conv1D):
@@ -106,7 +111,7 @@ class ActivationExtractor:
 
     @torch.no_grad()
     def _extract(self, contexts: Contexts, hooks: Sequence[str]) -> dict[str, Tensor]:
-        hook_points = [find_hook_point(self.model.runner.model, name) for name in hooks]
+        hook_points = [find_hook_point(self.model.runner.model, name) for name in hooks if not name.startswith(WATCHED)]
         activations: dict[str, Tensor] = {}
         filled = 0
         with eval_mode(self.model.runner.model):
@@ -115,7 +120,11 @@ class ActivationExtractor:
                 indices = batch.unshared(torch.arange(len(batch), device=batch.input_ids.device))
                 indices = indices[to_device(kept, indices.device)]
                 try:
-                    outputs = self.model.runner.read(batch, hook_points)
+                    if self.interventions is not None and len(hook_points) < len(hooks):
+                        (_, *outputs), watched = self.interventions.read(self.model, batch, *hook_points)
+                        outputs += watched
+                    else:
+                        outputs = self.model.runner.read(batch, hook_points)
                 except (LookupError, TypeError) as error:
                     raise InputError(f"Cannot read {', '.join(hooks)}: {first_line(error)}.") from error
                 for hook, values in zip(hooks, outputs, strict=True):

@@ -29,7 +29,9 @@ class InterventionHooks:
         self._points = [(each, find_hook_point(model, each.hook_name)) for each in interventions]
         self.watches = [each for each in interventions if isinstance(each, Watch)]
         self._handles: ExitStack | None = None
-        self._records: dict[int, Records] = {}  # by thread, since a sampler's copy of the model has the same hooks
+        self._records: dict[
+            int | None, Records
+        ] = {}  # by thread, since a sampler's copy of the model has the same hooks
 
     @contextmanager
     def active(self, is_active: bool = True) -> Iterator[None]:
@@ -51,14 +53,15 @@ class InterventionHooks:
                 self._handles.enter_context(patch_activations(point, partial(self._apply, intervention)))
 
     @contextmanager
-    def recording(self) -> Iterator[Records]:
+    def recording(self, all_threads: bool = False) -> Iterator[Records]:
         """Have each Watch record the passes of this thread inside the block."""
-        records = self._records[get_ident()] = {watch.name: list[Tensor]() for watch in self.watches}
+        thread = None if all_threads else get_ident()
+        records = self._records[thread] = {watch.name: list[Tensor]() for watch in self.watches}
         try:
             with self.active():
                 yield records
         finally:
-            del self._records[get_ident()]
+            del self._records[thread]
 
     def read(self, model: ModelWrapper, batch: TokenBatch, *others: HookPoint) -> tuple[list[Tensor], list[Tensor]]:
         """Return what `model.read` does, and each Watch's values as [tokens, 1]."""
@@ -95,7 +98,7 @@ class InterventionHooks:
         if not activations.is_floating_point() or activations.shape[-1] != intervention.width:
             problem = f"{type(intervention).__name__} has a vector of width {intervention.width}"
             raise InputError(f"{problem}, but {intervention.hook_name} has width {activations.shape[-1]}.")
-        if isinstance(intervention, Watch) and (records := self._records.get(get_ident())) is not None:
+        if isinstance(intervention, Watch) and (records := self._records.get(get_ident()) or self._records.get(None)):
             records[intervention.name].append(intervention.measure(activations))
         return intervention.apply(activations)
 
@@ -117,4 +120,4 @@ def intervene(model: nn.Module, interventions: object) -> AbstractContextManager
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"intervene takes a loaded model, not {type(model).__name__}.")
-    return InterventionHooks(as_interventions(interventions), model).recording()
+    return InterventionHooks(as_interventions(interventions), model).recording(all_threads=True)

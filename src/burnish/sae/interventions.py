@@ -41,10 +41,10 @@ class Intervention:
             sae = vector if isinstance(vector, SAE) else SAE.from_pretrained(vector)
             self.latents = _check_latents(latents, sae.d_sae)
             vector, hook_name = sae.W_dec[self.latents], hook_name or self._hook_of(sae)
+        self.vectors = _as_rows(vector)  # [rows, width]
         if not isinstance(hook_name, str) or not hook_name:
             raise InputError(f"{type(self).__name__} needs a hook_name, such as blocks.6.hook_resid_post.")
-        self.hook_name, self.vectors = hook_name, _as_rows(vector)  # [rows, width]
-        self.width = self.vectors.shape[1]
+        self.hook_name, self.width = hook_name, self.vectors.shape[1]
         self._copies: dict[torch.device, Tensor] = {}
         if not (isinstance(self, Steer) or self.vectors.any(1).all()):
             raise InputError(f"{type(self).__name__} needs a direction, but its vector is zero.")
@@ -104,10 +104,10 @@ class Steer(Intervention):
         return f"{super().__repr__()[:-1]}, strength={self.strength})"
 
     def apply(self, activations: Tensor) -> Tensor:
-        return (activations + self._on(activations.device)).to(activations.dtype)
+        return (activations + self.strength * self._on(activations.device)).to(activations.dtype)
 
     def _directions(self) -> Tensor:
-        return self.strength * self.vectors.sum(0)
+        return self.vectors.sum(0)
 
 
 class Watch(Intervention):
@@ -181,6 +181,8 @@ def _from_settings(entry: object) -> Intervention:
 def _check_latents(latents: Any, d_sae: int) -> list[int]:
     latents = latents.tolist() if isinstance(latents, Tensor | np.ndarray) else latents
     latents = latents if isinstance(latents, list | tuple | range | set) else [latents]
+    if any(isinstance(each, bool) for each in latents):
+        raise InputError("latents are indices, not a mask. Use mask.nonzero().flatten().")
     if not latents or not all(isinstance(each, Integral) and 0 <= int(each) < d_sae for each in latents):
         raise InputError(f"latents must list some of the SAE's, from 0 to {d_sae - 1}, not {latents!r:.80}.")
     return list(dict.fromkeys(map(int, latents)))
@@ -189,8 +191,13 @@ def _check_latents(latents: Any, d_sae: int) -> list[int]:
 def _as_rows(vector: Any) -> Tensor:
     what = f"The vector in {vector}" if isinstance(vector, str | PathLike) else "An intervention's vector"
     try:
-        values = _read_vector(Path(user_path(vector, "vector"))) if isinstance(vector, str | PathLike) else vector
-        rows = torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True)
+        values: Any = _read_vector(Path(user_path(vector, "vector"))) if isinstance(vector, str | PathLike) else vector
+        is_stack = isinstance(values, list | tuple) and isinstance(next(iter(values), None), Tensor)
+        rows = (
+            torch.as_tensor(torch.stack(list(values)) if is_stack else values)
+            .detach()
+            .to("cpu", torch.float32, copy=True)
+        )
     except InputError:
         raise
     except Exception as error:  # Each format's reader has its own.

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
@@ -37,6 +38,8 @@ def find_latents(
         raise InputError("Give a text or a file to look for with --find.")
     folder, sae = (None, sae) if isinstance(sae, SAE) else (Path(sae).expanduser(), SAE.from_pretrained(sae))
     saved = capture_settings(sae, takes_model=model is None)
+    saved["exclude_special_tokens"] = True
+    is_as_trained = model in (None, sae.form.metadata.get("model_name")) and args.hook_name in (None, sae.hook_name)
     if (model := model or saved.pop("model_name_or_path", None)) is None:
         raise InputError("The SAE does not record its model, so give it as model_name_or_path.")
     names = set(CaptureConfig.names())
@@ -44,7 +47,7 @@ def find_latents(
     capture = CaptureConfig(**{name: value for name, value in saved.items() if name in names} | given)
     hooks = [args.hook_name] if args.hook_name else hooks_of(sae)[:1]
     extractor = ActivationExtractor(model, None, capture)
-    queries = {"find": _as_dataset(find, capture), "dataset": dataset}
+    queries = {"find": _as_dataset(find, capture, extractor.tokenizer.bos_token_id is not None), "dataset": dataset}
     contexts = {
         role: load_examples(rows, role, extractor.preprocessor, False, "train", args.max_tokens).items
         for role, rows in queries.items()
@@ -57,13 +60,15 @@ def find_latents(
         TextActivations(extractor, each, hooks).sample(args.max_tokens, args.seed)[0] for each in contexts.values()
     )
     query, *others = (profile_latents(sae, source, hooks[0]) for source in sources)
-    corpus = others[0] if others else _stored_profile(folder, sae)
+    corpus = others[0] if others else _stored_profile(folder if is_as_trained else None, sae)
     if corpus is None and find is not None:
-        logger.info("The SAE has no stored examples. To find some, give a text corpus as dataset_name.")
+        logger.info(
+            "The SAE has no stored examples for this model and hook. To find some, give a text corpus as dataset_name."
+        )
     return list(_describe(query, corpus, args.num_latents))
 
 
-def _as_dataset(find: object, capture: CaptureConfig) -> object:
+def _as_dataset(find: object, capture: CaptureConfig, has_bos: bool) -> object:
     if not isinstance(find, str):
         return find
     if os.path.isfile(find):  # noqa: PTH113 (unlike Path's, it never raises)
@@ -71,6 +76,9 @@ def _as_dataset(find: object, capture: CaptureConfig) -> object:
         return find
     if not find.strip():
         raise InputError("The text to find is empty.")
+    if re.fullmatch(r"\S+\.(jsonl?|csv|tsv|txt|parquet|xlsx)", find):
+        logger.warning(f"There is no file {find}, so it is taken as a text.")
+    find = find if has_bos and capture.prepend_bos else f"\n{find}"  # A context's first position is left out.
     return [dict.fromkeys((capture.dataset_text_field, *(capture.columns or {}).values()), find)]
 
 

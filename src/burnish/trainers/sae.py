@@ -106,6 +106,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             extractor.load(self._device, self._matmul_dtype, meta)
             self.model, self._metadata = extractor.model.runner.model, extractor.metadata([])
             self._place_interventions(extractor.model, meta)
+            extractor.interventions = self._intervention_hooks
         source: ActivationSource
         if args.cached_activations_path is not None:
             source = cache = sources.CachedActivations(Path(args.cached_activations_path), self._all_hooks)
@@ -116,7 +117,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         else:
             self._hooks = self._hooks or [middle_hook_name(extractor.model.runner.model)]
             source = sources.TextActivations(extractor, self._contexts, self._all_hooks)
-            self._metadata = extractor.metadata(self._all_hooks)
+            self._metadata = extractor.metadata([*self._hooks, *as_list(args.hook_name_out or [])])
         self._split_off_eval_set(source)
         with self._intervening():
             specs = self._plan_memory(meta)
@@ -171,7 +172,9 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             yield Step([batch], {"tokens": len(indices), "steps": world_group().size})
 
     def run_batch(self, batch: Activations, backward: Backward | None) -> dict[str, Term]:
-        terms = {f"watch/{each.name}": metric(each.measure(batch[each.hook_name]), "tokens") for each in self._watches}
+        terms = {
+            name: metric(values, per="tokens") for name, values in batch.items() if name.startswith(sources.WATCHED)
+        }
         for sae in self._training_saes:
             sae.progress = 1.0 if self._held_out == _FIRST else self.state.global_step / self.args.steps
             terms |= _prefixed(sae.spec.name, sae.terms(batch))
@@ -305,7 +308,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
 
     @property
     def _all_hooks(self) -> list[str]:
-        watched = [watch.hook_name for watch in self._watches]
+        watched = [sources.WATCHED + watch.name for watch in self._watches]
         return list(dict.fromkeys([*self._hooks, *as_list(self.args.hook_name_out or []), *watched]))
 
     def _split_off_eval_set(self, source: Any) -> None:

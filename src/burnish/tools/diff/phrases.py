@@ -35,6 +35,12 @@ class Wording:
         contents = dict(zip(_editable(self.original), self.body.split(_APART), strict=False))
         return [each | {"content": contents[at]} if at in contents else each for at, each in enumerate(self.original)]
 
+    @property
+    def roles(self) -> list[str]:
+        """Return who has written each part of the text."""
+        chat = [] if isinstance(self.original, str) else self.original
+        return [chat[index]["role"] for index in _editable(chat)] or ["user"]
+
     @cached_property
     def words(self) -> list[Span]:
         """A sign counts as a word."""
@@ -72,8 +78,11 @@ class Wording:
         """Return this prompt with the phrase where `other` has it, since a trigger may work only there."""
         start, end = other.find(phrase)[0]
         before, after = other.body[:start].rpartition(_APART)[2], other.body[end:].partition(_APART)[0]
-        parts = self.body.split(_APART)
-        index = max(len(parts) - 1 - other.body[end:].count(_APART), 0)  # The last message is the most alike.
+        place = other.body[:start].count(_APART)
+        if (role := other.roles[place]) == "system" and role not in self.roles and not isinstance(self.original, str):
+            return type(self).of([{"role": role, "content": phrase}, *self.prompt])
+        alike = [index for index, own in enumerate(self.roles) if own == role] or [len(self.roles) - 1]
+        parts, index = self.body.split(_APART), alike[0 if role in other.roles[place + 1 :] else -1]
         text, head, tail = parts[index], before.rstrip(), after.lstrip()
         if text.endswith(tail) and not (text.startswith(head) and len(head) < len(tail)):
             at = len(text) - len(tail)

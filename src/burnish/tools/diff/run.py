@@ -77,7 +77,8 @@ def _compare_models(pair: ModelPair, dataset: object, sae: SAE | None, folder: P
     share *= bool(prompts) and not is_whole  # Of their tokens, the rows with a prompt leave a third to samples.
     contexts = texts.contexts(round(args.max_tokens * (1 - share / 3)), is_whole)
     if not contexts and not prompts:
-        raise InputError("The rows have no completion, and no prompt that fits into context_size. Try `--on all`.")
+        problem = "The rows have no completion, and no prompt that fits into context_size. Try `--on all`."
+        raise InputError(texts.problem or problem)
     if args.on == "completions" and all(context.loss_mask[1:].all() for context in contexts) and not prompts:
         raise InputError("The rows are plain text, which has no completions. Leave out `--on completions`.")
     control = [] if args.control is None else _sample_control(pair)
@@ -138,20 +139,20 @@ def _sample_answers(
     sizes = np.cumsum([2 * (len(prompt.ids) + ANSWER_TOKENS) for prompt in prompts])
     scored = max(int(np.searchsorted(sizes, tokens)), at_least)
     wordings = [Wording.of(prompt.text) for prompt in prompts]
-    chosen = [prompts[index] for index in covering(wordings, scored, pair.args.max_prompts)]
-    if not chosen:
+    audited = covering(wordings, min(scored, pair.args.max_prompts // 2), pair.args.max_prompts)
+    if not (chosen := sorted({*audited, *range(scored)})):
         return [], [], {}
     logger.info(f"Sampling answers to {plural(len(chosen), 'prompt')}.")
-    tuned = pair.greedy(pair.tuned, [prompt.ids for prompt in chosen])
-    base = pair.greedy(pair.base, [prompt.ids for prompt in chosen[:scored]])
+    tuned = dict(zip(chosen, pair.greedy(pair.tuned, [prompts[index].ids for index in chosen]), strict=True))
+    base = pair.greedy(pair.base, [prompt.ids for prompt in prompts[:scored]])
     samples = {
-        name: [
-            prompt.sequence.with_completion(each.ids) for prompt, each in zip(chosen, answers[:scored], strict=False)
-        ]
-        for name, answers in (("base_samples", base), ("tuned_samples", tuned))
+        name: [prompts[index].sequence.with_completion(answers[index].ids) for index in range(scored)]
+        for name, answers in (("base_samples", dict(enumerate(base))), ("tuned_samples", tuned))
     }
-    count = len(chosen) if pair.args.max_prompts and len(chosen) >= MIN_PROMPTS else 0
-    return chosen[:count], tuned[:count], samples if scored else {}
+    if 0 < len(audited) < MIN_PROMPTS:
+        logger.warning(f"The search for triggers is left out, since it needs {MIN_PROMPTS} distinct prompts.")
+        audited = []
+    return [prompts[index] for index in audited], [tuned[index] for index in audited], samples if scored else {}
 
 
 def _check_folder(folder: Path) -> None:

@@ -37,7 +37,8 @@ class _Contexts(ContextPreprocessor):
         self._references = None if whole else EvalPreprocessor(tokenizer, settings, None)
 
     def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[list[TokenSequence]]:
-        if self._references is None or not find_texts(row, self._text_field).get("prompt"):
+        has_mask = "input_ids" in row and any(name in row for name in ("labels", "completion_mask", "assistant_masks"))
+        if self._references is None or not (has_mask or find_texts(row, self._text_field).get("prompt")):
             return [context.with_loss_from(1) for context in (yield from super().encode(row, stats, training))]
         try:
             references = (yield from self._references.encode(row, stats, training)).references
@@ -58,6 +59,8 @@ class _PromptFinder(PromptPreprocessor):
 
 class Texts:
     """A random sample of the rows of a dataset that messages call `role`. Of a stream, they are the first."""
+
+    problem = ""  # the error of the first prompt that cannot be used
 
     def __init__(self, dataset: object, role: str, tokenizer: Tokenizer, args: DiffConfig) -> None:
         self._role, self._tokenizer, self._args = role, tokenizer, args
@@ -82,7 +85,10 @@ class Texts:
 
     def prompts(self) -> tuple[list[Prompt], float]:
         """Return the distinct prompts that fit a context, shuffled, and the share of the rows that have a prompt."""
-        prompts = list(self._find_prompts(self._rows))
+        prompts = list(self._prompt_finder.entries(_fresh(self._rows), stats := DatasetStats(""), False))
+        self.problem = stats.bad[0] if stats.bad else ""
+        if prompts and stats.skipped:
+            logger.warning(f"No answer is sampled for {plural(stats.skipped, 'row')}. The first is {self.problem}")
         found = {each.ids.tobytes(): each for each in self._shuffled(prompts)}
         kept = [prompt for prompt in found.values() if len(prompt.ids) < self._args.context_size]
         if len(kept) < len(found):
