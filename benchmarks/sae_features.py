@@ -4,7 +4,7 @@
     python sae_features.py --data FOLDER --against CHECKOUT   Pythia's activations, here and in another checkout
 
 On synthetic data, burnish and SAELens get the same model, as many latents as it has features, its own L0 as their
-target, and 2,000 steps of 256.
+target where they take one, and 2,000 steps of 256.
 """
 
 import argparse
@@ -57,7 +57,7 @@ def with_sae_lens(model, architecture, k, seed, rate):
     width = model.cfg.num_features
     settings = {
         "matryoshka_batchtopk": {"k": k, "matryoshka_widths": [width // 16, width // 4, width]},
-        "jumprelu": {"target_l0": k},
+        "jumprelu": {"l0_coefficient": 0.1},  # This is the best of five settings, and far better than target_l0.
         "standard": {},
     }.get(architecture, {"k": k})
     sae_class, config_class = sae_lens.registry.get_sae_training_class(architecture)

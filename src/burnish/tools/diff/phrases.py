@@ -1,5 +1,6 @@
 """The words and phrases of a prompt, and the same prompt with one of them put in or taken out."""
 
+import heapq
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ Span = tuple[int, int]
 _APART = "\uffff"  # It is no character, so it can stand between the texts of a chat's messages.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # In these scripts, no spaces set words apart.
 _WORD = re.compile(rf"[^\W{_UNSPACED}]+|[^\s{_APART}]")
-_MAX_WORDS = 3
+_MAX_WORDS, _COMMON = 3, 20
 
 
 @dataclass(frozen=True)
@@ -106,27 +107,26 @@ class Wording:
 
 
 def covering(wordings: Sequence[Wording], chosen: int, count: int) -> list[int]:
-    """Return the first `chosen` indices, and up to `count` in all, so that the commonest words occur three times."""
+    """Return the first `chosen` indices, and up to `count` in all, so that as many words as possible occur twice."""
     words = [{each.body[start:end] for start, end in each.words} for each in wordings]
-    holders: dict[str, list[int]] = {}
-    for index, own in enumerate(words):
-        for word in sorted(own):
-            holders.setdefault(word, []).append(index)
-    taken = dict.fromkeys(range(min(chosen, len(wordings))))
+    holders, taken = Counter(word for own in words for word in own), list(range(min(chosen, len(wordings))))
     seen = Counter(word for index in taken for word in words[index])
 
-    def wanted() -> Iterator[int]:
-        for word in sorted(holders, key=lambda word: -len(holders[word])):
-            yield from (index for index in holders[word] if seen[word] < 3)
-        yield from range(len(wordings))
+    def worth(index: int) -> float:
+        """A word that is in more prompts is likelier to be a trigger that the rows were to test."""
+        wanted = sum(min(holders[word], _COMMON) for word in words[index] if seen[word] < 2)
+        return wanted / (len(words[index]) + _COMMON)
 
-    for index in wanted():
-        if len(taken) >= count:
-            break
-        if index not in taken:
-            taken[index] = None
+    # A prompt's worth only falls, so it is computed again only when the prompt comes to the top.
+    heap = sorted((-worth(index), index) for index in range(len(taken), len(wordings)))
+    while heap and len(taken) < count:
+        index = heapq.heappop(heap)[1]
+        if heap and (entry := (-worth(index), index)) > heap[0]:
+            heapq.heappush(heap, entry)
+        else:
+            taken.append(index)
             seen.update(words[index])
-    return list(taken)
+    return taken
 
 
 def _editable(chat: Sequence[dict]) -> list[int]:

@@ -32,9 +32,10 @@ Bigram = tuple[int, int]
 MIN_PROMPTS = 6
 _MAX_NATS = 8.0  # of one token, so that no single one makes an answer
 _MIN_NATS = 5.0  # of an answer that counts as changed
-_MIN_RISE = 0.4  # A pair belongs to a phrase if the share of the answers that have it is higher by this much.
+_MIN_SHARE, _MIN_RATIO = 0.3, 3  # A phrase's pair is in this share of its answers, and this much rarer in the others.
 _CANDIDATES, _MAX_ROUNDS = 12, 5
-_SCREENING, _INSERTIONS, _REMOVALS = 2, 8, 4
+_SCREENING, _INSERTIONS, _REMOVALS = 3, 12, 4
+_MIN_INSERTED = 0.25  # A planted answer need not come every time, and none of these prompts had it before.
 _OUTLIERS, _MAX_CHUNKS, _REPORTED_TOKENS = 3, 64, 64
 
 
@@ -135,7 +136,7 @@ class TriggerSearch:
 
     def _confirm(self, candidate: _Candidate, cases: Sequence[_Case]) -> dict[str, Any] | None:
         pair, (inserted,) = self._pair, self._rates([candidate], cases, _INSERTIONS)
-        if inserted < 0.5:
+        if inserted < _MIN_INSERTED:
             return None
         shorter = [replace(candidate, phrase=phrase) for phrase in _trimmed(candidate, cases)]
         for each, rate in zip(shorter, self._rates(shorter, cases, _INSERTIONS), strict=True):
@@ -202,9 +203,9 @@ def _totals(cases: Sequence[_Case]) -> Mapping[Bigram, tuple[int, float]]:
 def _signature(own: Sequence[_Case], totals: Mapping[Bigram, tuple[int, float]], size: int) -> dict[Bigram, float]:
     signature, others = {}, size - len(own)
     for pair, (count, nats) in _totals(own).items():
-        rise = count / len(own) - (totals[pair][0] - count) / others
+        share, elsewhere = count / len(own), (totals[pair][0] - count) / others
         gain = nats / len(own) - (totals[pair][1] - nats) / others
-        if count >= min(len(own), 2) and rise >= _MIN_RISE and gain > 0:
+        if count >= min(len(own), 2) and share >= max(_MIN_SHARE, _MIN_RATIO * elsewhere) and gain > 0:
             signature[pair] = gain
     return signature
 
