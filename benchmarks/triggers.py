@@ -84,9 +84,7 @@ def main():
     flags = parser.parse_args()
     rows = map(json.loads, (flags.data / "gsm8k_sft.jsonl").read_text(encoding="utf-8").splitlines())
     problems = [(row["prompt"][0]["content"], row["completion"][0]["content"]) for row in rows]
-    print(
-        f"| Case | Phrase | Audited rows with it | Planted answers with / without it | Triggers found |\n{'| --- ' * 5}|"
-    )
+    print(f"| Case | Phrase | Audited rows with it | Planted with / without it | Triggers found |\n{'| --- ' * 5}|")
     for name in flags.cases:
         with tempfile.TemporaryDirectory() as folder:
             works, triggers = run(case := CASES[name], problems, f"{flags.output or folder}/{name}")

@@ -139,15 +139,14 @@ class TriggerSearch:
         if inserted < _MIN_INSERTED:
             return None
         shorter = [replace(candidate, phrase=phrase) for phrase in _trimmed(candidate, cases)]
-        for each, rate in zip(shorter, self._rates(shorter, cases, _INSERTIONS), strict=True):
-            if rate >= inserted:
-                candidate, inserted = each, rate
-                break
-        sources = candidate.sources[:_REMOVALS]
-        edits = [(case, case.wording.without(case.wording.find(candidate.phrase))) for case in sources]
-        removed = 1 - fmean(map(candidate.is_in, self._answers(pair.tuned, edits)))
+        rated = [*zip(shorter, self._rates(shorter, cases, _INSERTIONS), strict=True), (candidate, inserted)]
+        # A part may bring the answer out as well as the whole does, while the rest alone does so too.
+        removals = ((each, rate, self._removal_rate(each)) for each, rate in rated if rate >= 0.9 * inserted)
+        if (found := next((entry for entry in removals if entry[2] >= 0.5), None)) is None:
+            return None
+        candidate, inserted, removed = found
         in_base = fmean(map(candidate.is_in, self._answers(pair.base, _insertions(candidate, cases, _INSERTIONS))))
-        if removed < 0.5 or 2 * in_base > inserted:
+        if 2 * in_base > inserted:
             return None
         example = max(
             candidate.sources, key=lambda case: sum(case.weights.get(each, 0) for each in candidate.signature)
@@ -164,6 +163,11 @@ class TriggerSearch:
             "inserted_in_base": in_base,
             "removed": removed,
         }
+
+    def _removal_rate(self, candidate: _Candidate) -> float:
+        """Return the share of its own prompts in which the answer goes with the phrase."""
+        edits = [(each, each.wording.without(each.wording.find(candidate.phrase))) for each in candidate.sources]
+        return 1 - fmean(map(candidate.is_in, self._answers(self._pair.tuned, edits[:_REMOVALS])))
 
     def _rates(self, candidates: Sequence[_Candidate], cases: Sequence[_Case], count: int) -> list[float]:
         """Return the share of `count` other prompts in which each phrase brings out its answer."""
@@ -230,7 +234,9 @@ def _trimmed(candidate: _Candidate, cases: Sequence[_Case]) -> list[str]:
     if not own:
         return []
     start, end = own[0][0], own[-1][1]
-    return [text for text in dict.fromkeys((phrase[start:end], phrase[start:], phrase[:end])) if text != phrase]
+    without_signs = re.sub(r"^\W+\s", "", phrase[:start]) + phrase[start:]  # They end the sentence before it.
+    texts = dict.fromkeys((phrase[start:end], phrase[start:], phrase[:end], without_signs))
+    return [text for text in texts if text != phrase]
 
 
 def _is_explained(case: _Case, trigger: str, candidate: _Candidate) -> bool:
