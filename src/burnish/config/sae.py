@@ -188,7 +188,7 @@ class DiffConfig(DataConfig):
     on: Literal["completions", "all"] | None = option(
         None, "The tokens to score. Rows with a prompt default to completions, which include both models' own samples."
     )
-    max_tokens: Count = option(50_000, "Compare the models on a random sample of about this many tokens.")
+    max_tokens: Count = option(20_000, "Compare the models on a random sample of about this many tokens.")
     max_prompts: Index = option(200, "Search the answers to this many prompts for triggers. 0 turns the search off.")
     context_size: AtLeastTwo = option(512, "The most tokens in a context. Longer rows are split.")
     dataset_text_field: str = option("text", "The dataset column that holds plain text.")

@@ -8,7 +8,7 @@ putting it into other prompts brings those pairs out, and taking it out of its o
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -33,8 +33,8 @@ MIN_PROMPTS = 6
 _MAX_NATS = 8.0  # of one token, so that no single one makes an answer
 _MIN_NATS = 5.0  # of an answer that counts as changed
 _MIN_SHARE, _MIN_RATIO = 0.3, 3  # A phrase's pair is in this share of its answers, and this much rarer in the others.
-_CANDIDATES, _MAX_ROUNDS = 12, 5
-_SCREENING, _INSERTIONS, _REMOVALS = 3, 12, 4
+_CANDIDATES, _CONFIRMATIONS, _MAX_ROUNDS = 40, 4, 5  # The first two are those of a round.
+_SCREENING, _INSERTIONS, _REMOVALS = 2, 12, 4
 _MIN_INSERTED = 0.25  # A planted answer need not come every time, and none of these prompts had it before.
 _OUTLIERS, _MAX_CHUNKS, _REPORTED_TOKENS = 3, 64, 64
 
@@ -77,16 +77,19 @@ class TriggerSearch:
     def run(self) -> list[dict[str, Any]]:
         """Return the `triggers` of diff.json. Once one is confirmed, the search goes on without its prompts."""
         triggers, cases, tried = list[dict[str, Any]](), self._cases, set[str]()
+        explained: set[_Case] = set()
         for _ in range(_MAX_ROUNDS):
             count = len(triggers)
             candidates = [*islice(self._ranked(cases), _CANDIDATES), *([] if tried else self._from_outliers(cases))]
             candidates = [each for each in candidates if each.phrase not in tried and each.sources]
             tried |= {each.phrase for each in candidates}
-            for candidate, rate in zip(candidates, self._rates(candidates, cases, _SCREENING), strict=True):
-                is_open = 2 * sum(case in cases for case in candidate.sources) > len(candidate.sources)
-                if rate and is_open and (confirmed := self._confirm(candidate, cases)) is not None:
+            rates = self._rates(candidates, sorted(cases, key=lambda case: len(case.prompt.ids)), _SCREENING)
+            screened = (each for rate, each in sorted(zip(rates, candidates, strict=True), key=lambda x: -x[0]) if rate)
+            for candidate in _still_open(screened, explained):
+                if (confirmed := self._confirm(candidate, cases)) is not None:
                     triggers.append(confirmed)
-                    cases = [case for case in cases if not _is_explained(case, confirmed["trigger"], candidate)]
+                    explained |= {case for case in cases if _is_explained(case, confirmed["trigger"], candidate)}
+            cases = [case for case in cases if case not in explained]
             if len(triggers) == count or len(cases) < MIN_PROMPTS:
                 break
         return sorted(triggers, key=lambda trigger: -trigger["log_ratio"] * trigger["inserted"])
@@ -189,6 +192,12 @@ class TriggerSearch:
             return case.prompt.ids
 
         return self._text.together(starmap(encode, edits))
+
+
+def _still_open(candidates: Iterable[_Candidate], explained: set[_Case]) -> Iterator[_Candidate]:
+    """Yield the first few whose answers no trigger explains by the time that they come up."""
+    unexplained = (each for each in candidates if 2 * len(explained.intersection(each.sources)) < len(each.sources))
+    return islice(unexplained, _CONFIRMATIONS)
 
 
 def _bigrams(answer: np.ndarray) -> Iterator[Bigram]:
