@@ -18,7 +18,7 @@ import burnish
 from burnish import BurnishError, SFTConfig, SFTTrainer
 from burnish.models import export_check
 from burnish.models.export import Exporter
-from burnish.sae import model as sae_model
+from burnish.sae import files as sae_files
 from burnish.utils.hardware import trim_heap_above
 
 import forks
@@ -165,7 +165,7 @@ def test_other_methods_of_peft_pass_the_check(method, llama, tmp_path):
 
 def test_an_sae_that_opens_as_another_is_an_error(tmp_path, monkeypatch):
     def write(folder, form, tensors):
-        sae_model.write_sae(folder, sae_model.SAEFormat(form.activation, k=1), tensors)
+        sae_files.write_sae(folder, sae_files.SAEFormat(form.activation, k=1), tensors)
 
     monkeypatch.setattr("burnish.trainers.sae.write_sae", write)
     with pytest.raises(BurnishError, match=r"SAE is not the trained one.*rescued-1"):

@@ -82,7 +82,7 @@ class SAEConfig(CaptureConfig, TrainingConfig):
     )  # type: ignore[assignment]
     lr: NonNegative | None = option(None, "Another name for learning_rate.")
     warmup_steps: NonNegative = option(0.02, "The number of warmup steps, or a fraction of the run if below 1.")
-    lr_scheduler_type: Schedule = option("warmup_stable_decay", "The schedule. By default the last 30% decay linearly.")
+    lr_scheduler_type: Schedule = option("warmup_stable_decay", "By default, the last three tenths decay linearly.")
     adam_beta1: Beta = option(0.8, "The decay rate of AdamW's first moment.")
     adam_beta2: Beta = option(0.95, "The decay rate of AdamW's second moment. A low one lets dead latents come back.")
     max_grad_norm: NonNegative | None = option(None, "Clip the gradient to this norm.")

@@ -180,6 +180,7 @@ class Trainer(
         with ExitStack() as stack:
             self._order = order = self._make_order()
             handler.restart(order.total_steps, order.steps_per_epoch)
+            optimizer = self._make_optimizer(order.total_steps)  # A refusal here leaves no folder behind.
             hub = run_on_main(lambda: HubRepo(args)) if args.push_to_hub else None
             self.hub_model_id = hub.repo_id if hub else self.hub_model_id
             resume = self._output_dir.is_torchrun_restart() or resume
@@ -188,7 +189,7 @@ class Trainer(
             if checkpoint and self._follow_checkpoint(checkpoint.record):
                 self._order = order = self._make_order()
                 handler.restart(order.total_steps, order.steps_per_epoch)
-            optimizer = self._make_optimizer(order.total_steps)
+                optimizer = self._make_optimizer(order.total_steps)
             stack.enter_context(optimizer.bind_to_masters())
             checkpointer = Checkpointer(self, order, optimizer, handler, hub)
             if checkpoint:
@@ -323,7 +324,7 @@ class Trainer(
         return getattr(self.loaded_datasets.get("train_dataset"), "stream", None)
 
     def _follow_checkpoint(self, record: Mapping[str, Any]) -> bool:
-        """Take the data as the saved run did, and return whether that changes its order."""
+        """Take the data as the saved run did, and return whether that changes its order or its optimizer."""
         if was_read_first := self._stream is not None and "stream" not in record:
             self._read_stream_first()
         return was_read_first

@@ -332,7 +332,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
 
     def _follow_checkpoint(self, record: Mapping[str, Any]) -> bool:
         """A run of release 0.1.0 has held out the start of its data, and has had other defaults."""
-        if (saved := record["identity"].get("held out", _FIRST)) == _FIRST:
+        if has_old_defaults := (saved := record["identity"].get("held out", _FIRST)) == _FIRST:
             self.args.follow_first_release(record["settings"])
             for name in ("learning_rate", "dead_after_tokens"):  # That they are now spelled out is no change.
                 record["settings"][name] = record["settings"].get(name) or getattr(self.args, name)
@@ -340,7 +340,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             self._held_out = saved
             self._split_off_eval_set(self._source)
             self._tokens = ActivationStream(self.train_examples, self.args.order_seed, self.args.shuffles)
-        return super()._follow_checkpoint(record) or differs
+        return super()._follow_checkpoint(record) or differs or has_old_defaults
 
     def _from_tensors(self, activations: Any) -> ActivationSource:
         if not isinstance(activations, Mapping):
