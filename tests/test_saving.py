@@ -1,5 +1,6 @@
 """`save_model`: the swap, the lock, the folder's other files, and the check of what was written."""
 
+import errno
 import itertools
 import json
 import os
@@ -256,3 +257,25 @@ def test_the_card_and_the_log_describe_the_adapter(tmp_path, monkeypatch, capsys
     monkeypatch.chdir(tmp_path)
     exec(card.partition("```python")[2].partition("```")[0], names := {})
     assert_same(names["model"], trainer.model)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda trainer: trainer.save_metrics("train", {"loss": 1.0}),
+        lambda trainer: trainer.save_state(),
+        lambda trainer: trainer.create_model_card(),
+    ],
+    ids=["metrics", "state", "card"],
+)
+def test_a_full_disk_leaves_a_small_file_as_it_was(save, llama, tmp_path, monkeypatch):
+    def write_half(path, text, **options):
+        path.write_bytes(text[: len(text) // 2].encode())
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    save(trainer := make(llama, tmp_path))
+    before = contents(tmp_path)
+    monkeypatch.setattr(Path, "write_text", write_half)
+    with pytest.raises(BurnishError, match=r"Cannot write .*: No space left"):
+        save(trainer)
+    assert before and contents(tmp_path) == before and not list(tmp_path.glob(".*-partial"))

@@ -175,10 +175,8 @@ def _reward_metrics(groups: Sequence[CompletionGroup], names: Sequence[str]) -> 
 
 def write_completions(output_dir: Path, name: str, records: Sequence[dict]) -> None:
     """Write a file of the run's folder `completions`."""
-    path = output_dir / "completions" / f"{name}.jsonl"
-    with io.report_write_errors(str(path)):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(json.dumps(record, default=str) + "\n" for record in records), encoding="utf-8")
+    lines = (json.dumps(record, default=str) + "\n" for record in records)
+    io.write_text(output_dir / "completions" / f"{name}.jsonl", "".join(lines))
 
 
 def print_completions(records: Sequence[dict], limit: int | None = None) -> None:

@@ -45,10 +45,7 @@ def write_page(path: Path, kind: str, **values: object) -> None:
     engine.undefined = StrictUndefined
     engine.finalize = lambda value: escape_control_chars(value) if type(value) is str else value
     engine.filters["visible"] = lambda token: token.translate(str.maketrans({"\n": r"\n", "\t": r"\t", " ": "␣"}))
-    page = engine.get_template(f"{kind}.html").render(kind=kind, **values)
-    with io.report_write_errors(str(path)), io.staging_dir(path) as folder:
-        (folder / "page").write_text(page, encoding="utf-8", errors="backslashreplace")
-        (folder / "page").replace(path)
+    io.write_text(path, engine.get_template(f"{kind}.html").render(kind=kind, **values))
 
 
 def line_chart(series: Sequence[Series], x_label: str, y_label: str = "") -> str:

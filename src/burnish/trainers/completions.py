@@ -1,6 +1,5 @@
 """`LogCompletionsCallback`, which shows what the model answers to the evaluation prompts as it trains."""
 
-import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -15,7 +14,8 @@ from burnish.data.messages import Text, get_text
 from burnish.data.preference import prompt_and_answers
 from burnish.data.readers import make_row
 from burnish.data.rows import BadRowError
-from burnish.utils import InputError, io, require_package
+from burnish.rollout.generator import write_completions
+from burnish.utils import InputError, require_package
 from burnish.utils.modules import eval_mode
 from burnish.utils.seeds import preserve_rng_state, seed_everything
 
@@ -77,11 +77,8 @@ class LogCompletionsCallback(TrainerCallback):
             yield from ((texts[at * len(texts) // len(completions)], text) for at, text in enumerate(completions))
 
     def _report(self, rows: Sequence[tuple[str, str, str]], step: int, args: Any) -> None:
-        path = Path(args.output_dir, "completions", f"eval-step-{step:06}.jsonl")
-        lines = (json.dumps(dict(zip(_COLUMNS, row, strict=True)) | {"step": step}) + "\n" for row in rows)
-        with io.report_write_errors(str(path)):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text("".join(lines), encoding="utf-8")
+        records = [{"step": step, "prompt": prompt, "completion": completion} for _, prompt, completion in rows]
+        write_completions(Path(args.output_dir), f"eval-step-{step:06}", records)
         trackers = sys.modules if "all" in args.report_to else args.report_to  # The run has imported those it found.
         for name in {"wandb", "trackio", "comet_ml"}.intersection(trackers):
             package, table = require_package(name, f"report_to={name!r}"), list(map(list, self.table))

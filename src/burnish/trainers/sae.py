@@ -145,9 +145,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         for spec, sae in zip((sae.spec for sae in self._training_saes), self.saes.values(), strict=True):
             text = json.dumps(profile_latents(sae, source), separators=(",", ":"))
             if is_main_process():
-                with io.report_write_errors(str(folder)):
-                    folder.mkdir(exist_ok=True)
-                    (folder / f"{spec.name or 'sae'}.json").write_text(text, encoding="utf-8")
+                io.write_text(folder / f"{spec.name or 'sae'}.json", text)
             l0 = last_values.get(f"eval_{spec.name}/l0" if spec.name else "eval_l0", spec.k)
             if self.args.l1_coefficient is None and abs(l0 / spec.k - 1) > _TOLERATED_L0_ERROR:
                 logger.warning(f"{spec.name or 'The SAE'} missed its target: held-out L0 is {l0:.3g}, not {spec.k}.")

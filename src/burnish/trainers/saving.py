@@ -78,9 +78,7 @@ class SavingMixin(Checkpointable, InterventionsMixin):
         self._card = self._card.updated(model_name, dataset_name, tags)
         folder = self._output_dir.path
         if is_main_process() and not _keeps_readme(folder):
-            with io.report_write_errors(str(folder)):
-                folder.mkdir(parents=True, exist_ok=True)
-                self._write_card(folder)
+            self._write_card(folder)
 
     def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
         """Write metrics to `<split>_results.json`. With `combined`, also add them to `all_results.json`."""
@@ -148,9 +146,7 @@ class SavingMixin(Checkpointable, InterventionsMixin):
 
     def _write_json(self, name: str, values: Mapping[str, object]) -> None:
         if is_main_process():
-            self._output_dir.path.mkdir(parents=True, exist_ok=True)
-            text = json.dumps(values, indent=2, default=str)
-            (self._output_dir.path / name).write_text(text + "\n", encoding="utf-8")
+            io.write_text(self._output_dir.path / name, json.dumps(values, indent=2, default=str) + "\n")
 
 
 def _keeps_readme(folder: Path) -> bool:

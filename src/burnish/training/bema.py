@@ -58,10 +58,8 @@ class BEMACallback(TrainerCallback):
 
     def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._weights:
-            path = _state_path(args, state)
-            with io.report_write_errors(str(path)), io.staging_dir(path) as staged:
-                save_file(self._tensors, staged / _FILE)
-                (staged / _FILE).replace(path)
+            with io.replacing_file(_state_path(args, state)) as staged:
+                save_file(self._tensors, staged)
 
     def on_train_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._weights:

@@ -18,7 +18,7 @@ from burnish.models.adapters import AdapterSummary
 from burnish.training.callbacks import Logs
 from burnish.training.checkpoint import RECORD
 from burnish.training.results import MERGED, model_files
-from burnish.utils import RunError, escape_control_chars, first_line, logger
+from burnish.utils import RunError, escape_control_chars, first_line, io, logger
 
 _PACKAGES = ("burnish", "torch", "transformers", "peft", "datasets")
 _HUB_NAME = re.compile(r"[\w.-]{1,96}(/[\w.-]{1,96})?")
@@ -125,7 +125,7 @@ def write_model_card(
         "## Versions",
         _table("Package", {name: import_module(name).__version__ for name in _PACKAGES}),
     ]
-    (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+    io.write_text(folder / "README.md", "\n\n".join(sections) + "\n")
 
 
 def has_own_readme(folder: Path) -> bool:

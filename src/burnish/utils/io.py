@@ -1,4 +1,4 @@
-"""Writing folders atomically, so that a crash leaves the old state or the new one, never a mixture."""
+"""Writing files and folders atomically, so that a crash leaves the old state or the new one, never a mixture."""
 
 import os
 import shutil
@@ -45,6 +45,21 @@ def staging_dir(path: Path) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write to. After the block, that file is synced to disk and renamed to `path`."""
+    with report_write_errors(str(path)), staging_dir(path) as folder:
+        yield folder / path.name
+        sync(folder / path.name)
+        (folder / path.name).replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Create or replace a UTF-8 file in one step. Half of a surrogate pair is written as its escape."""
+    with replacing_file(path) as staged:
+        staged.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def commit_dir(folder: Path, path: Path) -> None:

@@ -201,14 +201,13 @@ def _why_no_features(comparison: Comparison) -> str | None:
 
 def _write_files(folder: Path, result: dict[str, Any], trained_sae: SAE | None, users_sae: str | None) -> None:
     sae_folder = folder / _SAE_FOLDER
-    with io.report_write_errors(str(folder)), io.staging_dir(folder / "diff") as staged:
-        (staged / "diff.json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    with io.replacing_file(folder / "diff.json") as staged:
+        staged.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
         if trained_sae is not None:
-            write_sae(staged / _SAE_FOLDER, trained_sae.form, trained_sae.state_dict())
-            io.commit_dir(staged / _SAE_FOLDER, sae_folder)
+            write_sae(staged.with_name(_SAE_FOLDER), trained_sae.form, trained_sae.state_dict())
+            io.commit_dir(staged.with_name(_SAE_FOLDER), sae_folder)
         elif sae_folder.exists() and (users_sae is None or Path(users_sae).resolve() != sae_folder.resolve()):
             logger.warning(f"{sae_folder} is from an earlier diff, and does not belong to this one.")
-        (staged / "diff.json").replace(folder / "diff.json")
     charts = {}
     for name in ("weights", "stream"):
         percentages = [100 * layer[name] for layer in result["layers"]]

@@ -61,8 +61,7 @@ def read_part(path: Path) -> list[Record] | None:
 def write_part(path: Path, records: list[Record]) -> list[Record]:
     """Return the records as a later reading gives them."""
     text = json.dumps(records, default=str)
-    with io.report_write_errors(str(path)):
-        path.write_text(text, encoding="utf-8")
+    io.write_text(path, text)
     return json.loads(text)
 
 

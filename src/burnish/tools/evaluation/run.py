@@ -186,13 +186,12 @@ def _notes(candidates: Sequence[Candidate], entries: Sequence[dict[str, Any]]) -
 
 
 def _write_files(folder: Path, result: dict[str, Any], by_model: Sequence[Sequence[Record]]) -> None:
-    with io.report_write_errors(str(folder)), io.staging_dir(folder / "eval") as staged:
-        with (staged / "answers.jsonl").open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for model, records in zip(result["models"], by_model, strict=True):
-                file.writelines(
-                    json.dumps({"model": model["name"]} | each, ensure_ascii=False) + "\n" for each in records
-                )
-        (staged / "eval.json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
-        for name in ("answers.jsonl", "eval.json"):
-            io.sync(staged / name)
-            (staged / name).replace(folder / name)
+    pairs = zip(result["models"], by_model, strict=True)
+    answers = ({"model": model["name"]} | record for model, records in pairs for record in records)
+    with io.replacing_file(folder / "eval.json") as staged:  # Neither file is replaced before both are written.
+        staged.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+        with (
+            io.replacing_file(folder / "answers.jsonl") as staged_answers,
+            staged_answers.open("w", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            file.writelines(json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers)
