@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 import burnish
 from burnish import SAE, BurnishError
 from burnish.sae.activations import CachedActivations, TensorActivations, write_cache
-from burnish.tools.diff.run import _check_folder
+from burnish.tools.diff.run import _OWN_FILES
+from burnish.tools.html import check_output_dir
 
 import tiny
 
@@ -59,10 +60,10 @@ def test_a_diff_knows_its_own_files_when_saved_again(how, tmp_path):
     (tmp_path / "difference-sae").mkdir()
     (tmp_path / "difference-sae" / "cfg.json").write_bytes(SAVINGS[how]('{"metadata":{"input":"difference"}}\n'))
     (tmp_path / "diff.json").write_bytes(SAVINGS[how]('{"mean_kl": 1}\n'))
-    _check_folder(tmp_path)
+    check_output_dir(tmp_path, "diff", _OWN_FILES)
     (tmp_path / "diff.json").write_bytes(SAVINGS[how]('{"mine": 1}\n'))
     with pytest.raises(BurnishError, match="was not written by `burnish diff`"):
-        _check_folder(tmp_path)
+        check_output_dir(tmp_path, "diff", _OWN_FILES)
 
 
 def test_a_config_that_was_typed_by_hand(original, folder):

@@ -6,7 +6,7 @@ from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
 
 from burnish.data.chat import ChatTemplate
 from burnish.data.response_templates import add_response_template
-from burnish.data.tokenization import ProcessingClass
+from burnish.data.tokenization import ProcessingClass, tokenizer_of
 from burnish.models.tokenizer import load_chat_template
 
 
@@ -34,7 +34,7 @@ def clone_chat_template(
 
 def add_response_schema(processing_class: ProcessingClass) -> ProcessingClass:
     """Give the tokenizer the `response_template` with which `parse_response` reads its chat template's turns."""
-    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    tokenizer = tokenizer_of(processing_class)
     tokenizer.chat_template = tokenizer.chat_template or processing_class.chat_template
     add_response_template(ChatTemplate(tokenizer))
     return processing_class

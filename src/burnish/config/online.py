@@ -8,7 +8,18 @@ from pydantic import BeforeValidator, Field
 
 from burnish.config import trl_fields
 from burnish.config.preference import SyncConfig
-from burnish.config.settings import Count, Floats, Index, Kwargs, NonNegative, PathStr, Positive, Ratio, as_list, option
+from burnish.config.settings import (
+    Count,
+    Floats,
+    Index,
+    Kwargs,
+    NonNegative,
+    OneOrMore,
+    PathStr,
+    Positive,
+    Ratio,
+    option,
+)
 from burnish.config.training import MAX_SECONDS, LanguageModelConfig
 from burnish.utils import InputError
 
@@ -20,15 +31,15 @@ _LOGGING_FIELDS = {"log_completions", "num_completions_to_print", "log_unique_pr
 _SERVER_FIELDS = {"vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout"}
 _SCALES = {True: "group", "true": "group", False: "none", "false": "none"}
 RewardScale = Annotated[Literal["group", "batch", "none"], BeforeValidator(lambda name: _SCALES.get(name, name))]
-TokenIds = Annotated[list[Index], BeforeValidator(as_list)]
-StopStrings = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)]
+TokenIds = Annotated[list[Index], OneOrMore]
+StopStrings = Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMore]
 Draws = Annotated[Count, Field(le=1 << 16)]
 GroupSize = Annotated[int, Field(ge=2, le=1 << 16)]
 Port = Annotated[Count, Field(le=65_535)]
 Seconds = Annotated[Positive, Field(le=MAX_SECONDS)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Range = Annotated[Floats, Field(min_length=2, max_length=2)]
-Betas = Annotated[list[Positive], BeforeValidator(as_list), Field(min_length=1)]
+Betas = Annotated[list[Positive], OneOrMore, Field(min_length=1)]
 Correction = Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate"]
 GRPOLoss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
 Aggregation = Literal["sum_then_normalize", "normalize_then_sum"]

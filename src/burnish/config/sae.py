@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from typing_extensions import TypeAliasType
 
 from burnish.config.settings import (
@@ -14,6 +14,7 @@ from burnish.config.settings import (
     Index,
     Kwargs,
     NonNegative,
+    OneOrMore,
     PathStr,
     Positive,
     Size,
@@ -28,7 +29,7 @@ Tokens = Annotated[Count, Field(le=10**18)]
 Batches = Annotated[Count, Field(le=10**6)]
 Width = Annotated[Count, Field(le=1 << 28)]
 Counts = TypeAliasType("Counts", Width | Annotated[list[Width], Field(min_length=1, max_length=100)])
-Widths = Annotated[list[Count], BeforeValidator(as_list)]
+Widths = Annotated[list[Count], OneOrMore]
 Hooks = TypeAliasType("Hooks", str | Annotated[list[str], Field(min_length=1)])
 
 

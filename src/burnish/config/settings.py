@@ -74,9 +74,16 @@ def user_path(path: str | os.PathLike[str], name: str) -> str:
         raise InputError(f"{name} cannot be {_SHORT.repr(os.fspath(path))}: {error}.") from None
 
 
-def as_list(value: Any) -> Any:
-    """Wrap a single string, path or number in a list, and return anything else unchanged."""
+def _wrap_scalar(value: Any) -> Any:
+    """Wrap a single string, path or number in a list. Anything else is left to validation."""
     return [value] if isinstance(value, str | int | float | os.PathLike) else value
+
+
+def as_list(value: Any) -> list[Any]:
+    """Return None, one item, or a list or tuple of items as a list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _parse_entries(value: Any) -> list[Any]:
@@ -85,7 +92,7 @@ def _parse_entries(value: Any) -> list[Any]:
     return [entry for each in entries for entry in (each if isinstance(each, list) else [each])]
 
 
-OneOrMore = BeforeValidator(as_list)
+OneOrMore = BeforeValidator(_wrap_scalar)
 Whole = BeforeValidator(_parse_whole_number)
 Count = Annotated[int, Field(ge=1), Whole]
 Index = Annotated[int, Field(ge=0), Whole]

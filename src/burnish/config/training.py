@@ -1,6 +1,7 @@
 """The settings that every trainer shares, and those of every trainer of a language model."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -17,6 +18,7 @@ from burnish.config.settings import (
     Index,
     Kwargs,
     NonNegative,
+    OneOrMore,
     PathStr,
     Positive,
     Settings,
@@ -27,6 +29,11 @@ from burnish.config.settings import (
 )
 from burnish.utils import InputError
 from burnish.utils.imports import torch_version
+
+
+def _parse_trackers(names: Any) -> list[object]:
+    names = names if isinstance(names, Iterable) and not isinstance(names, str) else as_list(names or None)
+    return [name for name in names if name != "none"]
 
 
 def _parse_columns(value: object) -> object:
@@ -41,7 +48,6 @@ def _parse_columns(value: object) -> object:
 # YAML reads a bare `no` as false, and transformers' strategies are enums.
 _StrategyName = BeforeValidator(lambda name: "no" if name is False else getattr(name, "value", name))
 _DtypeName = BeforeValidator(lambda dtype: None if dtype in (None, "auto") else str(dtype).removeprefix("torch."))
-_TrackerNames = BeforeValidator(lambda names: [name for name in as_list(names or []) if name != "none"])
 _LevelName = BeforeValidator(lambda level: "debug" if level == "detail" else level)
 
 Strategy = Annotated[Literal["no", "steps", "epoch"], _StrategyName]
@@ -52,7 +58,7 @@ Tracker = Literal[
     "tensorboard", "wandb", "trackio", "mlflow", "azure_ml", "clearml", "codecarbon", "comet_ml", "dagshub", "dvclive",
     "flyte", "kubeflow", "neptune", "swanlab", "all",
 ]  # fmt: skip
-Trackers = Annotated[list[Tracker], _TrackerNames]
+Trackers = Annotated[list[Tracker], BeforeValidator(_parse_trackers)]
 StaticSpace = TypeAliasType("StaticSpace", Literal[False] | str | None)
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical", "passive"], _LevelName]
 EvalSize = Annotated[int, AfterValidator(lambda size: max(size, 1))]  # transformers accepts 0 if nothing is evaluated.
@@ -67,7 +73,7 @@ Order = Literal["random", "sequential", "group_by_length"]
 CompileMode = Literal["default", "max-autotune-no-cudagraphs"]  # CUDA graphs cannot follow varying lengths.
 Truncation = Literal["keep_start", "keep_end"]
 FastPath = Literal["packing", "shared_prefixes", "kernels", "fused_layers"]
-FastPaths = Annotated[list[FastPath], BeforeValidator(as_list)]
+FastPaths = Annotated[list[FastPath], OneOrMore]
 # HfArgumentParser refuses most unions, but does not look inside a named alias.
 Checkpointing = TypeAliasType("Checkpointing", bool | Literal["auto", "selective"] | None)
 Schedule = Literal[

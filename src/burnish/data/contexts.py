@@ -21,8 +21,8 @@ class ContextPreprocessor(Preprocessor[list[TokenSequence]]):
 
     cache_fields = ("context_size", "prepend_bos", "exclude_special_tokens")
 
-    def __init__(self, tokenizer: ProcessingClass, args: CaptureConfig, keep_columns: bool = False) -> None:
-        super().__init__(tokenizer, args, keep_columns)
+    def __init__(self, tokenizer: ProcessingClass, args: CaptureConfig) -> None:
+        super().__init__(tokenizer, args)
         self._bos = [tokenizer.bos_token_id] if args.prepend_bos and tokenizer.bos_token_id is not None else []
         special = {tokenizer.bos_token_id, tokenizer.pad_token_id} - {None}
         self.excluded = sorted(special) if args.exclude_special_tokens else []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from burnish.config.inference import EvalConfig
 from burnish.config.sft import SFTConfig
 from burnish.data.batching import Task
-from burnish.data.messages import Text, get_text, without_images
+from burnish.data.messages import Text, get_text, split_last_answer, without_images
 from burnish.data.preference import DPOPreprocessor, RewardPreprocessor, is_undesirable, prompt_and_answers
 from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.prompts import Prompt, PromptPreprocessor
@@ -95,8 +95,8 @@ def find_texts(row: Row, text_field: str) -> dict[str, Text]:
         raise BadRowError("'messages' must be a list of messages, not text")
     if isinstance(whole, str) or column != "messages":
         return texts | {"reference": whole}
-    end = -1 if whole and whole[-1]["role"] == "assistant" else len(whole)
-    return {"prompt": whole[:end], "reference": whole[end:]} | texts
+    prompt, reference = split_last_answer(whole)
+    return {"prompt": prompt, "reference": reference} | texts
 
 
 def as_question(row: Row, texts: dict[str, Text]) -> Row:

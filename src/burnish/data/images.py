@@ -17,6 +17,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
+from burnish.config.settings import as_list
 from burnish.data.messages import IMAGE_PART, is_plain
 from burnish.data.rows import BadRowError, Row, json_type_name
 from burnish.utils import RunError, first_line, plural
@@ -92,7 +93,8 @@ def attach_images(row: Row, image_token: str | None, fetch_urls: bool, text_fiel
     def placeholders(skipped: str = "") -> list[object]:
         return [image for name in columns if name != skipped for image in _placeholders(values[name], image_token)]
 
-    listed = [image for name in ("image", "images") for image in _as_list(row.get(name))]
+    given = (*as_list(row.get("image")), *as_list(row.get("images")))
+    listed = [image for image in given if (image if isinstance(image, str) else image is not None)]
     if not listed and not placeholders():
         return row
     if image_token is None:
@@ -128,11 +130,6 @@ def _may_hold_images(column: tuple[str, object]) -> bool:
     return name in ("image", "images") or not (
         type(value) is str or (type(value) is list and all(map(is_plain, value)))
     )
-
-
-def _as_list(value: object) -> list[object]:
-    items = value if isinstance(value, list | tuple) else [value]
-    return [item for item in items if (item if isinstance(item, str) else item is not None)]
 
 
 def _is_image_part(part: object) -> TypeGuard[Mapping[str, object]]:

@@ -215,3 +215,15 @@ def has_weights(text: Text) -> bool:
 def assistant_indices(chat: Chat, first: int = 0) -> list[int]:
     """Return the places of the assistant's messages from index `first` on."""
     return [index for index in range(first, len(chat)) if chat[index]["role"] == "assistant"]
+
+
+def split_last_answer(chat: Chat) -> tuple[Chat, Chat]:
+    """Return a chat as a prompt and a completion, which is its last message if that is the assistant's."""
+    end = -1 if chat and chat[-1]["role"] == "assistant" else len(chat)
+    return chat[:end], chat[end:]
+
+
+def prompt_options(prompt: Chat) -> dict[str, bool]:
+    """Return the template's option that lets the model answer next, or go on with an answer that has been begun."""
+    is_begun = bool(prompt) and prompt[-1]["role"] == "assistant"
+    return {"continue_final_message" if is_begun else "add_generation_prompt": True}

@@ -16,7 +16,7 @@ from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import TokenSequence, common_prefix
 from burnish.data.sft import get_token_ids
-from burnish.data.tokenization import ProcessingClass
+from burnish.data.tokenization import ProcessingClass, tokenizer_of
 from burnish.utils import InputError
 from burnish.utils.lazy import LazySequence
 
@@ -113,7 +113,7 @@ class DPOPreprocessor(PairPreprocessor):
 
 class RewardPreprocessor(PairPreprocessor):
     def __init__(self, processing_class: ProcessingClass, args: DataConfig, keep_columns: bool = False) -> None:
-        super().__init__(getattr(processing_class, "tokenizer", processing_class), args, keep_columns)  # text only
+        super().__init__(tokenizer_of(processing_class), args, keep_columns)  # text only
 
     def sequences(self, example: Pair) -> dict[str, TokenSequence]:
         """Return both sequences with no loss, since a text is scored whole and no token is predicted."""

@@ -184,7 +184,11 @@ class Preprocessor(ABC, Generic[Entry]):
 
     def usable_rows(self, rows: Iterable[Row], stats: DatasetStats, training: bool) -> Iterator[tuple[Row, Entry]]:
         """Do the same, and yield each entry with its row."""
-        for row, result in run_tasks(self.text.tokenizer, (self._with_row(row, stats, training) for row in rows)):
+
+        def task(row: Row) -> Task[tuple[Row, Entry | Rejection]]:
+            return row, (yield from self._try_encode(row, stats, training))
+
+        for row, result in run_tasks(self.text.tokenizer, map(task, rows)):
             stats.corrected += row.report.is_corrected
             if isinstance(result, DroppedRow):
                 stats.dropped[str(result)] += 1
@@ -196,9 +200,6 @@ class Preprocessor(ABC, Generic[Entry]):
                 stats.bad += [str(row.error(result))] if stats.skipped <= _MAX_RECORDED_ERRORS else []
             else:
                 raise row.error(result) from result.__cause__
-
-    def _with_row(self, row: Row, stats: DatasetStats, training: bool) -> Task[tuple[Row, Entry | Rejection]]:
-        return row, (yield from self._try_encode(row, stats, training))
 
     def _try_encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[Entry | Rejection]:
         if row.fault is not None:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.data.batching import Task
-from burnish.data.messages import Text, get_text
+from burnish.data.messages import Text, get_text, split_last_answer
 from burnish.data.preprocessor import DatasetStats, Preprocessor
 from burnish.data.rows import BadRowError, Row
 from burnish.data.sequence import ImageSpan, TokenSequence
@@ -55,5 +55,5 @@ class PromptPreprocessor(Preprocessor[Prompt]):
         chat = get_text(row, "messages")
         if isinstance(chat, str):
             raise BadRowError("'messages' must be a list of messages, not text")
-        end = -1 if chat and chat[-1]["role"] == "assistant" else len(chat)
-        return chat[:end], chat[end:] if needs_completion else None
+        prompt, completion = split_last_answer(chat)
+        return prompt, completion if needs_completion else None

@@ -15,7 +15,7 @@ from burnish.data.chat import ChatTemplate
 from burnish.data.checks import RenderChecks, report_missing
 from burnish.data.conversation import Conversation
 from burnish.data.images import ImageTokenizer, LazyImage
-from burnish.data.messages import Chat, Text
+from burnish.data.messages import Chat, Text, prompt_options
 from burnish.data.rows import MAX_ROW_CHARS, TOO_LONG, BadRowError, Row
 from burnish.data.sequence import ImageSpan, TokenSequence
 from burnish.utils import first_line
@@ -29,7 +29,7 @@ class TextTokenizer:
     """Its methods return a `Task` instead of calling the tokenizer, so that many rows can share one batched call."""
 
     def __init__(self, processing_class: ProcessingClass, template_options: Mapping[str, object] | None = None) -> None:
-        self.tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        self.tokenizer = tokenizer_of(processing_class)
         takes_images = hasattr(processing_class, "image_token") and processing_class is not self.tokenizer
         self._image_tokenizer = ImageTokenizer(processing_class) if takes_images else None
         self.image_token = str(processing_class.image_token) if takes_images else None
@@ -97,9 +97,8 @@ class TextTokenizer:
     def encode_prompt(self, prompt: Text, row: Row) -> Task[TokenSequence]:
         """Return the tokens after which the model is to generate."""
         if not isinstance(prompt, str):
-            continues = bool(prompt) and prompt[-1]["role"] == "assistant"
-            options = {"continue_final_message" if continues else "add_generation_prompt": True}
-            return (yield from self.tokenize(self.render(prompt, row, **options), row, rendered=True))
+            text = self.render(prompt, row, **prompt_options(prompt))
+            return (yield from self.tokenize(text, row, rendered=True))
         sequence = yield from self.tokenize(prompt, row)
         eos_was_added = len(sequence) > 1 and sequence.ids[-1] == self._eos_id and not prompt.endswith(self._eos)
         return sequence[:-1] if eos_was_added else sequence
@@ -149,3 +148,13 @@ class TextTokenizer:
     @cached_property
     def _special_ids(self) -> set[int]:
         return {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
+
+
+def tokenizer_of(processing_class: ProcessingClass) -> PreTrainedTokenizerBase:
+    """Return a processor's tokenizer, or a tokenizer itself."""
+    return getattr(processing_class, "tokenizer", processing_class)
+
+
+def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Return whether the tokenizer puts its BOS token before a text."""
+    return tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]

@@ -15,7 +15,17 @@ from burnish.data.chat import SENTINEL, any_of, probe_message, shared_length
 from burnish.data.control_tokens import ControlTokens
 from burnish.data.conversation import Conversation
 from burnish.data.images import LazyImage, attach_images
-from burnish.data.messages import END_THINK, IMAGE_PART, REASONING_FIELDS, THINK, Chat, Message, reasoning_field
+from burnish.data.messages import (
+    END_THINK,
+    IMAGE_PART,
+    REASONING_FIELDS,
+    THINK,
+    Chat,
+    Message,
+    prompt_options,
+    reasoning_field,
+    split_last_answer,
+)
 from burnish.data.response_templates import PARSE_ERRORS, ResponseFormat
 from burnish.data.rows import BadRowError, Row
 from burnish.data.sequence import TokenSequence
@@ -122,10 +132,9 @@ class Transcript:
 
     def __init__(self, chat: ToolChat, prompt: Chat, row: Row) -> None:
         self._chat, self._conversation = chat, Conversation.of(prompt, row, chat.template)
-        messages, is_begun = self._conversation.messages, prompt[-1]["role"] == "assistant"
-        options = {"continue_final_message" if is_begun else "add_generation_prompt": True}
-        self._text: str = self._conversation.render(messages, **options)
-        self._messages = messages[:-1] if is_begun else messages  # The parser gives the first turn that beginning.
+        messages = self._conversation.messages
+        self._text: str = self._conversation.render(messages, **prompt_options(messages))
+        self._messages, _ = split_last_answer(messages)  # The parser makes a begun answer a part of the first turn.
 
     def tokens(self) -> TokenSequence:
         """Return the context of the next turn as the template has it."""

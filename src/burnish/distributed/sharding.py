@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,11 @@ def is_sharded(tensor: Tensor) -> bool:
 def to_local(tensor: Tensor) -> Tensor:
     """Return this rank's shard of a DTensor, or a plain tensor itself, detached."""
     return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+def as_dtensor(local: Tensor, like: Any) -> Any:
+    """Return the DTensor of which `local` is this rank's shard, laid out as the DTensor `like`."""
+    return like.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
 
 def shard_ranges(shape: Sequence[int], like: Tensor | None) -> list[range]:
@@ -76,8 +81,7 @@ class TensorShard:
         """Gather the full tensor, which is of `shape`. All ranks call this together."""
         if (like := self.like) is None or not is_sharded(like):
             return values_of(self.values)
-        layout = {name: getattr(like, name) for name in ("device_mesh", "placements", "shape")}
-        return like.from_local(self.values, **layout, stride=like.stride()).full_tensor()  # type: ignore[attr-defined]
+        return as_dtensor(self.values, like).full_tensor()
 
 
 @dataclass

@@ -120,10 +120,10 @@ class AheadGenerator(EpisodeGenerator):
 
     history: WeightHistory | None = None
     _policy: Policy
+    _args: AsyncGRPOConfig
 
     def start(self, model: CausalLM, rounds_in_flight: int) -> None:
         """Get ready for a run, and for a checkpoint to fill `history`."""
-        assert isinstance(self._args, AsyncGRPOConfig)
         self.history, self._model, self._width = WeightHistory(self._policy, self._args), model, rounds_in_flight
         self._flights: dict[int, _Flight] = {}
         # The C library keeps freed memory for each thread, so the rounds share these.
@@ -154,7 +154,7 @@ class AheadGenerator(EpisodeGenerator):
     def take(self, rounds: Iterator[tuple[Round, Prompts]], size: int) -> ScoredGroups:
         """Return the groups of the first of `rounds`, and keep as many of the others in flight as may be."""
         args, history, (round, prompts) = self._args, self.history, next(rounds)
-        assert isinstance(args, AsyncGRPOConfig) and history is not None
+        assert history is not None
         if self._last is None or self._last[0] != round.index:  # Otherwise it is tried again with less memory.
             history.record(round.index)
             upcoming = [(round, prompts), *takewhile(lambda pair: pair[0].index <= round.index + args.lag, rounds)]
@@ -167,7 +167,7 @@ class AheadGenerator(EpisodeGenerator):
         return list(groups), dict(metrics)
 
     def _launch(self, round: Round, prompts: Prompts, size: int, now: int) -> None:
-        assert isinstance(self._args, AsyncGRPOConfig) and self.history is not None
+        assert self.history is not None
         if round.index in self._flights:
             return
         step = self._args.sampled_after(round.index) * self._args.steps_per_round
@@ -221,7 +221,7 @@ class AheadGenerator(EpisodeGenerator):
         return self.finish(flight.rollout)
 
     def _wait_for(self, flight: _Flight) -> None:
-        assert isinstance(self._args, AsyncGRPOConfig) and flight.future is not None
+        assert flight.future is not None
         release_openmp_threads()
         while not wait([flight.future], _POLL_SECONDS).done:
             if time.monotonic() - flight.last_progress > (limit := self._args.rollout_worker_timeout):
@@ -232,7 +232,6 @@ class AheadGenerator(EpisodeGenerator):
     def _get_replicas(self) -> list[Replica]:
         """They are made inside the run, where the frozen weights that they share have the compute precision."""
         if self._replicas is None:
-            assert isinstance(self._args, AsyncGRPOConfig)
             self._replicas, reason = [], why_not_beside(self._model, self._args)
             reason = reason or ("" if isinstance(self.sampler, LocalSampler) else "of its sampler")
             try:

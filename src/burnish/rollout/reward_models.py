@@ -11,6 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForSequenceClassification
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
+from burnish.config.settings import as_list
 from burnish.data.batching import Task
 from burnish.data.control_tokens import ControlTokens
 from burnish.data.messages import Text, without_images
@@ -104,8 +105,3 @@ def _has_trained_head(model: loading.Model) -> bool:
     if isinstance(model, PeftModel):
         return model.active_peft_config.task_type == "SEQ_CLS"
     return not any(name.endswith(_LANGUAGE_MODEL_SUFFIXES) for name in model.config.architectures or ())
-
-
-def as_list(value: object) -> list:
-    """Return None, one item or several as a list."""
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -117,9 +117,10 @@ class RewardFunctions:
     """A trainer's reward functions with their weights. They are called with TRL's keyword arguments."""
 
     def __init__(
-        self, functions: list[RewardFunction], weights: Sequence[float], state: TrainerState,
+        self, functions: list[RewardFunction], weights: Sequence[float] | None, state: TrainerState,
         add_watch_column: Callable[[Sequence[CompletionGroup]], None] | None = None,
     ) -> None:  # fmt: skip
+        """`weights` are those of the first functions. Each of the others has a weight of 1."""
         if not functions:
             raise InputError("This method needs reward_funcs: a function, a reward model, or a list of them.")
         self.functions, self._state = functions, state
@@ -128,7 +129,8 @@ class RewardFunctions:
         self._add_watch_column = add_watch_column if is_asked else None  # It costs a forward pass.
         models = (function for function in functions if isinstance(function, RewardModelFunction | JudgeReward))
         self.model_weights = [weight for model in models for weight in model.weights]
-        self.weights = np.array(weights)
+        self.weights = np.ones(len(functions))
+        self.weights[: len(weights or ())] = weights or ()
         names = [_reward_name(func) for func in functions]
         self.names = [f"{name}_{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)]
 
@@ -275,3 +277,9 @@ def _required_keywords(function: RewardFunction) -> set[str]:
     parameters = inspect.signature(function).parameters.values()
     named = (each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
     return {each.name for each in named if each.default is each.empty}
+
+
+def check_reward_weights(weights: Sequence[float] | None, num_functions: int) -> None:
+    """Raise unless `reward_weights` is unset or has a value for each of `reward_funcs`."""
+    if weights is not None and len(weights) != num_functions:
+        raise InputError(f"reward_weights has {len(weights)} values for {num_functions} reward functions.")

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from burnish.config.settings import user_path
+from burnish.config.settings import as_list, user_path
 from burnish.sae.model import SAE
 from burnish.utils import InputError, first_line, suggest
 from burnish.utils.fingerprint import fingerprint
@@ -156,8 +156,7 @@ _TYPES: dict[str, type[Intervention]] = {"ablate": Ablate, "steer": Steer, "watc
 
 def as_interventions(entries: Any) -> list[Intervention]:
     """Return one intervention or several. As in YAML, each may be a dict of its `type` and its arguments."""
-    entries = entries if isinstance(entries, list | tuple) else [] if entries is None else [entries]
-    found = [entry if isinstance(entry, Intervention) else _from_settings(entry) for entry in entries]
+    found = [entry if isinstance(entry, Intervention) else _from_settings(entry) for entry in as_list(entries)]
     names = [each.name for each in found if isinstance(each, Watch)]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"Two of the interventions are logged as watch/{twice[0]}. Give each Watch its own name.")

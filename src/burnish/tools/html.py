@@ -23,7 +23,7 @@ _MAX_POINTS = 600
 Series = tuple[Sequence[float], Sequence[float]]  # The x values and the y values.
 
 
-def holds(path: Path, pattern: str, max_chars: int = 1 << 20) -> bool:
+def _file_matches(path: Path, pattern: str, max_chars: int = 1 << 20) -> bool:
     """Return whether `path` is a text file with this pattern near its start. An editor may have saved it again."""
     if path.is_file():
         with suppress(InputError), open_text_file(path) as text:
@@ -35,8 +35,20 @@ def check_page(path: Path, kind: str) -> None:
     """Refuse to overwrite anything but an earlier page of this kind."""
     if any(parent.is_file() for parent in path.parents):
         raise InputError(f"Cannot write {path}: one of its folders is a file.")
-    if path.exists() and not holds(path, f'content="burnish {kind}"', 1000):
+    if path.exists() and not _file_matches(path, f'content="burnish {kind}"', 1000):
         raise InputError(f"{path} is not a page of `burnish {kind}`, so it stays. Choose another place.")
+
+
+def check_output_dir(folder: Path, kind: str, patterns: Mapping[str, str]) -> None:
+    """Refuse a folder in which `burnish {kind}` would replace what it did not write.
+
+    `patterns` has, for each file that it writes beside report.html, a regular expression that such a file matches.
+    """
+    check_page(folder / "report.html", kind)
+    for name, pattern in patterns.items():
+        entry = folder / Path(name).parts[0]  # A subfolder is replaced whole.
+        if entry.exists() and not _file_matches(folder / name, pattern):
+            raise InputError(f"{entry} was not written by `burnish {kind}`, so it stays. Choose another output_dir.")
 
 
 def write_page(path: Path, kind: str, **values: object) -> None:

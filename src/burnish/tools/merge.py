@@ -8,6 +8,7 @@ from typing import Any
 
 from burnish.config.inference import MergeConfig
 from burnish.config.settings import user_path
+from burnish.data.tokenization import tokenizer_of
 from burnish.models.export import MergeError
 from burnish.models.merging import check_can_merge, save_merged
 from burnish.models.stored import StoredModel
@@ -27,7 +28,7 @@ def merge(adapter: str | PathLike[str], output_dir: str | PathLike[str], **setti
         raise InputError(f"{stored.name} is a full model, so there is no adapter to merge.")
     processor, model = stored.processing_class(), stored.load_on_disk()
     check_can_merge(model, "burnish merge")
-    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer = tokenizer_of(processor)
     align_model(model.get_base_model(), tokenizer, resizes=False, sets_eos=False)
     try:
         with io.report_write_errors(str(folder)), _writing(folder) as staged:

@@ -59,7 +59,7 @@ class AnswersMixin(ModelTrainer[Config, Example, Scores]):
             for examples in self.eval_examples.values():
                 self._prompts_of(examples)
         if functions := resolve_reward_funcs(self._answer_reward_sources, None, self._policy_setup, meta):
-            self._answer_rewards = self._reward_functions_of(functions, [1.0] * len(functions))
+            self._answer_rewards = self._reward_functions_of(functions)
         super().setup_models(meta)
 
     def _other_weights(self) -> list[Tensor]:

@@ -14,6 +14,7 @@ from burnish.data.messages import Text, get_text
 from burnish.data.preference import prompt_and_answers
 from burnish.data.readers import make_row
 from burnish.data.rows import BadRowError
+from burnish.data.tokenization import tokenizer_of
 from burnish.rollout.generator import write_completions
 from burnish.utils import InputError, require_package
 from burnish.utils.modules import eval_mode
@@ -47,7 +48,7 @@ class LogCompletionsCallback(TrainerCallback):
         is_sharded = runner is not None and runner.sharded.is_sharded  # Then all ranks generate the same tokens.
         if step % (self.freq or state.eval_steps) or not (state.is_world_process_zero or is_sharded):
             return
-        model, tokenizer = kwargs["model"], getattr(kwargs["processing_class"], "tokenizer", kwargs["processing_class"])
+        model, tokenizer = kwargs["model"], tokenizer_of(kwargs["processing_class"])
         with preserve_rng_state(args.device), eval_mode(model), torch.no_grad():
             seed_everything(args.seed, "completions", step, device=args.device)
             with runner.unpacked_forward(0) if runner else nullcontext():

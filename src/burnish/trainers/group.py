@@ -21,11 +21,7 @@ from burnish.rollout.environments import EMPTY_PROMPT, EnvironmentFactory, Toolb
 from burnish.rollout.generator import count_tokens
 from burnish.rollout.requests import Completion
 from burnish.rollout.reward_models import RewardFunction
-from burnish.rollout.rewards import (
-    CompletionGroup,
-    RewardArray,
-    ScoredGroups,
-)
+from burnish.rollout.rewards import CompletionGroup, RewardArray, ScoredGroups
 from burnish.rollout.sampler import Sampler
 from burnish.rollout.tool_calls import Tool
 from burnish.trainers import compat

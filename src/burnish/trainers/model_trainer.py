@@ -31,13 +31,14 @@ from burnish.models.planner import MemoryPlan, MemoryPlanner, Workload
 from burnish.models.reference import Reference
 from burnish.models.token_rows import TokenUsage
 from burnish.trainers import compat
-from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers, scoped
+from burnish.trainers.base import Callbacks, Dataset, Example, OptimizerClass, Optimizers
 from burnish.trainers.collators import Unpadded
 from burnish.trainers.loaders import DataCollator as DataCollator
 from burnish.trainers.loaders import LoaderMixin
 from burnish.trainers.overrides import LogitsFunction, PaddedMixin
 from burnish.trainers.padded import PaddedBatch, PaddedPath
 from burnish.trainers.saving import Result
+from burnish.trainers.scope import scoped
 from burnish.trainers.watching import WatchingMixin, watch_terms
 from burnish.training.loaders import Collated
 from burnish.training.master_weights import MasterWeights, ShardedMasterWeights

@@ -13,15 +13,14 @@ from burnish.data.sequence import TokenSequence
 from burnish.models import ModelSource, TokenBatch, Workload
 from burnish.rollout.generator import RolloutGenerator
 from burnish.rollout.reward_models import RewardFunction, RewardModelFunction, resolve_reward_funcs
-from burnish.rollout.rewards import (
-    RewardFunctions,
-)
+from burnish.rollout.rewards import RewardFunctions, check_reward_weights
 from burnish.rollout.sampler import LocalSampler, Sampler
 from burnish.rollout.vllm import VLLMSampler
 from burnish.trainers import compat
-from burnish.trainers.base import Dataset, scoped
+from burnish.trainers.base import Dataset
 from burnish.trainers.collators import CompletionCollator
 from burnish.trainers.model_trainer import Scores
+from burnish.trainers.scope import scoped
 from burnish.trainers.sync import SyncingTrainer
 from burnish.utils import InputError, logger
 from burnish.utils.terms import MAX, MIN, Term, metric
@@ -59,22 +58,22 @@ class OnlineTrainer(SyncingTrainer[Config, Prompt, Scores]):
         if self._changes and self.args.server_url is not None:
             raise InputError("A vLLM server cannot ablate or steer, so its samples would not fit. Leave out use_vllm.")
         if isinstance(self.args, RewardedConfig):  # A mistake in the rewards shows before the policy is loaded.
-            sources = self._reward_funcs or getattr(self.args, "reward_model_path", None)
-            self.reward_funcs = resolve_reward_funcs(sources, self._reward_tokenizers, self._policy_setup, meta)
-            further, weights = self._further_rewards(), self.args.reward_weights
-            if weights is not None and len(weights) != len(self.reward_funcs):
-                raise InputError(
-                    f"reward_weights has {len(weights)} values for {len(self.reward_funcs)} reward functions."
-                )
-            weights = (weights or [1.0] * len(self.reward_funcs)) + [1.0] * len(further)
-            self.reward_funcs += further
-            self._reward_functions = self._reward_functions_of(self.reward_funcs, weights)
-            if self._is_stream_unread:
-                self._reward_functions.expect_late_columns()
-            self.reward_func_names, self.reward_weights = list(self._reward_functions.names), torch.tensor(weights)
-            is_model = (each if isinstance(each, RewardModelFunction) else None for each in self.reward_funcs)
-            self.reward_processing_classes = [model and model.processing_class for model in is_model]
+            self._setup_rewards(self.args, meta)
         super().setup_models(meta)
+
+    def _setup_rewards(self, args: RewardedConfig, meta: bool) -> None:
+        sources = self._reward_funcs or getattr(args, "reward_model_path", None)
+        self.reward_funcs = resolve_reward_funcs(sources, self._reward_tokenizers, self._policy_setup, meta)
+        check_reward_weights(args.reward_weights, len(self.reward_funcs))
+        self.reward_funcs += self._further_rewards()
+        self._reward_functions = functions = self._reward_functions_of(self.reward_funcs, args.reward_weights)
+        if self._is_stream_unread:
+            functions.expect_late_columns()
+        # Scripts read these, as they do in TRL.
+        self.reward_func_names, self.reward_weights = list(functions.names), torch.tensor(functions.weights.tolist())
+        self.reward_processing_classes = [
+            each.processing_class if isinstance(each, RewardModelFunction) else None for each in self.reward_funcs
+        ]
 
     @scoped
     def setup_training(self, sampler: Sampler | None = None) -> None:

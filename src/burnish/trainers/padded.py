@@ -70,15 +70,23 @@ class PaddedPath:
         finally:
             self.is_predicting, self.predictions, self._predictions = False, (None, None), {}
 
-    def split(self, groups: Groups, round: Round) -> list[TokenBatch]:
-        """Deal out micro-batches of the per-device batch size in turn, and return this rank's."""
-        args, ranks, device = self._trainer.args, self._ranks, self._trainer.model_wrapper.runner.device
+    def local_parts(self, count: int, round: Round) -> list[tuple[slice, bool]]:
+        """Cut `count` examples by the per-device batch size, and return this rank's parts as (slice, is_dummy)."""
+        args, ranks = self._trainer.args, self._ranks
         size = args.per_device_train_batch_size if round.training else args.per_device_eval_batch_size
-        parts = [slice(start, min(start + size, len(groups))) for start in range(0, len(groups), size)]
-        batches = [TokenBatch.from_groups(groups, part, device, False) for part in parts[ranks.rank :: ranks.size]]
-        if len(batches) * ranks.size < len(parts):  # All ranks make as many calls, because an override may gather.
-            batches.append(replace(TokenBatch.from_groups(groups, parts[-1], device, False), is_dummy=True))
-        return batches
+        parts = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+        local = [(part, False) for part in parts[ranks.rank :: ranks.size]]
+        if len(local) * ranks.size < len(parts):  # All ranks make as many calls, because an override may gather.
+            local.append((parts[-1], True))
+        return local
+
+    def split(self, groups: Groups, round: Round) -> list[TokenBatch]:
+        """Return this rank's micro-batches, which share no prefixes."""
+        device = self._trainer.model_wrapper.runner.device
+        return [
+            replace(TokenBatch.from_groups(groups, part, device, False), is_dummy=is_dummy)
+            for part, is_dummy in self.local_parts(len(groups), round)
+        ]
 
     def unpad_step(self, loaded: Sequence[Any]) -> Step[TokenBatch]:
         """Return the step of some `Collated` batches. `pad_step` counts their tokens."""

@@ -16,9 +16,10 @@ from burnish.kernels.lm_head import TokenScores
 from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
 from burnish.trainers import compat
 from burnish.trainers.answers import AnswersMixin
-from burnish.trainers.base import Callbacks, Dataset, Optimizers, scoped
+from burnish.trainers.base import Callbacks, Dataset, Optimizers
 from burnish.trainers.collators import Unpadded
 from burnish.trainers.model_trainer import FULL_LOGITS, ComputeMetrics, DataCollator, TermsAndOutputs
+from burnish.trainers.scope import scoped
 from burnish.trainers.sync import SyncingTrainer
 from burnish.utils import InputError, logger, plural
 from burnish.utils.terms import Round

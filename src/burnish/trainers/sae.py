@@ -29,7 +29,8 @@ from burnish.sae.plan import plan_saes
 from burnish.sae.specs import make_specs
 from burnish.sae.training_sae import Activations, SAESpec
 from burnish.trainers import compat
-from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Trainer, scoped
+from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Trainer
+from burnish.trainers.scope import scoped
 from burnish.training.loop import Progress
 from burnish.training.master_weights import MasterWeights
 from burnish.training.schedule import DataOrder
@@ -249,10 +250,9 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
 
     def _read_stream_first(self) -> None:
         assert self._stream is not None and self._extractor is not None
-        self._reads_streams_first, args = True, self.args
+        self._reads_streams_first = True
         contexts = self._load_contexts(self._stream.dataset)
         self._split_off_eval_set(sources.TextActivations(self._extractor, contexts, self._all_hooks))
-        self._tokens = ActivationStream(self.train_examples, args.order_seed, args.shuffles)
 
     def _plan_memory(self, meta: bool) -> list[SAESpec]:
         args, source, extractor = self.args, self.train_examples, self._extractor
@@ -270,7 +270,6 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
 
     def _build_saes(self, specs: Sequence[SAESpec]) -> None:
         args, source, batch_size = self.args, self.train_examples, self.args.train_batch_size_tokens
-        self._tokens = ActivationStream(source, args.order_seed, args.shuffles)
         first = self._tokens.read(0, min(len(source), _INIT_TOKENS))
         order = permutation(len(first[self._hooks[0]]), args.seed, "sample")
         sample = {hook: values.cpu().float()[order] for hook, values in first.items()}
@@ -319,7 +318,8 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         if len(source) < batch_size:
             problem = f"There are {len(source):,} tokens beside the held-out ones, which is less than one batch"
             raise InputError(f"{problem}. Give more text, or lower train_batch_size_tokens={batch_size}.")
-        self.train_examples, tokens = source, args.steps * batch_size
+        self.train_examples, self._tokens = source, ActivationStream(source, args.order_seed, args.shuffles)
+        tokens = args.steps * batch_size
         passes = f"{tokens:,} training tokens go {tokens / len(source):.2f} times over the data's {len(source):,}"
         passes = passes if self._stream is None else f"{tokens:,} training tokens come from the stream"
         self._data_notes["tokens"] = f"{passes}; {sum(map(len, self.eval_examples.values())):,} more are held out"
@@ -337,7 +337,6 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         if differs := saved != self._held_out:
             self._held_out = saved
             self._split_off_eval_set(self._source)
-            self._tokens = ActivationStream(self.train_examples, self.args.order_seed, self.args.shuffles)
         return super()._follow_checkpoint(record) or differs or has_old_defaults
 
     def _from_tensors(self, activations: Any) -> ActivationSource:

@@ -32,8 +32,11 @@ class UnpreparedMixin(AnswersMixin[SFTConfig, SFTExample, TokenScores]):
         super().setup_data()
 
     def iter_steps(self, examples: Sequence[Any], round: Round) -> Iterator[Step[Any]]:
-        if isinstance(examples[0], UnreadRow):
-            examples = self._tokenize(examples) if self._data_collator is None else self._deal(examples, round)
+        if isinstance(examples[0], UnreadRow) and self._data_collator is None:
+            examples = self._tokenize(examples)
+        elif isinstance(examples[0], UnreadRow):
+            parts = self._padded.local_parts(len(examples), round)
+            examples = [Collated(self._collate_unread(examples[part]), is_dummy) for part, is_dummy in parts]
         return super().iter_steps(examples, round)
 
     def _load_examples(self, dataset: Dataset, role: str, training: bool) -> LoadedDataset:
@@ -60,15 +63,6 @@ class UnpreparedMixin(AnswersMixin[SFTConfig, SFTExample, TokenScores]):
         if not (tokenized := self.preprocessor.tokenize(examples)):
             raise InputError(f"{examples[0].role}: row {examples[0].index + 1} and its batch have no token to train.")
         return tokenized
-
-    def _deal(self, examples: Sequence[UnreadRow], round: Round) -> list[Collated]:
-        """Collate this rank's micro-batches. A dummy evens out their number."""
-        args, ranks = self.args, self._weights.mesh.data
-        size = args.per_device_train_batch_size if round.training else args.per_device_eval_batch_size
-        parts = [examples[start : start + size] for start in range(0, len(examples), size)]
-        own = [(part, False) for part in parts[ranks.rank :: ranks.size]]
-        own += [(parts[-1], True)] * (len(own) * ranks.size < len(parts))
-        return [Collated(self._collate_unread(part), is_dummy) for part, is_dummy in own]
 
     def _collate_unread(self, examples: Sequence[UnreadRow]) -> Mapping[str, Any]:
         assert self._data_collator is not None

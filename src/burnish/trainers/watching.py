@@ -42,7 +42,7 @@ class WatchingMixin(InterventionsMixin):
         padded = {name: values[-1].reshape(count, -1)[:, -length:].reshape(-1, 1) for name, values in records.items()}
         return outputs, {name: on_trained_tokens(rows.batch, rows.at_tokens(each)) for name, each in padded.items()}
 
-    def _reward_functions_of(self, functions: list[Any], weights: Sequence[float]) -> RewardFunctions:
+    def _reward_functions_of(self, functions: list[Any], weights: Sequence[float] | None = None) -> RewardFunctions:
         """Those with the parameter `watch` get what was watched. A Watch among them need not be listed twice."""
         unlisted = (each for each in functions if isinstance(each, Watch) and each not in self.interventions)
         self.interventions = as_interventions([*self.interventions, *dict.fromkeys(unlisted)])

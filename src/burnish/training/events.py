@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from burnish.distributed import is_sharded, to_local
+from burnish.distributed.sharding import as_dtensor
 from burnish.training.callbacks import CallbackHandler
 from burnish.training.master_weights import MasterWeights
 
@@ -45,7 +46,7 @@ class StepEvents:
 def _gradients_in_model(weights: MasterWeights) -> Iterator[None]:
     """Put the masters' gradients on the model's parameters inside the block, and take over changes to them."""
     parameters, gradients = list(weights.parameters.values()), weights.gradients
-    lent, versions = list(map(_like, parameters, gradients)), [gradient._version for gradient in gradients]
+    lent, versions = list(map(_as_grad_of, parameters, gradients)), [gradient._version for gradient in gradients]
     try:
         for weight, copy in zip(parameters, lent, strict=True):
             weight.grad = copy
@@ -62,9 +63,6 @@ def _gradients_in_model(weights: MasterWeights) -> Iterator[None]:
             weight.grad = None
 
 
-def _like(weight: Tensor, gradient: Tensor) -> Tensor:
+def _as_grad_of(weight: Tensor, gradient: Tensor) -> Tensor:
     local = gradient.to(to_local(weight))
-    if not is_sharded(weight):
-        return local
-    layout = {name: getattr(weight, name) for name in ("device_mesh", "placements", "shape")}
-    return weight.from_local(local, **layout, stride=weight.stride())  # type: ignore[attr-defined]
+    return as_dtensor(local, weight) if is_sharded(weight) else local

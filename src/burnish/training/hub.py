@@ -17,15 +17,14 @@ from burnish.config.training import TrainingConfig
 from burnish.models.adapters import AdapterSummary
 from burnish.training.callbacks import Logs
 from burnish.training.checkpoint import RECORD
-from burnish.training.results import MERGED, model_files
+from burnish.training.results import ADAPTER_FILES, FULL_MODEL_FILES, MERGED, model_files
 from burnish.utils import RunError, escape_control_chars, first_line, io, logger
 
 _PACKAGES = ("burnish", "torch", "transformers", "peft", "datasets")
 _HUB_NAME = re.compile(r"[\w.-]{1,96}(/[\w.-]{1,96})?")
 _SIGNATURE = "Trained with burnish"
 # `from_pretrained` would read these instead of a new model that has other shards or is of the other kind.
-_FULL_MODEL = ("config.json", "model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*")
-_ADAPTER = ("adapter_config.json", "adapter_model.*")
+_FULL_MODEL = ("config.json", *FULL_MODEL_FILES)
 
 
 class HubRepo:
@@ -63,10 +62,11 @@ class HubRepo:
         """Return the patterns of the files that the model in `folder` replaces. An adapter's own base stays."""
         if not model_files(folder):
             return None
-        config = folder / _ADAPTER[0]
+        config = folder / "adapter_config.json"
         base = json.loads(config.read_bytes()).get("base_model_name_or_path") if config.is_file() else None
         is_base = str(base).lower() == self.repo_id.lower()
-        return [*_ADAPTER, *(() if is_base else _FULL_MODEL), *(f"{MERGED}/{pattern}" for pattern in _FULL_MODEL)]
+        merged = [f"{MERGED}/{pattern}" for pattern in _FULL_MODEL]
+        return [*ADAPTER_FILES, *(() if is_base else _FULL_MODEL), *merged]
 
     @contextmanager
     def _report_errors(self) -> Iterator[None]:

@@ -12,8 +12,9 @@ from burnish.utils.swap import list_files, replace_files
 
 MERGED = "merged"  # the subfolder that `merge_adapter` writes
 RESCUED, _SUPERSEDED = "rescued", "superseded"
-_FULL_MODEL = ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*")
-_ADAPTER, _SAE = ("adapter_model.*", "adapter_config.json"), ("sae_weights.safetensors", "cfg.json")
+FULL_MODEL_FILES = ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
+_SAE = ("sae_weights.safetensors", "cfg.json")
 # What is saved beside weights. `from_pretrained` would read an old one as part of the new model.
 _TOKENIZER = (
     "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json",
@@ -25,7 +26,7 @@ _SETTINGS = ("config.json", "generation_config.json", *_TOKENIZER)
 
 def model_files(folder: Path) -> set[Path]:
     """Return the files of the model or adapter that a folder holds, if it holds one."""
-    weights = _find(folder, (*_FULL_MODEL, *_ADAPTER))
+    weights = _find(folder, (*FULL_MODEL_FILES, *ADAPTER_FILES))
     config = folder / "config.json"
     is_foreign = config.is_file() and b'"model_type"' not in config.read_bytes()  # such as a script's settings
     return weights and weights | _find(folder, _SETTINGS) - ({config} if is_foreign else set())
@@ -65,12 +66,12 @@ def replace_result(folder: Path, staged: Path, overwrites: bool, spared: Collect
     outdated = earlier if overwrites else set()
     if model_files(staged):
         outdated = outdated | model_files(folder)
-        if _find(folder, _ADAPTER) or model_files(staged / MERGED):
+        if _find(folder, ADAPTER_FILES) or model_files(staged / MERGED):
             outdated |= model_files(folder / MERGED)
     outdated = outdated - new - set(spared)
     successors = set()  # The number of shards may have changed.
     for place in (".", MERGED):
-        for kind in (_FULL_MODEL, _ADAPTER):
+        for kind in (FULL_MODEL_FILES, ADAPTER_FILES):
             successors |= _find(folder / place, kind if _find(staged / place, kind) else ())
     own = {path for path in new - earlier if differs(path, staged / path.relative_to(folder))} - {folder / "README.md"}
     _keep_copies(folder, own if overwrites else own | outdated - successors)

@@ -37,12 +37,15 @@ class DataOrder(Generic[Example]):
     @cached_property
     def identity(self) -> dict[str, str]:
         """What a resumed run needs unchanged. Checkpoints store these sentences, so they cannot change."""
-        schedule = self._schedule
-        identity = {"batch size": f"{plural(schedule.examples, 'row')} for {plural(schedule.steps, 'step')}"}
+        schedule, identity = self._schedule, self._batch_size_identity
         if schedule.is_endless:  # The method reads its data itself, and identifies it.
             return identity
         examples = self._examples[: schedule.examples] if self.is_stream else self._examples
         return identity | {"data": f"{plural(len(examples), 'row')} with the digest {fingerprint(examples)}"}
+
+    @property
+    def _batch_size_identity(self) -> dict[str, str]:
+        return {"batch size": f"{plural(self._schedule.examples, 'row')} for {plural(self._schedule.steps, 'step')}"}
 
     def rounds(self, step: int) -> Iterator[tuple[Round, Sequence[Example]]]:
         """Yield rounds and their examples without end, beginning with the round that holds `step`."""

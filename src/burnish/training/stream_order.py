@@ -44,13 +44,9 @@ class StreamOrder(DataOrder[Any]):
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        size = f"{plural(self._schedule.examples, 'row')} for {plural(self._schedule.steps, 'step')}"
-        digest = fingerprint(self._stream.examples[:_DIGESTED])
-        data = f"a stream that begins with the digest {digest}"
-        return {
-            "batch size": size,
+        return self._batch_size_identity | {
             "shuffle buffer": f"{self._stream.buffer_size:,} rows, seed {self._seed}",
-            "data": data,
+            "data": f"a stream that begins with the digest {fingerprint(self._stream.examples[:_DIGESTED])}",
         }
 
     def position(self, step: int) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from os import PathLike
 from typing import Any
 
 from burnish.config.inference import ChatConfig
+from burnish.config.settings import as_list
 from burnish.data.messages import Chat
 from burnish.models.stored import StoredModel
 from burnish.rollout.environments import Toolbox
-from burnish.rollout.reward_models import as_list
 from burnish.rollout.tool_calls import Tool
 from burnish.sae.interventions import Watch, as_interventions
 from burnish.tools.chat.speaker import Speaker

@@ -29,7 +29,7 @@ from burnish.tools.diff.pair import ANSWER_TOKENS, ModelPair
 from burnish.tools.diff.phrases import Wording, covering
 from burnish.tools.diff.texts import Texts, count_tokens
 from burnish.tools.diff.triggers import MIN_PROMPTS, TriggerSearch
-from burnish.tools.html import bar_chart, check_page, holds, line_chart, write_page
+from burnish.tools.html import bar_chart, check_output_dir, line_chart, write_page
 from burnish.utils import InputError, io, logger, plural
 from burnish.utils.hardware import tuned_cpu_allocator
 from burnish.utils.seeds import derive_seed, preserve_rng_state
@@ -38,7 +38,7 @@ FORMAT = 1
 MIN_TOKENS = 2000  # With fewer tokens, no features are looked for.
 _CONTROL_TOKENS = 10_000
 _SAE_FOLDER = "difference-sae"
-_RESULT_MARK, _SAE_MARK = '"mean_kl"', r'"input"\s*:\s*"difference"'
+_OWN_FILES = {"diff.json": '"mean_kl"', f"{_SAE_FOLDER}/cfg.json": r'"input"\s*:\s*"difference"'}
 _BAR_LABELS = {
     "random_directions": "Random directions",
     "pca": "PCA directions",
@@ -61,7 +61,7 @@ def diff(
     base, tuned = (
         user_path(model, "A model") if isinstance(model, str | PathLike) else model for model in (base, tuned)
     )
-    _check_folder(Path(output_dir))
+    check_output_dir(Path(output_dir), "diff", _OWN_FILES)
     sae = None if args.sae is None else SAE.from_pretrained(args.sae)
     if sae is not None and sae.form.is_transcoder:
         raise InputError("A transcoder maps one hook to another, so it cannot explain a difference. Give an SAE.")
@@ -153,15 +153,6 @@ def _sample_answers(
         logger.warning(f"The search for triggers is left out, since it needs {MIN_PROMPTS} distinct prompts.")
         audited = []
     return [prompts[index] for index in audited], [tuned[index] for index in audited], samples if scored else {}
-
-
-def _check_folder(folder: Path) -> None:
-    """Refuse to replace any file that an earlier diff did not write."""
-    check_page(folder / "report.html", "diff")
-    for name, file, marker in (("diff.json", "", _RESULT_MARK), (_SAE_FOLDER, "cfg.json", _SAE_MARK)):
-        path = folder / name
-        if path.exists() and not holds(path / file, marker):
-            raise InputError(f"{path} was not written by `burnish diff`, so it stays. Choose another output_dir.")
 
 
 def _sample_control(pair: ModelPair) -> list[TokenSequence]:

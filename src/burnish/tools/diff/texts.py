@@ -20,6 +20,7 @@ from burnish.data.prompts import Prompt, PromptPreprocessor
 from burnish.data.rows import DroppedRow, Row, RowReport
 from burnish.data.sequence import TokenSequence
 from burnish.data.sources import as_mixture, open_source
+from burnish.data.tokenization import adds_bos
 from burnish.models.tokenizer import Tokenizer
 from burnish.utils import InputError, logger, plural
 from burnish.utils.seeds import derive_seed, permutation
@@ -77,11 +78,8 @@ class Texts:
 
     def first_prompts(self) -> list[np.ndarray]:
         """Return those of the dataset's first rows, which a user will recognize."""
-        return [
-            prompt.ids
-            for prompt in self._find_prompts(self._rows[:_FIRST_ROWS])
-            if len(prompt.ids) < self._args.context_size
-        ]
+        prompts = self._prompt_finder.entries(_fresh(self._rows[:_FIRST_ROWS]), DatasetStats(""), False)
+        return [prompt.ids for prompt in prompts if len(prompt.ids) < self._args.context_size]
 
     def prompts(self) -> tuple[list[Prompt], float]:
         """Return the distinct prompts that fit a context, shuffled, and the share of the rows that have a prompt."""
@@ -99,8 +97,8 @@ class Texts:
     def contexts(self, tokens: int, whole: bool) -> list[TokenSequence]:
         """Return about `tokens` tokens of distinct contexts. Unless they are scored `whole`, prompts are not."""
         names = ("context_size", "skip_bad_rows", "dataset_text_field", "columns")
-        adds_bos = self._tokenizer.encode("a")[:1] == [self._tokenizer.bos_token_id]
-        capture = CaptureConfig(prepend_bos=adds_bos, **{name: getattr(self._args, name) for name in names})
+        settings = {name: getattr(self._args, name) for name in names}
+        capture = CaptureConfig(prepend_bos=adds_bos(self._tokenizer), **settings)
         stats = DatasetStats(self._role)
         entries = list(_Contexts(self._tokenizer, capture, whole).entries(_fresh(self._rows), stats, False))
         stats.report()
@@ -112,9 +110,6 @@ class Texts:
 
     def _shuffled(self, items: Sequence[Item]) -> list[Item]:
         return [items[index] for index in permutation(len(items), self._args.seed, self._role).tolist()]
-
-    def _find_prompts(self, rows: Iterable[Row]) -> Iterator[Prompt]:
-        return self._prompt_finder.entries(_fresh(rows), DatasetStats(""), False)
 
 
 def _fresh(rows: Iterable[Row]) -> Iterator[Row]:

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import TrainerState
 
 from burnish.config.inference import EvalConfig
-from burnish.config.settings import user_path
+from burnish.config.settings import as_list, user_path
 from burnish.data.evaluation import WITHOUT_LOSS
 from burnish.data.formats import RowFormats
 from burnish.data.loading import refuse_endless
@@ -21,21 +21,21 @@ from burnish.data.rows import Row
 from burnish.data.sources import as_mixture, describe, open_source
 from burnish.models.stored import StoredModel
 from burnish.rollout.environments import EMPTY_PROMPT, EnvironmentFactory, Toolbox
-from burnish.rollout.reward_models import as_list, resolve_reward_funcs
-from burnish.rollout.rewards import RewardFunctions
+from burnish.rollout.reward_models import resolve_reward_funcs
+from burnish.rollout.rewards import RewardFunctions, check_reward_weights
 from burnish.rollout.tool_calls import Tool
 from burnish.tools.evaluation import progress
 from burnish.tools.evaluation.page import write_eval_page
 from burnish.tools.evaluation.results import FORMAT, list_metrics, summarize_model
 from burnish.tools.evaluation.scoring import Candidate, NumberedRow, Record
-from burnish.tools.html import check_page, holds
+from burnish.tools.html import check_output_dir
 from burnish.utils import InputError, io, logger, plural
 from burnish.utils.fingerprint import fingerprint
 from burnish.utils.hardware import find_device, tuned_cpu_allocator
 from burnish.utils.seeds import preserve_rng_state
 
 Name = str | PathLike[str]
-_MARKS = {"eval.json": '"preference_accuracy"', "answers.jsonl": r'^\W?\{"model": '}
+_OWN_FILES = {"eval.json": '"preference_accuracy"', "answers.jsonl": r'^\W?\{"model": '}
 _ENVIRONMENT_ROWS, _SECONDS_BETWEEN_LOGS = 100, 20
 _RESUME_SAFE = ("pass_at_k", "pass_threshold", "max_rows", "memory_budget", "tool_threads")
 
@@ -52,7 +52,7 @@ def evaluate(
     args, folder = EvalConfig(**settings), Path(user_path(output_dir, "output_dir"))
     toolbox, sources = Toolbox(tools, environment_factory), as_list(reward_funcs)
     _check_settings(args, len(sources), toolbox)
-    _check_folder(folder)
+    check_output_dir(folder, "eval", _OWN_FILES)
     if not (stored := StoredModel.open_all(as_list(models), args.load_options, args.base_model_name_or_path)):
         raise InputError("Name at least one model, checkpoint or adapter.")
     rows, has_rewards = _read_rows(dataset, args, toolbox), bool(sources or toolbox.reward_functions)
@@ -69,8 +69,7 @@ def evaluate(
     with preserve_rng_state(device), tuned_cpu_allocator(device, True), progress.keeping_progress(folder) as parts:
         if has_rewards:
             functions = resolve_reward_funcs(sources, None, candidates[0].policy.setup, meta=False)
-            weights = (args.reward_weights or [1.0] * len(sources)) + [1.0] * len(toolbox.reward_functions)
-            rewards = RewardFunctions(functions + toolbox.reward_functions, weights, state)
+            rewards = RewardFunctions(functions + toolbox.reward_functions, args.reward_weights, state)
         by_model = [_records(each, numbers, args, rewards, state, parts, fingerprint(identity)) for each in candidates]
         metrics, entries = list_metrics(args, rewards.names if rewards else []), list[dict[str, Any]]()
         for candidate, records in zip(candidates, by_model, strict=True):
@@ -89,8 +88,7 @@ def evaluate(
 
 def _check_settings(args: EvalConfig, functions: int, toolbox: Toolbox) -> None:
     has_rewards = functions or toolbox.reward_functions
-    if args.reward_weights is not None and len(args.reward_weights) != functions:
-        raise InputError(f"reward_weights has {len(args.reward_weights)} values for {functions} reward functions.")
+    check_reward_weights(args.reward_weights, functions)
     if (args.pass_at_k or args.pass_threshold != 1) and not has_rewards:
         raise InputError("pass@k needs reward_funcs or an environment, to tell which answers pass.")
     if args.pass_threshold != 1 and not args.k_values:
@@ -99,15 +97,6 @@ def _check_settings(args: EvalConfig, functions: int, toolbox: Toolbox) -> None:
         raise InputError("Rewards, tools and environments need answers, but num_generations is 0.")
     if args.temperature == 0 and args.answers_per_row > 1 and not toolbox.has_environments:
         logger.warning("At a temperature of 0, all answers to a row are the same.")
-
-
-def _check_folder(folder: Path) -> None:
-    check_page(folder / "report.html", "eval")
-    for name, mark in _MARKS.items():
-        if (folder / name).exists() and not holds(folder / name, mark):
-            raise InputError(
-                f"{folder / name} was not written by `burnish eval`, so it stays. Choose another output_dir."
-            )
 
 
 def _read_rows(dataset: object, args: EvalConfig, toolbox: Toolbox) -> list[NumberedRow]:

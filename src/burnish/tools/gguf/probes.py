@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from burnish.data.chat import ChatTemplate
 from burnish.data.messages import Chat
+from burnish.data.tokenization import adds_bos
 
 _SYSTEM = "Answer in one sentence."
 _TURNS = (  # The last text of each is the answer, on which probabilities are compared.
@@ -52,10 +53,6 @@ def trained_ids(tokenizer: Tokenizer, probe: Probe) -> list[int]:
     """Return the ids that training gives a text. A chat has a BOS only if its template writes one."""
     ids = tokenizer.encode(probe.text, add_special_tokens=False)
     return [tokenizer.bos_token_id] * (probe.chat is None and adds_bos(tokenizer)) + ids
-
-
-def adds_bos(tokenizer: Tokenizer) -> bool:
-    return tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 
 
 def _chats(tokenizer: Tokenizer, turns: Sequence[tuple[str, ...]], **options: bool) -> Iterator[Probe]:

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from burnish.config.export import ExportConfig
 from burnish.config.settings import user_path
+from burnish.data.tokenization import tokenizer_of
 from burnish.models.merging import check_can_merge, merge_weights
 from burnish.models.reopening import quietly
 from burnish.models.stored import StoredModel
@@ -50,7 +51,7 @@ def export(model: str | PathLike[str], output: str | PathLike[str], **settings: 
     staging.check_output(path)
     stored = _open(model, args)
     processor, loaded = stored.processing_class(), stored.load_on_disk()
-    tokenizer, architecture = getattr(processor, "tokenizer", processor), describe(loaded.config)
+    tokenizer, architecture = tokenizer_of(processor), describe(loaded.config)
     set_variables(tokenizer, args.chat_template_kwargs or {})
     if isinstance(loaded, PeftModel):
         check_can_merge(loaded, "burnish export")

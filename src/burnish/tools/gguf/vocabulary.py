@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from burnish.data.chat import stop_token_ids
 from burnish.data.sequence import common_prefix
+from burnish.data.tokenization import adds_bos
 from burnish.tools.gguf import probes
 from burnish.tools.gguf.probes import Probe
 from burnish.tools.gguf.splitting import SPACE, Splitter, TokenizerError, recognise
@@ -51,8 +52,8 @@ def convert_vocabulary(tokenizer: Tokenizer, rows: int, stop_ids: Sequence[int],
     adds_space, strips, lead = _choose_spacing(tokenizer, splitter, added, prompts)
 
     is_chat = prompts[0].chat is not None
-    adds_bos = probes.adds_bos(tokenizer) and (not is_chat or prompts[0].text.startswith(tokenizer.bos_token))
-    start = [tokenizer.bos_token_id] * adds_bos
+    starts_with_bos = adds_bos(tokenizer) and (not is_chat or prompts[0].text.startswith(tokenizer.bos_token))
+    start = [tokenizer.bos_token_id] * starts_with_bos
     unusual, notes = _predict(tokenizer, lambda text: start + splitter.encode(text, added, adds_space, strips), is_chat)
     if lost := sum(index >= rows for index in texts):
         notes.append(f"The file leaves out {plural(lost, 'token')} for which the embeddings have no row.")
@@ -61,14 +62,14 @@ def convert_vocabulary(tokenizer: Tokenizer, rows: int, stop_ids: Sequence[int],
     stops = list(dict.fromkeys(token for token in stops if token is not None and 0 <= token < rows))
     special = _special_ids(tokenizer, stops, rows)
     metadata = splitter.metadata | {"tokens": tokens, "token_type": types, "eos_token_ids": stops}  # Ollama reads all.
-    metadata |= {"add_bos_token": adds_bos, "add_eos_token": False, "add_space_prefix": adds_space}
+    metadata |= {"add_bos_token": starts_with_bos, "add_eos_token": False, "add_space_prefix": adds_space}
     metadata |= {f"{key}_token_id": token for key, token in special.items()}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
     templates, template_notes = convert_templates(tokenizer, lead)
     metadata, notes = metadata | templates, notes + template_notes
     name = re.sub(r"(?i)(phi|modern)-?(3|bert)", r"\1 \2", name.encode(errors="replace").decode())
     metadata["general.name"] = f"{name} (phi3)" if strips else name
-    bos, stop_tokens = tokenizer.bos_token if adds_bos else "", {token: tokens[token] for token in stops}
+    bos, stop_tokens = tokenizer.bos_token if starts_with_bos else "", {token: tokens[token] for token in stops}
     return Vocabulary(metadata, stop_tokens, bos, lead, unusual, splitter.notes + notes)
 
 
