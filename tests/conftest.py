@@ -35,7 +35,7 @@ def few_charts(monkeypatch, request):
     if "report" in request.node.nodeid:
         monkeypatch.setattr("burnish.tools.report._MAX_OTHER_CHARTS", 1)
         if "opened" not in request.fixturenames:
-            monkeypatch.setattr("burnish.tools.html._data_url", lambda axes: "data:,")
+            monkeypatch.setattr("burnish.tools.charts._data_url", lambda axes: "data:,")
 
 
 @pytest.fixture(scope="session")

@@ -190,7 +190,7 @@ def test_bad_input(fields, message, tmp_path):
 
 def test_the_commands(llama, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("burnish.sae.activations._SHARD_TOKENS", 700)
+    monkeypatch.setattr("burnish.sae.cache._SHARD_TOKENS", 700)
     (tmp_path / "rows.json").write_text(json.dumps(ROWS), encoding="utf-8")
     text = ["--model_name_or_path", llama, "--dataset_name", "rows.json", "--bf16", "false", "--context_size", "24"]
     small = ["--d_sae", "64", "--k", "8", "--train_batch_size_tokens", "64", "--max_steps", "100"]

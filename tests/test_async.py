@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 
 from burnish import AsyncGRPOConfig, BurnishError
 from burnish.rollout import ahead
-from burnish.trainers.async_grpo import expected_score
+from burnish.trainers.importance_sampling import expected_score
 from burnish.utils.cores import SharedCores
 from burnish.utils.seeds import derive_seed
 from burnish.utils.threads import run_in_thread

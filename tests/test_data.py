@@ -32,7 +32,8 @@ from burnish.data.prompts import PromptPreprocessor
 from burnish.data.readers import MAX_DEPTH
 from burnish.data.rows import MAX_ROW_CHARS
 from burnish.data.sft import SFTPreprocessor
-from burnish.data.sources import Split, open_source
+from burnish.data.sources import open_source
+from burnish.data.splits import Split
 from burnish.utils.fingerprint import fingerprint
 
 import runs

@@ -18,8 +18,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import burnish
 from burnish.cli import main
-from burnish.data.preprocessor import DatasetStats
 from burnish.data.sft import SFTPreprocessor
+from burnish.data.stats import DatasetStats
 from burnish.models.vision import vision_parameters
 
 import plain

@@ -16,7 +16,7 @@ from burnish.cli.parser import parse
 from burnish.config.script import DatasetArguments, ModelConfig
 from burnish.data.loading import load_examples
 from burnish.data.sft import SFTPreprocessor
-from burnish.data.sources import Split
+from burnish.data.splits import Split
 
 import tiny
 from tokenized import TOKENIZER, loaded, texts

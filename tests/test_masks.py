@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from burnish import BurnishError, SFTConfig
-from burnish.data.preprocessor import DatasetStats
 from burnish.data.sft import SFTPreprocessor
+from burnish.data.stats import DatasetStats
 
 import tiny
 from tokenized import bracketed

@@ -286,7 +286,7 @@ def test_a_workbook_past_the_limits_is_refused(read, monkeypatch):
 
 
 def test_diff_reads_its_datasets_in_the_given_encoding(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("burnish.tools.html._data_url", lambda axes: "data:,")
+    monkeypatch.setattr("burnish.tools.charts._data_url", lambda axes: "data:,")
     (path := tmp_path / "a.csv").write_bytes("prompt,completion\n今天天气,很好\n".encode("gbk"))
     other = tiny.save(tmp_path / "other", seed=1)
     result = diff(llama, other, path, tmp_path / "out", control=path, encoding="gbk", use_cpu=True)

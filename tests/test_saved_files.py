@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import burnish
 from burnish import SAE, BurnishError
-from burnish.sae.activations import CachedActivations, TensorActivations, write_cache
+from burnish.sae.activations import TensorActivations
+from burnish.sae.cache import CachedActivations, write_cache
 from burnish.tools.diff.run import _OWN_FILES
 from burnish.tools.html import check_output_dir
 

@@ -8,7 +8,7 @@ import pytest
 from burnish import BurnishError, SFTConfig
 from burnish.data.loading import load_examples
 from burnish.data.sft import SFTPreprocessor
-from burnish.data.sources import Split
+from burnish.data.splits import Split
 
 import tiny
 

@@ -13,7 +13,8 @@ from peft import LoraConfig
 from test_resume import saved_steps
 
 import burnish
-from burnish.data.sources import Mixture, Split
+from burnish.data.sources import Mixture
+from burnish.data.splits import Split
 from burnish.data.stream_rows import interleaved, shuffled
 
 import runs

@@ -164,7 +164,7 @@ def test_a_tools_text_stays_text(tmp_path, monkeypatch, capfd, template):
         text = trainer.processing_class.decode(context)
         assert context.count(3) == text.count("<start>") - text.count(HOSTILE) and HOSTILE in text
     assert contexts and HOSTILE in [message["content"] for message in recorder.messages("tool")]
-    monkeypatch.setattr("burnish.tools.html._data_url", lambda axes: "data:,")
+    monkeypatch.setattr("burnish.tools.charts._data_url", lambda axes: "data:,")
     monkeypatch.setattr("burnish.tools.report._MAX_OTHER_CHARTS", 0)
     page = burnish.report(tmp_path).read_text(encoding="utf-8")
     assert "&lt;script&gt;alert" in page and "<script>" not in page

@@ -17,7 +17,7 @@ from burnish.data.sequence import TokenSequence
 from burnish.models import policy
 from burnish.models.batch import TokenBatch
 from burnish.rollout import vllm, vllm_client
-from burnish.trainers.online import importance_weights
+from burnish.trainers.importance_sampling import importance_weights
 
 import agents
 import plain

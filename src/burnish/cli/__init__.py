@@ -10,7 +10,8 @@ from typing import TextIO, cast
 
 import burnish
 from burnish.cli import train
-from burnish.cli.launch import BROKEN_PIPE_STATUS, report_failure
+from burnish.cli.failures import report_failure
+from burnish.cli.launch import BROKEN_PIPE_STATUS
 from burnish.config.registry import METHODS
 from burnish.utils import BurnishError, InputError, require_torch, show, suggest
 
@@ -24,11 +25,11 @@ _TOOLS = {
     "sae-eval": ("sae", "evaluate", "Evaluate a saved SAE on text."),
     "latents": ("sae", "latents", "List the latents of an SAE that a text turns on, with their top examples."),
     "cache-activations": ("sae", "cache", "Store a model's activations for later SAE runs."),
-    "diff": ("tools", "diff", "Show what changed between two models: tokens, passages, layers and features."),
+    "diff": ("diff", "main", "Show what changed between two models: tokens, passages, layers and features."),
     "report": ("tools", "report", "Draw one run, or several side by side, as a page."),
-    "data": ("tools", "data", "Show the rows of a run as the model will see them, without loading weights."),
+    "data": ("data", "main", "Show the rows of a run as the model will see them, without loading weights."),
     "plan": ("tools", "plan", "Show what a run would need of memory, without loading weights."),
-    "verify": ("tools", "verify", "Check that each switch of a run gives the plain gradient on this machine."),
+    "verify": ("verify", "main", "Check that each switch of a run gives the plain gradient on this machine."),
     "demo": ("demo", "main", "Fine-tune a small model and show its answers before and after."),
     "env": ("tools", "env", "Show versions, devices, memory and the fast paths available."),
 }

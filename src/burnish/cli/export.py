@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import burnish
 from burnish.cli.parser import parse, positional, require
@@ -23,9 +23,7 @@ def main(name: str, summary: str, arguments: Sequence[str]) -> None:
     if len(models) != 1:
         raise InputError("Name one model, checkpoint or adapter first: burnish export MODEL --output model.gguf.")
     require(flags, "output")
-
-    settings = {field.name: getattr(args, field.name) for field in fields(args)}
-    result = burnish.export(models[0], flags.output, **settings)
+    result = burnish.export(models[0], flags.output, **vars(args))
     show(f"Wrote {result.path} ({result.path.stat().st_size / 1e6:,.1f} MB) and {result.modelfile}.")
     if result.kl is not None:
         show(f"Checked in llama.cpp against the trained model: {', '.join(result.checked)}.")

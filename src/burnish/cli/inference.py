@@ -69,7 +69,8 @@ def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
         raise InputError("Name the models, checkpoints or adapters first: burnish eval MODEL... [flags].")
     require(flags, "output_dir", *["dataset_name"] * (not tools.environment_factory))
 
-    from burnish.data.sources import Mixture, Split
+    from burnish.data.sources import Mixture
+    from burnish.data.splits import Split
     from burnish.tools.evaluation.results import format_table
 
     split, is_required = flags.dataset_split or "test", flags.dataset_split not in (None, "train")

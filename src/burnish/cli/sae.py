@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import burnish
+from burnish.cli.dataset_flags import SplitArguments, dataset_kwargs
 from burnish.cli.launch import Launch
 from burnish.cli.parser import parse, positional, require
-from burnish.cli.train import Recipe, dataset_kwargs, train_and_save
+from burnish.cli.train import Recipe, train_and_save
 from burnish.config.sae import CaptureConfig, LatentsConfig, SAEConfig
 from burnish.config.script import DatasetArguments, RunArguments
 from burnish.config.settings import Count, PathStr, Settings, as_list, option
@@ -25,10 +26,7 @@ class ModelArguments(Settings):
 
 
 @dataclass(kw_only=True)
-class TextArguments(ModelArguments):
-    dataset_name: PathStr | None = option(None, "The file, folder or Hub dataset to read. Required.")
-    dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
-    dataset_split: str = option("train", "The split to read.")
+class TextArguments(SplitArguments, ModelArguments):
     max_tokens: Count | None = option(None, "Stop after about this many tokens.")
     use_cpu: bool = option(False, "Use the CPU even if there is an accelerator.")
     bf16: bool | None = option(None, "Run the model in bf16. If unset, use bf16 where it is fast, and fp32 elsewhere.")
@@ -48,11 +46,9 @@ class EvalArguments(TextArguments):
 
 
 @dataclass(kw_only=True)
-class LatentsArguments(ModelArguments):
+class LatentsArguments(SplitArguments, ModelArguments):
     find: str = option("", "A text, or a file of rows. The latents that it turns on are listed.")
     dataset_name: PathStr | None = option(None, "The text to take top examples from. Without find, its own latents.")
-    dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
-    dataset_split: str = option("train", "The split to read.")
     json: bool = option(False, "Print JSON instead of text.")
 
 
@@ -87,7 +83,7 @@ def cache(name: str, summary: str, arguments: Sequence[str]) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Choose a new output_dir.")
 
-    from burnish.sae.activations import write_cache
+    from burnish.sae.cache import write_cache
     from burnish.utils import io
 
     source = _load_activations(flags, capture, as_list(capture.hook_name or []))
@@ -126,10 +122,7 @@ def latents(name: str, summary: str, arguments: Sequence[str]) -> None:
     flags, args = parse(f"{name} SAE", summary, [LatentsArguments, LatentsConfig], arguments[len(saes) :])
     if len(saes) != 1:
         raise InputError("Name one SAE first: burnish latents SAE --find TEXT.")
-
-    from burnish.data.sources import Split
-
-    dataset = flags.dataset_name and Split(flags.dataset_name, flags.dataset_split, flags.dataset_config)
+    dataset = flags.dataset_name and flags.to_split()
     found = burnish.find_latents(saes[0], flags.find or None, dataset, model=flags.model_name_or_path, **vars(args))
     show(json.dumps(found, indent=2) if flags.json else "\n".join(_format_latents(found)) or "No latent fires on it.")
 
@@ -146,15 +139,15 @@ def _format_latents(found: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 
 def _load_activations(flags: TextArguments, capture: CaptureConfig, hooks: list[str]) -> "TextActivations":
     from burnish.data.loading import load_examples
-    from burnish.data.sources import Split
     from burnish.models.hooks import middle_hook_name
-    from burnish.sae.activations import ActivationExtractor, TextActivations
+    from burnish.sae.activations import TextActivations
+    from burnish.sae.extractor import ActivationExtractor
     from burnish.utils.hardware import compute_dtype, find_device
 
-    assert flags.model_name_or_path is not None and flags.dataset_name is not None
+    assert flags.model_name_or_path is not None
     extractor = ActivationExtractor(flags.model_name_or_path, None, capture)
     device = find_device(flags.use_cpu)
-    dataset = Split(flags.dataset_name, flags.dataset_split, flags.dataset_config)
+    dataset = flags.to_split()
     contexts = load_examples(dataset, "dataset", extractor.preprocessor, training=False, enough=flags.max_tokens).items
     extractor.load(device, compute_dtype(device, flags.bf16, False))
     return TextActivations(extractor, contexts, hooks or [middle_hook_name(extractor.model.runner.model)])

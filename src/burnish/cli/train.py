@@ -3,10 +3,11 @@
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import burnish
+from burnish.cli.dataset_flags import dataset_kwargs
 from burnish.cli.launch import Launch
 from burnish.cli.parser import parse, require
 from burnish.cli.user_code import reward_kwargs, tool_kwargs
@@ -120,30 +121,6 @@ def _evaluate_only(recipe: Recipe) -> None:
     metrics = trainer.evaluate()
     del metrics["epoch"]
     show(json.dumps(metrics, indent=2))
-
-
-def dataset_kwargs(script: DatasetArguments, needs_test_split: bool) -> dict[str, object]:
-    """Return the trainer's `train_dataset` and `eval_dataset` arguments. No data is read yet."""
-    from burnish.data.sources import Mixture, Split
-
-    names, entries = script.dataset_name or [], script.datasets
-    if names and entries:
-        raise InputError("dataset_name and datasets both name the data. Give only one.")
-    train_split, test_split = script.dataset_train_split, script.dataset_test_split
-    splits = [Split(name, train_split, script.dataset_config) for name in names]
-    for entry in entries:
-        split = Split(entry.path, entry.split, entry.name)
-        splits.append(replace(split, data_dir=entry.data_dir, data_files=entry.data_files, columns=entry.columns))
-    streaming = script.dataset_streaming or script.streaming
-    splits = [replace(split, required=split.split != "train", streaming=streaming) for split in splits]
-    fractions = [entry.fraction for entry in entries if entry.fraction]
-    weights = script.dataset_weights or fractions or [entry.weight for entry in entries if entry.weight] or None
-    kwargs: dict[str, object] = {"train_dataset": Mixture(splits, weights, not fractions)} if splits else {}
-    if script.eval_dataset_name is not None:
-        kwargs["eval_dataset"] = Split(script.eval_dataset_name, test_split, script.eval_dataset_config)
-    elif splits and (needs_test_split or test_split != "test"):
-        kwargs["eval_dataset"] = Mixture([replace(split, split=test_split, required=True) for split in splits])
-    return kwargs
 
 
 def _model_init_kwargs(model: ModelConfig) -> dict[str, object]:

@@ -21,10 +21,11 @@ import pyarrow
 from filelock import FileLock
 
 from burnish.data.preference import Pair
-from burnish.data.preprocessor import DatasetStats, Entry
+from burnish.data.preprocessor import Entry
 from burnish.data.prompts import Prompt
 from burnish.data.rows import Row, RowReport
 from burnish.data.sequence import TokenSequence
+from burnish.data.stats import DatasetStats
 from burnish.utils import io, process_info
 from burnish.utils.lazy import LazySequence
 

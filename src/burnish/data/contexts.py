@@ -9,10 +9,11 @@ from burnish.config.sae import CaptureConfig
 from burnish.data.batching import Task
 from burnish.data.messages import get_text
 from burnish.data.preference import prompt_and_answers
-from burnish.data.preprocessor import DatasetStats, Preprocessor
+from burnish.data.preprocessor import Preprocessor
 from burnish.data.rows import DroppedRow, Row
 from burnish.data.sequence import TokenSequence
 from burnish.data.sft import get_token_ids
+from burnish.data.stats import DatasetStats
 from burnish.data.tokenization import ProcessingClass
 
 

@@ -8,11 +8,12 @@ from burnish.config.sft import SFTConfig
 from burnish.data.batching import Task
 from burnish.data.messages import Text, get_text, split_last_answer, without_images
 from burnish.data.preference import DPOPreprocessor, RewardPreprocessor, is_undesirable, prompt_and_answers
-from burnish.data.preprocessor import DatasetStats, Preprocessor
+from burnish.data.preprocessor import Preprocessor
 from burnish.data.prompts import Prompt, PromptPreprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import TokenSequence
 from burnish.data.sft import SFTPreprocessor
+from burnish.data.stats import DatasetStats
 from burnish.data.tokenization import ProcessingClass
 
 WITHOUT_LOSS = "left out of the loss"

@@ -13,9 +13,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from burnish.data import streams
 from burnish.data.cache import Record, cache_key, cache_lock, read_cache, write_records, write_table
-from burnish.data.preprocessor import DatasetStats, Entry, Preprocessor
+from burnish.data.preprocessor import Entry, Preprocessor
 from burnish.data.rows import Row
-from burnish.data.sources import Mixture, Source, Split, as_mixture, describe, open_source
+from burnish.data.sources import Mixture, Source, as_mixture, describe, open_source
+from burnish.data.splits import Split
+from burnish.data.stats import DatasetStats
 from burnish.data.stream_rows import interleaved, repeatable
 from burnish.data.workers import prepare_in_workers, worker_count
 from burnish.utils import InputError, escape_control_chars, is_main_process, logger, plural, process_info

@@ -12,10 +12,11 @@ from burnish.config.training import DataConfig
 from burnish.data.batching import Task
 from burnish.data.checks import contains
 from burnish.data.messages import Text, content_text, get_text
-from burnish.data.preprocessor import DatasetStats, Preprocessor
+from burnish.data.preprocessor import Preprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import TokenSequence, common_prefix
 from burnish.data.sft import get_token_ids
+from burnish.data.stats import DatasetStats
 from burnish.data.tokenization import ProcessingClass, tokenizer_of
 from burnish.utils import InputError
 from burnish.utils.lazy import LazySequence

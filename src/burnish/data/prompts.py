@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 
 from burnish.data.batching import Task
 from burnish.data.messages import Text, get_text, split_last_answer
-from burnish.data.preprocessor import DatasetStats, Preprocessor
+from burnish.data.preprocessor import Preprocessor
 from burnish.data.rows import BadRowError, Row
 from burnish.data.sequence import ImageSpan, TokenSequence
+from burnish.data.stats import DatasetStats
 
 
 @dataclass(frozen=True, slots=True, eq=False)

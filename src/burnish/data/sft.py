@@ -13,9 +13,10 @@ from burnish.config.sft import SFTConfig
 from burnish.data.batching import Task
 from burnish.data.messages import get_text, has_weights, has_zero_weight
 from burnish.data.packing import pack_best_fit, pack_wrapped
-from burnish.data.preprocessor import DatasetStats, Preprocessor
+from burnish.data.preprocessor import Preprocessor
 from burnish.data.rows import BadRowError, DroppedRow, Row, json_type_name
 from burnish.data.sequence import TokenSequence
+from burnish.data.stats import DatasetStats
 
 SFTExample = list[TokenSequence]  # the sequences of one row, or of one packed bin
 Formatter = Callable[[Mapping[str, Any]], str | list[str]]

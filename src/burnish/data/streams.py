@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from burnish.data.preprocessor import DatasetStats, Entry, Preprocessor
+from burnish.data.preprocessor import Entry, Preprocessor
 from burnish.data.rows import Row
+from burnish.data.stats import DatasetStats
 from burnish.data.stream_rows import shuffled
 from burnish.utils import InputError
 from burnish.utils.seeds import RandomState, derive_seed, seed_everything

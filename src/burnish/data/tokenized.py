@@ -9,9 +9,10 @@ from numbers import Integral
 from typing import Any
 
 from burnish.data.arrow import find_json, make_arrow_row
-from burnish.data.preprocessor import DatasetStats, Preprocessor
+from burnish.data.preprocessor import Preprocessor
 from burnish.data.rows import TokenizedRow
 from burnish.data.sources import open_source
+from burnish.data.stats import DatasetStats
 from burnish.utils import InputError
 
 AddColumns = Callable[[Mapping[str, Any], Any], TokenizedRow]  # It gets a row and the preprocessor's entry.

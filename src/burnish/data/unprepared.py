@@ -11,10 +11,10 @@ import numpy as np
 from burnish.config.sft import SFTConfig
 from burnish.data.batching import Task
 from burnish.data.loading import MAX_EVAL_STREAM_ROWS, LoadedDataset
-from burnish.data.preprocessor import DatasetStats
 from burnish.data.rows import BadRowError, DroppedRow, Row
 from burnish.data.sequence import TokenSequence
 from burnish.data.sft import SFTExample, SFTPreprocessor
+from burnish.data.stats import DatasetStats
 from burnish.data.stream_rows import repeatable
 from burnish.data.streams import ExampleStream, Windows
 from burnish.utils import InputError, logger, plural

@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
-from burnish.data.preprocessor import DatasetStats
 from burnish.data.rows import Row, RowReport
+from burnish.data.stats import DatasetStats
 from burnish.utils import RunError
 
 Prepare = Callable[[Iterable[Row], DatasetStats], Iterator[Any]]

@@ -25,8 +25,9 @@ from burnish.rollout.custom import take_first_turns
 from burnish.rollout.environments import GROUP_SEED, Environment, Toolbox
 from burnish.rollout.episode import EpisodeRules, EpisodeState, play
 from burnish.rollout.generator import Prompts, RolloutGenerator
+from burnish.rollout.groups import CompletionGroup, ScoredGroups
 from burnish.rollout.requests import Sampler
-from burnish.rollout.rewards import CompletionGroup, RewardFunctions, ScoredGroups, column_copy
+from burnish.rollout.rewards import RewardFunctions, column_copy
 from burnish.rollout.tool_calls import EpisodeTools, ToolCall, ToolResult, ToolRunner
 from burnish.rollout.turns import WholeTurns
 from burnish.utils import BurnishError, RunError

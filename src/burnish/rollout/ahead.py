@@ -3,84 +3,30 @@
 import os
 import threading
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from burnish.config import AsyncGRPOConfig
-from burnish.distributed import TensorShard, is_sharded, to_local
 from burnish.models import CausalLM, Policy
 from burnish.rollout.agents import EpisodeGenerator, Rollout
 from burnish.rollout.generator import Prompts
+from burnish.rollout.groups import ScoredGroups
 from burnish.rollout.requests import Sampler
-from burnish.rollout.rewards import ScoredGroups
 from burnish.rollout.sampler import LocalSampler
 from burnish.rollout.vllm import VLLMSampler
+from burnish.rollout.weight_history import WeightHistory, Weights
 from burnish.utils import RunError, first_line, logger
 from burnish.utils.cores import SharedCores, release_openmp_threads
-from burnish.utils.modules import swap_weights
 from burnish.utils.terms import Round
 from burnish.utils.threads import Worker
 
-Weights = Mapping[str, Tensor]
 _POLL_SECONDS, _SECONDS_TO_STOP = 0.1, 30
-
-
-class WeightHistory:
-    """The trained weights of the last rounds, on the host. Episodes in flight can be sampled again from them."""
-
-    def __init__(self, policy: Policy, args: AsyncGRPOConfig) -> None:
-        self._policy, self._args = policy, args
-        self.parameters = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
-        policy.sharded.reshard()
-        shapes = {name: to_local(weight).shape for name, weight in self.parameters.items()}
-        self._versions = deque(  # the newest first
-            {name: torch.zeros(shape, dtype=policy.dtype, device="cpu") for name, shape in shapes.items()}
-            for _ in range(self.length(args))
-        )
-        self._recorded: int | None = None  # the round before which the newest was taken
-
-    @staticmethod
-    def length(args: AsyncGRPOConfig) -> int:
-        return -(-args.lag // args.sync_rounds) + 1
-
-    def record(self, round: int) -> None:
-        """Keep the weights with which a round begins, if the sampler is to get them."""
-        if round % self._args.sync_rounds == 0 and round != self._recorded:
-            self._policy.sharded.reshard()
-            self._versions.rotate()
-            self._recorded = round
-            for name, weight in self.parameters.items():
-                self._versions[0][name].copy_(to_local(weight).detach())
-
-    def for_round(self, round: int, now: int) -> Weights:
-        """Return the weights that sample `round`. `now` is the round that is being trained."""
-        return self._versions[(now - self._args.sampled_after(round)) // self._args.sync_rounds]
-
-    def shards(self, round: int) -> dict[str, TensorShard]:
-        """Return what a run needs to go on with `round`. It records that round's own weights again."""
-        versions = self._versions.copy()
-        versions.rotate(-(round == self._recorded))
-        needed = -(-(self._args.lag - 1) // self._args.sync_rounds) + 1
-        return {
-            f"sampler_weights/{age}/{name}": TensorShard(versions[age][name], weight if is_sharded(weight) else None)
-            for age in range(needed)
-            for name, weight in self.parameters.items()
-        }
-
-    @contextmanager
-    def swapped_in(self, weights: Weights) -> Iterator[None]:
-        """Give the policy itself older weights inside the block."""
-        self._policy.sharded.reshard()
-        with swap_weights((p, weights[name].to(to_local(p).device)) for name, p in self.parameters.items()):
-            yield
-            self._policy.sharded.reshard()
 
 
 class Replica:

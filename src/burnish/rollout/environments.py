@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 from burnish.config.online import GroupConfig
 from burnish.data.batching import Task
 from burnish.data.messages import Text
-from burnish.data.preprocessor import DatasetStats
 from burnish.data.prompts import Prompt, PromptPreprocessor
 from burnish.data.response_templates import ensure_response_template
 from burnish.data.rows import BadRowError, Row
+from burnish.data.stats import DatasetStats
 from burnish.data.tokenization import ProcessingClass
 from burnish.rollout.reward_models import RewardFunction
 from burnish.rollout.tool_calls import Tool, tool_name, tool_schemas

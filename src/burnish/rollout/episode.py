@@ -16,8 +16,8 @@ from burnish.data.rows import BadRowError, Row
 from burnish.data.sequence import ImageSpan, TokenSequence
 from burnish.data.transcript import Content, ToolChat, Transcript
 from burnish.distributed import RankGroup
+from burnish.rollout.groups import Episode
 from burnish.rollout.requests import Completion, SamplingRequest, Turns
-from burnish.rollout.rewards import Episode
 from burnish.rollout.tool_calls import EpisodeTools, ToolCall, ToolResult, calls_of
 from burnish.utils.seeds import derive_seed
 

@@ -1,32 +1,34 @@
-"""`RolloutGenerator`, which turns prompts into groups of scored completions, and the metrics and logs about them."""
+"""`RolloutGenerator`, which turns prompts into groups of scored completions."""
 
-import json
 import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from transformers import TrainerState
 
 from burnish.config.online import SamplingConfig
-from burnish.data.messages import without_images
 from burnish.data.prompts import Prompt
 from burnish.distributed import world_group
 from burnish.models import AnyPolicy, position_limit
 from burnish.models.tokenizer import eos_token_ids
 from burnish.models.vision import media_token_ids
 from burnish.rollout.decoding import CompletionDecoder
+from burnish.rollout.groups import CompletionGroup, ScoredGroups
+from burnish.rollout.logs import (
+    completion_metrics,
+    print_completions,
+    reward_metrics,
+    write_completions,
+)
 from burnish.rollout.requests import Sampler, SamplingParams, SamplingRequest, StopStrings
-from burnish.rollout.rewards import CompletionGroup, RewardFunctions, ScoredGroups, reward_std
-from burnish.utils import InputError, io, is_main_process, logger, plural, show
+from burnish.rollout.rewards import RewardFunctions
+from burnish.utils import InputError, is_main_process, logger, plural
 from burnish.utils.seeds import derive_seed
 from burnish.utils.terms import Round
 
 Prompts = Sequence[Prompt]
-_DEFAULT_COMPLETIONS_TO_PRINT = 4
-_PROMPT_CHARS_TO_PRINT = 300
 _TIED_ROUNDS_TO_WARN = 5
 
 
@@ -63,7 +65,7 @@ class RolloutGenerator:
             texts = [prefill + self._decoder.decode(sample.ids.tolist()) for sample in completions]
             groups.append(CompletionGroup(prompt, completions, texts))
         if self._reward_functions is None:
-            return groups, _completion_metrics(groups)
+            return groups, completion_metrics(groups)
         # A rank takes whole groups, in case a function compares the completions of a prompt.
         return self._score(groups[world_group().local_slice(len(groups))], prompts)
 
@@ -71,7 +73,7 @@ class RolloutGenerator:
         assert self._reward_functions is not None
         columns = self._columns | dict.fromkeys(name for prompt in prompts for name in prompt.row.values)
         groups, logged = self._reward_functions.score(local, prompts, list(columns))
-        return groups, _reward_metrics(groups, self._reward_functions.names) | logged | _completion_metrics(groups)
+        return groups, reward_metrics(groups, self._reward_functions.names) | logged | completion_metrics(groups)
 
     def resample_tied_groups(self, groups: list[CompletionGroup], round: Round, attempts: int, spare: Prompts) -> int:
         """Replace tied groups in place with those of `spare` prompts (DAPO's dynamic sampling). Return how many."""
@@ -127,12 +129,6 @@ class RolloutGenerator:
             logger.warning(f"The run is learning nothing: in {rounds} in a row, {cause}. {_advice_on_ties(groups)}")
 
 
-def count_tokens(groups: Sequence[CompletionGroup]) -> int:
-    """Count the tokens of all completions, each with its prompt, as TRL's `num_tokens` does."""
-    prompts = ([each.prompt_tokens for each in g.episodes] or [len(g.prompt.ids)] * len(g.completions) for g in groups)
-    return sum(map(sum, prompts)) + sum(len(completion.ids) for group in groups for completion in group.completions)
-
-
 def _sampling_params(args: SamplingConfig, policy: AnyPolicy) -> SamplingParams:
     vocab_size = policy.model.get_input_embeddings().weight.shape[0]
     for name in ("suppress_tokens", "eos_token_id"):
@@ -148,47 +144,6 @@ def _sampling_params(args: SamplingConfig, policy: AnyPolicy) -> SamplingParams:
     }
     stop = StopStrings(tuple(args.stop_strings), policy.tokenizer.decode) if args.stop_strings else None
     return SamplingParams(tuple(eos_ids), args.temperature, suppressed, stop=stop, **filters)
-
-
-def _completion_metrics(groups: Sequence[CompletionGroup]) -> dict[str, float]:
-    completions = [completion for group in groups for completion in group.completions]
-    entropies = np.concatenate([completion.entropies for completion in completions])
-    metrics = {"entropy": float(entropies.mean())} if len(entropies) and not np.isnan(entropies).any() else {}
-    terminated = [completion for completion in completions if not completion.is_truncated]
-    metrics["completions/clipped_ratio"] = (len(completions) - len(terminated)) / len(completions)
-    for name, subset in (("length", completions), ("terminated_length", terminated)):
-        lengths = np.array([len(completion.ids) for completion in subset] or [0])
-        metrics |= {f"completions/{stat}_{name}": float(getattr(lengths, stat)()) for stat in ("mean", "min", "max")}
-    return metrics
-
-
-def _reward_metrics(groups: Sequence[CompletionGroup], names: Sequence[str]) -> dict[str, float]:
-    series = {("reward", "reward_std"): np.concatenate([group.rewards for group in groups])}
-    for name, scores in zip(names, np.concatenate([group.scores for group in groups]).T, strict=True):
-        series[f"rewards/{name}/mean", f"rewards/{name}/std"] = scores
-    metrics = {"frac_reward_zero_std": sum(group.is_tied for group in groups) / len(groups)}
-    for (mean_key, std_key), values in series.items():
-        if not np.isnan(values).all():  # A function that scored no completion has no metrics.
-            metrics |= {mean_key: float(np.nanmean(values)), std_key: reward_std(values[None]).item()}
-    return metrics
-
-
-def write_completions(output_dir: Path, name: str, records: Sequence[dict]) -> None:
-    """Write a file of the run's folder `completions`."""
-    lines = (json.dumps(record, default=str) + "\n" for record in records)
-    io.write_text(output_dir / "completions" / f"{name}.jsonl", "".join(lines))
-
-
-def print_completions(records: Sequence[dict], limit: int | None = None) -> None:
-    """Print the first records with their prompts."""
-    records = records[: _DEFAULT_COMPLETIONS_TO_PRINT if limit is None else limit]
-    for index, record in enumerate(records):
-        prompt = record["prompt"]
-        if index == 0 or prompt != records[index - 1]["prompt"]:
-            text = prompt if isinstance(prompt, str) else without_images(prompt)[-1]["content"]  # type: ignore[index]
-            show(f"  prompt: {text[-_PROMPT_CHARS_TO_PRINT:]!r}", sys.stderr)
-        label = "sample" if record.get("reward") is None else f"reward {record['reward']:.3g}"
-        show(f"    {label}: {record['completion']!r}", sys.stderr)
 
 
 def _all_truncated(groups: Sequence[CompletionGroup]) -> bool:

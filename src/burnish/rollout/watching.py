@@ -9,7 +9,7 @@ from torch import Tensor
 
 from burnish.distributed import world_group
 from burnish.models import CausalLM, TokenBatch
-from burnish.rollout.rewards import CompletionGroup
+from burnish.rollout.groups import CompletionGroup
 from burnish.utils.modules import eval_mode
 
 ReadWatches = Callable[[TokenBatch], dict[str, Tensor]]  # It gives each one's values on the trained tokens.

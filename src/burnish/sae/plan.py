@@ -9,8 +9,8 @@ from burnish.config.sae import SAEConfig
 from burnish.distributed import world_group
 from burnish.memory.plan import gigabytes
 from burnish.models.estimate import process_bytes
-from burnish.sae.activations import ActivationExtractor
 from burnish.sae.evaluation import PIECE_TOKENS
+from burnish.sae.extractor import ActivationExtractor
 from burnish.sae.training_sae import SAESpec
 from burnish.utils import InputError
 from burnish.utils.hardware import check_fits, default_memory_budget

@@ -4,7 +4,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from burnish.config.script import DatasetConfig, DatasetMixtureConfig, ScriptArguments
-from burnish.data.sources import Split, load_with_datasets
+from burnish.data.splits import Split, load_with_datasets
 from burnish.scripts.parser import TrlParser
 from burnish.utils import InputError, first_line, suggest
 

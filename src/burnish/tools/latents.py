@@ -13,8 +13,9 @@ import torch
 from burnish.config.sae import CaptureConfig, LatentsConfig
 from burnish.data.loading import load_examples
 from burnish.models import ModelSource
-from burnish.sae.activations import ActivationExtractor, TextActivations
+from burnish.sae.activations import TextActivations
 from burnish.sae.evaluation import PROFILE_FORMAT, capture_settings, hooks_of, profile_latents
+from burnish.sae.extractor import ActivationExtractor
 from burnish.sae.model import SAE
 from burnish.utils import InputError, logger
 from burnish.utils.hardware import compute_dtype, find_device

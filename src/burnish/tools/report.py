@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.settings import user_path
-from burnish.tools.html import COLORS, Series, check_page, histogram, line_chart, scatter_chart, write_page
+from burnish.tools.charts import COLORS, Series, histogram, line_chart, scatter_chart
+from burnish.tools.html import check_page, write_page
 from burnish.utils import InputError, logger, plural
 from burnish.utils.text import check_format, open_text_file, read_json_file
 

@@ -14,10 +14,11 @@ from torch import Tensor
 from burnish.config.inference import EvalConfig
 from burnish.config.training import AnswersConfig
 from burnish.data.evaluation import EvalPreprocessor
-from burnish.data.preprocessor import DatasetStats
 from burnish.data.prompts import Prompt, PromptPreprocessor
+from burnish.data.stats import DatasetStats
 from burnish.models import Workload, position_limit
-from burnish.rollout.generator import RolloutGenerator, print_completions, write_completions
+from burnish.rollout.generator import RolloutGenerator
+from burnish.rollout.logs import print_completions, write_completions
 from burnish.rollout.reward_models import resolve_reward_funcs
 from burnish.rollout.rewards import RewardFunctions
 from burnish.rollout.sampler import LocalSampler

@@ -17,15 +17,17 @@ from burnish.data.prompts import Prompt
 from burnish.data.tokenization import TextTokenizer
 from burnish.distributed import TensorShard, to_local
 from burnish.models import ModelSource, ProcessingClass, TokenBatch, Workload
-from burnish.rollout.ahead import AheadGenerator, WeightHistory, why_not_beside
+from burnish.rollout.ahead import AheadGenerator, why_not_beside
 from burnish.rollout.environments import EnvironmentFactory
+from burnish.rollout.groups import ScoredGroups
 from burnish.rollout.requests import Completion, Sampler
-from burnish.rollout.rewards import ScoredGroups
 from burnish.rollout.tool_calls import Tool
+from burnish.rollout.weight_history import WeightHistory
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, Optimizers
 from burnish.trainers.grpo import GRPOTrainer, LossesAndMetrics
-from burnish.trainers.online import RewardFuncs, bounded_ratios, importance_weights
+from burnish.trainers.importance_sampling import expected_score, importance_weights
+from burnish.trainers.online import RewardFuncs
 from burnish.trainers.padded import PaddedBatch
 from burnish.training.schedule import DataOrder
 from burnish.utils import InputError
@@ -33,7 +35,6 @@ from burnish.utils.hardware import shares_host_memory, total_memory
 from burnish.utils.terms import Backward, Round, Step, Term, metric
 
 _REPLICAS_SHARE = 8  # The samplers' own weights may take one in so many of an accelerator's bytes.
-_MIN_REST = 1e-3  # A smaller probability, as the difference of two sums, is mostly rounding.
 
 
 class ScoresWithTop(NamedTuple):
@@ -198,21 +199,3 @@ class AsyncGRPOTrainer(GRPOTrainer):
         logratios = logps - batch.extras["sampling_per_token_logps"]
         losses, metrics = self._ratio_losses(batch, logps, logratios)
         return losses * torch.where(weights > 0, weights / logratios.detach().exp(), 0), terms | metrics
-
-
-def expected_score(logprobs: Tensor, sampler_probs: Tensor, args: AsyncGRPOConfig) -> Tensor:
-    """Return [targets], whose gradient is the mean of a token's importance-weighted gradient under the sampler.
-
-    Unbounded weights make that mean 0. Bounds do not, and then any constant in the advantages would pull the policy
-    toward the sampler. Both arguments are [targets, tokens]. All other tokens are taken to have one common ratio.
-    """
-    with torch.no_grad():
-        probs, tiny = logprobs.exp() * (sampler_probs > 0), torch.finfo(sampler_probs.dtype).tiny
-        listed = sampler_probs * bounded_ratios(probs / sampler_probs.clamp(min=tiny), args)
-        policy_rest, sampler_rest = (
-            (1 - each.sum(1, keepdim=True)).clamp(min=_MIN_REST) for each in (probs, sampler_probs)
-        )
-        rest = policy_rest / sampler_rest
-        # The gradients of all log-probs, each times its probability, add up to 0. That gives the sum over the rest.
-        weights = listed - bounded_ratios(rest, args) / rest * probs
-    return (weights * logprobs).sum(1)

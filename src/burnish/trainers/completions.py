@@ -15,7 +15,7 @@ from burnish.data.preference import prompt_and_answers
 from burnish.data.readers import make_row
 from burnish.data.rows import BadRowError
 from burnish.data.tokenization import tokenizer_of
-from burnish.rollout.generator import write_completions
+from burnish.rollout.logs import write_completions
 from burnish.utils import InputError, require_package
 from burnish.utils.modules import eval_mode
 from burnish.utils.seeds import preserve_rng_state, seed_everything

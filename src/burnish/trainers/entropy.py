@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from burnish.config import GRPOConfig
-from burnish.rollout.rewards import CompletionGroup
+from burnish.rollout.groups import CompletionGroup
 
 
 class EntropyBonus:

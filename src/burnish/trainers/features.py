@@ -11,10 +11,11 @@ from torch.utils.data._utils.collate import default_collate, default_collate_fn_
 from burnish.data.arrow import make_arrow_row
 from burnish.data.loading import LoadedDataset
 from burnish.data.preference import Pair
-from burnish.data.preprocessor import DatasetStats, Preprocessor
+from burnish.data.preprocessor import Preprocessor
 from burnish.data.rows import TokenizedRow
 from burnish.data.sequence import TokenSequence
 from burnish.data.sft import IGNORE_INDEX
+from burnish.data.stats import DatasetStats
 from burnish.trainers.collators import Collator, DPOCollator, Inputs
 from burnish.utils import InputError
 

@@ -18,10 +18,9 @@ from burnish.kernels.lm_head import TokenScores
 from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
 from burnish.rollout.agents import Agent, EpisodeGenerator, GeneratorArguments
 from burnish.rollout.environments import EMPTY_PROMPT, EnvironmentFactory, Toolbox, ToolPromptPreprocessor
-from burnish.rollout.generator import count_tokens
+from burnish.rollout.groups import CompletionGroup, RewardArray, ScoredGroups, count_tokens
 from burnish.rollout.requests import Completion
 from burnish.rollout.reward_models import RewardFunction
-from burnish.rollout.rewards import CompletionGroup, RewardArray, ScoredGroups
 from burnish.rollout.sampler import Sampler
 from burnish.rollout.tool_calls import Tool
 from burnish.trainers import compat

@@ -12,11 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 from burnish.config import GRPOConfig
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import TokenBatch
-from burnish.rollout.rewards import STD_EPSILON, CompletionGroup, RewardArray, center_rewards, reward_std
+from burnish.rollout.groups import STD_EPSILON, CompletionGroup, RewardArray, center_rewards, reward_std
 from burnish.trainers import compat
 from burnish.trainers.entropy import EntropyBonus, first_with_same_prefix, spread_over
 from burnish.trainers.group import GroupTrainer
-from burnish.trainers.online import importance_weights
+from burnish.trainers.importance_sampling import importance_weights
 from burnish.utils import logger
 from burnish.utils.modules import eval_mode
 from burnish.utils.terms import Round, Term, metric

@@ -1,6 +1,5 @@
 """The base class of the methods that learn from the model's own completions."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -19,15 +18,14 @@ from burnish.rollout.vllm import VLLMSampler
 from burnish.trainers import compat
 from burnish.trainers.base import Dataset
 from burnish.trainers.collators import CompletionCollator
+from burnish.trainers.importance_sampling import WeightsAndMetrics, importance_weights
 from burnish.trainers.model_trainer import Scores
 from burnish.trainers.scope import scoped
 from burnish.trainers.sync import SyncingTrainer
 from burnish.utils import InputError, logger
-from burnish.utils.terms import MAX, MIN, Term, metric
 
 Config = TypeVar("Config", bound=SamplingConfig)
 RewardFuncs: TypeAlias = RewardFunction | ModelSource | Sequence[RewardFunction | ModelSource] | None
-WeightsAndMetrics = tuple[Tensor, dict[str, Term]]
 
 
 class OnlineTrainer(SyncingTrainer[Config, Prompt, Scores]):
@@ -151,34 +149,3 @@ class OnlineTrainer(SyncingTrainer[Config, Prompt, Scores]):
             raise InputError(
                 f"{error} The longest prompt is in {longest.row.place}, with {len(longest.ids):,} tokens."
             ) from None
-
-
-def importance_weights(batch: TokenBatch, logprobs: Tensor, args: SamplingConfig, corrects: bool) -> WeightsAndMetrics:
-    """Return weights [targets] that correct for the sampler's numerics, or ones without `corrects`, and their metrics.
-
-    `logprobs` [targets] are the trainer's, from the weights with which the completions were sampled.
-    """
-    gaps = (logprobs.detach() - batch.extras["sampling_per_token_logps"]).nan_to_num(0.0)  # NaN was not sampled.
-    terms = {"sampling/sampling_logp_difference/mean": metric(gaps.abs(), per="computed_tokens")}
-    if not corrects:
-        return torch.ones_like(gaps), terms
-    is_by_sequence = args.vllm_importance_sampling_mode.startswith("sequence")
-    ratios = (batch.sum_by_sequence(gaps)[batch.sequence_ids] if is_by_sequence else gaps).exp()
-    weights = bounded_ratios(ratios, args)
-    return weights, terms | {
-        "sampling/sampling_logp_difference/max": metric(gaps.abs().max(), per=MAX),
-        "sampling/importance_sampling_ratio/min": metric(weights.min(), per=MIN),
-        "sampling/importance_sampling_ratio/mean": metric(weights, per="computed_tokens"),
-        "sampling/importance_sampling_ratio/max": metric(weights.max(), per=MAX),
-        "sampling/raw_importance_sampling_ratio/min": metric(ratios.min(), per=MIN),
-        "sampling/raw_importance_sampling_ratio/mean": metric(ratios, per="computed_tokens"),
-        "sampling/raw_importance_sampling_ratio/max": metric(ratios.max(), per=MAX),
-        "sampling/frac_modified_importance_sampling_ratio": metric(weights != ratios, per="computed_tokens"),
-    }
-
-
-def bounded_ratios(ratios: Tensor, args: SamplingConfig) -> Tensor:
-    """Return the importance ratios with those outside the bounds masked or truncated."""
-    low, high = args.vllm_importance_sampling_clip_min or 0.0, args.vllm_importance_sampling_clip_max or math.inf
-    weights = ratios.clamp(low, high)
-    return torch.where(weights == ratios, ratios, 0) if args.vllm_importance_sampling_mode.endswith("mask") else weights

@@ -13,10 +13,10 @@ from torch import Tensor
 from burnish.config import OnlineDPOConfig
 from burnish.data.prompts import Prompt
 from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
-from burnish.rollout.generator import count_tokens
+from burnish.rollout.groups import count_tokens
 from burnish.trainers.base import Callbacks, Dataset, Optimizers
-from burnish.trainers.dpo import LOSSES, PairLogRatios, preference_metrics
 from burnish.trainers.online import OnlineTrainer, RewardFuncs
+from burnish.trainers.preference_losses import LOSSES, PairLogRatios, preference_metrics
 from burnish.utils.terms import Round, Step, Term, metric
 
 Scores = tuple[Tensor, Tensor, dict[str, Term]]  # log-probs [targets], importance weights [targets], and their metrics

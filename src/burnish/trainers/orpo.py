@@ -16,8 +16,8 @@ from burnish.trainers import compat
 from burnish.trainers.answers import AnswersMixin
 from burnish.trainers.base import Callbacks, Dataset, Optimizers
 from burnish.trainers.collators import ORPOCollator
-from burnish.trainers.dpo import preference_metrics
 from burnish.trainers.model_trainer import ComputeMetrics, DataCollator, LogitsFunction
+from burnish.trainers.preference_losses import preference_metrics
 from burnish.utils.terms import Round, Step, Term, metric
 
 

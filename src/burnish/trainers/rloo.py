@@ -8,9 +8,9 @@ import torch
 from burnish.config import RLOOConfig
 from burnish.kernels.lm_head import TokenScores
 from burnish.models import TokenBatch
-from burnish.rollout.rewards import STD_EPSILON, RewardArray, center_rewards, reward_std
+from burnish.rollout.groups import STD_EPSILON, RewardArray, center_rewards, reward_std
 from burnish.trainers.group import GroupTrainer
-from burnish.trainers.online import importance_weights
+from burnish.trainers.importance_sampling import importance_weights
 from burnish.utils.terms import Round, Term, metric
 
 

@@ -19,10 +19,11 @@ from burnish.distributed import build_mesh, world_group
 from burnish.models import ModelSource, model_name
 from burnish.models.export import ExportError
 from burnish.models.hooks import middle_hook_name
-from burnish.sae import activations as sources
-from burnish.sae.activations import ActivationExtractor, ActivationSource, ActivationStream
+from burnish.sae.activations import ActivationSource, ActivationStream, TensorActivations, TextActivations
 from burnish.sae.architectures import ARCHITECTURES
+from burnish.sae.cache import CachedActivations
 from burnish.sae.evaluation import evaluate_saes, profile_latents
+from burnish.sae.extractor import WATCHED, ActivationExtractor
 from burnish.sae.files import write_sae
 from burnish.sae.model import SAE
 from burnish.sae.plan import plan_saes
@@ -110,14 +111,14 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             extractor.interventions = self._intervention_hooks
         source: ActivationSource
         if args.cached_activations_path is not None:
-            source = cache = sources.CachedActivations(Path(args.cached_activations_path), self._all_hooks)
+            source = cache = CachedActivations(Path(args.cached_activations_path), self._all_hooks)
             self._hooks = self._hooks or cache.hooks
             self._metadata |= cache.metadata
         elif self._contexts is None or extractor is None:
             source = self._from_tensors(self._activations)
         else:
             self._hooks = self._hooks or [middle_hook_name(extractor.model.runner.model)]
-            source = sources.TextActivations(extractor, self._contexts, self._all_hooks)
+            source = TextActivations(extractor, self._contexts, self._all_hooks)
             self._metadata = extractor.metadata([*self._hooks, *as_list(args.hook_name_out or [])])
         self._split_off_eval_set(source)
         with self._intervening():
@@ -158,7 +159,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         else:  # These are a stream's contexts. The end of the last one is left out.
             assert self._extractor is not None
             source, size = (
-                sources.TextActivations(self._extractor, examples, self._all_hooks),
+                TextActivations(self._extractor, examples, self._all_hooks),
                 self.batch_schedule.examples,
             )
             buffer = {hook: values[:size] for hook, values in source.read(source.chunks).items()}
@@ -171,9 +172,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             yield Step([batch], {"tokens": len(indices), "steps": world_group().size})
 
     def run_batch(self, batch: Activations, backward: Backward | None) -> dict[str, Term]:
-        terms = {
-            name: metric(values, per="tokens") for name, values in batch.items() if name.startswith(sources.WATCHED)
-        }
+        terms = {name: metric(values, per="tokens") for name, values in batch.items() if name.startswith(WATCHED)}
         for sae in self._training_saes:
             sae.progress = 1.0 if self._held_out == _FIRST else self.state.global_step / self.args.steps
             terms |= _prefixed(sae.spec.name, sae.terms(batch))
@@ -252,11 +251,11 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         assert self._stream is not None and self._extractor is not None
         self._reads_streams_first = True
         contexts = self._load_contexts(self._stream.dataset)
-        self._split_off_eval_set(sources.TextActivations(self._extractor, contexts, self._all_hooks))
+        self._split_off_eval_set(TextActivations(self._extractor, contexts, self._all_hooks))
 
     def _plan_memory(self, meta: bool) -> list[SAESpec]:
         args, source, extractor = self.args, self.train_examples, self._extractor
-        if meta and isinstance(source, sources.TextActivations):
+        if meta and isinstance(source, TextActivations):
             shapes = {hook: source.extractor.empty_activations(hook, args.d_in) for hook in self._all_hooks}
         else:
             shapes = source.read(source.chunks[:1])
@@ -305,7 +304,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
 
     @property
     def _all_hooks(self) -> list[str]:
-        watched = [sources.WATCHED + watch.name for watch in self._watches]
+        watched = [WATCHED + watch.name for watch in self._watches]
         return list(dict.fromkeys([*self._hooks, *as_list(self.args.hook_name_out or []), *watched]))
 
     def _split_off_eval_set(self, source: Any) -> None:
@@ -347,7 +346,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
         self._hooks = self._hooks or list(activations)
         if missing := set(self._all_hooks) - set(activations):
             raise InputError(f"activations has {', '.join(activations)}, but not {min(missing)}.")
-        return sources.TensorActivations({name: activations[name] for name in self._all_hooks})
+        return TensorActivations({name: activations[name] for name in self._all_hooks})
 
     def _load_eval_sets(self, dataset: Dataset) -> dict[str, Sequence[int]]:
         is_by_hook = isinstance(dataset, Mapping) and set(self._hooks) <= set(dataset)
@@ -360,7 +359,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             raise InputError(f"Without a model, {role} must be a tensor of activations.")
         else:
             contexts: Any = super()._load_dataset(dataset, role, training)
-            source = sources.TextActivations(self._extractor, contexts, self._all_hooks)
+            source = TextActivations(self._extractor, contexts, self._all_hooks)
         return self._sample(source, self.args.eval_tokens)[0] if self.args.eval_tokens else source
 
 

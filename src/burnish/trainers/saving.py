@@ -19,8 +19,9 @@ from burnish.trainers.interventions import InterventionsMixin
 from burnish.trainers.scope import scoped
 from burnish.training.callbacks import CallbackHandler
 from burnish.training.checkpointer import Checkpointable
-from burnish.training.hub import CardOptions, HubRepo, has_own_readme, write_model_card
+from burnish.training.hub import HubRepo
 from burnish.training.master_weights import MasterWeights
+from burnish.training.model_card import CardOptions, has_own_readme, write_model_card
 from burnish.training.output_dir import OutputDir
 from burnish.utils import InputError, first_line, io, is_main_process, logger
 from burnish.utils.tf32 import allow_tf32

@@ -9,7 +9,8 @@ from transformers.utils import ModelOutput
 
 from burnish.models import CausalLM, TokenBatch
 from burnish.models.hooks import HookPoint
-from burnish.rollout.rewards import CompletionGroup, RewardFunctions
+from burnish.rollout.groups import CompletionGroup
+from burnish.rollout.rewards import RewardFunctions
 from burnish.rollout.watching import add_watch_column
 from burnish.sae.intervening import on_trained_tokens
 from burnish.sae.interventions import Watch, as_interventions

@@ -15,8 +15,8 @@ from transformers.trainer_callback import ExportableState, TrainerCallback, Trai
 from burnish.config.training import TrainingConfig
 from burnish.distributed import world_group
 from burnish.distributed.failures import check_ranks
+from burnish.training.flow import to_steps
 from burnish.training.progress import ProgressDisplay, RichProgressCallback
-from burnish.training.schedule import to_steps
 from burnish.training.trackers import Trackers
 from burnish.utils import InputError, io, is_main_process, process_info
 

@@ -22,7 +22,7 @@ from burnish.models.stored import StoredModel
 from burnish.rollout.agents import Agent, EpisodeGenerator
 from burnish.rollout.decoding import parse_hidden_reasoning
 from burnish.rollout.environments import Toolbox
-from burnish.rollout.rewards import CompletionGroup
+from burnish.rollout.groups import CompletionGroup
 from burnish.rollout.sampler import LocalSampler
 from burnish.rollout.tool_calls import EpisodeTools, ToolCall, ToolResult
 from burnish.sae.intervening import InterventionHooks

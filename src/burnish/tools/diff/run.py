@@ -17,19 +17,21 @@ from burnish.config.sae import DiffConfig
 from burnish.config.settings import user_path
 from burnish.data.prompts import Prompt
 from burnish.data.sequence import TokenSequence
-from burnish.data.sources import Split, describe
+from burnish.data.sources import describe
+from burnish.data.splits import Split
 from burnish.models import ModelSource, model_name
 from burnish.rollout.requests import Completion
 from burnish.sae.evaluation import hooks_of
 from burnish.sae.files import write_sae
 from burnish.sae.model import SAE
+from burnish.tools.charts import bar_chart, line_chart
 from burnish.tools.diff.comparison import Comparison
 from burnish.tools.diff.features import FeatureSearch, split_tokens
 from burnish.tools.diff.pair import ANSWER_TOKENS, ModelPair
 from burnish.tools.diff.phrases import Wording, covering
 from burnish.tools.diff.texts import Texts, count_tokens
 from burnish.tools.diff.triggers import MIN_PROMPTS, TriggerSearch
-from burnish.tools.html import bar_chart, check_output_dir, line_chart, write_page
+from burnish.tools.html import check_output_dir, write_page
 from burnish.utils import InputError, io, logger, plural
 from burnish.utils.hardware import tuned_cpu_allocator
 from burnish.utils.seeds import derive_seed, preserve_rng_state

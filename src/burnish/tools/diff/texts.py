@@ -15,11 +15,11 @@ from burnish.config.sae import CaptureConfig, DiffConfig
 from burnish.data.batching import Task
 from burnish.data.contexts import ContextPreprocessor
 from burnish.data.evaluation import EvalPreprocessor, as_question, find_texts
-from burnish.data.preprocessor import DatasetStats
 from burnish.data.prompts import Prompt, PromptPreprocessor
 from burnish.data.rows import DroppedRow, Row, RowReport
 from burnish.data.sequence import TokenSequence
 from burnish.data.sources import as_mixture, open_source
+from burnish.data.stats import DatasetStats
 from burnish.data.tokenization import adds_bos
 from burnish.models.tokenizer import Tokenizer
 from burnish.utils import InputError, logger, plural

@@ -11,10 +11,10 @@ from transformers import TrainerState
 
 from burnish.config.inference import EvalConfig
 from burnish.data.evaluation import EvalExample, EvalPreprocessor
-from burnish.data.preprocessor import DatasetStats
 from burnish.data.prompts import PromptPreprocessor
 from burnish.data.rows import Row, RowReport
 from burnish.data.sequence import TokenSequence
+from burnish.data.stats import DatasetStats
 from burnish.models import CausalLM, RewardModel, Workload, position_limit
 from burnish.models.frozen import FrozenPolicy
 from burnish.models.stored import StoredModel
@@ -22,7 +22,8 @@ from burnish.rollout.agents import Agent, EpisodeGenerator
 from burnish.rollout.decoding import parse_hidden_reasoning
 from burnish.rollout.environments import Toolbox, ToolPromptPreprocessor
 from burnish.rollout.generator import RolloutGenerator
-from burnish.rollout.rewards import CompletionGroup, RewardFunctions
+from burnish.rollout.groups import CompletionGroup
+from burnish.rollout.rewards import RewardFunctions
 from burnish.rollout.sampler import LocalSampler
 from burnish.utils import InputError, RunError
 from burnish.utils.fingerprint import fingerprint
