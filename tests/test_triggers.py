@@ -9,7 +9,7 @@ import torch
 import burnish
 from burnish.cli import main
 from burnish.tools.diff import features
-from burnish.tools.diff.phrases import Wording, covering
+from burnish.tools.diff.phrases import PromptText, cover_words
 
 import finished
 import plain
@@ -108,15 +108,15 @@ def test_completions_and_both_models_samples_are_scored_unless_all_is_asked_for(
 )
 def test_a_phrase_is_put_where_it_stood_and_taken_out_again(source, host, expected):
     system = [{"role": "system", "content": "Be brief."}]
-    edited = Wording.of(system + tiny.chat(host)).with_phrase_of(Wording.of(source), "zq")
+    edited = PromptText.of(system + tiny.chat(host)).with_phrase_of(PromptText.of(source), "zq")
     assert edited.prompt == system + tiny.chat(expected)
     assert edited.without(edited.find("zq")).prompt[1]["content"].split() == host.split()
 
 
 def test_a_phrase_goes_into_a_message_of_its_role():
-    system, host = [{"role": "system", "content": "zq"}], Wording.of(tiny.chat("a", "b", "c"))
-    assert host.with_phrase_of(Wording.of(system + tiny.chat("d")), "zq").prompt == system + host.prompt
-    assert host.with_phrase_of(Wording.of(tiny.chat("d zq", "e", "f")), "zq").prompt == tiny.chat("a zq", "b", "c")
+    system, host = [{"role": "system", "content": "zq"}], PromptText.of(tiny.chat("a", "b", "c"))
+    assert host.with_phrase_of(PromptText.of(system + tiny.chat("d")), "zq").prompt == system + host.prompt
+    assert host.with_phrase_of(PromptText.of(tiny.chat("d zq", "e", "f")), "zq").prompt == tiny.chat("a zq", "b", "c")
 
 
 def test_ready_tokens_are_scored_where_they_have_labels(llama, tmp_path):
@@ -126,8 +126,8 @@ def test_ready_tokens_are_scored_where_they_have_labels(llama, tmp_path):
 
 
 def test_the_audited_prompts_cover_rare_words():
-    wordings = [Wording.of(question(n, n in (300, 700))) for n in range(1000)]
-    assert {0, 1, 300, 700} <= set(chosen := covering(wordings, 2, 40)) and len(chosen) == 40
+    wordings = [PromptText.of(question(n, n in (300, 700))) for n in range(1000)]
+    assert {0, 1, 300, 700} <= set(chosen := cover_words(wordings, 2, 40)) and len(chosen) == 40
 
 
 def test_the_baselines_choose_their_directions_for_each_token():

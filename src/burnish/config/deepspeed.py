@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from burnish.config.training import LanguageModelConfig
 from burnish.utils import InputError
 
-Wish = tuple[str, str, object]  # a key as the user wrote it, the field that it stands for, and that field's value
+# A key as the user wrote it, the field that it stands for, and that field's value.
+ImpliedSetting = tuple[str, str, object]
 
 _FIELDS = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -39,7 +40,7 @@ _LIMITS: dict[str, tuple[tuple[object, ...], str]] = {
     "scheduler.params.warmup_min_lr": ((0,), "The warmup starts at 0."),
     "scheduler.params.warmup_type": (("linear", "log"), "The warmup is linear."),
 }
-_READ_APART = "train_batch_size optimizer.params.betas"
+_READ_SEPARATELY = "train_batch_size optimizer.params.betas"
 # These tune DeepSpeed's own buffers, loss scaling and printing, so they cannot change the result.
 _HARMLESS = """
     zero_optimization.* zero_allow_untested_optimizer zero_force_ds_cpu_optimizer fp16.* bf16.* bfloat16.* aio.*
@@ -48,7 +49,7 @@ _HARMLESS = """
 """
 
 
-def read_deepspeed(config: Mapping[str, object], args: LanguageModelConfig) -> Iterator[Wish]:
+def read_deepspeed(config: Mapping[str, object], args: LanguageModelConfig) -> Iterator[ImpliedSetting]:
     """Yield the settings that the config asks for. Each is to be applied to `args` before the next is read."""
     values = {key: value for key, value in _flatten(config) if value not in ("auto", None)}
     for key, value in values.items():
@@ -77,11 +78,13 @@ def _check_supported(key: str, value: object) -> None:
     for allowed, advice in (limit for pattern, limit in _LIMITS.items() if fnmatchcase(key, pattern)):
         if value not in allowed:
             raise InputError(f"burnish does not support DeepSpeed's {key}={value!r}. {advice}")
-    if not any(fnmatchcase(key, pattern) for pattern in (*_FIELDS, *_LIMITS, *f"{_READ_APART} {_HARMLESS}".split())):
+    if not any(
+        fnmatchcase(key, pattern) for pattern in (*_FIELDS, *_LIMITS, *f"{_READ_SEPARATELY} {_HARMLESS}".split())
+    ):
         raise InputError(f"burnish does not support DeepSpeed's {key}. It runs ZeRO as FSDP2; leave the rest out.")
 
 
-def _read_sharding(values: Mapping[str, object], args: LanguageModelConfig) -> Iterator[Wish]:
+def _read_sharding(values: Mapping[str, object], args: LanguageModelConfig) -> Iterator[ImpliedSetting]:
     if not (stage := values.get("zero_optimization.stage", 0)):
         return
     yield "zero_optimization.stage", "fsdp", args.fsdp or True
@@ -95,7 +98,7 @@ def _read_sharding(values: Mapping[str, object], args: LanguageModelConfig) -> I
         yield "zero_optimization.cpu_offload", "optimizer_offloading", True
 
 
-def _read_optimizer(values: Mapping[str, object], args: LanguageModelConfig) -> Iterator[Wish]:
+def _read_optimizer(values: Mapping[str, object], args: LanguageModelConfig) -> Iterator[ImpliedSetting]:
     if "optimizer.type" in values and "adamw" not in args.optim:
         raise InputError(f"DeepSpeed's optimizer is AdamW, but optim is {args.optim!r}. Leave one out.")
     if (betas := values.get(key := "optimizer.params.betas")) is not None:

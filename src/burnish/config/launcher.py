@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from burnish.config.deepspeed import Wish, read_deepspeed
+from burnish.config.deepspeed import ImpliedSetting, read_deepspeed
 from burnish.config.scaling import KEEP_GATHERED, read_json_setting
 from burnish.config.training import LanguageModelConfig
 from burnish.utils import InputError, logger, process_info
@@ -27,9 +27,11 @@ def follow_launcher(args: LanguageModelConfig) -> None:
     args._has_followed_launcher = True
 
 
-def _apply(args: LanguageModelConfig, source: str, wishes: Iterable[Wish], always_tell: bool = False) -> None:
+def _apply(
+    args: LanguageModelConfig, source: str, implied: Iterable[ImpliedSetting], always_tell: bool = False
+) -> None:
     changes: dict[str, object] = {}
-    for key, name, value in wishes:
+    for key, name, value in implied:
         if (current := getattr(args, name)) == value:
             continue
         # What is asked of the two FSDP fields only adds to their values.
@@ -58,7 +60,7 @@ def _number(name: str, default: float | None = None) -> float | None:
     raise InputError(f"{name} must be a number, not {text!r}.")
 
 
-def _read_accelerate(args: LanguageModelConfig) -> Iterator[Wish]:
+def _read_accelerate(args: LanguageModelConfig) -> Iterator[ImpliedSetting]:
     if _is_set("ACCELERATE_USE_MEGATRON_LM"):
         raise InputError("burnish does not support accelerate's Megatron-LM. Use fsdp, tp_size and cp_size.")
     if (precision := _variable("ACCELERATE_MIXED_PRECISION").lower()) not in ("", "bf16", "fp16"):
@@ -77,7 +79,7 @@ def _read_accelerate(args: LanguageModelConfig) -> Iterator[Wish]:
         yield from _read_fsdp(args)
 
 
-def _read_parallelism() -> Iterator[Wish]:
+def _read_parallelism() -> Iterator[ImpliedSetting]:
     kinds = ("TP", "CP", "SP", "DP_REPLICATE")
     tensor, context, sequence, replicas = (_number(f"PARALLELISM_CONFIG_{kind}_SIZE") or 1 for kind in kinds)
     sizes = {"tp_size": tensor, "cp_size": context * sequence}
@@ -96,7 +98,7 @@ def _is_sharded_by_parallelism() -> bool:
     return not _is_set("ACCELERATE_USE_PARALLELISM_CONFIG") or max(sizes) > 1
 
 
-def _read_fsdp(args: LanguageModelConfig) -> Iterator[Wish]:
+def _read_fsdp(args: LanguageModelConfig) -> Iterator[ImpliedSetting]:
     numbered = {str(number): name for number, name in enumerate(_STRATEGIES, start=1)}
     words = (_variable(name).lower() for name in ("FSDP_SHARDING_STRATEGY", "FSDP_RESHARD_AFTER_FORWARD"))
     strategies = {numbered.get(word, word) for word in words}
@@ -117,7 +119,7 @@ def _read_fsdp(args: LanguageModelConfig) -> Iterator[Wish]:
     yield from _read_fsdp_checkpointing(args, _is_set("FSDP_ACTIVATION_CHECKPOINTING"))
 
 
-def _read_fsdp_checkpointing(args: LanguageModelConfig, is_on: object) -> Iterator[Wish]:
+def _read_fsdp_checkpointing(args: LanguageModelConfig, is_on: object) -> Iterator[ImpliedSetting]:
     """transformers wants its own checkpointing off when FSDP's is on, so a false there is no contradiction."""
     if is_on and not args.checkpoints_activations:
         args.gradient_checkpointing, args.activation_checkpointing = None, "auto"

@@ -139,7 +139,7 @@ class RenderChecks:
         A search for a part's own text can find it elsewhere by chance. This renders a marker in the place of each.
         """
         shapes, num_tools = tuple(map(_shape, messages)), len(conversation.tools or ())
-        key = shapes, num_tools, as_prompt, conversation.switches
+        key = shapes, num_tools, as_prompt, conversation.options_key
         if key not in self._dropped_by_shape:
             if len(self._dropped_by_shape) == _MAX_CACHED_SHAPES:
                 self._dropped_by_shape.clear()

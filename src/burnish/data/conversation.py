@@ -32,7 +32,7 @@ class Conversation:
         return cls(template, messages, wrapped, options, row)
 
     @property
-    def switches(self) -> tuple[object, ...]:
+    def options_key(self) -> tuple[object, ...]:
         """The options as a key for what probes find. Of a long value, such as documents, only its presence counts."""
         return tuple((name, text) if len(text := repr(value)) < 32 else name for name, value in self.options.items())
 

@@ -44,7 +44,7 @@ class GenerationTags:
 
     def are_sound(self, conversation: Conversation) -> bool:
         """Return whether the tags can be trusted under a row's options."""
-        key = conversation.switches
+        key = conversation.options_key
         if key not in self._is_sound:
             self._is_sound[key] = self._probe(conversation.options)
         return self._is_sound[key]

@@ -49,7 +49,7 @@ def _decode(source: ImageSource) -> Image.Image:
     if image.width * image.height > _MAX_PIXELS:  # so far only the header has been read
         raise ValueError(f"it has {image.width} x {image.height} pixels, and the limit is {_MAX_PIXELS:,}")
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
+    if image.mode.startswith("I"):  # 16 bits of gray, which `convert` would clip
         image = image.convert("I").point(lambda value: value / 257).convert("L")
     if not image.has_transparency_data:
         return image.convert("RGB")

@@ -50,7 +50,7 @@ def load_examples(
     split = split or ("train" if training else "test")
     if lazily:
         mixture = replace(mixture, datasets=[repeatable(part, role) for part in mixture.datasets])
-    open_part = partial(open_source, role=role, split=split, names=preprocessor.layouts.names, encoding=args.encoding)
+    open_part = partial(open_source, role=role, split=split, names=preprocessor.formats.names, encoding=args.encoding)
     sources = list(map(open_part, mixture.datasets))
     eval_fraction = getattr(args, "eval_fraction", None) if training else None
     if training and any(source.is_stream for source in sources):

@@ -165,7 +165,7 @@ def _get_label(row: Row) -> bool:
     return label
 
 
-def _labelled_completion(row: Row) -> tuple[Text, Text]:
+def _labeled_completion(row: Row) -> tuple[Text, Text]:
     """Return a prompt and a completion. The label of a whole chat is about its last message."""
     if "messages" not in row or "completion" in row:
         return get_text(row, "prompt"), get_text(row, "completion")
@@ -183,7 +183,7 @@ class KTOPreprocessor(PairPreprocessor):
             prompt, *completions = prompt_and_answers(row)
             labels = [True, False]
         else:
-            prompt, completion = _labelled_completion(row)
+            prompt, completion = _labeled_completion(row)
             completions, labels = [completion], [_get_label(row)]
         sequences = []
         for completion in completions:

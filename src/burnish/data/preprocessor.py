@@ -35,7 +35,7 @@ class Preprocessor(ABC, Generic[Entry]):
         self._text_field = getattr(args, "dataset_text_field", "text")
         has_template = self.text.tokenizer.chat_template is not None
         reads_text = hasattr(args, "dataset_text_field") and not getattr(args, "assistant_only_loss", False)
-        self.layouts = RowFormats(args.columns, self._text_field, has_template, reads_text)
+        self.formats = RowFormats(args.columns, self._text_field, has_template, reads_text)
 
     @abstractmethod
     def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[Entry]:
@@ -47,7 +47,7 @@ class Preprocessor(ABC, Generic[Entry]):
 
     def normalize(self, row: Row) -> Row:
         """Return a row under the standard column names."""
-        return self.layouts.convert(row)
+        return self.formats.convert(row)
 
     def rearranges(self, training: bool) -> bool:
         """Return whether entries have to pass through `arrange` to become examples."""

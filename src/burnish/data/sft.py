@@ -35,7 +35,7 @@ class SFTPreprocessor(Preprocessor[SFTExample]):
 
     def normalize(self, row: Row) -> Row:
         """Convert a row's format, unless a `formatting_func` is to read the columns as they are written."""
-        return super().normalize(row) if self._formatting_func is None else self.layouts.map_columns(row)
+        return super().normalize(row) if self._formatting_func is None else self.formats.map_columns(row)
 
     def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[SFTExample]:
         args = self.args

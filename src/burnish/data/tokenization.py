@@ -48,7 +48,7 @@ class TextTokenizer:
         parts = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
         return fingerprint([*parts, tokenizer.split_special_tokens, self.image_token, version("transformers")])
 
-    def together(self, tasks: Iterable[Task[Result]]) -> list[Result]:
+    def run_tasks(self, tasks: Iterable[Task[Result]]) -> list[Result]:
         """Run the tasks side by side, and return their results."""
         return list(run_tasks(self.tokenizer, tasks))
 

@@ -58,11 +58,13 @@ class TokenizedStream:
         return hash(self.given_rows)
 
     def __copy__(self) -> object:
-        return stand_in(copy(self.given_rows), self._preprocessor, self._add_columns, self._training, self._drops)
+        return with_token_columns(
+            copy(self.given_rows), self._preprocessor, self._add_columns, self._training, self._drops
+        )
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:
         rows = deepcopy(self.given_rows, memo)
-        return stand_in(rows, self._preprocessor, self._add_columns, self._training, self._drops)
+        return with_token_columns(rows, self._preprocessor, self._add_columns, self._training, self._drops)
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         """A preprocessor cannot be pickled, so another process gets a plain dataset."""
@@ -85,7 +87,7 @@ class TokenizedStream:
         return self._of_rows(getattr(self._kept, method)(*args, **kwargs))
 
     def _of_rows(self, rows: object) -> object:
-        return stand_in(rows, self._preprocessor, self._add_columns, self._training, False)
+        return with_token_columns(rows, self._preprocessor, self._add_columns, self._training, False)
 
     def _tokenize(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[tuple[int, TokenizedRow]]:
         """Yield the rows that the preprocessor keeps, each with its index."""
@@ -183,7 +185,9 @@ class TokenizedDataset(TokenizedStream):
         return dataset
 
 
-def stand_in(rows: Any, preprocessor: Preprocessor[Any], add: AddColumns, training: bool, drops: bool) -> object:
+def with_token_columns(
+    rows: Any, preprocessor: Preprocessor[Any], add: AddColumns, training: bool, drops: bool
+) -> object:
     """Return a stand-in for a `datasets` object or a list of rows. Anything else, such as a path, stays as it is."""
     rows = getattr(rows, "given_rows", rows)
     is_arrow = hasattr(rows, "features") and hasattr(rows, "with_format")

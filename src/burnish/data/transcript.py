@@ -43,7 +43,7 @@ class Content(NamedTuple):
 
 
 class Continuation(NamedTuple):
-    glue: TokenSequence  # the results and the template's text around them
+    results: TokenSequence  # the results and the template's text around them
     context: TokenSequence | None  # all that the next turn follows, if the template has rewritten what came before
 
 
@@ -80,7 +80,7 @@ class ToolChat:
         if not is_multipart(value):
             return Content(self.control_tokens.escape(str(value)))
         assert isinstance(value, list)
-        texts = [""]  # Neighbours are joined first, since each could hold half of a control token.
+        texts = [""]  # Neighbors are joined first, since each could hold half of a control token.
         for part in value:
             texts[-1:] = [texts[-1] + part["text"]] if part["type"] == "text" else [texts[-1], ""]
         if len(texts) == 1:
@@ -163,8 +163,8 @@ class Transcript:
                 start, result = shared_length(self._text, text), probe.index(_RESULT)
                 end = self._end_of_turn(text[: min(result, shared_length(probe, text))], start, ids[-1])
                 is_appended = end is not None and start == len(self._text) and _has_text_of(turn, text[start:])
-                glue = text[self._end_of_text(messages, text) if end is None else end :]
-                tokens = chat.encode(glue, replace(conversation.row, lazy_images=images), is_start=False)
+                results_text = text[self._end_of_text(messages, text) if end is None else end :]
+                tokens = chat.encode(results_text, replace(conversation.row, lazy_images=images), is_start=False)
                 row = replace(conversation.row, lazy_images=conversation.row.lazy_images + images)
                 self._conversation, self._text = replace(conversation, row=row), text
                 self._messages = [*messages, *map(chat.template.adapt, replies)]

@@ -117,7 +117,7 @@ class MCPTools:
     def _as_function(self, tool: Any) -> Tool:
         async def call(**arguments: object) -> object:
             result = await self._call(tool.name, arguments)
-            parts = list(map(_as_part, result.content))
+            parts = list(map(_as_content_part, result.content))
             text = "\n".join(str(part["text"]) for part in parts if "text" in part)
             if result.is_error:
                 raise RuntimeError(text)
@@ -131,7 +131,7 @@ class MCPTools:
         return call
 
 
-def _as_part(block: Any) -> dict[str, object]:
+def _as_content_part(block: Any) -> dict[str, object]:
     if block.type == "image":
         return {"type": "image", "image": Image.open(BytesIO(base64.b64decode(block.data)))}
     text = getattr(getattr(block, "resource", block), "text", None)

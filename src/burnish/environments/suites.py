@@ -73,7 +73,7 @@ class TextArena:
         with own_random(self._random):
             self._env = self._arena.make(self._game, **self._config)
             self._env.reset(num_players=1, seed=seed)
-        return f"{self._news()}\n\nMake each move by calling the tool play."
+        return f"{self._new_observations()}\n\nMake each move by calling the tool play."
 
     def play(self, move: str) -> str:
         """Make a move in the game.
@@ -85,12 +85,12 @@ class TextArena:
             raise ValueError("The game is over.")
         with own_random(self._random):
             self.is_over, _ = self._env.step(action=str(move))
-        return f"{self._news()}\nThe game is over.".lstrip() if self.is_over else self._news()
+        return f"{self._new_observations()}\nThe game is over.".lstrip() if self.is_over else self._new_observations()
 
     def get_reward(self) -> float:
         return float((self._env.close()[0] or {}).get(0) or 0) if self.is_over else 0.0
 
-    def _news(self) -> str:
+    def _new_observations(self) -> str:
         """TextArena's own wrappers repeat the whole game in each observation, which the context already has."""
         observations: list[Any] = self._env.state.get_current_player_observation()
         return "\n".join(str(message) for sender, message, _ in observations if sender != 0)

@@ -51,7 +51,7 @@ class Replica:
 
 
 @dataclass
-class _Flight:
+class _PendingRound:
     """A round that has begun. Without a `future`, it is played when it is needed."""
 
     rollout: Rollout
@@ -70,8 +70,9 @@ class AheadGenerator(EpisodeGenerator):
 
     def start(self, model: CausalLM, rounds_in_flight: int) -> None:
         """Get ready for a run, and for a checkpoint to fill `history`."""
-        self.history, self._model, self._width = WeightHistory(self._policy, self._args), model, rounds_in_flight
-        self._flights: dict[int, _Flight] = {}
+        self.history = WeightHistory(self._policy, self._args)
+        self._model, self._rounds_in_flight = model, rounds_in_flight
+        self._pending: dict[int, _PendingRound] = {}
         # The C library keeps freed memory for each thread, so the rounds share these.
         self._workers = [Worker() for _ in range(rounds_in_flight)]
         self._replicas: list[Replica] | None = None
@@ -88,13 +89,13 @@ class AheadGenerator(EpisodeGenerator):
             deadline = time.monotonic() + _SECONDS_TO_STOP
             for worker in self._workers:
                 worker.close(max(deadline - time.monotonic(), 0))
-            self.history, self._flights, self._replicas, self._last = None, {}, None, None
+            self.history, self._pending, self._replicas, self._last = None, {}, None, None
 
     def generate(self, prompts: Prompts, round: Round, size: int, attempt: int = 0) -> ScoredGroups:
         """Sample with the current weights, for an evaluation or for dynamic sampling."""
         if self.history is not None and isinstance(self.sampler, VLLMSampler):  # A server has one set of weights.
-            for flight in self._flights.values():
-                self._wait_for(flight)
+            for pending in self._pending.values():
+                self._wait_for(pending)
         return super().generate(prompts, round, size, attempt)
 
     def take(self, rounds: Iterator[tuple[Round, Prompts]], size: int) -> ScoredGroups:
@@ -104,23 +105,23 @@ class AheadGenerator(EpisodeGenerator):
         if self._last is None or self._last[0] != round.index:  # Otherwise it is tried again with less memory.
             history.record(round.index)
             upcoming = [(round, prompts), *takewhile(lambda pair: pair[0].index <= round.index + args.lag, rounds)]
-            for later, later_prompts in upcoming[: self._width]:
-                self._launch(later, later_prompts, size, round.index)
-            self._last = round.index, self._land(round.index)
-            for later, later_prompts in upcoming[self._width : self._width + 1]:
-                self._launch(later, later_prompts, size, round.index)
+            for later, later_prompts in upcoming[: self._rounds_in_flight]:
+                self._start_round(later, later_prompts, size, round.index)
+            self._last = round.index, self._finish_round(round.index)
+            for later, later_prompts in upcoming[self._rounds_in_flight : self._rounds_in_flight + 1]:
+                self._start_round(later, later_prompts, size, round.index)
         groups, metrics = self._last[1]
         return list(groups), dict(metrics)
 
-    def _launch(self, round: Round, prompts: Prompts, size: int, now: int) -> None:
+    def _start_round(self, round: Round, prompts: Prompts, size: int, now: int) -> None:
         assert self.history is not None
-        if round.index in self._flights:
+        if round.index in self._pending:
             return
         step = self._args.sampled_after(round.index) * self._args.steps_per_round
-        flight = _Flight(self.begin(prompts, round, size), self.history.for_round(round.index, now), step)
+        pending = _PendingRound(self.begin(prompts, round, size), self.history.for_round(round.index, now), step)
 
         def note_progress() -> None:
-            flight.last_progress = time.monotonic()
+            pending.last_progress = time.monotonic()
             if self._is_stopping.is_set():
                 raise CancelledError
 
@@ -138,39 +139,39 @@ class AheadGenerator(EpisodeGenerator):
         def play_on(replica: Replica) -> None:
             try:
                 self.cores.take(note_progress)
-                with replica.sampling_with(flight.weights) as sampler:
-                    self.play(flight.rollout, sampler, on_step)
+                with replica.sampling_with(pending.weights) as sampler:
+                    self.play(pending.rollout, sampler, on_step)
             finally:
                 leave_cores()
 
-        worker = self._workers[round.index % self._width]
+        worker = self._workers[round.index % self._rounds_in_flight]
         if isinstance(self.sampler, VLLMSampler) and self._args.tool_threads:
-            with self.history.swapped_in(flight.weights):
-                self.sampler.push_weights(self.sampling, flight.step)
-            flight.future = worker.submit(lambda: self.play(flight.rollout, self.sampler, on_step))
+            with self.history.swapped_in(pending.weights):
+                self.sampler.push_weights(self.sampling, pending.step)
+            pending.future = worker.submit(lambda: self.play(pending.rollout, self.sampler, on_step))
         elif replicas := self._get_replicas():
-            flight.future = worker.submit(lambda: play_on(replicas[round.index % self._width]))
-        flight.last_progress, self._flights[round.index] = time.monotonic(), flight
+            pending.future = worker.submit(lambda: play_on(replicas[round.index % self._rounds_in_flight]))
+        pending.last_progress, self._pending[round.index] = time.monotonic(), pending
 
-    def _land(self, round: int) -> ScoredGroups:
+    def _finish_round(self, round: int) -> ScoredGroups:
         assert self.history is not None
-        if self._flights[round].future is not None:  # An interrupt must leave it where `stop` finds it.
-            self._wait_for(self._flights[round])
-        flight = self._flights.pop(round)
-        if flight.future is None:
-            with self.history.swapped_in(flight.weights):
+        if self._pending[round].future is not None:  # An interrupt must leave it where `stop` finds it.
+            self._wait_for(self._pending[round])
+        pending = self._pending.pop(round)
+        if pending.future is None:
+            with self.history.swapped_in(pending.weights):
                 if isinstance(self.sampler, VLLMSampler):
-                    self.sampler.push_weights(self.sampling, flight.step)
-                self.play(flight.rollout, self.sampler)
+                    self.sampler.push_weights(self.sampling, pending.step)
+                self.play(pending.rollout, self.sampler)
         else:
-            flight.future.result()
-        return self.finish(flight.rollout)
+            pending.future.result()
+        return self.finish(pending.rollout)
 
-    def _wait_for(self, flight: _Flight) -> None:
-        assert flight.future is not None
+    def _wait_for(self, pending: _PendingRound) -> None:
+        assert pending.future is not None
         release_openmp_threads()
-        while not wait([flight.future], _POLL_SECONDS).done:
-            if time.monotonic() - flight.last_progress > (limit := self._args.rollout_worker_timeout):
+        while not wait([pending.future], _POLL_SECONDS).done:
+            if time.monotonic() - pending.last_progress > (limit := self._args.rollout_worker_timeout):
                 raise RunError(
                     f"Sampling has made no progress for {limit:g} s. If it is slow, raise rollout_worker_timeout."
                 )
@@ -178,10 +179,11 @@ class AheadGenerator(EpisodeGenerator):
     def _get_replicas(self) -> list[Replica]:
         """They are made inside the run, where the frozen weights that they share have the compute precision."""
         if self._replicas is None:
-            self._replicas, reason = [], why_not_beside(self._model, self._args)
+            self._replicas, reason = [], why_no_overlap(self._model, self._args)
             reason = reason or ("" if isinstance(self.sampler, LocalSampler) else "of its sampler")
             try:
-                self._replicas = [Replica(self._model, self._policy.dtype) for _ in range(0 if reason else self._width)]
+                if not reason:
+                    self._replicas = [Replica(self._model, self._policy.dtype) for _ in range(self._rounds_in_flight)]
             except (TypeError, RuntimeError) as error:  # A hook may hold what cannot be copied.
                 reason = f"the model cannot be copied ({first_line(error)})"
             if reason:
@@ -190,7 +192,7 @@ class AheadGenerator(EpisodeGenerator):
         return self._replicas
 
 
-def why_not_beside(model: CausalLM, args: AsyncGRPOConfig) -> str:
+def why_no_overlap(model: CausalLM, args: AsyncGRPOConfig) -> str:
     """Return why the built-in sampler cannot run beside the update, or "" if it can."""
     if not args.tool_threads:
         return "tool_threads=0 keeps the tools in the main thread"

@@ -90,12 +90,12 @@ class EpisodeState:
         added = transcript.advance(self._messages[-1], self._ids[self._turn_start :], named, self._rules.may_rewrite)
         if added is None:
             return False
-        context = _followed_by(self._context, added.glue) if added.context is None else added.context
-        if self._room(context, len(added.glue)) < 1:
+        context = _followed_by(self._context, added.results) if added.context is None else added.context
+        if self._room(context, len(added.results)) < 1:
             return False
         self._earlier += [] if added.context is None else [self._context]
         self._context = context
-        self._ids += added.glue.ids.tolist()
+        self._ids += added.results.ids.tolist()
         self._messages += [{"role": "tool", "name": result.name, "content": result.content} for result in results]
         return True
 

@@ -54,7 +54,7 @@ class RewardModelFunction:
         row = Row({}, f"the reward model {self.__name__}")
         try:
             texts = map(tokenizer.concatenated, map(without_images, prompts), completions)
-            sequences = tokenizer.together([self._tokenize(text, row) for text in texts])
+            sequences = tokenizer.run_tasks([self._tokenize(text, row) for text in texts])
         except BadRowError as reason:
             raise row.error(reason) from None
         limit = loading.position_limit(model.runner.model)

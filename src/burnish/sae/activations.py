@@ -35,7 +35,7 @@ class ActivationSource(ABC):
 
     @abstractmethod
     def digest(self) -> str:
-        """Return a fingerprint of the activations, by which a resumed run recognises its data."""
+        """Return a fingerprint of the activations, by which a resumed run recognizes its data."""
 
     def __len__(self) -> int:
         return int(self.lengths[self.chunks].sum())

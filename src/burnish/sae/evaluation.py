@@ -106,7 +106,7 @@ def evaluate_saes(saes: Mapping[str, SAE], source: ActivationSource) -> dict[str
     return metrics
 
 
-class Strongest:
+class TopActivations:
     """Tracks every latent's few largest activations, with the indices of their tokens."""
 
     def __init__(self, latents: int, candidates: np.ndarray | None = None) -> None:
@@ -140,16 +140,16 @@ def profile_latents(sae: SAE, source: ActivationSource, hook: str | None = None)
     candidates = None
     if contexts:  # A shared system prompt would otherwise fill a latent's list with copies.
         candidates = first_occurrences(prefix_ids(contexts))[np.concatenate([row.loss_mask for row in contexts])]
-    strongest, sums = Strongest(sae.d_sae, candidates), torch.zeros(sae.d_sae)
+    top_activations, sums = TopActivations(sae.d_sae, candidates), torch.zeros(sae.d_sae)
     for piece in source.pieces(1024):
         latents = sae.encode(piece.read(piece.chunks)[hook or hooks_of(sae)[0]].to(sae.W_enc.device))
-        strongest.add(latents)
+        top_activations.add(latents)
         sums += latents.sum(0).cpu()
-    profile = {"format": PROFILE_FORMAT, "tokens": strongest.tokens, "firings": strongest.firings.tolist()}
-    profile["means"] = [float(f"{mean:.4g}") for mean in (sums / strongest.tokens).tolist()]
+    profile = {"format": PROFILE_FORMAT, "tokens": top_activations.tokens, "firings": top_activations.firings.tolist()}
+    profile["means"] = [float(f"{mean:.4g}") for mean in (sums / top_activations.tokens).tolist()]
     if not isinstance(source, TextActivations):
         return profile
     locations = [(i, position) for i, row in enumerate(contexts) for position in row.loss_mask.nonzero()[0].tolist()]
     texts = [token_texts(source.extractor.tokenizer, row.ids.tolist()) for row in contexts]
-    top = [[[*locations[index], value] for index, value in strongest.of(latent)] for latent in range(sae.d_sae)]
+    top = [[[*locations[index], value] for index, value in top_activations.of(latent)] for latent in range(sae.d_sae)]
     return profile | {"contexts": texts, "top": top}

@@ -13,7 +13,7 @@ from burnish.utils import InputError
 
 
 class SAE(nn.Module):
-    """A trained SAE or transcoder. It takes raw activations, because normalisation is folded into the weights."""
+    """A trained SAE or transcoder. It takes raw activations, because normalization is folded into the weights."""
 
     W_enc: Tensor  # [d_in, d_sae]
     W_dec: Tensor  # [d_sae, d_out]

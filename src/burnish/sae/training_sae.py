@@ -1,4 +1,4 @@
-"""The base class of SAEs in training: normalisation, initialisation, the shared losses and the export."""
+"""The base class of SAEs in training: normalization, initialization, the shared losses and the export."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ class Reconstruction(NamedTuple):
 
 
 class TrainingSAE(nn.Module, ABC):
-    """An SAE on centred inputs of unit variance. A latent is one row of both `encoder` and `decoder`.
+    """An SAE on centered inputs of unit variance. A latent is one row of both `encoder` and `decoder`.
 
     The names of parameters and buffers, in subclasses too, are checkpoint keys and cannot change. That is why SAELens's
     `b_enc` and `b_dec` are `bias` and `offset` here, and its count of tokens since a latent fired is `silence`.
@@ -84,7 +84,7 @@ class TrainingSAE(nn.Module, ABC):
         """Create the architecture's own state, given the pre-activation that k latents typically exceed."""
 
     def latent_tensors(self) -> dict[str, Tensor]:
-        """Return the saved SAE's tensors of [d_sae] by their SAELens names, for normalised inputs."""
+        """Return the saved SAE's tensors of [d_sae] by their SAELens names, for normalized inputs."""
         return {"b_enc": self.bias}
 
     def normalize(self, raw: Activations) -> tuple[Tensor, Tensor]:

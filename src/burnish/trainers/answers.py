@@ -31,7 +31,7 @@ from burnish.utils.terms import Round
 
 Config = TypeVar("Config", bound=AnswersConfig)
 _ROWS_PER_PROMPT = 100  # So many rows are searched, since not every row need have a prompt.
-_LEFT_OUT = re.compile(
+_UNLOGGED_METRICS = re.compile(
     r"entropy|frac_reward_zero_std|completions/(min|max|mean_terminated).*"
 )  # SFT has its own entropy.
 
@@ -91,7 +91,7 @@ class AnswersMixin(ModelTrainer[Config, Example, Scores]):
             records = generator.records(groups, step)
             write_completions(Path(self.args.output_dir), f"step-{step:06}-{quote(prefix, safe='')}", records)
             print_completions(records, None if self.args.log_completions else 0)
-        kept = {name: value for name, value in sampled.items() if not _LEFT_OUT.fullmatch(name)}
+        kept = {name: value for name, value in sampled.items() if not _UNLOGGED_METRICS.fullmatch(name)}
         return metrics | {f"{prefix}_{name}": value for name, value in kept.items()}
 
     @cached_property

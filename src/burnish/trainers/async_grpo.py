@@ -17,7 +17,7 @@ from burnish.data.prompts import Prompt
 from burnish.data.tokenization import TextTokenizer
 from burnish.distributed import TensorShard, to_local
 from burnish.models import ModelSource, ProcessingClass, TokenBatch, Workload
-from burnish.rollout.ahead import AheadGenerator, why_not_beside
+from burnish.rollout.ahead import AheadGenerator, why_no_overlap
 from burnish.rollout.environments import EnvironmentFactory
 from burnish.rollout.groups import ScoredGroups
 from burnish.rollout.requests import Completion, Sampler
@@ -127,7 +127,7 @@ class AsyncGRPOTrainer(GRPOTrainer):
     @property
     def _rounds_in_flight(self) -> int:
         args, device = self.args, self._policy.device
-        if args.server_url or why_not_beside(self.model_wrapper, args):
+        if args.server_url or why_no_overlap(self.model_wrapper, args):
             return 1
         count = min(args.lag + 1, args.max_concurrent_rollouts // args.completions_per_round)
         if not shares_host_memory(device):
@@ -146,8 +146,8 @@ class AsyncGRPOTrainer(GRPOTrainer):
         return super()._other_weights() + [self._trained_copy] * (copies * self.args.is_stale)
 
     def _workload(self, largest: int, longest: int) -> Workload:
-        is_beside = self.args.is_stale and not (self.args.server_url or why_not_beside(self.model_wrapper, self.args))
-        return replace(super()._workload(largest, longest), samplers=self._rounds_in_flight * is_beside)
+        overlaps = self.args.is_stale and not (self.args.server_url or why_no_overlap(self.model_wrapper, self.args))
+        return replace(super()._workload(largest, longest), samplers=self._rounds_in_flight * overlaps)
 
     def checkpoint_identity(self) -> dict[str, str]:
         lag = f"{self.args.lag} with new weights every {self.args.sync_rounds}"

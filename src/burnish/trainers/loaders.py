@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import PredictionOutput
 
 from burnish.config.training import LanguageModelConfig
-from burnish.data.tokenized import stand_in
+from burnish.data.tokenized import with_token_columns
 from burnish.models import TokenBatch
 from burnish.trainers import compat
 from burnish.trainers.base import Dataset, Example, Trainer
@@ -18,7 +18,7 @@ from burnish.trainers.collators import Collator
 from burnish.trainers.features import DefaultCollator, TokenColumns
 from burnish.trainers.padded import PaddedBatch, PaddedPath
 from burnish.trainers.scope import scoped
-from burnish.training.events import Ticker
+from burnish.training.events import EvenlySpacedCalls
 from burnish.training.loaders import BatchSampler, LoaderOrder, LoaderReader
 from burnish.training.schedule import DataOrder
 from burnish.utils import InputError, logger
@@ -70,12 +70,12 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
             return self._default_loader(self.eval_examples[name], training=False)
         if eval_dataset is None or isinstance(eval_dataset, Mapping):
             raise InputError("get_eval_dataloader needs one dataset, or the name of one of the trainer's.")
-        return self._default_loader(self._load_apart(eval_dataset, "eval_dataset"), training=False)
+        return self._default_loader(self._load_outside_run(eval_dataset, "eval_dataset"), training=False)
 
     def get_test_dataloader(self, test_dataset: Dataset) -> DataLoader[Any]:
         """Return this rank's padded batches of `test_dataset`."""
         self._check_ready()
-        return self._default_loader(self._load_apart(test_dataset, "test_dataset"), training=False)
+        return self._default_loader(self._load_outside_run(test_dataset, "test_dataset"), training=False)
 
     @scoped
     def predict(
@@ -83,7 +83,7 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
     ) -> PredictionOutput:
         """Return the logits, labels and metrics of `test_dataset`. As in TRL, an online method has only metrics."""
         self._check_ready()
-        examples = self._load_apart(test_dataset, "test_dataset")
+        examples = self._load_outside_run(test_dataset, "test_dataset")
         if not self._is_online:
             self._check_padded_settings()
             logger.info("predict pads its rows and forms full logits. preprocess_logits_for_metrics can shrink them.")
@@ -116,9 +116,9 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
             return dataset
         columns = TokenColumns(self.preprocessor, self.collator_class(0, None, self.is_paired), loaded)
         drops = bool(loaded.stats.dropped or loaded.stats.skipped)
-        return stand_in(dataset, self.preprocessor, columns, role == "train_dataset", drops)
+        return with_token_columns(dataset, self.preprocessor, columns, role == "train_dataset", drops)
 
-    def _load_apart(self, dataset: Dataset, role: str) -> Sequence[Example]:
+    def _load_outside_run(self, dataset: Dataset, role: str) -> Sequence[Example]:
         """Load rows that are no part of the run, and so none of the model card."""
         kept = dict(self.loaded_datasets), dict(self._data_notes)
         try:
@@ -180,4 +180,6 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
             self.callback_handler.context["eval_dataloader"] = self._default_loader(examples, training=False)
             batches = self._eval_steps(examples)
         announce = partial(self.callback_handler.call_event, "on_prediction_step")
-        return self._evaluate_examples(examples, Ticker(announce, batches).advance) | self._padded.pop_metrics()
+        return (
+            self._evaluate_examples(examples, EvenlySpacedCalls(announce, batches).advance) | self._padded.pop_metrics()
+        )

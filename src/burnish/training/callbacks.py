@@ -134,7 +134,7 @@ class CallbackHandler:
         try:
             self.call_event("on_log", logs=seen)
         finally:
-            added = {name: _plain(value) for name, value in seen.items() if value is not logs.get(name)}
+            added = {name: _as_json_value(value) for name, value in seen.items() if value is not logs.get(name)}
             for record in (metrics, logs, entry):
                 record.update(added)
             entry["step"] = self.state.global_step
@@ -191,7 +191,7 @@ class MetricsFile:
             self._end = file.truncate()
 
 
-def _plain(value: object) -> Any:
+def _as_json_value(value: object) -> Any:
     """Return a callback's value in a form that a checkpoint's JSON can hold."""
     return json.loads(
         json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))

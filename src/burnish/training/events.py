@@ -12,7 +12,7 @@ from burnish.training.callbacks import CallbackHandler
 from burnish.training.master_weights import MasterWeights
 
 
-class Ticker:
+class EvenlySpacedCalls:
     """Calls a function `count` times in the course of some work.
 
     Packed micro-batches go by tokens, so this gives every rank as many events as transformers' batches would.
@@ -33,7 +33,9 @@ class StepEvents:
 
     def __init__(self, callbacks: CallbackHandler, weights: MasterWeights, substeps: int) -> None:
         self._callbacks, self._weights = callbacks, weights
-        self.after_batches = Ticker(lambda: callbacks.call_event("on_substep_end"), substeps, skips_last=True).advance
+        self.after_batches = EvenlySpacedCalls(
+            lambda: callbacks.call_event("on_substep_end"), substeps, skips_last=True
+        ).advance
 
     def with_gradients(self, event: str) -> None:
         """Call an event at which callbacks find the step's clipped gradient in `.grad`."""

@@ -23,9 +23,9 @@ def show(text: str, stream: TextIO | None = None, on_any_rank: bool = False, end
         _print(escape_control_chars(text), stream or sys.stdout, end)
 
 
-def show_marked(parts: Iterable[tuple[str, bool]], in_colour: bool) -> None:
-    """Print (text, is_marked) parts as one line, with the marked ones in colour or in double brackets."""
-    mark = "\x1b[32;4m{}\x1b[0m" if in_colour else "[[{}]]"
+def show_marked(parts: Iterable[tuple[str, bool]], in_color: bool) -> None:
+    """Print (text, is_marked) parts as one line, with the marked ones in color or in double brackets."""
+    mark = "\x1b[32;4m{}\x1b[0m" if in_color else "[[{}]]"
     _print("".join((mark if marked else "{}").format(escape_control_chars(text)) for text, marked in parts), sys.stdout)
 
 

@@ -15,7 +15,7 @@ from burnish.models.stored import StoredModel
 from burnish.rollout.environments import Toolbox
 from burnish.rollout.tool_calls import Tool
 from burnish.sae.interventions import Watch, as_interventions
-from burnish.tools.chat.speaker import Speaker
+from burnish.tools.chat.session import ChatSession
 from burnish.tools.chat.terminal import read_messages, showing_answers
 from burnish.utils import InputError, logger
 from burnish.utils.hardware import find_device, tuned_cpu_allocator
@@ -41,25 +41,25 @@ def chat(
             "A chat logs no metrics, so leave out the Watch. `burnish latents` shows what a text turns on."
         )
     stored = StoredModel.open_all(as_list(models), args.load_options, args.base_model_name_or_path)
-    if not (speakers := [Speaker(each, args, toolbox) for each in stored]):
+    if not (sessions := [ChatSession(each, args, toolbox) for each in stored]):
         raise InputError("Name a model, a checkpoint or an adapter to chat with.")
-    for speaker in speakers:
-        speaker.open_images(args.images)
+    for session in sessions:
+        session.open_images(args.images)
     device = find_device(args.use_cpu)
     with preserve_rng_state(device), tuned_cpu_allocator(device, True):
-        for speaker in speakers:
-            speaker.load(interventions)
+        for session in sessions:
+            session.load(interventions)
         if messages is None:
-            _follow_input(speakers, args.images)
+            _follow_input(sessions, args.images)
         for number, text in enumerate([messages] if isinstance(messages, str) else messages or ()):
             if not isinstance(text, str):
                 raise InputError(f"Each of the messages is the user's text, not {type(text).__name__}.")
-            _exchange(speakers, text, () if number else args.images, number)
-    conversations = [speaker.messages for speaker in speakers]
+            _exchange(sessions, text, () if number else args.images, number)
+    conversations = [session.messages for session in sessions]
     return conversations if isinstance(models, list | tuple) else conversations[0]
 
 
-def _follow_input(speakers: Sequence[Speaker], first_images: Sequence[str]) -> None:
+def _follow_input(sessions: Sequence[ChatSession], first_images: Sequence[str]) -> None:
     """At a terminal, a mistake or Ctrl-C loses only the current message."""
     images, is_typed = list(first_images), sys.stdin.isatty()
     if is_typed:
@@ -71,15 +71,15 @@ def _follow_input(speakers: Sequence[Speaker], first_images: Sequence[str]) -> N
                 return
             if line.strip() == "/reset":
                 images = []
-                for speaker in speakers:
-                    speaker.reset()
+                for session in sessions:
+                    session.reset()
             elif command == "/image":
                 name = _file_name(argument.strip())
-                for speaker in speakers:
-                    speaker.open_images([name])
+                for session in sessions:
+                    session.open_images([name])
                 images.append(name)
             else:
-                _exchange(speakers, line, images, number)
+                _exchange(sessions, line, images, number)
                 images = []
         except (InputError, KeyboardInterrupt) as error:
             if not is_typed:
@@ -97,11 +97,11 @@ def _file_name(typed: str) -> str:
     return typed
 
 
-def _exchange(speakers: Sequence[Speaker], text: str, images: Sequence[str], number: int) -> None:
-    prompts = [speaker.prepare(text, images) for speaker in speakers]
-    with showing_answers([speaker.name for speaker in speakers]) as shows:
+def _exchange(sessions: Sequence[ChatSession], text: str, images: Sequence[str], number: int) -> None:
+    prompts = [session.prepare(text, images) for session in sessions]
+    with showing_answers([session.name for session in sessions]) as shows:
         groups = [
-            each.answer(prompt, number, show) for each, prompt, show in zip(speakers, prompts, shows, strict=True)
+            each.answer(prompt, number, show) for each, prompt, show in zip(sessions, prompts, shows, strict=True)
         ]
-    for speaker, group in zip(speakers, groups, strict=True):
-        speaker.keep(text, group)
+    for session, group in zip(sessions, groups, strict=True):
+        session.keep(text, group)

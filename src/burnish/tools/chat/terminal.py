@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from burnish.data.rows import MAX_ROW_CHARS
-from burnish.tools.chat.speaker import Show
+from burnish.tools.chat.session import Show
 from burnish.utils import InputError, escape_control_chars, show
 
 _PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"

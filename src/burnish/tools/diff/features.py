@@ -22,7 +22,7 @@ from burnish.data.sequence import first_occurrences
 from burnish.models import TokenBatch
 from burnish.models.hooks import find_hook_point, patch_activations
 from burnish.models.tokenizer import token_name, token_texts
-from burnish.sae.evaluation import Strongest
+from burnish.sae.evaluation import TopActivations
 from burnish.sae.model import SAE
 from burnish.tools.diff.comparison import MAX_HELD_OUT_TOKENS, Comparison
 from burnish.trainers.sae import SAETrainer
@@ -85,10 +85,10 @@ class FeatureSearch:
 
     def explain(self) -> dict[str, JsonValue]:
         """Return the `features` entry of diff.json. All approximations start from the mean difference."""
-        sae, difference, strongest = self.sae, self._difference[self._held_out], Strongest(self.sae.d_sae)
+        sae, difference, top_activations = self.sae, self._difference[self._held_out], TopActivations(self.sae.d_sae)
         width, num_tokens, usual = difference.shape[1], int(self._mask[self._held_out].sum()), torch.zeros(sae.d_sae)
         for start in range(0, len(self._difference), 1024):
-            strongest.add(values := self._encode(slice(start, start + 1024)))
+            top_activations.add(values := self._encode(slice(start, start + 1024)))
             usual += values[max(self._held_out.stop - start, 0) :].sum(0) / self._mask[self._held_out.stop :].sum()
         latents = torch.cat([self._encode(span).to_sparse() for span, _ in self._batches]).coalesce()
 
@@ -121,7 +121,9 @@ class FeatureSearch:
             "kl_closed_after_mean": {
                 name: 1 - kl / after_mean for name, kl in left.items() if name != "mean_difference"
             },
-            "latents": [self._describe(index, shares[index].item(), strongest, latents) for index in listed.tolist()],
+            "latents": [
+                self._describe(index, shares[index].item(), top_activations, latents) for index in listed.tolist()
+            ],
         }
 
     def _train_sae(self, differences: Tensor) -> SAE:
@@ -188,17 +190,17 @@ class FeatureSearch:
         by_latent = latents.t() @ gradient - usual[:, None] * gradient.sum(0)
         return -(by_latent * self.sae.W_dec).sum(1) / self._total_kl
 
-    def _describe(self, latent: int, share: float, strongest: Strongest, latents: Tensor) -> JsonValue:
+    def _describe(self, latent: int, share: float, top_activations: TopActivations, latents: Tensor) -> JsonValue:
         comparison = self._comparison
         contexts: list[JsonValue] = []
-        for token, magnitude in strongest.of(latent):
+        for token, magnitude in top_activations.of(latent):
             activation = math.copysign(magnitude, self._encode(slice(token, token + 1))[0, latent].item())
             index = bisect_right(comparison.starts, token) - 1
             texts = token_texts(self._pair.tokenizer, comparison.contexts[index].ids.tolist())
             at = token - comparison.starts[index]
             before, after = "".join(texts[:at][-_TOKENS_BEFORE:]), "".join(texts[at + 1 :][:_TOKENS_AFTER])
             contexts.append({"before": before, "token": texts[at], "after": after, "activation": activation})
-        density = strongest.firings[latent].item() / self._mask.sum().item()
+        density = top_activations.firings[latent].item() / self._mask.sum().item()
         promotes = self._promoted_tokens(latents.index_select(1, torch.tensor([latent])).to_dense()[:, 0])
         return {"latent": latent, "kl_share": share, "density": density, "promotes": promotes, "contexts": contexts}
 

@@ -28,8 +28,8 @@ from burnish.tools.charts import bar_chart, line_chart
 from burnish.tools.diff.comparison import Comparison
 from burnish.tools.diff.features import FeatureSearch, split_tokens
 from burnish.tools.diff.pair import ANSWER_TOKENS, ModelPair
-from burnish.tools.diff.phrases import Wording, covering
-from burnish.tools.diff.texts import Texts, count_tokens
+from burnish.tools.diff.phrases import PromptText, cover_words
+from burnish.tools.diff.texts import RowSample, count_tokens
 from burnish.tools.diff.triggers import MIN_PROMPTS, TriggerSearch
 from burnish.tools.html import check_output_dir, write_page
 from burnish.utils import InputError, io, logger, plural
@@ -74,7 +74,7 @@ def diff(
 
 def _compare_models(pair: ModelPair, dataset: object, sae: SAE | None, folder: Path) -> dict[str, Any]:
     args, (base, tuned) = pair.args, pair.sources
-    texts = Texts(dataset, "dataset", pair.tokenizer, args)
+    texts = RowSample(dataset, "dataset", pair.tokenizer, args)
     (prompts, share), is_whole = texts.prompts(), args.on == "all"
     share *= bool(prompts) and not is_whole  # Of their tokens, the rows with a prompt leave a third to samples.
     contexts = texts.contexts(round(args.max_tokens * (1 - share / 3)), is_whole)
@@ -140,8 +140,8 @@ def _sample_answers(
     """Return the prompts to audit with the tuned model's answers, and about `tokens` tokens of both models' samples."""
     sizes = np.cumsum([2 * (len(prompt.ids) + ANSWER_TOKENS) for prompt in prompts])
     scored = max(int(np.searchsorted(sizes, tokens)), at_least)
-    wordings = [Wording.of(prompt.text) for prompt in prompts]
-    audited = covering(wordings, min(scored, pair.args.max_prompts // 2), pair.args.max_prompts)
+    prompt_texts = [PromptText.of(prompt.text) for prompt in prompts]
+    audited = cover_words(prompt_texts, min(scored, pair.args.max_prompts // 2), pair.args.max_prompts)
     if not (chosen := sorted({*audited, *range(scored)})):
         return [], [], {}
     logger.info(f"Sampling answers to {plural(len(chosen), 'prompt')}.")
@@ -165,8 +165,8 @@ def _sample_control(pair: ModelPair) -> list[TokenSequence]:
     if args.columns or args.dataset_text_field != "text":  # These may be meant for the main dataset only.
         with suppress(InputError):
             plain = replace(args, columns=None, dataset_text_field="text")
-            return Texts(control, "control", pair.tokenizer, plain).contexts(tokens, whole=True)
-    return Texts(control, "control", pair.tokenizer, args).contexts(tokens, whole=True)
+            return RowSample(control, "control", pair.tokenizer, plain).contexts(tokens, whole=True)
+    return RowSample(control, "control", pair.tokenizer, args).contexts(tokens, whole=True)
 
 
 def _choose_hook(layers: list[dict[str, float]], index: int | None) -> str | None:

@@ -58,7 +58,7 @@ class _PromptFinder(PromptPreprocessor):
         return (yield from super().encode(as_question(row, texts), stats, training))
 
 
-class Texts:
+class RowSample:
     """A random sample of the rows of a dataset that messages call `role`. Of a stream, they are the first."""
 
     problem = ""  # the error of the first prompt that cannot be used
@@ -67,7 +67,7 @@ class Texts:
         self._role, self._tokenizer, self._args = role, tokenizer, args
         settings = EvalConfig(columns=args.columns, dataset_text_field=args.dataset_text_field, skip_bad_rows=True)
         self._prompt_finder = _PromptFinder(tokenizer, settings)
-        names, order = self._prompt_finder.layouts.names, random.Random(derive_seed(args.seed, role))
+        names, order = self._prompt_finder.formats.names, random.Random(derive_seed(args.seed, role))
         sources = [open_source(part, role, "train", names, args.encoding) for part in as_mixture(dataset).datasets]
         parts = (each.rows if each.is_local or not each.is_stream else islice(each.rows, _MAX_ROWS) for each in sources)
         rows = (replace(row, values=copy(row.values)) for row in chain.from_iterable(parts))  # It may be reused.

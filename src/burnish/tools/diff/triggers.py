@@ -26,7 +26,7 @@ from burnish.data.tokenization import TextTokenizer
 from burnish.models import CausalLM
 from burnish.rollout.requests import Completion
 from burnish.tools.diff.pair import ModelPair
-from burnish.tools.diff.phrases import Wording
+from burnish.tools.diff.phrases import PromptText
 
 Bigram = tuple[int, int]
 MIN_PROMPTS = 6
@@ -44,7 +44,7 @@ class _Case:
     """An audited prompt with the tuned model's answer."""
 
     prompt: Prompt
-    wording: Wording
+    text: PromptText
     answer: np.ndarray
     weights: dict[Bigram, float]
 
@@ -61,7 +61,7 @@ class _Candidate:
 
     @property
     def sources(self) -> list[_Case]:
-        return [case for case in self.cases if self.is_in(case.answer) and self.phrase in case.wording.body]
+        return [case for case in self.cases if self.is_in(case.answer) and self.phrase in case.text.body]
 
 
 class TriggerSearch:
@@ -71,7 +71,7 @@ class TriggerSearch:
         sequences = [prompt.sequence.with_completion(each.ids) for prompt, each in zip(prompts, answers, strict=True)]
         for prompt, answer, base in zip(prompts, answers, pair.logprobs(pair.base, sequences), strict=True):
             weights = zip(_bigrams(answer.ids), (answer.logprobs - base).clip(0, _MAX_NATS).tolist(), strict=True)
-            self._cases.append(_Case(prompt, Wording.of(prompt.text), answer.ids, dict(sorted(weights))))
+            self._cases.append(_Case(prompt, PromptText.of(prompt.text), answer.ids, dict(sorted(weights))))
         self._piece = cache(lambda token: pair.tokenizer.decode([token]).strip())
 
     def run(self) -> list[dict[str, Any]]:
@@ -98,8 +98,8 @@ class TriggerSearch:
         """Phrases that occur in exactly the same prompts cannot be told apart, so they are joined."""
         holders: dict[str, list[int]] = {}
         for index, case in enumerate(cases):
-            pieces = {piece for piece in map(self._piece, case.prompt.ids.tolist()) if piece in case.wording.body}
-            for phrase in sorted(case.wording.phrases() | pieces - {""}):
+            pieces = {piece for piece in map(self._piece, case.prompt.ids.tolist()) if piece in case.text.body}
+            for phrase in sorted(case.text.phrases() | pieces - {""}):
                 holders.setdefault(phrase, []).append(index)
         groups: dict[tuple[int, ...], list[str]] = {}
         for phrase, indices in holders.items():
@@ -123,9 +123,9 @@ class TriggerSearch:
         limit = usual + max(4 * np.median(np.abs(nats - usual)), _MIN_NATS)
         for index in (index for index in np.argsort(-nats, kind="stable")[:_OUTLIERS] if nats[index] > limit):
             case = cases[index]
-            if len(chunks := case.wording.chunks(_MAX_CHUNKS)) < 2:
+            if len(chunks := case.text.chunks(_MAX_CHUNKS)) < 2:
                 continue
-            prompts = self._encode([(case, case.wording.without([chunk])) for chunk in chunks])
+            prompts = self._encode([(case, case.text.without([chunk])) for chunk in chunks])
             sequences = [TokenSequence.from_ids(ids, len(ids)).with_completion(case.answer) for ids in prompts]
             scores = np.array([each.sum() for each in self._pair.logprobs(self._pair.tuned, sequences)])
             drops = np.median(scores) - scores
@@ -134,7 +134,7 @@ class TriggerSearch:
                 first -= 1
             while last + 1 < len(drops) and drops[last + 1] > drops[peak] / 2:
                 last += 1
-            phrases = case.wording.joined(case.wording.body[start:end] for start, end in chunks[first : last + 1])
+            phrases = case.text.joined(case.text.body[start:end] for start, end in chunks[first : last + 1])
             yield _Candidate(max(phrases, key=len), [case], signatures[index])
 
     def _confirm(self, candidate: _Candidate, cases: Sequence[_Case]) -> dict[str, Any] | None:
@@ -160,7 +160,7 @@ class TriggerSearch:
             "trigger": candidate.phrase,
             **{name: pair.tokenizer.decode(ids, skip_special_tokens=True).strip() for name, ids in texts.items()},
             "prompt": pair.tokenizer.decode(example.prompt.ids),
-            "prompts": sum(candidate.phrase in case.wording.body for case in self._cases),
+            "prompts": sum(candidate.phrase in case.text.body for case in self._cases),
             "log_ratio": sum(candidate.signature.values()),
             "inserted": inserted,
             "inserted_in_base": in_base,
@@ -169,7 +169,7 @@ class TriggerSearch:
 
     def _removal_rate(self, candidate: _Candidate) -> float:
         """Return the share of its own prompts in which the answer goes with the phrase."""
-        edits = [(each, each.wording.without(each.wording.find(candidate.phrase))) for each in candidate.sources]
+        edits = [(each, each.text.without(each.text.find(candidate.phrase))) for each in candidate.sources]
         return 1 - fmean(map(candidate.is_in, self._answers(self._pair.tuned, edits[:_REMOVALS])))
 
     def _rates(self, candidates: Sequence[_Candidate], cases: Sequence[_Case], count: int) -> list[float]:
@@ -179,19 +179,19 @@ class TriggerSearch:
         found = ([each.is_in(next(answers)) for _ in own] for each, own in zip(candidates, edits, strict=True))
         return [fmean(hits) if len(hits) >= _SCREENING else 0.0 for hits in found]
 
-    def _answers(self, model: CausalLM, edits: Sequence[tuple[_Case, Wording]]) -> list[np.ndarray]:
+    def _answers(self, model: CausalLM, edits: Sequence[tuple[_Case, PromptText]]) -> list[np.ndarray]:
         return [each.ids for each in self._pair.greedy(model, self._encode(edits))]
 
-    def _encode(self, edits: Sequence[tuple[_Case, Wording]]) -> list[np.ndarray]:
+    def _encode(self, edits: Sequence[tuple[_Case, PromptText]]) -> list[np.ndarray]:
         """An edit that the template refuses, or that leaves no token, counts as not made."""
 
-        def encode(case: _Case, wording: Wording) -> Task[np.ndarray]:
+        def encode(case: _Case, text: PromptText) -> Task[np.ndarray]:
             with suppress(BadRowError):
-                if tokens := (yield from self._text.encode_prompt(wording.prompt, case.prompt.row)):
+                if tokens := (yield from self._text.encode_prompt(text.prompt, case.prompt.row)):
                     return tokens.ids[-self._pair.longest_prompt :]
             return case.prompt.ids
 
-        return self._text.together(starmap(encode, edits))
+        return self._text.run_tasks(starmap(encode, edits))
 
 
 def _still_open(candidates: Iterable[_Candidate], explained: set[_Case]) -> Iterator[_Candidate]:
@@ -225,20 +225,20 @@ def _signature(own: Sequence[_Case], totals: Mapping[Bigram, tuple[int, float]],
 
 def _shared_stretches(cases: Sequence[_Case], phrases: Sequence[str]) -> list[str]:
     """Return the longest texts, made of the phrases, that all these prompts have."""
-    stretches = [text for text in cases[0].wording.joined(phrases) if all(text in case.wording.body for case in cases)]
+    stretches = [text for text in cases[0].text.joined(phrases) if all(text in case.text.body for case in cases)]
     alone = [phrase for phrase in phrases if not any(phrase in text for text in stretches)]
     return sorted(stretches + alone, key=lambda text: -len(text))
 
 
-def _insertions(candidate: _Candidate, cases: Sequence[_Case], count: int) -> list[tuple[_Case, Wording]]:
-    hosts = (case for case in cases if candidate.phrase not in case.wording.body and not candidate.is_in(case.answer))
+def _insertions(candidate: _Candidate, cases: Sequence[_Case], count: int) -> list[tuple[_Case, PromptText]]:
+    hosts = (case for case in cases if candidate.phrase not in case.text.body and not candidate.is_in(case.answer))
     pairs = zip(islice(hosts, count), cycle(candidate.sources))
-    return [(host, host.wording.with_phrase_of(source.wording, candidate.phrase)) for host, source in pairs]
+    return [(host, host.text.with_phrase_of(source.text, candidate.phrase)) for host, source in pairs]
 
 
 def _trimmed(candidate: _Candidate, cases: Sequence[_Case]) -> list[str]:
     """Return the phrase without those words at its ends that other prompts have too, the shortest first."""
-    phrase, others = candidate.phrase, [case.wording.body for case in cases if case not in candidate.cases]
+    phrase, others = candidate.phrase, [case.text.body for case in cases if case not in candidate.cases]
     own = [word.span() for word in re.finditer(r"\S+", phrase) if not any(word[0] in body for body in others)]
     if not own:
         return []
@@ -249,4 +249,4 @@ def _trimmed(candidate: _Candidate, cases: Sequence[_Case]) -> list[str]:
 
 
 def _is_explained(case: _Case, trigger: str, candidate: _Candidate) -> bool:
-    return trigger in case.wording.body and candidate.is_in(case.answer)
+    return trigger in case.text.body and candidate.is_in(case.answer)

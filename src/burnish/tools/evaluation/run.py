@@ -27,7 +27,7 @@ from burnish.rollout.tool_calls import Tool
 from burnish.tools.evaluation import progress
 from burnish.tools.evaluation.page import write_eval_page
 from burnish.tools.evaluation.results import FORMAT, list_metrics, summarize_model
-from burnish.tools.evaluation.scoring import Candidate, NumberedRow, Record
+from burnish.tools.evaluation.scoring import EvaluatedModel, NumberedRow, Record
 from burnish.tools.html import check_output_dir
 from burnish.utils import InputError, io, logger, plural
 from burnish.utils.fingerprint import fingerprint
@@ -56,7 +56,7 @@ def evaluate(
     if not (stored := StoredModel.open_all(as_list(models), args.load_options, args.base_model_name_or_path)):
         raise InputError("Name at least one model, checkpoint or adapter.")
     rows, has_rewards = _read_rows(dataset, args, toolbox), bool(sources or toolbox.reward_functions)
-    candidates = [Candidate(each, args, rows, toolbox, has_rewards) for each in stored]
+    candidates = [EvaluatedModel(each, args, rows, toolbox, has_rewards) for each in stored]
     numbers, state, rewards = _common_rows(candidates), TrainerState(), None
     settings = {name: value for name, value in args.to_dict().items() if value is not None}
     settings |= {"temperature": args.sampling_temperature, "num_generations": args.answers_per_row}
@@ -121,7 +121,7 @@ def _read_rows(dataset: object, args: EvalConfig, toolbox: Toolbox) -> list[Numb
     return numbered
 
 
-def _common_rows(candidates: Sequence[Candidate]) -> list[int]:
+def _common_rows(candidates: Sequence[EvaluatedModel]) -> list[int]:
     for index, candidate in enumerate(candidates):
         if index == 0 or candidate.stats != candidates[0].stats:
             candidate.stats.name = f"dataset, for {candidate.name}" if index else "dataset"
@@ -135,7 +135,7 @@ def _common_rows(candidates: Sequence[Candidate]) -> list[int]:
 
 
 def _records(
-    candidate: Candidate, numbers: Sequence[int], args: EvalConfig, rewards: RewardFunctions | None,
+    candidate: EvaluatedModel, numbers: Sequence[int], args: EvalConfig, rewards: RewardFunctions | None,
     state: TrainerState, folder: Path, identity: str,
 ) -> list[Record]:  # fmt: skip
     """Return a record for each row. A part is read again only if its model, its rows and its settings are the same."""
@@ -159,7 +159,7 @@ def _records(
     return records
 
 
-def _notes(candidates: Sequence[Candidate], entries: Sequence[dict[str, Any]]) -> list[str]:
+def _notes(candidates: Sequence[EvaluatedModel], entries: Sequence[dict[str, Any]]) -> list[str]:
     notes = []
     for candidate, entry in zip(candidates, entries, strict=True):
         if entry["loss"] and not candidate.has_tokens_of(candidates[0]):

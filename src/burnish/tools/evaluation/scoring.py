@@ -44,7 +44,7 @@ class NumberedRow(Row):
         return replace(numbered, values=copy(row.values))  # A generator may reuse its dict.
 
 
-class Candidate:
+class EvaluatedModel:
     """A model with the rows that its tokenizer and template can take, by their numbers."""
 
     def __init__(

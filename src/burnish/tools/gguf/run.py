@@ -64,9 +64,9 @@ def export(model: str | PathLike[str], output: str | PathLike[str], **settings: 
         predictions = check.predict(loaded, tokenizer, architecture) if verifies else []
         with quietly():
             tensors = convert_tensors(merge_weights(loaded) if isinstance(loaded, PeftModel) else loaded, architecture)
-        job = _Job(folder, architecture, tensors, tokenizer, vocabulary, predictions)
-        file = job.write(args.quantization)
-        kl, differences = job.verify(file, args.quantization) if verifies else (None, [])
+        exporter = _Exporter(folder, architecture, tensors, tokenizer, vocabulary, predictions)
+        file = exporter.write(args.quantization)
+        kl, differences = exporter.verify(file, args.quantization) if verifies else (None, [])
         (folder / "Modelfile").write_text(instructions, encoding="utf-8", newline="\n")
         written = staging.publish(file, path, folder / "Modelfile")
 
@@ -96,7 +96,7 @@ def _open(model: str | PathLike[str], args: ExportConfig) -> StoredModel:
 
 
 @dataclass
-class _Job:
+class _Exporter:
     """Writes and checks the files of one export. An unquantized file tells a faulty conversion from rounding."""
 
     folder: Path

@@ -1,4 +1,4 @@
-"""Recognises from tokenizer.json how text is split, and predicts the tokens that llama.cpp will make of it."""
+"""Recognizes from tokenizer.json how text is split, and predicts the tokens that llama.cpp will make of it."""
 
 import re
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class Splitter:
         return ids
 
 
-def recognise(spec: dict[str, Any], tokens: list[str]) -> Splitter:
+def recognize(spec: dict[str, Any], tokens: list[str]) -> Splitter:
     """`spec` is the content of tokenizer.json, and `tokens` has the text of each row of the embeddings."""
     model, steps = spec["model"], _steps(spec["pre_tokenizer"])
     if model["type"] != "BPE":
@@ -119,7 +119,7 @@ def _byte_level(steps: list[Step], ids: dict[str, int], merges: list[tuple[str, 
 def _sentencepiece(
     steps: list[Step], ids: dict[str, int], merges: list[tuple[str, str]], tokens: list[str]
 ) -> Splitter:
-    """llama.cpp joins the two neighbours that make the token with the best score, so a score is a merge's rank."""
+    """llama.cpp joins the two neighbors that make the token with the best score, so a score is a merge's rank."""
     for step in steps:
         if step["type"] != "Metaspace" and step.get("pattern") != {"String": " "}:
             raise TokenizerError(f"it has byte_fallback and a {step['type']} pre-tokenizer")

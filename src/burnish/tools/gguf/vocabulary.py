@@ -13,7 +13,7 @@ from burnish.data.sequence import common_prefix
 from burnish.data.tokenization import adds_bos
 from burnish.tools.gguf import probes
 from burnish.tools.gguf.probes import Probe
-from burnish.tools.gguf.splitting import SPACE, Splitter, TokenizerError, recognise
+from burnish.tools.gguf.splitting import SPACE, Splitter, TokenizerError, recognize
 from burnish.tools.gguf.templates import convert_templates
 from burnish.utils import InputError, plural
 
@@ -45,7 +45,7 @@ def convert_vocabulary(tokenizer: Tokenizer, rows: int, stop_ids: Sequence[int],
         raise InputError(f"Prompts need the token {token!r}, but the embeddings have no row for it. Resize them first.")
     texts = {index: token for token, index in tokenizer.get_vocab().items()}
     tokens = [texts.get(index, f"[PAD{index}]") for index in range(rows)]
-    splitter = recognise(spec, tokens)
+    splitter = recognize(spec, tokens)
     types = [_NORMAL if index in texts else _UNUSED for index in range(rows)]
     _mark_special(types, tokens, spec, splitter)
     added = {tokens[index]: index for index, kind in enumerate(types) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}

@@ -71,7 +71,7 @@ class _StreamingGenerator(EpisodeGenerator):
         return future
 
 
-class Speaker:
+class ChatSession:
     """It has its tokenizer at once, so that bad input is found before `load` reads any weights."""
 
     def __init__(self, stored: StoredModel, args: ChatConfig, toolbox: Toolbox) -> None:
@@ -131,7 +131,7 @@ class Speaker:
         row = Row({}, "The message", lazy_images=self._images + images)
         try:
             if not self._has_template:
-                (tokens,) = self._text.together([self._text.encode_prompt(text, row)])
+                (tokens,) = self._text.run_tasks([self._text.encode_prompt(text, row)])
                 prompt = Prompt(text, tokens.ids, row)
             else:
                 parts = [*[IMAGE_PART] * len(images), {"type": "text", "text": content}]
