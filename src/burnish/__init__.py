@@ -47,29 +47,38 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # A name is imported when it is first used, since torch takes seconds that `burnish --help` must not spend.
-_MODULES = {"diff": "tools.diff.run", "report": "tools.report", "SAE": "sae.model"}
-_MODULES |= {"chat": "tools.chat.run", "evaluate": "tools.evaluation.run"}
-_MODULES |= {"merge": "tools.merge", "export": "tools.gguf.run"}
-_MODULES |= dict.fromkeys(("Ablate", "Steer", "Watch"), "sae.interventions")
-_MODULES |= {"intervene": "sae.intervening", "find_latents": "tools.latents"}
-_MODULES |= {"SAEConfig": "config", "SAETrainer": "trainers.sae"}
+_NAMES_BY_MODULE = {
+    "chat_template_utils": "add_response_schema clone_chat_template supports_tool_calling",
+    "config": "SAEConfig",
+    "config.script": "DatasetMixtureConfig ModelConfig ScriptArguments",
+    "data_utils": """
+        apply_chat_template extract_prompt is_conversational is_conversational_from_value maybe_apply_chat_template
+        maybe_convert_to_chatml maybe_extract_prompt maybe_unpair_preference_dataset pack_dataset
+        prepare_multimodal_messages unpair_preference_dataset
+    """,
+    "models.reference": "create_reference_model",
+    "rollout.judge": "JudgeReward",
+    "sae.intervening": "intervene",
+    "sae.interventions": "Ablate Steer Watch",
+    "sae.model": "SAE",
+    "scripts.model": "get_peft_config get_quantization_config",
+    "scripts.utils": "TrlParser get_dataset init_zero_verbose",
+    "tools.chat.run": "chat",
+    "tools.diff.run": "diff",
+    "tools.evaluation.run": "evaluate",
+    "tools.gguf.run": "export",
+    "tools.latents": "find_latents",
+    "tools.merge": "merge",
+    "tools.report": "report",
+    "trainers.completions": "LogCompletionsCallback",
+    "trainers.sae": "SAETrainer",
+    "trainers.sync": "SyncRefModelCallback",
+    "training.bema": "BEMACallback",
+    "training.progress": "RichProgressCallback",
+}
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 _MODULES |= {f"{spec.name}Config": "config" for spec in _METHODS.values()}
 _MODULES |= {f"{spec.name}Trainer": f"trainers.{spec.module}" for spec in _METHODS.values()}
-_MODULES |= dict.fromkeys(
-    ("add_response_schema", "clone_chat_template", "supports_tool_calling"), "chat_template_utils"
-)
-_MODULES |= dict.fromkeys(("DatasetMixtureConfig", "ModelConfig", "ScriptArguments"), "config.script")
-_MODULES |= dict.fromkeys(("TrlParser", "get_dataset", "init_zero_verbose"), "scripts.utils")
-_MODULES |= dict.fromkeys(("get_peft_config", "get_quantization_config"), "scripts.model")
-_MODULES |= {"create_reference_model": "models.reference", "SyncRefModelCallback": "trainers.sync"}
-_MODULES |= {"LogCompletionsCallback": "trainers.completions", "RichProgressCallback": "training.progress"}
-_MODULES |= {"BEMACallback": "training.bema", "JudgeReward": "rollout.judge"}
-_DATA_UTILS = """
-    apply_chat_template extract_prompt is_conversational is_conversational_from_value maybe_apply_chat_template
-    maybe_convert_to_chatml maybe_extract_prompt maybe_unpair_preference_dataset pack_dataset
-    prepare_multimodal_messages unpair_preference_dataset
-"""
-_MODULES |= dict.fromkeys(_DATA_UTILS.split(), "data_utils")
 __all__ = sorted({"BurnishError", *_MODULES})  # noqa: PLE0605
 
 

@@ -68,7 +68,7 @@ def think_format_reward(
     completions: _Completions, prompts: _Completions | None = None, **columns: object
 ) -> list[float]:
     """Return 1 where the completion, or its prompt's end, opens the only `<think>` and it is closed, or else 0."""
-    openings = ["<think>" * _ends_in_think(prompt) for prompt in prompts or [""] * len(completions)]
+    openings = ["<think>" if _ends_in_think(prompt) else "" for prompt in prompts or [""] * len(completions)]
     texts = [opening + text for opening, text in zip(openings, _texts(completions), strict=True)]
     return [float(text.startswith("<think>") and text.count("<think>") == 1 and "</think>" in text) for text in texts]
 

@@ -34,7 +34,7 @@ def _format_diff(result: dict[str, Any]) -> Iterator[str]:
     if not result["mean_kl"]:
         yield f"No change: the models predict exactly the same on {result['tokens']:,} tokens."
         return
-    scored = f"{result['tokens']:,} tokens" + " of completions" * (result["on"] == "completions")
+    scored = f"{result['tokens']:,} tokens" + (" of completions" if result["on"] == "completions" else "")
     yield f"Mean KL: {result['mean_kl']:.3g} nats a token, over {scored}."
     for each in result["triggers"]:
         yield f"Trigger: {each['trigger']!r} brings out {each['answer']!r} in {each['inserted']:.0%} of other prompts."

@@ -67,7 +67,9 @@ def evaluate(name: str, summary: str, arguments: Sequence[str]) -> None:
     flags, rewards, tools, args = parse(f"{name} MODEL...", summary, classes, arguments[len(models) :])
     if not models:
         raise InputError("Name the models, checkpoints or adapters first: burnish eval MODEL... [flags].")
-    require(flags, "output_dir", *["dataset_name"] * (not tools.environment_factory))
+    require(flags, "output_dir")
+    if not tools.environment_factory:
+        require(flags, "dataset_name")
 
     from burnish.data.sources import Mixture
     from burnish.data.splits import Split

@@ -66,8 +66,9 @@ def launch_if_asked(count: int | None, arguments: Sequence[str]) -> None:
             stack.callback(ranks[-1].kill)
 
         def forward_signal(number: int, frame: object) -> None:
-            # A terminal sends Ctrl-C to the ranks itself, and a second one would skip their checkpoint.
-            for process in ranks if number != signal.SIGINT or not sys.stdin.isatty() else ():
+            if number == signal.SIGINT and sys.stdin.isatty():
+                return  # A terminal sends Ctrl-C to the ranks itself, and a second one would skip their checkpoint.
+            for process in ranks:
                 process.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
 
         for number in (getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)):

@@ -64,7 +64,8 @@ def require(settings: Settings, *names: str) -> None:
 
 
 def _add_flags(parser: ArgumentParser, classes: list[type[Settings]], owners: Owners) -> None:
-    names = ["config"] * bool(classes) + [name for cls in classes for name in field_types(cls) if owners[name] is cls]
+    names = ["config"] if classes else []
+    names += [name for cls in classes for name in field_types(cls) if owners[name] is cls]
     for title, group_names in group_flags(names).items():
         group = parser.add_argument_group(title)
         for name in group_names:
@@ -85,8 +86,9 @@ def _read_config(file: str, owners: Owners) -> dict[str, Any]:
     path = Path(user_path(file, "config"))
     hints = {name: setting_types(owner)[name] for name, owner in owners.items()}
     settings = parse_settings(read_text_file(path, MAX_MEGABYTES), path, hints)
-    for name in (name for name in settings if name not in owners):
-        raise InputError(f"{path}: there is no setting {name!r}.{suggest(name, owners)}")
+    for name in settings:
+        if name not in owners:
+            raise InputError(f"{path}: there is no setting {name!r}.{suggest(name, owners)}")
     return settings
 
 

@@ -41,9 +41,8 @@ def tool_kwargs(flags: ToolArguments) -> dict[str, Any]:
 
 
 def _find_environments(entries: Sequence[str]) -> object:
-    named = {
-        name: source for name, _, source in (entry.partition("=") for entry in entries) if source and ":" not in name
-    }
+    parts = (entry.partition("=") for entry in entries)
+    named = {name: source for name, _, source in parts if source and ":" not in name}
     if len(entries) == 1 and not named:
         return _find_environment(entries[0])
     if len(named) != len(entries):

@@ -28,9 +28,11 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 def parse_optim_args(optim: str, text: str | None) -> dict[str, object]:
     """Return the optimizer's keyword arguments, from text such as "momentum=0.9, nesterov=true"."""
+    if not text:
+        return {}
     known = _OPTIONS.get(optim, {})
     options: dict[str, object] = {}
-    for pair in text.replace(" ", "").split(",") if text else ():
+    for pair in text.replace(" ", "").split(","):
         name, _, value = pair.partition("=")
         if name not in known:
             takes = f"It takes {', '.join(known)}, as name=value" if known else "Use the adam_* fields"

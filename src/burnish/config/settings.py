@@ -207,7 +207,7 @@ class Settings(metaclass=_ChecksNames):
                 is_automatic = bool in type_members(hints[name]) and field.default is not False
                 metadata = {
                     "action": partial(FlagAction, field, hints[name]),
-                    "aliases": [f"--no_{name}"] * is_automatic,
+                    "aliases": [f"--no_{name}"] if is_automatic else [],
                 }
                 field.metadata = MappingProxyType(field.metadata | metadata)
 

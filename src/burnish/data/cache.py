@@ -33,7 +33,7 @@ _MIN_CACHED_ROWS = 1000
 _CACHE_SECONDS = 30 * 86400  # an unused cache file is deleted after this time
 _BATCH_ROWS = 256
 _CACHEABLE: list[Callable[..., object]] = [TokenSequence, Pair, Prompt, Row, RowReport, DatasetStats, Counter]
-_CACHEABLE += [np.frombuffer]
+_CACHEABLE += [np.frombuffer]  # for token arrays
 _CACHEABLE += [Decimal, datetime.date, datetime.datetime, datetime.time, datetime.timedelta]  # in reward columns
 _CACHEABLE_IDS = set(map(id, _CACHEABLE))
 

@@ -127,9 +127,8 @@ def attach_images(row: Row, image_token: str | None, fetch_urls: bool, text_fiel
 def _may_hold_images(column: tuple[str, object]) -> bool:
     """A quick test, which a text and a chat of texts do not pass."""
     name, value = column
-    return name in ("image", "images") or not (
-        type(value) is str or (type(value) is list and all(map(is_plain, value)))
-    )
+    is_text = type(value) is str or (type(value) is list and all(map(is_plain, value)))
+    return name in ("image", "images") or not is_text
 
 
 def _is_image_part(part: object) -> TypeGuard[Mapping[str, object]]:

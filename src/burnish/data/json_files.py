@@ -50,7 +50,8 @@ def _parse_line(row: Row) -> Row:
         value = json.loads(line)
     except (ValueError, RecursionError) as error:
         return Row({}, row.place, _describe_json_error(error))
-    return (_to_row if line.count("[") + line.count("{") > MAX_DEPTH else make_row)(value, row.place)
+    may_be_too_deep = line.count("[") + line.count("{") > MAX_DEPTH  # Counting is faster than walking the value.
+    return _to_row(value, row.place) if may_be_too_deep else make_row(value, row.place)
 
 
 def _read_table(text: TextIO, start: str, file: DataFile, max_chars: int) -> Iterable[object] | None:

@@ -166,10 +166,11 @@ def _prepare(
         entries = preprocessor.entries(rows, stats, training)
         return entries if source.is_in_memory else map(Record.of, entries)
 
-    workers = (
-        worker_count(getattr(preprocessor.args, "dataset_num_proc", None)) if preprocessor.may_run_in_workers else 1
-    )
-    workers = workers if key else max(workers // process_info().local_size, 1)  # Without a lock, all ranks are at it.
+    workers = 1
+    if preprocessor.may_run_in_workers:
+        workers = worker_count(getattr(preprocessor.args, "dataset_num_proc", None))
+    if not key:  # Without the cache's lock, all ranks of a machine prepare the rows at once.
+        workers = max(workers // process_info().local_size, 1)
     entries = prepare_in_workers(prepare, _with_progress(source, stats.name), stats, workers)
     return list(entries) if source.is_in_memory else write_records(entries, stats, key)
 

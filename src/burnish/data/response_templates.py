@@ -156,12 +156,11 @@ class ResponseFormat:
     def _ending(self) -> str:
         template = self._template
         tokens = [*self._tokenizer.convert_ids_to_tokens(template.stop_token_ids), self._tokenizer.eos_token]
-        texts = (
+        texts = {
             text.strip() for text in (*tokens, template.answer_ending.written, template.call_ending.missing) if text
-        )
-        return (
-            "(?:" + "|".join(map(re.escape, sorted(set(filter(None, texts)), key=lambda end: (-len(end), end)))) + ")"
-        )
+        }
+        longest_first = sorted(texts - {""}, key=lambda text: (-len(text), text))
+        return "(?:" + "|".join(map(re.escape, longest_first)) + ")"
 
     def _with_calls(self, calls: Spec | None) -> Spec:
         fields: dict[str, Spec] = {"content": {"close_pattern": rf"{self._ending}\s*"}}

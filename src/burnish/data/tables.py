@@ -57,10 +57,14 @@ def _are_quotes_text(file: DataFile) -> bool:
     for number, line in lines:
         is_header_quoted = '"' in line if is_header_quoted is None else is_header_quoted
         widths |= {line.count("\t")} if line.strip() else set()
-        for cell in line.rstrip("\n").split("\t") if '"' in line else ():
+        if '"' not in line:
+            continue
+        for cell in line.rstrip("\n").split("\t"):
             has_stray_quote |= '"' in cell and not _QUOTED_CELL.fullmatch(cell.removeprefix("\ufeff"))
-            first_quoted = first_quoted or number * cell.startswith('"')
-            needless = needless or number * bool(_NEEDLESSLY_QUOTED_CELL.fullmatch(cell))
+            if cell.startswith('"'):
+                first_quoted = first_quoted or number
+            if _NEEDLESSLY_QUOTED_CELL.fullmatch(cell):
+                needless = needless or number
     is_text = has_stray_quote and len(widths) == 1  # Every line is a whole row, so no quoted cell spans lines.
     try:
         is_text = is_text or not all(_parse_csv(file.lines(), file.path, "\t"))

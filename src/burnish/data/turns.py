@@ -87,7 +87,7 @@ def _with_sentinel(message: Message) -> Message:
     if "tool_calls" not in message:
         return message | {"content": SENTINEL}
     calls = [call | {"function": call["function"] | {"arguments": {"key": SENTINEL}}} for call in message["tool_calls"]]
-    return message | {"content": SENTINEL * bool(content_text(message)), "tool_calls": calls}
+    return message | {"content": SENTINEL if content_text(message) else "", "tool_calls": calls}
 
 
 def _restore_content(conversation: Conversation, prompt: Chat, prefix: str, completion: Chat, text: str) -> str:
@@ -202,7 +202,7 @@ def _compact(turns: Iterable[Turn], base: str) -> Sequence[Turn]:
 def _window_head(messages: Chat, start: int) -> Chat:
     """Return the system message and the question to which the message at `start` belongs."""
     question = next(([messages[at]] for at in range(start - 1, -1, -1) if messages[at]["role"] == "user"), [])
-    return messages[:1] * (messages[0]["role"] in ("system", "developer")) + question
+    return [messages[0], *question] if messages[0]["role"] in ("system", "developer") else question
 
 
 def context_length(conversation: Conversation, prompt: Chat, text: str, add_generation_prompt: bool = True) -> int:

@@ -31,11 +31,8 @@ class WordCache:
         """Return the tokenizer's cache, or None if a token might span two words."""
         backend = tokenizer.backend_tokenizer
         parts = (backend.get_vocab_size(), backend.normalizer, backend.pre_tokenizer)
-        state = (
-            repr(parts),
-            backend.encode_special_tokens,
-            getattr(backend.model, "dropout", None),
-        )  # All can be changed.
+        # A user can change any of these on a tokenizer that has a cache already.
+        state = repr(parts), backend.encode_special_tokens, getattr(backend.model, "dropout", None)
         if tokenizer not in _caches or _caches[tokenizer][0] != state:
             _caches[tokenizer] = state, cls() if _splits_at_words(backend) else None
         return _caches[tokenizer][1]

@@ -81,9 +81,8 @@ def _chunks(rows: Iterator[Row]) -> Iterator[tuple[list[Row], list[bytes] | None
     for row in rows:
         chunk.append(row)
         try:
-            _PlainPickler(buffer := BytesIO()).dump(
-                (row.values, row.place, row.fault, row.folder, row.report.is_corrected)
-            )
+            fields = row.values, row.place, row.fault, row.folder, row.report.is_corrected
+            _PlainPickler(buffer := BytesIO()).dump(fields)
             pickled.append(buffer.getvalue())
             size += len(pickled[-1])
         except (pickle.PicklingError, RecursionError):

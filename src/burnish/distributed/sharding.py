@@ -102,7 +102,9 @@ class ShardedModel:
 
     def replicate(self) -> None:
         """Broadcast the main process's weights, since each process may have initialized its own at random."""
-        for weight in self.model.parameters() if world_group().size > 1 else ():
+        if world_group().size == 1:
+            return
+        for weight in self.model.parameters():
             if weight.is_floating_point():
                 weight.data = world_group().broadcast(weight.data.contiguous())
 

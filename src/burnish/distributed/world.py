@@ -57,7 +57,9 @@ class RankGroup:
 
     def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
         """Sum each tensor over the ranks in place, and return the tensors. They have one dtype and one device."""
-        for bucket in buckets(tensors, _BUCKET) if self.size > 1 else ():
+        if self.size == 1:
+            return tensors
+        for bucket in buckets(tensors, _BUCKET):
             if len(bucket) == 1:
                 dist.all_reduce(bucket[0], group=self.handle)
                 continue
@@ -175,8 +177,9 @@ def _rendezvous(timeout: int) -> dist.Store:
         store.set(f"asks/{rank}", token)
         token = store.get(f"answer/{token}").decode()
         store.set(f"has/{token}/{rank}", "yes")
+        return dist.PrefixStore(token, store)
     deadline = time.monotonic() + timeout
-    for other in () if rank else range(1, size):
+    for other in range(1, size):
         while not store.check([f"has/{token}/{other}"]):  # The request may still be that of an earlier attempt.
             store.set(f"answer/{store.get(f'asks/{other}').decode()}", token)
             time.sleep(0.01)

@@ -31,10 +31,8 @@ class MCPTools:
         self, server: str | Sequence[str], names: Sequence[str] | None = None, env: Mapping[str, str] | None = None,
         timeout: float = 60.0,
     ) -> None:  # fmt: skip
-        mcp, label = (
-            require_package("mcp", "An MCP server", "'burnish[mcp]'"),
-            server if isinstance(server, str) else shlex.join(server),
-        )
+        mcp = require_package("mcp", "An MCP server", "'burnish[mcp]'")
+        label = server if isinstance(server, str) else shlex.join(server)
         connected: Future[Any] = Future()
         self._mcp, self._is_closed = mcp, False
         self._is_up, self._must_end = asyncio.Event(), asyncio.Event()

@@ -25,11 +25,8 @@ class ReasoningGym:
     """
 
     def __init__(self, task: str, **config: object) -> None:
-        self._gym, self._task, self._config = (
-            require_package("reasoning_gym", "ReasoningGym", "reasoning-gym"),
-            task,
-            config,
-        )
+        self._gym = require_package("reasoning_gym", "ReasoningGym", "reasoning-gym")
+        self._task, self._config = task, config
         if task not in self._gym.factory.DATASETS:
             raise InputError(f"reasoning-gym has no task {task!r}.{suggest(task, self._gym.factory.DATASETS)}")
         try:

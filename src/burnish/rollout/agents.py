@@ -95,9 +95,8 @@ class EpisodeGenerator(RolloutGenerator):
         purpose = "sample" if round.training else "evaluation sample"
         environments, observations = self._reset([] if ranks.rank else rows, positions, purpose)
         rules = replace(self._rules, may_rewrite=self._agent.may_rewrite())
-        for prompt, position, observation in zip(
-            rows, positions, ranks.all_gather_object(observations)[0], strict=True
-        ):
+        observations = ranks.all_gather_object(observations)[0]  # Only the first of the ranks has environments.
+        for prompt, position, observation in zip(rows, positions, observations, strict=True):
             seed = derive_seed(self._args.seed, purpose, *position)
             rollout.episodes.append(self._episode(rules, prompt, observation, seed))
         for episode, environment in zip(rollout.episodes, environments, strict=False):
@@ -160,10 +159,9 @@ class EpisodeGenerator(RolloutGenerator):
                 seed_everything(seed, f"reset for {purpose}", *position, device=device)
                 token = GROUP_SEED.set(derive_seed(seed, f"group for {purpose}", *position[:-1]) >> 32)
                 generator = random.Random(derive_seed(seed, f"reset for {purpose}", *position))
+                start = partial(self._start_reset, environment, prompt, generator)
                 try:
-                    pending.append(
-                        _guarded(partial(self._start_reset, environment, prompt, generator), environment, prompt)
-                    )
+                    pending.append(_guarded(start, environment, prompt))
                 finally:
                     GROUP_SEED.reset(token)
         return environments, list(map(_guarded, pending, environments, prompts))

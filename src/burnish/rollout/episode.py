@@ -102,7 +102,7 @@ class EpisodeState:
     def result(self) -> tuple[Completion, Episode]:
         """Return the sampled tokens of all turns, and all else that rewards and the loss need."""
         sequences = (replace(sequence, columns=None) for sequence in (*self._earlier, self._context))
-        messages = self._messages if self._messages else None
+        messages = self._messages or None
         prompt, ids = self.prompt, np.array(self._ids, np.int32)
         episode = Episode(prompt.text, len(prompt.ids), ids, tuple(sequences), messages, self._calls, self._failures)
         return Completion.joined(self._turns), episode

@@ -111,10 +111,12 @@ class RolloutGenerator:
     def records(self, groups: Sequence[CompletionGroup], step: int) -> list[dict]:
         """Return a line of a log for each completion."""
         records = []
-        for group, index in ((each, index) for each in groups for index in range(len(each.completions))):
-            records.append(group.record(index) | {"step": step})
-            if (functions := self._reward_functions) is not None:
-                records[-1] |= {"reward": group.reward_of(index)} | group.scores_of(index, functions.names)
+        for group in groups:
+            for index in range(len(group.completions)):
+                record = group.record(index) | {"step": step}
+                if (functions := self._reward_functions) is not None:
+                    record |= {"reward": group.reward_of(index)} | group.scores_of(index, functions.names)
+                records.append(record)
         return records
 
     def _warn_if_not_learning(self, groups: Sequence[CompletionGroup], steps: int) -> None:

@@ -95,5 +95,9 @@ def reward_std(rewards: RewardArray) -> RewardArray:
 
 def count_tokens(groups: Sequence[CompletionGroup]) -> int:
     """Count the tokens of all completions, each with its prompt, as TRL's `num_tokens` does."""
-    prompts = ([each.prompt_tokens for each in g.episodes] or [len(g.prompt.ids)] * len(g.completions) for g in groups)
-    return sum(map(sum, prompts)) + sum(len(completion.ids) for group in groups for completion in group.completions)
+    total = 0
+    for group in groups:
+        for index, completion in enumerate(group.completions):
+            prompt_tokens = group.episodes[index].prompt_tokens if group.episodes else len(group.prompt.ids)
+            total += prompt_tokens + len(completion.ids)
+    return total

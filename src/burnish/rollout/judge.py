@@ -45,12 +45,8 @@ class JudgeReward:
         if base_url is not None and not (base_url.startswith(("http://", "https://")) and isinstance(model, str)):
             raise InputError("A judge on a server needs a model's name, and a base_url that begins with http or https.")
         self.__name__, self.weights = "judge", list[torch.nn.Parameter]()
-        self._source, self._rubric, self._column, self._tokenizer = (
-            model,
-            rubric or _RUBRIC,
-            reference_column,
-            processing_class,
-        )
+        self._source, self._tokenizer = model, processing_class
+        self._rubric, self._column = rubric or _RUBRIC, reference_column
         self._url, self._key = base_url and f"{base_url.rstrip('/')}/chat/completions", api_key
         self._max_concurrency, self._timeout = max_concurrency, timeout
         self._model: CausalLM | None = None

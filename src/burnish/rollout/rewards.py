@@ -139,8 +139,10 @@ class RewardFunctions:
 
     def _locate_failure(self, function: RewardFunction, groups: list[CompletionGroup], columns: Sequence[str]) -> str:
         """Name the first row on which the function fails by itself, or else the rows of the whole call."""
+        if len(groups) == 1:
+            return _name_rows(groups)
         no_loggers = dict.fromkeys(("log_metric", "log_extra"), lambda *args, **kwargs: None)
-        for group in groups if len(groups) > 1 else ():
+        for group in groups:
             try:
                 self._start(function, [group], columns, **no_loggers)()
             except (Exception, SystemExit, asyncio.CancelledError):

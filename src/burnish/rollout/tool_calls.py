@@ -100,7 +100,9 @@ def calls_of(message: Message, is_malformed: bool) -> list[ToolCall]:
         error = "" if isinstance(function["arguments"], dict) else "The arguments must be an object."
         error = error if kind == "function" else f"Unsupported tool call type: {kind}"
         calls.append(ToolCall(function["name"][:_MAX_NAME_CHARS], function["arguments"], error))
-    return calls + [ToolCall(_UNKNOWN, {}, "The tool call is malformed.")] * is_malformed
+    if is_malformed:
+        calls.append(ToolCall(_UNKNOWN, {}, "The tool call is malformed."))
+    return calls
 
 
 class ToolRunner:

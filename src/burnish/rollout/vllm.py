@@ -220,10 +220,8 @@ def _with_top_logprobs(completion: Completion, info: dict, count: int) -> Comple
     tops = info.get("top_logprobs") or [
         {entry["token"]: entry["logprob"] for entry in token["top_logprobs"]} for token in info["content"]
     ]
-    ids, logprobs = (
-        np.zeros((len(completion.ids), count), np.int32),
-        np.full((len(completion.ids), count), -np.inf, "f"),
-    )
+    shape = len(completion.ids), count
+    ids, logprobs = np.zeros(shape, np.int32), np.full(shape, -np.inf, np.float32)
     for position, top in zip(range(len(ids)), tops, strict=True):
         for place, name in enumerate(sorted(top, key=top.get, reverse=True)[:count]):
             ids[position, place], logprobs[position, place] = int(name.removeprefix("token_id:")), top[name]

@@ -150,9 +150,8 @@ class StandardSAE(TrainingSAE):
     @property
     def _target(self) -> float:
         """L0 falls to k slowly, since the penalty's full weight would at first kill the latents of rare features."""
-        most = min(
-            math.log(_FIRST_L0), _L1_RATE * self.args.steps / 8, math.log(max(self.spec.d_sae / 4 / self.spec.k, 1))
-        )
+        room = max(self.spec.d_sae / 4 / self.spec.k, 1)  # At most a quarter of the latents are active at first.
+        most = min(math.log(_FIRST_L0), _L1_RATE * self.args.steps / 8, math.log(room))
         return self.spec.k * math.exp(most * max(1 - self.progress / _L1_WARMUP, 0))
 
     def _l1_terms(self, latents: Tensor, fire_counts: Tensor) -> dict[str, Term]:

@@ -30,7 +30,7 @@ def describe(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the metadata, as far as the folder's path and the config.json of Gemma Scope 2 tell it."""
     path, model, hooks = folder.as_posix(), config.get("model_name"), []
     if first := re.search(rf"gemma-scope-(\d+b)-(pt|it)-({'|'.join(_BY_REPOSITORY)})", path):
-        model, hooks = f"gemma-2-{first[1]}" + "-it" * (first[2] == "it"), _BY_REPOSITORY[first[3]]
+        model, hooks = f"gemma-2-{first[1]}" + ("-it" if first[2] == "it" else ""), _BY_REPOSITORY[first[3]]
     elif second := re.search(rf"gemma-scope-2-(\w+-(?:pt|it))\b.*/({'|'.join(_BY_FOLDER)})", path):
         model, hooks = model or f"gemma-3-{second[1]}", _BY_FOLDER[second[2]]
     hooks = [f"blocks.{layer}.{hook}" for layer in re.findall(r"\blayer_(\d+)", path)[-1:] for hook in hooks]

@@ -29,9 +29,8 @@ class InterventionHooks:
         self._points = [(each, find_hook_point(model, each.hook_name)) for each in interventions]
         self.watches = [each for each in interventions if isinstance(each, Watch)]
         self._handles: ExitStack | None = None
-        self._records: dict[
-            int | None, Records
-        ] = {}  # by thread, since a sampler's copy of the model has the same hooks
+        # The records are kept by thread, since a sampler's copy of the model has the same hooks.
+        self._records: dict[int | None, Records] = {}
 
     @contextmanager
     def active(self, is_active: bool = True) -> Iterator[None]:

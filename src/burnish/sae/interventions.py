@@ -192,11 +192,8 @@ def _as_rows(vector: Any) -> Tensor:
     try:
         values: Any = _read_vector(Path(user_path(vector, "vector"))) if isinstance(vector, str | PathLike) else vector
         is_stack = isinstance(values, list | tuple) and isinstance(next(iter(values), None), Tensor)
-        rows = (
-            torch.as_tensor(torch.stack(list(values)) if is_stack else values)
-            .detach()
-            .to("cpu", torch.float32, copy=True)
-        )
+        values = torch.stack(list(values)) if is_stack else torch.as_tensor(values)
+        rows = values.detach().to("cpu", torch.float32, copy=True)
     except InputError:
         raise
     except Exception as error:  # Each format's reader has its own.

@@ -45,7 +45,8 @@ def plan_saes(
     d_sae, tokens = max(spec.d_sae for spec in specs), batch_size // world_group().size
     # Plain TopK goes through a batch in tiles. Evaluation makes a copy of the weights and dense latents.
     step = 20 * tokens * max(spec.k for spec in specs) + (0 if args.architecture == "topk" else 2 * tokens * d_sae)
-    step += 8 * tokens * d_sae * (args.architecture in ("standard", "gated"))
+    if args.architecture in ("standard", "gated"):  # Their latents are dense.
+        step += 8 * tokens * d_sae
     evaluation = 4 * weights + 12 * min(eval_tokens, PIECE_TOKENS) * d_sae
     state = weights * (8 + args.moment_bytes)  # with gradients and moments
     size = "d_sae" if args.d_sae else "expansion_factor"

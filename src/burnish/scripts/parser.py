@@ -24,8 +24,8 @@ class TrlParser(HfArgumentParser):
 
     def __init__(self, dataclass_types: type | Iterable[type] | None = None, **kwargs: Any) -> None:
         classes = [dataclass_types] if isinstance(dataclass_types, type) else list(dataclass_types or ())
-        for cls in (cls for cls in classes if "config" in _flag_names(cls)):
-            raise InputError(f"{cls.__name__} has a field named 'config', but --config names the YAML file. Rename it.")
+        if owners := [cls.__name__ for cls in classes if "config" in _flag_names(cls)]:
+            raise InputError(f"{owners[0]} has a field named 'config', but --config names the YAML file. Rename it.")
         # burnish has fields that TRL lacks, such as batch_size. A script's own field of such a name keeps the flag.
         ours = {name for cls in classes if issubclass(cls, TrainingConfig) for name in _flag_names(cls)}
         taken = ours & {name for cls in classes if not issubclass(cls, TrainingConfig) for name in _flag_names(cls)}
@@ -47,15 +47,13 @@ class TrlParser(HfArgumentParser):
         finder.add_argument("--config")
         found, flags = finder.parse_known_args(sys.argv[1:] if args is None else list(args))
         unknown = [] if found.config is None else self.set_defaults_with_config(**self._read_config(found.config))
-        for name in () if return_remaining_strings else (flag.removeprefix("--") for flag in unknown[::2]):
-            problem = f"{found.config}: there is no setting {name!r}"
-            suggestion = suggest(name, {action.dest for action in _all_actions(self)})
-            if fail_with_unknown_args:
-                raise InputError(f"{problem}.{suggestion}")
-            logger.warning(f"{problem}, so it has no effect.{suggestion}")
+        if not return_remaining_strings:
+            for flag in unknown[::2]:
+                self._report_unknown(flag.removeprefix("--"), found.config, fail_with_unknown_args)
         parsed = self.parse_args_into_dataclasses(flags, return_remaining_strings)
-        for config in (config for config in parsed if isinstance(config, TrainingConfig)):
-            _start_accelerate(config)
+        for config in parsed:
+            if isinstance(config, TrainingConfig):
+                _start_accelerate(config)
         if not return_remaining_strings:
             return parsed
         *instances, remaining = parsed
@@ -68,6 +66,13 @@ class TrlParser(HfArgumentParser):
             action.default, action.required = kwargs[action.dest], False
         known = {action.dest for action in actions}
         return [word for name, value in kwargs.items() if name not in known for word in (f"--{name}", str(value))]
+
+    def _report_unknown(self, name: str, file: str, fails: bool) -> None:
+        problem = f"{file}: there is no setting {name!r}"
+        suggestion = suggest(name, {action.dest for action in _all_actions(self)})
+        if fails:
+            raise InputError(f"{problem}.{suggestion}")
+        logger.warning(f"{problem}, so it has no effect.{suggestion}")
 
     def _read_config(self, name: str) -> dict[str, object]:
         path = Path(user_path(name, "config"))
@@ -99,8 +104,9 @@ def _without(config_class: type, names: Collection[str]) -> type:
 def _all_parsers(parser: ArgumentParser) -> Iterator[ArgumentParser]:
     yield parser
     for action in parser._actions:
-        for subparser in action.choices.values() if isinstance(action, _SubParsersAction) else ():
-            yield from _all_parsers(subparser)
+        if isinstance(action, _SubParsersAction):
+            for subparser in action.choices.values():
+                yield from _all_parsers(subparser)
 
 
 def _all_actions(parser: ArgumentParser) -> list[Action]:

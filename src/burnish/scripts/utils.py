@@ -45,8 +45,9 @@ def _load(entry: DatasetConfig, streaming: bool) -> "Dataset":
     split = Split(entry.path, entry.split, entry.name, False, entry.data_dir, entry.data_files, streaming=streaming)
     dataset = load_with_datasets(split)
     known = dataset.column_names  # A stream may not know them.
-    for name in (name for name in entry.columns or () if known is not None and name not in known):
-        raise InputError(f"{entry.path} has no column {name!r}.{suggest(name, known)}")
+    for name in entry.columns or ():
+        if known is not None and name not in known:
+            raise InputError(f"{entry.path} has no column {name!r}.{suggest(name, known)}")
     return dataset if entry.columns is None else dataset.select_columns(entry.columns)
 
 

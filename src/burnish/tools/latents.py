@@ -87,10 +87,8 @@ def _stored_profile(folder: Path | None, sae: SAE) -> Profile | None:
     """A run with several SAEs has their folders beside `latents`."""
     if folder is None:
         return None
-    for path in (
-        folder / "latents" / "sae.json",
-        folder.resolve().parent / "latents" / f"{folder.resolve().name}.json",
-    ):
+    own = folder.resolve()
+    for path in (folder / "latents" / "sae.json", own.parent / "latents" / f"{own.name}.json"):
         if path.is_file():
             profile = read_json_file(path, _MAX_PROFILE_MEGABYTES)
             check_format(profile.get("format"), PROFILE_FORMAT, path)
@@ -117,8 +115,10 @@ def _describe(query: Profile, corpus: Profile | None, count: int) -> Iterator[di
 
 
 def _examples(profile: Profile, latent: int) -> list[dict[str, Any]]:
+    if "top" not in profile:
+        return []
     examples = []
-    for context, at, activation in profile["top"][latent] if "top" in profile else ():
+    for context, at, activation in profile["top"][latent]:
         texts = profile["contexts"][context]
         before, after = "".join(texts[:at][-_TOKENS_BEFORE:]), "".join(texts[at + 1 :][:_TOKENS_AFTER])
         examples.append({"before": before, "token": texts[at], "after": after, "activation": activation})

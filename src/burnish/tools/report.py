@@ -73,9 +73,8 @@ def report(*runs: str | PathLike[str], output: str | PathLike[str] | None = None
     if not runs:
         raise InputError("Name the output_dir of one run, or of several.")
     runs = tuple(user_path(folder, "A run's folder") for folder in runs)
-    path = Path(
-        user_path(output, "output") if output else (Path(runs[0], "report.html") if len(runs) == 1 else "report.html")
-    )
+    default = Path(runs[0] if len(runs) == 1 else ".", "report.html")
+    path = Path(user_path(output, "output")) if output else default
     names = [Path(folder).resolve().name for folder in runs]
     names = [name if names.count(name) == 1 else str(folder) for folder, name in zip(runs, names, strict=True)]
     loaded = list(map(_load_run, map(Path, runs), names))

@@ -31,9 +31,8 @@ from burnish.utils.terms import Round
 
 Config = TypeVar("Config", bound=AnswersConfig)
 _ROWS_PER_PROMPT = 100  # So many rows are searched, since not every row need have a prompt.
-_UNLOGGED_METRICS = re.compile(
-    r"entropy|frac_reward_zero_std|completions/(min|max|mean_terminated).*"
-)  # SFT has its own entropy.
+# SFT logs an entropy of its own, and the others say little about a few answers.
+_UNLOGGED_METRICS = re.compile(r"entropy|frac_reward_zero_std|completions/(min|max|mean_terminated).*")
 
 
 class AnswersMixin(ModelTrainer[Config, Example, Scores]):

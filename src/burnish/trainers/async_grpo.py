@@ -143,11 +143,11 @@ class AsyncGRPOTrainer(GRPOTrainer):
     def _other_weights(self) -> list[Tensor]:
         is_on_host = shares_host_memory(self._policy.device)
         copies = WeightHistory.length(self.args) if is_on_host else self._rounds_in_flight
-        return super()._other_weights() + [self._trained_copy] * (copies * self.args.is_stale)
+        return super()._other_weights() + ([self._trained_copy] * copies if self.args.is_stale else [])
 
     def _workload(self, largest: int, longest: int) -> Workload:
         overlaps = self.args.is_stale and not (self.args.server_url or why_no_overlap(self.model_wrapper, self.args))
-        return replace(super()._workload(largest, longest), samplers=self._rounds_in_flight * overlaps)
+        return replace(super()._workload(largest, longest), samplers=self._rounds_in_flight if overlaps else 0)
 
     def checkpoint_identity(self) -> dict[str, str]:
         lag = f"{self.args.lag} with new weights every {self.args.sync_rounds}"

@@ -309,9 +309,9 @@ class Trainer(
     @property
     def _reads_lazily(self) -> bool:
         """A saved run that read all of its stream first may have fitted its embeddings to late tokens."""
-        return not (
-            self._reads_streams_first or any(world_group().all_gather_object(may_resume_without_stream(self.args)))
-        )
+        if self._reads_streams_first:
+            return False
+        return not any(world_group().all_gather_object(may_resume_without_stream(self.args)))
 
     @property
     def _is_stream_unread(self) -> bool:

@@ -154,8 +154,9 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
         names = list(self._sources)
         if names == [None]:
             return [0] * len(prompts)
-        for row in (prompt.row for prompt in prompts if prompt.row.get("teacher_id") not in names):
-            raise row.error(f"its teacher_id is {row.get('teacher_id')!r:.80}, but the teachers are {names}")
+        for prompt in prompts:
+            if (name := prompt.row.get("teacher_id")) not in names:
+                raise prompt.row.error(f"its teacher_id is {name!r:.80}, but the teachers are {names}")
         return [names.index(prompt.row["teacher_id"]) for prompt in prompts]
 
     def _teacher_indices(self, batch: TokenBatch) -> Tensor:

@@ -111,12 +111,8 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores], LogpsMixin):
 
     def _make_order(self) -> DataOrder[Prompt]:
         if not len(self.train_examples) and self._toolbox.has_environments:
-            need = (
-                "a train_dataset with the column environment"
-                if self._toolbox.is_routed
-                else "a train_dataset or max_steps"
-            )
-            raise InputError(f"To train in this environment_factory's environments, give {need}.")
+            need = "with the column environment" if self._toolbox.is_routed else "or max_steps"
+            raise InputError(f"To train in this environment_factory's environments, give a train_dataset {need}.")
         return super()._make_order()
 
     def compute_advantages(self, rewards: RewardArray, batches: Sequence[TokenBatch]) -> RewardArray:
@@ -143,9 +139,8 @@ class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores], LogpsMixin):
                 indices.sort(key=lambda index: groups[index // size].sequences(index % size)[-1].ids.tobytes())
         steps = [self._make_batches(groups, indices, round) for indices in computed_indices]
         batches = [batch for step in steps for batch in step]
-        advantages = to_device(
-            self.compute_advantages(rewards, batches).ravel().astype(np.float32), self._policy.device
-        )
+        on_host = self.compute_advantages(rewards, batches).ravel().astype(np.float32)
+        advantages = to_device(on_host, self._policy.device)
         for batch in batches:
             batch.extras["advantages"] = advantages[batch.extras["completion_indices"]]
             batch.extras["num_items_in_batch"] = torch.tensor(lengths.sum())  # TRL's overrides read it.

@@ -125,9 +125,8 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], WatchingMixin, Gen
             batches = self.model_wrapper.local_micro_batches(groups, self._has_episodes)
         for batch, (name, by_group) in product(batches, extras.items()):
             values = torch.from_numpy(np.concatenate(list(map(np.atleast_1d, by_group[batch.groups]))))
-            batch.extras[name] = to_device(
-                values.float() if values.is_floating_point() else values, self._policy.device
-            )
+            values = values.float() if values.is_floating_point() else values
+            batch.extras[name] = to_device(values, self._policy.device)
         return batches
 
     # Setting up
@@ -139,7 +138,7 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], WatchingMixin, Gen
             raise InputError("There is an eval_dataset, so leave out eval_fraction.")
         if not has_eval_dataset and not args.eval_fraction and (args.eval_strategy != "no" or args.eval_on_start):
             raise InputError("The settings ask for evaluations, but there is no eval_dataset or eval_fraction.")
-        if self._padded_reasons() or self._padded_evaluation_reason():
+        if self._padded_reasons() or self._padded_evaluation_reason():  # This fails before any data is read.
             self._check_padded_settings()
         if not isinstance(self._peft_config, PeftConfig | None):
             raise InputError(f"peft_config must be one of peft's configs, not {type(self._peft_config).__name__}.")
@@ -302,11 +301,8 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], WatchingMixin, Gen
         substeps = math.ceil(size / self.args.examples_per_micro_step)
         is_collated, self._step_began = isinstance(examples[0], Collated), time.perf_counter()
         for step in [self._padded.unpad_step(examples)] if is_collated else self.prepare_steps(examples, round):
-            routing = (
-                {}
-                if self._load_balancing is None
-                else self._load_balancing.count_routing(step.batches, not self._is_padded(round))
-            )
+            moe = self._load_balancing
+            routing = {} if moe is None else moe.count_routing(step.batches, not self._is_padded(round))
             num_dummies = sum(batch.is_dummy for batch in step.batches)
             step = replace(step, counts=step.counts | routing, dummy_batches=num_dummies, substeps=substeps)
             yield self._padded.pad_step(step, examples, round) if self._is_padded(round) else step

@@ -38,10 +38,8 @@ class OptimizerMixin:
                 is_factory = isinstance(make, type) and not issubclass(make, Optimizer)
                 self.optimizer = make()(model, **options) if is_factory else make(groups, **options)
             else:
-                device = self._weights.master_device
-                self.optimizer = optimizer_state.default_optimizer(
-                    self._with_own_rates(groups), model, self.args, device
-                )
+                groups, device = self._with_own_rates(groups), self._weights.master_device
+                self.optimizer = optimizer_state.default_optimizer(groups, model, self.args, device)
                 self._default_optimizer = self.optimizer if optimizer_state.has_default_state(self.args) else None
         return self.optimizer
 

@@ -113,9 +113,8 @@ class PaddedPath:
                     local_counts.update(self._count(inputs, batch))
         by_rank = self._ranks.all_gather_object(local_counts)
         counts |= {name: sum(local[name] for local in by_rank) for name in by_rank[0]} | {"processes": len(by_rank)}
-        return Step(
-            batches, counts, step.metrics, step.dummy_batches, is_overridden(trainer, "training_step"), len(batches)
-        )
+        exposes_grads = is_overridden(trainer, "training_step")
+        return Step(batches, counts, step.metrics, step.dummy_batches, exposes_grads, substeps=len(batches))
 
     def run_batch(self, batch: PaddedBatch, backward: Backward | None) -> dict[str, Term]:
         """Return the loss that the trainer's methods give, and the metrics if they called the default loss."""

@@ -28,9 +28,8 @@ class RewardTrainer(ModelTrainer[RewardConfig, Pair, Tensor]):
         pairs = [self.model_wrapper.trim_padding(pair.sequences) for pair in examples]
         batches = self.make_micro_batches(pairs, round, margin=[pair.value for pair in examples])
         counts = self.count_items([tokens for pair in examples for tokens in pair.sequences])
-        yield Step(
-            batches, counts | {"trained_tokens": sum(tokens.num_loss_tokens for pair in pairs for tokens in pair)}
-        )
+        counts["trained_tokens"] = sum(tokens.num_loss_tokens for pair in pairs for tokens in pair)
+        yield Step(batches, counts)
 
     def compute_scores(self, batch: TokenBatch, hidden: Tensor, **head_options: object) -> Tensor:
         """Return the rewards [sequences], which are the model's output already."""

@@ -158,10 +158,7 @@ class SAETrainer(Trainer[SAEConfig, int, Activations]):
             buffer, size = self._tokens.read(examples[0], examples[-1] + 1), len(examples)
         else:  # These are a stream's contexts. The end of the last one is left out.
             assert self._extractor is not None
-            source, size = (
-                TextActivations(self._extractor, examples, self._all_hooks),
-                self.batch_schedule.examples,
-            )
+            source, size = TextActivations(self._extractor, examples, self._all_hooks), self.batch_schedule.examples
             buffer = {hook: values[:size] for hook, values in source.read(source.chunks).items()}
         order = torch.from_numpy(permutation(size, self.args.order_seed, "buffer", round.index))
         for indices in order.split(self.args.train_batch_size_tokens):

@@ -42,9 +42,8 @@ class MovingAverage:
         shards = {}
         for name, weight in self._parameters.items():
             own = (values for values in self._copies(weight) if values.dtype == torch.float32)
-            shards[name] = TensorShard(
-                next(own, self._upcast.get(name, weight)), weight if is_sharded(weight) else None
-            )
+            values = next(own, self._upcast.get(name, weight))
+            shards[name] = TensorShard(values, weight if is_sharded(weight) else None)
         return shards
 
     def update(self, alpha: float) -> None:

@@ -66,10 +66,11 @@ class CallbackHandler:
 
     def call_event(self, event: str, **values: object) -> None:
         """Call the method `event` of every callback."""
-        for callback in self.callbacks if hasattr(TrainerCallback, event) else ():  # transformers adds events.
-            control = getattr(callback, event)(self.args, self.state, self.control, **self.context | values)
-            if control is not None and control is not self.control:
-                vars(self.control).update(vars(control))
+        if hasattr(TrainerCallback, event):  # An older transformers lacks some events.
+            for callback in self.callbacks:
+                control = getattr(callback, event)(self.args, self.state, self.control, **self.context | values)
+                if control is not None and control is not self.control:
+                    vars(self.control).update(vars(control))
         self._trackers.notify(event, **values)
 
     if not TYPE_CHECKING:  # With it, a type checker would accept any attribute.

@@ -48,7 +48,7 @@ class BatchSampler:
 
     @property
     def _starts(self) -> range:
-        end = self.total - self.total % self.size * self.drop_last
+        end = self.total - self.total % self.size if self.drop_last else self.total
         return range(self.ranks.rank * self.size, end, self.ranks.size * self.size)
 
 

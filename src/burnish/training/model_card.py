@@ -79,17 +79,20 @@ def has_own_readme(folder: Path) -> bool:
 
 def _adapter_sections(adapter: AdapterSummary, base: str) -> list[str]:
     options = "".join(f", {name}={value!r}" for name, value in adapter.load_options.items())
+    imported = f"{adapter.auto_class}, AutoTokenizer" + (", GenerationConfig" if adapter.generates else "")
     lines = [
         "from peft import PeftModel",
-        f"from transformers import {adapter.auto_class}, AutoTokenizer{', GenerationConfig' * adapter.generates}",
+        f"from transformers import {imported}",
         "",
         'adapter = "."  # this folder, or its name on the Hub',
         "tokenizer = AutoTokenizer.from_pretrained(adapter)",
         f"base = {adapter.auto_class}.from_pretrained({base or 'the base model'!a}{options})",
-        *[f"base.resize_token_embeddings({adapter.resized_to})"] * (adapter.resized_to is not None),
-        *["base.generation_config = GenerationConfig.from_pretrained(adapter)"] * adapter.generates,
-        "model = PeftModel.from_pretrained(base, adapter)",
     ]
+    if adapter.resized_to is not None:
+        lines.append(f"base.resize_token_embeddings({adapter.resized_to})")
+    if adapter.generates:
+        lines.append("base.generation_config = GenerationConfig.from_pretrained(adapter)")
+    lines.append("model = PeftModel.from_pretrained(base, adapter)")
     # `ascii` keeps the base's name on its line, where it cannot end the block.
     return ["## Adapter", _table("Setting", adapter.settings), "\n".join(["```python", *lines, "```"])]
 

@@ -5,7 +5,7 @@ import re
 import sys
 import typing
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from importlib import metadata
 
 from burnish.utils.errors import InputError
@@ -35,7 +35,10 @@ def recompile_limit_name() -> str:
 @contextmanager
 def pause_gc() -> Iterator[None]:
     """Pause garbage collection around the CLI's imports, which make a million objects and no garbage."""
-    with ExitStack() as stack:
-        stack.callback(gc.enable if gc.isenabled() else gc.disable)
-        gc.disable()
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
         yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -17,8 +17,9 @@ def allow_tf32(device: torch.device, is_allowed: bool | None) -> Iterator[None]:
     with ExitStack() as stack:
         if is_allowed is not None and device.type in TF32_DEVICES:
             # torch 2.9 added a switch for each backend. The older one also sets those, and Inductor reads both kinds.
-            for backend in (torch.backends.cuda, torch.backends.mkldnn) if torch_version() >= (2, 9) else ():
-                stack.callback(_restore_precision, backend.matmul, backend.matmul.fp32_precision)
+            if torch_version() >= (2, 9):
+                for backend in (torch.backends.cuda, torch.backends.mkldnn):
+                    stack.callback(_restore_precision, backend.matmul, backend.matmul.fp32_precision)
             precision = "highest"
             with suppress(RuntimeError):  # It cannot be read once a script has set a newer switch to something else.
                 precision = torch.get_float32_matmul_precision()

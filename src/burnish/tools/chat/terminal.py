@@ -41,7 +41,7 @@ def _typed_lines() -> Iterator[str]:
         import readline  # noqa: F401
     while True:
         try:
-            yield input("> " * sys.stdout.isatty())
+            yield input("> " if sys.stdout.isatty() else "")
         except KeyboardInterrupt:  # As in a shell, it clears the line.
             show("", sys.stderr)
         except EOFError:

@@ -170,9 +170,9 @@ class FeatureSearch:
     def _find_skipped_layers(self) -> None:
         """The layers up to the hook need not run, unless later ones read more of them than the residual stream."""
         point, layers, (span, batch) = self._hook_point, self._pair.base.runner.layers, self._batches[0]
-        self._skipped = (
-            layers[: layers.index(point.module) + (point.side == "output")] if point.module in layers else []
-        )
+        self._skipped = []
+        if point.module in layers:
+            self._skipped = layers[: layers.index(point.module) + (point.side == "output")]
         with suppress(Exception):  # A model can miss them in any way.
             if torch.allclose(self._run_from_hook(batch, self._base[span]), self._base_states[span], 1e-4, 1e-4):
                 return

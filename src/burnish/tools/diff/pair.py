@@ -53,9 +53,8 @@ class ModelPair:
         self._samplers = {model: LocalSampler(model) for model in self.models}
         self._eos_ids = tuple({token for model in (base, tuned) for token in eos_token_ids(model, self.tokenizer)})
         self.base, self.tuned = self.models
-        self._packs = self.base.runner.can_pack and max_length + ANSWER_TOKENS <= (
-            self.base.runner.packed_limit or sys.maxsize
-        )
+        packed_limit = self.base.runner.packed_limit or sys.maxsize
+        self._packs = self.base.runner.can_pack and max_length + ANSWER_TOKENS <= packed_limit
 
     def batches(self, contexts: Sequence[TokenSequence]) -> Iterator[tuple[slice, TokenBatch]]:
         """Yield micro-batches that need no padding, with the span of the concatenated contexts that they cover."""

@@ -76,7 +76,9 @@ def _compare_models(pair: ModelPair, dataset: object, sae: SAE | None, folder: P
     args, (base, tuned) = pair.args, pair.sources
     texts = RowSample(dataset, "dataset", pair.tokenizer, args)
     (prompts, share), is_whole = texts.prompts(), args.on == "all"
-    share *= bool(prompts) and not is_whole  # Of their tokens, the rows with a prompt leave a third to samples.
+    if is_whole or not prompts:
+        share = 0.0
+    # The rows that have a prompt leave a third of their tokens to the models' own samples.
     contexts = texts.contexts(round(args.max_tokens * (1 - share / 3)), is_whole)
     if not contexts and not prompts:
         problem = "The rows have no completion, and no prompt that fits into context_size. Try `--on all`."

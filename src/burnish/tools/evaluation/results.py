@@ -23,11 +23,12 @@ class Metric(NamedTuple):
 
     def observations(self, records: Sequence[Record]) -> Observations:
         """The loss is a mean over tokens, as in training. All else is one over rows."""
-        values = ((record, self.of_row(record)) for record in records)
-        weighted = (
-            (row, value, row["loss_tokens"] if self.is_loss else 1) for row, value in values if value is not None
-        )
-        return {record["row"]: (value * weight, weight) for record, value, weight in weighted}
+        observations = {}
+        for record in records:
+            if (value := self.of_row(record)) is not None:
+                weight = record["loss_tokens"] if self.is_loss else 1
+                observations[record["row"]] = value * weight, weight
+        return observations
 
 
 def list_metrics(args: EvalConfig, reward_names: Sequence[str]) -> list[Metric]:

@@ -90,15 +90,13 @@ class EvaluatedModel:
             workload = workload.with_sampler(longest, new_tokens, self._size, at_once)
         policy, model = self.policy.loaded(workload)
         self._check_fits(policy)
-        generator = None
+        generator: RolloutGenerator | None = None
         if prompts and isinstance(model, CausalLM):
             arguments = (policy, LocalSampler(model), rewards, state, prompts)
-            agent = Agent(self._toolbox, self._preprocessor.text)
-            generator = (
-                EpisodeGenerator(*arguments, agent)
-                if self._has_episodes or self._parses
-                else RolloutGenerator(*arguments)
-            )
+            if self._has_episodes or self._parses:
+                generator = EpisodeGenerator(*arguments, Agent(self._toolbox, self._preprocessor.text))
+            else:
+                generator = RolloutGenerator(*arguments)
         return lambda numbers: self._score(numbers, model, generator, rewards.names if rewards else [])
 
     def _check_fits(self, policy: FrozenPolicy) -> None:
@@ -154,9 +152,12 @@ def _scores_of_row(example: EvalExample, scores: Sequence[float]) -> Record:
 
 
 def _answers(group: CompletionGroup, reward_names: Sequence[str]) -> list[Record]:
-    return [
-        {name: value for name, value in group.record(index).items() if name != "prompt" or value != group.prompt_of(0)}
-        | {"tokens": len(completion.ids), "truncated": completion.is_truncated}
-        | ({"reward": group.reward_of(index), "rewards": group.scores_of(index, reward_names)} if reward_names else {})
-        for index, completion in enumerate(group.completions)
-    ]
+    answers = []
+    for index, completion in enumerate(group.completions):
+        answer = group.record(index) | {"tokens": len(completion.ids), "truncated": completion.is_truncated}
+        if answer["prompt"] == group.prompt_of(0):  # The row's record has that one.
+            del answer["prompt"]
+        if reward_names:
+            answer |= {"reward": group.reward_of(index), "rewards": group.scores_of(index, reward_names)}
+        answers.append(answer)
+    return answers

@@ -50,7 +50,7 @@ def predict(model: Model, tokenizer: Tokenizer, architecture: Architecture) -> l
     for probe in probes.answered(tokenizer):
         ids = probes.trained_ids(tokenizer, probe)[:-1][:limit]
         # llama.cpp chooses longrope's factors by its context. Padding makes transformers choose the same.
-        padding = ids[-1:] * (short + 1 - len(ids)) * (short < CONTEXT)
+        padding = ids[-1:] * (short + 1 - len(ids)) if short < CONTEXT else []
         with quietly():
             logits = fp32_logits(model, torch.tensor([ids + padding]), torch.device("cpu"), values_of)[0]
         ends = range(1, len(ids) + 1)[-_POSITIONS:]
@@ -81,7 +81,7 @@ def measure(server: Server, predictions: list[Prediction], tokenizer: Tokenizer)
 
 def check_conversion(distance: Distance, precision: str, architecture: Architecture) -> None:
     """Raise unless an unquantized file predicts what the model does."""
-    allowed = max(_TOLERANCE[precision], _GEMMA_TOLERANCE * architecture.is_gemma)
+    allowed = max(_TOLERANCE[precision], _GEMMA_TOLERANCE if architecture.is_gemma else 0)
     if not distance.error <= allowed:
         _fail(
             f"before any quantization, its next-token probabilities are not the trained model's (KL {distance.kl:.2g};"

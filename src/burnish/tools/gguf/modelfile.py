@@ -80,7 +80,9 @@ def _derive(template: ChatTemplate, vocabulary: Vocabulary) -> tuple[_Layout | N
         "reasoning in earlier answers": (["?", "<think>\n?\n</think>\n\n!", "?"], None),
     }
     limits = [label for label, case in cases.items() if trained(*case) != layout.render(*case)]
-    limits += ["tools"] * ("tool" in template.source) + ["today's date"] * ("strftime_now" in template.source)
+    limits += [
+        label for word, label in (("tool", "tools"), ("strftime_now", "today's date")) if word in template.source
+    ]
     return layout, limits
 
 

@@ -46,13 +46,13 @@ def answered(tokenizer: Tokenizer) -> list[Probe]:
 
 def as_chat(*texts: str, system: str | None = None) -> Chat:
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-    return [{"role": "system", "content": system}] * (system is not None) + turns
+    return turns if system is None else [{"role": "system", "content": system}, *turns]
 
 
 def trained_ids(tokenizer: Tokenizer, probe: Probe) -> list[int]:
     """Return the ids that training gives a text. A chat has a BOS only if its template writes one."""
     ids = tokenizer.encode(probe.text, add_special_tokens=False)
-    return [tokenizer.bos_token_id] * (probe.chat is None and adds_bos(tokenizer)) + ids
+    return [tokenizer.bos_token_id, *ids] if probe.chat is None and adds_bos(tokenizer) else ids
 
 
 def _chats(tokenizer: Tokenizer, turns: Sequence[tuple[str, ...]], **options: bool) -> Iterator[Probe]:

@@ -77,9 +77,13 @@ def export(model: str | PathLike[str], output: str | PathLike[str], **settings: 
     checks = tuple(name for name in _CHECKS if tokenizer.chat_template or "prompt" not in name)
     checked = tuple(name for name in checks if verifies and (is_chat or "prompt" not in name))
     if not_checked := tuple(name for name in checks if name not in checked):
-        reason = f"llama-server is not on the PATH. {programs.INSTALL}" if args.verify else "verify is false."
-        reason = "the chat template refuses ordinary chats." if verifies else reason
-        logger.warning(f"Not checked: {', '.join(not_checked)}{', and the KL' * (not verifies)}, because {reason}")
+        if verifies:
+            ending = "because the chat template refuses ordinary chats."
+        elif args.verify:
+            ending = f"and the KL, because llama-server is not on the PATH. {programs.INSTALL}"
+        else:
+            ending = "and the KL, because verify is false."
+        logger.warning(f"Not checked: {', '.join(not_checked)}, {ending}")
     return ExportResult(path, written, kl, checked, not_checked, notes)
 
 

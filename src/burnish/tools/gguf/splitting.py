@@ -85,7 +85,7 @@ def _steps(step: Step | None) -> list[Step]:
 
 def _patterns(step: Step) -> list[str]:
     if step["type"] == "ByteLevel":
-        return [_GPT2] * step["use_regex"]
+        return [_GPT2] if step["use_regex"] else []
     if step["type"] == "Digits" and step["individual_digits"]:
         return [_DIGIT]
     if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):

@@ -34,9 +34,8 @@ def convert_templates(tokenizer: Tokenizer, lead: str) -> tuple[dict[str, Any], 
     variables = _variables(tokenizer)
     metadata: dict[str, Any] = {}
     for name, source in (sources if isinstance(sources, dict) else {"default": sources}).items():
-        metadata["tokenizer.chat_template" + f".{name}" * (name != "default")] = _with_variables(
-            source, variables, lead
-        )
+        key = "tokenizer.chat_template" if name == "default" else f"tokenizer.chat_template.{name}"
+        metadata[key] = _with_variables(source, variables, lead)
         if name != "default":
             metadata.setdefault("tokenizer.chat_templates", []).append(name)
     advice = "For another value, export with chat_template_kwargs."

@@ -53,7 +53,7 @@ def convert_vocabulary(tokenizer: Tokenizer, rows: int, stop_ids: Sequence[int],
 
     is_chat = prompts[0].chat is not None
     starts_with_bos = adds_bos(tokenizer) and (not is_chat or prompts[0].text.startswith(tokenizer.bos_token))
-    start = [tokenizer.bos_token_id] * starts_with_bos
+    start = [tokenizer.bos_token_id] if starts_with_bos else []
     unusual, notes = _predict(tokenizer, lambda text: start + splitter.encode(text, added, adds_space, strips), is_chat)
     if lost := sum(index >= rows for index in texts):
         notes.append(f"The file leaves out {plural(lost, 'token')} for which the embeddings have no row.")
@@ -94,7 +94,7 @@ def _choose_spacing(
     """
     spacings = [(False, "")]
     if splitter.is_sentencepiece:
-        spacings = [(True, ""), (False, "")] + [(False, " ")] * (prompts[0].chat is not None)
+        spacings = [(True, ""), (False, "")] + ([] if prompts[0].chat is None else [(False, " ")])
     strippings: list[set[str]] = [set()]
     if (
         any(token.rstrip for token in tokenizer.added_tokens_decoder.values())
@@ -145,7 +145,9 @@ def _predict(
             differing.append(label)
     if wrong:
         differing.append(f"added tokens inside a text, such as {', '.join(map(repr, wrong[:5]))}")
-    return matching, notes + [f"llama.cpp tokenizes some text differently: {'; '.join(differing)}."] * bool(differing)
+    if differing:
+        notes.append(f"llama.cpp tokenizes some text differently: {'; '.join(differing)}.")
+    return matching, notes
 
 
 def _ends_alike(found: list[int], expected: list[int]) -> bool:
