@@ -17,6 +17,8 @@ _HISTOGRAM_WIDTH = 40
 
 @dataclass(kw_only=True)
 class DataArguments(Settings):
+    """The flags that `burnish data` adds to those of the training command."""
+
     num_rows: Index = option(3, "The number of rows to show.")
     json: bool = option(False, "Print one JSON object instead of text.")
 

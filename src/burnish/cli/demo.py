@@ -15,6 +15,8 @@ _TEST_QUESTIONS = ("What is the capital of Italy?", "What do bees make?", "Why d
 
 @dataclass(kw_only=True)
 class DemoConfig(Settings):
+    """The flags of `burnish demo`."""
+
     model_name_or_path: PathStr = option("HuggingFaceTB/SmolLM2-135M-Instruct", "The chat model to fine-tune.")
     output_dir: PathStr | None = option(None, "Save the tuned model in this folder. If unset, it is discarded.")
     max_steps: Count = option(30, "The number of optimizer steps.")

@@ -14,6 +14,8 @@ from burnish.utils import InputError, logger, show
 
 @dataclass(kw_only=True)
 class DiffArguments(SplitArguments):
+    """The flags that name the data and the output of `burnish diff`."""
+
     dataset_name: PathStr | None = option(None, "The file, folder or Hub dataset to compare the models on. Required.")
     output_dir: PathStr | None = option(None, "The folder that receives report.html and diff.json. Required.")
 

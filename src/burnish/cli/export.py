@@ -13,6 +13,8 @@ from burnish.utils import InputError, show
 
 @dataclass(kw_only=True)
 class ExportArguments(Settings):
+    """The flag that says where `burnish export` writes."""
+
     output: PathStr | None = option(None, "The file to write, such as model.gguf. Required.")
 
 

@@ -16,6 +16,8 @@ from burnish.utils import InputError, logger, show
 
 @dataclass(kw_only=True)
 class EvalArguments(Settings):
+    """The flags that name the data and the output of `burnish eval`."""
+
     dataset_name: Paths | None = option(None, "The files, folders, globs or Hub datasets to score the models on.")
     dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
     dataset_split: str | None = option(None, "The split to read. Defaults to test, where there are splits.")
@@ -25,12 +27,16 @@ class EvalArguments(Settings):
 
 @dataclass(kw_only=True)
 class ChatArguments(Settings):
+    """The flags that give `burnish chat` its tools."""
+
     tools: Names = option([], "The tools, as module.function or file.py:function. A name may also be a list of them.")
     mcp_servers: Names = option([], "The commands that start MCP servers, or their URLs. All their tools are used.")
 
 
 @dataclass(kw_only=True)
 class SteeringArguments(Settings):
+    """Short forms of the `interventions` of `burnish chat`."""
+
     steer: PathStr | None = option(None, "Add the vector in this file to the activations, or these latents of an SAE.")
     ablate: PathStr | None = option(None, "Project out the vector in this file, or these latents of an SAE.")
     latents: Annotated[list[Index], OneOrMore] | None = option(None, "The latents, if steer or ablate names an SAE.")
@@ -57,6 +63,8 @@ class SteeringArguments(Settings):
 
 @dataclass(kw_only=True)
 class MergeArguments(Settings):
+    """The flag that says where `burnish merge` writes."""
+
     output_dir: PathStr | None = option(None, "The new or empty folder that receives the full model. Required.")
 
 

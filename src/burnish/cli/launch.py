@@ -24,6 +24,8 @@ _SECONDS_AFTER_SIGNAL = 10  # All ranks stop together on a signal, and the main 
 
 @dataclass(kw_only=True)
 class Launch(Settings):
+    """The flags that start several processes on this machine."""
+
     num_processes: Count | None = option(None, "The number of processes to start on this machine.")
     nproc_per_node: Count | None = option(None, "Another name for num_processes.")
     accelerate_config: PathStr | None = option(None, f"A file of `accelerate config`, or one of {', '.join(PRESETS)}.")

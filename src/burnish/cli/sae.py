@@ -22,11 +22,15 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class ModelArguments(Settings):
+    """The flag that names the model whose activations are read."""
+
     model_name_or_path: PathStr | None = option(None, "The model or adapter to read, as a Hub name or a folder.")
 
 
 @dataclass(kw_only=True)
 class TextArguments(SplitArguments, ModelArguments):
+    """The flags of a command in which a model reads a dataset."""
+
     max_tokens: Count | None = option(None, "Stop after about this many tokens.")
     use_cpu: bool = option(False, "Use the CPU even if there is an accelerator.")
     bf16: bool | None = option(None, "Run the model in bf16. If unset, use bf16 where it is fast, and fp32 elsewhere.")
@@ -34,11 +38,15 @@ class TextArguments(SplitArguments, ModelArguments):
 
 @dataclass(kw_only=True)
 class CacheArguments(TextArguments):
+    """The flags of `burnish cache-activations`."""
+
     output_dir: PathStr | None = option(None, "A new or empty folder for the activations. Required.")
 
 
 @dataclass(kw_only=True)
 class EvalArguments(TextArguments):
+    """The flags of `burnish sae-eval`."""
+
     sae: PathStr | None = option(None, "The SAE, here or on the Hub. Required. Other flags default to its values.")
     max_tokens: Count | None = option(None, "Evaluate on a random sample of about this many tokens.")
     seed: int = option(42, "The seed for that sample.")
@@ -47,6 +55,8 @@ class EvalArguments(TextArguments):
 
 @dataclass(kw_only=True)
 class LatentsArguments(SplitArguments, ModelArguments):
+    """The flags that name what `burnish latents` reads, and how it prints."""
+
     find: str = option("", "A text, or a file of rows. The latents that it turns on are listed.")
     dataset_name: PathStr | None = option(None, "The text to take top examples from. Without find, its own latents.")
     json: bool = option(False, "Print JSON instead of text.")

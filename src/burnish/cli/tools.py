@@ -14,6 +14,8 @@ from burnish.utils import logger, show
 
 @dataclass(kw_only=True)
 class ReportArguments(Settings):
+    """The flag that says where `burnish report` writes."""
+
     output: PathStr | None = option(None, "The file to write. Defaults to report.html, in a single run's folder.")
 
 

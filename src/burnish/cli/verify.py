@@ -28,6 +28,8 @@ _WORKAROUNDS = {  # The flags that turn off a switch that `verify` finds at faul
 
 @dataclass(kw_only=True)
 class VerifyArguments(Settings):
+    """The flag that `burnish verify` adds to those of the training command."""
+
     json: bool = option(False, "Print one JSON object, which includes the versions and the hardware.")
 
 

@@ -41,7 +41,7 @@ class AsyncGRPOConfig(GRPOConfig):
 
     @property
     def server_url(self) -> str | None:
-        """A base URL is enough here, since TRL's asynchronous trainer has no `use_vllm`."""
+        """The vLLM server's URL, or None. A base URL is enough, since TRL's asynchronous trainer has no `use_vllm`."""
         return self.vllm_server_base_url or super().server_url
 
     @property

@@ -17,6 +17,8 @@ Quantization = Literal[
 
 @dataclass(kw_only=True)
 class ExportConfig(StoredModelConfig):
+    """The settings of `burnish export` and `burnish.export`."""
+
     format: Annotated[Literal["gguf"], _AnyCase] = option("gguf", "The file format.")
     quantization: Annotated[Quantization, _AnyCase] = option(
         "q8_0", "How the weights are stored. The K-quants, such as q4_k_m, need llama.cpp's llama-quantize."

@@ -31,17 +31,22 @@ _GREEDY: dict[str, Any] = {"temperature": 1.0, "top_k": 1}
 
 @dataclass(kw_only=True)
 class StoredModelConfig(Settings):
+    """The settings with which a saved model, adapter or checkpoint is opened."""
+
     base_model_name_or_path: PathStr | None = option(None, "The base of an adapter, if it is not where that says.")
     model_init_kwargs: Kwargs | None = option(None, "Extra arguments for the model's from_pretrained, as JSON.")
     trust_remote_code: bool = option(False, "Allow the model's repository to run its own code.")
 
     @property
     def load_options(self) -> dict[str, Any]:
+        """The arguments for the model's `from_pretrained`."""
         return {"trust_remote_code": self.trust_remote_code, **(self.model_init_kwargs or {})}
 
 
 @dataclass(kw_only=True)
 class MergeConfig(StoredModelConfig):
+    """The settings of `burnish merge` and `burnish.merge`."""
+
     dtype: Dtype = option(None, "The merged model's dtype. Defaults to the base's, unless that rounds updates away.")
 
 
@@ -88,6 +93,8 @@ class InferenceConfig(StoredModelConfig):
 
 @dataclass(kw_only=True)
 class ChatConfig(InferenceConfig):
+    """The settings of `burnish chat` and `burnish.chat`."""
+
     max_completion_length: Count = option(1024, "The most tokens in an answer, with the results of its tools.")
     system: str | None = option(None, "The system message.")
     images: Paths = option([], "The image files that go with the first message.")
@@ -96,6 +103,8 @@ class ChatConfig(InferenceConfig):
 
 @dataclass(kw_only=True)
 class EvalConfig(RowsConfig, InferenceConfig):
+    """The settings of `burnish eval` and `burnish.evaluate`."""
+
     max_rows: Count | None = option(None, "Use only the first rows. An environment without a dataset plays 100.")
     max_length: Count | None = option(None, "Truncate a prompt with its reference answer to this many tokens.")
     dataset_text_field: str = option("text", "The dataset column that holds plain text.")
@@ -110,14 +119,20 @@ class EvalConfig(RowsConfig, InferenceConfig):
 
     @property
     def answers_per_row(self) -> int:
+        """The number of answers that are sampled for each row."""
         return max(self.pass_at_k or [1]) if self.num_generations is None else self.num_generations
 
     @property
     def sampling_temperature(self) -> float:
+        """The temperature.
+
+        Unless it is set, it is 1 with several answers a row or a filter such as `top_p`, and else 0.
+        """
         return float(self.answers_per_row > 1 or self.filters_tokens) if self.temperature is None else self.temperature
 
     @property
     def k_values(self) -> list[int]:
+        """The values of k for which pass@k is reported."""
         return sorted({*(self.pass_at_k or ((1, self.answers_per_row) if self.answers_per_row > 1 else ()))})
 
     def check(self) -> None:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class ArgumentsMixin:
+    """Gives a config the properties and methods of transformers' `TrainingArguments`."""
+
     use_cpu: bool
     log_level: str
     log_level_replica: str
@@ -26,12 +28,14 @@ class ArgumentsMixin:
 
     @property
     def device(self) -> "torch.device":
+        """The device on which this process trains."""
         from burnish.utils.hardware import find_device  # This imports torch.
 
         return find_device(self.use_cpu)
 
     @property
     def parallel_mode(self) -> Enum:
+        """Whether the run has several processes, as transformers' `ParallelMode`."""
         from transformers.training_args import ParallelMode
 
         return ParallelMode.DISTRIBUTED if self.world_size > 1 else ParallelMode.NOT_PARALLEL

@@ -47,6 +47,8 @@ Aggregation = Literal["sum_then_normalize", "normalize_then_sum"]
 
 @dataclass(kw_only=True)
 class SamplingConfig(LanguageModelConfig):
+    """The settings of every method that samples completions as it trains."""
+
     trl_only_fields = trl_fields.TRAINING | trl_fields.SAMPLING
     resume_safe_fields = LanguageModelConfig.resume_safe_fields | _LOGGING_FIELDS | _SERVER_FIELDS
     learning_rate: NonNegative = option(1e-6, "The peak learning rate.")
@@ -108,6 +110,8 @@ class SamplingConfig(LanguageModelConfig):
 
 @dataclass(kw_only=True)
 class RewardedConfig(SamplingConfig):
+    """The settings of every method that scores its completions with reward functions."""
+
     reward_weights: Floats | None = option(None, "The weight of each reward function. Defaults to 1 for all.")
 
 
@@ -143,6 +147,7 @@ class GroupConfig(RewardedConfig, SyncConfig):
 
     @property
     def steps_per_round(self) -> int:
+        """The number of optimizer steps that train on one generation batch."""
         return self.completions_per_round // self.examples_per_step * self.num_iterations
 
     @property

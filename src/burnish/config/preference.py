@@ -24,6 +24,8 @@ _REVERSE_KL_LOSSES = {"nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down
 
 @dataclass(kw_only=True)
 class PairConfig(LanguageModelConfig):
+    """The settings of every method that trains on fixed rows of preferences."""
+
     learning_rate: NonNegative = option(1e-6, "The peak learning rate.")
     max_length: Count | None = option(1024, "Truncate prompt plus completion to this many tokens; none keeps all.")
     disable_dropout: bool = option(True, "Turn dropout off during training.")
@@ -40,6 +42,8 @@ class SyncConfig(LanguageModelConfig):
 
 @dataclass(kw_only=True)
 class ReferenceConfig(PairConfig, SyncConfig, AnswersConfig):
+    """The settings that DPO and KTO share."""
+
     trl_only_fields = trl_fields.TRAINING | trl_fields.PREFERENCE
     beta: Positive = option(0.1, "Higher values keep the policy closer to the reference model.")
     precompute_ref_log_probs: bool = option(False, "Run the reference model before training, then free its memory.")

@@ -10,6 +10,8 @@ from burnish.config.training import LanguageModelConfig
 
 
 class MethodSpec(NamedTuple):
+    """What the command needs to know about a training method."""
+
     name: str  # "DPO" stands for DPOConfig and DPOTrainer.
     summary: str
     flags: tuple[type[Settings], ...] = ()  # The groups of flags that become arguments of the trainer.

@@ -90,6 +90,7 @@ class SAEConfig(CaptureConfig, TrainingConfig):
 
     @property
     def steps(self) -> int:
+        """The number of optimizer steps in the whole run."""
         return self.max_steps if self.max_steps > 0 else math.ceil(self.training_tokens / self.train_batch_size_tokens)
 
     @property
@@ -107,7 +108,10 @@ class SAEConfig(CaptureConfig, TrainingConfig):
         return min(max(0.04 / math.sqrt(self.steps), 2e-4), 4e-3) if rate is None else rate
 
     def learning_rate_for(self, width: int) -> float:
-        """A step turns a unit row by the rate times the root of its width, so the default rises for narrow ones."""
+        """Return the peak learning rate of an SAE whose input has this width.
+
+        A step turns a unit row by about the rate times the root of its width, so narrow rows get a higher default.
+        """
         is_default = self.lr is None and self.learning_rate is None
         return self.peak_learning_rate * (min(max(768 / width, 1), 16) ** 0.5 if is_default else 1)
 
@@ -120,6 +124,7 @@ class SAEConfig(CaptureConfig, TrainingConfig):
 
     @property
     def tokens_until_dead(self) -> int:
+        """The number of tokens without firing after which a latent counts as dead."""
         return self.dead_after_tokens or self._tokens_in(self.steps // 50)
 
     def follow_first_release(self, saved: Mapping[str, Any]) -> None:
@@ -168,6 +173,8 @@ def check_sparsity(k: int, d_sae: int) -> None:
 
 @dataclass(kw_only=True)
 class LatentsConfig(DataConfig):
+    """The settings of `burnish latents` and `burnish.find_latents`."""
+
     num_latents: Count = option(10, "How many latents to list.")
     max_tokens: Count = option(20_000, "Read a random sample of about this many tokens of a dataset.")
     hook_name: str | None = option(None, "The hook to read. Defaults to the SAE's.")
@@ -181,6 +188,8 @@ class LatentsConfig(DataConfig):
 
 @dataclass(kw_only=True)
 class DiffConfig(DataConfig):
+    """The settings of `burnish diff` and `burnish.diff`."""
+
     control: PathStr | Any = option(None, "A dataset of unrelated text, on which a rise in loss shows forgetting.")
     control_config: str | None = option(None, "The configuration of the control dataset, if it is on the Hub.")
     control_split: str = option("train", "The split of the control dataset.")

@@ -41,6 +41,8 @@ def read_json_setting(value: dict[str, object] | str | None, name: str) -> dict[
 
 @dataclass(frozen=True)
 class ParallelLayout:
+    """The number of processes for FSDP's shards, for tensor parallelism and for context parallelism."""
+
     shards: int = 1
     tensor: int = 1
     context: int = 1
@@ -50,6 +52,8 @@ class ParallelLayout:
 
 @dataclass(kw_only=True)
 class ScalingConfig(Settings):
+    """The settings that divide a model over several processes."""
+
     fsdp: FSDP = option(False, "Shard the model and optimizer over all processes, or within a node if hybrid_shard.")
     fsdp_cpu_offload: bool = option(False, "Keep FSDP's shards in CPU memory.")
     fsdp_config: JsonOrFile = option(None, "transformers' FSDP options, as JSON or a file, such as cpu_offload.")
@@ -59,6 +63,7 @@ class ScalingConfig(Settings):
 
     @property
     def data_parallel_size(self) -> int:
+        """The number of groups of processes that take different examples."""
         return max(process_info().size // (self.tp_size * self.cp_size), 1)
 
     @property

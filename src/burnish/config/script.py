@@ -109,6 +109,8 @@ class DatasetArguments(DatasetMixtureConfig, ScriptArguments):
 
 @dataclass(kw_only=True)
 class RunArguments(Settings):
+    """The flags that say whether a training command trains, evaluates, or does both."""
+
     do_train: bool = option(True, "Train and save the model. Set it to false, with --do_eval, to only evaluate.")
     do_eval: bool | None = option(None, "Evaluate at the end. If unset, do so whenever there are evaluation rows.")
 
@@ -119,11 +121,15 @@ class RunArguments(Settings):
 
 @dataclass(kw_only=True)
 class ReferenceArguments(Settings):
+    """The flag that becomes a trainer's `ref_model`."""
+
     ref_model_name_or_path: PathStr | None = option(None, "The reference model. Defaults to the model before training.")
 
 
 @dataclass(kw_only=True)
 class RewardArguments(Settings):
+    """The flags that become a trainer's `reward_funcs`."""
+
     reward_funcs: Names = option([], "The reward functions, as built-in names, module.function or file.py:function.")
     reward_model_name_or_path: PathStr | None = option(None, "A reward model, which comes first in reward_weights.")
     judge_model: str | None = option(None, "A model that grades each completion, and comes last in reward_weights.")
@@ -133,6 +139,8 @@ class RewardArguments(Settings):
 
 @dataclass(kw_only=True)
 class ToolArguments(Settings):
+    """The flags that become a trainer's `tools` and `environment_factory`."""
+
     tools: Names = option([], "The tools, as module.function or file.py:function. A name may also be a list of them.")
     mcp_servers: Names = option([], "The commands that start MCP servers, or their URLs. All their tools are used.")
     environment_factory: Names = option(

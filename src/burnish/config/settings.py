@@ -188,6 +188,8 @@ class _ChecksNames(type):
 
 @dataclasses.dataclass
 class Settings(metaclass=_ChecksNames):
+    """A dataclass whose fields are validated whenever they are set, and which refuses a misspelled name."""
+
     trl_only_fields: ClassVar[Mapping[str, TRLOnlyField]] = {}  # TRL's fields that burnish does not act on.
     resume_safe_fields: ClassVar[frozenset[str]] = frozenset()  # A resumed run may change these without a notice.
 
@@ -248,6 +250,7 @@ class Settings(metaclass=_ChecksNames):
         return {field.name: _to_json(getattr(self, field.name)) for field in dataclasses.fields(self) if field.repr}
 
     def to_json_string(self) -> str:
+        """Return `to_dict()` as JSON text."""
         return json.dumps(self.to_dict(), indent=2)
 
 

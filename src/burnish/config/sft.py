@@ -33,6 +33,7 @@ class SFTConfig(AnswersConfig):
 
     @property
     def skips_preparation(self) -> bool:
+        """Whether `dataset_kwargs` asks for the rows to be used as they are."""
         return bool((self.dataset_kwargs or {}).get("skip_prepare_dataset"))
 
     def check(self) -> None:

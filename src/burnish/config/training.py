@@ -107,6 +107,8 @@ def _check_encoding(name: str) -> str:
 
 @dataclass(kw_only=True)
 class RowsConfig(Settings):
+    """The settings with which rows are read."""
+
     columns: Annotated[dict[str, str], BeforeValidator(_parse_columns)] | None = option(
         None, "Maps the column names that burnish expects to yours, as in prompt=question,completion=answer."
     )
@@ -118,6 +120,8 @@ class RowsConfig(Settings):
 
 @dataclass(kw_only=True)
 class DataConfig(RowsConfig):
+    """The settings with which rows are read and tokenized."""
+
     dataset_num_proc: Index | None = option(None, "The processes that prepare the rows. Defaults to one a core.")
 
 
@@ -202,10 +206,12 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
 
     @property
     def shuffles(self) -> bool:
+        """Whether each epoch takes the examples in a new random order."""
         return self.train_sampling_strategy != "sequential"
 
     @property
     def stream_buffer_size(self) -> int:
+        """The number of rows in a stream's shuffle buffer, which is 0 if the run does not shuffle."""
         return self.shuffle_buffer_size if self.shuffles else 0
 
     @property
@@ -232,10 +238,12 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
 
     @property
     def peak_learning_rate(self) -> float:
+        """The learning rate that the schedule multiplies."""
         return self.learning_rate
 
     @property
     def schedule_kwargs(self) -> dict[str, Any] | None:
+        """The extra arguments of the learning rate schedule."""
         return self.lr_scheduler_kwargs
 
     def to_sanitized_dict(self) -> dict[str, object]:
@@ -266,6 +274,8 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
 
 @dataclass(kw_only=True)
 class LanguageModelConfig(ScalingConfig, TrainingConfig):
+    """The settings of every method that trains a language model."""
+
     batch_size: Count | None = option(None, "If set, the examples per optimizer step on any number of processes.")
     per_device_train_batch_size: Count = option(
         8, "The examples per process and accumulation step. It affects memory only with a custom loss or collator."
@@ -311,6 +321,7 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
 
     @property
     def examples_per_micro_step(self) -> int:
+        """The examples that transformers would take in one forward pass, over all processes."""
         return self.per_device_train_batch_size * self.data_parallel_size
 
     @property
@@ -325,6 +336,7 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
 
     @property
     def compiles(self) -> bool:
+        """Whether any setting turns `torch.compile` on."""
         return self.torch_compile or bool(self.torch_compile_backend or self.torch_compile_mode)
 
     @property

@@ -6,6 +6,8 @@ from burnish.utils import InputError
 
 
 class TRLOnlyField(NamedTuple):
+    """A field of TRL's that burnish does not act on: its default, and what happens if it is set."""
+
     default: object
     advice: str | None = None  # What to do instead, or None if any value is harmless.
     harmless_keys: tuple[str, ...] = ()  # Of a value that holds settings itself.

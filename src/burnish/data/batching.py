@@ -12,6 +12,8 @@ from burnish.data.word_cache import WordCache
 
 
 class Request(NamedTuple):
+    """A text that a `Task` needs tokenized."""
+
     text: str
     add_special_tokens: bool = False
     held_chars: int = 0  # what else the task keeps in memory, so that fewer others run beside it

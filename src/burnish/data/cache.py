@@ -82,6 +82,7 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, entry: object) -> "Record":
+        """Pickle an entry."""
         buffer = BytesIO()
         (pickler := _Pickler(buffer, protocol=5)).dump(entry)
         return cls(buffer.getvalue(), pickler.is_plain)

@@ -65,6 +65,8 @@ class Ending(NamedTuple):
 
 
 class ChatTemplate:
+    """A tokenizer's chat template, with what probes have shown about the messages that it reads and writes."""
+
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, object] | None = None, image_token: str = ""
     ) -> None:
@@ -84,6 +86,7 @@ class ChatTemplate:
         return self.tokenizer.apply_chat_template(chat, tools=tools, **{"tokenize": False, **options})
 
     def needs_null_content(self, chat: Chat) -> bool:
+        """Return whether the chat has tool calls that the template renders only beside a content of None."""
         has_calls = any("tool_calls" in message for message in chat)
         return has_calls and self._call_form is not None and self._call_form.null_content
 
@@ -146,6 +149,7 @@ class ChatTemplate:
         return ""
 
     def with_parts(self, message: Message) -> Message:
+        """Return a message whose content is a list of parts, if the template reads only those."""
         return _as_parts(message) if self._needs_parts else message
 
     def _after_sentinel(self, *messages: Message, **options: object) -> str:
@@ -228,6 +232,7 @@ class ChatTemplate:
 
     @cached_property
     def answer_ending(self) -> Ending:
+        """How the template ends a chat whose last message is an answer."""
         answer = probe_message("assistant")
         if (written := self._after_sentinel(answer)).strip() or SENTINEL not in self.try_apply([QUESTION, answer]):
             return Ending(written)
@@ -236,6 +241,7 @@ class ChatTemplate:
 
     @cached_property
     def call_ending(self) -> Ending:
+        """How the template ends a chat whose last message is a tool call."""
         call, calls = probe_message("assistant", "", [SENTINEL]), probe_message("assistant", "", ["!", SENTINEL])
         written = self._after_sentinel(call)
         if self.answer_ending.missing:

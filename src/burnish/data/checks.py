@@ -34,6 +34,8 @@ _MAX_CACHED_SHAPES = 4096
 
 
 class Part(NamedTuple):
+    """One part of a chat, such as the reasoning of its third message."""
+
     message: int  # the index, or -1 for tool definitions and documents
     name: str  # as a warning has it
 
@@ -105,6 +107,8 @@ def report_missing(row: Row, missing: Iterable[Part]) -> None:
 
 
 class RenderChecks:
+    """Compares a chat with the text that a template has made of it."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._bos, self._eos = template.tokenizer.bos_token or "", template.tokenizer.eos_token or ""
@@ -190,7 +194,7 @@ class RenderChecks:
                 conversation.row.report.warnings.add(f"{match[0]} in {name} {CONTROL_TOKEN}")
 
     def report_control_tokens_in_text(self, text: str, row: Row) -> None:
-        """Do the same for a string, unless it is a chat that its author has rendered."""
+        """Have the run say where plain text spells a control token, unless it is a chat that is rendered already."""
         start = len(self._bos) if text.startswith(self._bos) else 0
         if match := self._control_tokens[0].search(text, start, len(text) - len(self._eos) * text.endswith(self._eos)):
             header = self._template.answer_header

@@ -18,7 +18,10 @@ from burnish.data.tokenization import ProcessingClass
 
 
 class ContextPreprocessor(Preprocessor[list[TokenSequence]]):
-    """No context spans two rows. A context's `loss_mask` marks the positions whose activations are kept."""
+    """Cuts rows into contexts of at most `context_size` tokens.
+
+    No context spans two rows. A context's `loss_mask` marks the positions whose activations are kept.
+    """
 
     cache_fields = ("context_size", "prepend_bos", "exclude_special_tokens")
 

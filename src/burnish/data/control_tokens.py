@@ -13,7 +13,10 @@ _TAG = r"[<\[].*(?:[|\N{FULLWIDTH VERTICAL LINE}_]|think).*[>\]]"
 
 
 class ControlTokens:
-    """They are the special tokens, and the added ones that the chat template has or that look like its tags."""
+    """Escapes a tokenizer's control tokens in untrusted text, and encodes such text without them.
+
+    Control tokens are the special tokens, and the added ones that the chat template has or that look like its tags.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer, source = tokenizer, str(tokenizer.chat_template)

@@ -21,6 +21,8 @@ WITHOUT_LOSS = "left out of the loss"
 
 @dataclass(frozen=True)
 class EvalExample:
+    """What can be scored and what can be asked in one row."""
+
     row: Row
     references: Sequence[TokenSequence] = ()  # Their trained tokens are the reference answer. A pair's is the chosen.
     pair: Sequence[TokenSequence] = ()
@@ -29,11 +31,15 @@ class EvalExample:
 
     @property
     def scored_ids(self) -> list[int]:
+        """The tokens that the loss covers."""
         return [token for sequence in self.references for token in sequence.ids[sequence.loss_mask].tolist()]
 
 
 class EvalPreprocessor(Preprocessor[EvalExample]):
-    """Without `prompts`, no answers are sampled. `needs_prompts` refuses a row from which none could be."""
+    """Finds the reference answer, the pair and the prompt of a row in any format.
+
+    Without `prompts`, no answers are sampled. `needs_prompts` refuses a row from which none could be.
+    """
 
     def __init__(
         self, processing_class: ProcessingClass, args: EvalConfig, prompts: PromptPreprocessor | None,

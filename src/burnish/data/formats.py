@@ -24,7 +24,7 @@ _TOOL_NAME = re.compile(r"""["']name["']: *["']([^"']+)""")
 
 
 class RowFormats:
-    """With `reads_text`, the method can train on the `text_field` column."""
+    """Gives rows TRL's column names. With `reads_text`, the method can train on the `text_field` column."""
 
     def __init__(
         self, columns: Mapping[str, str] | None, text_field: str, has_template: bool, reads_text: bool = False

@@ -15,6 +15,8 @@ from burnish.data.turns import render_turn
 
 
 class GenerationTags:
+    """Reads the assistant's tokens from a template's generation tags, and tells whether those can be trusted."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self._template, self._tokenizer = template, template.tokenizer
         self.are_present = re.search(r"\{%-?\s*generation\s*-?%\}", template.source) is not None

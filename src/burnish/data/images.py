@@ -31,6 +31,8 @@ _FETCH_SECONDS = 30
 
 @dataclass(frozen=True, slots=True)
 class LazyImage:
+    """An image that has been checked, and is decoded again whenever its pixels are needed."""
+
     digest: str  # of the pixels
     size: tuple[int, int] = field(hash=False, compare=False)  # (width, height) once it is upright
     source: ImageSource = field(hash=False, compare=False, repr=False)
@@ -57,6 +59,8 @@ def _decode(source: ImageSource) -> Image.Image:
 
 
 class ImageTokens(NamedTuple):
+    """The tokens that stand for an image of some size."""
+
     ids: list[int]  # what one placeholder in the text becomes
     grid: Tensor  # `image_grid_thw`, [1, 3]; only processors for rotary positions with several axes give it
 

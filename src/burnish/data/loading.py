@@ -31,6 +31,8 @@ _MAX_MIXTURE_ROWS, _MAX_MIXTURE_GROWTH = 10_000_000, 100  # an epoch is refused 
 
 @dataclass(frozen=True)
 class LoadedDataset:
+    """A dataset's examples, with what became of its rows."""
+
     items: Sequence[Any]  # the examples, whose type the preprocessor decides
     stats: DatasetStats
     note: str  # describes the data in the model card
@@ -44,7 +46,10 @@ def load_examples(
     dataset: object, role: str, preprocessor: Preprocessor, training: bool, split: str = "",
     enough: float | None = None, lazily: bool = False,
 ) -> LoadedDataset:  # fmt: skip
-    """Tokenize a dataset that messages call `role`. A stream is read `lazily`, or until it gives `enough` examples."""
+    """Turn a dataset into examples. `role` is its name in messages, such as "train_dataset".
+
+    With `lazily`, a stream is read as training goes. Otherwise it is read now, until it has given `enough` examples.
+    """
     mixture = as_mixture(dataset)
     args = preprocessor.args
     split = split or ("train" if training else "test")

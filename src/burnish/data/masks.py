@@ -32,7 +32,10 @@ _NO_IDS = np.zeros(0, np.int32)
 
 
 class LossMasks:
-    """A row gives several sequences where the template rewrites earlier turns. A batch shares their prefixes."""
+    """Tokenizes a text or a chat, and marks the tokens that are trained.
+
+    A row gives several sequences where the template rewrites earlier turns. A batch shares their prefixes.
+    """
 
     def __init__(self, text: TextTokenizer) -> None:
         self._text, self._template, self._checks = text, text.template, text.checks

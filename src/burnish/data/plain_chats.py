@@ -13,7 +13,10 @@ _CHECKED_CHATS = 32
 
 
 class PlainRenderer:
-    """Its first chats are compared with `apply_chat_template`, and a difference ends its use."""
+    """A faster way to render a chat of plain messages.
+
+    Its first chats are compared with `apply_chat_template`, and a difference ends its use.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer, self._source, self._checked = tokenizer, tokenizer.chat_template, 0

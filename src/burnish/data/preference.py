@@ -39,6 +39,7 @@ class Pair:
 
     @property
     def is_identical(self) -> bool:
+        """Whether both sequences have the same tokens."""
         return np.array_equal(self.sequences[0].ids, self.sequences[1].ids)
 
 
@@ -74,6 +75,8 @@ def prompt_and_answers(row: Row) -> tuple[Text, Text, Text]:
 
 
 class PairPreprocessor(Preprocessor[Any]):
+    """The base of the preprocessors whose examples are `Pair`s."""
+
     cache_fields = ("max_length", "truncation_mode")
 
     def sequences(self, example: Pair) -> dict[str, TokenSequence]:
@@ -102,6 +105,8 @@ class PairPreprocessor(Preprocessor[Any]):
 
 
 class DPOPreprocessor(PairPreprocessor):
+    """Reads rows of `chosen` and `rejected`, and puts the loss on their completions."""
+
     def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[Pair]:
         prompt, *completions = prompt_and_answers(row)
         full = yield from self._encode_completions(prompt, completions, row)
@@ -113,6 +118,8 @@ class DPOPreprocessor(PairPreprocessor):
 
 
 class RewardPreprocessor(PairPreprocessor):
+    """Reads rows of `chosen` and `rejected`, or of their ids, as two texts that are scored whole."""
+
     def __init__(self, processing_class: ProcessingClass, args: DataConfig, keep_columns: bool = False) -> None:
         super().__init__(tokenizer_of(processing_class), args, keep_columns)  # text only
 

@@ -87,7 +87,7 @@ class Preprocessor(ABC, Generic[Entry]):
         return (entry for _, entry in self.usable_rows(rows, stats, training))
 
     def usable_rows(self, rows: Iterable[Row], stats: DatasetStats, training: bool) -> Iterator[tuple[Row, Entry]]:
-        """Do the same, and yield each entry with its row."""
+        """Yield each usable row with its entry, and count the other rows in `stats`."""
 
         def task(row: Row) -> Task[tuple[Row, Entry | Rejection]]:
             return row, (yield from self._try_encode(row, stats, training))

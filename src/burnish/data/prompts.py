@@ -25,6 +25,7 @@ class Prompt:
 
     @property
     def sequence(self) -> TokenSequence:
+        """The prompt's tokens, with no loss on any of them."""
         return TokenSequence.from_ids(self.ids, len(self.ids), self.images, self.row.source_columns)
 
 

@@ -55,6 +55,7 @@ class Row:
         return self.values[column]
 
     def get(self, column: str) -> Any:
+        """Return a column's value, or None."""
         return self.values.get(column)
 
     def missing_column_error(self, needed: str, *columns: str) -> BadRowError:

@@ -77,6 +77,7 @@ class TokenSequence:
 
     @property
     def num_loss_tokens(self) -> int:
+        """The number of tokens that the loss covers."""
         return int(np.count_nonzero(self.loss_mask))
 
 

@@ -26,6 +26,8 @@ _NEEDS_CHATS = "assistant_only_loss needs chats, but the row holds plain text"
 
 
 class SFTPreprocessor(Preprocessor[SFTExample]):
+    """Reads rows of text, chats, completions or token ids, and packs them if `packing` is set."""
+
     cache_fields = ("max_length", "truncation_mode", "completion_only_loss", "assistant_only_loss", "packing_strategy")
     args: SFTConfig
 

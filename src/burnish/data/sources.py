@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Mixture:
+    """Several datasets that are trained on together."""
+
     datasets: Sequence[object]
     shares: Sequence[float] | None = None  # of the rows in an epoch; without them, every row appears once
     repeats: bool = True  # whether small datasets repeat to meet the shares; otherwise large ones are cut short
@@ -37,6 +39,8 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Source:
+    """An opened dataset: its rows, and what is known about them before they are read."""
+
     name: str
     rows: Iterable[Row]
     count: int | None = None
@@ -77,7 +81,7 @@ def describe(dataset: object) -> str:
 
 
 def open_source(dataset: object, role: str, split: str, names: Collection[str], encoding: str | None = None) -> Source:
-    """Open a dataset. `role` names it in messages, and the lower-case column `names` identify a table's header."""
+    """Open a dataset. `role` is its name in messages. The column `names`, in lower case, tell a table's header."""
     if isinstance(dataset, str | PathLike):
         dataset = Split(fspath(dataset), split)
     if not isinstance(dataset, Split):

@@ -16,6 +16,8 @@ _MAXIMA = ("longest", "largest", "image_tokens")
 
 @dataclass
 class DatasetStats:
+    """How many rows of a dataset were kept, truncated, dropped or skipped, and why."""
+
     name: str
     kept: int = 0
     notes: Counter[str] = field(default_factory=Counter)  # counts of kept rows, such as the "truncated" ones
@@ -49,6 +51,7 @@ class DatasetStats:
 
     @property
     def left_out(self) -> int:
+        """The number of rows that were dropped or skipped."""
         return self.dropped.total() + self.skipped
 
     def record_kept(

@@ -20,6 +20,8 @@ Windows = Iterator[tuple[Sequence[Any], int]]  # examples, and how many rows the
 
 
 class Window(NamedTuple):
+    """The examples of a stream that are tokenized and packed together."""
+
     epoch: int
     row: int  # how many of the epoch's rows came before it
     examples: Sequence[Any]
@@ -27,7 +29,10 @@ class Window(NamedTuple):
 
 
 class ExampleStream:
-    """Rows are shuffled before they are tokenized, so finding a window again only reads the rows before it."""
+    """A stream's examples, which are made one `Window` at a time.
+
+    Rows are shuffled before they are tokenized, so finding a window again only reads the rows before it.
+    """
 
     def __init__(
         self, dataset: object, open_rows: Callable[[], Iterable[Any]], make_windows: Callable[[Iterator[Any]], Windows],

@@ -26,7 +26,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class TextTokenizer:
-    """Its methods return a `Task` instead of calling the tokenizer, so that many rows can share one batched call."""
+    """Turns strings and chats into `TokenSequence`s.
+
+    Its methods return a `Task` instead of calling the tokenizer, so that many rows can share one batched call.
+    """
 
     def __init__(self, processing_class: ProcessingClass, template_options: Mapping[str, object] | None = None) -> None:
         self.tokenizer = tokenizer_of(processing_class)

@@ -37,6 +37,7 @@ class TokenizedStream:
 
     @property
     def column_names(self) -> list[str]:
+        """The columns of the first row, with its token columns."""
         return list(next(iter(self), ()))
 
     def __iter__(self) -> Iterator[TokenizedRow]:

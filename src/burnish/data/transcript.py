@@ -43,6 +43,8 @@ class Content(NamedTuple):
 
 
 class Continuation(NamedTuple):
+    """The tokens that come between one turn of an episode and the next."""
+
     results: TokenSequence  # the results and the template's text around them
     context: TokenSequence | None  # all that the next turn follows, if the template has rewritten what came before
 

@@ -20,12 +20,15 @@ _WINDOW = 12  # messages
 
 
 class Turn(NamedTuple):
+    """One message of the assistant, as text, after the prompt that it has at inference."""
+
     prompt: str  # It ends with the generation prompt.
     text: str  # the prompt with the completion
     context_length: int = 0  # how many of the prompt's last characters are messages since the assistant's last one
 
     @property
     def completion(self) -> str:
+        """The text that the model is to write."""
         return self.text[shared_length(self.prompt, self.text) :]
 
 

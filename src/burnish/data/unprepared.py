@@ -44,7 +44,10 @@ class UnreadRow:
 
 
 class UnpreparedPreprocessor(SFTPreprocessor):
-    """Neither truncates nor packs rows of `input_ids`. Rows with images are tokenized, as TRL's collator does."""
+    """Reads rows under `skip_prepare_dataset`.
+
+    Neither truncates nor packs rows of `input_ids`. Rows with images are tokenized, as TRL's collator does.
+    """
 
     def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[SFTExample]:
         if row.lazy_images:

@@ -23,6 +23,8 @@ _caches: WeakKeyDictionary[TokenizersBackend, tuple[object, "WordCache | None"]]
 
 
 class WordCache:
+    """The token ids of the words that a tokenizer has seen."""
+
     def __init__(self) -> None:
         self._ids: dict[str, bytes] = {}
 

@@ -66,6 +66,7 @@ class TensorShard:
 
     @property
     def shape(self) -> list[int]:
+        """The shape of the whole tensor."""
         return list((self.values if self.like is None else self.like).shape)
 
     @property
@@ -75,6 +76,7 @@ class TensorShard:
 
     @property
     def offsets(self) -> tuple[int, ...]:
+        """Where this rank's values begin in each dimension of the whole tensor."""
         return tuple(part.start for part in shard_ranges(self.shape, self.like))
 
     def full_tensor(self) -> Tensor:
@@ -98,6 +100,7 @@ class ShardedModel:
 
     @property
     def is_sharded(self) -> bool:
+        """Whether FSDP or tensor parallelism divides the weights."""
         return self.mesh.devices is not None
 
     def replicate(self) -> None:

@@ -35,12 +35,14 @@ class ReasoningGym:
             raise InputError(f"reasoning-gym's {task} refuses its settings: {first_line(error)}") from None
 
     def reset(self, seed: int | None = None, **columns: object) -> str:
+        """Draw a question, and return it with the instruction on how to answer."""
         seed = group_seed() if seed is None else int(seed)
         self._dataset = self._gym.create_dataset(self._task, size=1, seed=seed, **self._config)
         self.entry = self._dataset[0]
         return f"{self.entry['question']}\n\nPut your final answer between <answer> and </answer>."
 
     def get_reward(self, completion: Text) -> float:
+        """Return the task's score of the text in the last answer tags, or of the whole message if it has none."""
         text = completion if isinstance(completion, str) else str(completion[-1]["content"])
         answer = (re.findall("<answer>(.*?)</answer>", text, re.DOTALL) or [text])[-1]
         try:
@@ -65,6 +67,7 @@ class TextArena:
             raise InputError(f"TextArena's {game} does not start with one player: {first_line(error)}") from error
 
     def reset(self, seed: int | None = None, **columns: object) -> str:
+        """Start a new game, and return its rules and its first position."""
         seed = group_seed() if seed is None else int(seed)
         self._random, self.is_over = random.Random(seed), False  # The games draw from the module `random`.
         with own_random(self._random):
@@ -85,6 +88,7 @@ class TextArena:
         return f"{self._new_observations()}\nThe game is over.".lstrip() if self.is_over else self._new_observations()
 
     def get_reward(self) -> float:
+        """Return the game's reward, or 0 if it is not over."""
         return float((self._env.close()[0] or {}).get(0) or 0) if self.is_over else 0.0
 
     def _new_observations(self) -> str:

@@ -62,7 +62,10 @@ class Rollout:
 
 
 class EpisodeGenerator(RolloutGenerator):
-    """`begin` and `finish` run on the main thread of all ranks. `play` needs neither."""
+    """Samples completions that may have several turns, with tool calls between them.
+
+    `begin` and `finish` run on the main thread of all ranks. `play` needs neither.
+    """
 
     def __init__(
         self, policy: AnyPolicy, sampler: Sampler, rewards: RewardFunctions | None, state: TrainerState,

@@ -40,6 +40,7 @@ class Replica:
 
     @contextmanager
     def sampling_with(self, weights: Weights) -> Iterator[Sampler]:
+        """Yield the sampler, with these values for the trained weights."""
         model, runner = self._model, self._model.runner
         model.runner, model.budget = replace(runner, plan=self._policy.runner.plan), self._policy.budget
         with torch.cuda.stream(torch.cuda.Stream(runner.device) if runner.device.type == "cuda" else None):
@@ -62,7 +63,10 @@ class _PendingRound:
 
 
 class AheadGenerator(EpisodeGenerator):
-    """Resets and rewards stay on the main thread. How many rounds are in flight changes the speed alone."""
+    """Samples the next rounds in other threads while the present one is trained.
+
+    Resets and rewards stay on the main thread. How many rounds are in flight changes the speed alone.
+    """
 
     history: WeightHistory | None = None
     _policy: Policy

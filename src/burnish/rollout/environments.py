@@ -27,7 +27,10 @@ GROUP_SEED: ContextVar[int] = ContextVar("group_seed")  # It is set while `reset
 
 
 class Toolbox:
-    """An environment serves one episode at a time, and is made once and reset often."""
+    """A run's tools, with its pool of environments.
+
+    An environment serves one episode at a time, and is made once and reset often.
+    """
 
     def __init__(self, tools: Iterable[Tool] | Tool | None, factory: EnvironmentFactory) -> None:
         self._tools = list(tools) if isinstance(tools, Iterable) else [] if tools is None else [tools]
@@ -47,10 +50,12 @@ class Toolbox:
 
     @property
     def has_environments(self) -> bool:
+        """Whether the run has an `environment_factory`."""
         return bool(self.factories)
 
     @property
     def digest(self) -> str:
+        """A fingerprint of all that the tools add to a prompt."""
         return fingerprint([repr(self._schemas), self.has_environments])
 
     def schemas(self, row: Row) -> list[dict[str, Any]]:
@@ -66,10 +71,12 @@ class Toolbox:
         return {tool_name(tool): tool for tool in (*self._tools, *_methods(environment))}
 
     def acquire(self, row: Row) -> Environment:
+        """Return an idle or a new environment for a row, or None if the run has none."""
         name = self._name(row)
         return (self._idle[name].pop(0) if self._idle[name] else self._make(name)) if self.factories else None
 
     def release(self, row: Row, environment: Environment) -> None:
+        """Put back an environment whose episode is over."""
         if environment is not None:
             self._idle[self._name(row)].append(environment)
 

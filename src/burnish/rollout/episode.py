@@ -26,6 +26,8 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class EpisodeRules:
+    """The limits and the settings that all episodes of a run share."""
+
     chat: ToolChat
     max_tokens: int  # after the prompt, with those of the results
     max_positions: int
@@ -35,7 +37,10 @@ class EpisodeRules:
 
 
 class EpisodeState:
-    """`row` has the episode's tools and images, and `shown` is the prompt as the template gets it."""
+    """An episode that is being played.
+
+    `row` has the episode's tools and images, and `shown` is the prompt as the template gets it.
+    """
 
     def __init__(self, rules: EpisodeRules, prompt: Prompt, shown: Chat | str, row: Row, seed: int) -> None:
         self._rules, self.prompt, self._shown, self._row, self._seed = rules, prompt, shown, row, seed

@@ -53,12 +53,16 @@ class _Samples:
 
 
 class TransformersSampler:
-    """In some models, `generate` does not compute what training does. So it is checked at every new length."""
+    """Samples with the model's own `generate`, or else with a whole forward pass for each token.
+
+    In some models, `generate` does not compute what training does. So it is checked at every new length.
+    """
 
     def __init__(self, model: CausalLM) -> None:
         self._model, self._has_cache, self._checked_length = model, True, 0
 
     def sample(self, request: SamplingRequest, params: SamplingParams) -> list[SequenceState]:
+        """Return a finished sequence for each of the request's seeds."""
         if self._has_cache:
             samples = _Samples(self._model, request, params)
             if not (problem := self._try_generate(samples)):

@@ -49,6 +49,7 @@ class CompletionGroup:
         return [sequence for sequence in self.episodes[index].sequences if sequence.num_loss_tokens]
 
     def prompt_of(self, index: int) -> Text:
+        """Return a completion's prompt, to which an environment may have added its observation."""
         return self.episodes[index].prompt if self.episodes else self.prompt.text
 
     def completion_of(self, index: int) -> Text:
@@ -66,9 +67,11 @@ class CompletionGroup:
         return extras | record | ({} if messages is None else {"messages": messages})
 
     def reward_of(self, index: int) -> float | None:
+        """Return a completion's reward, or None if all functions abstained."""
         return None if math.isnan(self.rewards[index]) else float(self.rewards[index])
 
     def scores_of(self, index: int, names: Sequence[str]) -> dict[str, float | None]:
+        """Return each function's score of a completion, by the functions' `names`."""
         scores = zip(names, self.scores[index].tolist(), strict=True)
         return {name: None if math.isnan(score) else score for name, score in scores}
 

@@ -59,6 +59,8 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class SamplingRequest:
+    """A prompt that a sampler is to complete, once for each seed."""
+
     prompt: NDArray[np.int32]
     seeds: Sequence[int]  # One for each completion.
     max_tokens: int
@@ -111,6 +113,8 @@ class Turns(Protocol):
 
 
 class Sampler(Protocol):
+    """What generates completions: the built-in sampler, or a vLLM server."""
+
     ranks: RankGroup  # They decode the same sequences together.
 
     def sample(self, requests: Sequence[SamplingRequest], sampling: SamplingParams) -> list[list[Completion]]:

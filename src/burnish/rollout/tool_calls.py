@@ -31,6 +31,8 @@ _UNKNOWN = "unknown"
 
 
 class ToolCall(NamedTuple):
+    """A call that the model has written."""
+
     name: str
     arguments: Mapping[str, object]
     error: str = ""  # why it cannot be made
@@ -38,6 +40,8 @@ class ToolCall(NamedTuple):
 
 
 class ToolResult(NamedTuple):
+    """What a call has returned, or the error that the model is shown in its place."""
+
     name: str
     content: str | list[Any]
     has_failed: bool = False
@@ -62,6 +66,7 @@ class EpisodeTools:
         return self.last_call is not None and not self.last_call.done()
 
     def is_method(self, name: str) -> bool:
+        """Return whether a tool is a method of the episode's environment."""
         return self.environment is not None and getattr(self.by_name.get(name), "__self__", None) is self.environment
 
 
@@ -88,6 +93,7 @@ def tool_schemas(tools: Iterable[Tool]) -> list[dict[str, Any]]:
 
 
 def tool_name(tool: Tool) -> str:
+    """Return the name by which the model calls a tool."""
     schema = getattr(tool, "json_schema", None)
     return str(schema.get("function", schema)["name"] if schema else tool.__name__)
 

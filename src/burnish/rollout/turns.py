@@ -14,6 +14,8 @@ _POLL_SECONDS = 0.01
 
 
 class EngineTurns:
+    """`Turns` in the built-in engine, which keeps an episode's cache while its tools run."""
+
     def __init__(self, engine: Engine, needs_fixed_batches: bool) -> None:
         self._engine, self.needs_fixed_batches = engine, needs_fixed_batches
         self._sequences: dict[Hashable, SequenceState] = {}
@@ -39,7 +41,7 @@ class EngineTurns:
 
 
 class WholeTurns:
-    """Each step samples the waiting turns of one prompt to their end, and no cache is kept."""
+    """`Turns` without a cache. Each step samples the waiting turns of one prompt to their end."""
 
     needs_fixed_batches = True
 
@@ -70,7 +72,7 @@ def _all_but_seeds(request: SamplingRequest) -> object:
 
 
 class ServerTurns:
-    """Each turn is a request of its own. The server batches them, and finds their beginnings in its prefix cache."""
+    """`Turns` on a server, with a request for each. The server finds their beginnings in its prefix cache."""
 
     needs_fixed_batches = False
 

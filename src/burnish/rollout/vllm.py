@@ -59,7 +59,10 @@ class VLLMSampler:
             return run_on_main(lambda: list(pool.map(lambda request: self._complete(request, sampling), requests)))
 
     def push_weights(self, sampling: SamplingParams, step: int | None = None) -> None:
-        """`step` is the one after which the model had its present weights, if that is not the last."""
+        """Give the server the model's present weights, unless it has them, and check its log-probabilities.
+
+        `step` is the one after which the model had its present weights, if that is not the last.
+        """
         self._policy.sharded.reshard()
         trainable = (to_local(weight) for weight in self._policy.model.parameters() if weight.requires_grad)
         version = self._state.global_step if step is None else step, weights_fingerprint(trainable)
@@ -69,10 +72,12 @@ class VLLMSampler:
             self._pushed_version = version
 
     def share(self, count: int) -> slice:
+        """Return all the prompts for the main process, and none for the others."""
         return slice(count if is_main_process() else 0)
 
     @contextmanager
     def turns(self, first: Sequence[SamplingRequest], sampling: SamplingParams, go_on: bool) -> Iterator[Turns]:
+        """Yield a sampler that sends every turn as a request of its own."""
         with self._threads(_MAX_CONCURRENT_TURNS) as pool:
             yield ServerTurns(pool, lambda request: self._complete(request, sampling))
 

@@ -67,6 +67,7 @@ class VLLMClient:
             reply.cancel()
 
     def error(self, problem: str) -> RunError:
+        """Return an error that names the server. `problem` is the rest of the sentence."""
         return RunError(f"The vLLM server at {self.url} {problem}")
 
     def _send_while_healthy(self, path: str, body: Mapping[str, object] | None) -> Reply:

@@ -31,6 +31,7 @@ class WeightHistory:
 
     @staticmethod
     def length(args: AsyncGRPOConfig) -> int:
+        """Return how many versions of the weights a run keeps."""
         return -(-args.lag // args.sync_rounds) + 1
 
     def record(self, round: int) -> None:

@@ -81,6 +81,7 @@ class TextActivations(ActivationSource):
 
     @property
     def contexts(self) -> list[TokenSequence]:
+        """The contexts that are left after a `split`."""
         return [self._contexts[chunk] for chunk in self.chunks.tolist()]
 
     def _read(self, chunks: Indices) -> dict[str, Tensor]:

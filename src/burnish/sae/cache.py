@@ -35,6 +35,8 @@ def write_cache(folder: Path, source: ActivationSource, metadata: JsonObject) ->
 
 
 class CachedActivations(ActivationSource):
+    """Activations that are read from a folder that `write_cache` has written."""
+
     def __init__(self, folder: Path, hooks: list[str] | None) -> None:
         """Open the cache in `folder` for `hooks`, or by default for all hooks that it has."""
         self._locations: list[tuple[Path, slice]] = []

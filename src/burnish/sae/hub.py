@@ -18,7 +18,10 @@ from burnish.utils import InputError, first_line
 def find_folder(
     name: str | PathLike[str], sae_id: str = "", revision: str | None = None, token: str | None = None
 ) -> Path:
-    """`name` is a folder or `owner/repository`, and may go on with a path. So does `sae_id`."""
+    """Return the local folder of an SAE, after downloading it if it is on the Hub.
+
+    `name` is a folder or `owner/repository`, and may go on with a path. `sae_id` is a further path in it.
+    """
     start = user_path(name, "The SAE's folder")
     path = Path(start, sae_id)
     if path.name in LAYOUTS:

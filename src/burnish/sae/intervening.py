@@ -43,6 +43,7 @@ class InterventionHooks:
             self.switch(was_active)
 
     def switch(self, is_active: bool) -> None:
+        """Put the hooks on the model, or take them off."""
         if not is_active and self._handles is not None:
             self._handles.close()
             self._handles = None
@@ -113,9 +114,10 @@ def on_trained_tokens(batch: TokenBatch, values: Tensor) -> Tensor:
 
 
 def intervene(model: nn.Module, interventions: object) -> AbstractContextManager[Records]:
-    """Apply interventions to a model inside a `with` block.
+    """Apply interventions to a loaded model inside a `with` block.
 
-    It yields a list for each Watch, by its name, which gets its values [rows, tokens] in every forward pass.
+    `interventions` is an `Ablate`, a `Steer` or a `Watch`, or a list of them. The block gets a dict with a list for
+    each Watch, by its name. Every forward pass adds the Watch's values, as [rows, tokens], to that list.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"intervene takes a loaded model, not {type(model).__name__}.")

@@ -26,9 +26,7 @@ _ENCODED_TOKENS, _MAX_JSON_MEGABYTES = 1024, 100
 
 
 class Intervention:
-    """`vector` is a tensor, a list of numbers or a file of one, and may have several rows. With `latents` it is an SAE
-    or the name of one, whose decoder gives the rows and which knows its `hook_name`. `(sae, latents)` is the same.
-    """
+    """The base of `Ablate`, `Steer` and `Watch`: some directions, and the hook at which they apply."""
 
     def __init__(self, vector: Any, latents: Latents | None = None, *, hook_name: str | None = None) -> None:
         if isinstance(vector, tuple) and len(vector) == 2 and isinstance(vector[0], SAE | str | PathLike):
@@ -76,7 +74,12 @@ class Intervention:
 
 
 class Ablate(Intervention):
-    """Projects a direction out of a module's output. Of several, it projects out all that they span."""
+    """Projects a direction out of a module's output. Of several, it projects out all that they span.
+
+    `vector` is a tensor, a list of numbers or a file of one, and may have several rows. `hook_name` says where it
+    applies. With `latents`, `vector` is an SAE or the name of one, whose decoder gives the rows and which knows its
+    `hook_name`. The pair `(sae, latents)` means the same.
+    """
 
     def apply(self, activations: Tensor) -> Tensor:
         values = activations.float()
@@ -90,7 +93,10 @@ class Ablate(Intervention):
 
 
 class Steer(Intervention):
-    """Adds `strength` times a vector to a module's output. Of several, it adds their sum."""
+    """Adds `strength` times a vector to a module's output. Of several, it adds their sum.
+
+    The other arguments are as for `Ablate`.
+    """
 
     def __init__(
         self, vector: Any, latents: Latents | None = None, *, hook_name: str | None = None, strength: float = 1.0
@@ -113,7 +119,8 @@ class Steer(Intervention):
 class Watch(Intervention):
     """Logs the mean activation on trained tokens as `watch/NAME`: that of latents, or along a unit vector.
 
-    In `reward_funcs` it is a reward, the mean over a completion's tokens.
+    In `reward_funcs` it is a reward, the mean over a completion's tokens. `name` defaults to the latents or the hook,
+    and the other arguments are as for `Ablate`.
     """
 
     _encoder: SAE | None = None

@@ -13,7 +13,11 @@ from burnish.utils import InputError
 
 
 class SAE(nn.Module):
-    """A trained SAE or transcoder. It takes raw activations, because normalization is folded into the weights."""
+    """A trained sparse autoencoder or transcoder. Get one from `from_pretrained`, or from an `SAETrainer`.
+
+    It takes raw activations, because normalization is folded into the weights. Those have SAELens's names, such as
+    `W_enc` [d_in, d_sae] and `W_dec` [d_sae, d_out].
+    """
 
     W_enc: Tensor  # [d_in, d_sae]
     W_dec: Tensor  # [d_sae, d_out]
@@ -76,4 +80,5 @@ class SAE(nn.Module):
         return activations.to(self.W_skip.dtype) @ self.W_skip.T if hasattr(self, "W_skip") else 0.0
 
     def forward(self, activations: Tensor) -> Tensor:
+        """Return the reconstruction [..., d_out] of `activations` [..., d_in]."""
         return self.decode(self.encode(activations)) + self.skip(activations)

@@ -20,6 +20,8 @@ _MAX_BUFFER_BYTES = 2e9  # as fp32
 
 @dataclass(frozen=True)
 class SAEPlan:
+    """The estimated memory of an SAE run, and the size of its buffer of activations."""
+
     breakdown: dict[str, int]  # the estimated bytes at the peak, by use
     budget: int
     batches: int  # in the buffer

@@ -36,6 +36,8 @@ class SAESpec:
 
 
 class Reconstruction(NamedTuple):
+    """What an architecture makes of one batch."""
+
     output: Tensor  # [tokens, d_out], without the decoder's bias and the skip connection
     fire_counts: Tensor  # [d_sae], the number of tokens on which every latent fired
     terms: dict[str, Term]  # the architecture's extra losses and metrics

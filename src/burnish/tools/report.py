@@ -53,6 +53,8 @@ _MAX_OTHER_CHARTS, _NUM_SAMPLED_STEPS, _PROMPT_CHARS = 60, 6, 300
 
 @dataclass(frozen=True)
 class Run:
+    """The settings and the logged metrics of one run."""
+
     name: str
     folder: Path
     method: str
@@ -60,16 +62,22 @@ class Run:
     logs: list[dict[str, float]]  # The numbers in every line of metrics.jsonl.
 
     def series(self, metric: str) -> Series:
+        """Return the steps at which a metric was logged, and its values."""
         logs = [log for log in self.logs if metric in log]
         return [log["step"] for log in logs], [log[metric] for log in logs]
 
     @property
     def last(self) -> dict[str, float]:
+        """The last value of every metric."""
         return {name: value for log in self.logs for name, value in log.items()}
 
 
 def report(*runs: str | PathLike[str], output: str | PathLike[str] | None = None) -> Path:
-    """Write the page and return its path. The default is report.html in the run's folder, or here for several runs."""
+    """Draw the metrics, samples and settings of one run, or of several side by side, as an HTML page.
+
+    Each of `runs` is a run's `output_dir`. Return the page's path, which is `output`. That defaults to report.html in
+    the run's folder, or in the working directory for several runs.
+    """
     if not runs:
         raise InputError("Name the output_dir of one run, or of several.")
     runs = tuple(user_path(folder, "A run's folder") for folder in runs)

@@ -59,6 +59,8 @@ _NO_EVALUATION = {"eval_fraction": None, "eval_strategy": "no", "eval_on_start":
 
 @dataclass(frozen=True)
 class Switch:
+    """A way to save time or memory that must not change the gradient, with the settings that turn it on."""
+
     name: str
     settings: Mapping[str, object] = field(default_factory=dict)
     fast_paths: tuple[str, ...] = ()
@@ -67,6 +69,8 @@ class Switch:
 
 @dataclass(frozen=True)
 class Finding:
+    """How the step with one switch compares with the plain step."""
+
     switch: str
     verdict: str  # "ok", "at fault", or "follows" if a switch that it depends on is at fault
     loss_error: float | None = None  # for the sampler, the mean error of its log-probabilities

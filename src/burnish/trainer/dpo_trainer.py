@@ -23,6 +23,7 @@ class DataCollatorForPreference(PaddingCollator):
     return_tensors: str = "pt"
 
     def torch_call(self, examples: Sequence[Features]) -> Inputs:
+        """Return the rows as one batch of padded tensors."""
         parts = {"keep_start": slice(self.max_length), "keep_end": slice(-(self.max_length or 0), None)}
         if self.truncation_mode not in parts:
             raise InputError(f"truncation_mode must be 'keep_start' or 'keep_end', not {self.truncation_mode!r}.")

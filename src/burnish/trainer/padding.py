@@ -11,6 +11,8 @@ from burnish.trainers.features import DefaultCollator
 
 
 class PaddingCollator(DataCollatorMixin):
+    """The base of the collators that scripts import from TRL's paths."""
+
     pad_token_id: int
     pad_to_multiple_of: int | None
 

@@ -20,4 +20,5 @@ class DataCollatorForPreference(PaddingCollator):
     return_tensors: str = "pt"
 
     def torch_call(self, examples: Sequence[Features]) -> Inputs:
+        """Return the rows as one batch of padded tensors."""
         return self._pad(self._rows(RewardCollator, examples))

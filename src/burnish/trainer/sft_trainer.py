@@ -25,6 +25,7 @@ class DataCollatorForLanguageModeling(PaddingCollator):
     return_tensors: str = "pt"
 
     def torch_call(self, examples: Sequence[Features]) -> Inputs:
+        """Return the rows as one batch of tensors."""
         inputs = self._rows(Collator, examples)
         if self.padding_free or self.return_position_ids:
             inputs["position_ids"] = [torch.arange(len(row)) for row in inputs["input_ids"]]

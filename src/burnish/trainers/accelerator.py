@@ -22,7 +22,10 @@ Items = Sequence[object] | Mapping[str, Sequence[object]]
 
 
 class Accelerator:
-    """Every rank must make the same calls of the methods that gather, reduce or wait."""
+    """What scripts use of accelerate's `Accelerator`, built on burnish's own process groups.
+
+    Every rank must make the same calls of the methods that gather, reduce or wait.
+    """
 
     def __init__(
         self, args: TrainingConfig, backward: Callable[[Tensor], None], data_ranks: Callable[[], RankGroup]
@@ -37,22 +40,27 @@ class Accelerator:
 
     @property
     def mixed_precision(self) -> str:
+        """The compute precision under accelerate's name for it: bf16, fp16 or no."""
         dtype = compute_dtype(self.device, self._args.bf16, self._args.fp16)
         return {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, "no")
 
     def print(self, *args: object, **kwargs: object) -> None:
+        """Print in the main process only."""
         if self.is_main_process:
             print(*args, **kwargs)  # type: ignore[call-overload]
 
     def wait_for_everyone(self) -> None:
+        """Wait until all processes have called this."""
         world_group().all_reduce_max(0)
 
     end_training = wait_for_everyone  # The trackers close with the run, and the process group with the process.
 
     def main_process_first(self) -> AbstractContextManager[None]:
+        """Make the other processes wait until the main one has left the block."""
         return self._in_turn(self.is_main_process)
 
     def local_main_process_first(self) -> AbstractContextManager[None]:
+        """Make the other processes wait until the first of each machine has left the block."""
         return self._in_turn(self.is_local_main_process)
 
     @contextmanager
@@ -65,7 +73,7 @@ class Accelerator:
             yield inputs[share(len(inputs))]
 
     def autocast(self) -> AbstractContextManager[None]:
-        """In a run the weights are in the compute dtype, so nothing has to be cast."""
+        """Return a context that changes nothing, since a run's weights are in the compute dtype already."""
         return nullcontext()
 
     def prepare(self, *parts: object) -> object:

@@ -36,7 +36,10 @@ _UNLOGGED_METRICS = re.compile(r"entropy|frac_reward_zero_std|completions/(min|m
 
 
 class AnswersMixin(ModelTrainer[Config, Example, Scores]):
-    """`log_completions` or `reward_funcs` turns it on. Training stays exactly what it would be without."""
+    """Samples and scores answers at each evaluation, if there are `reward_funcs` or `log_completions` is set.
+
+    Training stays exactly what it would be without.
+    """
 
     _answer_rewards: RewardFunctions | None = None
 

@@ -38,13 +38,19 @@ _REPLICAS_SHARE = 8  # The samplers' own weights may take one in so many of an a
 
 
 class ScoresWithTop(NamedTuple):
+    """The scores of the sampled tokens, with those that `score_centering` needs."""
+
     logprobs: Tensor
     entropy: Tensor
     top_logprobs: Tensor  # [targets, num_sampler_logprobs], of the tokens that were likeliest for the sampler
 
 
 class AsyncGRPOTrainer(GRPOTrainer):
-    """`GRPOTrainer` that samples each round up to `max_staleness` steps ahead. With 0, it is `GRPOTrainer`."""
+    """GRPO that samples the next rounds while it trains on the present one.
+
+    A round is sampled with weights that are up to `max_staleness` steps old. With 0, this is `GRPOTrainer`. `args` is
+    an `AsyncGRPOConfig`, and the other arguments are as for `GRPOTrainer`, but there is no `rollout_func`.
+    """
 
     method_id = "AsyncGRPO"
     config_class = AsyncGRPOConfig

@@ -59,7 +59,11 @@ Callbacks = Iterable[Callback] | None
 class Trainer(
     TrainingMethod[Example, Batch], OptimizerMixin, SavingMixin, StatusMixin, Generic[Config, Example, Batch]
 ):
-    """Sets up data, models and training, cheapest first. With `lazy=True`, the caller runs those three stages."""
+    """The base of all trainers, with the interface of transformers' `Trainer`.
+
+    The constructor sets up the data, the models and the training, in that order, so that a mistake shows early. With
+    `lazy=True`, the caller runs those three stages.
+    """
 
     config_class: type[Config]
     args: Config
@@ -168,7 +172,10 @@ class Trainer(
         self, resume_from_checkpoint: bool | str | PathLike[str] | None = None, trial: None = None,
         ignore_keys_for_eval: Sequence[str] | None = None,
     ) -> TrainOutput:  # fmt: skip
-        """Train the model. `resume_from_checkpoint` is a checkpoint, or True for the newest one in `output_dir`."""
+        """Train the model, and return the number of steps, the mean loss and the run's metrics.
+
+        `resume_from_checkpoint` is a checkpoint's folder, or True for the newest one in `output_dir`.
+        """
         self._check_ready()
         args, handler = self.args, self.callback_handler
         args.check()

@@ -116,6 +116,8 @@ class Collator:
 
 
 class DPOCollator(Collator):
+    """The format of DPO: `input_ids`, `attention_mask` and `completion_mask`, with all chosen rows first."""
+
     required, first_feature = ("input_ids", "completion_mask"), "prompt_ids"
 
     def features(self, example: Pair, is_scored: bool) -> list[TokenizedRow]:
@@ -144,6 +146,8 @@ class DPOCollator(Collator):
 
 
 class KTOCollator(Collator):
+    """The format of KTO: DPO's columns, the same with `KL_` for the mismatched completions, and `label`."""
+
     required, first_feature = ("input_ids", "completion_mask", "label"), "prompt_ids"
 
     def features(self, example: Pair, is_scored: bool) -> list[TokenizedRow]:
@@ -176,6 +180,8 @@ class KTOCollator(Collator):
 
 
 class RewardCollator(Collator):
+    """The format of reward modeling: `input_ids`, `attention_mask` and `margin`, with all chosen rows first."""
+
     required, first_feature = ("input_ids", "attention_mask"), "chosen_ids"
 
     def features(self, example: Pair, is_scored: bool) -> list[TokenizedRow]:
@@ -197,6 +203,8 @@ class RewardCollator(Collator):
 
 
 class ORPOCollator(Collator):
+    """The format of ORPO: SFT's columns, with the prefixes `chosen_` and `rejected_`."""
+
     required = tuple(f"{side}_{name}" for side in ("chosen", "rejected") for name in _SFT_COLUMNS)
     first_feature = "chosen_input_ids"
 

@@ -29,13 +29,20 @@ Teachers: TypeAlias = ModelSource | Mapping[str, ModelSource] | None  # Each row
 
 
 class TeacherOutput(NamedTuple):
+    """What one teacher has computed for a micro-batch."""
+
     places: Tensor | None  # which targets are of the teacher's own rows, or None for the only teacher
     hidden: Tensor  # the input of its head at those targets
     head: LMHead
 
 
 class DistillationTrainer(OnlineTrainer[DistillationConfig, Scores]):
-    """Teaches the model a teacher's distribution. A share `lmbda` of the completions is sampled, and the rest given."""
+    """Trains a student model to match the next-token distribution of a teacher.
+
+    A share `lmbda` of the completions is sampled from the student, and the rest come from the rows. `teacher_model` is
+    a name or a loaded model. With a dict of several, each row's `teacher_id` picks its teacher. `args` is a
+    `DistillationConfig`, and the other arguments are as for `SFTTrainer`.
+    """
 
     method_id = "Distillation"
     config_class = DistillationConfig

@@ -18,7 +18,11 @@ from burnish.utils.terms import Round, Step, Term, metric
 
 
 class DPOTrainer(ReferenceTrainer[DPOConfig]):
-    """Direct preference optimization on rows of `chosen` and `rejected`, with or without a `prompt`."""
+    """Direct preference optimization on rows of `chosen` and `rejected`, with or without a `prompt`.
+
+    `ref_model` is the reference, as a name or a loaded model. Without one, the reference is the model as it was before
+    training. `args` is a `DPOConfig`, and the other arguments are as for `SFTTrainer`.
+    """
 
     method_id = "DPO"
     config_class = DPOConfig

@@ -23,10 +23,12 @@ class EntropyBonus:
 
     @property
     def is_enabled(self) -> bool:
+        """Whether the objective has an entropy bonus at any step."""
         return bool(self._args.entropy_coef or self._args.use_adaptive_entropy)
 
     @property
     def coef(self) -> float:
+        """The present coefficient."""
         return self.state[0].item() if self._args.use_adaptive_entropy else self._args.entropy_coef
 
     @property

@@ -74,7 +74,7 @@ class TokenColumns:
 
 @dataclass(frozen=True)
 class DefaultCollator:
-    """`trainer.data_collator` unless one is given. A run does not call it, as it packs its rows."""
+    """The `data_collator` of a trainer that was given none. It is there for scripts, since a run packs its rows."""
 
     collator: Collator
     preprocessor: Preprocessor[Any] | None = None  # for raw rows

@@ -40,7 +40,10 @@ _CLIP_EXTREMES = ("clip_ratio/low_min", "clip_ratio/high_max")
 
 
 class GroupTrainer(OnlineTrainer[GroupArgs, TokenScores], LogpsMixin):
-    """A round samples `num_generations` completions for each of its prompts, and gives one or more steps."""
+    """The base of GRPO and RLOO, which compare several completions of a prompt.
+
+    A round samples `num_generations` completions for each of its prompts, and gives one or more steps.
+    """
 
     beta, epsilon_low = compat.setting("beta"), compat.setting("epsilon")
     epsilon_high = compat.setting("epsilon_high", default=lambda args: args.epsilon)

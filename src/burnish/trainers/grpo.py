@@ -33,7 +33,17 @@ _BONUS = "entropy_bonus"  # the term's name, which is not logged
 
 
 class GRPOTrainer(GroupTrainer[GRPOConfig]):
-    """Group relative policy optimization on rows with a `prompt`. Other columns go to the reward functions."""
+    """Group relative policy optimization on rows with a `prompt`. Other columns go to the reward functions.
+
+    `reward_funcs` is a function, a reward model or a list of them. A function gets `prompts`, `completions`,
+    `completion_ids` and the other columns as keyword arguments. It returns a number for each completion, or None to
+    abstain.
+
+    `tools` are functions that the model can call, with type hints and a docstring. `environment_factory` makes an
+    object with a `reset` method, whose other public methods are tools and whose `get_reward` gives a reward.
+    `rollout_func(prompts, trainer)` replaces the sampling, and returns `prompt_ids`, `completion_ids` and `logprobs`.
+    `args` is a `GRPOConfig`, and the other arguments are as for `SFTTrainer`.
+    """
 
     method_id = "GRPO"
     config_class = GRPOConfig

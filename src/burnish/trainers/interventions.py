@@ -13,7 +13,10 @@ from burnish.utils import InputError
 
 
 class InterventionsMixin:
-    """Their hooks are on the model only inside the trainer's own methods, and never while it is saved."""
+    """Lets a trainer ablate, steer and watch directions in the model's activations.
+
+    Their hooks are on the model only inside the trainer's own methods, and never while it is saved.
+    """
 
     args: TrainingConfig
     interventions: Sequence[Intervention] = ()

@@ -22,7 +22,11 @@ _ANSWER, _MISMATCHED = slice(0, 1), slice(1, 2)
 
 
 class KTOTrainer(ReferenceTrainer[KTOConfig]):
-    """Kahneman-Tversky optimization on rows of `prompt`, `completion` and `label`, or on pairs."""
+    """Kahneman-Tversky optimization on rows of `prompt`, `completion` and `label`, or on pairs.
+
+    A true `label` marks a desirable completion, and a pair gives one example of each kind. `args` is a `KTOConfig`, and
+    the other arguments are as for `DPOTrainer`.
+    """
 
     method_id = "KTO"
     config_class = KTOConfig

@@ -31,7 +31,10 @@ DataCollator = Callable[[Features], Mapping[str, Any]]
 
 
 class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
-    """A run does not read these loaders, unless a subclass overrides the method that returns one."""
+    """Gives a trainer the data loaders and `predict` of transformers' `Trainer`.
+
+    A run does not read these loaders, unless a subclass overrides the method that returns one.
+    """
 
     collator_class: ClassVar[type[Collator]] = Collator
     is_paired: ClassVar[bool] = False  # whether sequences alternate between chosen and rejected

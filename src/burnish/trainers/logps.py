@@ -4,6 +4,8 @@ from torch import Tensor, nn
 
 
 class LogpsMixin:
+    """Gives overrides of `compute_loss` the method with which they score tokens in TRL."""
+
     temperature: float
 
     def _get_per_token_logps_and_entropies(

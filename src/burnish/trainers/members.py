@@ -56,7 +56,7 @@ def copied_setting(name: str, args: TrainingConfig | None) -> str | None:
 
 
 def warn_of_assigned_settings(attributes: Mapping[str, object], args: TrainingConfig) -> None:
-    """A subclass may use such an attribute for itself, so this is no error."""
+    """Warn of each trainer attribute that TRL would read as a setting. A subclass may have its own use for it."""
     for name, value in attributes.items():
         if (field := copied_setting(name, args)) and repr(value) != repr(getattr(args, field)):
             logger.warning(f"burnish does not read trainer.{name}. To change the run, set {field} in the config.")

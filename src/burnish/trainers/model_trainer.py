@@ -61,9 +61,10 @@ _LAYOUT_KEYS = ("micro-batch tokens", "token limit", "cached tokens")  # stored,
 
 
 class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], WatchingMixin, Generic[Config, Example, Scores]):
-    """A method defines `prepare_steps`, which makes micro-batches, and `loss_terms`, which is its formula.
+    """The base of every method that trains a transformers model.
 
-    Micro-batches are packed rows, unless an override or an argument needs the padded path.
+    A method defines `prepare_steps`, which makes micro-batches, and `loss_terms`, which is its formula. Micro-batches
+    are packed rows, unless an override or an argument needs the padded path.
     """
 
     preprocessor_class: ClassVar[type[Preprocessor[Any]]]

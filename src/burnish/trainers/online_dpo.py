@@ -23,7 +23,11 @@ Scores = tuple[Tensor, Tensor, dict[str, Term]]  # log-probs [targets], importan
 
 
 class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig, Scores]):
-    """DPO on two completions of every `prompt`, ranked by the rewards. Tied pairs are skipped."""
+    """DPO on two sampled completions of every `prompt`, ranked by the rewards. Tied pairs are skipped.
+
+    `args` is an `OnlineDPOConfig`. `reward_funcs` is as for `GRPOTrainer`, and the other arguments are as for
+    `DPOTrainer`.
+    """
 
     method_id = "OnlineDPO"
     config_class = OnlineDPOConfig
@@ -93,7 +97,7 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig, Scores]):
 
     @property
     def beta(self) -> float:
-        """`args.beta` has one value for every epoch, and the last holds from then on."""
+        """The present epoch's value of `args.beta`, whose last value holds from its epoch on."""
         return self.args.beta[min(int(self.state.epoch or 0), len(self.args.beta) - 1)]
 
     @property

@@ -18,6 +18,8 @@ OptimizerClass = tuple[Callable[..., Any], dict[str, Any]]
 
 
 class OptimizerMixin:
+    """Makes a trainer's optimizer and scheduler, in methods that a subclass can override."""
+
     args: TrainingConfig
     optimizer: Optimizer | None
     lr_scheduler: LRScheduler | None

@@ -22,7 +22,10 @@ from burnish.utils.terms import Round, Step, Term, metric
 
 
 class ORPOTrainer(AnswersMixin[ORPOConfig, Pair, TokenScores]):
-    """Odds ratio preference optimization on the same rows as DPO. It needs no reference model."""
+    """Odds ratio preference optimization on the same rows as DPO. It needs no reference model.
+
+    `args` is an `ORPOConfig`, and the other arguments are as for `SFTTrainer`.
+    """
 
     method_id = "ORPO"
     config_class = ORPOConfig

@@ -14,6 +14,8 @@ LogitsFunction = Callable[..., Tensor]
 
 
 class PaddedMixin:
+    """Gives a trainer `compute_loss` and `training_step`, which a run calls only on the padded path."""
+
     accelerator: Accelerator
     loss_is_scaled_for_ga: bool | None = False  # as in transformers: whether `compute_loss` covers the whole step
     model_accepts_loss_kwargs = True  # as in transformers: whether it gets `num_items_in_batch`

@@ -34,6 +34,8 @@ _STEP_EXTRAS = ("kl", "expert_choices", "from_step", "teachers")  # No collator 
 
 @dataclass(frozen=True)
 class PaddedBatch:
+    """A micro-batch of the padded path, with the `inputs` that `compute_loss` gets."""
+
     inputs: Inputs
     packed: TokenBatch  # the micro-batch before it was collated
     counts: Mapping[str, float]  # of the whole step

@@ -30,7 +30,10 @@ Config = TypeVar("Config", bound=ReferenceConfig)
 
 
 class ReferenceTrainer(SyncingTrainer[Config, Pair, TokenScores], AnswersMixin[Config, Pair, TokenScores]):
-    """Without `ref_model`, the reference is the initial policy. With a new LoRA adapter, that is the base model."""
+    """The base of DPO and KTO, which compare the policy with a reference model.
+
+    Without `ref_model`, the reference is the initial policy. With a new LoRA adapter, that is the base model.
+    """
 
     _unsupported_overrides = compat.TRAINER_METHODS + compat.PREFERENCE_METHODS
     ref_model: ReferenceModule | None

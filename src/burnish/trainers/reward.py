@@ -14,7 +14,12 @@ from burnish.utils.terms import MAX, MIN, Round, Step, Term, metric
 
 
 class RewardTrainer(ModelTrainer[RewardConfig, Pair, Tensor]):
-    """Trains a model that scores `chosen` above `rejected`."""
+    """Trains a reward model, which scores `chosen` above `rejected`.
+
+    A row may also have a `prompt`, and a `margin` by which `chosen` is to win. A model that is given by its name is
+    loaded as a sequence classifier with one output. `args` is a `RewardConfig`, and the other arguments are as for
+    `SFTTrainer`.
+    """
 
     method_id = "RewardModelling"
     config_class = RewardConfig

@@ -15,7 +15,10 @@ from burnish.utils.terms import Round, Term, metric
 
 
 class RLOOTrainer(GroupTrainer[RLOOConfig]):
-    """REINFORCE with a leave-one-out baseline, on the same rows and rewards as `GRPOTrainer`."""
+    """REINFORCE with a leave-one-out baseline, on the same rows and rewards as `GRPOTrainer`.
+
+    `args` is an `RLOOConfig`, and the other arguments are as for `GRPOTrainer`.
+    """
 
     method_id = "RLOO"
     config_class = RLOOConfig

@@ -52,7 +52,13 @@ _FIRST, _RANDOM = "the first tokens", "random tokens"  # Checkpoints store the s
 
 
 class SAETrainer(Trainer[SAEConfig, int, Activations]):
-    """Trains sparse autoencoders on a model's activations over text, or on ready `activations`."""
+    """Trains sparse autoencoders or transcoders on a model's activations.
+
+    The activations come from one of three sources: `model` reading `train_dataset`, the tensor `activations` of
+    [tokens, width] or a dict of such tensors by hook name, or `cached_activations_path` in `args`, which is an
+    `SAEConfig`. Without an `eval_dataset`, some tokens are held out. The result is in `sae`, or in `saes` if the run
+    has several.
+    """
 
     method_id = "Autoencoding"
     config_class = SAEConfig

@@ -32,6 +32,8 @@ _RAW = "trained_weights.safetensors"
 
 
 class SavingMixin(Checkpointable, InterventionsMixin):
+    """Saves and uploads a trainer's model, with its card and its metrics."""
+
     args: TrainingConfig
     state: TrainerState
     _weights: MasterWeights

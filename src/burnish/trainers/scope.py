@@ -17,7 +17,11 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def scoped(method: Function) -> Function:
-    """Only during `method`, apply `log_level`, `tf32` and interventions, and let generators and allocator change."""
+    """Decorate a trainer's method, so that the run's process-wide settings hold only while it runs.
+
+    These are `log_level`, `tf32`, the allocator's settings and the interventions. The global random generators get
+    their states back afterwards.
+    """
 
     @wraps(method)
     def wrapper(self: "Trainer", *args: object, **kwargs: object) -> object:

@@ -19,7 +19,13 @@ from burnish.utils.terms import Round, Step, Term, metric
 class SFTTrainer(UnpreparedMixin):
     """Supervised fine-tuning on rows of `text`, `messages`, `prompt` with `completion`, or `input_ids`.
 
-    `formatting_func` turns any other row into text.
+    `model` is a Hub name, a folder or a loaded model, and `args` is an `SFTConfig`. A dataset is a file, a folder, a
+    Hub name, a `datasets` object or any iterable of rows. `eval_dataset` may also be a dict of named sets.
+    `processing_class` is the tokenizer or the processor, by default the model's own. With a `peft_config`, an adapter
+    is trained. `formatting_func` turns any other row into text.
+
+    `data_collator` and `compute_loss_func` make the run use padded batches and full logits, which is slower.
+    `compute_metrics` does the same to evaluation. The other arguments mean what they do in TRL.
     """
 
     method_id = "SFT"

@@ -13,6 +13,8 @@ from burnish.utils.terms import BatchSchedule
 
 
 class StatusMixin:
+    """Answers what scripts ask about a run, and reads the settings that TRL copies to its trainers from `args`."""
+
     args: TrainingConfig
     batch_schedule: BatchSchedule
     model: nn.Module

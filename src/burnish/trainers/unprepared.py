@@ -18,7 +18,10 @@ _COLUMNS = ("input_ids", "labels")
 
 
 class UnpreparedMixin(AnswersMixin[SFTConfig, SFTExample, TokenScores]):
-    """With a collator or a transform, examples are `UnreadRow`s, which become batches or sequences at their step."""
+    """Lets SFT train on rows as they are, under `skip_prepare_dataset`.
+
+    With a collator or a transform, examples are `UnreadRow`s, which become batches or sequences at their step.
+    """
 
     def setup_data(self) -> None:
         if self.args.skips_preparation:

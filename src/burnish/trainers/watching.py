@@ -22,6 +22,8 @@ Watched = dict[str, Tensor]  # by the name of a Watch, its values on the trained
 
 
 class WatchingMixin(InterventionsMixin):
+    """Measures each `Watch` in a trainer's forward passes."""
+
     model_wrapper: CausalLM
     state: TrainerState
 
@@ -55,4 +57,5 @@ class WatchingMixin(InterventionsMixin):
 
 
 def watch_terms(watched: Mapping[str, Tensor]) -> dict[str, Term]:
+    """Return the metric `watch/NAME` for each Watch."""
     return {f"watch/{name}": metric(values, per="trained_tokens") for name, values in watched.items()}

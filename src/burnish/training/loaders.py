@@ -104,7 +104,10 @@ class LoaderReader:
 
 
 class LoaderOrder(DataOrder[Any]):
-    """A step takes `gradient_accumulation_steps` batches. A resumed run reads the loader again from its start."""
+    """The order of a run whose batches come from the user's own `get_train_dataloader`.
+
+    A step takes `gradient_accumulation_steps` batches. A resumed run reads the loader again from its start.
+    """
 
     def __init__(self, reader: LoaderReader, args: LanguageModelConfig) -> None:
         if args.batch_size is not None:

@@ -27,6 +27,7 @@ class CardOptions(NamedTuple):
     tags: tuple[str, ...] = ()
 
     def updated(self, model_name: str | None, dataset_name: str | None, tags: str | Iterable[str] | None) -> Self:
+        """Return these options with the given names in place of the old ones, and with the tags added."""
         added = [tags] if isinstance(tags, str) else tags or ()
         return type(self)(model_name or self.model_name, dataset_name or self.dataset_name, (*self.tags, *added))
 

@@ -14,7 +14,7 @@ _OUTER_NAMES = ("lm_head.", "score.", "lora_embedding_", "trainable_tokens_")
 
 
 class MuonWithAdamW(Optimizer):
-    """Checkpoints store this class's name."""
+    """Muon for the hidden matrices, and AdamW for all other weights. Checkpoints store this class's name."""
 
     def __init__(self, groups: list[dict[str, Any]], model: nn.Module, args: TrainingConfig) -> None:
         hidden, lr = _hidden_matrices(model), args.peak_learning_rate
@@ -27,6 +27,7 @@ class MuonWithAdamW(Optimizer):
         super().__init__([group for part in self._parts for group in part.param_groups], {"lr": lr})
 
     def step(self) -> None:  # type: ignore[override]
+        """Take a step with both optimizers."""
         groups = iter(self.param_groups)
         for part in self._parts:  # Loading a state replaces both attributes.
             part.state, part.param_groups = self.state, [next(groups) for _ in part.param_groups]

@@ -21,8 +21,10 @@ class _Place(NamedTuple):
 
 
 class StreamOrder(DataOrder[Any]):
-    """A stream that ends begins again, with another shuffle. As in transformers, a long one's epoch grows with
-    the share of all steps, until it ends.
+    """The order of a run whose examples are read from a stream as training goes.
+
+    A stream that ends begins again, with another shuffle. The length of a long stream is not known, so its epoch is
+    logged as the share of all steps that are done, as in transformers.
 
     A round has examples whose `size_of` adds up to the schedule's. `check` gets the examples of each new window.
     """

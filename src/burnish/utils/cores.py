@@ -22,7 +22,7 @@ def release_openmp_threads() -> None:
 
 
 class SharedCores:
-    """Gives threads their turns in the order of their asking. It serves speed alone, so it is no lock."""
+    """A queue in which threads take turns at the CPU's cores. It is only for speed, and does not work as a lock."""
 
     def __init__(self, is_needed: bool) -> None:
         self._is_needed, self._changed = is_needed, threading.Condition()
@@ -42,6 +42,7 @@ class SharedCores:
                     return
 
     def give_back(self) -> None:
+        """End this thread's turn."""
         with self._changed:
             if threading.get_ident() in self._queue:
                 self._queue.remove(threading.get_ident())

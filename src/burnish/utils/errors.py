@@ -7,7 +7,11 @@ from types import ModuleType
 
 
 class BurnishError(Exception):
-    """An error whose message says what is wrong, where, and what to do about it."""
+    """The base of the errors that burnish raises for bad input and for a run that cannot go on.
+
+    The message says what is wrong, where, and what to do about it. An error in the input is also a `ValueError`, and
+    one during a run is also a `RuntimeError`.
+    """
 
 
 class InputError(BurnishError, ValueError):

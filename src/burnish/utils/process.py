@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class ProcessInfo(NamedTuple):
+    """This process's rank and the number of processes, in the whole run and on this machine."""
+
     rank: int
     size: int
     local_rank: int  # Among the processes of this machine.

@@ -39,15 +39,17 @@ def seed_everything(seed: int, purpose: str, *position: int, device: torch.devic
 
 @dataclass
 class RandomState:
-    """A state of the global generators of Python, NumPy and torch's CPU, apart from the one that they have."""
+    """A separate state for the global generators of Python, NumPy and torch's CPU, which a block can draw from."""
 
     states: tuple[Any, Any, torch.Tensor]
 
     @classmethod
     def current(cls) -> Self:
+        """Return the state that the generators have now."""
         return cls((random.getstate(), np.random.get_state(), torch.get_rng_state()))
 
     def copy(self) -> Self:
+        """Return a state that goes on independently of this one."""
         return replace(self)
 
     @contextmanager

@@ -48,6 +48,7 @@ class Worker:
         self._thread.start()
 
     def submit(self, call: Callable[[], Result]) -> Future[Result]:
+        """Queue a call, and return the future of its result."""
         future: Future[Result] = Future()
         future.set_running_or_notify_cancel()
         self._jobs.put((future, call))

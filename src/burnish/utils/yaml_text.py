@@ -14,9 +14,10 @@ TAG = "tag:yaml.org,2002:"
 
 
 class ValueLoader(yaml.SafeLoader):
-    """Unlike YAML 1.1, it reads 010 as ten and 1e-6 as a number, and leaves 1:30 and dates as text."""
+    """A YAML loader that reads 010 as ten and 1e-6 as a number, and leaves 1:30 and dates as text, unlike YAML 1.1."""
 
     def construct_word(self, node: yaml.ScalarNode) -> object:
+        """Return a scalar as a number if it is written like one, and else as text."""
         text = self.construct_scalar(node)
         if node.style is None and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
             return int(text) if text.lstrip("-+").isdecimal() else float(text)
@@ -28,6 +29,7 @@ class TextLoader(yaml.SafeLoader):
     """Leaves everything but null as it is written, such as the name 1.10."""
 
     def construct_text(self, node: yaml.ScalarNode) -> str:
+        """Return a scalar as it is written."""
         return node.value
 
 

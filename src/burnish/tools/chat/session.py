@@ -72,7 +72,10 @@ class _StreamingGenerator(EpisodeGenerator):
 
 
 class ChatSession:
-    """It has its tokenizer at once, so that bad input is found before `load` reads any weights."""
+    """One model's conversation.
+
+    It has its tokenizer at once, so that bad input is found before `load` reads any weights.
+    """
 
     def __init__(self, stored: StoredModel, args: ChatConfig, toolbox: Toolbox) -> None:
         if stored.is_reward_model:
@@ -101,6 +104,7 @@ class ChatSession:
         self._images: tuple[LazyImage, ...] = ()
 
     def load(self, interventions: Sequence[Intervention]) -> None:
+        """Load the weights, and put the interventions on them."""
         new_tokens = self._policy.args.max_completion_length
         limit = getattr(self._policy.stored.config.get_text_config(), "max_position_embeddings", None)
         self._limit = limit if limit and limit > 0 else None
@@ -117,6 +121,7 @@ class ChatSession:
         self._generator = _StreamingGenerator(policy, LocalSampler(model), None, TrainerState(), [], agent)
 
     def open_images(self, names: Sequence[str]) -> tuple[LazyImage, ...]:
+        """Return the images in these files or at these URLs, or raise if the model cannot take them."""
         if names and self._text.image_token is None:
             raise InputError(f"{self.name} takes only text, so leave out the images.")
         row = Row({"prompt": [{"role": "user", "content": ""}], "images": list(names)}, "The message")

@@ -26,11 +26,13 @@ class PromptText:
 
     @classmethod
     def of(cls, prompt: Text) -> Self:
+        """Return the text of a string, or of a chat's messages other than the assistant's."""
         texts = [prompt] if isinstance(prompt, str) else [prompt[index]["content"] for index in _editable(prompt)]
         return cls(prompt, _SEPARATOR.join(text.replace(_SEPARATOR, "") for text in texts))
 
     @property
     def prompt(self) -> Text:
+        """The original prompt with this text in it."""
         if isinstance(self.original, str):
             return self.body
         contents = dict(zip(_editable(self.original), self.body.split(_SEPARATOR), strict=False))
@@ -68,6 +70,7 @@ class PromptText:
         return list(dict.fromkeys(self.body[start:end] for start, end in stretches))
 
     def without(self, spans: Sequence[Span]) -> Self:
+        """Return this text with the spans taken out."""
         body = self.body
         for start, end in reversed(spans):
             before, after = body[:start], body[end:]

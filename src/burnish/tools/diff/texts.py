@@ -59,7 +59,7 @@ class _PromptFinder(PromptPreprocessor):
 
 
 class RowSample:
-    """A random sample of the rows of a dataset that messages call `role`. Of a stream, they are the first."""
+    """A random sample of a dataset's rows, or the first rows of a stream. `role` is its name in messages."""
 
     problem = ""  # the error of the first prompt that cannot be used
 
@@ -117,4 +117,5 @@ def _fresh(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def count_tokens(contexts: Sequence[TokenSequence]) -> int:
+    """Return the number of tokens in all the contexts."""
     return sum(map(len, contexts))

@@ -65,6 +65,8 @@ class _Candidate:
 
 
 class TriggerSearch:
+    """Looks for triggers in some prompts, and tests each one by editing other prompts."""
+
     def __init__(self, pair: ModelPair, prompts: Sequence[Prompt], answers: Sequence[Completion]) -> None:
         """`answers` are the tuned model's greedy ones."""
         self._pair, self._text, self._cases = pair, TextTokenizer(pair.tokenizer, None), list[_Case]()

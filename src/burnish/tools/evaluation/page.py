@@ -17,6 +17,7 @@ _MAX_ROWS, _MAX_ANSWERS, _MAX_CHARS = 10, 4, 2000
 def write_eval_page(
     path: Path, result: Mapping[str, Any], by_model: Sequence[Sequence[Record]], metrics: Sequence[Metric]
 ) -> None:
+    """Write report.html from eval.json's `result` and each model's records."""
     models, first = result["models"], by_model[0]
     names, comparisons = [model["name"] for model in models], []
     for model, records in zip(models[1:], by_model[1:], strict=True):

@@ -14,15 +14,18 @@ COLUMNS = ("Metric", "Model", "Mean", "95% interval", "Difference", "95% interva
 
 
 class Metric(NamedTuple):
+    """One line of the table of results, and how a row's value for it is found."""
+
     path: tuple[str, ...]  # where it stands in a model's entry of eval.json
     of_row: Callable[[Record], float | None]
 
     @property
     def is_loss(self) -> bool:
+        """Whether this is the loss, the only metric for which less is better."""
         return self.path == ("loss",)
 
     def observations(self, records: Sequence[Record]) -> Observations:
-        """The loss is a mean over tokens, as in training. All else is one over rows."""
+        """Return each row's sum and count. The loss is a mean over tokens, as in training, and all else over rows."""
         observations = {}
         for record in records:
             if (value := self.of_row(record)) is not None:
@@ -32,6 +35,7 @@ class Metric(NamedTuple):
 
 
 def list_metrics(args: EvalConfig, reward_names: Sequence[str]) -> list[Metric]:
+    """Return the metrics of an evaluation with these settings and reward functions."""
     metrics = [
         Metric(("loss",), lambda record: record.get("loss")),
         Metric(("preference_accuracy",), lambda record: float(record["margin"] > 0) if "margin" in record else None),
@@ -86,6 +90,7 @@ def table_rows(models: Sequence[Mapping[str, Any]]) -> list[tuple[str, ...]]:
 
 
 def format_table(models: Sequence[Mapping[str, Any]]) -> str:
+    """Return the models' results as aligned text, or "" if they have none."""
     rows = [row[: len(COLUMNS) if len(models) > 1 else 4] for row in (COLUMNS, *table_rows(models))]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows) if rows[1:] else ""

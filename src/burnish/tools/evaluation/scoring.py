@@ -36,10 +36,13 @@ MAX_ANSWERS_AT_ONCE = 256
 
 @dataclass(frozen=True, slots=True)
 class NumberedRow(Row):
+    """A row with its place in the dataset."""
+
     number: int = 0  # Models may drop different rows, and this tells which are the same.
 
     @classmethod
     def of(cls, row: Row, number: int) -> Self:
+        """Return a copy of a row with this number."""
         numbered = cls(**{field.name: getattr(row, field.name) for field in fields(row)}, number=number)
         return replace(numbered, values=copy(row.values))  # A generator may reuse its dict.
 

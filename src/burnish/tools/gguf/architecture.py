@@ -29,6 +29,8 @@ _NO_SOFT_CAP = 1e4  # Gemma 2 always has soft caps in llama.cpp. This one change
 
 @dataclass
 class Architecture:
+    """A model's config as llama.cpp reads it, with the changes that its weights need for that."""
+
     name: str
     head_dim: int
     metadata: dict[str, Any]  # The keys lack the architecture's name as their prefix.
@@ -39,9 +41,11 @@ class Architecture:
 
     @property
     def is_gemma(self) -> bool:
+        """Whether this is Gemma 2 or Gemma 3."""
         return self.name.startswith("gemma")
 
     def refuse(self, what: str) -> NoReturn:
+        """Raise the error for a model that has `what`, which llama.cpp lacks."""
         raise InputError(f"llama.cpp cannot run a {self.name} model with {what}, so there can be no GGUF file of it.")
 
 

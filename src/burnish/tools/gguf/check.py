@@ -30,11 +30,15 @@ _GEMMA_TOLERANCE = 0.01  # llama.cpp looks GELU up in a table of fp16 values.
 
 
 class Prediction(NamedTuple):
+    """What the trained model predicts after some tokens."""
+
     ids: list[int]
     logprobs: Tensor  # the trained model's for the next token, [vocabulary]
 
 
 class Distance(NamedTuple):
+    """How far llama.cpp's predictions are from the trained model's."""
+
     kl: float
     error: float  # of the log-probabilities, as a share of their spread
 

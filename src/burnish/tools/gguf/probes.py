@@ -29,6 +29,8 @@ UNUSUAL_TEXTS = {
 
 
 class Probe(NamedTuple):
+    """A text, with the chat from which it was rendered."""
+
     text: str
     chat: Chat | None = None  # Plain text has none.
 
@@ -45,6 +47,7 @@ def answered(tokenizer: Tokenizer) -> list[Probe]:
 
 
 def as_chat(*texts: str, system: str | None = None) -> Chat:
+    """Return a chat in which the user and the assistant say these texts in turn."""
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
     return turns if system is None else [{"role": "system", "content": system}, *turns]
 

@@ -37,6 +37,7 @@ class ServerError(RunError):
 
 
 def is_installed(program: str) -> bool:
+    """Return whether a program is on the PATH."""
     return shutil.which(program) is not None
 
 
@@ -61,6 +62,7 @@ def _failure(what: str, log: Path) -> RunError:
 
 
 def quantize(source: Path, target: Path, quantization: str) -> None:
+    """Write a quantized copy of a GGUF file with llama-quantize."""
     log = target.with_suffix(".log")
     with _running("llama-quantize", [source, target, quantization.upper()], log) as process:
         if process.wait() or not target.exists():
@@ -83,9 +85,11 @@ class Server:
         return response.json()
 
     def render(self, chat: list[Any], **options: Any) -> str:
+        """Return the prompt that the file's template makes of a chat."""
         return self._post("/apply-template", messages=chat, **options)["prompt"]
 
     def tokenize(self, text: str) -> list[int]:
+        """Return the ids that llama.cpp gives a prompt."""
         return self._post("/tokenize", content=text, add_special=True, parse_special=True)["tokens"]
 
     def force(self, ids: list[int], token: int, **options: Any) -> dict[str, Any]:

@@ -31,6 +31,8 @@ _CHECKS = ("token ids", "the rendered prompt", "next-token probabilities", "stop
 
 @dataclass(frozen=True)
 class ExportResult:
+    """What `burnish.export` has written, and what it has checked."""
+
     path: Path
     modelfile: Path
     kl: float | None  # from the trained model to the file, in nats a token, if llama.cpp has run it

@@ -28,6 +28,8 @@ _PRE_TOKENIZERS: dict[tuple[str, ...], dict[bool, str]] = {
 
 
 class TokenizerError(InputError):
+    """A tokenizer that llama.cpp cannot reproduce. The argument says why."""
+
     def __str__(self) -> str:
         return f"llama.cpp cannot reproduce this model's tokenizer, so the file would misread text: {self.args[0]}."
 
@@ -42,10 +44,14 @@ class Splitter:
 
     @property
     def is_sentencepiece(self) -> bool:
+        """Whether llama.cpp treats the tokenizer as SentencePiece, and not as byte-level BPE."""
         return self.metadata["model"] == "llama"
 
     def encode(self, text: str, added: dict[str, int], adds_space: bool, strips_after: set[str]) -> list[int]:
-        """`adds_space` puts a space before each stretch of text. Whitespace after `strips_after` is dropped."""
+        """Return the ids that llama.cpp will give a text.
+
+        `adds_space` puts a space before each stretch of text. Whitespace after `strips_after` is dropped.
+        """
         present = sorted((token for token in added if token in text), key=len, reverse=True)
         parts, ids = re.split(f"({'|'.join(map(re.escape, present)) or '(?!)'})", text), []
         for token, stretch in zip(["", *parts[1::2]], parts[::2], strict=True):
@@ -56,7 +62,10 @@ class Splitter:
 
 
 def recognize(spec: dict[str, Any], tokens: list[str]) -> Splitter:
-    """`spec` is the content of tokenizer.json, and `tokens` has the text of each row of the embeddings."""
+    """Return how llama.cpp is to split text for a tokenizer, or raise if it cannot do that.
+
+    `spec` is the content of tokenizer.json, and `tokens` has the text of each row of the embeddings.
+    """
     model, steps = spec["model"], _steps(spec["pre_tokenizer"])
     if model["type"] != "BPE":
         raise TokenizerError(f"it is {model['type']}, and only BPE is exported")

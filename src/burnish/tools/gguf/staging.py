@@ -20,6 +20,7 @@ _CLEANER = "import os, shutil, sys; os.read(0, 1); shutil.rmtree(sys.argv[1], ig
 
 
 def check_output(path: Path) -> None:
+    """Refuse a path at which no new file can be written, or that a Modelfile cannot name."""
     if os.path.lexists(path):
         advice = f"Name a file in it, such as {path / 'model.gguf'}." if path.is_dir() else "Choose another output."
         raise InputError(f"{path} already exists, and an export overwrites nothing. {advice}")

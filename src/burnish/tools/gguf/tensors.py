@@ -39,6 +39,8 @@ _GEMMA_NAMES = _NAMES | {
 
 
 class LazyTensor(NamedTuple):
+    """A tensor's shape, and the function that reads its values."""
+
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
 

@@ -27,6 +27,8 @@ _PHI3_NEEDS = {*_PHI3_KEEPS_SPACE, "</s>"}
 
 @dataclass
 class Vocabulary:
+    """A tokenizer as a GGUF file holds it, with what the checks and the Modelfile need to know."""
+
     metadata: dict[str, Any]
     stop_tokens: dict[int, str]
     bos: str  # what llama.cpp puts before every prompt
@@ -36,7 +38,10 @@ class Vocabulary:
 
 
 def convert_vocabulary(tokenizer: Tokenizer, rows: int, stop_ids: Sequence[int], name: str) -> Vocabulary:
-    """`rows` is the size of the embeddings. The model's `name` is here because it changes how llama.cpp tokenizes."""
+    """Return a tokenizer with its chat template and its stop tokens in llama.cpp's terms.
+
+    `rows` is the size of the embeddings. The model's `name` is here because it changes how llama.cpp tokenizes.
+    """
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise TokenizerError(f"{type(tokenizer).__name__} has no tokenizer.json")
     spec, prompts = json.loads(tokenizer.backend_tokenizer.to_str()), probes.prompts(tokenizer)
