@@ -49,7 +49,7 @@ class EvalArguments(TextArguments):
 
     sae: PathStr | None = option(None, "The SAE, here or on the Hub. Required. Other flags default to its values.")
     max_tokens: Count | None = option(None, "Evaluate on a random sample of about this many tokens.")
-    seed: int = option(42, "The seed for that sample.")
+    seed: int = option(42, "The seed for the sample of max_tokens.")
     hook_name_out: str | None = option(None, "The hook that a transcoder predicts.")
 
 
@@ -58,7 +58,9 @@ class LatentsArguments(SplitArguments, ModelArguments):
     """The flags that name what `burnish latents` reads, and how it prints."""
 
     find: str = option("", "A text, or a file of rows. The latents that it turns on are listed.")
-    dataset_name: PathStr | None = option(None, "The text to take top examples from. Without find, its own latents.")
+    dataset_name: PathStr | None = option(
+        None, "The dataset to take top examples from. Without find, the latents that it turns on are listed."
+    )
     json: bool = option(False, "Print JSON instead of text.")
 
 

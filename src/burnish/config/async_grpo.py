@@ -28,16 +28,24 @@ class AsyncGRPOConfig(GRPOConfig):
 
     max_staleness: Staleness = option(4, "A round is sampled with the weights of up to this many steps before it.")
     weight_sync_steps: Count = option(1, "The sampler gets new weights every this many steps.")
-    max_concurrent_rollouts: Count = option(512, "As many whole rounds are sampled at once as have this many episodes.")
+    max_concurrent_rollouts: Count = option(
+        512, "The most episodes that are sampled at once. A round is never split, so at least one round's run together."
+    )
     rollout_worker_timeout: Seconds = option(300.0, "The run fails if sampling makes no progress for so many seconds.")
 
     vllm_server_timeout: Seconds = option(1800.0, "The seconds to wait for a server that is starting or is down.")
-    vllm_importance_sampling_correction: bool = option(True, "Weight the loss by the policy-to-sampler ratio.")
-    vllm_importance_sampling_mode: Correction = option("token_mask", "Where to take that ratio and how to bound it.")
-    vllm_importance_sampling_clip_min: NonNegative | None = option(0.5, "The lower bound of that ratio.")
-    vllm_importance_sampling_clip_max: Positive | None = option(5.0, "The upper bound of that ratio.")
-    score_centering: bool = option(True, "Subtract the mean of the weighted gradient under the sampler, not clip it.")
-    num_sampler_logprobs: TopLogprobs = option(8, "That mean is taken over this many of the likeliest tokens.")
+    vllm_importance_sampling_correction: bool = option(
+        True, "Weight the loss by the importance ratio: a token's probability in the policy over that in the sampler."
+    )
+    vllm_importance_sampling_mode: Correction = option(
+        "token_mask", "Take the importance ratio per token or per sequence, and mask or truncate it outside its bounds."
+    )
+    vllm_importance_sampling_clip_min: NonNegative | None = option(0.5, "The lower bound of the importance ratio.")
+    vllm_importance_sampling_clip_max: Positive | None = option(5.0, "The upper bound of the importance ratio.")
+    score_centering: bool = option(
+        True, "Correct stale samples by subtracting the mean importance-weighted gradient, in place of PPO's clipping."
+    )
+    num_sampler_logprobs: TopLogprobs = option(8, "How many of the likeliest tokens score_centering uses.")
 
     @property
     def server_url(self) -> str | None:

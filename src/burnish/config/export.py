@@ -24,6 +24,8 @@ class ExportConfig(StoredModelConfig):
         "q8_0", "How the weights are stored. The K-quants, such as q4_k_m, need llama.cpp's llama-quantize."
     )
     chat_template_kwargs: Kwargs | None = option(
-        None, "The template's arguments in training, as JSON. The file fixes them."
+        None, "The chat template's arguments in training, as JSON. They are written into the file's template."
     )
-    verify: bool = option(True, "Run the file in llama.cpp, if that is installed, and fail unless it is the model.")
+    verify: bool = option(
+        True, "Run the file in llama.cpp, if that is installed, and fail if it behaves differently from the model."
+    )

@@ -53,7 +53,7 @@ class SamplingConfig(LanguageModelConfig):
     resume_safe_fields = LanguageModelConfig.resume_safe_fields | _LOGGING_FIELDS | _SERVER_FIELDS
     learning_rate: NonNegative = option(1e-6, "The peak learning rate.")
     disable_dropout: bool = option(False, "Turn dropout off during training. It is always off during generation.")
-    remove_unused_columns: bool | None = option(False, "Reward functions always get all columns.")
+    remove_unused_columns: bool | None = option(False, "It has no effect: reward functions get all columns.")
     shuffle_dataset: bool = option(True, "Shuffle the prompts in each epoch.")
     chat_template_kwargs: Kwargs | None = option(None, "Extra arguments for the chat template, as JSON.")
 
@@ -69,13 +69,19 @@ class SamplingConfig(LanguageModelConfig):
     generation_kwargs: Kwargs | None = option(None, "JSON that overrides the fields from temperature to stop_strings.")
 
     use_vllm: bool = option(False, "Generate with a running `vllm serve`. Without a server, burnish generates itself.")
-    vllm_mode: Literal["colocate", "server"] = option("colocate", "Only server uses vLLM; a base URL implies it.")
+    vllm_mode: Literal["colocate", "server"] = option(
+        "colocate",
+        "With server, use_vllm samples from a vLLM server; a base URL implies that. With colocate, burnish samples.",
+    )
     vllm_server_base_url: str | None = option(None, "The vLLM server's URL, which overrides its host and port.")
     vllm_server_host: str = option("127.0.0.1", "The vLLM server's host.")
     vllm_server_port: Port = option(8000, "The vLLM server's port.")
     vllm_server_timeout: Seconds = option(240.0, "The seconds to wait for a server that is starting or is down.")
     vllm_importance_sampling_correction: bool = option(True, "Weight the loss by the policy-to-vLLM probability ratio.")
-    vllm_importance_sampling_mode: Correction = option("sequence_mask", "Where to take that ratio and how to bound it.")
+    vllm_importance_sampling_mode: Correction = option(
+        "sequence_mask",
+        "Take the policy-to-vLLM ratio per token or per sequence, and mask or truncate it outside its bounds.",
+    )
     vllm_importance_sampling_clip_min: NonNegative | None = option(None, "The lower bound of the policy-to-vLLM ratio.")
     vllm_importance_sampling_clip_max: Positive | None = option(3.0, "The upper bound of the policy-to-vLLM ratio.")
 
@@ -124,7 +130,9 @@ class GroupConfig(RewardedConfig, SyncConfig):
     num_generations_eval: Draws | None = option(None, "The completions per evaluation prompt, if not num_generations.")
     generation_batch_size: Count | None = option(None, "The completions to generate at once. Defaults to one step's.")
     steps_per_generation: Count | None = option(
-        None, "Generate this many times batch_size at once, or without it per_device_train_batch_size per process."
+        None,
+        "Another way to set generation_batch_size: as a multiple of batch_size, "
+        "or without that of per_device_train_batch_size times the number of processes.",
     )
     num_iterations: Count = option(1, "The number of training passes over each batch of generated completions.")
     beta: NonNegative = option(0.0, "The weight of the KL penalty. At 0, no reference model is loaded.")
@@ -203,11 +211,13 @@ class GRPOConfig(GroupConfig):
 
     top_entropy_quantile: Ratio = option(1.0, "Train only this fraction of a step's tokens, those of highest entropy.")
     entropy_coef: float = option(0.0, "The weight of a bonus for the mean entropy of the trained tokens.")
-    use_adaptive_entropy: bool = option(False, "Give that bonus only below entropy_target, and adapt its weight.")
+    use_adaptive_entropy: bool = option(
+        False, "Give the entropy bonus only while the entropy is below entropy_target, and adapt its weight."
+    )
     entropy_target: NonNegative = option(0.2, "The adaptive weight rises while the entropy, in nats, is at most this.")
-    entropy_coef_delta: NonNegative = option(0.005, "How far the adaptive weight moves in a step.")
-    entropy_coef_min: float = option(0.0, "The lowest adaptive weight.")
-    entropy_coef_max: float = option(1.0, "The highest adaptive weight.")
+    entropy_coef_delta: NonNegative = option(0.005, "How far the adaptive entropy weight moves in a step.")
+    entropy_coef_min: float = option(0.0, "The lowest value of the adaptive entropy weight.")
+    entropy_coef_max: float = option(1.0, "The highest value of the adaptive entropy weight.")
 
     @property
     def is_stale(self) -> bool:

@@ -36,7 +36,7 @@ class SyncConfig(LanguageModelConfig):
     """The settings of a reference model that follows the policy. GRPO and RLOO have them too."""
 
     sync_ref_model: bool = option(False, "Move the reference model toward the policy at intervals (TR-DPO).")
-    ref_model_sync_steps: Count = option(512, "The number of steps between those moves.")
+    ref_model_sync_steps: Count = option(512, "The number of steps between two moves of sync_ref_model.")
     ref_model_mixup_alpha: Ratio = option(0.6, "The policy's share in the new reference model.")
 
 
@@ -64,7 +64,9 @@ class DPOConfig(ReferenceConfig):
     loss_type: DPOLosses = option(["sigmoid"], "The loss, or several losses to add up.")
     loss_weights: Floats | None = option(None, "The weight of each loss in loss_type. Defaults to 1 for all.")
     label_smoothing: Smoothing = option(0.0, "The fraction of flipped labels, for robust, udpo, exo_pair and aot.")
-    ld_alpha: Ratio | None = option(None, "LD-DPO's weight for the tokens by which one completion is the longer.")
+    ld_alpha: Ratio | None = option(
+        None, "LD-DPO's weight for the tokens of the longer completion that lie beyond the length of the shorter one."
+    )
     f_divergence_type: Divergence = option("reverse_kl", "The divergence from the reference model that is penalized.")
     f_alpha_divergence_coef: float = option(0.5, "The alpha of f_divergence_type=alpha_divergence.")
     discopop_tau: Positive = option(0.05, "The temperature at which the discopop loss blends its two terms.")

@@ -133,7 +133,9 @@ class RewardArguments(Settings):
     reward_funcs: Names = option([], "The reward functions, as built-in names, module.function or file.py:function.")
     reward_model_name_or_path: PathStr | None = option(None, "A reward model, which comes first in reward_weights.")
     judge_model: str | None = option(None, "A model that grades each completion, and comes last in reward_weights.")
-    judge_base_url: str | None = option(None, "The OpenAI-compatible server of that model. Without one it runs here.")
+    judge_base_url: str | None = option(
+        None, "The OpenAI-compatible server of judge_model. Without one, the judge is loaded locally."
+    )
     judge_rubric: str | None = option(None, "What the judge is to look for.")
 
 
@@ -144,5 +146,7 @@ class ToolArguments(Settings):
     tools: Names = option([], "The tools, as module.function or file.py:function. A name may also be a list of them.")
     mcp_servers: Names = option([], "The commands that start MCP servers, or their URLs. All their tools are used.")
     environment_factory: Names = option(
-        [], "file.py:Class, reasoning_gym:TASK or textarena:GAME. Several are NAME=... for the column environment."
+        [],
+        "The environment, as file.py:Class, reasoning_gym:TASK or textarena:GAME. "
+        "Give several as NAME=..., and each row's column `environment` picks one.",
     )

@@ -172,7 +172,7 @@ class TrainingConfig(ArgumentsMixin, DataConfig):
     run_name: str | None = option(None, "The name of the run in the experiment tracker.")
     project: str = option("huggingface", "The name of the project in the experiment tracker.")
     trackio_space_id: str | None = option(None, "The Hub Space that trackio logs to. If unset, it logs locally.")
-    trackio_bucket_id: str | None = option(None, "The Hub bucket that holds the logs of that Space.")
+    trackio_bucket_id: str | None = option(None, "The Hub bucket that holds the logs of trackio's Space.")
     trackio_static_space_id: StaticSpace = option(None, "The Space for a lasting copy of trackio's logs, or false.")
 
     eval_strategy: Strategy = option("no", "When to evaluate during training.")
@@ -303,7 +303,9 @@ class LanguageModelConfig(ScalingConfig, TrainingConfig):
     torch_compile_backend: str | None = option(None, "The backend for torch.compile. It turns torch_compile on.")
     torch_compile_mode: CompileMode | None = option(None, "The mode for torch.compile. It turns torch_compile on.")
     torch_empty_cache_steps: Index | None = option(None, "Free the device's cached memory after every so many steps.")
-    disabled_fast_paths: FastPaths = option([], "Turn off what `burnish verify` blames.")
+    disabled_fast_paths: FastPaths = option(
+        [], "The fast paths to turn off, such as one that `burnish verify` finds at fault."
+    )
 
     dtype: Dtype = option(  # In a script, --dtype is ModelConfig's, as in TRL.
         None, "The saved model's dtype. Defaults to the original's, unless that rounds updates away.", flag=False
@@ -362,6 +364,10 @@ class AnswersConfig(LanguageModelConfig):
 
     resume_safe_fields = LanguageModelConfig.resume_safe_fields | _ANSWER_FIELDS
     log_completions: bool = option(False, "At each evaluation, save answers to the first prompts, and print some.")
-    eval_num_prompts: Count = option(16, "The evaluation prompts that are answered for that, and for reward_funcs.")
-    eval_max_new_tokens: Count = option(256, "The most tokens in such an answer.")
-    eval_temperature: NonNegative = option(0.0, "The temperature of those answers. 0 takes the likeliest token.")
+    eval_num_prompts: Count = option(
+        16, "How many evaluation prompts are answered for log_completions and reward_funcs."
+    )
+    eval_max_new_tokens: Count = option(256, "The most tokens in an answer to an evaluation prompt.")
+    eval_temperature: NonNegative = option(
+        0.0, "The temperature of the answers to evaluation prompts. 0 takes the likeliest token."
+    )
