@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
@@ -36,6 +37,34 @@ def few_charts(monkeypatch, request):
         monkeypatch.setattr("burnish.tools.report._MAX_OTHER_CHARTS", 1)
         if "opened" not in request.fixturenames:
             monkeypatch.setattr("burnish.tools.charts._data_url", lambda axes: "data:,")
+
+
+@pytest.fixture
+def fresh_kernels():
+    """The kernels in C are loaded and checked anew, in this test and after it."""
+    from burnish.kernels import rounding, tiles
+    from burnish.kernels.native import attention, library, matmul, optimizer
+
+    def forget():
+        checks = attention._works, matmul._works, optimizer._works, rounding.select_rounding, tiles.select_backend
+        for function in (library.macros, library.library, *checks):
+            function.cache_clear()
+
+    forget()
+    yield forget
+    forget()
+
+
+@pytest.fixture
+def no_compiler(fresh_kernels):
+    @contextmanager
+    def block():
+        fresh_kernels()
+        with patch.dict(os.environ, CC="no-such-compiler"):
+            yield
+        fresh_kernels()
+
+    return block
 
 
 @pytest.fixture(scope="session")

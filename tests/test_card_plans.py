@@ -161,7 +161,7 @@ def test_the_estimate_is_what_the_layers_allocate(
     adapter = LoraConfig(r=2, target_modules="all-linear") if has_adapter else None
     trainer = steps.make("SFT", tiny.model(architecture, **shape), tmp_path, rows, settings, peft_config=adapter)
     model = trainer.model_wrapper
-    assert type(model.runner.fused).__name__ == ("TritonLayers" if is_fused else "NoneType")
+    assert type(model.runner.fused).__name__ == ("KernelLayers" if is_fused else "NoneType")
     (batch,) = model.make_micro_batches(trainer.train_examples[:])
     if is_fused:  # A kernel allocates nothing on a card, but the interpreter copies its arguments.
         monkeypatch.setattr("burnish.kernels.triton.layers.launch", lambda *_, **__: None)

@@ -19,7 +19,6 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 from burnish import BurnishError, SFTConfig
-from burnish.kernels import native
 from burnish.kernels.paged import PAGE_SIZE
 from burnish.models.batch import TokenBudget
 from burnish.models.causal_lm import CausalLM
@@ -239,24 +238,12 @@ def test_a_prompt_that_cannot_fit_is_named_with_its_size(tmp_path):
         grpo(model, tmp_path, rows[:3], memory_budget=budget).evaluate(rows)
 
 
-def test_without_a_compiler_torch_decodes_and_the_run_says_so(monkeypatch, caplog):
-    expected = sampler_for(tiny.model()).sample(REQUESTS, ENDS)
-    monkeypatch.setattr(native, "library", native.library.__wrapped__)
-    monkeypatch.setenv("CC", "no-such-compiler")
-    sampler = sampler_for(tiny.model())
-    assert all(ids_of(sampler.sample(REQUESTS, ENDS)) == ids_of(expected) for _ in range(2))
-    assert caplog.text.count("The sampler runs without its kernels in C") == 1
-
-
-def test_a_packed_product_in_c_is_checked_before_the_head_uses_it(monkeypatch, caplog):
-    model = tiny.model().bfloat16()
-    if not native.PackedLinear.suits(model.lm_head.weight):
-        pytest.skip("This CPU leaves its products to oneDNN.")
-    multiply = native.PackedLinear.__call__
-    monkeypatch.setattr(native.PackedLinear, "__call__", lambda *arguments: multiply(*arguments).flip(-1))
-    ((completion,),) = sampler_for(model, dtype=torch.bfloat16).sample(REQUESTS[-1:], ENDS)
-    assert_models_own(model, [9], completion, 0.1)
-    assert caplog.text.count("The sampler runs without its kernels in C") == 1
+def test_without_a_compiler_torch_decodes(no_compiler):
+    with no_compiler():
+        sampler = sampler_for(tiny.model())
+        actual = sampler.sample(REQUESTS, ENDS)
+    assert not sampler._decoder.kernels.is_native
+    assert ids_of(actual) == ids_of(sampler_for(tiny.model()).sample(REQUESTS, ENDS))
 
 
 def adapted(architecture="llama", changes=(), **options):

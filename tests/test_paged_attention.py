@@ -1,4 +1,4 @@
-"""A decoding step's kernels against dense attention and transformers' own layers: in torch, in C and in Triton."""
+"""A decoding step's attention against dense attention: in torch, in C and in Triton."""
 
 import os
 import subprocess
@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from burnish.kernels import native, paged
+from burnish.kernels import paged
 from burnish.kernels.attention import AttentionParams, Window
+from burnish.kernels.native import paged as native
 from burnish.kernels.paged import PAGE_SIZE, PageTable, empty_slots, part_tables
 from burnish.kernels.paged_tiles import HeadShape, TiledAttention
-from burnish.models.native_layers import NativeLayers
 
 import tiny
 from packed_rows import is_within, softmax
@@ -77,7 +77,7 @@ def assert_exact(kind, layout, params, dtype, heads=(6, 2), widths=(24, 20)):
     if kind == "tiles":
         backend = TiledAttention(table, [HeadShape(*heads)], [params.window], CPU)
     elif kind == "native":
-        backend = native.NativeAttention(*map(torch.from_numpy, part_tables(table, rows)))
+        backend = native.NativePagedAttention(*map(torch.from_numpy, part_tables(table, rows)))
     else:
         from burnish.kernels.triton.paged import TritonAttention
 
@@ -125,33 +125,3 @@ def test_the_kernels_fit_each_card_and_compile_once_for_all_tables(tmp_path):
     command = [sys.executable, Path(__file__).with_name("compile_paged.py")]
     output = subprocess.check_output(command, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, text=True)
     assert [line.split()[-1] for line in output.splitlines()] == ["3"] * 16
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(
-    ("architecture", "changes"),
-    [("qwen3", {}), ("gemma2", {}), ("phi3", {"intermediate_size": 48, "partial_rotary_factor": 0.5})],
-    ids=str,
-)
-def test_the_layers_in_c_round_as_the_models_own_do(architecture, changes, dtype, monkeypatch):
-    model, ids, calls = tiny.model(architecture, **changes).to(dtype), torch.arange(7, 30)[None], set()
-    layers = NativeLayers(model.model.layers, dtype)
-    for name in ("rms_norm", "rotate", "gated"):
-        own = getattr(native, name)
-        monkeypatch.setattr(native, name, lambda *args, own=own: calls.add(own) or own(*args))
-    with torch.no_grad():
-        expected = model(ids).logits.float()
-        with layers.active():
-            actual = model(ids).logits.float()
-    assert len(calls) == 3 and not any("forward" in vars(module) for module in model.modules())
-    assert (actual - expected).norm() <= max(torch.finfo(dtype).eps, 2e-6) * expected.norm()
-
-
-@pytest.mark.parametrize(("rows", "width", "outputs"), [(1, 2, 1), (8, 48, 64), (19, 70, 45), (0, 16, 16)])
-def test_a_packed_product_rounds_the_exact_one(rows, width, outputs):
-    torch.manual_seed(0)
-    inputs, weight, bias = (torch.randn(size).bfloat16() for size in ((1, rows, width), (width, outputs), outputs))
-    if not native.PackedLinear.suits(weight.T):
-        pytest.skip("This CPU leaves its products to oneDNN.")
-    expected = inputs.float() @ weight.float() + bias
-    torch.testing.assert_close(native.PackedLinear(weight.T, bias)(inputs).float(), expected, atol=1e-5, rtol=2**-8)

@@ -1,4 +1,4 @@
-"""A GPU's fused layers against the plain ones: in Triton's interpreter, compiled for each card, and on a real one."""
+"""Fused layers against the plain ones: in Triton's interpreter, compiled for each card, on a real one, and in C."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -30,6 +31,11 @@ on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.accelerator.is_available
 on_both = pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=interpreted), pytest.param("gpu", marks=on_gpu)], indirect=True
 )
+on_all = pytest.mark.parametrize(
+    ("device", "kernels"),
+    [("cpu", "native"), pytest.param("cpu", "triton", marks=interpreted), pytest.param("gpu", "triton", marks=on_gpu)],
+    indirect=True,
+)
 EVERY_PATH = ["norms", "rotary embeddings", "gated activations"]
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
 
@@ -40,10 +46,8 @@ def device(request):
 
 
 @pytest.fixture
-def kernels():
-    from burnish.kernels.triton import layers
-
-    return layers
+def kernels(request):
+    return import_module(f"burnish.kernels.{getattr(request, 'param', 'triton')}.layers")
 
 
 @pytest.fixture
@@ -82,17 +86,17 @@ def randn(*shape):
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
-@on_both
+@on_all
 @pytest.mark.parametrize(
-    ("dtype", "shape", "offset"), tiny.covering(DTYPES, [(2, 9, 3, 80), (5, 2100), (0, 16)], [0.0, 1.0]), ids=str
+    ("dtype", "shape", "offset"), tiny.covering(DTYPES, [(2, 13, 3, 80), (5, 2100), (0, 16)], [0.0, 1.0]), ids=str
 )
 def test_a_norm_equals_its_formula(dtype, shape, offset, device, kernels, monkeypatch):
-    monkeypatch.setattr(kernels, "_NORM_PROGRAMS", 2)
+    monkeypatch.setattr(kernels, "_NORM_PROGRAMS", 2, raising=False)
     functions = (partial(source.rms_norm, epsilon=0.01, offset=offset) for source in (kernels, formulas))
     assert_same(*functions, [300 * randn(*shape), randn(shape[-1])], dtype, device)  # The squares overflow fp16.
 
 
-@on_both
+@on_all
 @pytest.mark.parametrize(
     ("dtype", "shape", "angles"),
     tiny.covering(DTYPES, [(2, 3, 6, 80), (2, 3, 20, 128)], [(1, 3, 80), (2, 3, 20)]),
@@ -107,7 +111,7 @@ def test_a_rotation_equals_its_formula(dtype, shape, angles, device, kernels):
     assert_same(partial(rotate, kernels), partial(rotate, formulas), [randn(*shape)], dtype, device)
 
 
-@on_both
+@on_all
 @pytest.mark.parametrize(
     ("dtype", "width", "activation", "projects"),
     tiny.covering(DTYPES, [40, 1100], ["silu", "gelu_tanh"], [False, True]),

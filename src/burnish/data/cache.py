@@ -27,6 +27,7 @@ from burnish.data.rows import Row, RowReport
 from burnish.data.sequence import TokenSequence
 from burnish.data.stats import DatasetStats
 from burnish.utils import io, process_info
+from burnish.utils.cache_folder import cache_folder
 from burnish.utils.lazy import LazySequence
 
 _MIN_CACHED_ROWS = 1000
@@ -158,13 +159,7 @@ def _cache_name(key: str, file: BufferedIOBase) -> str:
 
 def cache_dir() -> Path:
     """Return the folder for tokenized rows, or the temporary one if that cannot be written."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "burnish")
-    with suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("BURNISH_CACHE") or default).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
-    return Path(tempfile.gettempdir())
+    return cache_folder() or Path(tempfile.gettempdir())
 
 
 def _prune_cache(folder: Path) -> None:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.library import CustomOpDef
 
-from burnish.kernels.layers import Gradients, linear, suits_onednn
+from burnish.kernels.layers import Gradients, add_matmul, linear
 from burnish.utils.modules import GradientBuffer
 
 _CPU_TILE = 1 << 18  # This many logits fit in a CPU's cache.
@@ -77,6 +77,18 @@ class LMHead:
             logits *= self.scale / self.temperature
         return self.fill_suppressed(logits, tile, MIN_LOGIT)
 
+    def kernel_arguments(self, hidden: Tensor, tile: slice) -> tuple[Tensor, int, Tensor, float, float, bool]:
+        """Return a tile as a kernel takes it: the matmul's result and its row stride, the bias (-inf at suppressed
+        tokens), the factors inside and outside the soft cap's tanh, and whether there is one."""
+        x = self.project(hidden, tile)
+        x = x if x.stride(1) == 1 else x.contiguous()
+        bias = x.new_zeros(x.shape[1], dtype=torch.float32)
+        if self.bias is not None:
+            bias.copy_(self.bias[tile]).clamp_(min=MIN_LOGIT)
+        self.fill_suppressed(bias, tile, -torch.inf)
+        cap = self.softcap or 1.0
+        return x, x.stride(0), bias, self.scale / cap, cap / self.temperature, self.softcap is not None
+
     def logits_of(self, hidden: Tensor, tokens: Tensor) -> Tensor:
         """Return the fp32 logits of a few `tokens` [targets, count], with gradients. None counts as suppressed."""
         if self.weight is None:
@@ -104,6 +116,13 @@ class Distribution(NamedTuple):
     head: LMHead
     hidden: Tensor
     logsumexp: Tensor  # [2, positions]: the largest logit and the remainder, kept apart so that no digits are lost
+
+    def gradient_terms(self, entropy: Tensor, grad_logps: Tensor, *other_grads: Tensor | None) -> Tensor:
+        """Return [7, positions] for a kernel: the log-sum-exp, the entropy, the gradients of the log-probability, the
+        entropy and the mean log-probability, and the last of them for each token."""
+        grad_entropy, grad_mean = (torch.zeros_like(entropy) if grad is None else grad for grad in other_grads)
+        per_token = grad_mean / self.head.vocab_size(self.hidden)
+        return torch.stack([*self.logsumexp, entropy, grad_logps, grad_entropy, grad_mean, per_token])
 
 
 def row_chunks(hidden: Tensor) -> list[slice]:
@@ -134,9 +153,9 @@ class HeadGradient:
             self._grad_hidden[rows, tile] = grad_output
             return
         grad_output = grad_output.to(self._hidden.dtype)
-        _add_matmul(self._grad_hidden[rows], grad_output, weight[tile].to(grad_output.dtype))
+        add_matmul(self._grad_hidden[rows], grad_output, weight[tile].to(grad_output.dtype))
         if self._grad_weight is not None:
-            _add_matmul(self._grad_weight[tile], grad_output.T, self._hidden[rows])
+            add_matmul(self._grad_weight[tile], grad_output.T, self._hidden[rows])
 
     def result(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the gradients of hidden, weight and bias. A missing one is empty: an operator cannot return None."""
@@ -205,10 +224,3 @@ def register_backward(
 @lru_cache(maxsize=256)  # A copy to an accelerator waits for all its queued work.
 def _index_tensor(columns: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor(columns, device=device)
-
-
-def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype and not suits_onednn(right):
-        total.addmm_(left, right)
-    else:
-        total += linear(left, right.T)

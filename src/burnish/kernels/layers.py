@@ -1,4 +1,4 @@
-"""Linear layers, RMSNorm and SwiGLU in the forms that are fastest on a CPU."""
+"""Matrix products in the form that is fastest on a CPU, and RMSNorm and SwiGLU for one without a C compiler."""
 
 import platform
 from typing import Any
@@ -6,6 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from burnish.kernels.native import matmul as native
+from burnish.utils.modules import GradientBuffer
 
 Gradients = tuple[Tensor | None, ...]  # what a backward pass returns
 _HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
@@ -23,7 +26,34 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if weight.is_mkldnn or (weight.dtype == torch.float32 and inputs.numel() and suits_onednn(weight)):
         weight = weight if weight.is_mkldnn or weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    if native.suits(inputs, weight):
+        output = inputs.new_empty(*inputs.shape[:-1], len(weight))
+        native.matmul(_as_rows(inputs), weight.T, bias, _as_rows(output))
+        return output
     return F.linear(inputs, weight, bias)
+
+
+def add_matmul(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
+    """Add `scale * left @ right` to `total`, which may be fp32 when they are not, and return it."""
+    if native.suits(left, right) and native.is_plain(total):
+        return native.matmul(left, right, out=total, scale=scale, adds=True)
+    if left.dtype == total.dtype and not suits_onednn(right):
+        return total.addmm_(left, right, alpha=scale)
+    return total.add_(linear(left, right.T), alpha=scale)
+
+
+def weight_gradient(grad_output: Tensor, inputs: Tensor, buffer: GradientBuffer | None) -> Tensor | None:
+    """Return the gradient of a linear layer's weight, or None if the product could add it to `buffer` itself."""
+    grad_output, inputs = _as_rows(grad_output), _as_rows(inputs)
+    if buffer is None or not native.suits(grad_output, inputs):
+        return linear(grad_output.T, inputs.T)
+    total, has_sum = buffer.claim()
+    native.matmul(grad_output.T, inputs, out=total, adds=has_sum)
+    return None
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor[None].flatten(0, -2)
 
 
 def packed(weight: Tensor, rows: int) -> Tensor:
@@ -34,23 +64,21 @@ def packed(weight: Tensor, rows: int) -> Tensor:
     return weight
 
 
-def _linear_backward(grad: Tensor, inputs: Tensor, weight: Tensor, is_trained: bool) -> tuple[Tensor, Tensor | None]:
-    return linear(grad, weight.T), linear(grad.flatten(0, -2).T, inputs.flatten(0, -2).T) if is_trained else None
-
-
 class Linear(torch.autograd.Function):
     """`linear` with a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, buffer: GradientBuffer | None) -> Tensor:
+        ctx.buffer = buffer
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
         return linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        grad_bias = grad_output.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
-        inputs, weight = ctx.saved_tensors
-        return *_linear_backward(grad_output, inputs, weight, ctx.needs_input_grad[1]), grad_bias
+        (inputs, weight), (for_inputs, for_weight, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        grad_inputs = linear(grad_output, weight.T) if for_inputs else None
+        grad_weight = weight_gradient(grad_output, inputs, ctx.buffer) if for_weight else None
+        return grad_inputs, grad_weight, _as_rows(grad_output).sum(0) if for_bias else None, None
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -98,6 +126,6 @@ class GatedOutput(torch.autograd.Function):
         activated = F.silu(gate)
         grad_weight = None
         if weight is not None:
-            gated = activated * up if ctx.needs_input_grad[2] else up  # Only the weight's gradient reads it.
-            grad_output, grad_weight = _linear_backward(grad_output, gated, weight, ctx.needs_input_grad[2])
+            grad_weight = weight_gradient(grad_output, activated * up, None) if ctx.needs_input_grad[2] else None
+            grad_output = linear(grad_output, weight.T)
         return torch.ops.aten.silu_backward(grad_output * up, gate), activated.mul_(grad_output), grad_weight

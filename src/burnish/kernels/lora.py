@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from burnish.kernels.layers import Gradients
+from burnish.kernels.layers import Gradients, add_matmul, linear
+from burnish.kernels.native import matmul as native
 
 
 class LoRALinear(torch.autograd.Function):
@@ -22,10 +23,10 @@ class LoRALinear(torch.autograd.Function):
         base: Callable[[Tensor], Tensor], weight: Tensor, unpack: Callable[[Tensor], Tensor],
     ) -> Tensor:  # fmt: skip
         adapted = inputs if dropped is None else dropped
-        low_rank = adapted @ lora_A.T
+        low_rank = linear(adapted, lora_A)
         ctx.scale, ctx.unpack, ctx.has_dropout = scale, unpack, dropped is not None
         ctx.save_for_backward(adapted, low_rank, lora_A, lora_B, weight)
-        return base(inputs).addmm_(low_rank, lora_B.T, alpha=scale)
+        return add_matmul(base(inputs), low_rank, lora_B.T, scale)
 
     @staticmethod
     @once_differentiable
@@ -36,14 +37,16 @@ class LoRALinear(torch.autograd.Function):
         grad_inputs = None
         if for_inputs:
             matrix = ctx.unpack(weight)  # A quantized layer may compute in a dtype of its own.
-            grad_inputs = (grad_output.to(matrix.dtype) @ matrix).to(grad_output.dtype)
+            grad_inputs = linear(grad_output.to(matrix.dtype), matrix.T).to(grad_output.dtype)
         if grad_inputs is not None and not ctx.has_dropout:
-            grad_inputs.addmm_(grad_low_rank, lora_A)
-        grad_dropped = grad_low_rank @ lora_A if for_dropped else None
-        grad_A = grad_low_rank.T @ adapted if for_A else None
+            add_matmul(grad_inputs, grad_low_rank, lora_A)
+        grad_dropped = linear(grad_low_rank, lora_A.T) if for_dropped else None
+        grad_A = linear(grad_low_rank.T, adapted.T) if for_A else None
         grad_B = _scaled_matmul(grad_output.T, low_rank, ctx.scale) if for_B else None
         return grad_inputs, grad_dropped, grad_A, grad_B, None, None, None, None
 
 
 def _scaled_matmul(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    if native.suits(left, right):
+        return native.matmul(left, right, scale=scale)
     return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from burnish.kernels.devices import has_triton
+from burnish.kernels.native import library
+from burnish.kernels.native import optimizer as native
 from burnish.utils import first_line
 
 # This step visits all 16-bit numbers in golden-ratio order, so that any short run of them is evenly spread.
@@ -30,18 +32,22 @@ def round_with_dither(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> N
 
 @cache
 def select_rounding(device: torch.device) -> Rounding:
-    """Return Triton's `round_with_dither` if it runs on the device and gives the same bits, and else this module's."""
+    """Return the `round_with_dither` in Triton or in C, if it gives the same bits on the device, and else torch's."""
     if not has_triton(device):
-        return round_with_dither
+        works = device.type == "cpu" and library.passes("rounding", lambda: _is_exact(native.round_with_dither, device))
+        return native.round_with_dither if works else round_with_dither
     try:
         fused = import_module("burnish.kernels.triton.optimizer").round_with_dither
-        actual, expected = _probe(fused, device), _probe(round_with_dither, torch.device("cpu"))
-        if not torch.equal(actual, expected):
+        if not _is_exact(fused, device):
             raise ArithmeticError("its result differs from torch's")
     except Exception as error:  # A compiler or a driver can fail in any way.
         warn(f"Weights are rounded by torch on {device}, and not in one kernel: {first_line(error)}", stacklevel=2)
         return round_with_dither
     return fused
+
+
+def _is_exact(rounding: Rounding, device: torch.device) -> bool:
+    return torch.equal(_probe(rounding, device), _probe(round_with_dither, torch.device("cpu")))
 
 
 def _probe(rounding: Rounding, device: torch.device) -> Tensor:

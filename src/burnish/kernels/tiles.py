@@ -1,9 +1,9 @@
-"""The five computations on one tile of logits in torch, and the choice between them and their Triton versions."""
+"""The five computations on one tile of logits in torch, and the choice between them and their kernels."""
 
 import math
 import sys
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from warnings import warn
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from burnish.kernels.devices import has_triton
 from burnish.kernels.head import Distribution, LMHead
+from burnish.kernels.native import library
 from burnish.utils import first_line
 
 
@@ -104,20 +105,30 @@ def _divergence_terms(student: Tensor, teacher: Tensor, beta: float) -> tuple[Te
 
 @cache
 def select_backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    """Return `burnish.kernels.triton.head` if it runs on the device and matches torch there, and else this module."""
+    """Return the module of Triton's kernels or of those in C, if they match torch on the device, and else this one."""
     torch_backend = sys.modules[__name__]
     if not has_triton(device):
-        return torch_backend
+        is_native = device.type == "cpu" and dtype in library.DTYPES
+        native = import_module("burnish.kernels.native.head")
+        works = is_native and library.passes("the output head", partial(_matches_torch, native, device, dtype))
+        return native if works else torch_backend
     try:
         triton = import_module("burnish.kernels.triton.head")
-        for actual, expected in zip(_probe(triton, device, dtype), _probe(torch_backend, device, dtype), strict=True):
-            tolerance = max(4 * torch.finfo(actual.dtype).eps, 1e-4)
-            if not ((actual - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all():
-                raise ArithmeticError("their results differ from torch's")
+        if not _matches_torch(triton, device, dtype):
+            raise ArithmeticError("their results differ from torch's")
     except Exception as error:  # A compiler or a driver can fail in any way.
         warn(f"burnish's Triton kernels are not used on {device}, and torch's are: {first_line(error)}", stacklevel=2)
         return torch_backend
     return triton
+
+
+def _matches_torch(backend: ModuleType, device: torch.device, dtype: torch.dtype) -> bool:
+    results = zip(_probe(backend, device, dtype), _probe(sys.modules[__name__], device, dtype), strict=True)
+    for actual, expected in results:
+        tolerance = max(4 * torch.finfo(actual.dtype).eps, 1e-4)
+        if not ((actual - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all():
+            return False
+    return True
 
 
 def _probe(backend: ModuleType, device: torch.device, dtype: torch.dtype) -> Iterator[Tensor]:

@@ -15,6 +15,7 @@ from transformers.masking_utils import eager_mask
 from burnish.distributed import RankGroup
 from burnish.kernels.attention import AttentionParams, Window, segment_attention
 from burnish.kernels.flex import FlexAttention, Keep
+from burnish.kernels.native.attention import NativeAttention
 from burnish.models.batch import TokenBatch
 from burnish.models.image_attention import ImageAttention
 from burnish.models.mixers import Mixer, UnpackableError
@@ -49,6 +50,7 @@ class PackedAttention:
     keep: Keep | None = None
     recurrence: Recurrence | None = None
     images: ImageAttention | None = None
+    native: NativeAttention | None = None
     outputs: dict[nn.Module, Callable[[], Tensor]] = field(default_factory=dict)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
@@ -67,10 +69,12 @@ class PackedAttention:
             return self.masked.attend(query, key, value, params)
         is_recomputation = torch._C._current_graph_task_id() != -1
         saved = self.outputs.pop(layer)() if is_recomputation and layer in self.outputs else None
-        if flex is None:
-            output = segment_attention(query, key, value, self.batch.segments, params, saved)
-        else:
+        if flex is not None:
             output = flex.attend(query, key, value, params, keep, saved)
+        elif self.native is not None and self.native.suits(query, params):
+            output = self.native.attend(query, key, value, params, None if keep is None else layer, saved)
+        else:
+            output = segment_attention(query, key, value, self.batch.segments, params, saved)
         if keep is not None and not is_recomputation:
             self.outputs[layer] = keep(output.detach())
         return output

@@ -20,9 +20,12 @@ from burnish.kernels import plain
 from burnish.kernels.devices import has_triton
 from burnish.kernels.head import LMHead
 from burnish.kernels.lm_head import TokenScores, divergence, score_tokens
+from burnish.kernels.native import layers as native_layers
+from burnish.kernels.native import library
 from burnish.models.adapters import weight_and_bias
 from burnish.models.batch import Groups, TokenBatch, TokenBudget, split_across_ranks, split_into_micro_batches
 from burnish.models.hooks import HookPoint, patch_hooks
+from burnish.models.kernel_layers import KernelLayers, Kernels
 from burnish.models.layers import CompiledLayers, CPULayers, FusedLayers
 from burnish.models.loading import Model, learns_prompt, split_model
 from burnish.models.mixer_probes import measure_mixers, probe_mixers
@@ -85,14 +88,18 @@ class ModelWrapper(ABC):
             self.runner = replace(self.runner, compiled=compiled)
 
     def _fuse_layers(self, dtype: torch.dtype) -> FusedLayers | None:
-        runner = self.runner
-        if has_triton(runner.sharded.device):
-            from burnish.models.triton_layers import TritonLayers
+        runner, device, decoder = self.runner, self.runner.sharded.device, split_model(self.runner.model)[1]
+        if has_triton(device):
+            from burnish.kernels.triton import layers as triton_layers
 
-            return TritonLayers(split_model(runner.model)[1], runner.layers, runner.device, dtype)
-        if runner.sharded.device.type == "cuda":
+            return KernelLayers(decoder, runner.layers, Kernels(triton_layers, runner.device, dtype))
+        if device.type == "cuda":
             logger.info("Triton is not installed, so layers and attention are not fused, which is slower.")
-        return CPULayers(runner.layers) if runner.sharded.device.type == "cpu" else None
+        if device.type != "cpu":
+            return None
+        plain_forms = CPULayers(runner.layers, runner.gradient_buffers)
+        kernels = Kernels(native_layers, runner.device, dtype, runner.gradient_buffers)
+        return KernelLayers(decoder, runner.layers, kernels, plain_forms) if library.macros() else plain_forms
 
     @abstractmethod
     def _probe_head(self) -> HookPoint | None:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from burnish.kernels import plain
 from burnish.kernels.plain import Activation
 from burnish.utils.modules import override_attributes, replace_forwards
+from burnish.utils.seeds import random_tensors
 
 ROTARY_FUNCTION = "apply_rotary_pos_emb"
 
@@ -104,12 +105,6 @@ def can_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, allows_part
         and (width == states.shape[3] or (allows_partial and width < states.shape[3]))
         for states in (query, key)
     )
-
-
-def random_tensors(*shapes: tuple[int, ...]) -> list[Tensor]:
-    """Return fixed normal values on the CPU, and leave torch's own generator alone."""
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
 
 
 def _is_linear(module: nn.Module) -> bool:

@@ -10,10 +10,11 @@ from torch.fx.experimental import _config as shape_config
 from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from burnish.kernels.layers import GatedOutput, Linear, RMSNorm, rms_norm, suits_onednn
+from burnish.kernels.layers import GatedOutput, Linear, RMSNorm, linear, rms_norm, suits_onednn
+from burnish.kernels.native import matmul as native
 from burnish.models.hooks import patch_hooks
 from burnish.utils import InputError, RunError, first_line, recompile_limit_name
-from burnish.utils.modules import replace_forwards
+from burnish.utils.modules import GradientBuffers, replace_forwards
 
 Forwards = dict[nn.Module, Callable[..., object]]
 _RECOMPILE_LIMIT = 64  # every kind of layer compiles with and without gradients, dropout and the adapter
@@ -22,32 +23,39 @@ _RECOMPILE_LIMIT = 64  # every kind of layer compiles with and without gradients
 class FusedLayers:
     """A fused `forward` for each module that has one."""
 
+    paths: Sequence[str] = ()  # the kinds of modules that have kernels in Triton or C
+    covers_all_mlps = False  # with such kernels
+
     def __init__(self, forwards: Forwards, covers_norms_and_mlps: bool) -> None:
-        self._forwards, self.covers_norms_and_mlps = forwards, covers_norms_and_mlps
+        self.forwards, self.covers_norms_and_mlps = forwards, covers_norms_and_mlps
 
     def active(self) -> AbstractContextManager[None]:
         """Use the fused kernels inside the block, in every module whose `forward` is not already replaced."""
-        return replace_forwards({layer: new for layer, new in self._forwards.items() if "forward" not in vars(layer)})
+        return replace_forwards({layer: new for layer, new in self.forwards.items() if "forward" not in vars(layer)})
 
 
 class CPULayers(FusedLayers):
-    """Fused CPU kernels for the linear layers, norms, MLPs and activations whose code is known."""
+    """The linear layers, and the norms, MLPs and activations whose code is known, in forms that need no compiler."""
 
-    def __init__(self, layers: Sequence[nn.Module]) -> None:
+    def __init__(self, layers: Sequence[nn.Module], buffers: GradientBuffers) -> None:
         modules = [module for layer in layers for module in layer.modules() if "forward" not in vars(module)]
         norms = [module for module in modules if _has_same_forward(module, LlamaRMSNorm)]
         mlps = [m for m in modules if _has_same_forward(m, LlamaMLP) and type(m.act_fn) in (SiLUActivation, nn.SiLU)]
         gelus = [module for module in modules if type(module) is NewGELUActivation]
-        forwards: Forwards = {module: partial(_linear, module) for module in modules if type(module) is nn.Linear}
+        forwards: Forwards = {m: partial(_linear, m, buffers) for m in modules if type(m) is nn.Linear}
         forwards |= {norm: partial(_norm, norm) for norm in norms} | {mlp: partial(_mlp, mlp) for mlp in mlps}
         forwards |= dict.fromkeys(gelus, partial(nn.functional.gelu, approximate="tanh"))
         super().__init__(forwards, covers_norms_and_mlps=bool(norms and mlps))
 
 
-def _linear(module: nn.Linear, inputs: Tensor) -> Tensor:
-    if inputs.dtype == torch.float32 and suits_onednn(module.weight) and not torch.is_autocast_enabled("cpu"):
-        return Linear.apply(inputs, module.weight, module.bias)
-    return nn.Linear.forward(module, inputs)
+def _linear(module: nn.Linear, buffers: GradientBuffers, inputs: Tensor) -> Tensor:
+    weight = module.weight
+    is_faster = suits_onednn(weight) if inputs.dtype == torch.float32 else native.suits(inputs, weight)
+    if not is_faster or torch.is_autocast_enabled("cpu"):
+        return nn.Linear.forward(module, inputs)
+    if not torch.is_grad_enabled():
+        return linear(inputs, weight, module.bias)
+    return Linear.apply(inputs, weight, module.bias, buffers.get(weight))
 
 
 def _norm(module: LlamaRMSNorm, inputs: Tensor) -> Tensor:
@@ -62,7 +70,7 @@ def _mlp(module: LlamaMLP, inputs: Tensor) -> Tensor:
     if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or has_hooks(module.act_fn):
         return type(module).forward(module, inputs)
     gate, up, down = module.gate_proj(inputs), module.up_proj(inputs), module.down_proj
-    if type(down) is nn.Linear and down.bias is None and not has_hooks(down):
+    if type(down) is nn.Linear and down.bias is None and is_untouched(down):
         return GatedOutput.apply(gate, up, down.weight)
     return down(GatedOutput.apply(gate, up, None))
 
@@ -70,6 +78,12 @@ def _mlp(module: LlamaMLP, inputs: Tensor) -> Tensor:
 def has_hooks(module: nn.Module) -> bool:
     """Return whether a hook expects the module to be called, so that a fused kernel may not pass it by."""
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Return whether a fused kernel may do a linear layer's work: it has no hook, and no one else's `forward`."""
+    forward = vars(module).get("forward")
+    return not has_hooks(module) and (forward is None or getattr(forward, "func", None) is _linear)
 
 
 def _has_same_forward(module: nn.Module, known: type[nn.Module]) -> bool:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from burnish.distributed import Mesh, ShardedModel
 from burnish.kernels.flex import FlexAttention
+from burnish.kernels.native.attention import NativeAttention
 from burnish.memory import OffloadActivations, checkpointing
 from burnish.memory.plan import ActivationPolicy
 from burnish.models import attention
@@ -137,7 +138,10 @@ class ModelRunner:
         stride = None if self.mixer_traits.fork_problem else STRIDE
         recurrence = Recurrence(batch.segments, device, stride, keeps_ends) if self.mixers else None
         images = self.vision.attention(batch) if self.vision else None
-        return PackedAttention(batch, flex, masked, keep if policy.keeps_attention else None, recurrence, images)
+        native = NativeAttention(batch.segments) if self.fused or self.compiled else None
+        return PackedAttention(
+            batch, flex, masked, keep if policy.keeps_attention else None, recurrence, images, native
+        )
 
     def _read_packed(self, batch: TokenBatch, hook_points: HookPoints) -> list[Tensor]:
         ranks = self.sharded.mesh.context

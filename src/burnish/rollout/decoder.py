@@ -97,14 +97,8 @@ class Decoder:
         is_plain = not (
             getattr(runner.base_model, "is_quantized", False) or runner.sharded.is_sharded or runner.compiled
         )
-        with (
-            torch.inference_mode() if is_plain and runner.device.type == "cpu" else nullcontext(),
-            self.kernels.layers(),
-        ):
+        with torch.inference_mode() if is_plain and runner.device.type == "cpu" else nullcontext():
             yield
-
-    def _pack(self, rows: int | None) -> weights.Pack:
-        return partial(weights.packed_linear, rows=rows, is_native=self.kernels.is_native)
 
     def _head(self, rows: int | None, spare_bytes: float, params: SamplingParams) -> ComputeLogits:
         head = replace(self.model.head, **params.head_options)
@@ -116,7 +110,10 @@ class Decoder:
                 return upcast.logits(hidden.float())
 
         elif head.weight is not None and head.weight.is_cpu and head.weight.nbytes <= spare_bytes:
-            project, after_matmul = weights.packed_head(head.weight, self._pack(rows)), replace(head, weight=None)
+            project, after_matmul = (
+                weights.packed_head(head.weight, partial(weights.packed_linear, rows=rows)),
+                replace(head, weight=None),
+            )
             return lambda hidden: after_matmul.logits(project(hidden))
         return logits if rows else weights.in_blocks(logits)
 
@@ -125,7 +122,9 @@ class Decoder:
         runner = self.model.runner
         for folds in (True, False):
             groups = weights.select_groups(self._groups, folds)
-            copies = weights.make_copies(groups, self._pack(rows) if runner.device.type == "cpu" else None)
+            copies = weights.make_copies(
+                groups, partial(weights.packed_linear, rows=rows) if runner.device.type == "cpu" else None
+            )
             is_folded = weights.has_adapters(groups)
             if not groups or (self._are_copies_checked and not is_folded):
                 return copies

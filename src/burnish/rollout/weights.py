@@ -10,8 +10,8 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from burnish.kernels import native
 from burnish.kernels.layers import linear, packed
+from burnish.kernels.native.matmul import PackedLinear
 from burnish.kernels.rounding import select_rounding
 from burnish.models.layers import has_hooks
 
@@ -80,13 +80,13 @@ def make_copies(groups: Sequence[Group], pack: Pack | None) -> Copies:
     return copies
 
 
-def packed_linear(weight: Tensor, bias: Tensor | None, rows: int | None, is_native: bool) -> Multiply:
+def packed_linear(weight: Tensor, bias: Tensor | None, rows: int | None) -> Multiply:
     """Return a linear layer with a copy of the weight, in the layout that is fastest for `rows` rows on this CPU.
 
     Without `rows`, it is batch-invariant, which the kernel in C always is.
     """
-    if is_native and native.PackedLinear.suits(weight):
-        return native.PackedLinear(weight, bias)
+    if PackedLinear.suits(weight):
+        return PackedLinear(weight, bias)
     multiply = partial(linear, weight=packed(weight, rows or BLOCK_ROWS), bias=bias)
     return multiply if rows else in_blocks(multiply)
 

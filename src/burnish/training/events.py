@@ -37,6 +37,11 @@ class StepEvents:
             lambda: callbacks.call_event("on_substep_end"), substeps, skips_last=True
         ).advance
 
+    @property
+    def shows_gradients(self) -> bool:
+        """Whether any callback gets the step's gradient."""
+        return any(map(self._callbacks.is_handled, ("on_pre_optimizer_step", "on_optimizer_step")))
+
     def with_gradients(self, event: str) -> None:
         """Call an event at which callbacks find the step's clipped gradient in `.grad`."""
         if self._callbacks.is_handled(event):

@@ -22,6 +22,8 @@ from burnish.distributed import (
     world_group,
 )
 from burnish.kernels.devices import has_triton
+from burnish.kernels.native.library import is_plain
+from burnish.kernels.native.optimizer import Copies
 from burnish.kernels.rounding import Rounding, select_rounding
 from burnish.training.host_gradients import PIECE, HostGradientBuffer, HostGradients
 from burnish.utils import InputError, first_line, logger, modules
@@ -149,6 +151,15 @@ class MasterWeights:
         copies = ((name, weight) for name, weight in self.parameters.items() if not self._is_its_own_master(weight))
         self._round((name, weight.data, self.masters[name]) for name, weight in copies)
 
+    def bf16_copies(self) -> Copies | None:
+        """Return the weights that `copy_to_model` writes, if the optimizer's kernel in C can write them all instead."""
+        copies = {name: weight for name, weight in self.parameters.items() if not self._is_its_own_master(weight)}
+        if not all(
+            is_plain(each) and each.dtype == torch.bfloat16 and each.is_contiguous() for each in copies.values()
+        ):
+            return None
+        return {id(self.masters[name]): (weight.data, name in self._dithered) for name, weight in copies.items()}
+
     def free_gradients(self) -> None:
         """Release the gradients' memory."""
         self._gradients = []
@@ -255,6 +266,9 @@ class ShardedMasterWeights(MasterWeights):
             by_replicas[world_group().size // math.prod(_split_axes(weight).values())].append(gradient)
         squares = [_norm(gradients).square() / replicas for replicas, gradients in by_replicas.items()]
         return world_group().all_sum(torch.stack(squares).sum()).sqrt()
+
+    def bf16_copies(self) -> None:
+        return None
 
     def copy_to_model(self) -> None:
         self._sharded.reshard()

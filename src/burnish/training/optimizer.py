@@ -17,6 +17,7 @@ from burnish.config.training import TrainingConfig
 from burnish.distributed import Mesh, TensorShard, world_group
 from burnish.distributed.failures import check_ranks
 from burnish.kernels.devices import has_triton
+from burnish.kernels.native import optimizer as native
 from burnish.training import optimizer_state
 from burnish.training.events import StepEvents
 from burnish.training.master_weights import MasterWeights
@@ -194,8 +195,7 @@ class MixedPrecisionOptimizer:
     def _can_decide_on_device(self, method: TrainingMethod, step: Step) -> bool:
         """Return whether the update can be queued before the host knows the norm, which keeps a GPU busy."""
         is_fused = not self._is_custom and self.optimizer.defaults.get("fused")
-        has_hook = type(method).before_optimizer_step is not TrainingMethod.before_optimizer_step
-        needs_host = has_hook or step.exposes_grads or world_group().size > 1
+        needs_host = _has_hook(method) or step.exposes_grads or world_group().size > 1
         return bool(is_fused) and has_triton(self.weights.master_device) and not needs_host
 
     def _prepare_update(self, index: int, events: StepEvents) -> None:
@@ -220,13 +220,25 @@ class MixedPrecisionOptimizer:
     def _update(self, method: TrainingMethod[Example, Batch], norm: float, scale: float, events: StepEvents) -> None:
         max_norm = self._args.max_grad_norm or math.inf
         factor = min(max_norm / (norm + 1e-6), 1.0) / scale
-        if factor != 1:
-            torch._foreach_mul_(self.weights.gradients, factor)
+        gradients = self.weights.gradients
+        if factor != 1 and (events.shows_gradients or _has_hook(method) or not self._is_native()):
+            torch._foreach_mul_(gradients, factor)
+            factor = 1.0
         events.with_gradients("on_pre_optimizer_step")
         self.started_updates += 1
-        method.before_optimizer_step(dict(zip(self.weights.masters, self.weights.gradients, strict=True)))
-        self.optimizer.step()
-        self.weights.copy_to_model()
+        method.before_optimizer_step(dict(zip(self.weights.masters, gradients, strict=True)))
+        copies = None
+        if self._is_native():
+            native.adamw_step(self.optimizer, factor, (copies := self.weights.bf16_copies()) or {})
+        else:
+            self.optimizer.step()
+        if copies is None:
+            self.weights.copy_to_model()
+
+    def _is_native(self) -> bool:
+        """Return whether the update can be one pass of the kernel in C."""
+        is_allowed = not self._is_custom and "kernels" not in getattr(self._args, "disabled_fast_paths", ())
+        return is_allowed and native.suits(self.optimizer)
 
     def advance_scheduler(self, step: int) -> None:
         """The learning rate is a function of the step, so a resumed run replays the schedule instead of loading it."""
@@ -303,6 +315,10 @@ def check_custom_optimizer(optimizer: object, scheduler: object, weights: Master
             f"{name} must hold trainable parameters of the trainer's model, and no others. If the trainer loads, "
             "adapts or shards the model, build it in create_optimizer. Register any extra module on the model."
         )
+
+
+def _has_hook(method: TrainingMethod) -> bool:
+    return type(method).before_optimizer_step is not TrainingMethod.before_optimizer_step
 
 
 def _refuse_step(*arguments: object) -> None:

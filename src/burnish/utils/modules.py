@@ -82,8 +82,13 @@ class GradientBuffer:
 
     def total(self) -> Tensor:
         """Return the sum so far, to which a kernel may add in place."""
-        is_stale, self._is_stale = self._is_stale, False
-        return self._memory.zero_() if is_stale else self._memory
+        memory, has_sum = self.claim()
+        return memory if has_sum else memory.zero_()
+
+    def claim(self) -> tuple[Tensor, bool]:
+        """Return the memory, and whether it holds a sum. The caller must add to that, or else overwrite all of it."""
+        has_sum, self._is_stale = not self._is_stale, False
+        return self._memory, has_sum
 
     def collect(self, weight: Tensor) -> None:
         """Move `weight.grad` into the sum."""

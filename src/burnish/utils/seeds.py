@@ -73,3 +73,9 @@ def preserve_rng_state(device: torch.device) -> Iterator[None]:
         if hasattr(module := torch.get_device_module(device), "get_rng_state"):
             stack.callback(module.set_rng_state, module.get_rng_state(device), device)
         yield
+
+
+def random_tensors(*shapes: tuple[int, ...]) -> list[torch.Tensor]:
+    """Return fixed normal values on the CPU, and leave torch's own generator alone."""
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]

@@ -1,8 +1,7 @@
 """The five functions of `tiles` in Triton. Each is one matmul, and one kernel that reads its result once.
 
-A program takes one row of a tile, in blocks of columns. A head is passed as the matmul's result and its row stride,
-the bias (-inf at suppressed tokens), and the factors inside and outside the soft cap's tanh. Sums are fp32 and offsets
-are 64-bit. Names that end in `_2` belong to the teacher.
+A program takes one row of a tile, in blocks of columns. A head is passed as its `kernel_arguments`.
+Sums are fp32 and offsets are 64-bit. Names that end in `_2` belong to the teacher.
 """
 
 import torch
@@ -10,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from burnish.kernels.head import MIN_LOGIT, Distribution, LMHead
+from burnish.kernels.head import Distribution, LMHead
 from burnish.kernels.triton import Number, Pointer, launch
 
 _for_any_rows = triton.jit(do_not_specialize=["rows"])  # Otherwise, some numbers of rows would compile again.
@@ -22,19 +21,15 @@ def softmax_sums(head: LMHead, hidden: Tensor, tile: slice) -> Tensor:
 
 def statistics(head: LMHead, hidden: Tensor, tile: slice, targets: Tensor) -> Tensor:
     out = hidden.new_empty(len(hidden), 6, dtype=torch.float32)
-    return _launch(_statistics_kernel, out, tile, targets - tile.start, *_head_arguments(head, hidden, tile)).T
+    return _launch(_statistics_kernel, out, tile, targets - tile.start, *head.kernel_arguments(hidden, tile)).T
 
 
 def score_gradient(
     model: Distribution, tile: slice, targets: Tensor, entropy: Tensor,
     grad_logps: Tensor, grad_entropy: Tensor | None, grad_mean: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    grad_entropy, grad_mean = (
-        torch.zeros_like(entropy) if grad is None else grad for grad in (grad_entropy, grad_mean)
-    )
-    per_token = grad_mean / model.head.vocab_size(model.hidden)
-    values = torch.stack([*model.logsumexp, entropy, grad_logps, grad_entropy, grad_mean, per_token])
-    x, *rest = _head_arguments(model.head, model.hidden, tile)
+    values = model.gradient_terms(entropy, grad_logps, grad_entropy, grad_mean)
+    x, *rest = model.head.kernel_arguments(model.hidden, tile)
     return _launch(_score_gradient_kernel, x.new_empty(x.shape), tile, targets - tile.start, values, x, *rest)
 
 
@@ -54,20 +49,9 @@ def _launch_divergence(
     out: Tensor, student: Distribution, teacher: Distribution, tile: slice, beta: float, *backward_inputs: Tensor
 ) -> Tensor:
     values = torch.stack([*student.logsumexp, *teacher.logsumexp, *backward_inputs])
-    heads = _head_arguments(student.head, student.hidden, tile) + _head_arguments(teacher.head, teacher.hidden, tile)
+    heads = student.head.kernel_arguments(student.hidden, tile) + teacher.head.kernel_arguments(teacher.hidden, tile)
     kind = int(beta) if beta in (0, 1) else 2
     return _launch(_divergence_kernel, out, tile, float(beta), values, *heads, kind, bool(backward_inputs))
-
-
-def _head_arguments(head: LMHead, hidden: Tensor, tile: slice) -> tuple[Tensor, int, Tensor, float, float, bool]:
-    x = head.project(hidden, tile)
-    x = x if x.stride(1) == 1 else x.contiguous()
-    bias = x.new_zeros(x.shape[1], dtype=torch.float32)
-    if head.bias is not None:
-        bias.copy_(head.bias[tile]).clamp_(min=MIN_LOGIT)
-    head.fill_suppressed(bias, tile, -torch.inf)
-    cap = head.softcap or 1.0
-    return x, x.stride(0), bias, head.scale / cap, cap / head.temperature, head.softcap is not None
 
 
 def _launch(kernel: triton.JITFunction, out: Tensor, tile: slice, *arguments: object) -> Tensor:

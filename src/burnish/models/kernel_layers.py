@@ -1,4 +1,4 @@
-"""The fused layers of a GPU: Triton's norms, rotary embeddings and gated activations, and LoRA in few matmuls.
+"""Norms, rotary embeddings and gated activations as kernels in Triton or C, and LoRA in few matmuls.
 
 A call that they do not cover, such as one in mixed dtypes or with hooks inside it, runs the module's own code.
 """
@@ -6,6 +6,7 @@ A call that they do not cover, such as one in mixed dtypes or with hooks inside 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from burnish.kernels import plain
 from burnish.kernels.lora import LoRALinear
-from burnish.kernels.triton import layers as kernels
+from burnish.kernels.native.library import is_plain
 from burnish.models.layer_forms import (
     ROTARY_FUNCTION,
     MLPForm,
@@ -23,36 +24,50 @@ from burnish.models.layer_forms import (
     can_rotate,
     mlp_form,
     norm_form,
-    random_tensors,
     rotary_form,
 )
-from burnish.models.layers import Forwards, FusedLayers, has_hooks
+from burnish.models.layers import Forwards, FusedLayers, has_hooks, is_untouched
 from burnish.utils import first_line, logger
-from burnish.utils.modules import eval_mode, override_attributes
+from burnish.utils.modules import GradientBuffers, eval_mode, override_attributes
+from burnish.utils.seeds import random_tensors
 from burnish.utils.threads import in_this_thread, override_in_thread
 
 Unpack = Callable[[nn.Linear, Tensor], Tensor]  # It makes the matrix of a base layer from its stored weight.
 _ROWS = 5  # of the inputs in a check
 
 
-class TritonLayers(FusedLayers):
-    """Fuses the modules that it recognizes. `paths` names the kinds that passed their check on `device` in `dtype`."""
+@dataclass(frozen=True)
+class Kernels:
+    """A module with `rms_norm`, `rotate` and `gated`, and where and in which precision they are checked and run."""
+
+    source: ModuleType
+    device: torch.device
+    dtype: torch.dtype
+    buffers: GradientBuffers | None = None  # Those in C add a weight's gradient there.
+
+    def take(self, *tensors: Tensor) -> bool:
+        """C reads any tensor as one of its own dtype, whereas Triton compiles for each."""
+        return self.buffers is None or all(each.dtype == self.dtype and is_plain(each) for each in tensors)
+
+
+class KernelLayers(FusedLayers):
+    """Fuses the modules that it recognizes, if their kind passes its check. The others keep the forms of `fallback`."""
 
     def __init__(
-        self, decoder: nn.Module, layers: Sequence[nn.Module], device: torch.device, dtype: torch.dtype
+        self, decoder: nn.Module, layers: Sequence[nn.Module], kernels: Kernels, fallback: FusedLayers | None = None
     ) -> None:
         modules = [module for layer in layers for module in layer.modules()]
         # The last norm is beside the list of layers.
         parents = (m for m in decoder.modules() if any(set(layers) & set(part.children()) for part in m.children()))
         siblings = [part for parent in parents for part in parent.children()]
-        check = _Check(device, dtype)
+        check = _Check(kernels)
         kinds: dict[str, tuple[Callable[..., object], Callable[..., object], Callable[..., None]]] = {
             "norms": (norm_form, _norm, check.norm),
             "rotary embeddings": (rotary_form, _attention, check.rotation),
             "gated activations": (mlp_form, _mlp, check.gate),
             "LoRA layers": (_unpacker, _lora, check.adapter),
         }
-        forwards: Forwards = {}
+        forwards: Forwards = {} if fallback is None else dict(fallback.forwards)
         self.paths, failures = [], {}
         for name, (recognize, forward, run_check) in kinds.items():
             candidates = modules + siblings if name == "norms" else modules
@@ -63,42 +78,54 @@ class TritonLayers(FusedLayers):
             except Exception as error:  # A compiler or a driver can fail in any way.
                 failures[name] = first_line(error)
             else:
-                forwards |= {module: partial(forward, module, form) for module, form in forms.items()}
+                forwards |= {module: partial(forward, kernels, module, form) for module, form in forms.items()}
+                if name == "gated activations":
+                    self.covers_all_mlps = all(not forms.keys().isdisjoint(layer.modules()) for layer in layers)
                 self.paths += [name] if forms else []
         if failures:
             logger.info(f"The model's {', '.join(failures)} are not fused, which is slower: {min(failures.values())}.")
         super().__init__(forwards, covers_norms_and_mlps={"norms", "gated activations"} <= set(self.paths))
 
 
-def _norm(module: nn.RMSNorm, form: NormForm, *args: Any, **kwargs: Any) -> Tensor:
-    if len(args) != 1 or kwargs or not _are_alike(args[0], module.weight) or args[0].shape[-1:] != module.weight.shape:
+def _norm(kernels: Kernels, module: nn.RMSNorm, form: NormForm, *args: Any, **kwargs: Any) -> Tensor:
+    weight = module.weight
+    is_covered = len(args) == 1 and not kwargs and _are_alike(args[0], weight) and args[0].shape[-1:] == weight.shape
+    if not (is_covered and kernels.take(args[0], weight)):
         return type(module).forward(module, *args, **kwargs)
-    return kernels.rms_norm(args[0], module.weight, form.epsilon, form.offset)
+    return kernels.source.rms_norm(args[0], weight, form.epsilon, form.offset)
 
 
-def _attention(module: nn.Module, form: RotaryForm, *args: object, **kwargs: object) -> object:
+def _attention(kernels: Kernels, module: nn.Module, form: RotaryForm, *args: object, **kwargs: object) -> object:
     """transformers rotates in a function and not in a module, so that function is replaced during this call."""
     own = in_this_thread(form.source, ROTARY_FUNCTION)
 
     def rotate(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if len(args) != 4 or kwargs or not can_rotate(*args, allows_partial=form.allows_partial):
+        if (
+            len(args) != 4
+            or kwargs
+            or not (can_rotate(*args, allows_partial=form.allows_partial) and kernels.take(*args))
+        ):
             return own(*args, **kwargs)
         query, key, cos, sin = args
-        return kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
+        return kernels.source.rotate(query, cos, sin), kernels.source.rotate(key, cos, sin)
 
     with override_in_thread(form.source, ROTARY_FUNCTION, rotate):
         return type(module).forward(module, *args, **kwargs)
 
 
-def _mlp(module: nn.Module, form: MLPForm, *args: Any, **kwargs: Any) -> Tensor:
-    skipped = (part for name, part in module.named_children() if name not in (form.gate, form.up, form.down))
-    if len(args) != 1 or kwargs or _is_autocast(args[0]) or any(map(has_hooks, skipped)):
+def _mlp(kernels: Kernels, module: nn.Module, form: MLPForm, *args: Any, **kwargs: Any) -> Tensor:
+    parts: Any = module._modules
+    skipped = (part for name, part in parts.items() if name not in (form.gate, form.up, form.down))
+    if len(args) != 1 or kwargs or _is_autocast(args[0]) or not kernels.take(args[0]) or any(map(has_hooks, skipped)):
         return type(module).forward(module, *args, **kwargs)
-    gate, down = getattr(module, form.gate)(args[0]), getattr(module, form.down)
-    gate, up = gate.chunk(2, dim=-1) if form.gate == form.up else (gate, getattr(module, form.up)(args[0]))
-    if type(down) is nn.Linear and down.bias is None and _is_untouched(down):
-        return kernels.gated(gate, up, form.activation, down.weight)
-    return down(kernels.gated(gate, up, form.activation))
+    gate, down = parts[form.gate](args[0]), parts[form.down]
+    gate, up = gate.chunk(2, dim=-1) if form.gate == form.up else (gate, parts[form.up](args[0]))
+    if gate.dim() < 2 or gate.shape != up.shape or not kernels.take(gate, up):  # A hook may return anything.
+        return down(plain.gated(gate, up, form.activation))
+    if type(down) is nn.Linear and down.bias is None and is_untouched(down):
+        buffer = () if kernels.buffers is None else (kernels.buffers.get(down.weight),)
+        return kernels.source.gated(gate, up, form.activation, down.weight, *buffer)
+    return down(kernels.source.gated(gate, up, form.activation))
 
 
 def _unpacker(module: nn.Module) -> Unpack | None:
@@ -120,17 +147,19 @@ def _dequantized(base: Any, weight: Tensor) -> Tensor:
     return dequantize_4bit(weight.data, base.weight.quant_state).to(base.compute_dtype)
 
 
-def _lora(module: lora.Linear, unpack: Unpack, inputs: Tensor, *args: object, **kwargs: object) -> Tensor:
+def _lora(_: Kernels, module: lora.Linear, unpack: Unpack, inputs: Tensor, *args: object, **kwargs: object) -> Tensor:
     names, base = [name for name in module.active_adapters if name in module.lora_A], module.base_layer
-    is_plain = (
+    is_single = (
         len(names) == 1 and names[0] not in module.lora_variant and not (module.disable_adapters or module.merged)
     )
-    if not is_plain or args or kwargs or _is_autocast(inputs):
+    if not is_single or args or kwargs or _is_autocast(inputs):
         return type(module).forward(module, inputs, *args, **kwargs)
     first, second, dropout = module.lora_A[names[0]], module.lora_B[names[0]], module.lora_dropout[names[0]]
     is_frozen = not (base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad))
     are_plain = all(type(part) is nn.Linear and part.bias is None for part in (first, second))
-    if not (is_frozen and are_plain and _are_alike(inputs, first.weight) and _is_untouched(base, first, second)):
+    if not (
+        is_frozen and are_plain and _are_alike(inputs, first.weight) and all(map(is_untouched, (base, first, second)))
+    ):
         return type(module).forward(module, inputs)
     rows = inputs.reshape(-1, inputs.shape[-1])
     dropped = dropout(inputs)
@@ -149,28 +178,23 @@ def _is_autocast(inputs: Tensor) -> bool:
     return torch.is_autocast_enabled(inputs.device.type)
 
 
-def _is_untouched(*modules: nn.Module) -> bool:
-    return not any(has_hooks(module) or "forward" in vars(module) for module in modules)
-
-
 @dataclass(frozen=True)
 class _Check:
     """Compares a fused path with the plain one, forward and backward, on random inputs and weights."""
 
-    device: torch.device
-    dtype: torch.dtype
+    kernels: Kernels
 
     def norm(self, module: nn.RMSNorm, form: NormForm) -> None:
-        fused, expected = (partial(source.rms_norm, **form._asdict()) for source in (kernels, plain))
+        fused, expected = (partial(source.rms_norm, **form._asdict()) for source in (self.kernels.source, plain))
         self._compare(fused, expected, (_ROWS, *module.weight.shape), module.weight.shape)
 
     def rotation(self, module: nn.Module, form: RotaryForm) -> None:
         cos, sin = self._random((1, _ROWS, 32), (1, _ROWS, 32))
-        fused, expected = (partial(source.rotate, cos=cos, sin=sin) for source in (kernels, plain))
+        fused, expected = (partial(source.rotate, cos=cos, sin=sin) for source in (self.kernels.source, plain))
         self._compare(fused, expected, (2, 3, _ROWS, 48))
 
     def gate(self, module: nn.Module, form: MLPForm) -> None:
-        fused, expected = (partial(source.gated, activation=form.activation) for source in (kernels, plain))
+        fused, expected = (partial(source.gated, activation=form.activation) for source in (self.kernels.source, plain))
         self._compare(fused, expected, *[(_ROWS, getattr(module, form.down).in_features)] * 2)
 
     def adapter(self, module: lora.Linear, unpack: Unpack) -> None:
@@ -187,14 +211,14 @@ class _Check:
             ):
                 return forward(inputs)
 
-        fused, expected = partial(run, partial(_lora, module, unpack)), partial(run, module.forward)
+        fused, expected = partial(run, partial(_lora, self.kernels, module, unpack)), partial(run, module.forward)
         self._compare(fused, expected, (_ROWS, width), (8, width), (height, 8))
 
     def _random(self, *shapes: tuple[int, ...]) -> list[Tensor]:
-        return [values.to(self.device, self.dtype) for values in random_tensors(*shapes)]
+        return [values.to(self.kernels.device, self.kernels.dtype) for values in random_tensors(*shapes)]
 
     def _compare(self, fused: Callable[..., Tensor], plain: Callable[..., Tensor], *shapes: tuple[int, ...]) -> None:
-        if self.device.type == "meta":  # A plan has nothing to run on.
+        if self.kernels.device.type == "meta":  # A plan has nothing to run on.
             return
         results = []
         with torch.inference_mode(False), torch.enable_grad():
@@ -203,7 +227,7 @@ class _Check:
                 output = function(*inputs)
                 upstream = self._random((1,), output.shape)[1]
                 results.append([output, *torch.autograd.grad(output, inputs, upstream, materialize_grads=True)])
-        tolerance = max(4 * torch.finfo(self.dtype).eps, 3e-3)  # Matmuls in fp32 may be rounded to TF32.
+        tolerance = max(4 * torch.finfo(self.kernels.dtype).eps, 3e-3)  # Matmuls in fp32 may be rounded to TF32.
         for actual, expected in zip(*results, strict=True):
             if not (actual.float() - expected.float()).norm() <= tolerance * expected.float().norm():
                 raise ArithmeticError("their results differ from the plain ones")

@@ -1,109 +1,9 @@
-// The small kernels of a decoding step on a CPU. DTYPE is 0 for fp32, 1 for bf16 and 2 for fp16.
-// Each rounds where transformers' own code does, so that the sampler stays close to the trainer.
+// A decoding step's attention over the paged cache.
 
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#include "common.h"
 
 #define PAGE 16  // tokens
 #define QUERIES 4  // that go through a page together
-#define MANY 32768  // With fewer values, a second thread costs more than it saves.
-
-// GCC makes slow code of a vector that is wider than the CPU's.
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX2__)
-#define LANES 8
-#else
-#define LANES 4
-#endif
-
-typedef int64_t i64;
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
-
-#if DTYPE == 1
-typedef uint16_t scalar;
-typedef uint32_t words __attribute__((vector_size(4 * LANES)));
-#elif DTYPE == 2
-typedef _Float16 scalar;
-#else
-typedef float scalar;
-#endif
-typedef scalar scalars __attribute__((vector_size(sizeof(scalar) * LANES), aligned(sizeof(scalar))));
-typedef union { float value; uint32_t bits; } word;
-
-#if DTYPE == 1
-#define LOAD(pointer) ((floats)(__builtin_convertvector(*(const scalars *)(pointer), words) << 16))
-static inline float widen(scalar x) { return (word){.bits = (uint32_t)x << 16}.value; }
-static inline scalar narrow(float x) {
-    uint32_t bits = (word){.value = x}.bits;
-    return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-#else
-#define LOAD(pointer) __builtin_convertvector(*(const scalars *)(pointer), floats)
-static inline float widen(scalar x) { return x; }
-static inline scalar narrow(float x) { return x; }
-#endif
-
-static inline float rounded(float x) { return widen(narrow(x)); }
-
-// Unlike libm's, a compiler can vectorize this one. It is a power of 2 times a Taylor series.
-static inline float exponential(float x) {
-    x = x < -87 ? -87 : x > 87 ? 87 : x;
-    word shifted = {.value = x * 1.44269504f + 12582912};  // The sum's last bits are the nearest whole number.
-    float power = shifted.value - 12582912, r = x - power * 0.693359375f + power * 2.12194440e-4f;
-    float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-    return (1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * tail)))) * (word){.bits = (shifted.bits + 127) << 23}.value;
-}
-
-void rms_norm(scalar *out, const scalar *in, const scalar *weight, i64 rows, i64 width, double epsilon, double offset) {
-#pragma omp parallel for if (rows * width > MANY)
-    for (i64 row = 0; row < rows; row++) {
-        const scalar *x = in + row * width;
-        float sum = 0, shift = offset;
-#pragma omp simd reduction(+ : sum)
-        for (i64 i = 0; i < width; i++) sum += widen(x[i]) * widen(x[i]);
-        float scale = 1 / sqrtf(sum / width + (float)epsilon);
-#pragma omp simd
-        for (i64 i = 0; i < width; i++) {
-            float normalized = widen(x[i]) * scale;
-            out[row * width + i] = narrow((shift ? normalized : rounded(normalized)) * (shift + widen(weight[i])));
-        }
-    }
-}
-
-// `in` is [rows, heads, width] with these strides. Its first `angles` values are rotated by [rows, angles].
-void rotate(scalar *out, const scalar *in, const scalar *cos, const scalar *sin, i64 row_stride, i64 head_stride,
-            i64 rows, i64 heads, i64 width, i64 angles) {
-#pragma omp parallel for if (rows * heads * width > MANY)
-    for (i64 index = 0; index < rows * heads; index++) {
-        i64 row = index / heads, half = angles / 2;
-        const scalar *x = in + row * row_stride + index % heads * head_stride;
-        const scalar *c = cos + row * angles, *s = sin + row * angles;
-        scalar *y = out + index * width;
-#pragma omp simd
-        for (i64 i = 0; i < half; i++) {
-            float first = widen(x[i]), second = widen(x[half + i]);
-            y[i] = narrow(rounded(first * widen(c[i])) - rounded(second * widen(s[i])));
-            y[half + i] = narrow(rounded(second * widen(c[half + i])) + rounded(first * widen(s[half + i])));
-        }
-        memcpy(y + angles, x + angles, (width - angles) * sizeof(scalar));
-    }
-}
-
-void gated(scalar *out, const scalar *gate, const scalar *up, i64 gate_stride, i64 up_stride, i64 rows, i64 width,
-           i64 is_gelu) {
-    float linear = is_gelu ? 1.59576912f : 1, cubic = is_gelu ? 0.0713548163f : 0;  // Both are x times a sigmoid.
-#pragma omp parallel for if (rows * width > MANY / 4)
-    for (i64 row = 0; row < rows; row++) {
-#pragma omp simd
-        for (i64 i = 0; i < width; i++) {
-            float x = widen(gate[row * gate_stride + i]);
-            float activated = x / (1 + exponential(-x * (linear + cubic * x * x)));
-            out[row * width + i] = narrow(rounded(activated) * widen(up[row * up_stride + i]));
-        }
-    }
-}
 
 typedef struct { const scalar *data; i64 row_stride, head_stride; } States;
 
@@ -133,7 +33,7 @@ static float softmax(const Step *s, float *scores, i64 row, int start, int count
     float maximum = -1e30f, total = 0, cap = s->softcap;
     if (cap) {
 #pragma omp simd
-        for (int i = 0; i < count; i++) scores[i] = cap - 2 * cap / (1 + exponential(2 * scores[i] / cap));
+        for (int i = 0; i < count; i++) scores[i] = cap * hyperbolic_tangent(scores[i] / cap);
     }
 #pragma omp simd reduction(max : maximum)
     for (int i = 0; i < count; i++) {
@@ -144,7 +44,7 @@ static float softmax(const Step *s, float *scores, i64 row, int start, int count
     }
 #pragma omp simd reduction(+ : total)
     for (int i = 0; i < count; i++) {
-        scores[i] = scores[i] - maximum < -60 ? 0 : exponential(scores[i] - maximum);  // Subnormal numbers are slow.
+        scores[i] = probability(scores[i] - maximum);
         total += scores[i];
     }
     float factor = total ? 1 / total : 0;  // The window may hide a whole part.

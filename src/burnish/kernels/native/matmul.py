@@ -1,0 +1,78 @@
+"""Matrix products in bf16 that can add to an fp32 sum, and that need no preparation for a new shape."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from burnish.kernels.native.library import is_near, is_plain, library, macros, passes, pointer
+from burnish.utils.seeds import random_tensors
+
+_COLUMNS, _DEPTH, _BLOCK = 32, 2048, 1024  # as in matmul.c
+
+
+def suits(*factors: Tensor) -> bool:
+    """Return whether `matmul` takes these tensors on this CPU."""
+    return all(each.dtype == torch.bfloat16 and is_plain(each) and each.numel() for each in factors) and _works()
+
+
+def matmul(
+    left: Tensor, right: Tensor, bias: Tensor | None = None,
+    out: Tensor | None = None, scale: float = 1.0, adds: bool = False,
+) -> Tensor:  # fmt: skip
+    """Return scale * left @ right + bias. It is written into `out`, in bf16 or fp32, or with `adds` added to that."""
+    (rows, depth), (right_depth, columns) = left.shape, right.shape
+    out = left.new_empty(rows, columns) if out is None else out
+    if depth != right_depth or out.shape != (rows, columns) or (bias is not None and bias.shape != (columns,)):
+        raise RuntimeError(f"Matrices of {list(left.shape)} and {list(right.shape)} do not fit each other or the rest.")
+    is_wide = out.dtype == torch.float32
+    if out.stride(1) != 1 or not (is_wide or (depth <= _DEPTH and out.dtype == torch.bfloat16)):
+        result = matmul(left, right, bias, left.new_empty(rows, columns, dtype=torch.float32), scale)
+        return out.add_(result) if adds else out.copy_(result)
+    left, right = (each if 1 in each.stride() else each.contiguous() for each in (left, right))
+    is_paired = left.stride(1) == 1 and not (depth | left.stride(0)) % 2
+    scratch = None if is_paired else left.new_empty((min(rows, _BLOCK) + _COLUMNS) * (min(depth, _DEPTH) + 1))
+    bias = None if bias is None else bias.float().contiguous()
+    library("matmul", left.dtype).matmul(
+        out.data_ptr(), left.data_ptr(), right.data_ptr(), pointer(bias), pointer(scratch),
+        rows, depth, columns, out.stride(0), *left.stride(), *right.stride(), is_wide, adds, scale,
+    )  # fmt: skip
+    return out
+
+
+class PackedLinear:
+    """A linear layer for a few rows at a time, with a copy of the weight."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        weight, (self._outputs, self._width) = weight.contiguous(), weight.shape
+        self._packed = weight.new_empty(self._outputs + -self._outputs % _COLUMNS, self._width)
+        self._bias = weight.new_zeros(len(self._packed), dtype=torch.float32)
+        self._bias[: self._outputs] = 0 if bias is None else bias
+        self._library = library("matmul", weight.dtype)
+        self._library.pack_weight(self._packed.data_ptr(), weight.data_ptr(), self._outputs, self._width)
+
+    @staticmethod
+    def suits(weight: Tensor) -> bool:
+        return not weight.shape[1] % 2 and suits(weight)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        *rows, width = inputs.shape
+        if width != self._width or inputs.dtype != torch.bfloat16:
+            raise RuntimeError(f"The layer takes {self._width} values in bf16, not {width} in {inputs.dtype}.")
+        inputs, output = inputs.contiguous(), inputs.new_empty(*rows, self._outputs)
+        pointers = output.data_ptr(), inputs.data_ptr(), self._packed.data_ptr(), self._bias.data_ptr()
+        self._library.packed_linear(*pointers, inputs.numel() // width, self._outputs, width // 2)
+        return output
+
+
+@cache
+def _works() -> bool:
+    return "__AVX512BF16__" in macros() and "__AMX_BF16__" not in macros() and passes("matrix products", _check)
+
+
+def _check() -> bool:
+    inputs, weight, bias = (each.bfloat16() for each in random_tensors((11, 40), (45, 40), (45,)))
+    expected = inputs.float() @ weight.float().T + bias
+    transposed = matmul(inputs.T.contiguous().T, weight.T.contiguous(), out=bias.float().repeat(11, 1), adds=True)
+    results = matmul(inputs, weight.T, bias), transposed, PackedLinear(weight, bias)(inputs)
+    return all(is_near(result, expected) for result in results)

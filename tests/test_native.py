@@ -1,0 +1,268 @@
+"""A CPU's kernels in C against plain torch, their cache, and a run without them."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import TrainerCallback
+
+from burnish.kernels import rounding, tiles
+from burnish.kernels.attention import AttentionParams, Window
+from burnish.kernels.native import attention, head, layers, library, matmul, optimizer
+from burnish.models.causal_lm import CausalLM
+
+import plain
+import steps
+import tiny
+from packed_rows import dense, forest, packed
+
+CPU = torch.device("cpu")
+PARAMS = [
+    AttentionParams(0.3),
+    AttentionParams(0.3, Window(1)),
+    AttentionParams(0.3, Window(70, is_chunked=True)),
+    AttentionParams(0.5, Window(130), softcap=1.5),
+    AttentionParams(0.3, softcap=50.0),
+    AttentionParams(0.3, Window(50), sinks=torch.linspace(-2, 4, 6)),
+]
+
+
+@pytest.fixture
+def products():
+    if not matmul.suits(torch.ones(1, dtype=torch.bfloat16)):
+        pytest.skip("This CPU leaves its products to oneDNN.")
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+def assert_near(actual, expected, tolerance):
+    assert actual.shape == expected.shape
+    assert (actual.double() - expected).norm() <= tolerance * max(expected.norm(), actual.numel() ** 0.5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "dtype", "adds"),
+    tiny.covering(
+        [(1, 1, 1), (9, 34, 33), (70, 63, 100), (1100, 6, 40), (35, 4300, 37), (300, 320, 96)],
+        ["nn", "nt", "tn", "tt"], [torch.bfloat16, torch.float32], [False, True], together=2,
+    ),
+    ids=str,
+)  # fmt: skip
+def test_a_product_is_the_exact_one_and_writes_nothing_else(shape, order, dtype, adds, products, two_threads):
+    torch.manual_seed(0)
+
+    def inside_nans(rows, columns, is_transposed):
+        whole = torch.full((columns + 2, rows + 4) if is_transposed else (rows + 2, columns + 4), torch.nan).bfloat16()
+        part = whole[1:-1, 1:-3].normal_()
+        return part.T if is_transposed else part
+
+    left, right = inside_nans(*shape[:2], order[0] == "t"), inside_nans(*shape[1:], order[1] == "t")
+    bias, whole = torch.randn(shape[2]), torch.randn(shape[0] + 2, shape[2] + 3).to(dtype)
+    expected, before = whole.double(), whole.clone()
+    expected[1:-1, 1:-2] = 0.5 * left.double() @ right.double() + bias + adds * expected[1:-1, 1:-2]
+    matmul.matmul(left, right, bias, whole[1:-1, 1:-2], 0.5, adds)
+    torch.testing.assert_close(whole.double(), expected, atol=2e-4, rtol=torch.finfo(dtype).eps)
+    whole[1:-1, 1:-2] = before[1:-1, 1:-2]
+    assert torch.equal(whole, before)
+
+
+def test_a_product_refuses_shapes_that_do_not_fit(products):
+    with pytest.raises(RuntimeError, match=r"Matrices of \[2, 3\] and \[2, 3\] do not fit"):
+        matmul.matmul(*torch.ones(2, 2, 3, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize(("rows", "width", "outputs"), [(1, 2, 1), (8, 48, 64), (19, 70, 45), (0, 16, 16)])
+def test_a_packed_product_rounds_the_exact_one(rows, width, outputs, products):
+    torch.manual_seed(0)
+    inputs, weight, bias = (torch.randn(size).bfloat16() for size in ((1, rows, width), (width, outputs), outputs))
+    expected = inputs.float() @ weight.float() + bias
+    torch.testing.assert_close(matmul.PackedLinear(weight.T, bias)(inputs).float(), expected, atol=1e-5, rtol=2**-8)
+
+
+def assert_attends(batch, params, dtype=torch.float32, heads=(6, 2), widths=(16, 16)):
+    torch.manual_seed(0)
+    shapes = (heads[0], widths[0]), (heads[1], widths[0]), (heads[1], widths[1])
+    tensors = [torch.randn(len(batch), *shape).to(dtype).requires_grad_() for shape in shapes]
+    if not attention.NativeAttention.suits(tensors[0], params):
+        assert dtype != torch.float32
+        pytest.skip("This CPU has no instructions for bf16.")
+    sinks = [] if params.sinks is None else [params.sinks.clone().requires_grad_()]
+    params = replace(params, sinks=next(iter(sinks), None))
+    outputs = attention.NativeAttention(batch.segments).attend(*tensors, params), dense(batch, *tensors, params)
+    upstream = torch.randn_like(outputs[0])
+    results = ([output, *torch.autograd.grad(output, tensors + sinks, upstream.to(output))] for output in outputs)
+    for actual, expected in zip(*results, strict=True):
+        assert_near(actual, expected.double(), 2e-6 if dtype == torch.float32 else torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("params", "dtype", "heads", "widths"),
+    tiny.covering(PARAMS, [torch.float32, torch.bfloat16], [(6, 2), (6, 6), (6, 1)], [(16, 16), (64, 64), (40, 9)]),
+    ids=str,
+)
+def test_attention_equals_dense_attention(params, dtype, heads, widths, two_threads):
+    assert_attends(forest(), params, dtype, heads, widths)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=8), st.integers(1, 13))
+def test_attention_follows_any_tree(lists, repeats):
+    assert_attends(packed([[token for token in ids for _ in range(repeats)] for ids in lists]), PARAMS[repeats % 6])
+
+
+def test_attention_hands_on_a_nan_and_refuses_another_rows_states():
+    batch, states = packed([[1, 2, 3]]), torch.ones(3, 3, 1, 8)
+    states[1, 1] = torch.nan
+    backend = attention.NativeAttention(batch.segments)
+    assert backend.attend(*states, PARAMS[0]).isnan().all(2).flatten().tolist() == [False, True, True]
+    with pytest.raises(ValueError, match="do not match each other or the row"):
+        backend.attend(*torch.ones(3, 40, 1, 8), PARAMS[0])
+
+
+@pytest.mark.parametrize("dtype", library.DTYPES)
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [("qwen3", {}), ("gemma2", {}), ("phi3", {"intermediate_size": 48, "partial_rotary_factor": 0.5})],
+    ids=str,
+)
+def test_the_layers_round_as_the_models_own_do(architecture, changes, dtype, monkeypatch):
+    model, ids, calls = tiny.model(architecture, **changes).to(dtype), torch.arange(7, 30)[None], set()
+    fused = CausalLM(model, dtype).runner.fused
+    for name in ("rms_norm", "rotate", "gated"):
+        own = getattr(layers, name)
+        monkeypatch.setattr(layers, name, lambda *args, own=own: calls.add(own) or own(*args))
+    with torch.no_grad():
+        expected = model(ids).logits.float()
+        with fused.active():
+            actual = model(ids).logits.float()
+    assert len(calls) == 3 and not any("forward" in vars(module) for module in model.modules())
+    assert (actual - expected).norm() <= max(torch.finfo(dtype).eps, 2e-6) * expected.norm()
+
+
+def test_a_cpu_gets_the_head_and_the_rounding_in_c():
+    assert all(tiles.select_backend(CPU, dtype) is head for dtype in library.DTYPES)
+    assert rounding.select_rounding(CPU) is optimizer.round_with_dither
+
+
+class Watcher(TrainerCallback):
+    def on_optimizer_step(self, args, state, control, model, **context):
+        self.norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).float().norm()
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_adamw_in_one_pass_gives_torchs_weights(bf16, tmp_path):
+    def train(**arguments):
+        switch = {"max_steps": 1, "bf16": bf16, "learning_rate": 0.01, "weight_decay": 0.1, "max_grad_norm": 0.05}
+        trainer = steps.make(
+            "SFT", tiny.model().bfloat16().float(), tmp_path, tiny.completion_rows(), switch, **arguments
+        )
+        rounded = {}
+        keep = tiny.At(1, lambda control: rounded.update({n: p.clone() for n, p in trainer.model.named_parameters()}))
+        trainer.add_callback(keep)
+        with patch.object(optimizer, "adamw_step", wraps=optimizer.adamw_step) as calls:
+            trainer.train()
+        for name, weight in rounded.items():
+            assert torch.equal(weight, trainer._weights.round_into(name, torch.empty_like(weight.detach())))
+        return trainer._weights.masters, calls.call_count > 0
+
+    watcher, (masters, is_native) = Watcher(), train()
+    torch.testing.assert_close(train(callbacks=[watcher]), (masters, True), atol=0, rtol=0)
+    assert is_native and watcher.norm == pytest.approx(0.05, rel=0.01)
+    with register_optimizer_step_post_hook(lambda *_: None):  # torch's step must call it.
+        torch.testing.assert_close(train(), (masters, False), atol=1e-7, rtol=1e-6)
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_a_step_in_bf16_runs_every_kernel_and_is_close_to_the_plain_one(adapter, products, tmp_path):
+    step = steps.sft(steps.build("sft", adapter=adapter), tmp_path, {"bf16": True, "micro_batch_tokens": 60})
+    assert (
+        step[0].model_wrapper.runner.fused.paths
+        == ["norms", "rotary embeddings", "gated activations"] + ["LoRA layers"] * adapter
+    )
+    with (
+        patch.object(attention, "_run", wraps=attention._run) as attended,
+        patch.object(matmul, "matmul", wraps=matmul.matmul) as multiplied,
+    ):
+        plain.assert_same_step(*step, tolerance=0.1)
+    assert {call.args[0] for call in attended.call_args_list} == {"forward", "backward"}
+    sums = {call.kwargs["adds"] for call in multiplied.call_args_list if "adds" in call.kwargs}
+    assert sums == ({True} if adapter else {False, True})
+
+
+@pytest.mark.parametrize(
+    ("method", "adapter", "switch"),
+    [("sft", False, {}), ("dpo", True, {"activation_checkpointing": True}), ("sft", False, {"bf16": True})],
+    ids=str,
+)
+def test_without_a_compiler_a_step_is_the_same_and_the_run_says_so(
+    method, adapter, switch, no_compiler, tmp_path, caplog
+):
+    with no_compiler():
+        step = steps.METHODS[method](steps.build(method, adapter=adapter), tmp_path, switch)
+        plain.assert_same_step(*step, **({"tolerance": 0.1} if "bf16" in switch else {}))
+    fused = step[0].model_wrapper.runner.fused
+    assert fused.covers_norms_and_mlps and not fused.paths
+    assert caplog.text.count("slower") == caplog.text.count("The CPU's kernels need a C compiler") == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "what"),
+    [(attention.NativeAttention, "attend", "attention"), (head, "_run", "the output head")],
+)
+def test_a_wrong_kernel_is_left_out_with_one_line(owner, name, what, fresh_kernels, monkeypatch, tmp_path, caplog):
+    own = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: 1.01 * own(*arguments))
+    plain.assert_same_step(*steps.sft(tiny.model(), tmp_path, {}))
+    assert caplog.text.count(f"The kernel in C for {what} is not used") == 1
+
+
+def test_a_wrong_product_is_left_to_torch(products, fresh_kernels, monkeypatch, caplog):
+    multiply = matmul.PackedLinear.__call__
+    monkeypatch.setattr(matmul.PackedLinear, "__call__", lambda *arguments: multiply(*arguments).flip(-1))
+    assert not matmul.PackedLinear.suits(torch.ones(2, 2, dtype=torch.bfloat16))
+    assert caplog.text.count("The kernel in C for matrix products is not used") == 1
+
+
+def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged_or_anothers(fresh_kernels, tmp_path, monkeypatch):
+    def is_compiled():
+        fresh_kernels()
+        library.macros()
+        with patch.object(library, "_run_compiler", wraps=library._run_compiler) as compiler:
+            assert library.library("optimizer", torch.bfloat16).adamw
+        return compiler.called
+
+    monkeypatch.setenv("BURNISH_CACHE", str(tmp_path / "first"))
+    assert [is_compiled(), is_compiled()] == [True, False]
+    with patch.object(os, "getuid", lambda: -1):
+        assert is_compiled()
+    (file,) = (tmp_path / "first").iterdir()
+    (tmp_path / file.name).write_text("damaged", encoding="utf-8")
+    monkeypatch.setenv("BURNISH_CACHE", str(tmp_path))
+    assert [is_compiled(), is_compiled()] == [True, False]
+    monkeypatch.setenv("BURNISH_CACHE", str(tmp_path / file.name / "cannot be made"))
+    assert [is_compiled(), is_compiled()] == [True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["-march=haswell", "-march=x86-64"])
+def test_the_kernels_are_right_with_narrower_vectors(flags, tmp_path):
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("The other tests already have narrow vectors.")
+    compiler = tmp_path / "cc"
+    compiler.write_text(f'#!/bin/sh\nexec cc "$@" {flags}\n', encoding="utf-8")
+    compiler.chmod(0o755)
+    command = [sys.executable, "-m", "pytest", "-q", __file__, __file__.replace("native", "triton_layers")]
+    command += ["-k", "native"]
+    subprocess.run(command, env=os.environ | {"CC": str(compiler)}, check=True)
