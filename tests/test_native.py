@@ -36,7 +36,7 @@ PARAMS = [
 
 @pytest.fixture
 def products():
-    if not matmul.suits(torch.ones(1, dtype=torch.bfloat16)):
+    if not matmul.suits(*torch.ones(2, 1, dtype=torch.bfloat16)):
         pytest.skip("This CPU leaves its products to oneDNN.")
 
 
@@ -55,7 +55,7 @@ def assert_near(actual, expected, tolerance):
 @pytest.mark.parametrize(
     ("shape", "order", "dtype", "adds"),
     tiny.covering(
-        [(1, 1, 1), (9, 34, 33), (70, 63, 100), (1100, 6, 40), (35, 4300, 37), (300, 320, 96)],
+        [(1, 1, 1), (9, 34, 33), (70, 63, 100), (1100, 900, 40), (35, 4300, 37), (300, 320, 96)],
         ["nn", "nt", "tn", "tt"], [torch.bfloat16, torch.float32], [False, True], together=2,
     ),
     ids=str,
@@ -69,12 +69,12 @@ def test_a_product_is_the_exact_one_and_writes_nothing_else(shape, order, dtype,
         return part.T if is_transposed else part
 
     left, right = inside_nans(*shape[:2], order[0] == "t"), inside_nans(*shape[1:], order[1] == "t")
-    bias, whole = torch.randn(shape[2]), torch.randn(shape[0] + 2, shape[2] + 3).to(dtype)
+    bias, whole = torch.randn(shape[2]), torch.randn(shape[0] + 2, shape[2]).to(dtype)
     expected, before = whole.double(), whole.clone()
-    expected[1:-1, 1:-2] = 0.5 * left.double() @ right.double() + bias + adds * expected[1:-1, 1:-2]
-    matmul.matmul(left, right, bias, whole[1:-1, 1:-2], 0.5, adds)
+    expected[1:-1] = 0.5 * left.double() @ right.double() + bias + adds * expected[1:-1]
+    matmul.matmul(left, right, bias, whole[1:-1], 0.5, adds)
     torch.testing.assert_close(whole.double(), expected, atol=2e-4, rtol=torch.finfo(dtype).eps)
-    whole[1:-1, 1:-2] = before[1:-1, 1:-2]
+    whole[1:-1] = before[1:-1]
     assert torch.equal(whole, before)
 
 

@@ -18,7 +18,7 @@ from torch.library import CustomOpDef
 from burnish.kernels.layers import Gradients, add_matmul, linear
 from burnish.utils.modules import GradientBuffer
 
-_CPU_TILE = 1 << 18  # This many logits fit in a CPU's cache.
+_CPU_TILE = 1 << 20  # This many logits fit in a CPU's cache.
 _ACCELERATOR_TILE = 1 << 27  # This many keep an accelerator busy.
 _CPU_ROWS = 1024  # A tile has at least 512 columns, and large tiles fragment the heap.
 MIN_LOGIT = -1e30  # It is finite, so that a probability of zero times its logit is zero.

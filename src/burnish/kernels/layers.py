@@ -27,10 +27,13 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         weight = weight if weight.is_mkldnn or weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     if native.suits(inputs, weight):
-        output = inputs.new_empty(*inputs.shape[:-1], len(weight))
-        native.matmul(_as_rows(inputs), weight.T, bias, _as_rows(output))
-        return output
+        return native.matmul(inputs, weight.T, bias)
     return F.linear(inputs, weight, bias)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right` without a gradient."""
+    return native.matmul(left, right) if native.suits(left, right) else linear(left, right.T)
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
@@ -39,21 +42,21 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -
         return native.matmul(left, right, out=total, scale=scale, adds=True)
     if left.dtype == total.dtype and not suits_onednn(right):
         return total.addmm_(left, right, alpha=scale)
-    return total.add_(linear(left, right.T), alpha=scale)
+    return total.add_(matmul(left, right), alpha=scale)
 
 
 def weight_gradient(grad_output: Tensor, inputs: Tensor, buffer: GradientBuffer | None) -> Tensor | None:
     """Return the gradient of a linear layer's weight, or None if the product could add it to `buffer` itself."""
     grad_output, inputs = _as_rows(grad_output), _as_rows(inputs)
     if buffer is None or not native.suits(grad_output, inputs):
-        return linear(grad_output.T, inputs.T)
+        return matmul(grad_output.T, inputs)
     total, has_sum = buffer.claim()
     native.matmul(grad_output.T, inputs, out=total, adds=has_sum)
     return None
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor[None].flatten(0, -2)
+    return tensor[None] if tensor.dim() == 1 else tensor.flatten(0, -2)
 
 
 def packed(weight: Tensor, rows: int) -> Tensor:
@@ -76,7 +79,7 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         (inputs, weight), (for_inputs, for_weight, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
-        grad_inputs = linear(grad_output, weight.T) if for_inputs else None
+        grad_inputs = matmul(grad_output, weight) if for_inputs else None
         grad_weight = weight_gradient(grad_output, inputs, ctx.buffer) if for_weight else None
         return grad_inputs, grad_weight, _as_rows(grad_output).sum(0) if for_bias else None, None
 
@@ -127,5 +130,5 @@ class GatedOutput(torch.autograd.Function):
         grad_weight = None
         if weight is not None:
             grad_weight = weight_gradient(grad_output, activated * up, None) if ctx.needs_input_grad[2] else None
-            grad_output = linear(grad_output, weight.T)
+            grad_output = matmul(grad_output, weight)
         return torch.ops.aten.silu_backward(grad_output * up, gate), activated.mul_(grad_output), grad_weight

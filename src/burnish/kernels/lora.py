@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from burnish.kernels.layers import Gradients, add_matmul, linear
+from burnish.kernels.layers import Gradients, add_matmul, linear, matmul
 from burnish.kernels.native import matmul as native
 
 
@@ -37,11 +37,11 @@ class LoRALinear(torch.autograd.Function):
         grad_inputs = None
         if for_inputs:
             matrix = ctx.unpack(weight)  # A quantized layer may compute in a dtype of its own.
-            grad_inputs = linear(grad_output.to(matrix.dtype), matrix.T).to(grad_output.dtype)
+            grad_inputs = matmul(grad_output.to(matrix.dtype), matrix).to(grad_output.dtype)
         if grad_inputs is not None and not ctx.has_dropout:
             add_matmul(grad_inputs, grad_low_rank, lora_A)
-        grad_dropped = linear(grad_low_rank, lora_A.T) if for_dropped else None
-        grad_A = linear(grad_low_rank.T, adapted.T) if for_A else None
+        grad_dropped = matmul(grad_low_rank, lora_A) if for_dropped else None
+        grad_A = matmul(grad_low_rank.T, adapted) if for_A else None
         grad_B = _scaled_matmul(grad_output.T, low_rank, ctx.scale) if for_B else None
         return grad_inputs, grad_dropped, grad_A, grad_B, None, None, None, None
 

@@ -51,7 +51,7 @@ INLINE float rounded(float x) { return widen(narrow(x)); }
 
 // Unlike libm's, a compiler can vectorize this one. It is a power of 2 times a Taylor series.
 INLINE float exponential(float x) {
-    x = x < -87 ? -87 : x > 87 ? 87 : x;
+    x = fabsf(x) > 70 ? copysignf(70, x) : x;  // With a constant for each sign, GCC would repeat all that follows.
     word shifted = {.value = x * 1.44269504f + 12582912};  // The sum's last bits are the nearest whole number.
     float power = shifted.value - 12582912, r = x - power * 0.693359375f + power * 2.12194440e-4f;
     float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from burnish.kernels.layers import Gradients, linear, weight_gradient
+from burnish.kernels.layers import Gradients, linear, matmul, weight_gradient
 from burnish.kernels.native.library import dense_rows, library
 from burnish.kernels.plain import Activation
 from burnish.utils.modules import GradientBuffer
@@ -108,7 +108,7 @@ class _Gated(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         gate, up, weight = ctx.saved_tensors
         grad_gate, grad_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
-        grad_product = (grad_output if weight is None else linear(grad_output, weight.T)).contiguous()
+        grad_product = (grad_output if weight is None else matmul(grad_output, weight)).contiguous()
         product = torch.empty_like(grad_product) if weight is None else grad_product
         gate, up = dense_rows(gate.flatten(0, -2)), dense_rows(up.flatten(0, -2))
         pointers = (each.data_ptr() for each in (grad_gate, grad_up, product, grad_product, gate, up))

@@ -1,5 +1,6 @@
 """Matrix products in bf16 that can add to an fp32 sum, and that need no preparation for a new shape."""
 
+import math
 from functools import cache
 
 import torch
@@ -8,34 +9,47 @@ from torch import Tensor
 from burnish.kernels.native.library import is_near, is_plain, library, macros, passes, pointer
 from burnish.utils.seeds import random_tensors
 
-_COLUMNS, _DEPTH, _BLOCK = 32, 2048, 1024  # as in matmul.c
+_COLUMNS, _DEPTH = 32, 2048  # as in matmul.c
 
 
-def suits(*factors: Tensor) -> bool:
-    """Return whether `matmul` takes these tensors on this CPU."""
-    return all(each.dtype == torch.bfloat16 and is_plain(each) and each.numel() for each in factors) and _works()
+def suits(left: Tensor, right: Tensor) -> bool:
+    """Return whether `matmul` takes these factors on this CPU."""
+    is_bf16 = left.dtype is right.dtype is torch.bfloat16
+    return is_bf16 and is_plain(left) and is_plain(right) and left.numel() * right.numel() > 0 and _works()
 
 
 def matmul(
     left: Tensor, right: Tensor, bias: Tensor | None = None,
     out: Tensor | None = None, scale: float = 1.0, adds: bool = False,
 ) -> Tensor:  # fmt: skip
-    """Return scale * left @ right + bias. It is written into `out`, in bf16 or fp32, or with `adds` added to that."""
-    (rows, depth), (right_depth, columns) = left.shape, right.shape
-    out = left.new_empty(rows, columns) if out is None else out
-    if depth != right_depth or out.shape != (rows, columns) or (bias is not None and bias.shape != (columns,)):
+    """Return scale * left @ right + bias. It is written into `out`, in bf16 or fp32, or with `adds` added to that.
+
+    `left` may have further leading axes.
+    """
+    (*leading, depth), (right_depth, columns) = left.shape, right.shape
+    shape = *leading, columns
+    if (
+        depth != right_depth
+        or (out is not None and out.shape != shape)
+        or (bias is not None and bias.shape != (columns,))
+    ):
         raise RuntimeError(f"Matrices of {list(left.shape)} and {list(right.shape)} do not fit each other or the rest.")
-    is_wide = out.dtype == torch.float32
-    if out.stride(1) != 1 or not (is_wide or (depth <= _DEPTH and out.dtype == torch.bfloat16)):
-        result = matmul(left, right, bias, left.new_empty(rows, columns, dtype=torch.float32), scale)
+    if out is None:
+        out, is_wide, is_direct = left.new_empty(shape), False, depth <= _DEPTH
+    else:
+        is_wide = out.dtype is torch.float32
+        is_direct = out.is_contiguous() and (is_wide or (depth <= _DEPTH and out.dtype is torch.bfloat16))
+    if not is_direct:
+        result = matmul(left, right, bias, left.new_empty(shape, dtype=torch.float32), scale)
         return out.add_(result) if adds else out.copy_(result)
-    left, right = (each if 1 in each.stride() else each.contiguous() for each in (left, right))
-    is_paired = left.stride(1) == 1 and not (depth | left.stride(0)) % 2
-    scratch = None if is_paired else left.new_empty((min(rows, _BLOCK) + _COLUMNS) * (min(depth, _DEPTH) + 1))
+    if len(leading) != 1 or 1 not in (left_strides := left.stride()):
+        left, left_strides = left.contiguous(), (depth, 1)
+    if 1 not in (right_strides := right.stride()):
+        right, right_strides = right.contiguous(), (columns, 1)
     bias = None if bias is None else bias.float().contiguous()
-    library("matmul", left.dtype).matmul(
-        out.data_ptr(), left.data_ptr(), right.data_ptr(), pointer(bias), pointer(scratch),
-        rows, depth, columns, out.stride(0), *left.stride(), *right.stride(), is_wide, adds, scale,
+    library("matmul", torch.bfloat16).matmul(
+        out.data_ptr(), left.data_ptr(), right.data_ptr(), pointer(bias),
+        math.prod(leading), depth, columns, *left_strides, *right_strides, is_wide, adds, scale,
     )  # fmt: skip
     return out
 
@@ -53,7 +67,7 @@ class PackedLinear:
 
     @staticmethod
     def suits(weight: Tensor) -> bool:
-        return not weight.shape[1] % 2 and suits(weight)
+        return not weight.shape[1] % 2 and suits(weight, weight)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         *rows, width = inputs.shape
