@@ -1,5 +1,7 @@
 """Post-train language models with TRL's interface, through one fast and exact training loop."""
 
+import sys
+from contextlib import nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +9,7 @@ from burnish.config.registry import METHODS as _METHODS
 from burnish.config.trl_names import LEFT_OUT as _LEFT_OUT
 from burnish.utils import BurnishError
 from burnish.utils import logger as _logger
+from burnish.utils.imports import pause_gc as _pause_gc
 from burnish.utils.imports import require_torch as _require_torch
 
 if TYPE_CHECKING:
@@ -88,7 +91,9 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")
     _require_torch()
-    return getattr(import_module(f"burnish.{_MODULES[name]}"), name)
+    module = f"burnish.{_MODULES[name]}"
+    with nullcontext() if module in sys.modules else _pause_gc():
+        return getattr(import_module(module), name)
 
 
 def __dir__() -> list[str]:

@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from itertools import compress
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -49,8 +50,8 @@ class MasterWeights:
         self._gradients: list[Tensor] = []
         self._gradient_buffers: dict[str, GradientBuffer] = {}
         # Weights that begin on bf16's grid would hide small updates if they were rounded to the nearest value.
-        on_grid = _are_equal((master.bfloat16().float(), master) for master in self.masters.values())
-        self._dithered = {name for name in compress(self.masters, on_grid) if self.masters[name].is_contiguous()}
+        contiguous = {name: master for name, master in self.masters.items() if master.is_contiguous()}
+        self._dithered = set(compress(contiguous, _are_on_grid(contiguous.values())))
 
     @cached_property
     def _host(self) -> HostGradients | None:
@@ -288,6 +289,13 @@ class ShardedMasterWeights(MasterWeights):
 
 def _rounding(device: torch.device, dithers: bool) -> Rounding:
     return select_rounding(device) if dithers else torch._foreach_copy_  # type: ignore[return-value]
+
+
+def _are_on_grid(masters: Collection[Tensor]) -> list[bool]:
+    """Return whether bf16 holds each master exactly. On a CPU, that takes one pass and no fresh memory."""
+    if not all(map(is_plain, masters)):
+        return _are_equal((master.bfloat16().float(), master) for master in masters)
+    return [not np.bitwise_or.reduce(master.numpy().view(np.uint32), axis=None) & 0xFFFF for master in masters]
 
 
 def _are_equal(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[bool]:

@@ -70,10 +70,10 @@ class MixedPrecisionOptimizer:
         """Put the masters in place of the optimizer's parameters inside the block."""
         self._rebind(self.weights.parameters, self.weights.masters)
         try:
-            if not self._is_custom:
-                optimizer_state.allocate_default_state(self.optimizer, updates=0)
-            elif self.optimizer.state:  # Loading casts the state to the masters' dtype and device.
+            if self._is_custom and self.optimizer.state:  # Loading casts the state to the masters' dtype and device.
                 self.optimizer.load_state_dict(self.optimizer.state_dict())
+            if self.weights.device.type != "cpu":  # A card that is too small should fail where a step can be retried.
+                self._allocate_state()
             yield
         finally:
             self._rebind(self.weights.masters, self.weights.parameters)
@@ -158,12 +158,18 @@ class MixedPrecisionOptimizer:
 
     def state_tensors(self) -> dict[str, TensorShard]:
         """Return the tensors of the optimizer's state by their names in a checkpoint."""
+        self._allocate_state()
         tensors = {}
         for name, master in self.weights.masters.items():
             for key, value in self.optimizer.state.get(master, {}).items():
                 if isinstance(value, Tensor) and (self._is_custom or not key.startswith(_UNSAVED_STATE)):
                     tensors[f"{key}/{name}"] = self.weights.as_shard(name, value) if value.ndim else TensorShard(value)
         return tensors
+
+    def _allocate_state(self) -> None:
+        """As in torch, a CPU gets the moments with its first update, so that the first step begins sooner."""
+        if not self._is_custom and not any(self.optimizer.state.values()):
+            optimizer_state.allocate_default_state(self.optimizer, self.counters.updates)
 
     def _accumulate(
         self, method: TrainingMethod[Example, Batch], step: Step[Batch], index: int, scale: float,
@@ -200,6 +206,7 @@ class MixedPrecisionOptimizer:
 
     def _prepare_update(self, index: int, events: StepEvents) -> None:
         events.after_batches(1, 1)  # This rank may have had none.
+        self._allocate_state()
         if self.before_update is not None:
             self.before_update()
         self.advance_scheduler(index)

@@ -34,11 +34,14 @@ def recompile_limit_name() -> str:
 
 @contextmanager
 def pause_gc() -> Iterator[None]:
-    """Pause garbage collection around the CLI's imports, which make a million objects and no garbage."""
+    """Pause garbage collection around imports, which make a million objects and no garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
+        if not gc.get_freeze_count():  # This moves them to the oldest generation, without a look at each.
+            gc.freeze()
+            gc.unfreeze()
     finally:
         if was_enabled:
             gc.enable()
