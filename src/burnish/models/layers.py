@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx.experimental import _config as shape_config
 from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.pytorch_utils import Conv1D
 
 from burnish.kernels.layers import GatedOutput, Linear, RMSNorm, linear, rms_norm, suits_onednn
 from burnish.kernels.native import matmul as native
@@ -43,6 +44,7 @@ class CPULayers(FusedLayers):
         mlps = [m for m in modules if _has_same_forward(m, LlamaMLP) and type(m.act_fn) in (SiLUActivation, nn.SiLU)]
         gelus = [module for module in modules if type(module) is NewGELUActivation]
         forwards: Forwards = {m: partial(_linear, m, buffers) for m in modules if type(m) is nn.Linear}
+        forwards |= {module: partial(_conv1d, module) for module in modules if type(module) is Conv1D}
         forwards |= {norm: partial(_norm, norm) for norm in norms} | {mlp: partial(_mlp, mlp) for mlp in mlps}
         forwards |= dict.fromkeys(gelus, partial(nn.functional.gelu, approximate="tanh"))
         super().__init__(forwards, covers_norms_and_mlps=bool(norms and mlps))
@@ -50,12 +52,23 @@ class CPULayers(FusedLayers):
 
 def _linear(module: nn.Linear, buffers: GradientBuffers, inputs: Tensor) -> Tensor:
     weight = module.weight
-    is_faster = suits_onednn(weight) if inputs.dtype == torch.float32 else native.suits(inputs, weight)
-    if not is_faster or torch.is_autocast_enabled("cpu"):
+    if not _is_faster(inputs, weight):
         return nn.Linear.forward(module, inputs)
     if not torch.is_grad_enabled():
         return linear(inputs, weight, module.bias)
     return Linear.apply(inputs, weight, module.bias, buffers.get(weight))
+
+
+def _conv1d(module: Conv1D, inputs: Tensor) -> Tensor:
+    """GPT-2's linear layers hold their weights transposed."""
+    if not _is_faster(inputs, module.weight):
+        return Conv1D.forward(module, inputs)
+    return Linear.apply(inputs, module.weight.T, module.bias, None)
+
+
+def _is_faster(inputs: Tensor, weight: Tensor) -> bool:
+    is_covered = suits_onednn(weight) if inputs.dtype == torch.float32 else native.suits(inputs, weight)
+    return is_covered and not torch.is_autocast_enabled("cpu")
 
 
 def _norm(module: LlamaRMSNorm, inputs: Tensor) -> Tensor:
