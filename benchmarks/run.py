@@ -2,8 +2,8 @@
 
     python benchmarks/run.py sft sft-lora --data FOLDER
 
-With `--against CHECKOUT`, the peer is burnish as it is in another checkout, which shows what a change has cost.
-The two processes take turns step by step, so that a machine whose speed drifts slows both alike.
+The peer runs with its defaults and with its best setting. `--against CHECKOUT` adds burnish as it is in another
+checkout. The processes take turns step by step, so that a machine whose speed drifts slows all alike.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from tables import heading, pair, row
 from worker import ROOT, Worker
 from workloads import WORKLOADS
 
-_COLUMNS = ("Workload", "Peer", "Step (s)", "Ratio", "Peak (GB)", "Start-up (s)", "First step (s)", "Ceiling", "Result")
+_COLUMNS = ("Workload", "Side", "Step (s)", "Ratio", "Peak (GB)", "Start-up (s)", "First step (s)", "Ceiling", "Result")
 
 
 def main():
@@ -26,51 +26,64 @@ def main():
     parser.add_argument("workloads", nargs="*", help=f"Of {', '.join(WORKLOADS)}; all by default.")
     parser.add_argument("--data", help="A folder with the files that rows.py names. Without it, the Hub.")
     parser.add_argument("--steps", type=int, help="Steps to run. The first is timed apart.")
-    parser.add_argument("--only", help="Run this one of the peer's settings; `none` runs burnish alone.")
-    parser.add_argument("--against", type=Path, help="Compare with the burnish in this checkout, not with a peer.")
+    parser.add_argument("--only", nargs="*", default=["defaults", "best"], help="The peer's settings to run, if any.")
+    parser.add_argument("--search", action="store_true", help="Run all the peer's other settings beside its best.")
+    parser.add_argument("--against", type=Path, help="Also run the burnish in this checkout.")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()}")
     if args.steps is not None and args.steps < 2:
         parser.error("--steps must be at least 2")
+    names = args.workloads or WORKLOADS
+    if unknown := set(args.only) - {setting for name in names for setting in WORKLOADS[name].peer_settings}:
+        parser.error(f"these workloads have no setting {unknown.pop()}")
 
     with tempfile.TemporaryDirectory() as folder:
         ceiling = Worker(measure_ceiling, folder).result_or_exit()["ceiling"]
-    print(f"Matrix products reach {ceiling / 1e9:,.0f} GFLOP/s here. Cells read: burnish / peer.\n")
+    print(
+        f"torch's matrix products reach {ceiling / 1e9:,.0f} GFLOP/s here. A ratio is a side's step over the first's.\n"
+    )
     print(heading(_COLUMNS), flush=True)
-    ours = ("burnish", {}, ROOT)
-    for name in args.workloads or WORKLOADS:
+    for name in names:
         workload = replace(WORKLOADS[name], data_folder=args.data, steps=args.steps or WORKLOADS[name].steps)
-        if args.against:
-            print_row(name, args.against.name, race(workload, [ours, ("burnish", {}, args.against.resolve())]), ceiling)
+        peers = {setting: (workload.peer, values, ROOT) for setting, values in workload.peer_settings.items()}
+        if args.search:
+            best = {"best": peers.pop("best")}
+            for setting in (setting for setting in peers if setting != "defaults"):
+                print_rows(name, race(workload, best | {setting: peers[setting]}), ceiling)
             continue
-        for variant in [args.only] if args.only else workload.peer_settings:
-            peers = [] if variant == "none" else [(workload.peer, workload.peer_settings[variant], ROOT)]
-            print_row(name, f"{workload.peer}, {variant}", race(workload, [ours, *peers]), ceiling)
+        sides = {"burnish": ("burnish", {}, ROOT)}
+        sides |= {f"{workload.peer}, {setting}": side for setting, side in peers.items() if setting in args.only}
+        sides |= {args.against.name: ("burnish", {}, args.against.resolve())} if args.against else {}
+        print_rows(name, race(workload, sides), ceiling)
 
 
 def race(workload, sides):
     """Run each side, a library with its settings and a checkout of burnish, in turns."""
     with tempfile.TemporaryDirectory() as folder:
         workers, running = [], []
-        for index, (library, settings, checkout) in enumerate(sides):
+        for index, (library, settings, checkout) in enumerate(sides.values()):
             job = partial(workload.run, library, settings)
             workers.append(Worker(job, Path(folder, f"{library}-{index}"), checkout, takes_turns=True))
             running += workers[-1:] * workers[-1].take_turn()
         while running:
             running = [worker for worker in running if worker.take_turn()]
         runs, size = [worker.result_or_exit() for worker in workers], workload.steps_per_turn
-        return [run | {"step": mean(run["steps"]) / size, "first": run["first"] / size} for run in runs]
+        times = ({"step": mean(run["steps"]) / size, "first": run["first"] / size} for run in runs)
+        return {side: run | per_step for side, run, per_step in zip(sides, runs, times, strict=True)}
 
 
-def print_row(name, peer, runs, ceiling):
-    ours = runs[0]
-    share = f"{ours['operations'] / ours['step'] / ceiling:.0%}" if "operations" in ours else ""
-    ratio = f"{runs[-1]['step'] / ours['step']:.2f}x"
-    # Processes that take turns share a card, so only its allocator can tell their memory apart.
-    memory = pair(runs, "allocated") or pair(runs, "peak")
-    times = (pair(runs, key) for key in ("start", "first"))
-    print(row(name, peer, pair(runs, "step"), ratio, memory, *times, share, pair(runs, "result", "")), flush=True)
+def print_rows(name, runs, ceiling):
+    first = next(iter(runs.values()))
+    for side, run in runs.items():
+        share = f"{run['operations'] / run['step'] / ceiling:.0%}" if "operations" in run else ""
+        # Processes that take turns share a card, so only its allocator can tell their memory apart.
+        memory = pair([run], "allocated") or pair([run], "peak")
+        step, *times = (pair([run], key) for key in ("step", "start", "first"))
+        print(
+            row(name, side, step, f"{run['step'] / first['step']:.2f}x", memory, *times, share, run["result"]),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

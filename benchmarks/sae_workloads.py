@@ -9,6 +9,7 @@ D_IN, D_SAE, K, BATCH, CONTEXT = 768, 12_288, 32, 4096, 128
 MODEL, HOOK = "openai-community/gpt2", "transformer.h.6"
 _BUFFER = 16  # batches that both shuffle together, and that a timed turn of `sae-gpt2` covers
 _HELD_OUT_CONTEXTS = 96
+_STEP_SETTINGS = {"defaults": {}, "best": {"autocast": True}, "sparse": {"use_sparse_activations": True}}
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class ReadyActivations:
     k: int = K
     batch: int = BATCH
     steps: int = 8
-    peer_settings: dict = field(default_factory=lambda: {"defaults": {}, "autocast": {"autocast": True}})
+    peer_settings: dict = field(default_factory=_STEP_SETTINGS.copy)
     data_folder: str | None = None  # It is not read, since the activations are random.
     steps_per_turn = 1
     peer = "sae_lens"
@@ -45,7 +46,9 @@ class ReadyActivations:
         from sae_lens.training.sae_trainer import SAETrainer
 
         device = current_device()
-        sae = TopKTrainingSAE(TopKTrainingSAEConfig(d_in=self.d_in, d_sae=self.d_sae, k=self.k, device=device))
+        sizes = {"d_in": self.d_in, "d_sae": self.d_sae, "k": self.k, "device": device}
+        is_sparse = settings.pop("use_sparse_activations", False)
+        sae = TopKTrainingSAE(TopKTrainingSAEConfig(**sizes, use_sparse_activations=is_sparse))
         settings = {"logger": LoggingConfig(log_to_wandb=False), "device": device, "lr_end": 3e-5, **settings}
         config = SAETrainerConfig(self.batch * self.steps, self.batch, **settings)
         SAETrainer(config, sae, self._batches(data, tick)).fit()
@@ -83,27 +86,29 @@ class FromText:
     data_folder: str | None = None
     steps_per_turn = _BUFFER
     peer = "sae_lens"
-    peer_settings: dict = field(default_factory=lambda: {"defaults": {}})
+    peer_settings: dict = field(
+        default_factory=lambda: {"defaults": {}, "best": {"autocast": True, "autocast_lm": True}}
+    )
 
     def run(self, library, settings, folder, tick):
         import datasets
 
         contexts, output_dir = _contexts("wikitext2_valid.txt", self.data_folder), str(folder)
         dataset = datasets.Dataset.from_dict({"input_ids": contexts})
-        (self._burnish if library == "burnish" else self._sae_lens)(dataset, self.steps, output_dir, tick)
+        (self._burnish if library == "burnish" else self._sae_lens)(dataset, settings, output_dir, tick)
         held_out = _contexts("wikitext2_test.txt", self.data_folder)[:_HELD_OUT_CONTEXTS]
         return {"result": _scored(output_dir, held_out)}
 
-    def _burnish(self, dataset, steps, output_dir, tick):
+    def _burnish(self, dataset, settings, output_dir, tick):
         import burnish
 
-        settings = {"d_sae": D_SAE, "k": K, "hook_name": HOOK, "context_size": CONTEXT, "eval_tokens": 1024}
-        args = burnish.SAEConfig(output_dir, training_tokens=steps * BATCH, save_strategy="no", **settings)
+        settings = settings | {"d_sae": D_SAE, "k": K, "hook_name": HOOK, "context_size": CONTEXT, "eval_tokens": 1024}
+        args = burnish.SAEConfig(output_dir, training_tokens=self.steps * BATCH, save_strategy="no", **settings)
         trainer = burnish.SAETrainer(MODEL, args, dataset, callbacks=[timing_callback(tick, _BUFFER)])
         trainer.train()
         trainer.save_model()
 
-    def _sae_lens(self, dataset, steps, output_dir, tick):
+    def _sae_lens(self, dataset, settings, output_dir, tick):
         import sae_lens
         from sae_lens.training.sae_trainer import SAETrainer
 
@@ -122,12 +127,13 @@ class FromText:
             model_class_name="AutoModelForCausalLM",
             hook_name=HOOK,
             context_size=CONTEXT,
-            training_tokens=steps * BATCH,
+            training_tokens=self.steps * BATCH,
             exclude_special_tokens=True,
             device=current_device(),
             logger=sae_lens.LoggingConfig(log_to_wandb=False),
             output_path=output_dir,
             checkpoint_path=output_dir,
+            **settings,
         )
         runner = sae_lens.LanguageModelSAETrainingRunner(config, override_dataset=dataset)
         tick()

@@ -8,9 +8,18 @@ from sae_workloads import FromText, ReadyActivations
 from worker import current_device, timing_callback
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-_ONE_ROW_AT_A_TIME = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
 _GROUPS = {"num_generations": 8, "max_completion_length": 64}
-_TUNED = {**_ONE_ROW_AT_A_TIME, "gradient_checkpointing": False}
+_FP32, _BF16_BASE = {"bf16": False}, {"model_init_kwargs": {"dtype": "bfloat16"}}
+
+
+def _split(rows, parts):
+    """TRL's settings for a step of so many micro-batches, without checkpointing."""
+    return {"per_device_train_batch_size": rows, "gradient_accumulation_steps": parts, "gradient_checkpointing": False}
+
+
+def _settings(best, **others):
+    """Trained weights in bf16 are never among them, since those lose small updates."""
+    return {"defaults": {}, "best": best, **others}
 
 
 def length_reward(completions, **columns):
@@ -26,7 +35,7 @@ class PostTraining:
     lora_rank: int | None = None
     steps: int = 4
     memory_budget: float | None = None  # for burnish
-    peer_settings: dict = field(default_factory=lambda: {"defaults": {}})
+    peer_settings: dict = field(default_factory=dict)
     data_folder: str | None = None
     steps_per_turn = 1
     peer = "trl"
@@ -104,34 +113,36 @@ def planned_memory(trainer):
 
 WORKLOADS = {
     "sft": PostTraining(
-        "SFT",
-        "gsm8k_sft.jsonl",
-        {"per_device_train_batch_size": 8},
-        peer_settings={"defaults": {}, "tuned": _TUNED, "tuned, fp32": _TUNED | {"bf16": False}},
+        "SFT", "gsm8k_sft.jsonl", {"per_device_train_batch_size": 8}, steps=5,
+        peer_settings=_settings(
+            _split(1, 8), two=_split(2, 4), padding_free=_split(4, 2) | {"padding_free": True},
+            compiled=_split(1, 8) | {"torch_compile": True}, fp32=_split(1, 8) | _FP32,
+        ),
     ),
-    "sft-lora": PostTraining("SFT", "gsm8k_sft.jsonl", {"per_device_train_batch_size": 8}, LARGER, 16, steps=3),
+    "sft-lora": PostTraining(
+        "SFT", "gsm8k_sft.jsonl", {"per_device_train_batch_size": 8}, LARGER, 16, steps=3,
+        peer_settings=_settings(_split(1, 8) | _BF16_BASE, two=_split(2, 4) | _BF16_BASE, fp32_base=_split(1, 8)),
+    ),
     "sft-long": PostTraining(
-        "SFT",
-        "wikitext2_valid.txt",
-        {"per_device_train_batch_size": 1, "max_length": 8192},
-        steps=2,
-        memory_budget=4e9,
+        "SFT", "wikitext2_valid.txt", {"per_device_train_batch_size": 1, "max_length": 8192},
+        steps=2, memory_budget=3.5e9, peer_settings=_settings(_split(1, 1)),
     ),
-    "dpo": PostTraining("DPO", "gsm8k_preferences.jsonl", {"per_device_train_batch_size": 4}),
+    "dpo": PostTraining(
+        "DPO", "gsm8k_preferences.jsonl", {"per_device_train_batch_size": 4},
+        peer_settings=_settings(_split(1, 4), two=_split(2, 2)),
+    ),
     "dpo-hybrid": HybridDPO(
-        "DPO",
-        "gsm8k_preferences.jsonl",
-        {"per_device_train_batch_size": 2, "max_length": 2048},
-        steps=3,
-        peer_settings={
-            "defaults": {},
-            "tuned": _TUNED | {"gradient_accumulation_steps": 2},
-        },
+        "DPO", "gsm8k_preferences.jsonl", {"per_device_train_batch_size": 2, "max_length": 2048}, steps=2,
+        peer_settings=_settings(_split(1, 2)),
     ),
-    "grpo": PostTraining("GRPO", "gsm8k_prompts.jsonl", _GROUPS | {"per_device_train_batch_size": 16}, steps=3),
+    "grpo": PostTraining(
+        "GRPO", "gsm8k_prompts.jsonl", _GROUPS | {"per_device_train_batch_size": 16}, steps=3,
+        peer_settings=_settings(_split(4, 4), whole=_split(16, 1), fp32=_split(4, 4) | _FP32),
+    ),
     "grpo-long": PostTraining(
-        "GRPO", "gsm8k_fewshot_prompts.jsonl", _GROUPS | {"per_device_train_batch_size": 8}, steps=2
+        "GRPO", "gsm8k_fewshot_prompts.jsonl", _GROUPS | {"per_device_train_batch_size": 8}, steps=2,
+        peer_settings=_settings(_split(1, 8), two=_split(2, 4)),
     ),
     "sae-step": ReadyActivations(),
     "sae-gpt2": FromText(),
-}
+}  # fmt: skip
