@@ -12,9 +12,17 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _SECONDS_A_CALL = 120
 
 
+def environment(rank, count, store, per_machine=None):
+    """What a launcher exports for one rank."""
+    per_machine = per_machine or count
+    variables = {"RANK": rank, "WORLD_SIZE": count, "LOCAL_RANK": rank % per_machine, "LOCAL_WORLD_SIZE": per_machine}
+    variables |= {"BURNISH_STORE": store, "GLOO_SOCKET_IFNAME": LOOPBACK}
+    return {name: str(value) for name, value in variables.items()}
+
+
 class Ranks:
     def __init__(self, count, folder, per_machine=None):
-        self._count, self._folder, self._per_machine = count, folder, per_machine or count
+        self._count, self._folder, self._per_machine = count, folder, per_machine
         self._processes, self._pipes, self._starts = [], [], 0
 
     def call(self, function, *arguments):
@@ -45,13 +53,10 @@ class Ranks:
 
     def _start(self):
         self._starts += 1
-        shared = {"WORLD_SIZE": self._count, "LOCAL_WORLD_SIZE": self._per_machine}
-        shared |= {"BURNISH_STORE": self._folder / f"store-{self._starts}", "GLOO_SOCKET_IFNAME": LOOPBACK}
         for rank in range(self._count):
-            own = shared | {"RANK": rank, "LOCAL_RANK": rank % self._per_machine}
+            own = environment(rank, self._count, self._folder / f"store-{self._starts}", self._per_machine)
             ours, theirs = Pipe()
-            environment = {name: str(value) for name, value in own.items()}
-            self._processes.append(forks.start(__name__, "serve", theirs, environment=environment))
+            self._processes.append(forks.start(__name__, "serve", theirs, environment=own))
             self._pipes.append(ours)
             theirs.close()
 

@@ -1,9 +1,4 @@
-"""Episodes on several ranks, with images, and across real kills."""
-
-import os
-import random
-import signal
-import threading
+"""Episodes on several ranks, and with images."""
 
 import pytest
 import torch
@@ -12,7 +7,6 @@ import burnish
 from burnish.distributed import world_group
 
 import agents
-import forks
 import seeing
 import tiny
 from ranks import Ranks
@@ -100,28 +94,3 @@ def test_an_image_for_a_model_without_eyes_is_a_failure(tmp_path):
     trainer = agents.make(tmp_path, arguments={"tools": [show], "reward_funcs": recorder}, max_completion_length=300)
     trainer.train()
     assert tiny.logged(trainer, "tools/failure_frequency") == [1] and "image" in recorder.messages("tool")[0]["content"]
-
-
-def attempt(folder, step, delay):
-    from test_async import make
-
-    def kill(control):
-        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
-
-    settings = {"max_steps": 10, "save_strategy": "steps", "save_steps": 1, "save_total_limit": 2, "bf16": True}
-    trainer = make(folder, [tiny.At(step, kill)], **settings)
-    trainer.train(resume_from_checkpoint=True)
-    torch.save(agents.weights(trainer), folder / "end.pt")
-
-
-@pytest.mark.slow
-def test_a_run_that_is_killed_with_episodes_in_flight_resumes_to_the_same_bits(tmp_path):
-    generator = random.Random(0)
-    for folder, steps in (("whole", [0]), ("killed", [1, 3, 5, 7, 0])):
-        for step in steps:
-            process = forks.start(__name__, "attempt", tmp_path / folder, step, generator.random() / 20)
-            process.join()
-            assert process.exitcode == (-signal.SIGKILL if step else 0)
-    torch.testing.assert_close(
-        *(torch.load(tmp_path / name / "end.pt") for name in ("whole", "killed")), atol=0, rtol=0
-    )

@@ -13,7 +13,6 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from killing import kill_after
 from peft import IA3Config, LoHaConfig, LoraConfig, OFTConfig
 from safetensors.torch import load_file
 from test_parallel import LAYOUTS, MIXED, assert_same_curve, cases, curve, needs_fsdp, pool
@@ -199,27 +198,38 @@ def test_a_checkpoint_of_four_ranks_resumes_on_two_and_back(layout, two, four, t
     assert_same_curve(found, two.call(curve, "sft", tmp_path / "unbroken", {})[0])
 
 
-def killed_on_ranks(folder, culprit, step, operations):
-    def arm(control):
-        if process_info().rank == culprit:
-            kill_after(operations, 0)
-
-    with in_background():
-        finished("sft", folder, True, callbacks=[tiny.At(step, arm)], save_total_limit=1, **FSDP)
+@needs_fsdp
+def test_a_killed_run_resumes_to_the_same_weights_and_logs(tmp_path):
+    forks.run("killing", "main", tmp_path, 6, [("sft", "fsdp"), ("grpo", "alone")])
 
 
 @needs_fsdp
-@pytest.mark.parametrize("kills", [2, pytest.param(16, marks=pytest.mark.slow)])
-def test_a_rank_that_is_killed_during_a_save_leaves_a_run_that_resumes(kills, two, tmp_path):
-    unbroken, inside = two.call(run_on_ranks, "sft", tmp_path / "unbroken", FSDP), 0
-    for number in range(kills):
-        folder, culprit = tmp_path / str(number), (number + 1) % 2
-        with pytest.raises((EOFError, ConnectionError)):  # The main process also writes the model's small files.
-            two.call(killed_on_ranks, folder, culprit, 4, number // 2 if culprit else 8 + 3 * number)
-        inside += any(folder.glob(".*partial"))
-        torch.testing.assert_close(two.call(run_on_ranks, "sft", folder, FSDP, True), unbroken, atol=0, rtol=0)
-        assert not any(folder.glob(".*partial"))
-    assert inside >= kills / 2
+@pytest.mark.slow
+def test_every_method_survives_kills_in_every_layout(tmp_path):
+    forks.run("killing", "main", tmp_path, 200)
+
+
+def test_a_crash_while_a_small_file_is_written_leaves_none_cut_short(tmp_path):
+    trainer = runs.make("topk saes", tmp_path, max_steps=1)
+    writers = {
+        "k3.json": lambda: trainer.train(resume_from_checkpoint=True),
+        "run.json": lambda: trainer.train(resume_from_checkpoint=True),
+        "all_results.json": lambda: trainer.save_metrics("train", {"loss": 1.0}),
+        "trainer_state.json": trainer.save_state,
+        "README.md": trainer.create_model_card,
+    }
+    write_text = Path.write_text
+
+    def crash(path, text, **options):
+        write_text(path, text[:9] if path.name == name else text, **options)
+        if path.name == name:
+            raise runs.Crash
+
+    for name, write in writers.items():
+        write()
+        with mock.patch.object(Path, "write_text", crash), pytest.raises(runs.Crash):
+            write()
+        assert all(path.stat().st_size > 9 for path in tmp_path.rglob(name)), name
 
 
 def train_and_save(source, folder, switch, adapter=None):

@@ -295,12 +295,6 @@ def test_two_runs_cannot_write_to_one_folder(tmp_path):
     assert finished("sft", tmp_path, callbacks=[tiny.At(3, intrude)]).state.global_step == runs.STEPS
 
 
-@forks.same_server
-@pytest.mark.parametrize("kills", [8, pytest.param(50, marks=pytest.mark.slow)])
-def test_a_killed_run_always_resumes_to_the_same_weights(kills, tmp_path):
-    forks.run("killing", "main", tmp_path, kills)
-
-
 MOVED = ["dpo with lora", "grpo", "topk saes", "sft", "kto", "reward", "distillation", "jumprelu saes", "gated saes"]
 
 
