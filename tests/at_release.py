@@ -13,7 +13,9 @@ from burnish.cli import main
 
 def choices(hint):
     own = typing.get_args(hint)
-    return list(own) if typing.get_origin(hint) is typing.Literal else [value for part in own for value in choices(part)]
+    return (
+        list(own) if typing.get_origin(hint) is typing.Literal else [value for part in own for value in choices(part)]
+    )
 
 
 def describe(config):

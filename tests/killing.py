@@ -155,7 +155,9 @@ def outcome(folder):
     run, last = folder / "run", f"checkpoint-{runs.STEPS}"
     names = (path.relative_to(run) for path in run.rglob("*"))
     kept = [name for name in names if name.parts[0] == last or not name.parts[0].startswith("checkpoint-")]
-    is_timeless = {name: name.suffix == ".safetensors" or name.parent.name in ("completions", "latents") for name in kept}
+    is_timeless = {
+        name: name.suffix == ".safetensors" or name.parent.name in ("completions", "latents") for name in kept
+    }
     files = {str(name): is_timeless[name] and (run / name).read_bytes() for name in kept}
     return {path.name: torch.load(path) for path in folder.glob("weights-*.pt")}, runs.metrics(run), files
 
@@ -175,7 +177,9 @@ def kill_and_resume(name, layout, root, kills, generator):
         folder, saves = root / f"run-{number}", range(2, runs.STEPS + 1, 2)
         for step in sorted(generator.choices([*range(runs.STEPS + 2), *saves, *saves], k=kills)):
             checkpoint_writer._BACKGROUND_BYTES = generator.choice([0, 1 << 30])
-            killed, was_saving = attempt(name, layout, folder, Moment.draw(generator, victims[kills % len(victims)], step))
+            killed, was_saving = attempt(
+                name, layout, folder, Moment.draw(generator, victims[kills % len(victims)], step)
+            )
             if not killed:
                 break
             for path in [*folder.glob("run/*.json"), *folder.glob("run/[!.]*/*.json")]:

@@ -55,7 +55,9 @@ def commands(text):
 
 BLOCKS = [Block(page, language or "sh", code) for page, text in PAGES.items() for language, code in FENCE.findall(text)]
 SHELL = [block.text for block in BLOCKS if block.language == "sh"]
-SHELL += [line for path in ROOT.glob("examples/*.yaml") for line in re.findall("# (burnish .*)", path.read_text("utf-8"))]
+SHELL += [
+    line for path in ROOT.glob("examples/*.yaml") for line in re.findall("# (burnish .*)", path.read_text("utf-8"))
+]
 COMMANDS = list({shlex.join(words): words for text in SHELL for words in commands(text)}.values())
 SCRIPTS = [block.text for block in BLOCKS if block.language == "python"]
 SCRIPTS += [path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("examples/*.py"))]
@@ -162,7 +164,7 @@ def run(blocks, stand_ins):
                     runpy.run_path("train.py")
                 yield block
             for words in commands(text) if block.language == "sh" else ():
-                patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"What do bees make?\n")))
+                patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"What do bees make?\n"), encoding="utf-8"))
                 if words[:2] == ["python", "train.py"]:
                     patch.setattr(sys, "argv", words[1:])
                     runpy.run_path("train.py")

@@ -82,8 +82,12 @@ def write_inputs(folder):
     prompts = [{"prompt": tiny.chat(row["prompt"])} for row in tiny.prompt_rows(24)]
     for name, rows in {"rows": tiny.completion_rows(24), "pairs": tiny.preference_rows(24), "prompts": prompts}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    texts = {name: "\n".join(tiny.words(60, f"{name}{line}") for line in range(60)) for name in ("text.txt", "other.txt")}
-    texts["rewards.py"] = "def spread(completion_ids, **columns):\n    return [sum(ids) % 7 for ids in completion_ids]\n"
+    texts = {
+        name: "\n".join(tiny.words(60, f"{name}{line}") for line in range(60)) for name in ("text.txt", "other.txt")
+    }
+    texts["rewards.py"] = (
+        "def spread(completion_ids, **columns):\n    return [sum(ids) % 7 for ids in completion_ids]\n"
+    )
     texts["run.yaml"] = f"model_name_or_path: {SMALL}\ndataset_name: rows.jsonl\noutput_dir: resumed\n"
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
@@ -93,7 +97,9 @@ def write_inputs(folder):
 def release(tmp_path_factory):
     """The release's tree, with the inputs beside it."""
     folder, has_git = tmp_path_factory.mktemp("release"), shutil.which("git")
-    archive = has_git and subprocess.run(["git", "archive", RELEASE], cwd=Path(__file__).parents[1], capture_output=True)
+    archive = has_git and subprocess.run(
+        ["git", "archive", RELEASE], cwd=Path(__file__).parents[1], capture_output=True
+    )
     if not archive or archive.returncode:
         pytest.skip(f"this checkout lacks the history of git, in which {RELEASE} is the first release")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
