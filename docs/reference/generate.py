@@ -43,7 +43,7 @@ print(DPOConfig("aligned", beta=0.2, batch_size=32).to_json_string())
 ```
 
 Every field is also a flag of the method's [command](commands.md) and a key of its YAML file. A field that several
-configs share is listed once. If it is listed again in a section for fewer configs, that entry applies to those configs."""
+configs share is listed once. If it is listed again in a section for fewer configs, that entry applies to them."""
 COMMANDS_INTRO = """# Commands
 
 ```sh
