@@ -2,11 +2,10 @@
 
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from burnish.distributed.world import run_on_main, run_on_main_with_peers, world
 from burnish.utils import InputError, is_main_process
 from burnish.utils.fingerprint import values_of
 from burnish.utils.hardware import HeapTrimmer
-from burnish.utils.modules import override_attributes, replace_parameters
+from burnish.utils.modules import override_attributes, parameter_aliases, replace_parameters, set_tensor
 
 if TYPE_CHECKING:  # It takes long to import, and a single process does not need it.
     from torch.distributed.tensor.parallel import ParallelStyle
@@ -63,6 +62,11 @@ class TensorShard:
 
     values: Tensor
     like: Tensor | None = None
+
+    @classmethod
+    def of(cls, values: Tensor, weight: Tensor) -> Self:
+        """Return `values` as this rank's part of a tensor that is laid out as `weight`, which may be whole."""
+        return cls(values, weight if is_sharded(weight) else None)
 
     @property
     def shape(self) -> list[int]:
@@ -120,13 +124,13 @@ class ShardedModel:
         assert mesh.devices is not None
         # The fused layers return views, which nothing changes in place. FSDP would warn of them in every step.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-        aliases, trim_heap = _parameter_aliases(model), HeapTrimmer()
+        aliases, trim_heap = parameter_aliases(model), HeapTrimmer()
         paths = {module: name for name, module in model.named_modules()}
         specs = run_on_main(lambda: _tensor_specs(model))
         if any(world_group().all_gather_object(specs.keys() != _tensor_specs(model).keys())):
             raise InputError("The ranks have different models. Load it in each process, and pass that.")
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-            self._set_tensor(name, self._receive(buffer, *specs[name]))
+            set_tensor(model, name, self._receive(buffer, *specs[name]))
         for unit in (*layers, root):
             names = [name for name in aliases if unit is root or name.startswith(f"{paths[unit]}.")]
             trainable = {name: model.get_parameter(name).requires_grad for name in names}
@@ -134,7 +138,7 @@ class ShardedModel:
             for name in names:
                 weight = nn.Parameter(full[name].to(dtype), trainable[name])
                 for alias in aliases.pop(name):
-                    self._set_tensor(alias, weight)
+                    set_tensor(model, alias, weight)
             for module in list(unit.modules()):
                 if module in styles and not is_sharded(module.get_parameter("weight")):
                     parallelize_module(module, mesh.devices["tensor"], styles[module])
@@ -190,10 +194,10 @@ class ShardedModel:
         """
         self.reshard()
         named = dict(self.model.named_parameters())
-        aliases = {alias for names in _parameter_aliases(self.model).values() for alias in names[1:]}
+        aliases = {alias for names in parameter_aliases(self.model).values() for alias in names[1:]}
         stored = self.model.state_dict(keep_vars=True) if self.exports_shards else named
         shards = {
-            name: TensorShard(values.get(name, to_local(tensor)), tensor if is_sharded(tensor) else None)
+            name: TensorShard.of(values.get(name, to_local(tensor)), tensor)
             for name, tensor in stored.items()
             if name not in aliases
         }
@@ -231,18 +235,6 @@ class ShardedModel:
     def _receive(self, tensor: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         source = values_of(tensor) if is_main_process() else torch.empty(shape, dtype=dtype, device=self.device)
         return world_group().broadcast(source.to(self.device).contiguous())
-
-    def _set_tensor(self, name: str, tensor: Tensor) -> None:
-        module_name, _, attribute = name.rpartition(".")
-        setattr(self.model.get_submodule(module_name), attribute, tensor)
-
-
-def _parameter_aliases(model: nn.Module) -> dict[str, list[str]]:
-    """Map each parameter's first name to all of its names, of which a tied weight has several."""
-    names_by_id = defaultdict(list)
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        names_by_id[id(weight)].append(name)
-    return {names[0]: names for names in names_by_id.values()}
 
 
 def _tensor_specs(model: nn.Module) -> dict[str, tuple[torch.Size, torch.dtype]]:

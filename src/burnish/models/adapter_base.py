@@ -42,7 +42,7 @@ class AdapterBase:
     @classmethod
     def of(cls, model: Model, options: LoadOptions) -> Self:
         """Describe a model as it has just been loaded."""
-        base = split_model(model)[0]
+        base = split_model(model).base
         # If there is an adapter already, these two were for its folder.
         options = without(hub_options(options), *(() if base is model else ("revision", "subfolder")))
         if revision := getattr(base.config, "_commit_hash", None):
@@ -63,7 +63,7 @@ class AdapterBase:
 
     def sample(self, model: Model, is_pristine: bool) -> dict[Tensor, Tensor | None]:
         """Before an adapter is added, return a sample of every weight, or None for one that is not as it is stored."""
-        base = split_model(model)[0]
+        base = split_model(model).base
         weights = base_weights(base)
         differing = {weight for name, weight in weights.items() if name in getattr(base, "weights_not_stored", ())}
         if self.stored_rows not in (None, base.config.get_text_config().vocab_size):
@@ -140,7 +140,7 @@ class AdapterBase:
         config = deepcopy(self.config)
         config.get_text_config().vocab_size = self.stored_rows
         options = self.options | {"config": config, "dtype": self.dtype, "ignore_mismatched_sizes": True}
-        with open_on_disk(type(split_model(model)[0]), self.name, options, scratch) as opened:
+        with open_on_disk(type(split_model(model).base), self.name, options, scratch) as opened:
             yield opened
 
     def _compare(self, model: Model, weights: dict[str, Tensor]) -> set[Tensor]:

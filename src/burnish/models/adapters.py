@@ -22,7 +22,7 @@ from burnish.config.training import LanguageModelConfig
 from burnish.models.experts import NO_DROPOUT, fused_experts, report_unadapted_experts, target_experts
 from burnish.models.loading import LoadOptions, Model, module_name
 from burnish.utils import InputError, first_line, logger, plural
-from burnish.utils.modules import override_attributes
+from burnish.utils.modules import override_attributes, set_tensor
 
 _SCALING_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout")
 # These take their first B @ A out of the base's weights.
@@ -110,8 +110,7 @@ def unify_wrappers(model: Model) -> Model:
     with override_attributes([config] * subtracts_from_base(config), init_lora_weights=True), quiet:
         wrapped = PeftModel(model, config, name)
     for key, weight, is_trained in weights:
-        owner, _, attribute = key.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, weight.requires_grad_(is_trained))
+        set_tensor(model, key, weight.requires_grad_(is_trained))
     return wrapped
 
 

@@ -21,7 +21,7 @@ from burnish.models.image_attention import ImageAttention
 from burnish.models.mixers import Mixer, UnpackableError
 from burnish.models.recurrence import Recurrence
 from burnish.models.sdpa import MaskedAttention
-from burnish.utils.modules import override_attributes
+from burnish.utils.modules import forward_uses, override_attributes
 
 NAME = "burnish"
 TRACED_NAME = "burnish_traced"  # the same, for a backend that torch.compile can take into a layer's graph
@@ -141,8 +141,8 @@ def _chunks(module: Any) -> Window | None:
 
 def _own_eager_function(module: nn.Module) -> Callable[..., tuple[Tensor, Tensor | None]] | None:
     """Return the eager attention function that the module calls through transformers' registry, if it does."""
-    forward, name = inspect.unwrap(type(module).forward), "eager_attention_forward"
-    return forward.__globals__.get(name) if inspect.isfunction(forward) and name in forward.__code__.co_names else None
+    name = "eager_attention_forward"
+    return inspect.unwrap(type(module).forward).__globals__.get(name) if forward_uses(module, name) else None
 
 
 @torch.compiler.disable

@@ -88,7 +88,8 @@ class ModelWrapper(ABC):
             self.runner = replace(self.runner, compiled=compiled)
 
     def _fuse_layers(self, dtype: torch.dtype) -> FusedLayers | None:
-        runner, device, decoder = self.runner, self.runner.sharded.device, split_model(self.runner.model)[1]
+        runner, device = self.runner, self.runner.sharded.device
+        decoder = split_model(runner.model).decoder
         if has_triton(device):
             from burnish.kernels.triton import layers as triton_layers
 

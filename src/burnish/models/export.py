@@ -21,7 +21,7 @@ from burnish.models.sharded_export import Entry, sample_weights, write_weights
 from burnish.utils import RunError, logger
 from burnish.utils.fingerprint import sample_values
 from burnish.utils.hardware import dtype_name
-from burnish.utils.modules import eval_mode, override_attributes
+from burnish.utils.modules import eval_mode, override_attributes, trainable_parameters
 
 _SHARD_SIZE = "2GB"  # The host holds this much at once of a model that is on an accelerator.
 _TOLERATED_ROUNDING = 0.1  # relative to the norm of the change that training made
@@ -86,7 +86,7 @@ class Exporter:
     def write_trained_shards(self, file: Path) -> None:
         """Write the trained weights of a sharded model as they are."""
         assert self.sharded is not None
-        entries = [Entry(name, name, None) for name, weight in self._model.named_parameters() if weight.requires_grad]
+        entries = [Entry(name, name, None) for name in trainable_parameters(self._model)]
         self.sharded.call_on_all(write_weights, file.parent, entries, file.stem)
 
     def export_settings(self, folder: Path) -> None:
@@ -168,7 +168,7 @@ class Exporter:
     def _sample_weights(self, known: Mapping[str, Tensor] | None = None) -> Tensor:
         if self.sharded is not None and not self.samples:
             self.sample_shards()
-        trained = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
+        trained = trainable_parameters(self._model)
         known = known or (self.samples if self.sharded else {})
         samples = [known[name] if name in known else sample_values(weight) for name, weight in trained.items()]
         return torch.cat(samples or [torch.zeros(0)])
@@ -187,7 +187,7 @@ def _write_adapter(model: PeftModel, base: AdapterBase, folder: Path, state: dic
         model.save_pretrained(folder, selected_adapters=[name], **options)
     (folder / "README.md").unlink(missing_ok=True)
     saved = set(map(id, get_peft_model_state_dict(model, adapter_name=name, **options).values()))
-    unfrozen = [key for key, weight in model.named_parameters() if weight.requires_grad and id(state[key]) not in saved]
+    unfrozen = [key for key in trainable_parameters(model) if id(state[key]) not in saved]
     unfrozen = [key for key in unfrozen if not key.startswith("prompt_encoder.")]  # peft saves the encoder's output.
     if not (unfrozen or base.changed or base.subtracted):
         return

@@ -113,7 +113,10 @@ def hooks_by_model_class(model: nn.Module, names: Sequence[str]) -> dict[str, di
 
 def _parts(model: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
     """Return the model without peft's wrapper, and its decoder layers."""
-    return split_model(model)[::2] if isinstance(model, Model) else (model, [])
+    if not isinstance(model, Model):
+        return model, []
+    base, _, layers = split_model(model)
+    return base, layers
 
 
 def _aliases(model: nn.Module) -> dict[str, HookPoint]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from burnish.kernels import plain
 from burnish.kernels.plain import Activation
-from burnish.utils.modules import override_attributes, replace_forwards
+from burnish.utils.modules import forward_uses, override_attributes, replace_forwards
 from burnish.utils.seeds import random_tensors
 
 ROTARY_FUNCTION = "apply_rotary_pos_emb"
@@ -80,9 +80,7 @@ def mlp_form(module: nn.Module) -> MLPForm | None:
 
 def rotary_form(module: nn.Module) -> RotaryForm | None:
     """Return the form of an attention layer that rotates the halves of its queries and keys, or None for any other."""
-    forward = inspect.unwrap(type(module).forward)
-    is_called = ROTARY_FUNCTION in getattr(getattr(forward, "__code__", None), "co_names", ())
-    source = inspect.getmodule(forward) if is_called else None
+    source = inspect.getmodule(inspect.unwrap(type(module).forward)) if forward_uses(module, ROTARY_FUNCTION) else None
     if source is None or (function := vars(source).get(ROTARY_FUNCTION)) is None:
         return None
 

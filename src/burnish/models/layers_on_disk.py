@@ -34,7 +34,7 @@ from burnish.models.reopening import quietly, replace_offloaded
 from burnish.utils import InputError, first_line, logger
 from burnish.utils.fingerprint import values_of
 from burnish.utils.hardware import HeapTrimmer
-from burnish.utils.modules import override_attributes
+from burnish.utils.modules import override_attributes, set_tensor
 from burnish.utils.seeds import preserve_rng_state
 
 _OUTSIDE_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "score", "classifier"}
@@ -67,7 +67,7 @@ def load_without_layers(auto: AutoClass, name: str, options: LoadOptions) -> Pre
         if getattr(empty.config, "quantization_config", None) or options.get("quantization_config"):
             raise ValueError("they are quantized")
         # The rest is loaded as usual, so that a new head starts as it does in one process.
-        device_map = _device_map(empty, set(split_model(empty)[2]))
+        device_map = _device_map(empty, set(split_model(empty).layers))
         with override_attributes([logging.getLogger("accelerate.big_modeling")], disabled=True):
             model = from_pretrained(auto, name, options | {"device_map": device_map, "offload_folder": offloaded.name})
         replace_offloaded(model, leave_on_disk)
@@ -96,8 +96,7 @@ def load_in_fp32(auto: AutoClass, name: str, options: LoadOptions) -> PreTrained
     stored = model.state_dict().keys()
     for key, buffer in fresh.named_buffers():  # Some have been rounded, such as the scale of Gemma's embeddings.
         if key not in stored:
-            owner, _, attribute = key.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, buffer)
+            set_tensor(model, key, buffer)
     return model
 
 
@@ -161,7 +160,7 @@ def is_on_disk(weight: Tensor) -> bool:
 def reading_layers(model: Model) -> Iterator[None]:
     """Inside the block, each decoder layer has its weights while it runs."""
     with ExitStack() as stack:
-        for layer in split_model(model)[2] if any(map(is_on_disk, model.parameters())) else ():
+        for layer in split_model(model).layers if any(map(is_on_disk, model.parameters())) else ():
             running = stack.enter_context(ExitStack())
             read = partial(lambda own, into, *_: into.enter_context(_read_in(own.parameters())), layer, running)
             stack.enter_context(layer.register_forward_pre_hook(read))

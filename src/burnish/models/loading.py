@@ -8,7 +8,7 @@ from copy import deepcopy
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import transformers
@@ -22,6 +22,7 @@ from transformers.utils import find_adapter_config_file, logging
 
 from burnish.models.precision import check_fits_fp16
 from burnish.utils import BurnishError, InputError, first_line, is_main_process, logger, require_package
+from burnish.utils.modules import parameter_aliases, set_tensor
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 ModelSource = str | PathLike[str] | nn.Module
@@ -53,8 +54,13 @@ def model_name(model: ModelSource) -> str:
 def from_pretrained(auto: AutoClass, name: str, options: LoadOptions) -> PreTrainedModel:
     """Load a full model, and note in `weights_not_stored` which of its weights are new."""
     model, report = auto.from_pretrained(name, **{"dtype": "auto", **options}, output_loading_info=True)
-    model.weights_not_stored = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    model.weights_not_stored = weights_not_stored(report)
     return model
+
+
+def weights_not_stored(report: dict[str, Any]) -> set[str]:
+    """Return the weights that `from_pretrained` has reported as missing, or as stored in another shape."""
+    return {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 
 def load_model(
@@ -186,11 +192,27 @@ def auto_class(config: PretrainedConfig) -> AutoClass:
     return AutoModelForCausalLM
 
 
-def split_model(model: Model) -> tuple[PreTrainedModel, PreTrainedModel, list[nn.Module]]:
+class ModelParts(NamedTuple):
+    base: PreTrainedModel
+    decoder: PreTrainedModel
+    layers: list[nn.Module]
+
+
+def split_model(model: Model) -> ModelParts:
     """Return the model without peft's wrapper, its text decoder, and the decoder's layers."""
     base = model.get_base_model() if isinstance(model, PeftModel) else model
     decoder = base if base.config.get_text_config() is base.config else base.get_decoder()
-    return base, decoder, [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    return ModelParts(base, decoder, transformer_layers(decoder))
+
+
+def transformer_layers(model: nn.Module) -> list[nn.Module]:
+    """Return the repeated blocks of a model, which in a whole model include those of a vision tower."""
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def embedding_rows(model: Model) -> int:
+    """Return how many tokens the input embeddings have a row for. A config or a tokenizer may give another number."""
+    return model.get_input_embeddings().weight.shape[0]
 
 
 def position_limit(model: Model) -> int | None:
@@ -244,12 +266,11 @@ def move_to_device(model: Model, device: torch.device) -> Model:
         raise InputError("The model is spread over several devices, but a process trains on one. Use fsdp for that.")
     if next(model.parameters()).is_meta:
         return model
-    first_names = {id(weight): name for name, weight in model.named_parameters()}
-    ties = {name: first_names[id(weight)] for name, weight in model.named_parameters(remove_duplicate=False)}
+    aliases = parameter_aliases(model)
     model.to(device)
-    for name, first_name in ties.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, model.get_parameter(first_name))
+    for first_name, *others in aliases.values():
+        for name in others:
+            set_tensor(model, name, model.get_parameter(first_name))
     return model
 
 

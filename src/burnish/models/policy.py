@@ -32,7 +32,7 @@ from burnish.models.experts import report_unquantized_experts
 from burnish.models.export import Exporter
 from burnish.models.export_check import check_adapter_export, check_adapter_loads, check_full_export
 from burnish.models.layers_on_disk import load_in_fp32, needs_no_layers, reading_layers, reading_targets
-from burnish.models.loading import Model, ModelSource
+from burnish.models.loading import Model, ModelSource, embedding_rows
 from burnish.models.merging import check_can_merge, export_merged
 from burnish.models.precision import FP16_MAX, largest_activation, may_default_to_fp16
 from burnish.models.reopening import quietly
@@ -43,6 +43,7 @@ from burnish.models.vision import vision_parameters
 from burnish.utils import InputError, first_line, is_main_process, logger
 from burnish.utils.fingerprint import weights_fingerprint
 from burnish.utils.hardware import compute_dtype, find_device, total_memory
+from burnish.utils.modules import trainable_parameters
 
 
 class PolicySetup:
@@ -141,7 +142,7 @@ class Policy:
         self._prepare_for_training()
         self.adapter_summary = None if base is None else self._summarize_adapter(base)
         self.frozen_fingerprint = weights_fingerprint(p for p in model.parameters() if not p.requires_grad)
-        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        trained = trainable_parameters(model)
         if peft_config is not None and not getattr(peft_config, "trainable_token_indices", None):
             # Rows that were added here start as the base's, so they do not change what the reference is.
             trained = {name: weight for name, weight in trained.items() if ".trainable_tokens_delta." not in name}
@@ -195,7 +196,7 @@ class Policy:
 
     def _fit_embeddings(self, model: Model, data: TokenUsage) -> range:
         """Give the model a row for every token that the run uses, and return the rows that this adds."""
-        tokenizer, rows = self.tokenizer, len(model.get_input_embeddings().weight)
+        tokenizer, rows = self.tokenizer, embedding_rows(model)
         if isinstance(model, PeftModel):
             data.check_fits(model, tokenizer)
         # Some tokenizers have spare tokens without a row, so their size alone is no reason. A reward model pads.
@@ -204,7 +205,7 @@ class Policy:
         if data.is_partial and len(tokenizer) > rows and not isinstance(model, PeftModel):
             resizes |= len(tokenizer) > self._stored_tokens(loading.model_name(self.setup.source), self._options)
         align_model(model, tokenizer, resizes, sets_eos=self.args.eos_token is not None)
-        added = range(rows, len(model.get_input_embeddings().weight))
+        added = range(rows, embedding_rows(model))
         if added:
             logger.info(f"The embeddings grow from {rows:,} to {added.stop:,} rows, for the tokenizer's new tokens.")
         return added
@@ -320,7 +321,7 @@ class Policy:
             options = loading.without(self._options, "quantization_config", "device_map", "revision", "subfolder")
             options |= base.options | {"dtype": torch.float32}
             changed = set(map(self.model.get_parameter, base.changed))  # The adapter's file holds these too.
-            in_layers = (weight for layer in loading.split_model(self.model)[2] for weight in layer.parameters())
+            in_layers = (weight for layer in loading.split_model(self.model).layers for weight in layer.parameters())
             read = (
                 load_in_fp32 if needs_no_layers(config) and changed.isdisjoint(in_layers) else loading.from_pretrained
             )

@@ -1,6 +1,5 @@
 """Attention that reads a token's position from the cache's length, as Llama 4's temperature tuning does."""
 
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.models.mixers import cache_argument
-from burnish.utils.modules import override_attributes
+from burnish.utils.modules import forward_uses, override_attributes
 
 
 @dataclass
@@ -29,14 +28,8 @@ class _PositionCache:
 
 def find_position_readers(layers: Sequence[nn.Module]) -> list[nn.Module]:
     """Return the layers' attention modules that ask their cache for its length."""
-    return [
-        module for layer in layers for module in layer.children() if cache_argument(module) and _reads_length(module)
-    ]
-
-
-def _reads_length(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return "get_seq_length" in getattr(code, "co_names", ())
+    modules = (module for layer in layers for module in layer.children())
+    return [module for module in modules if cache_argument(module) and forward_uses(module, "get_seq_length")]
 
 
 @contextmanager

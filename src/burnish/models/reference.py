@@ -153,7 +153,7 @@ def create_reference_model(model: Model, num_shared_layers: int | None = None, p
     shared: Sequence[nn.Parameter] = ()
     if num_shared_layers is not None:
         if pattern is None:
-            layers = split_model(model)[2] if hasattr(model, "config") else []
+            layers = split_model(model).layers if hasattr(model, "config") else []
             paths = [name for name, module in model.named_modules() if module in layers]
             first = f"{paths[num_shared_layers]}." if 0 <= num_shared_layers < len(paths) else None
         else:

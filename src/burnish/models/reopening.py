@@ -14,11 +14,17 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.models.adapters import token_layers
 from burnish.models.attention import use_attn_implementation
-from burnish.models.loading import LoadOptions, Model, is_quantized, without_progress_bars
+from burnish.models.loading import (
+    LoadOptions,
+    Model,
+    is_quantized,
+    transformer_layers,
+    weights_not_stored,
+    without_progress_bars,
+)
 from burnish.utils.hardware import HeapTrimmer
 from burnish.utils.modules import eval_mode
 
@@ -63,7 +69,7 @@ def open_on_disk(
         placement = {"device_map": device_map, "offload_folder": offloaded, "output_loading_info": True}
         with quietly():
             model, report = model_class.from_pretrained(name, **options, **placement)
-        stored, lacking = StoredWeights(), {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        stored, lacking = StoredWeights(), weights_not_stored(report)
         replace_offloaded(
             model, lambda key, like, read: stored.placeholder(like, None if key in lacking else read), lacking
         )
@@ -124,9 +130,7 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 @torch.no_grad()
 def fp32_logits(model: Model, ids: Tensor, device: torch.device, read: Read = lambda weight: weight.data) -> Tensor:
     """Return the model's own output for `ids`. Each layer is cast to fp32 and put on `device` only while it runs."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    layers += token_layers(model)
-    places = {layer: _places(layer) for layer in layers}
+    places = {layer: _places(layer) for layer in (*transformer_layers(model), *token_layers(model))}
     in_layers = {id(attributes) for of_layer in places.values() for attributes, _, _ in of_layer}
     trim_heap = HeapTrimmer()
 

@@ -21,6 +21,7 @@ from burnish.distributed.world import all_ranks_see
 from burnish.utils import first_line, is_main_process
 from burnish.utils.fingerprint import sample_values
 from burnish.utils.grouping import group_by_size
+from burnish.utils.modules import trainable_parameters
 
 Shards = Mapping[str, TensorShard]
 _MIN_FILE_BYTES, _MAX_FILE_BYTES = 1 << 25, 2 * 10**9
@@ -45,7 +46,7 @@ class Written(NamedTuple):
 def sample_weights(model: PreTrainedModel, shards: Shards) -> tuple[dict[str, Tensor], str]:
     """Return `sample_values` of each whole tensor, and the name of a trained weight that is not finite, if any."""
     samples, broken = {}, ""
-    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    trained = trainable_parameters(model)
     for name, shard in shards.items():
         samples[name] = sample_values(shard.full_tensor())
         broken = broken or (name if name in trained and not shard.values.isfinite().all() else "")

@@ -105,7 +105,7 @@ class StoredModel:
         auto = AutoModelForSequenceClassification if self.is_reward_model else None
         options = options | ({"num_labels": 1} if self.is_reward_model and self.adapter is not None else {})
         model = loading.load_model(self.name, options, auto, read=read, adapter=self.adapter, is_trainable=False)
-        base = loading.split_model(model)[0]
+        base = loading.split_model(model).base
         own = tuple(f"{path}." for path, module in base.named_modules() if isinstance(module, ModulesToSaveWrapper))
         if lacking := sorted(key for key in base.weights_not_stored if not key.startswith(own)):
             raise InputError(f"{self.names[-1]} is not a whole language model: it lacks {lacking[0]}.")

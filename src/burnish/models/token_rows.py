@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from burnish.data.preprocessor import Preprocessor
 from burnish.distributed import TensorShard, to_local
 from burnish.models.adapters import token_layers
-from burnish.models.loading import Model, can_cast
+from burnish.models.loading import Model, can_cast, embedding_rows
 from burnish.utils import InputError, logger, plural
 
 _MAX_SAMPLED_EXAMPLES = 20_000
@@ -31,7 +31,7 @@ class TokenUsage:
 
     def first_without_row(self, model: Model, tokenizer: Tokenizer) -> int | None:
         """Return a token of the examples that the embeddings are too small for, if there is one."""
-        rows = model.get_input_embeddings().weight.shape[0]
+        rows = embedding_rows(model)
         datasets = (*self.train_sets, *self.eval_sets) if len(tokenizer) > rows else ()
         largest = (int(ids.max(initial=0)) for examples in datasets for ids in self._ids(examples, 1))
         return next((token for token in largest if token >= rows), None)
@@ -63,7 +63,7 @@ def unlearned_tokens(model: Model, tokenizer: Tokenizer, usage: TokenUsage, new_
 
     Tokens that pretraining never saw all get the same updates, so their rows end as twins of each other, or of zero.
     """
-    rows = len(model.get_input_embeddings().weight)
+    rows = embedding_rows(model)
     added = [token for token in tokenizer.added_tokens_decoder if token < rows]
     used = usage.trained_among(added)
     return sorted(set(added if usage.is_partial else used).intersection(new_tokens).union(twin_tokens(model, used)))

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from burnish.config.settings import as_list
 from burnish.config.training import LanguageModelConfig
 from burnish.data.chat import stop_token_ids
-from burnish.models.loading import Model, load_tokenizer, position_limit
+from burnish.models.loading import Model, embedding_rows, load_tokenizer, position_limit
 from burnish.utils import InputError
 
 _PROBE_TEXT = "The sky is blue, and 2 + 2 = 4."
@@ -52,7 +52,7 @@ def load_chat_template(tokenizer: Tokenizer, source: str, trust_remote_code: boo
 
 def align_model(model: Model, tokenizer: Tokenizer, resizes: bool, sets_eos: bool) -> None:
     """Make `generate` stop where the model is trained to. If it `resizes`, give every token a row of the embeddings."""
-    if resizes and len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
+    if resizes and len(tokenizer) > embedding_rows(model):
         model.resize_token_embeddings(len(tokenizer), mean_resizing=model.device.type != "meta")
     config, chosen = model.config.get_text_config(), [tokenizer.eos_token_id] * sets_eos
     if sets_eos:
@@ -73,7 +73,7 @@ def probe_ids(model: Model, tokenizer: Tokenizer) -> Tensor:
 
 def has_row(model: Model, token: int | None) -> bool:
     """Return whether the model's embeddings have a row for a token."""
-    return token is not None and token < model.get_input_embeddings().weight.shape[0]
+    return token is not None and token < embedding_rows(model)
 
 
 def eos_token_ids(model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
@@ -87,7 +87,7 @@ def check_same_vocabulary(
     role: str, model: Model, other: Model, tokenizer: Tokenizer, other_tokenizer: Tokenizer | None
 ) -> None:
     """Raise if the token ids of a reference or teacher model stand for other tokens than the model's."""
-    ours, theirs = (network.get_input_embeddings().weight.shape[0] for network in (model, other))
+    ours, theirs = embedding_rows(model), embedding_rows(other)
     if ours != theirs:
         raise InputError(f"The {role} has another vocabulary: vocab_size is {theirs:,} against {ours:,}.")
     if other_tokenizer is not None:

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.data.images import ImageTokenizer, LazyImage
 from burnish.data.sequence import ImageSpan
 from burnish.memory import checkpointing
 from burnish.models.batch import TokenBatch
 from burnish.models.image_attention import ImageAttention
-from burnish.models.loading import Model, split_model
+from burnish.models.loading import Model, split_model, transformer_layers
 from burnish.utils import InputError
 from burnish.utils.modules import eval_mode
 
@@ -61,8 +60,7 @@ class VisionTower:
             raise InputError(f"{type(self._base).__name__} takes no images. Give a tokenizer, not a processor.")
         if self._base.config.model_type == "paligemma":
             raise InputError("PaliGemma reads its prompt in both directions, which burnish does not support.")
-        layers = (module for module in self._base.modules() if isinstance(module, GradientCheckpointingLayer))
-        self._layers: list[nn.Module] = [layer for layer in layers if layer not in text_layers]
+        self._layers = [layer for layer in transformer_layers(self._base) if layer not in text_layers]
         self.is_frozen = not any(weight.requires_grad for weight in vision_parameters(self.model))
         self._image_token: int = self._base.config.image_token_id
         self._cache: dict[tuple[LazyImage, torch.dtype], Tensor] = {}

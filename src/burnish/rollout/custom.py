@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from burnish.models import AnyPolicy, position_limit
+from burnish.models import AnyPolicy, embedding_rows, position_limit
 from burnish.rollout.episode import EpisodeState
 from burnish.rollout.requests import Completion, SamplingParams
 from burnish.utils import RunError
@@ -49,7 +49,7 @@ def _begin(episode: EpisodeState, policy: AnyPolicy, sampling: SamplingParams, *
     for name, values in (("logprobs", logprobs), ("env_mask", mask)):
         if values.shape != ids.shape:
             raise ValueError(f"{name} has {values.size} values for {len(ids)} completion_ids")
-    tokens, vocab_size = np.append(prompt, ids), policy.model.get_input_embeddings().weight.shape[0]
+    tokens, vocab_size = np.append(prompt, ids), embedding_rows(policy.model)
     if tokens.min() < 0 or tokens.max() >= vocab_size:
         raise ValueError(f"its token ids must be from 0 to {vocab_size - 1}")
     if len(tokens) > (limit := position_limit(policy.model) or len(tokens)):

@@ -11,7 +11,7 @@ from transformers import TrainerState
 from burnish.config.online import SamplingConfig
 from burnish.data.prompts import Prompt
 from burnish.distributed import world_group
-from burnish.models import AnyPolicy, position_limit
+from burnish.models import AnyPolicy, embedding_rows, position_limit
 from burnish.models.tokenizer import eos_token_ids
 from burnish.models.vision import media_token_ids
 from burnish.rollout.decoding import CompletionDecoder
@@ -132,7 +132,7 @@ class RolloutGenerator:
 
 
 def _sampling_params(args: SamplingConfig, policy: AnyPolicy) -> SamplingParams:
-    vocab_size = policy.model.get_input_embeddings().weight.shape[0]
+    vocab_size = embedding_rows(policy.model)
     for name in ("suppress_tokens", "eos_token_id"):
         if (largest := max(getattr(args, name) or [0])) >= vocab_size:
             raise InputError(f"{name} holds {largest}, but the model's last token is {vocab_size - 1}.")

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from burnish.config import AsyncGRPOConfig
-from burnish.distributed import TensorShard, is_sharded, to_local
+from burnish.distributed import TensorShard, to_local
 from burnish.models import Policy
-from burnish.utils.modules import swap_weights
+from burnish.utils.modules import swap_weights, trainable_parameters
 
 Weights = Mapping[str, Tensor]
 
@@ -20,7 +20,7 @@ class WeightHistory:
 
     def __init__(self, policy: Policy, args: AsyncGRPOConfig) -> None:
         self._policy, self._args = policy, args
-        self.parameters = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
+        self.parameters = trainable_parameters(policy.model)
         policy.sharded.reshard()
         shapes = {name: to_local(weight).shape for name, weight in self.parameters.items()}
         self._versions = deque(  # the newest first
@@ -53,7 +53,7 @@ class WeightHistory:
         versions.rotate(-(round == self._recorded))
         needed = -(-(self._args.lag - 1) // self._args.sync_rounds) + 1
         return {
-            f"sampler_weights/{age}/{name}": TensorShard(versions[age][name], weight if is_sharded(weight) else None)
+            f"sampler_weights/{age}/{name}": TensorShard.of(versions[age][name], weight)
             for age in range(needed)
             for name, weight in self.parameters.items()
         }

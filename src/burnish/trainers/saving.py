@@ -24,6 +24,7 @@ from burnish.training.master_weights import MasterWeights
 from burnish.training.model_card import CardOptions, has_own_readme, write_model_card
 from burnish.training.output_dir import OutputDir
 from burnish.utils import InputError, first_line, io, is_main_process, logger
+from burnish.utils.modules import trainable_parameters
 from burnish.utils.tf32 import allow_tf32
 
 Result = TypeVar("Result")
@@ -113,7 +114,7 @@ class SavingMixin(Checkpointable, InterventionsMixin):
 
     @property
     def _trained(self) -> dict[str, torch.Tensor]:
-        return {name: weight for name, weight in self._weights.module.named_parameters() if weight.requires_grad}
+        return trainable_parameters(self._weights.module)
 
     def _first_not_finite(self) -> str:
         return next((name for name, weight in self._trained.items() if not weight.isfinite().all()), "")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from burnish.config.training import LanguageModelConfig
-from burnish.distributed import TensorShard, is_sharded, to_local
+from burnish.distributed import TensorShard, to_local
 from burnish.models import Reference, ReferenceModule
 from burnish.trainers import compat
 from burnish.trainers.base import Example
@@ -43,7 +43,7 @@ class MovingAverage:
         for name, weight in self._parameters.items():
             own = (values for values in self._copies(weight) if values.dtype == torch.float32)
             values = next(own, self._upcast.get(name, weight))
-            shards[name] = TensorShard(values, weight if is_sharded(weight) else None)
+            shards[name] = TensorShard.of(values, weight)
         return shards
 
     def update(self, alpha: float) -> None:

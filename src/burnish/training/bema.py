@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from burnish.distributed import is_sharded
 from burnish.utils import InputError, io, logger
-from burnish.utils.modules import swap_weights
+from burnish.utils.modules import swap_weights, trainable_parameters
 
 _KINDS = ("initial", "ema", "bema")
 _FILE = "bema.safetensors"
@@ -38,7 +38,7 @@ class BEMACallback(TrainerCallback):
         self._tensors: dict[str, Tensor] = {}
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        weights = {name: weight for name, weight in kwargs["model"].named_parameters() if weight.requires_grad}
+        weights = trainable_parameters(kwargs["model"])
         if any(map(is_sharded, weights.values())) or getattr(args, "fsdp", None):
             raise InputError("BEMACallback needs whole weights. Leave out fsdp and tp_size.")
         self._weights = weights if state.is_world_process_zero else {}

@@ -17,7 +17,6 @@ from burnish.distributed import (
     RankGroup,
     ShardedModel,
     TensorShard,
-    is_sharded,
     run_on_main,
     to_local,
     world_group,
@@ -42,7 +41,7 @@ class MasterWeights:
 
     def __init__(self, net: nn.Module, dtype: torch.dtype, mesh: Mesh, buffers: GradientBuffers, on_host: bool) -> None:
         self.module, self.dtype, self.mesh, self._buffers = net, dtype, mesh, buffers
-        self.parameters = {name: weight for name, weight in net.named_parameters() if weight.requires_grad}
+        self.parameters = modules.trainable_parameters(net)
         self.device = next(iter(self.parameters.values())).device
         self.master_device = torch.device("cpu") if on_host else self.device
         self.masters = {name: self._make_master(name) for name in self.parameters}
@@ -139,25 +138,21 @@ class MasterWeights:
 
     def as_shard(self, name: str, values: Tensor) -> TensorShard:
         """Wrap `values` as this rank's shard of parameter `name`."""
-        weight = self.parameters[name]
-        return TensorShard(values, weight if is_sharded(weight) else None)
+        return TensorShard.of(values, self.parameters[name])
 
     def check_trainable_unchanged(self) -> None:
         """Refuse a module whose trainable parameters are no longer those that have masters."""
-        if {name for name, weight in self.module.named_parameters() if weight.requires_grad} != self.parameters.keys():
+        if modules.trainable_parameters(self.module).keys() != self.parameters.keys():
             raise InputError("Weights were frozen or unfrozen after the trainer was made. Do that before making it.")
 
     def copy_to_model(self) -> None:
         """Round the masters into the module's weights."""
-        copies = ((name, weight) for name, weight in self.parameters.items() if not self._is_its_own_master(weight))
-        self._round((name, weight.data, self.masters[name]) for name, weight in copies)
+        self._round((name, weight.data, self.masters[name]) for name, weight in self._copies().items())
 
     def bf16_copies(self) -> Copies | None:
         """Return the weights that `copy_to_model` writes, if the optimizer's kernel in C can write them all instead."""
-        copies = {name: weight for name, weight in self.parameters.items() if not self._is_its_own_master(weight)}
-        if not all(
-            is_plain(each) and each.dtype == torch.bfloat16 and each.is_contiguous() for each in copies.values()
-        ):
+        copies = self._copies()
+        if not all(is_plain(p) and p.dtype == torch.bfloat16 and p.is_contiguous() for p in copies.values()):
             return None
         return {id(self.masters[name]): (weight.data, name in self._dithered) for name, weight in copies.items()}
 
@@ -184,8 +179,10 @@ class MasterWeights:
     def _make_master(self, name: str) -> Tensor:
         return self.parameters[name].detach().to(self.master_device).float()
 
-    def _is_its_own_master(self, weight: Tensor) -> bool:
-        return weight.dtype == torch.float32 and weight.device == self.master_device
+    def _copies(self) -> dict[str, nn.Parameter]:
+        """Return the module's trained weights that are not their own masters."""
+        master_kind = (torch.float32, self.master_device)
+        return {name: p for name, p in self.parameters.items() if (p.dtype, p.device) != master_kind}
 
     def _rounded(self, name: str, dtype: torch.dtype) -> Tensor:
         return self.round_into(name, torch.empty_like(self.parameters[name], dtype=dtype))
@@ -215,7 +212,7 @@ class MasterWeights:
 
     def _adopt_outside_changes(self) -> None:
         """The user may have loaded other weights into the model since the masters were made."""
-        copies = {name: weight for name, weight in self.parameters.items() if not self._is_its_own_master(weight)}
+        copies = self._copies()
         are_unchanged = _are_equal((self._rounded(name, weight.dtype), weight) for name, weight in copies.items())
         changed = {name for name, is_unchanged in zip(copies, are_unchanged, strict=True) if not is_unchanged}
         for name, weight in self.parameters.items():

@@ -13,6 +13,7 @@ from burnish.config.training import TrainingConfig
 from burnish.training.muon import MuonWithAdamW
 from burnish.utils import InputError, first_line, logger, require_package
 from burnish.utils.hardware import dtype_name
+from burnish.utils.modules import trainable_parameters
 
 _FUSED_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _TORCH_OPTIMIZERS = {"sgd": "SGD", "rmsprop": "RMSprop", "adagrad": "Adagrad"}
@@ -21,10 +22,12 @@ _SCALARS = (bool, int, float, str, type(None))
 
 def parameter_groups(model: nn.Module, decayed: Collection[str], weight_decay: float) -> list[dict[str, Any]]:
     """Group the trainable parameters by whether their names are among the `decayed`."""
-    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    groups = ([p for name, p in trained.items() if (name in decayed) == decays] for decays in (True, False))
-    pairs = zip(groups, (weight_decay, 0.0), strict=True)
-    return [{"params": weights, "weight_decay": decay} for weights, decay in pairs if weights]
+    trained = trainable_parameters(model)
+    groups = [
+        {"params": [weight for name, weight in trained.items() if name in decayed], "weight_decay": weight_decay},
+        {"params": [weight for name, weight in trained.items() if name not in decayed], "weight_decay": 0.0},
+    ]
+    return [group for group in groups if group["params"]]
 
 
 def default_optimizer(

@@ -1,5 +1,7 @@
-"""Temporary changes to modules and their weights, and gradient buffers."""
+"""Finding a module's weights, changing modules and weights for a while, and gradient buffers."""
 
+import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import MISSING
@@ -7,6 +9,31 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the weights that get a gradient, by name."""
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def parameter_aliases(model: nn.Module) -> dict[str, list[str]]:
+    """Map each parameter's first name to all of its names, of which a tied weight has several."""
+    names_by_id = defaultdict(list)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        names_by_id[id(weight)].append(name)
+    return {names[0]: names for names in names_by_id.values()}
+
+
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Replace the parameter or the buffer of this dotted name."""
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def forward_uses(module: nn.Module, name: str) -> bool:
+    """Return whether the code of the module's `forward` reads a global or an attribute of this name."""
+    forward = inspect.unwrap(type(module).forward)
+    return inspect.isfunction(forward) and name in forward.__code__.co_names
 
 
 def override_attributes(objects: Iterable[object], **values: object) -> AbstractContextManager[None]:

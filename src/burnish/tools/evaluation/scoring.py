@@ -15,7 +15,7 @@ from burnish.data.prompts import PromptPreprocessor
 from burnish.data.rows import Row, RowReport
 from burnish.data.sequence import TokenSequence
 from burnish.data.stats import DatasetStats
-from burnish.models import CausalLM, RewardModel, Workload, position_limit
+from burnish.models import CausalLM, RewardModel, Workload, embedding_rows, position_limit
 from burnish.models.frozen import FrozenPolicy
 from burnish.models.stored import StoredModel
 from burnish.rollout.agents import Agent, EpisodeGenerator
@@ -103,7 +103,7 @@ class EvaluatedModel:
         return lambda numbers: self._score(numbers, model, generator, rewards.names if rewards else [])
 
     def _check_fits(self, policy: FrozenPolicy) -> None:
-        limit, vocab_size = position_limit(policy.model), len(policy.model.get_input_embeddings().weight)
+        limit, vocab_size = position_limit(policy.model), embedding_rows(policy.model)
         for example in self.examples.values():
             for name, tokens in self._preprocessor.sequences(example).items():
                 if limit is not None and len(tokens) + (name == "prompt") > limit:

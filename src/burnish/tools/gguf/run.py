@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from burnish.config.export import ExportConfig
 from burnish.config.settings import user_path
 from burnish.data.tokenization import tokenizer_of
+from burnish.models import embedding_rows
 from burnish.models.merging import check_can_merge, merge_weights
 from burnish.models.reopening import quietly
 from burnish.models.stored import StoredModel
@@ -57,7 +58,7 @@ def export(model: str | PathLike[str], output: str | PathLike[str], **settings: 
     set_variables(tokenizer, args.chat_template_kwargs or {})
     if isinstance(loaded, PeftModel):
         check_can_merge(loaded, "burnish export")
-    rows, name = len(loaded.get_input_embeddings().weight), Path(stored.name).resolve().name
+    rows, name = embedding_rows(loaded), Path(stored.name).resolve().name
     vocabulary = convert_vocabulary(tokenizer, rows, eos_token_ids(loaded, tokenizer), name)
     instructions, limits = modelfile(path.name, tokenizer, vocabulary)
 

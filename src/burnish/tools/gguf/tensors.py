@@ -47,7 +47,7 @@ class LazyTensor(NamedTuple):
 
 def convert_tensors(model: PreTrainedModel, architecture: Architecture) -> dict[str, LazyTensor]:
     """Return the tensors of the file by name, for a model that has no adapter."""
-    weights = dict(split_model(model)[1].named_parameters(remove_duplicate=False))
+    weights = dict(split_model(model).decoder.named_parameters(remove_duplicate=False))
     weights = {key.removeprefix("model."): weight for key, weight in weights.items()}
     weights |= dict(model.get_output_embeddings().named_parameters("lm_head"))
     if torch.equal(weights["lm_head.weight"], weights["embed_tokens.weight"]):
