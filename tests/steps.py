@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 
 import burnish
 from burnish.distributed.sharding import shard_of, to_local
-from burnish.rollout.sampler import Completion
+from burnish.rollout.requests import Completion
 
 import plain
 import plain_losses

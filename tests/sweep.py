@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 from burnish import BurnishError
-from burnish.rollout.sampler import LocalSampler, SamplingParams, SamplingRequest
+from burnish.rollout.requests import SamplingParams, SamplingRequest
+from burnish.rollout.sampler import LocalSampler
 
 import plain
 import steps

@@ -19,7 +19,8 @@ from burnish.kernels.attention import AttentionParams, Window, segment_attention
 from burnish.models import sdpa
 from burnish.models.batch import TokenBatch, TokenBudget, split_into_micro_batches
 from burnish.models.causal_lm import CausalLM
-from burnish.rollout.sampler import LocalSampler, SamplingParams, SamplingRequest
+from burnish.rollout.requests import SamplingParams, SamplingRequest
+from burnish.rollout.sampler import LocalSampler
 from burnish.utils.hardware import find_device, prefers_fp16
 
 import plain

@@ -13,9 +13,11 @@ from peft import LoraConfig, get_peft_model
 from burnish import BurnishError, SFTConfig
 from burnish.kernels import devices, head
 from burnish.memory.plan import ActivationPolicy
-from burnish.models import estimate, loading
+from burnish.models import estimate
 from burnish.models.causal_lm import CausalLM
-from burnish.models.planner import MemoryPlanner, Workload
+from burnish.models.estimate import Workload
+from burnish.models.placement import cast_weights
+from burnish.models.planner import MemoryPlanner
 
 import steps
 import tiny
@@ -40,7 +42,7 @@ def meta_model(name, has_adapter, dtype):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
         model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")) if has_adapter else model
-    loading.cast_weights(model.parameters(), dtype)
+    cast_weights(model.parameters(), dtype)
     return model
 
 

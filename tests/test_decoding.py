@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from burnish.rewards import think_format_reward
-from burnish.rollout.sampler import Completion
+from burnish.rollout.requests import Completion
 
 import steps
 import tiny

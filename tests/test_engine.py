@@ -24,7 +24,8 @@ from burnish.models.batch import TokenBudget
 from burnish.models.causal_lm import CausalLM
 from burnish.rollout import decoder, weights
 from burnish.rollout.graphs import GraphedFunction
-from burnish.rollout.sampler import LocalSampler, SamplingParams, SamplingRequest
+from burnish.rollout.requests import SamplingParams, SamplingRequest
+from burnish.rollout.sampler import LocalSampler
 from burnish.rollout.scheduler import Scheduler
 from burnish.rollout.sequence import SequenceState
 from burnish.utils.modules import override_attributes

@@ -11,7 +11,7 @@ from test_engine import ENDS, REQUESTS, assert_models_own, drain, ids_of, passes
 from burnish.models.causal_lm import CausalLM
 from burnish.models.hooks import find_hook_point
 from burnish.models.recurrence import STRIDE, Recurrence
-from burnish.rollout.sampler import SamplingParams
+from burnish.rollout.requests import SamplingParams
 
 import plain
 import plain_losses
@@ -101,7 +101,7 @@ def test_the_plan_counts_what_a_mixer_saves_and_no_keys_for_it(tmp_path):
     ids=str,
 )
 def test_slots_and_a_full_cache_change_no_sample(architecture, disabled, adapter, monkeypatch):
-    monkeypatch.setattr("burnish.rollout.generate.TransformersSampler.sample", None)
+    monkeypatch.setattr("burnish.rollout.transformers_sampler.TransformersSampler.sample", None)
     model, expected = steps.build("sft", architecture, adapter), None
     for slots, cached in ((None, 1 << 16), (2, 1 << 16), (None, 150)):
         groups = sampler_for(model, slots, cached, disabled_fast_paths=disabled).sample(REQUESTS, ENDS)

@@ -63,7 +63,7 @@ def test_the_qwen_and_gemma_families_are_packed_with_the_plain_gradient(architec
 
 @pytest.mark.parametrize("architecture", tiny.quick(seeing.TODAYS, "qwen3_5", "gemma3"))
 def test_the_engine_samples_them_as_the_trainer_scores(architecture, tmp_path, monkeypatch):
-    monkeypatch.setattr("burnish.rollout.generate.TransformersSampler.sample", None)
+    monkeypatch.setattr("burnish.rollout.transformers_sampler.TransformersSampler.sample", None)
     trainer = online("GRPO", architecture, seeing.model(architecture), tmp_path, max_steps=1)
     trainer.train()
     assert tiny.logged(trainer, "sampling/sampling_logp_difference/mean")[0] < 1e-4

@@ -18,7 +18,8 @@ from burnish.config.online import GRPOLoss
 from burnish.config.preference import DPOLoss
 from burnish.config.registry import METHODS
 from burnish.config.settings import field_types
-from burnish.rollout.sampler import Completion, LocalSampler
+from burnish.rollout.requests import Completion
+from burnish.rollout.sampler import LocalSampler
 from burnish.trainers import compat
 
 import tiny

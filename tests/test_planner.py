@@ -14,8 +14,10 @@ from burnish.cli import main
 from burnish.data.images import ImageTokenizer, LazyImage
 from burnish.memory.plan import ActivationPlan, ActivationPolicy, MemoryNeeds
 from burnish.models.causal_lm import CausalLM
-from burnish.models.planner import MemoryPlanner, Workload
-from burnish.models.policy import Policy, PolicySetup
+from burnish.models.estimate import Workload
+from burnish.models.planner import MemoryPlanner
+from burnish.models.policy import Policy
+from burnish.models.policy_setup import PolicySetup
 from burnish.models.runner import pad_rows
 from burnish.trainers import sae
 from burnish.utils import hardware

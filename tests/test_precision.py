@@ -6,6 +6,7 @@ from peft import LoraConfig
 
 from burnish import BurnishError, SFTConfig, SFTTrainer
 from burnish.models import loading, precision
+from burnish.models.placement import freeze
 from burnish.utils import hardware
 
 import runs
@@ -59,7 +60,7 @@ def test_a_model_that_would_overflow_stays_in_fp32(quantization, t4, llama, over
 
 def test_another_model_that_would_overflow_is_refused(overflowing):
     with pytest.raises(BurnishError, match=r"overflows fp16\. Set bf16=False"):
-        loading.freeze(loading.load_model(overflowing, {}), torch.device("cpu"), torch.float16)
+        freeze(loading.load_model(overflowing, {}), torch.device("cpu"), torch.float16)
 
 
 @pytest.mark.parametrize("began_in_fp32", tiny.quick([True, False], True))

@@ -7,7 +7,8 @@ from burnish.distributed import RankGroup
 from burnish.models.batch import TokenBudget
 from burnish.models.causal_lm import CausalLM
 from burnish.rollout.draw import TokenSampler
-from burnish.rollout.sampler import LocalSampler, SamplingParams, SamplingRequest
+from burnish.rollout.requests import SamplingParams, SamplingRequest
+from burnish.rollout.sampler import LocalSampler
 
 import plain
 import steps

@@ -14,7 +14,7 @@ from peft import IA3Config, LoraConfig, get_peft_model
 
 import burnish
 from burnish.data.sequence import TokenSequence
-from burnish.models import policy
+from burnish.models import policy, policy_setup
 from burnish.models.batch import TokenBatch
 from burnish.rollout import vllm, vllm_client
 from burnish.trainers.importance_sampling import importance_weights
@@ -112,7 +112,7 @@ def test_an_unservable_adapter_is_refused_before_weights_load(config, message, l
     if config is None:
         get_peft_model(tiny.model(), LoraConfig(use_dora=True)).save_pretrained(source := tmp_path / "adapter")
     if message == "new tokens":
-        monkeypatch.setattr(policy, "configure_tokenizer", lambda tokenizer, args: ["<new>"])
+        monkeypatch.setattr(policy_setup, "configure_tokenizer", lambda tokenizer, args: ["<new>"])
     monkeypatch.setattr(policy, "load_for_mesh", None)
     with FaultyVLLM() as server, pytest.raises(burnish.BurnishError, match=f"vLLM .*{message}"):
         trainer_on(server.url, tmp_path / "run", model=source, peft_config=config)

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from burnish.models.adapters import merged_layers, subtracts_from_base, token_layers
-from burnish.models.loading import LoadOptions, Model, hub_options, learns_prompt, split_model, without
+from burnish.models.loading import LoadOptions, hub_options, without
+from burnish.models.parts import Model, learns_prompt, split_model
 from burnish.models.reopening import StoredWeights, equal_when_rounded, open_on_disk, quietly
 from burnish.utils import first_line, logger
 from burnish.utils.fingerprint import sample_values, values_of

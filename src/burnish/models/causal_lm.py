@@ -27,15 +27,15 @@ from burnish.models.batch import Groups, TokenBatch, TokenBudget, split_across_r
 from burnish.models.hooks import HookPoint, patch_hooks
 from burnish.models.kernel_layers import KernelLayers, Kernels
 from burnish.models.layers import CompiledLayers, CPULayers, FusedLayers
-from burnish.models.loading import Model, learns_prompt, split_model
 from burnish.models.mixer_probes import measure_mixers, probe_mixers
+from burnish.models.parts import Model, learns_prompt, split_model
 from burnish.models.planner import MemoryPlan
 from burnish.models.probes import probe_images, probe_lm_head, probe_packing, probe_separate_rows, probe_virtual_tokens
 from burnish.models.runner import ModelRunner, pad_rows
 from burnish.models.virtual_tokens import VirtualTokens
 from burnish.models.vision import VisionTower
 from burnish.utils import InputError, logger
-from burnish.utils.modules import cast_temporarily, eval_mode
+from burnish.utils.modules import cast_temporarily, eval_mode, has_mixed_dtypes
 from burnish.utils.transfers import to_device
 
 
@@ -62,21 +62,13 @@ class ModelWrapper(ABC):
         recomputes = args is None or args.checkpoints_activations is not False
         vision = VisionTower(model, image_tokenizer, self.runner.device, recomputes) if image_tokenizer else None
         self.runner = replace(self.runner, vision=vision)
-        # Weights in mixed precisions, such as a new head on a bf16 base, can run only once they are cast.
-        is_mixed = len({weight.dtype for weight in model.parameters()}) > 1
-        # Whether a compiled kernel fits the card depends on the precision in which it will run.
-        with cast_temporarily(model.parameters() if is_mixed or has_triton(self.runner.device) else (), dtype):
-            if (last := self._probe_head()) is not None and self.runner.mixers:
-                self.runner = replace(self.runner, mixer_traits=probe_mixers(self.runner, last))
-            if last is not None and "packing" not in self._disabled:
+        # Weights in mixed precisions can run only once they are cast. And whether a compiled kernel fits the card
+        # depends on the precision in which it will run.
+        needs_cast = has_mixed_dtypes(model) or has_triton(self.runner.device)
+        with cast_temporarily(model.parameters() if needs_cast else (), dtype):
+            if (last := self._probe_head()) is not None:
                 is_noisy = args is not None and args.neftune_noise_alpha  # Each sequence gets noise of its own.
-                shares = "shared_prefixes" not in self._disabled and not is_noisy
-                capabilities = probe_packing(self.runner, last, shares)
-                self.runner = replace(self.runner, capabilities=capabilities)
-                if vision is not None and capabilities.can_pack and not learns_prompt(model):
-                    self.runner = replace(self.runner, vision=probe_images(self.runner, vision, last))
-            if last is not None and not self.runner.can_pack:
-                self.runner = replace(self.runner, capabilities=probe_separate_rows(self.runner, last))
+                self._probe_layers(last, share_prefixes="shared_prefixes" not in self._disabled and not is_noisy)
             if learns_prompt(model):
                 self.runner = replace(self.runner, virtual_tokens=VirtualTokens(model))
                 if last is not None:
@@ -86,6 +78,17 @@ class ModelWrapper(ABC):
         if args is not None and args.compiles:
             compiled = CompiledLayers(self.runner.layers, args.torch_compile_backend, args.torch_compile_mode)
             self.runner = replace(self.runner, compiled=compiled)
+
+    def _probe_layers(self, last: HookPoint, share_prefixes: bool) -> None:
+        """Give the runner the fast paths with which the model has its own values at `last`."""
+        if self.runner.mixers:
+            self.runner = replace(self.runner, mixer_traits=probe_mixers(self.runner, last))
+        if "packing" not in self._disabled:
+            self.runner = replace(self.runner, capabilities=probe_packing(self.runner, last, share_prefixes))
+        if not self.runner.can_pack:
+            self.runner = replace(self.runner, capabilities=probe_separate_rows(self.runner, last))
+        elif self.runner.vision is not None and not learns_prompt(self.runner.model):
+            self.runner = replace(self.runner, vision=probe_images(self.runner, self.runner.vision, last))
 
     def _fuse_layers(self, dtype: torch.dtype) -> FusedLayers | None:
         runner, device = self.runner, self.runner.sharded.device

@@ -7,9 +7,13 @@ from transformers import AutoConfig, PretrainedConfig
 from transformers.utils import find_adapter_config_file
 
 from burnish.models.loading import LOADING_ERRORS, hub_options
-from burnish.models.policy import PolicySetup
+from burnish.models.policy_setup import PolicySetup
 from burnish.utils import InputError
 
+# A loaded model is refused in the same words.
+NO_ROUTER_LOSS = "router_aux_loss_coef is set, but this is not a Mixture-of-Experts model with that loss."
+QUANTIZED_NEEDS_ADAPTER = "A quantized model cannot be trained in full. Give a peft_config (--use_peft)."
+MERGE_NEEDS_ADAPTER = "merge_adapter needs an adapter. Give a peft_config (--use_peft)."
 _STAY_QUANTIZED = ("bitsandbytes", "gptq", "awq")  # transformers may load other kinds as plain weights.
 
 
@@ -19,15 +23,15 @@ def check_model_config(setup: PolicySetup, adds_adapter: bool) -> None:
     if (adds_adapter and not args.router_aux_loss_coef) or (config := _read_config(setup)) is None:
         return
     if args.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
-        raise InputError("router_aux_loss_coef is set, but this is not a Mixture-of-Experts model with that loss.")
+        raise InputError(NO_ROUTER_LOSS)
     if adds_adapter:
         return
     quantization = setup.options.get("quantization_config") or getattr(config, "quantization_config", None) or {}
     settings = quantization if isinstance(quantization, dict) else vars(quantization)
     if settings.get("quant_method") in _STAY_QUANTIZED:
-        raise InputError("A quantized model cannot be trained in full. Give a peft_config (--use_peft).")
+        raise InputError(QUANTIZED_NEEDS_ADAPTER)
     if args.merge_adapter:
-        raise InputError("merge_adapter needs an adapter. Give a peft_config (--use_peft).")
+        raise InputError(MERGE_NEEDS_ADAPTER)
 
 
 def _read_config(setup: PolicySetup) -> PretrainedConfig | None:

@@ -16,7 +16,7 @@ from burnish.distributed import to_local, world_group
 from burnish.kernels.paged import PAGE_SIZE
 from burnish.memory.plan import AcceleratorNeeds, MemoryNeeds
 from burnish.models.experts import adapted_weights, fused_experts
-from burnish.models.loading import can_cast, is_quantized
+from burnish.models.placement import can_cast, is_quantized
 from burnish.models.sizes import LayerWidths, hidden_size
 from burnish.utils.hardware import shares_host_memory, total_memory
 

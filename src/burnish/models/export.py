@@ -16,7 +16,9 @@ from burnish.distributed import ShardedModel, TensorShard
 from burnish.models.adapter_base import AdapterBase
 from burnish.models.adapters import subtracts_from_base, token_layers
 from burnish.models.layers_on_disk import is_on_disk
-from burnish.models.loading import Model, can_cast, module_name, without_progress_bars
+from burnish.models.loading import without_progress_bars
+from burnish.models.parts import Model, module_name
+from burnish.models.placement import can_cast
 from burnish.models.sharded_export import Entry, sample_weights, write_weights
 from burnish.utils import RunError, logger
 from burnish.utils.fingerprint import sample_values

@@ -15,7 +15,8 @@ from burnish.models.adapter_base import AdapterBase
 from burnish.models.adapters import merged_layers
 from burnish.models.export import ExportError, adapter_folder
 from burnish.models.layers_on_disk import reading_targets
-from burnish.models.loading import Model, fit_embeddings
+from burnish.models.loading import fit_embeddings
+from burnish.models.parts import Model
 from burnish.models.reopening import StoredWeights, equal_when_rounded, fp32_logits, open_on_disk, quietly
 from burnish.utils import InputError, first_line, logger
 from burnish.utils.fingerprint import sample_values, values_of

@@ -9,10 +9,13 @@ from peft import PeftModel
 
 from burnish.config.inference import InferenceConfig
 from burnish.config.online import GRPOConfig
-from burnish.models import loading
 from burnish.models.causal_lm import CausalLM, RewardModel
-from burnish.models.planner import MemoryPlanner, Workload
-from burnish.models.policy import Policy, PolicySetup
+from burnish.models.estimate import Workload
+from burnish.models.parts import Model
+from burnish.models.placement import can_cast, freeze, keep_quantized_layout
+from burnish.models.planner import MemoryPlanner
+from burnish.models.policy import Policy
+from burnish.models.policy_setup import PolicySetup
 from burnish.models.stored import StoredModel
 from burnish.utils import InputError
 from burnish.utils.hardware import check_fits, default_memory_budget
@@ -24,7 +27,7 @@ _FOUR_BITS = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 class FrozenPolicy:
     """It has its tokenizer at once, so that bad input is found before any weights are read."""
 
-    model: loading.Model
+    model: Model
 
     def __init__(self, stored: StoredModel, settings: InferenceConfig, args: GRPOConfig) -> None:
         if settings.load_in_4bit:
@@ -45,11 +48,9 @@ class FrozenPolicy:
         self.model = model = self.stored.load(**self.setup.options)
         dtype = self._compute_dtype()
         wrapper: CausalLM | RewardModel
-        size = sum(
-            each.numel() * dtype.itemsize if loading.can_cast(each) else each.nbytes for each in model.parameters()
-        )
+        size = sum(each.numel() * dtype.itemsize if can_cast(each) else each.nbytes for each in model.parameters())
         check_fits(size, self.device, self.stored.name, "Try --bf16 or --load_in_4bit.")
-        loading.keep_quantized_layout(loading.freeze(model, self.device, dtype))
+        keep_quantized_layout(freeze(model, self.device, dtype))
         with allow_tf32(self.device, False):  # Its rounding would fail the probes.
             if not self.stored.is_reward_model:
                 wrapper = CausalLM(model, dtype, self.args, image_tokenizer=self.setup.image_tokenizer)

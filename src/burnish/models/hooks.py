@@ -10,7 +10,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from burnish.models.loading import Model, split_model
+from burnish.models.parts import Model, split_model
 from burnish.utils import InputError, suggest
 from burnish.utils.modules import override_attributes
 

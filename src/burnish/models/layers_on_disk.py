@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,21 +20,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from burnish.data.cache import cache_dir
-from burnish.models.loading import (
-    AutoClass,
-    LoadOptions,
-    Model,
-    cast_weights,
-    from_pretrained,
-    load_config,
-    load_model,
-    split_model,
-)
+from burnish.models.loading import AutoClass, LoadOptions, from_pretrained, load_config, load_model
+from burnish.models.parts import Model, split_model
+from burnish.models.placement import cast_weights
 from burnish.models.reopening import quietly, replace_offloaded
 from burnish.utils import InputError, first_line, logger
 from burnish.utils.fingerprint import values_of
 from burnish.utils.hardware import HeapTrimmer
-from burnish.utils.modules import override_attributes, set_tensor
+from burnish.utils.modules import during_calls, override_attributes, set_tensor
 from burnish.utils.seeds import preserve_rng_state
 
 _OUTSIDE_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "score", "classifier"}
@@ -159,12 +152,14 @@ def is_on_disk(weight: Tensor) -> bool:
 @contextmanager
 def reading_layers(model: Model) -> Iterator[None]:
     """Inside the block, each decoder layer has its weights while it runs."""
+
+    def read_in(layer: nn.Module) -> AbstractContextManager[None]:
+        return _read_in(layer.parameters())
+
     with ExitStack() as stack:
-        for layer in split_model(model).layers if any(map(is_on_disk, model.parameters())) else ():
-            running = stack.enter_context(ExitStack())
-            read = partial(lambda own, into, *_: into.enter_context(_read_in(own.parameters())), layer, running)
-            stack.enter_context(layer.register_forward_pre_hook(read))
-            stack.enter_context(layer.register_forward_hook(lambda *_, own=running: own.close()))
+        if any(map(is_on_disk, model.parameters())):
+            for layer in split_model(model).layers:
+                stack.enter_context(during_calls(layer, partial(read_in, layer)))
         yield
 
 

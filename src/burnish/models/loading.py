@@ -2,29 +2,26 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import find_adapter_config_file, logging
 
-from burnish.models.precision import check_fits_fp16
+from burnish.models.parts import Model, module_name
 from burnish.utils import BurnishError, InputError, first_line, is_main_process, logger, require_package
-from burnish.utils.modules import parameter_aliases, set_tensor
 
-Model: TypeAlias = PreTrainedModel | PeftModel
 ModelSource = str | PathLike[str] | nn.Module
 AutoClass = type[AutoModelForCausalLM]  # or another of transformers' auto classes
 LoadOptions = dict[str, Any]  # the user's keyword arguments for `from_pretrained`
@@ -128,11 +125,6 @@ def fit_embeddings(model: PreTrainedModel, adapter: str, options: LoadOptions) -
             return
 
 
-def module_name(model: nn.Module, module: nn.Module) -> str:
-    """Return the name under which a model holds a module."""
-    return next(name for name, other in model.named_modules() if other is module)
-
-
 def load_tokenizer(source: ModelSource, options: LoadOptions) -> PreTrainedTokenizerBase:
     """Load a model's tokenizer. For an adapter's folder that has none, load its base's."""
     if not (name := model_name(source)):
@@ -190,88 +182,6 @@ def auto_class(config: PretrainedConfig) -> AutoClass:
     if has_vision and type(config) in transformers.AutoModelForImageTextToText._model_mapping:
         return transformers.AutoModelForImageTextToText
     return AutoModelForCausalLM
-
-
-class ModelParts(NamedTuple):
-    base: PreTrainedModel
-    decoder: PreTrainedModel
-    layers: list[nn.Module]
-
-
-def split_model(model: Model) -> ModelParts:
-    """Return the model without peft's wrapper, its text decoder, and the decoder's layers."""
-    base = model.get_base_model() if isinstance(model, PeftModel) else model
-    decoder = base if base.config.get_text_config() is base.config else base.get_decoder()
-    return ModelParts(base, decoder, transformer_layers(decoder))
-
-
-def transformer_layers(model: nn.Module) -> list[nn.Module]:
-    """Return the repeated blocks of a model, which in a whole model include those of a vision tower."""
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-
-def embedding_rows(model: Model) -> int:
-    """Return how many tokens the input embeddings have a row for. A config or a tokenizer may give another number."""
-    return model.get_input_embeddings().weight.shape[0]
-
-
-def position_limit(model: Model) -> int | None:
-    """Return the size of the model's table of positions, or None for rotary positions, which have no table."""
-    config = model.config.get_text_config()
-    limit = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
-    limit = limit if limit and limit > 0 else None
-    return limit - model.active_peft_config.num_virtual_tokens if limit and learns_prompt(model) else limit
-
-
-def learns_prompt(model: nn.Module) -> bool:
-    """Return whether the model has an adapter that adds virtual tokens, and leaves the layers as they are."""
-    return isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
-
-
-def freeze(model: Model, device: torch.device, dtype: torch.dtype) -> Model:
-    """Turn off a model's gradients and dropout, cast it to `dtype`, and move it to `device`."""
-    if dtype == torch.float16 and not next(model.parameters()).is_meta:
-        check_fits_fp16(model)
-    cast_weights(model.requires_grad_(False).eval().parameters(), dtype)
-    return move_to_device(model, device)
-
-
-def keep_quantized_layout(model: Model) -> None:
-    """On some CPUs, bitsandbytes would repack weights in a no-grad pass, into a form that has no backward."""
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-
-
-def cast_weights(weights: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
-    """Cast weights in place. `Module.to` would also cast buffers, and rotary frequencies need fp32."""
-    for weight in weights:
-        if can_cast(weight):
-            weight.data = weight.data.to(dtype)
-
-
-def is_quantized(tensor: Tensor) -> bool:
-    """Return whether a tensor is a quantized weight. Its dtype does not tell, since 4 bits may be packed in floats."""
-    return hasattr(tensor, "quant_state") or (isinstance(tensor, nn.Parameter) and tensor.itemsize == 1)
-
-
-def can_cast(weight: Tensor) -> bool:
-    """Return whether a weight holds plain floating-point values."""
-    return weight.is_floating_point() and not hasattr(weight, "quant_state")
-
-
-def move_to_device(model: Model, device: torch.device) -> Model:
-    """Move a model and keep its weights tied, which `Module.to` does not on every device. A meta model stays."""
-    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise InputError("The model is spread over several devices, but a process trains on one. Use fsdp for that.")
-    if next(model.parameters()).is_meta:
-        return model
-    aliases = parameter_aliases(model)
-    model.to(device)
-    for first_name, *others in aliases.values():
-        for name in others:
-            set_tensor(model, name, model.get_parameter(first_name))
-    return model
 
 
 def with_quantization(options: LoadOptions, device: torch.device, dtype: torch.dtype) -> LoadOptions:

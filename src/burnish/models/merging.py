@@ -20,7 +20,8 @@ from burnish.models.adapters import token_layers
 from burnish.models.export import Exporter, MergeError
 from burnish.models.export_check import check_full_export, open_adapter
 from burnish.models.layers_on_disk import is_on_disk, merge_on_disk
-from burnish.models.loading import cast_weights, learns_prompt, move_to_device
+from burnish.models.parts import learns_prompt
+from burnish.models.placement import cast_weights, move_to_device
 from burnish.models.reopening import fp32_logits, quietly
 from burnish.utils import InputError, first_line
 from burnish.utils.fingerprint import sample_values, values_of

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from burnish.kernels.sparse import count_values
 from burnish.models.batch import TokenBatch
+from burnish.models.config_checks import NO_ROUTER_LOSS
 from burnish.models.hooks import HookPoint
 from burnish.models.runner import ModelRunner
 from burnish.utils import InputError, logger
-from burnish.utils.modules import cast_temporarily, eval_mode
+from burnish.utils.modules import cast_temporarily, eval_mode, has_mixed_dtypes
 from burnish.utils.terms import Term
 
 _NUM_EXPERTS_FIELDS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -38,7 +39,7 @@ class LoadBalancingLoss:
         if widths == {num_experts}:
             return loss
         if weight:
-            raise InputError("router_aux_loss_coef is set, but this is not a Mixture-of-Experts model with that loss.")
+            raise InputError(NO_ROUTER_LOSS)
         if widths:
             logger.warning("The model's routers do not give a logit for each expert, so their loss is left out.")
         return None
@@ -49,8 +50,8 @@ class LoadBalancingLoss:
         if self._runner.device.type == "meta":
             return {self._num_experts}
         point = replace(self.hook_point, pick=lambda out: torch.tensor([x.shape[-1] for x in out.router_logits or ()]))
-        is_mixed = len({weight.dtype for weight in model.parameters()}) > 1
-        with torch.no_grad(), eval_mode(model), cast_temporarily(model.parameters() if is_mixed else (), dtype):
+        to_cast = model.parameters() if has_mixed_dtypes(model) else ()
+        with torch.no_grad(), eval_mode(model), cast_temporarily(to_cast, dtype):
             return set(self._runner.idle_pass([point])[0].tolist())
 
     def count_routing(self, batches: Sequence[TokenBatch], in_order: bool) -> dict[str, float]:

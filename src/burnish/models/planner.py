@@ -11,8 +11,7 @@ from burnish.config.training import LanguageModelConfig
 from burnish.distributed import world_group
 from burnish.memory.plan import ActivationPlan, gigabytes
 from burnish.models.batch import TokenBudget
-from burnish.models.estimate import MemoryEstimator
-from burnish.models.estimate import Workload as Workload
+from burnish.models.estimate import MemoryEstimator, Workload
 from burnish.models.sizes import LayerWidths, hidden_size
 from burnish.utils import InputError, logger, process_info
 from burnish.utils.hardware import default_memory_budget, shares_host_memory, total_memory

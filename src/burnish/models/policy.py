@@ -1,4 +1,4 @@
-"""The model that a run trains. `PolicySetup` does the cheap work, and `Policy` then loads the weights."""
+"""`Policy`, the model that a run trains: its weights, its adapter and its exports."""
 
 import math
 from collections.abc import Callable
@@ -10,92 +10,38 @@ from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig, set_seed
 
-from burnish.config.training import LanguageModelConfig
-from burnish.data.images import ImageTokenizer
-from burnish.data.tokenization import ProcessingClass
-from burnish.distributed import build_mesh, run_on_main, world_group
+from burnish.distributed import run_on_main, world_group
 from burnish.models import loading
 from burnish.models.adapter_base import AdapterBase
+from burnish.models.adapter_checks import check_adapter, check_prompt_learning, check_servable
 from burnish.models.adapters import (
     AdapterSummary,
     add_adapter,
-    check_adapter,
-    check_prompt_learning,
-    check_servable,
     describe_adapter,
     is_blank_adapter,
     subtracts_from_base,
     tuner_layers,
     unify_wrappers,
 )
+from burnish.models.config_checks import MERGE_NEEDS_ADAPTER, QUANTIZED_NEEDS_ADAPTER
 from burnish.models.experts import report_unquantized_experts
 from burnish.models.export import Exporter
 from burnish.models.export_check import check_adapter_export, check_adapter_loads, check_full_export
 from burnish.models.layers_on_disk import load_in_fp32, needs_no_layers, reading_layers, reading_targets
-from burnish.models.loading import Model, ModelSource, embedding_rows
 from burnish.models.merging import check_can_merge, export_merged
-from burnish.models.precision import FP16_MAX, largest_activation, may_default_to_fp16
+from burnish.models.parts import Model, embedding_rows, learns_prompt, split_model
+from burnish.models.placement import cast_weights, keep_quantized_layout
+from burnish.models.policy_setup import PolicySetup
+from burnish.models.precision import FP16_MAX, largest_activation
 from burnish.models.reopening import quietly
 from burnish.models.sharding import load_for_mesh, shard_model
 from burnish.models.token_rows import TokenUsage, report_unlearned, twin_tokens, unlearned_tokens
-from burnish.models.tokenizer import align_model, configure_tokenizer, has_row, probe_ids
+from burnish.models.tokenizer import align_model, has_row, probe_ids
 from burnish.models.vision import vision_parameters
 from burnish.utils import InputError, first_line, is_main_process, logger
 from burnish.utils.fingerprint import weights_fingerprint
-from burnish.utils.hardware import compute_dtype, find_device, total_memory
+from burnish.utils.hardware import total_memory
 from burnish.utils.modules import trainable_parameters
-
-
-class PolicySetup:
-    """All that needs no weights: checks, device, precision, mesh and tokenizer. With it, bad data is found early."""
-
-    def __init__(self, source: ModelSource, processor: ProcessingClass | None, args: LanguageModelConfig) -> None:
-        init_kwargs = args.model_init_kwargs or {}
-        if isinstance(source, nn.Module) and init_kwargs:
-            if init_kwargs.get("quantization_config") is not None:
-                raise InputError("quantization_config needs a model's name, not a loaded model.")
-            logger.warning("model_init_kwargs has no effect on a model that is already loaded.")
-            init_kwargs = {}
-        self.source, self.args, self.name = source, args, loading.model_name(source)
-        self.device = find_device(args.use_cpu)
-        # The config holds the choice, so that all who read it agree. Another trainer with that config chooses anew.
-        if vars(args).pop("_defaults_to_fp16", False):
-            args.fp16 = False
-        self.tries_fp16 = run_on_main(lambda: may_default_to_fp16(args, self.device))
-        if self.tries_fp16:
-            args.fp16 = args._defaults_to_fp16 = True
-        self.dtype = compute_dtype(self.device, args.bf16, args.fp16)
-        self.mesh = build_mesh(args.layout(), self.device)
-        options = {"trust_remote_code": args.trust_remote_code, **init_kwargs}
-        is_sharded = self.mesh.devices is not None
-        if is_sharded and (args.optimizer_kind in ("8-bit", "adafactor", "muon") or "quantization_config" in options):
-            raise InputError(
-                "Quantized weights, 8-bit moments, Adafactor and Muon cannot be sharded by fsdp or tp_size."
-            )
-        if is_sharded and args.merge_adapter and isinstance(source, nn.Module):
-            raise InputError("merge_adapter reads a sharded model's base again, so give the model by name.")
-        if args.fsdp and self.mesh.shards.size == 1:
-            logger.warning("fsdp has no other processes to shard over. Use --num_processes or torchrun.")
-        if args.neftune_noise_alpha:
-            logger.info("NEFTune gives each sequence its own noise, so packed sequences share no prefixes.")
-        self._given_options = options
-        self.options = loading.with_quantization(options, self.device, self.dtype)
-        self.is_tokenizer_given = processor is not None
-        if processor is None:
-            processor = loading.load_processor(source, self.options) or loading.load_tokenizer(source, self.options)
-        self.processing_class = processor
-        self.tokenizer = getattr(processor, "tokenizer", processor)
-        takes_images = processor is not self.tokenizer and hasattr(processor, "image_token")
-        self.image_tokenizer = ImageTokenizer(processor) if takes_images else None
-        self.tokenizer.chat_template = processor.chat_template or self.tokenizer.chat_template
-        self.new_tokens = configure_tokenizer(self.tokenizer, args)
-        processor.chat_template = self.tokenizer.chat_template
-
-    def fall_back_to_fp32(self) -> None:
-        """Undo the default of fp16."""
-        self.tries_fp16 = self.args.fp16 = self.args._defaults_to_fp16 = False
-        self.dtype = torch.float32
-        self.options = loading.with_quantization(self._given_options, self.device, self.dtype)
 
 
 class Policy:
@@ -114,7 +60,8 @@ class Policy:
         # A model that the user loaded keeps its precision, and sharding casts a model itself.
         self._may_cast = not isinstance(setup.source, nn.Module) and self.mesh.devices is None
         adapter = setup.source.active_peft_config if isinstance(setup.source, PeftModel) else peft_config
-        if learns_prompt := getattr(adapter, "is_prompt_learning", False):
+        is_prompt_learning = getattr(adapter, "is_prompt_learning", False)
+        if is_prompt_learning:
             check_prompt_learning(adapter, self.args, bool(setup.new_tokens))
         self._check_servable(adapter, bool(setup.new_tokens))
         set_seed(self.args.seed % 2**32)
@@ -148,15 +95,15 @@ class Policy:
             trained = {name: weight for name, weight in trained.items() if ".trainable_tokens_delta." not in name}
         self.trained_fingerprint = weights_fingerprint(trained.values())
         self.is_blank_adapter = run_on_main(lambda: is_blank_adapter(model, trained))
-        if learns_prompt:
+        if is_prompt_learning:
             self.is_blank_adapter = peft_config is not None  # As in TRL, a new prompt's reference is the bare base.
         room = min(total_memory(self.device), self.args.memory_budget or math.inf)
         if self._may_cast and isinstance(model, PeftModel):
             others = (p for name, p in model.named_parameters() if "lora_" not in name and "prompt_encoder" not in name)
-            loading.cast_weights(others, self.dtype)
+            cast_weights(others, self.dtype)
         elif self._may_cast and (self.device.type == "cpu" or 16 * model.num_parameters() < room):
             # There is room for fp32 weights, gradients and moments, so the weights are their own master weights.
-            loading.cast_weights(model.parameters(), torch.float32)
+            cast_weights(model.parameters(), torch.float32)
         self.exporter = Exporter(model, self.processing_class, source_dtype, self.args.dtype, base)
         self.sharded = shard_model(model, self.mesh, self.device, self.dtype, base.changed if base else ())
         self.exporter.sharded = self.sharded if self.sharded.exports_shards else None
@@ -226,7 +173,7 @@ class Policy:
             if samples:
                 base.note_subtracted(model)
         check_adapter(model, self.dtype == torch.float32 and self.device.type == "cpu" and world_group().size == 1)
-        if has_weights and not loading.learns_prompt(model):  # Loading would overwrite a prompt encoder's input.
+        if has_weights and not learns_prompt(model):  # Loading would overwrite a prompt encoder's input.
             run_on_main(lambda: check_adapter_loads(model))
         base.changed = run_on_main(lambda: base.find_changes(model, samples))
         report_unlearned(model, self.tokenizer, rows)
@@ -270,9 +217,9 @@ class Policy:
 
     def _prepare_for_training(self) -> None:
         model = self.model
-        loading.keep_quantized_layout(model)
+        keep_quantized_layout(model)
         if self.args.merge_adapter and not isinstance(model, PeftModel):
-            raise InputError("merge_adapter needs an adapter. Give a peft_config (--use_peft).")
+            raise InputError(MERGE_NEEDS_ADAPTER)
         if self.args.merge_adapter:
             run_on_main(lambda: check_can_merge(model, "merge_adapter"))
         if self.args.freeze_vision_tower:
@@ -281,7 +228,7 @@ class Policy:
             for weight in tower:
                 weight.requires_grad_(False)
         if getattr(model, "is_quantized", False) and not isinstance(model, PeftModel):
-            raise InputError("A quantized model cannot be trained in full. Give a peft_config (--use_peft).")
+            raise InputError(QUANTIZED_NEEDS_ADAPTER)
         if not any(weight.requires_grad for weight in model.parameters()):
             raise InputError("The model has no trainable weights. Set is_trainable=True or inference_mode=False.")
         if next(model.parameters()).is_meta and not self.meta and self.mesh.devices is None:
@@ -321,7 +268,7 @@ class Policy:
             options = loading.without(self._options, "quantization_config", "device_map", "revision", "subfolder")
             options |= base.options | {"dtype": torch.float32}
             changed = set(map(self.model.get_parameter, base.changed))  # The adapter's file holds these too.
-            in_layers = (weight for layer in loading.split_model(self.model).layers for weight in layer.parameters())
+            in_layers = (weight for layer in split_model(self.model).layers for weight in layer.parameters())
             read = (
                 load_in_fp32 if needs_no_layers(config) and changed.isdisjoint(in_layers) else loading.from_pretrained
             )
@@ -332,4 +279,4 @@ class Policy:
     def cast_to_compute_dtype(self) -> None:
         """Drop the fp32 weights from the device, once the master weights have been copied to host memory."""
         if self._may_cast:
-            loading.cast_weights(self.model.parameters(), self.dtype)
+            cast_weights(self.model.parameters(), self.dtype)

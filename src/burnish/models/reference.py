@@ -13,7 +13,9 @@ from transformers.utils import ModelOutput
 from burnish.distributed import to_local
 from burnish.models.batch import TokenBatch
 from burnish.models.causal_lm import CausalLM
-from burnish.models.loading import LoadOptions, Model, ModelSource, can_cast, freeze, split_model, try_load_tokenizer
+from burnish.models.loading import LoadOptions, ModelSource, try_load_tokenizer
+from burnish.models.parts import Model, split_model
+from burnish.models.placement import can_cast, freeze
 from burnish.models.policy import Policy
 from burnish.models.sharding import load_for_mesh, shard_model
 from burnish.models.tokenizer import check_same_vocabulary

@@ -4,7 +4,7 @@ import logging
 import mmap
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,16 +17,11 @@ from transformers import PreTrainedModel
 
 from burnish.models.adapters import token_layers
 from burnish.models.attention import use_attn_implementation
-from burnish.models.loading import (
-    LoadOptions,
-    Model,
-    is_quantized,
-    transformer_layers,
-    weights_not_stored,
-    without_progress_bars,
-)
+from burnish.models.loading import LoadOptions, weights_not_stored, without_progress_bars
+from burnish.models.parts import Model, transformer_layers
+from burnish.models.placement import is_quantized
 from burnish.utils.hardware import HeapTrimmer
-from burnish.utils.modules import eval_mode
+from burnish.utils.modules import during_calls, eval_mode, override_items
 
 Read = Callable[[Tensor], Tensor]  # gives the values of a model's parameter or buffer
 Tensors = dict[str, Tensor]
@@ -143,13 +138,10 @@ def fp32_logits(model: Model, ids: Tensor, device: torch.device, read: Read = la
         return torch.zeros((), device=device).expand(tensor.shape) if tensor.is_floating_point() else load(tensor)
 
     with ExitStack() as stack, eval_mode(model), use_attn_implementation(model.config.get_text_config(), "eager"):
-        _replace([place for place in _places(model) if id(place[0]) not in in_layers], load, stack)
-        for of_layer in places.values():
-            _replace(of_layer, blank, stack)
+        stack.enter_context(_replaced([place for place in _places(model) if id(place[0]) not in in_layers], load))
         for layer, of_layer in places.items():
-            running = stack.enter_context(ExitStack())
-            stack.enter_context(layer.register_forward_pre_hook(lambda *_, p=of_layer, s=running: _replace(p, load, s)))
-            stack.enter_context(layer.register_forward_hook(lambda *_, s=running: s.close()))
+            stack.enter_context(_replaced(of_layer, blank))
+            stack.enter_context(during_calls(layer, partial(_replaced, of_layer, load)))
         return model(input_ids=ids.to(device), use_cache=False).logits.float().cpu()
 
 
@@ -160,12 +152,11 @@ def _places(module: nn.Module) -> list[Place]:
     return [place for place in places if place[2] is not None and not is_quantized(place[2])]
 
 
-def _replace(places: list[Place], make: Read, stack: ExitStack) -> None:
-    """Put what `make` returns in every place until `stack` closes. Not every device lets `.data` move to it."""
+def _replaced(places: list[Place], make: Read) -> AbstractContextManager[None]:
+    """Put what `make` returns in every place inside the block. Not every device lets `.data` move to it."""
     made: dict[Tensor, Tensor] = {}
-    for attributes, name, tensor in places:
+    for _, _, tensor in places:
         if tensor not in made:
             is_weight = isinstance(tensor, nn.Parameter)
             made[tensor] = nn.Parameter(make(tensor), requires_grad=False) if is_weight else make(tensor)
-        stack.callback(attributes.__setitem__, name, attributes[name])
-        attributes[name] = made[tensor]
+    return override_items([(attributes, name, made[tensor]) for attributes, name, tensor in places])

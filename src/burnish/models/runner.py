@@ -20,9 +20,9 @@ from burnish.models.attention import AttentionBackend, ContextParallelAttention,
 from burnish.models.batch import TokenBatch
 from burnish.models.hooks import HookPoint, run_with_hook_points
 from burnish.models.layers import CompiledLayers, FusedLayers
-from burnish.models.loading import Model, learns_prompt, split_model
 from burnish.models.mixer_probes import MixerTraits
 from burnish.models.mixers import find_mixers, mixing_with
+from burnish.models.parts import Model, learns_prompt, split_model
 from burnish.models.planner import MemoryPlan
 from burnish.models.positions import find_position_readers, reading_positions
 from burnish.models.recurrence import STRIDE, Recurrence

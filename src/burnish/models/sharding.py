@@ -14,7 +14,9 @@ from transformers import PreTrainedModel
 from burnish.distributed import Mesh, ShardedModel, run_on_main
 from burnish.models import loading
 from burnish.models.layers_on_disk import load_without_layers, needs_no_layers, reading_targets
-from burnish.models.loading import AutoClass, LoadOptions, Model, ModelSource
+from burnish.models.loading import AutoClass, LoadOptions, ModelSource
+from burnish.models.parts import Model, split_model
+from burnish.models.placement import move_to_device
 from burnish.utils import InputError, logger
 
 if TYPE_CHECKING:
@@ -64,10 +66,10 @@ def shard_model(
     `saved` names the frozen weights that an adapter's export needs.
     """
     if mesh.devices is None:
-        replicated = ShardedModel(loading.move_to_device(model, device), mesh, device)
+        replicated = ShardedModel(move_to_device(model, device), mesh, device)
         replicated.replicate()
         return replicated
-    base, decoder, layers = loading.split_model(model)
+    base, decoder, layers = split_model(model)
     if getattr(model, "is_quantized", False):
         raise InputError("A quantized model cannot be sharded. Leave out fsdp and tp_size.")
     if not layers:

@@ -15,7 +15,8 @@ from burnish.config.settings import user_path
 from burnish.data.tokenization import ProcessingClass
 from burnish.models import loading
 from burnish.models.layers_on_disk import load_in_fp32, needs_no_layers, reading_targets
-from burnish.models.loading import LoadOptions, Model, hub_options
+from burnish.models.loading import LoadOptions, hub_options
+from burnish.models.parts import Model, learns_prompt, split_model
 from burnish.utils import InputError, process_info
 from burnish.utils.text import read_json_file
 
@@ -105,11 +106,11 @@ class StoredModel:
         auto = AutoModelForSequenceClassification if self.is_reward_model else None
         options = options | ({"num_labels": 1} if self.is_reward_model and self.adapter is not None else {})
         model = loading.load_model(self.name, options, auto, read=read, adapter=self.adapter, is_trainable=False)
-        base = loading.split_model(model).base
+        base = split_model(model).base
         own = tuple(f"{path}." for path, module in base.named_modules() if isinstance(module, ModulesToSaveWrapper))
         if lacking := sorted(key for key in base.weights_not_stored if not key.startswith(own)):
             raise InputError(f"{self.names[-1]} is not a whole language model: it lacks {lacking[0]}.")
-        if isinstance(model, PeftModel) and not loading.learns_prompt(model):
+        if isinstance(model, PeftModel) and not learns_prompt(model):
             self._check_adapter_fits(model)
         return model.requires_grad_(False).eval()
 

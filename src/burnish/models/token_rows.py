@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from burnish.data.preprocessor import Preprocessor
 from burnish.distributed import TensorShard, to_local
 from burnish.models.adapters import token_layers
-from burnish.models.loading import Model, can_cast, embedding_rows
+from burnish.models.parts import Model, embedding_rows
+from burnish.models.placement import can_cast
 from burnish.utils import InputError, logger, plural
 
 _MAX_SAMPLED_EXAMPLES = 20_000

@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from burnish.config.settings import as_list
 from burnish.config.training import LanguageModelConfig
 from burnish.data.chat import stop_token_ids
-from burnish.models.loading import Model, embedding_rows, load_tokenizer, position_limit
+from burnish.models.loading import load_tokenizer
+from burnish.models.parts import Model, embedding_rows, position_limit
 from burnish.utils import InputError
 
 _PROBE_TEXT = "The sky is blue, and 2 + 2 = 4."

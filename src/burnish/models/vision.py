@@ -14,7 +14,7 @@ from burnish.data.sequence import ImageSpan
 from burnish.memory import checkpointing
 from burnish.models.batch import TokenBatch
 from burnish.models.image_attention import ImageAttention
-from burnish.models.loading import Model, split_model, transformer_layers
+from burnish.models.parts import Model, split_model, transformer_layers
 from burnish.utils import InputError
 from burnish.utils.modules import eval_mode
 

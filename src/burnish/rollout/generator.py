@@ -14,14 +14,9 @@ from burnish.distributed import world_group
 from burnish.models import AnyPolicy, embedding_rows, position_limit
 from burnish.models.tokenizer import eos_token_ids
 from burnish.models.vision import media_token_ids
-from burnish.rollout.decoding import CompletionDecoder
+from burnish.rollout.completion_text import CompletionDecoder
 from burnish.rollout.groups import CompletionGroup, ScoredGroups
-from burnish.rollout.logs import (
-    completion_metrics,
-    print_completions,
-    reward_metrics,
-    write_completions,
-)
+from burnish.rollout.logs import completion_metrics, print_completions, reward_metrics, write_completions
 from burnish.rollout.requests import Sampler, SamplingParams, SamplingRequest, StopStrings
 from burnish.rollout.rewards import RewardFunctions
 from burnish.utils import InputError, is_main_process, logger, plural

@@ -16,6 +16,8 @@ from burnish.data.control_tokens import ControlTokens
 from burnish.data.messages import END_THINK, REASONING_FIELDS, THINK, Chat, Text, split_reasoning
 from burnish.data.sequence import TokenSequence
 from burnish.models import CausalLM, ModelSource, TokenBudget, loading
+from burnish.models.parts import position_limit
+from burnish.models.placement import freeze
 from burnish.utils import InputError, RunError, first_line, logger
 from burnish.utils.modules import eval_mode
 
@@ -59,7 +61,7 @@ class JudgeReward:
             if self._tokenizer.chat_template is None:
                 raise InputError(f"The judge {loading.model_name(self._source)} has no chat template.")
             model: Any = loading.load_model(self._source, {}, None, meta)
-            model = model if model is self._source else loading.freeze(model, device, dtype)
+            model = model if model is self._source else freeze(model, device, dtype)
             self._model = CausalLM(model, next(model.parameters()).dtype, budget=TokenBudget(2048, 8192))
             self.weights = list(model.parameters())
 
@@ -98,7 +100,7 @@ class JudgeReward:
             chat, options = [{"role": "user", "content": control.escape(question)}], {"enable_thinking": False}
             text = self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **options)
             ids = control.encode(text, is_start=True)
-            if len(ids) + 2 > (limit := loading.position_limit(model.runner.model) or len(ids) + 2):
+            if len(ids) + 2 > (limit := position_limit(model.runner.model) or len(ids) + 2):
                 raise InputError(f"A sample is longer than the judge's {limit:,} positions.")
             groups.append([TokenSequence.from_ids(ids + digit, len(ids)) for digit in digits])
         with torch.no_grad(), eval_mode(model.runner.model):

@@ -20,6 +20,8 @@ from burnish.data.sequence import TokenSequence
 from burnish.data.tokenization import TextTokenizer
 from burnish.data.transcript import text_of
 from burnish.models import ModelSource, PolicySetup, RewardModel, TokenBudget, loading
+from burnish.models.parts import Model, position_limit
+from burnish.models.placement import freeze, move_to_device
 from burnish.rollout.judge import JudgeReward
 from burnish.utils import InputError
 from burnish.utils.modules import eval_mode
@@ -38,9 +40,9 @@ class RewardModelFunction:
         model_options = options | {"num_labels": 1}
         model = loading.load_model(source, model_options, AutoModelForSequenceClassification, meta)
         if model is source:
-            model = loading.move_to_device(model, policy.device)
+            model = move_to_device(model, policy.device)
         elif _has_trained_head(model):
-            model = loading.freeze(model, policy.device, policy.dtype)
+            model = freeze(model, policy.device, policy.dtype)
         else:
             raise InputError(f"{loading.model_name(source)} is a language model, not a trained reward model.")
         pad_id = model.config.get_text_config().pad_token_id
@@ -57,7 +59,7 @@ class RewardModelFunction:
             sequences = tokenizer.run_tasks([self._tokenize(text, row) for text in texts])
         except BadRowError as reason:
             raise row.error(reason) from None
-        limit = loading.position_limit(model.runner.model)
+        limit = position_limit(model.runner.model)
         if limit is not None and max(map(len, sequences)) > limit:
             raise InputError(f"A sample is longer than the {limit:,} positions of the reward model {self.__name__}.")
         with torch.no_grad(), eval_mode(model.runner.model):
@@ -100,7 +102,7 @@ def resolve_reward_funcs(reward_funcs: object, tokenizers: object, policy: Polic
     return functions
 
 
-def _has_trained_head(model: loading.Model) -> bool:
+def _has_trained_head(model: Model) -> bool:
     """Tell a reward model from a language model, which also loads as a classifier, but with a random head."""
     if isinstance(model, PeftModel):
         return model.active_peft_config.task_type == "SEQ_CLS"

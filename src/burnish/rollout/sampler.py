@@ -14,13 +14,9 @@ from burnish.memory.plan import MAX_SEQUENCES
 from burnish.models import CausalLM
 from burnish.rollout.decoder import Decoder
 from burnish.rollout.engine import Engine, EngineLimits
-from burnish.rollout.generate import TransformersSampler
-from burnish.rollout.requests import Completion as Completion
-from burnish.rollout.requests import Sampler as Sampler
-from burnish.rollout.requests import SamplingParams as SamplingParams
-from burnish.rollout.requests import SamplingRequest as SamplingRequest
-from burnish.rollout.requests import Turns
+from burnish.rollout.requests import Completion, SamplingParams, SamplingRequest, Turns
 from burnish.rollout.sequence import SequenceState
+from burnish.rollout.transformers_sampler import TransformersSampler
 from burnish.rollout.turns import EngineTurns, WholeTurns
 from burnish.utils.modules import eval_mode
 

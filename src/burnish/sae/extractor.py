@@ -15,6 +15,8 @@ from burnish.data.sequence import TokenSequence
 from burnish.distributed import world_group
 from burnish.models import CausalLM, ModelSource, TokenBatch, TokenBudget, loading
 from burnish.models.hooks import find_hook_point, hooks_by_model_class, patch_activations
+from burnish.models.parts import position_limit
+from burnish.models.placement import freeze, move_to_device
 from burnish.models.sizes import LayerWidths, hidden_size
 from burnish.sae.files import JsonObject
 from burnish.sae.intervening import InterventionHooks
@@ -44,10 +46,10 @@ class ActivationExtractor:
     def load(self, device: torch.device, dtype: torch.dtype, meta: bool = False) -> None:
         """Load the model onto `device`, or with `meta` its config. One that the user passed in keeps its precision."""
         model = loading.load_model(self._source, self._options, meta=meta)
-        if (limit := loading.position_limit(model)) is not None and self._args.context_size > limit:
+        if (limit := position_limit(model)) is not None and self._args.context_size > limit:
             raise InputError(f"context_size={self._args.context_size} is more than the model's {limit:,} positions.")
         self.fingerprint = weights_fingerprint(model.parameters())
-        model = loading.move_to_device(model, device) if model is self._source else loading.freeze(model, device, dtype)
+        model = move_to_device(model, device) if model is self._source else freeze(model, device, dtype)
         tokens = 1024 if device.type == "cpu" else 16_384
         self.model = CausalLM(model, dtype, budget=TokenBudget(tokens, tokens))
 

@@ -22,8 +22,8 @@ from burnish.config.training import FastPath, LanguageModelConfig
 from burnish.data.sequence import TokenSequence
 from burnish.distributed import RankGroup
 from burnish.models import CausalLM
-from burnish.rollout.requests import Turns
-from burnish.rollout.sampler import Completion, LocalSampler, Sampler, SamplingParams, SamplingRequest
+from burnish.rollout.requests import Completion, Sampler, SamplingParams, SamplingRequest, Turns
+from burnish.rollout.sampler import LocalSampler
 from burnish.rollout.turns import WholeTurns
 from burnish.trainers.model_trainer import ModelTrainer
 from burnish.trainers.online import OnlineTrainer

@@ -14,9 +14,9 @@ from transformers.trainer_utils import TrainOutput
 
 from burnish.config import AsyncGRPOConfig
 from burnish.data.prompts import Prompt
-from burnish.data.tokenization import TextTokenizer
+from burnish.data.tokenization import ProcessingClass, TextTokenizer
 from burnish.distributed import TensorShard, to_local
-from burnish.models import ModelSource, ProcessingClass, TokenBatch, Workload
+from burnish.models import ModelSource, TokenBatch, Workload
 from burnish.rollout.ahead import AheadGenerator, why_no_overlap
 from burnish.rollout.environments import EnvironmentFactory
 from burnish.rollout.groups import ScoredGroups
@@ -29,7 +29,7 @@ from burnish.trainers.grpo import GRPOTrainer, LossesAndMetrics
 from burnish.trainers.importance_sampling import expected_score, importance_weights
 from burnish.trainers.online import RewardFuncs
 from burnish.trainers.padded import PaddedBatch
-from burnish.training.schedule import DataOrder
+from burnish.training.data_order import DataOrder
 from burnish.utils import InputError
 from burnish.utils.hardware import shares_host_memory, total_memory
 from burnish.utils.terms import Backward, Round, Step, Term, metric

@@ -34,13 +34,14 @@ from burnish.trainers.status import StatusMixin
 from burnish.training.callbacks import Callback, CallbackHandler
 from burnish.training.checkpoint import may_resume_without_stream
 from burnish.training.checkpointer import Checkpointer
+from burnish.training.data_order import DataOrder
 from burnish.training.hub import HubRepo
 from burnish.training.loop import Progress, TrainingLoop, evaluation_loop
 from burnish.training.master_weights import MasterWeights
-from burnish.training.optimizer import accumulate_gradients, check_custom_optimizer
+from burnish.training.optimizer import accumulate_gradients
+from burnish.training.optimizer_setup import check_custom_optimizer
 from burnish.training.output_dir import OutputDir
 from burnish.training.progress import format_metrics
-from burnish.training.schedule import DataOrder
 from burnish.training.stream_order import StreamOrder
 from burnish.training.trackers import check_trackers
 from burnish.utils import InputError, logger

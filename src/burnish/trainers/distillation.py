@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from burnish.config import DistillationConfig
 from burnish.data.prompts import Prompt
+from burnish.data.tokenization import ProcessingClass
 from burnish.kernels.head import LMHead
-from burnish.models import CausalLM, ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
+from burnish.models import CausalLM, ModelSource, Reference, ReferenceModule, TokenBatch
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, Optimizers
 from burnish.trainers.collators import Unpadded

@@ -13,22 +13,21 @@ from burnish.data.messages import Text
 from burnish.data.prompts import Prompt, PromptPreprocessor
 from burnish.data.response_templates import was_added
 from burnish.data.sequence import TokenSequence
-from burnish.data.tokenization import TextTokenizer
+from burnish.data.tokenization import ProcessingClass, TextTokenizer
 from burnish.kernels.lm_head import TokenScores
-from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
+from burnish.models import ModelSource, Reference, ReferenceModule, TokenBatch
 from burnish.rollout.agents import Agent, EpisodeGenerator, GeneratorArguments
 from burnish.rollout.environments import EMPTY_PROMPT, EnvironmentFactory, Toolbox, ToolPromptPreprocessor
 from burnish.rollout.groups import CompletionGroup, RewardArray, ScoredGroups, count_tokens
-from burnish.rollout.requests import Completion
+from burnish.rollout.requests import Completion, Sampler
 from burnish.rollout.reward_models import RewardFunction
-from burnish.rollout.sampler import Sampler
 from burnish.rollout.tool_calls import Tool
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, Optimizers
 from burnish.trainers.logps import LogpsMixin
 from burnish.trainers.online import OnlineTrainer, RewardFuncs
 from burnish.training.callbacks import Logs
-from burnish.training.schedule import DataOrder
+from burnish.training.data_order import DataOrder
 from burnish.utils import InputError
 from burnish.utils.terms import MAX, MIN, BatchSchedule, Round, Step, Term, metric
 from burnish.utils.transfers import to_device

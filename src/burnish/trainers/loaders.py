@@ -18,9 +18,9 @@ from burnish.trainers.collators import Collator
 from burnish.trainers.features import DefaultCollator, TokenColumns
 from burnish.trainers.padded import PaddedBatch, PaddedPath
 from burnish.trainers.scope import scoped
+from burnish.training.data_order import DataOrder
 from burnish.training.events import EvenlySpacedCalls
 from burnish.training.loaders import BatchSampler, LoaderOrder, LoaderReader
-from burnish.training.schedule import DataOrder
 from burnish.utils import InputError, logger
 from burnish.utils.lazy import LazySequence
 from burnish.utils.seeds import seed_everything

@@ -24,10 +24,11 @@ from burnish.data.tokenization import ProcessingClass
 from burnish.models import CausalLM, Groups, ModelSource, Policy, PolicySetup, TokenBatch, TokenBudget, model_name
 from burnish.models.adapters import AdapterSummary, adapter_settings
 from burnish.models.config_checks import check_model_config
-from burnish.models.loading import position_limit
+from burnish.models.estimate import Workload
 from burnish.models.moe import LoadBalancingLoss
 from burnish.models.neftune import noisy_embeddings
-from burnish.models.planner import MemoryPlan, MemoryPlanner, Workload
+from burnish.models.parts import position_limit
+from burnish.models.planner import MemoryPlan, MemoryPlanner
 from burnish.models.reference import Reference
 from burnish.models.token_rows import TokenUsage
 from burnish.trainers import compat

@@ -11,9 +11,10 @@ from burnish.data.prompts import Prompt, PromptPreprocessor
 from burnish.data.sequence import TokenSequence
 from burnish.models import ModelSource, TokenBatch, Workload
 from burnish.rollout.generator import RolloutGenerator
+from burnish.rollout.requests import Sampler
 from burnish.rollout.reward_models import RewardFunction, RewardModelFunction, resolve_reward_funcs
 from burnish.rollout.rewards import RewardFunctions, check_reward_weights
-from burnish.rollout.sampler import LocalSampler, Sampler
+from burnish.rollout.sampler import LocalSampler
 from burnish.rollout.vllm import VLLMSampler
 from burnish.trainers import compat
 from burnish.trainers.base import Dataset

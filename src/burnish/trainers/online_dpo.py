@@ -12,7 +12,8 @@ from torch import Tensor
 
 from burnish.config import OnlineDPOConfig
 from burnish.data.prompts import Prompt
-from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
+from burnish.data.tokenization import ProcessingClass
+from burnish.models import ModelSource, Reference, ReferenceModule, TokenBatch
 from burnish.rollout.groups import count_tokens
 from burnish.trainers.base import Callbacks, Dataset, Optimizers
 from burnish.trainers.online import OnlineTrainer, RewardFuncs

@@ -10,7 +10,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from burnish.config.training import TrainingConfig
 from burnish.training import optimizer_state
 from burnish.training.master_weights import MasterWeights
-from burnish.training.optimizer import MixedPrecisionOptimizer, check_custom_optimizer
+from burnish.training.optimizer import MixedPrecisionOptimizer
+from burnish.training.optimizer_setup import (
+    check_custom_optimizer,
+    default_optimizer,
+    default_scheduler,
+    parameter_groups,
+)
 from burnish.utils import InputError
 
 Optimizers = tuple[Optimizer | None, LRScheduler | None]
@@ -33,7 +39,7 @@ class OptimizerMixin:
         if self.optimizer is None:
             model = self._weights.module if model is None else model
             decayed = set(self.get_decay_parameter_names(model))
-            groups = optimizer_state.parameter_groups(model, decayed, self.args.weight_decay)
+            groups = parameter_groups(model, decayed, self.args.weight_decay)
             if self.optimizer_cls_and_kwargs is not None:
                 make, options = self.optimizer_cls_and_kwargs
                 # As in transformers, a class that is no optimizer is a factory, which groups the parameters itself.
@@ -41,7 +47,7 @@ class OptimizerMixin:
                 self.optimizer = make()(model, **options) if is_factory else make(groups, **options)
             else:
                 groups, device = self._with_own_rates(groups), self._weights.master_device
-                self.optimizer = optimizer_state.default_optimizer(groups, model, self.args, device)
+                self.optimizer = default_optimizer(groups, model, self.args, device)
                 self._default_optimizer = self.optimizer if optimizer_state.has_default_state(self.args) else None
         return self.optimizer
 
@@ -49,7 +55,7 @@ class OptimizerMixin:
         """Set `self.lr_scheduler` if it is None, and return it."""
         if self.lr_scheduler is None:
             optimizer = optimizer or self.optimizer or self.create_optimizer()
-            self.lr_scheduler = optimizer_state.default_scheduler(optimizer, self.args, num_training_steps)
+            self.lr_scheduler = default_scheduler(optimizer, self.args, num_training_steps)
         return self.lr_scheduler
 
     def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:

@@ -10,8 +10,9 @@ from torch.nn.functional import logsigmoid
 
 from burnish.config import ORPOConfig
 from burnish.data.preference import DPOPreprocessor, Pair
+from burnish.data.tokenization import ProcessingClass
 from burnish.kernels.lm_head import TokenScores
-from burnish.models import ModelSource, ProcessingClass, TokenBatch
+from burnish.models import ModelSource, TokenBatch
 from burnish.trainers import compat
 from burnish.trainers.answers import AnswersMixin
 from burnish.trainers.base import Callbacks, Dataset, Optimizers

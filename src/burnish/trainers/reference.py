@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from burnish.config.preference import ReferenceConfig
 from burnish.data.loading import LoadedDataset
 from burnish.data.preference import Pair, PairDataset
+from burnish.data.tokenization import ProcessingClass
 from burnish.kernels.lm_head import TokenScores
-from burnish.models import ModelSource, ProcessingClass, Reference, ReferenceModule, TokenBatch
+from burnish.models import ModelSource, Reference, ReferenceModule, TokenBatch
 from burnish.trainers import compat
 from burnish.trainers.answers import AnswersMixin
 from burnish.trainers.base import Callbacks, Dataset, Optimizers

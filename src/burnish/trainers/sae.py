@@ -32,9 +32,9 @@ from burnish.sae.training_sae import Activations, SAESpec
 from burnish.trainers import compat
 from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Trainer
 from burnish.trainers.scope import scoped
+from burnish.training.data_order import DataOrder
 from burnish.training.loop import Progress
 from burnish.training.master_weights import MasterWeights
-from burnish.training.schedule import DataOrder
 from burnish.training.stream_order import StreamOrder
 from burnish.utils import InputError, io, is_main_process, logger
 from burnish.utils.hardware import compute_dtype

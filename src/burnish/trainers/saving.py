@@ -114,7 +114,7 @@ class SavingMixin(Checkpointable, InterventionsMixin):
 
     @property
     def _trained(self) -> dict[str, torch.Tensor]:
-        return trainable_parameters(self._weights.module)
+        return dict(trainable_parameters(self._weights.module))
 
     def _first_not_finite(self) -> str:
         return next((name for name, weight in self._trained.items() if not weight.isfinite().all()), "")

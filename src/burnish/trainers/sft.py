@@ -7,8 +7,9 @@ from peft import PeftConfig
 
 from burnish.config import SFTConfig
 from burnish.data.sft import Formatter, SFTExample, SFTPreprocessor
+from burnish.data.tokenization import ProcessingClass
 from burnish.kernels.lm_head import TokenScores
-from burnish.models import ModelSource, ProcessingClass, TokenBatch
+from burnish.models import ModelSource, TokenBatch
 from burnish.trainers.base import Callbacks, Dataset, OptimizerClass, Optimizers
 from burnish.trainers.model_trainer import ComputeMetrics, DataCollator, LogitsFunction
 from burnish.trainers.unprepared import UnpreparedMixin

@@ -13,10 +13,10 @@ from burnish.distributed import TensorShard, run_on_main, world_group
 from burnish.training.callbacks import CallbackHandler
 from burnish.training.checkpoint import WEIGHT_PREFIX, Checkpoint, Shards, prune_checkpoints
 from burnish.training.checkpoint_writer import INTACT, CheckpointWriter
+from burnish.training.data_order import DataOrder
 from burnish.training.hub import HubRepo
 from burnish.training.metrics import RunningMean
 from burnish.training.optimizer import MixedPrecisionOptimizer
-from burnish.training.schedule import DataOrder
 from burnish.utils import InputError, io, logger, plural, suggest
 from burnish.utils.hardware import dtype_name
 from burnish.utils.modules import override_attributes

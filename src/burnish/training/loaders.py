@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from burnish.config.training import LanguageModelConfig
 from burnish.distributed.world import RankGroup
-from burnish.training.schedule import DataOrder
+from burnish.training.data_order import DataOrder
 from burnish.utils import InputError, logger, plural
 from burnish.utils.fingerprint import fingerprint
 from burnish.utils.seeds import permutation, seed_everything

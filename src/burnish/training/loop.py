@@ -20,12 +20,12 @@ from burnish.distributed.failures import (
 )
 from burnish.training.callbacks import CallbackHandler
 from burnish.training.checkpointer import Checkpointer
+from burnish.training.data_order import DataOrder
 from burnish.training.events import StepEvents
 from burnish.training.flow import DefaultFlow
 from burnish.training.master_weights import MasterWeights
 from burnish.training.metrics import MetricAccumulator
 from burnish.training.optimizer import MixedPrecisionOptimizer, check_ranks_after_passes
-from burnish.training.schedule import DataOrder
 from burnish.training.signals import StopSignal
 from burnish.utils import RunError, first_line, logger
 from burnish.utils.hardware import peak_memory

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from burnish.config.training import TrainingConfig
 from burnish.distributed import Mesh, TensorShard, world_group
@@ -32,8 +32,6 @@ _STEPS_TO_DOUBLE_SCALE = 2000
 _MAX_SKIPPED_STEPS = 3
 _MAX_WEIGHT = math.sqrt(torch.finfo(torch.float32).max)  # The product of two larger ones is not finite.
 _ADVICE_ON_DIVERGENCE = "Try a lower learning_rate or bf16=False, or other weights."
-# These update every value by itself, so a shard gets the update that it would get as part of the whole.
-_ELEMENTWISE = [getattr(optim, name) for name in ("SGD", "Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "Adagrad")]
 # Entries of a default optimizer's state that are constant or follow from the step, and so are not saved.
 _UNSAVED_STATE = ("step", "qmap", "RMS")
 QueueUpdate = Callable[[Tensor, list[Tensor]], None]  # It gets the gradient's norm and the parts of the loss.
@@ -300,28 +298,6 @@ def check_ranks_after_passes(mesh: Mesh) -> None:
     """Raise if another rank has failed in its micro-batches, unless this one's may still wait for it on the device."""
     if mesh.devices is None and mesh.context.size == 1:
         check_ranks()
-
-
-def check_custom_optimizer(optimizer: object, scheduler: object, weights: MasterWeights) -> None:
-    """Refuse a user's optimizer or scheduler that would not do here what it does in transformers."""
-    if isinstance(scheduler, ReduceLROnPlateau) or not isinstance(scheduler, LRScheduler | None):
-        raise InputError(f"Use an LRScheduler that follows the step, not a {type(scheduler).__name__}.")
-    name = type(optimizer).__name__
-    if not isinstance(optimizer, Optimizer):
-        raise InputError(f"The optimizer must be a torch.optim.Optimizer, not a {name}.")
-    if scheduler is not None and scheduler.optimizer is not optimizer:
-        raise InputError("The scheduler belongs to another optimizer. Pass both as optimizers=(optimizer, scheduler).")
-    if hasattr(optimizer, "eval"):
-        raise InputError(f"{name} swaps the weights for evaluation, which burnish does not support.")
-    if weights.mesh.devices is not None and type(optimizer) not in _ELEMENTWISE:
-        raise InputError(f"{name} may need whole weights, so it cannot run on shards. Leave out fsdp and tp_size.")
-    trained = set(map(id, weights.parameters.values()))
-    held = {id(weight) for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad}
-    if not held or held - trained:
-        raise InputError(
-            f"{name} must hold trainable parameters of the trainer's model, and no others. If the trainer loads, "
-            "adapts or shards the model, build it in create_optimizer. Register any extra module on the model."
-        )
 
 
 def _has_hook(method: TrainingMethod) -> bool:

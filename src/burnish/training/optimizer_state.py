@@ -1,68 +1,18 @@
-"""The default optimizer and schedule, and any optimizer's state in the form that a checkpoint fills in place."""
+"""An optimizer's state in the form that a checkpoint fills in place."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
-from transformers.optimization import Adafactor, get_scheduler
+from transformers.optimization import Adafactor
 
 from burnish.config.training import TrainingConfig
-from burnish.training.muon import MuonWithAdamW
-from burnish.utils import InputError, first_line, logger, require_package
+from burnish.utils import InputError
 from burnish.utils.hardware import dtype_name
-from burnish.utils.modules import trainable_parameters
 
-_FUSED_DEVICES = ("cpu", "cuda", "xpu", "mps")
-_TORCH_OPTIMIZERS = {"sgd": "SGD", "rmsprop": "RMSprop", "adagrad": "Adagrad"}
 _SCALARS = (bool, int, float, str, type(None))
-
-
-def parameter_groups(model: nn.Module, decayed: Collection[str], weight_decay: float) -> list[dict[str, Any]]:
-    """Group the trainable parameters by whether their names are among the `decayed`."""
-    trained = trainable_parameters(model)
-    groups = [
-        {"params": [weight for name, weight in trained.items() if name in decayed], "weight_decay": weight_decay},
-        {"params": [weight for name, weight in trained.items() if name not in decayed], "weight_decay": 0.0},
-    ]
-    return [group for group in groups if group["params"]]
-
-
-def default_optimizer(
-    groups: list[dict[str, Any]], model: nn.Module, args: TrainingConfig, device: torch.device
-) -> Optimizer:
-    """Build the optimizer that `args.optim` names, for master weights on `device`."""
-    lr = args.peak_learning_rate
-    if args.optim in _TORCH_OPTIMIZERS:
-        return getattr(torch.optim, _TORCH_OPTIMIZERS[args.optim])(groups, lr=lr, **args.optimizer_options)
-    if args.optim == "muon":
-        return MuonWithAdamW(groups, model, args)
-    if args.optim == "adafactor":
-        return Adafactor(groups, lr=lr, scale_parameter=False, relative_step=False)
-    betas = (args.adam_beta1, args.adam_beta2)
-    if args.optimizer_kind == "8-bit":
-        bitsandbytes = require_package("bitsandbytes", f"optim={args.optim!r}")
-        return bitsandbytes.optim.AdamW8bit(groups, lr=lr, betas=betas, eps=args.adam_epsilon)
-    return torch.optim.AdamW(groups, lr=lr, betas=betas, eps=args.adam_epsilon, fused=device.type in _FUSED_DEVICES)
-
-
-def default_scheduler(optimizer: Optimizer, args: TrainingConfig, total_steps: int) -> LambdaLR:
-    """Build the schedule that `args.lr_scheduler_type` names. It follows a callback that changes the learning rate."""
-    kind, peak = args.lr_scheduler_type, args.peak_learning_rate
-    warmup = args.get_warmup_steps(total_steps)
-    if warmup and kind == "constant":
-        logger.warning("As in TRL, the constant schedule ignores warmup_steps. For a warmup, use constant_with_warmup.")
-    if args.lr_scheduler_kwargs and kind in ("constant", "constant_with_warmup"):
-        raise InputError(f"The {kind} schedule takes no lr_scheduler_kwargs.")
-    # Some schedules divide by the optimizer's rate, which may be 0.
-    placeholder = torch.optim.SGD([torch.zeros(1)], lr=optimizer.defaults.get("lr") or 1.0)
-    try:
-        factor = get_scheduler(kind, placeholder, warmup, total_steps, args.schedule_kwargs).lr_lambdas[0]
-    except (TypeError, ValueError) as error:
-        raise InputError(f"lr_scheduler_kwargs do not fit {kind}: {first_line(error)}") from None
-    return LambdaLR(optimizer, lambda step: factor(step) * (args.peak_learning_rate / peak if peak else 1.0))
 
 
 def has_default_state(args: TrainingConfig) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from burnish.config.training import TrainingConfig
 from burnish.data.streams import ExampleStream, Window
-from burnish.training.schedule import DataOrder
+from burnish.training.data_order import DataOrder
 from burnish.utils import InputError, logger, plural
 from burnish.utils.fingerprint import fingerprint
 from burnish.utils.terms import BatchSchedule, Round

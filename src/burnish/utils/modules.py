@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import MISSING
 from typing import Any
@@ -38,22 +38,23 @@ def forward_uses(module: nn.Module, name: str) -> bool:
 
 def override_attributes(objects: Iterable[object], **values: object) -> AbstractContextManager[None]:
     """Set plain attributes of modules, or of other objects, inside the block."""
-    return _override([(vars(target), name, value) for target in objects for name, value in values.items()])
+    return override_items([(vars(target), name, value) for target in objects for name, value in values.items()])
 
 
 def replace_forwards(forwards: Mapping[nn.Module, Callable[..., object]]) -> AbstractContextManager[None]:
     """Give each module its new `forward` inside the block."""
-    return _override([(vars(module), "forward", forward) for module, forward in forwards.items()])
+    return override_items([(vars(module), "forward", forward) for module, forward in forwards.items()])
 
 
 def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> AbstractContextManager[None]:
     """Replace some of a model's modules inside the block."""
     children = ((parent._modules, *named) for parent in model.modules() for named in parent._modules.items())
-    return _override([(parts, name, replacements[old]) for parts, name, old in children if old in replacements])  # type: ignore[index]
+    return override_items([(parts, name, replacements[old]) for parts, name, old in children if old in replacements])  # type: ignore[index]
 
 
 @contextmanager
-def _override(changes: list[tuple[dict[str, Any], str, object]]) -> Iterator[None]:
+def override_items(changes: Sequence[tuple[dict[str, Any], str, object]]) -> Iterator[None]:
+    """Apply each (dict, key, value) inside the block."""
     originals = [(attributes, name, attributes.get(name, MISSING)) for attributes, name, _ in changes]
     for attributes, name, value in changes:
         attributes[name] = value
@@ -66,6 +67,18 @@ def _override(changes: list[tuple[dict[str, Any], str, object]]) -> Iterator[Non
                 del attributes[name]
 
 
+@contextmanager
+def during_calls(module: nn.Module, context: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
+    """Inside the block, run every call of the module in a new `context()`."""
+    with ExitStack() as running:
+
+        def enter(*hook_args: object) -> None:
+            running.enter_context(context())
+
+        with module.register_forward_pre_hook(enter), module.register_forward_hook(lambda *_: running.close()):
+            yield
+
+
 def eval_mode(model: nn.Module) -> AbstractContextManager[None]:
     """Put a model in evaluation mode inside the block, and restore every module's mode afterwards."""
     return override_attributes(model.modules(), training=False)
@@ -73,7 +86,7 @@ def eval_mode(model: nn.Module) -> AbstractContextManager[None]:
 
 def preserve_modes(model: nn.Module) -> AbstractContextManager[None]:
     """Put every module back into its present mode, training or evaluation, after the block."""
-    return _override([(vars(module), "training", module.training) for module in model.modules()])
+    return override_items([(vars(module), "training", module.training) for module in model.modules()])
 
 
 @contextmanager
@@ -94,7 +107,7 @@ def compute_in_fp32(layer: nn.Module) -> AbstractContextManager[None]:
 
     def upcast(inputs: Tensor) -> Tensor:
         weights = ((part, *named) for part in layer.modules() for named in part.named_parameters(recurse=False))
-        with _override([(vars(part), name, p.float()) for part, name, p in weights if p.is_floating_point()]):
+        with override_items([(vars(part), name, p.float()) for part, name, p in weights if p.is_floating_point()]):
             return forward(inputs.float())
 
     return replace_forwards({layer: upcast})
@@ -169,6 +182,11 @@ def cast_temporarily(weights: Iterable[nn.Parameter], dtype: torch.dtype) -> Ite
                 stack.callback(lambda param, data, to: setattr(param, "data", data.to(to)), weight, kept, weight.dtype)
                 weight.data = cast
         yield
+
+
+def has_mixed_dtypes(model: nn.Module) -> bool:
+    """Return whether the weights are in several precisions, as with a new head on a bf16 base."""
+    return len({weight.dtype for weight in model.parameters()}) > 1
 
 
 @contextmanager

@@ -18,9 +18,10 @@ from burnish.data.tokenization import TextTokenizer
 from burnish.data.transcript import ToolChat, Transcript, text_of
 from burnish.models import CausalLM, Workload, loading
 from burnish.models.frozen import FrozenPolicy
+from burnish.models.parts import position_limit
 from burnish.models.stored import StoredModel
 from burnish.rollout.agents import Agent, EpisodeGenerator
-from burnish.rollout.decoding import parse_hidden_reasoning
+from burnish.rollout.completion_text import parse_hidden_reasoning
 from burnish.rollout.environments import Toolbox
 from burnish.rollout.groups import CompletionGroup
 from burnish.rollout.sampler import LocalSampler
@@ -116,7 +117,7 @@ class ChatSession:
             hooks = InterventionHooks(interventions, policy.model)
             hooks.check(model)
             hooks.switch(True)
-        self._limit = loading.position_limit(policy.model) or self._limit
+        self._limit = position_limit(policy.model) or self._limit
         agent = Agent(self._toolbox, self._text)
         self._generator = _StreamingGenerator(policy, LocalSampler(model), None, TrainerState(), [], agent)
 

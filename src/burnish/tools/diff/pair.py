@@ -15,8 +15,11 @@ from burnish.data.sequence import TokenSequence, first_occurrences, prefix_ids
 from burnish.models import CausalLM, ModelSource, TokenBatch, TokenBudget, loading
 from burnish.models.batch import split_into_micro_batches
 from burnish.models.hooks import HookPoint
+from burnish.models.parts import position_limit
+from burnish.models.placement import cast_weights, freeze
 from burnish.models.tokenizer import Tokenizer, check_same_vocabulary, eos_token_ids
-from burnish.rollout.sampler import Completion, LocalSampler, SamplingParams, SamplingRequest
+from burnish.rollout.requests import Completion, SamplingParams, SamplingRequest
+from burnish.rollout.sampler import LocalSampler
 from burnish.utils import InputError
 from burnish.utils.hardware import find_device
 
@@ -36,14 +39,14 @@ class ModelPair:
     def load(self, max_length: int) -> None:
         """Load both models, and check that they can be compared on contexts of `max_length` tokens."""
         dtype = torch.bfloat16 if self.args.bf16 else torch.float32
-        base, tuned = (loading.freeze(self._load_merged(source), self.device, dtype) for source in self.sources)
+        base, tuned = (freeze(self._load_merged(source), self.device, dtype) for source in self.sources)
         check_same_vocabulary("base model", tuned, base, self.tokenizer, self._base_tokenizer)
         shapes = [{name: [*tensor.shape] for name, tensor in model.state_dict().items()} for model in (base, tuned)]
         for name in sorted(shapes[0].keys() | shapes[1].keys()):
             old, new = (shape.get(name, "missing") for shape in shapes)
             if old != new:
                 raise InputError(f"The base and tuned models have different shapes: {name} is {old} and {new}.")
-        if (limit := loading.position_limit(base)) is not None and max_length > limit:
+        if (limit := position_limit(base)) is not None and max_length > limit:
             raise InputError(f"A context has {max_length:,} tokens, but the models take {limit:,}. Lower context_size.")
         self._positions = limit or sys.maxsize
         self.longest_prompt = self._positions - 1
@@ -121,7 +124,7 @@ class ModelPair:
         model = deepcopy(source) if isinstance(source, nn.Module) else loading.load_model(source, self._kwargs)
         if not isinstance(model, PeftModel):
             return model
-        loading.cast_weights(model.parameters(), torch.float32)
+        cast_weights(model.parameters(), torch.float32)
         return model.merge_and_unload()
 
 

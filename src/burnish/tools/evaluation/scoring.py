@@ -19,7 +19,7 @@ from burnish.models import CausalLM, RewardModel, Workload, embedding_rows, posi
 from burnish.models.frozen import FrozenPolicy
 from burnish.models.stored import StoredModel
 from burnish.rollout.agents import Agent, EpisodeGenerator
-from burnish.rollout.decoding import parse_hidden_reasoning
+from burnish.rollout.completion_text import parse_hidden_reasoning
 from burnish.rollout.environments import Toolbox, ToolPromptPreprocessor
 from burnish.rollout.generator import RolloutGenerator
 from burnish.rollout.groups import CompletionGroup

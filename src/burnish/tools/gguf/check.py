@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from burnish.data.chat import ChatTemplate, probe_tool, shared_length
-from burnish.models.loading import Model
+from burnish.models.parts import Model
 from burnish.models.reopening import fp32_logits, quietly
 from burnish.tools.gguf import probes
 from burnish.tools.gguf.architecture import Architecture

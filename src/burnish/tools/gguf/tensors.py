@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from burnish.models.loading import split_model
+from burnish.models.parts import split_model
 from burnish.tools.gguf.architecture import Architecture
 from burnish.utils import InputError
 from burnish.utils.fingerprint import values_of
