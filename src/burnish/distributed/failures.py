@@ -39,7 +39,8 @@ def check_ranks(group: dist.ProcessGroup | None = None) -> None:
     """Raise if another rank has failed. All ranks call this between a user's code and the collective that follows."""
     if (group := group or check_group().handle) is None:
         return
-    all_reduce(answers := _answer(), dist.ReduceOp.MAX, group)
+    answers = _answer()
+    all_reduce(answers, dist.ReduceOp.MAX, group)
     failed, is_out_of_memory = answers.tolist()
     if failed >= 0:
         raise RankFailedError(f"Rank {failed} has failed, so this one stops too.")

@@ -64,7 +64,8 @@ class RankGroup:
                 dist.all_reduce(bucket[0], group=self.handle)
                 continue
             parts = [tensor.view(-1) for tensor in bucket]
-            dist.all_reduce(flat := torch.cat(parts), group=self.handle)
+            flat = torch.cat(parts)
+            dist.all_reduce(flat, group=self.handle)
             torch._foreach_copy_(parts, flat.split(list(map(len, parts))))
         return tensors
 
@@ -260,8 +261,9 @@ def all_ranks_see(folder: Path) -> bool:
         return True
 
     def leave_mark() -> Path:
+        mark = folder / f".{token_hex(8)}"
         with suppress(OSError):
-            (mark := folder / f".{token_hex(8)}").mkdir()
+            mark.mkdir()
         return mark
 
     mark = world_group().all_gather_object(leave_mark() if is_main_process() else folder)[0]

@@ -70,7 +70,8 @@ class MCPTools:
                 error = error.exceptions[0]
             raise InputError(f"Cannot connect to the MCP server {label!r}: {first_line(error or OSError())}.")
         offered = {tool.name: tool for tool in connected.result()}
-        wanted = list(offered) if names is None else [names] if isinstance(names, str) else names
+        names = list(offered) if names is None else names
+        wanted = [names] if isinstance(names, str) else names
         if not wanted or set(wanted) - offered.keys():
             self.close()
             missing = next((f" {name!r}" for name in wanted if name not in offered), "")

@@ -143,7 +143,8 @@ def _attend(
     block_mask = BlockMask((query.shape[0], key.shape[0]), *tables, (_BLOCK, _BLOCK), mask_mod)  # type: ignore[call-arg, arg-type]
     query, key, value = (states[None].transpose(1, 2) for states in (query, key, value))
     settings: dict[str, Any] = {"enable_gqa": True, "kernel_options": options}
-    settings |= {} if sinks is None else _WITH_LOGSUMEXP
+    if sinks is not None:
+        settings |= _WITH_LOGSUMEXP
     output = flex_attention(query, key, value, score_mod, block_mask, scale, **settings)
     if sinks is not None:  # A sink takes its share from all keys alike.
         output, logsumexp = output[0], getattr(output[1], "lse", output[1])

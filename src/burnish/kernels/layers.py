@@ -78,7 +78,8 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        (inputs, weight), (for_inputs, for_weight, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight, for_bias, _ = ctx.needs_input_grad
         grad_inputs = matmul(grad_output, weight) if for_inputs else None
         grad_weight = weight_gradient(grad_output, inputs, ctx.buffer) if for_weight else None
         return grad_inputs, grad_weight, _as_rows(grad_output).sum(0) if for_bias else None, None

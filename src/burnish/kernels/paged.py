@@ -93,7 +93,8 @@ def _spans(pages: np.ndarray, begins: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def _tables(table: PageTable, rows: int, begins: np.ndarray, height: np.ndarray) -> list[np.ndarray]:
-    pages, (used, columns) = table.pages, table.pages.shape
+    pages = table.pages
+    used, columns = pages.shape
     row, part, column, stop = _spans(pages, begins)
     parts = np.zeros((rows, MAX_PARTS, 3), np.int32)
     parts[row, part] = np.stack([height, column * PAGE_SIZE, stop * PAGE_SIZE], 1)

@@ -78,7 +78,7 @@ class AcceleratorNeeds(MemoryNeeds):
         in_flight = _OFFLOADED_IN_FLIGHT * self.hidden_bytes if policy.recomputed else self.saved_bytes
         held = in_flight if policy.offloads else self.kept_bytes(policy)
         is_last_kept = policy.recomputed < self.layers and not policy.offloads
-        layer = tokens * (self.working_bytes - is_last_kept * self.saved_bytes)
+        layer = tokens * (self.working_bytes - self.saved_bytes if is_last_kept else self.working_bytes)
         head = tokens * self.head_bytes + min(tokens, self.tile_tokens) * self.logit_bytes
         return tokens * held + max(layer, head)
 
@@ -142,12 +142,10 @@ class ActivationPlan:
     def activation_bytes(self, tokens: int, policy: ActivationPolicy) -> int:
         """Return the peak size of the activations in a pass over `tokens`."""
         needs = self.needs
-        kept = (
-            0
-            if policy.offloads
-            else (needs.layers - policy.recomputed) * needs.adapted_weights + tokens * needs.tower_bytes
-        )
-        return needs.peak_bytes(tokens, policy) + kept + 2 * needs.adapted_weights  # one layer's, with its gradient
+        total = needs.peak_bytes(tokens, policy) + 2 * needs.adapted_weights  # one layer's, with its gradient
+        if not policy.offloads:
+            total += (needs.layers - policy.recomputed) * needs.adapted_weights + tokens * needs.tower_bytes
+        return total
 
     def breakdown(self, micro_batch_tokens: int) -> dict[str, int]:
         """Return the bytes at the peak, by use. A sampler that takes turns with the update shares its memory."""

@@ -48,10 +48,11 @@ class AdapterBase:
         options = without(hub_options(options), *(() if base is model else ("revision", "subfolder")))
         if revision := getattr(base.config, "_commit_hash", None):
             options["revision"] = revision
-        name, rows = str(base.config._name_or_path), None
         options["local_files_only"] = True  # Loading has filled the cache.
-        with suppress(OSError, ValueError), quietly():
-            rows = type(base.config).from_pretrained(name, **options).get_text_config().vocab_size if name else None
+        rows = None
+        if name := str(base.config._name_or_path):
+            with suppress(OSError, ValueError), quietly():
+                rows = type(base.config).from_pretrained(name, **options).get_text_config().vocab_size
         # Quantized weights cannot stay on disk, and a model with repeated layers no longer has the stored config.
         is_replicated = base is not model and getattr(model.active_peft_config, "layer_replication", None)
         can_reopen = rows is not None and not (getattr(base, "is_quantized", False) or is_replicated)
@@ -129,7 +130,8 @@ class AdapterBase:
             clone.unmerge_adapter()
         for name, (first, second) in self.subtracted.items():
             layer = clone.get_submodule(name)
-            product, linear = layer.scaling[model.active_adapter] * second @ first, layer.get_base_layer()
+            linear = layer.get_base_layer()
+            product = layer.scaling[model.active_adapter] * second @ first
             restored = linear.weight + (product.T if layer.fan_in_fan_out else product).to(linear.weight.device)
             linear.weight = nn.Parameter(restored.to(linear.weight.dtype), requires_grad=False)
         # Where peft cannot merge into quantized layers, it also refuses to unload from them.
@@ -182,9 +184,12 @@ def _subtracting_layers(model: Model) -> dict[str, LoraLayer]:
 
 def _factor(layer: LoraLayer, stored: Tensor) -> tuple[Tensor, Tensor] | None:
     """Return the A and B that a layer's weight lacks, if they explain it. Its own may have been trained since."""
-    live, (adapter, *_) = layer.get_base_layer().weight.data, layer.active_adapters
+    adapter = layer.active_adapters[0]
+    rank = layer.r[adapter]
+    live = layer.get_base_layer().weight.data
     difference = stored.float() - live.cpu()
-    difference, rank = difference.T if layer.fan_in_fan_out else difference, layer.r[adapter]
+    if layer.fan_in_fan_out:
+        difference = difference.T
     left, values, right = torch.svd_lowrank(difference, min(rank + 8, *difference.shape), niter=4)
     first, second = right[:, :rank].T, left[:, :rank] * values[:rank]
     tolerance = max(torch.finfo(live.dtype).eps, 1e-5) * stored.float().norm()

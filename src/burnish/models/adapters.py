@@ -50,26 +50,17 @@ def add_adapter(model: Model, config: PeftConfig, task: str, trains_embeddings: 
     ranks = [getattr(config, "r", None), *(getattr(config, "rank_pattern", None) or {}).values()]
     if (rank := max(filter(None, ranks), default=0)) > MAX_RANK:
         raise InputError(f"The adapter's r or rank_pattern cannot be {rank:,}: it should be at most {MAX_RANK:,}.")
-    requested, config = getattr(config, "target_modules", None), deepcopy(config)
+    requested = getattr(config, "target_modules", None)
+    config = deepcopy(config)
     config.task_type = task
     if isinstance(config, LoraConfig):
-        if subtracts_from_base(config) and getattr(model, "is_quantized", False):
-            problem = f"init_lora_weights={config.init_lora_weights!r} changes the quantized weights"
-            if str(config.init_lora_weights).lower() != "olora":  # peft can decompose them in no other way.
-                raise InputError(f"{problem}, which an adapter cannot hold. Leave it out, or do not quantize.")
-            logger.warning(f"{problem}, so the adapter is right only in peft, on a base quantized in the same way.")
-        if getattr(config, "arrow_config", None):
-            raise InputError("arrow_config routes between trained adapters, and trains none. Leave it out.")
-        if config.init_lora_weights == "eva":
-            advice = "Call peft's initialize_lora_eva_weights, and pass the adapted model."
-            logger.warning(f"init_lora_weights='eva' has seen no data, so A starts at random. {advice}")
+        _check_lora_init(model, config)
         if model.device.type == "meta":  # Some initialisations would read the weights.
             config.init_lora_weights = bool(config.init_lora_weights)
         _choose_targets(model, config)
         target_experts(model, config)
-        *_, head = layers = token_layers(model)
-        is_tied = len(layers) == 2 and head.weight is layers[0].weight
-        if subtracts_from_base(config) and is_tied and check_target_module_exists(config, module_name(model, head)):
+        head = module_name(model, token_layers(model)[-1])
+        if subtracts_from_base(config) and has_tied_head(model) and check_target_module_exists(config, head):
             problem = f"init_lora_weights={config.init_lora_weights!r} on a tied head also changes the embeddings"
             logger.warning(f"{problem}, so training starts from another model. Leave the head out of target_modules.")
         config.fan_in_fan_out |= any(isinstance(module, Conv1D) for module in model.modules())
@@ -101,9 +92,9 @@ def unify_wrappers(model: Model) -> Model:
     name = model.active_adapters()[0]
     config = model.peft_config[name]
     weights = [(key, weight, weight.requires_grad) for key, weight in model.named_parameters(remove_duplicate=False)]
-    quiet = catch_warnings(action="ignore")
     # peft makes the adapter's weights anew, and some initializations would change the base a second time.
-    with override_attributes([config] * subtracts_from_base(config), init_lora_weights=True), quiet:
+    plain_init = {"init_lora_weights": True} if subtracts_from_base(config) else {}
+    with override_attributes([config], **plain_init), catch_warnings(action="ignore"):
         wrapped = PeftModel(model, config, name)
     for key, weight, is_trained in weights:
         set_tensor(model, key, weight.requires_grad_(is_trained))
@@ -113,6 +104,12 @@ def unify_wrappers(model: Model) -> Model:
 def token_layers(model: Model) -> list[nn.Embedding | nn.Linear]:
     """Return the layers that have a row for each token: the input embeddings, and the LM head if there is one."""
     return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
+
+
+def has_tied_head(model: Model) -> bool:
+    """Return whether the model has an LM head that shares its weight with the input embeddings."""
+    head = model.get_output_embeddings()
+    return head is not None and head.weight is model.get_input_embeddings().weight
 
 
 def weight_and_bias(layer: nn.Linear | TrainableTokensWrapper) -> tuple[Tensor, Tensor | None]:
@@ -142,13 +139,14 @@ def adapter_settings(model: Model) -> dict[str, str]:
     """Return the settings that change what an adapter computes but not the shapes of its weights."""
     config = model.active_peft_config if isinstance(model, PeftModel) else None
     settings = {name: getattr(config, name) for name in _SCALING_SETTINGS if hasattr(config, name)}
-    settings |= {"trainable_token_indices": rows} if (rows := getattr(config, "trainable_token_indices", None)) else {}
+    if rows := getattr(config, "trainable_token_indices", None):
+        settings["trainable_token_indices"] = rows
     return {name: str(float(value) if type(value) is int else value) for name, value in settings.items()}
 
 
 def describe_adapter(model: PeftModel) -> dict[str, object]:
     """Return the adapter's kind, rank and targets, and how much of the model it trains."""
-    config, (trained, total) = model.active_peft_config, model.get_nb_trainable_parameters()
+    config = model.active_peft_config
     targets, others = [], []
     for name, module in model.named_modules():
         path = [part for part in name.split(".") if part != "base_layer" and not part.isdecimal()]
@@ -161,7 +159,9 @@ def describe_adapter(model: PeftModel) -> dict[str, object]:
     settings |= {name: value for name in names if (value := getattr(config, name, None))}
     virtual = config.is_prompt_learning and plural(config.num_virtual_tokens, "virtual token")
     settings["targets"] = virtual or ", ".join(dict.fromkeys(targets))
-    settings |= {"also trained": ", ".join(dict.fromkeys(others))} if others else {}
+    if others:
+        settings["also trained"] = ", ".join(dict.fromkeys(others))
+    trained, total = model.get_nb_trainable_parameters()
     return settings | {"trainable parameters": f"{trained:,} of {total:,} ({trained / total:.2%})"}
 
 
@@ -177,6 +177,20 @@ def is_blank_adapter(model: Model, trained: Iterable[str]) -> bool:
     return all(".lora_A." in name or ".lora_B." in name for name in trained) and all(
         is_zero(layer.lora_B) or (is_zero(layer.lora_A) and not any(layer.lora_bias.values())) for layer in layers
     )
+
+
+def _check_lora_init(model: PreTrainedModel, config: LoraConfig) -> None:
+    """Refuse or report the ways to start a LoRA that would not do here what they do in peft's own examples."""
+    if subtracts_from_base(config) and getattr(model, "is_quantized", False):
+        problem = f"init_lora_weights={config.init_lora_weights!r} changes the quantized weights"
+        if str(config.init_lora_weights).lower() != "olora":  # peft can decompose them in no other way.
+            raise InputError(f"{problem}, which an adapter cannot hold. Leave it out, or do not quantize.")
+        logger.warning(f"{problem}, so the adapter is right only in peft, on a base quantized in the same way.")
+    if getattr(config, "arrow_config", None):
+        raise InputError("arrow_config routes between trained adapters, and trains none. Leave it out.")
+    if config.init_lora_weights == "eva":
+        advice = "Call peft's initialize_lora_eva_weights, and pass the adapted model."
+        logger.warning(f"init_lora_weights='eva' has seen no data, so A starts at random. {advice}")
 
 
 def _choose_targets(model: PreTrainedModel, config: LoraConfig) -> None:
@@ -214,11 +228,10 @@ def _is_linear(layer: nn.Module) -> bool:
 
 def _train_rows(model: PreTrainedModel, config: LoraConfig, rows: list[int]) -> None:
     """Train `rows` of those of the embeddings and the head that the config leaves frozen."""
-    layers = token_layers(model)
-    names = [module_name(model, layer) for layer in layers]
+    names = [module_name(model, layer) for layer in token_layers(model)]
     saved = tuple(config.modules_to_save or ())
     frozen = [name for name in names if not (name.endswith(saved) or check_target_module_exists(config, name))]
-    if len(layers) == 2 and layers[0].weight is layers[1].weight:
+    if has_tied_head(model):
         # peft carries the embeddings' rows over to a tied head, which must therefore be free too.
         if frozen == names:
             frozen = names[:1]

@@ -1,5 +1,6 @@
 """Packed batches, which have no padding and hold a shared prefix once, and how examples are split into them."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -138,7 +139,7 @@ def split_into_micro_batches(groups: Groups, budget: TokenBudget, share: bool = 
     """Return slices of `groups` with about equally many tokens."""
     sizes = _group_sizes(groups, share)
     total = sum(tokens - shared for tokens, shared in sizes)
-    target_size = total / max(-(-total // budget.preferred), 1)
+    target_size = total / max(math.ceil(total / budget.preferred), 1)
     slices = []
     first = size = 0
     for index, (tokens, shared) in enumerate(sizes):

@@ -75,16 +75,17 @@ class MemoryEstimator:
     def needs(self, preferred_tokens: int) -> MemoryNeeds:
         """Return the sizes of a run whose micro-batches have about `preferred_tokens`, if those fit."""
         runner, mesh, work, itemsize = self.model.runner, self.model.mesh, self.workload, self.dtype.itemsize
-        is_cpu, width = self.device.type == "cpu", hidden_size(runner.config)
+        is_cpu = self.device.type == "cpu"
+        width = hidden_size(runner.config)
         layers = LayerWidths.of(runner.config, runner.layers)
         saved, working = self._cpu_layer_bytes() if is_cpu else self._accelerator_layer_bytes()
+        parts = 1 if work.padded_tokens else mesh.context.size  # Context parallelism splits only packed rows.
+        # Any of the layers that are kept may have a mixer, which runs on the whole row.
         mixers = runner.mixer_traits
-        if mixers.saved_bytes:  # Any of the layers may be those that are kept.
-            more = mixers.saved_bytes * (1 if work.padded_tokens else mesh.context.size)
-            saved, working = saved + more, working + more
-        # Context parallelism splits only packed rows.
-        parts = 1 if work.padded_tokens else mesh.context.size
-        scale = (_CPU_ALLOCATOR if is_cpu else _ACCELERATOR_ALLOCATOR) / parts
+        saved += mixers.saved_bytes * parts
+        working += mixers.saved_bytes * parts
+        scale = self._allocator_overhead / parts
+        adapted = max((sum(map(Tensor.numel, adapted_weights(layer))) for layer in runner.layers), default=0)
         typical = min(max(preferred_tokens + work.row_tokens // 2, work.group_tokens), work.step_tokens)
         sizes: dict[str, Any] = {
             "fixed": self._fixed_bytes(),
@@ -99,8 +100,7 @@ class MemoryEstimator:
             "max_cache_tokens": work.max_cache_tokens,
             "tower_bytes": self._tower_bytes()[1],
             "is_padded": work.padded_tokens > 0,
-            "adapted_weights": itemsize
-            * max((sum(map(Tensor.numel, adapted_weights(layer))) for layer in runner.layers), default=0),
+            "adapted_weights": adapted * itemsize,
         }
         if work.sequences:
             sizes |= {
@@ -108,8 +108,8 @@ class MemoryEstimator:
                 "samplers": work.samplers,
                 # Beside those in its slot, a sequence has states while it is paused or prefilled.
                 "sequence_bytes": _SAMPLED_LOGIT_BYTES * runner.config.vocab_size + 2 * mixers.state_bytes,
+                "copied_bytes": self._copied_bytes(),
             }
-            sizes["copied_bytes"] = self._copied_bytes()
         if is_cpu:
             return MemoryNeeds(**sizes)
         # The last norm's input and output, the trained positions, and their gradient in fp32 with one tile's part.
@@ -122,6 +122,10 @@ class MemoryEstimator:
         """Any of the layers may be those that are kept."""
         runner = self.model.runner
         return LayerWidths(*map(max, zip(*LayerWidths.of(runner.config, runner.layers), strict=True)))
+
+    @property
+    def _allocator_overhead(self) -> float:
+        return _CPU_ALLOCATOR if self.device.type == "cpu" else _ACCELERATOR_ALLOCATOR
 
     @property
     def _is_fused(self) -> bool:
@@ -151,7 +155,8 @@ class MemoryEstimator:
         adapts_mlp = any(isinstance(m, BaseTunerLayer) and getattr(m, "in_features", inner) >= inner for m in modules)
         # The input of the MLP's last layer is saved for that layer's own gradient, unless it is computed again.
         saves_product = adapts_mlp or not (is_peft or is_fused)
-        saved = self._layer_bytes(0 if is_fused else 2, (2 if is_fused else 3) + saves_product)
+        saved_in_mlp = (2 if is_fused else 3) + (1 if saves_product else 0)
+        saved = self._layer_bytes(fp32_norms=0 if is_fused else 2, mlp_tensors=saved_in_mlp)
         if is_peft and not is_fused:  # A frozen norm does not save its output before the scaling.
             saved -= 2 * width * itemsize
         norms = (m.weight for m in modules if type(m).__name__.endswith("Norm") and hasattr(m, "weight"))
@@ -159,7 +164,8 @@ class MemoryEstimator:
         further_norms = max(normed // max(len(runner.layers), 1) - 2 * width, 0)
         saved += further_norms * (itemsize if is_fused else 4 + itemsize)
         # Backward makes three gradients in the MLP. It frees a saved product first, and may compute one again.
-        mlp_tensors = 3 - saves_product + (is_fused and not is_peft)
+        recomputes_product = is_fused and not is_peft
+        mlp_tensors = (2 if saves_product else 3) + (1 if recomputes_product else 0)
         gradients = mlp_tensors * inner // self.model.mesh.tensor.size + 2 * width
         return saved, saved + gradients * itemsize
 
@@ -208,7 +214,7 @@ class MemoryEstimator:
         width, inner, layers, patches, norms = vision.sizes
         saved = 8 * width * max(norms - 1, 1) + self.dtype.itemsize * (8 * width + 3 * inner)
         kept = 0 if vision.is_frozen else layers * (self.dtype.itemsize * width if vision.recomputes else saved)
-        scale = _CPU_ALLOCATOR if self.device.type == "cpu" else _ACCELERATOR_ALLOCATOR
+        scale = self._allocator_overhead
         return int(scale * patches * work.image_tokens * 2 * saved), int(scale * patches * kept)
 
     @property
@@ -247,7 +253,9 @@ class MemoryEstimator:
         }
         if options or getattr(runner.base_model, "is_quantized", False):
             experts = int(sum(weight_bytes(p) for p in fused_experts(runner.model).values() if not is_quantized(p)))
-            fixed |= {"weights": fixed["weights"] - experts, "unquantized experts": experts} if experts else {}
+            if experts:
+                fixed["weights"] -= experts
+                fixed["unquantized experts"] = experts
         if tower := self._tower_bytes()[0]:
             fixed["vision tower"] = tower
         if self.device.type != "cpu":

@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 from burnish.data.tokenization import ProcessingClass
 from burnish.distributed import ShardedModel, TensorShard
 from burnish.models.adapter_base import AdapterBase
-from burnish.models.adapters import subtracts_from_base, token_layers
+from burnish.models.adapters import has_tied_head, subtracts_from_base, token_layers
 from burnish.models.layers_on_disk import is_on_disk
 from burnish.models.loading import without_progress_bars
 from burnish.models.parts import Model, module_name
@@ -99,16 +99,11 @@ class Exporter:
         if self.base is None and not (folder / "config.json").exists():
             self._model.config.save_pretrained(folder)
 
-    @property
-    def is_tied(self) -> bool:
-        """Return whether the LM head and the input embeddings share their weight."""
-        return self._model.get_output_embeddings().weight is self._model.get_input_embeddings().weight
-
     def export_for_serving(self, folder: Path, blank_head: bool) -> None:
         """Save the current weights, untied because vLLM cannot reload a tied head. `blank_head` zeroes that copy."""
         model, state = self._model, self._model.state_dict()
         dtype = model.get_input_embeddings().weight.dtype
-        is_tied = not isinstance(model, PeftModel) and self.is_tied
+        is_tied = not isinstance(model, PeftModel) and has_tied_head(model)
         embeddings, *heads = (f"{module_name(model, layer)}.weight" for layer in token_layers(model))
         if self.sharded is not None:
             copies = [Entry(head, embeddings, None, blank_head) for head in heads if is_tied]
@@ -147,7 +142,7 @@ class Exporter:
             with without_progress_bars(), override_attributes([model], **plain):
                 model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
             _patch_config(folder, "dtype", dtype_name(dtype))
-            if len(token_layers(model)) == 2 and not self.is_tied:
+            if len(token_layers(model)) == 2 and not has_tied_head(model):
                 _patch_config(folder, "tie_word_embeddings", False)
         self.export_settings(folder)
 

@@ -64,12 +64,12 @@ def check_full_export(
             problem = f"{type(model).__name__} needs more than its folder to open, so the saved model is not checked"
             logger.warning(f"{problem}: {first_line(error)}")
             return
-        for name, weight in opened.named_parameters() if samples else ():
-            if samples and not equal_when_rounded(sample_values(stored(weight)), samples[name]):
-                raise ExportError(f"The saved model is not the trained one: when it is opened, {name} differs.")
         if not samples:
             _compare(model, opened, stored, ids, device, expected, expected is None or _is_fp32(device, dtype))
             return
+        for name, weight in opened.named_parameters():
+            if not equal_when_rounded(sample_values(stored(weight)), samples[name]):
+                raise ExportError(f"The saved model is not the trained one: when it is opened, {name} differs.")
         # The live model has no whole master weights, so it cannot stand in for those that saving has rounded.
         is_exact = _is_fp32(device, dtype, *(weight.dtype for weight in opened.parameters()))
         assert expected is not None
@@ -110,7 +110,8 @@ def _check_adapter(
         merged = merged_layers(model)
         is_exact = (expected is None and not base.subtracted) or _is_fp32(device, dtype, base.dtype)
         converted = [f"{layer}." for layer in base.subtracted]
-        converted += [name for name, _ in model.named_parameters() if converted and ".lora_" in name]
+        if base.subtracted:
+            converted += [name for name, _ in model.named_parameters() if ".lora_" in name]
         converted += ["prompt_encoder."]  # What is saved of it is its output.
         _compare(model, adapted, stored, ids, device, expected, is_exact and not merged, [*converted, *merged])
 

@@ -88,7 +88,8 @@ def find_hook_point(model: nn.Module, name: str) -> HookPoint:
     """Return the hook point for a TransformerLens name, a module's path (its output) or `path:input`."""
     if name in (aliases := _aliases(model)):
         return aliases[name]
-    (base, layers), path = _parts(model), name.removesuffix(_INPUT_SUFFIX)
+    base, layers = _parts(model)
+    path = name.removesuffix(_INPUT_SUFFIX)
     modules = {key: module for key, module in base.named_modules() if key and not isinstance(module, nn.ModuleList)}
     paths = (path, f"{getattr(base, 'base_model_prefix', '')}.{path}", path.removeprefix("base_model.model."))
     module = next((modules[each] for each in paths if each in modules), None)
@@ -145,13 +146,14 @@ def _layer_aliases(layer: nn.Module) -> Iterator[tuple[str, HookPoint]]:
         yield from ((name, HookPoint(projection, "input")) for name in ("attn.hook_z", "hook_z"))
     if (projection := _child(mlp or layer, _MLP_PROJECTIONS)) is not None:
         yield "mlp.hook_post", HookPoint(projection, "input")
-    is_parallel = any(
-        getattr(owner, name, False) for owner in (layer, getattr(layer, "config", None)) for name in _PARALLEL
-    )
-    norm = _child(
-        layer, [name for name in _PRE_MLP_NORMS if not mlp_norm or getattr(layer, name, None) is not attention_norm]
-    )
-    if not is_parallel and (reader := norm or (mlp if mlp_norm else None)) is not None:
+    owners = (layer, getattr(layer, "config", None))
+    is_parallel = any(getattr(owner, name, False) for owner in owners for name in _PARALLEL)
+    if mlp_norm:  # The layer has norms after its sublayers, and its MLP may read the stream without one.
+        names = [name for name in _PRE_MLP_NORMS if getattr(layer, name, None) is not attention_norm]
+        reader = _child(layer, names) or mlp
+    else:
+        reader = _child(layer, _PRE_MLP_NORMS)
+    if reader is not None and not is_parallel:
         yield "hook_resid_mid", HookPoint(reader, "input", is_residual=True)
 
 
@@ -193,6 +195,6 @@ def patch_activations(hook_point: HookPoint, patch: Callable[[Tensor], Tensor]) 
 
 
 def patch_hooks(modules: Iterable[nn.Module]) -> list[PatchHook]:
-    """Return those of these modules."""
+    """Return the hooks that `patch_activations` has put on these modules."""
     tables = (table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks))
     return [hook for table in tables for hook in table.values() if isinstance(hook, PatchHook)]

@@ -26,7 +26,7 @@ from burnish.models.layer_forms import (
     norm_form,
     rotary_form,
 )
-from burnish.models.layers import Forwards, FusedLayers, has_hooks, is_untouched
+from burnish.models.layers import Forwards, FusedLayers, has_hooks, is_bare_linear, is_untouched
 from burnish.utils import first_line, logger
 from burnish.utils.modules import GradientBuffers, eval_mode, override_attributes
 from burnish.utils.seeds import random_tensors
@@ -81,7 +81,8 @@ class KernelLayers(FusedLayers):
                 forwards |= {module: partial(forward, kernels, module, form) for module, form in forms.items()}
                 if name == "gated activations":
                     self.covers_all_mlps = all(not forms.keys().isdisjoint(layer.modules()) for layer in layers)
-                self.paths += [name] if forms else []
+                if forms:
+                    self.paths.append(name)
         if failures:
             logger.info(f"The model's {', '.join(failures)} are not fused, which is slower: {min(failures.values())}.")
         super().__init__(forwards, covers_norms_and_mlps={"norms", "gated activations"} <= set(self.paths))
@@ -100,11 +101,8 @@ def _attention(kernels: Kernels, module: nn.Module, form: RotaryForm, *args: obj
     own = in_this_thread(form.source, ROTARY_FUNCTION)
 
     def rotate(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if (
-            len(args) != 4
-            or kwargs
-            or not (can_rotate(*args, allows_partial=form.allows_partial) and kernels.take(*args))
-        ):
+        is_covered = len(args) == 4 and not kwargs and can_rotate(*args, allows_partial=form.allows_partial)
+        if not (is_covered and kernels.take(*args)):
             return own(*args, **kwargs)
         query, key, cos, sin = args
         return kernels.source.rotate(query, cos, sin), kernels.source.rotate(key, cos, sin)
@@ -122,7 +120,7 @@ def _mlp(kernels: Kernels, module: nn.Module, form: MLPForm, *args: Any, **kwarg
     gate, up = gate.chunk(2, dim=-1) if form.gate == form.up else (gate, parts[form.up](args[0]))
     if gate.dim() < 2 or gate.shape != up.shape or not kernels.take(gate, up):  # A hook may return anything.
         return down(plain.gated(gate, up, form.activation))
-    if type(down) is nn.Linear and down.bias is None and is_untouched(down):
+    if is_bare_linear(down):
         buffer = () if kernels.buffers is None else (kernels.buffers.get(down.weight),)
         return kernels.source.gated(gate, up, form.activation, down.weight, *buffer)
     return down(kernels.source.gated(gate, up, form.activation))
@@ -148,25 +146,21 @@ def _dequantized(base: Any, weight: Tensor) -> Tensor:
 
 
 def _lora(_: Kernels, module: lora.Linear, unpack: Unpack, inputs: Tensor, *args: object, **kwargs: object) -> Tensor:
-    names, base = [name for name in module.active_adapters if name in module.lora_A], module.base_layer
-    is_single = (
-        len(names) == 1 and names[0] not in module.lora_variant and not (module.disable_adapters or module.merged)
-    )
-    if not is_single or args or kwargs or _is_autocast(inputs):
+    names = [name for name in module.active_adapters if name in module.lora_A]
+    is_single = len(names) == 1 and names[0] not in module.lora_variant
+    if not is_single or module.disable_adapters or module.merged or args or kwargs or _is_autocast(inputs):
         return type(module).forward(module, inputs, *args, **kwargs)
-    first, second, dropout = module.lora_A[names[0]], module.lora_B[names[0]], module.lora_dropout[names[0]]
+    (name,) = names
+    base, first, second = module.base_layer, module.lora_A[name], module.lora_B[name]
     is_frozen = not (base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad))
-    are_plain = all(type(part) is nn.Linear and part.bias is None for part in (first, second))
-    if not (
-        is_frozen and are_plain and _are_alike(inputs, first.weight) and all(map(is_untouched, (base, first, second)))
-    ):
+    are_plain = is_untouched(base) and is_bare_linear(first) and is_bare_linear(second)
+    if not (is_frozen and are_plain and _are_alike(inputs, first.weight)):
         return type(module).forward(module, inputs)
     rows = inputs.reshape(-1, inputs.shape[-1])
-    dropped = dropout(inputs)
-    adapter = None if dropped is inputs else dropped.reshape(rows.shape), first.weight, second.weight
-    output = LoRALinear.apply(
-        rows, *adapter, module.scaling[names[0]], base.forward, base.weight, partial(unpack, base)
-    )
+    dropped = module.lora_dropout[name](inputs)
+    dropped_rows = None if dropped is inputs else dropped.reshape(rows.shape)
+    adapter = first.weight, second.weight, module.scaling[name]
+    output = LoRALinear.apply(rows, dropped_rows, *adapter, base.forward, base.weight, partial(unpack, base))
     return output.view(*inputs.shape[:-1], output.shape[-1])
 
 

@@ -83,7 +83,7 @@ def _mlp(module: LlamaMLP, inputs: Tensor) -> Tensor:
     if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or has_hooks(module.act_fn):
         return type(module).forward(module, inputs)
     gate, up, down = module.gate_proj(inputs), module.up_proj(inputs), module.down_proj
-    if type(down) is nn.Linear and down.bias is None and is_untouched(down):
+    if is_bare_linear(down):
         return GatedOutput.apply(gate, up, down.weight)
     return down(GatedOutput.apply(gate, up, None))
 
@@ -97,6 +97,11 @@ def is_untouched(module: nn.Module) -> bool:
     """Return whether a fused kernel may do a linear layer's work: it has no hook, and no one else's `forward`."""
     forward = vars(module).get("forward")
     return not has_hooks(module) and (forward is None or getattr(forward, "func", None) is _linear)
+
+
+def is_bare_linear(module: nn.Module) -> bool:
+    """Return whether calling the module is only a product with its weight."""
+    return type(module) is nn.Linear and module.bias is None and is_untouched(module)
 
 
 def _has_same_forward(module: nn.Module, known: type[nn.Module]) -> bool:

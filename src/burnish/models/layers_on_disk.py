@@ -45,7 +45,8 @@ def load_without_layers(auto: AutoClass, name: str, options: LoadOptions) -> Pre
 
     A model that transformers cannot leave there, or that lacks some of those weights, is loaded whole.
     """
-    offloaded, random_state = _scratch_folder(), torch.get_rng_state()
+    offloaded = _scratch_folder()
+    random_state = torch.get_rng_state()
 
     def leave_on_disk(key: str, weight: Tensor, read: Callable[[], Tensor]) -> nn.Parameter:
         if key in model.weights_not_stored:
@@ -221,7 +222,8 @@ def _changing(weights: Iterable[Tensor]) -> Iterator[None]:
     with _read_in(weights):
         yield
         for weight in (weight for weight in weights if not torch.equal(weight.data, values_of(weight))):
-            file = Path((folder := _scratch_folder()).name, "weight.safetensors")
+            folder = _scratch_folder()
+            file = Path(folder.name, "weight.safetensors")
             save_file({"weight": weight.data.contiguous()}, file)
             read = partial(lambda path: load_file(path)["weight"], file)
             vars(weight)["read_from_disk"] = partial(_read_from, folder, read, weight.dtype)

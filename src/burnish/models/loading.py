@@ -118,9 +118,13 @@ def fit_embeddings(model: PreTrainedModel, adapter: str, options: LoadOptions) -
     embeddings = model.get_input_embeddings()
     prefix = f"base_model.model.{module_name(model, embeddings)}."
     for key, values in load_peft_weights(adapter, device="cpu", **hub_options(options)).items():
-        is_table = key.startswith(prefix) and key.endswith(".weight") and values.ndim == 2
-        rows = values.shape[-1] if key == f"{prefix}lora_embedding_A" else len(values) if is_table else None
-        if rows not in (None, len(embeddings.weight)):
+        if key == f"{prefix}lora_embedding_A":
+            rows = values.shape[-1]
+        elif key.startswith(prefix) and key.endswith(".weight") and values.ndim == 2:
+            rows = len(values)
+        else:
+            continue
+        if rows != len(embeddings.weight):
             model.resize_token_embeddings(rows, mean_resizing=False)
             return
 

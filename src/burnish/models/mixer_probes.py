@@ -72,8 +72,10 @@ def _problem(check: Callable[..., bool], *arguments: object) -> str:
 @torch.enable_grad()
 def _check_fork(mixer: Mixer, rows: Tensor, dtype: torch.dtype | None) -> bool:
     rows, states = rows.clone().requires_grad_(), States()
-    prefix, given = mixer(rows[:, :_PREFIX], states), list(states.values())
-    outputs = torch.cat([prefix, branch := mixer(rows[:, _PREFIX:], states)], dim=1), mixer(rows, None)
+    prefix = mixer(rows[:, :_PREFIX], states)
+    given = list(states.values())
+    branch = mixer(rows[:, _PREFIX:], states)
+    outputs = torch.cat([prefix, branch], dim=1), mixer(rows, None)
     # A state may fade within a few tokens, so no tolerance would show that a kernel ignores it.
     if any(grad is None for grad in torch.autograd.grad(branch.sum(), given, retain_graph=True, allow_unused=True)):
         raise UnpackableError("their kernel takes no initial state")

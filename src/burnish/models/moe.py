@@ -67,10 +67,12 @@ class LoadBalancingLoss:
             waits = in_order and all(sizes)  # A rank without a batch could not join the sum later.
             counts = torch.zeros(self._num_experts, dtype=torch.long, device=self._runner.device)
             with torch.no_grad():
-                for batch in batches[waits:]:
+                for batch in batches[1:] if waits else batches:
                     (router_logits,) = self._runner.read(batch, [self.hook_point])
-                    counts += self._count_choices(self._probabilities(batch, router_logits)) * (not batch.is_dummy)
-            ranks.all_reduce([] if waits else [counts])
+                    if not batch.is_dummy:
+                        counts += self._count_choices(self._probabilities(batch, router_logits))
+            if not waits:
+                ranks.all_reduce([counts])
             for batch in batches:
                 batch.extras["expert_choices"] = counts
             self._uncounted = batches[0] if waits else None
@@ -83,7 +85,8 @@ class LoadBalancingLoss:
         if counts is None:
             counts = self._count_choices(probabilities)
         elif batch is self._uncounted:
-            counts += self._count_choices(probabilities) * (not batch.is_dummy)
+            if not batch.is_dummy:
+                counts += self._count_choices(probabilities)
             self._runner.sharded.mesh.data.all_reduce([counts])
             self._uncounted = None
         fractions = counts / counts.sum() * self._runner.config.num_experts_per_tok

@@ -84,7 +84,8 @@ class Policy:
         if base is not None:
             model = self._adapt(model, base, peft_config, task, data, added)
             self._check_servable(model.active_peft_config, bool(added))
-        self.model, self._can_unload = model, base is not None and bool(tuner_layers(model))
+        self.model = model
+        self._can_unload = base is not None and bool(tuner_layers(model))
         self.pad_token_id = self.tokenizer.pad_token_id if has_row(model, self.tokenizer.pad_token_id) else 0
         self._prepare_for_training()
         self.adapter_summary = None if base is None else self._summarize_adapter(base)
@@ -161,7 +162,8 @@ class Policy:
         self, model: Model, base: AdapterBase, config: PeftConfig | None, task: str, data: TokenUsage, added: range
     ) -> PeftModel:
         """Add the adapter unless the model has one, and find what it must train and save beyond its own weights."""
-        setup, has_weights = self.setup, run_on_main(lambda: not next(model.parameters()).is_meta)
+        setup = self.setup
+        has_weights = run_on_main(lambda: not next(model.parameters()).is_meta)
         is_pristine = not isinstance(setup.source, nn.Module) and not isinstance(model, PeftModel)
         samples = base.sample(model, is_pristine) if has_weights and is_main_process() else {}
         rows = run_on_main(lambda: self._unlearned_tokens(model, base, data, added)) if has_weights else []
@@ -205,13 +207,14 @@ class Policy:
         others = f", and {settings['also trained']}" if "also trained" in settings else ""
         trained = f"{settings['trainable parameters']} parameters are trainable"
         logger.info(f"Training an adapter{rank} on {settings['targets']}{others}: {trained}.")
-        generates, rows = self._auto_class is None, config.get_text_config().vocab_size
+        generates = self._auto_class is None
         options = {} if generates else {"num_labels": 1, "pad_token_id": self.tokenizer.pad_token_id}
         if changes := base.config_changes(self.args.model_init_kwargs or {}):
             advice = "Pass the same when you open the base, as the model card does."
             logger.warning(f"An adapter cannot hold the {', '.join(changes)} of model_init_kwargs. {advice}")
             options |= changes
         auto_class = (self._auto_class or loading.auto_class(config)).__name__
+        rows = config.get_text_config().vocab_size
         resized_to = None if base.stored_rows in (None, rows) else rows
         return AdapterSummary(base.name, settings, auto_class, options, resized_to, generates)
 
@@ -269,9 +272,8 @@ class Policy:
             options |= base.options | {"dtype": torch.float32}
             changed = set(map(self.model.get_parameter, base.changed))  # The adapter's file holds these too.
             in_layers = (weight for layer in split_model(self.model).layers for weight in layer.parameters())
-            read = (
-                load_in_fp32 if needs_no_layers(config) and changed.isdisjoint(in_layers) else loading.from_pretrained
-            )
+            stays_on_disk = needs_no_layers(config) and changed.isdisjoint(in_layers)
+            read = load_in_fp32 if stays_on_disk else loading.from_pretrained
             return loading.load_model(base.name, options, self._auto_class, read=read), True
 
         export_merged(self.model, load_base, adapter, folder, self.processing_class, self.args.dtype, self.probe_ids)

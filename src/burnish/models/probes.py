@@ -27,6 +27,7 @@ from burnish.models.tolerances import is_close, rounding
 from burnish.models.vision import VisionTower
 from burnish.utils import InputError, first_line, logger
 from burnish.utils.modules import eval_mode, override_attributes
+from burnish.utils.seeds import random_tensors
 
 
 class AttentionCall(NamedTuple):
@@ -103,7 +104,8 @@ def _check_packing(runner: ModelRunner, last: HookPoint) -> set[AttentionCall]:
         raise UnpackableError("it has layers that carry state from one token to the next")
     with torch.no_grad():
         twice = TokenBatch.of([sequences[0]] * 2, runner.device, share=False)
-        runner.run_batch(twice, repeated := AttentionRecorder(runner.row(twice)), [last])
+        repeated = AttentionRecorder(runner.row(twice))
+        runner.run_batch(twice, repeated, [last])
         copies = (keys.flatten(1).chunk(2) for keys in repeated.keys)
         if not all(is_close(here, there, rounding(runner.base_model)) for here, there in copies):
             raise UnpackableError("it ignores position ids")
@@ -120,10 +122,11 @@ def probe_separate_rows(runner: ModelRunner, last: HookPoint) -> Capabilities:
     with eval_mode(runner.base_model):
         with torch.enable_grad(), _recording_embeddings(runner) as embedded:
             (alone,) = runner.read_padded(batch, [last], max_padding=0, eager=True)
+            is_causal, problem = True, ""
             try:
-                is_causal, problem = not embedded or not _influence(alone[:4], embedded[0])[4:].any(), ""
+                is_causal = not embedded or not _influence(alone[:4], embedded[0])[4:].any()
             except (AssertionError, RuntimeError) as error:
-                is_causal, problem = True, first_line(error)
+                problem = first_line(error)
         with torch.no_grad():
             needs_eager = not is_close(runner.read_padded(batch, [last], max_padding=0)[0], alone, dtype)
             padded = runner.read_padded(batch, [last], max_padding=1, eager=needs_eager)[0]
@@ -154,11 +157,9 @@ def _check_flex(call: AttentionCall, device: torch.device) -> None:
     """Raise unless FlexAttention gives the tiles' output and gradients on a row with full, partial and empty blocks."""
     lists = ([0] * 300, [0] * 140 + [1] * 30, [2] * 70)
     batch = TokenBatch.of([TokenSequence.from_ids(ids, 1) for ids in lists], device)
-    generator = torch.Generator().manual_seed(0)
-    shapes = [*call.shapes, (call.shapes[0][0], call.shapes[2][1])]
-    *inputs, upstream = (
-        torch.randn(len(batch), *shape, generator=generator).to(device, call.dtype) for shape in shapes
-    )
+    (heads, _), _, (_, value_width) = call.shapes
+    shapes = [(len(batch), *shape) for shape in (*call.shapes, (heads, value_width))]
+    *inputs, upstream = (values.to(device, call.dtype) for values in random_tensors(*shapes))
     query, key, value = (tensor.requires_grad_() for tensor in inputs)
     outputs = (
         FlexAttention(batch.segments, device).attend(query, key, value, call.params),
@@ -218,7 +219,8 @@ def probe_images(runner: ModelRunner, vision: VisionTower, last: HookPoint) -> V
 
 def _packed_limit(config: PretrainedConfig, windows: set[Window | None]) -> int | None:
     """Return the length beyond which the model does something that a probe of a few tokens cannot show."""
-    limits, has_chunks = [], any(window and window.is_chunked for window in windows)
+    has_chunks = any(window and window.is_chunked for window in windows)
+    limits = []
     for layer in layer_configs(config):
         limits.append(None if has_chunks else getattr(layer, "attention_chunk_size", None))
         layer_types = getattr(layer, "layer_types", None)

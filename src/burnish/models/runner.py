@@ -1,6 +1,6 @@
 """`ModelRunner` runs a transformers model on a `TokenBatch`: packed where that is exact, and otherwise padded."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from burnish.distributed import Mesh, ShardedModel
-from burnish.kernels.flex import FlexAttention
+from burnish.kernels.flex import FlexAttention, Keep
 from burnish.kernels.native.attention import NativeAttention
 from burnish.memory import OffloadActivations, checkpointing
 from burnish.memory.plan import ActivationPolicy
@@ -134,14 +134,14 @@ class ModelRunner:
         flex = FlexAttention(batch.segments, device) if self.capabilities.use_flex_attention else None
         masked = None if device.type in _TILED_DEVICES else MaskedAttention(batch.segments, device)
         policy = self._activation_policy(len(batch))
-        keep = self._offloading.hold if policy.offloads else lambda output: lambda: output
+        keep: Keep | None = None
+        if policy.keeps_attention:
+            keep = self._offloading.hold if policy.offloads else _keep_on_device
         stride = None if self.mixer_traits.fork_problem else STRIDE
         recurrence = Recurrence(batch.segments, device, stride, keeps_ends) if self.mixers else None
         images = self.vision.attention(batch) if self.vision else None
         native = NativeAttention(batch.segments) if self.fused or self.compiled else None
-        return PackedAttention(
-            batch, flex, masked, keep if policy.keeps_attention else None, recurrence, images, native
-        )
+        return PackedAttention(batch, flex, masked, keep, recurrence, images, native)
 
     def _read_packed(self, batch: TokenBatch, hook_points: HookPoints) -> list[Tensor]:
         ranks = self.sharded.mesh.context
@@ -276,6 +276,10 @@ def pad_rows(rows: list[Tensor], pad_id: int = 0) -> dict[str, Tensor]:
     """Return `input_ids` and `attention_mask` as [rows, longest], padded on the right."""
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
     return {"input_ids": pad_sequence(rows, batch_first=True, padding_value=pad_id), "attention_mask": mask}
+
+
+def _keep_on_device(output: Tensor) -> Callable[[], Tensor]:
+    return lambda: output
 
 
 def _group_by_length(batch: TokenBatch, max_padding: float) -> list[list[int]]:

@@ -49,7 +49,8 @@ def sample_weights(model: PreTrainedModel, shards: Shards) -> tuple[dict[str, Te
     trained = trainable_parameters(model)
     for name, shard in shards.items():
         samples[name] = sample_values(shard.full_tensor())
-        broken = broken or (name if name in trained and not shard.values.isfinite().all() else "")
+        if not broken and name in trained and not shard.values.isfinite().all():
+            broken = name
     return samples, max(world_group().all_gather_object(broken))
 
 
@@ -63,7 +64,7 @@ def write_weights(
     ranks = RankGroup() if is_alone else world_group()
     files = _split(entries, shards, max(2 * world_group().size, _MIN_FILES))
     writers = ranks.size if not is_alone and all_ranks_see(folder) else 1
-    names = [f"{stem}-{number + 1:05}-of-{len(files):05}" for number in range(len(files))] if files[1:] else [stem]
+    names = [f"{stem}-{number + 1:05}-of-{len(files):05}" for number in range(len(files))] if len(files) > 1 else [stem]
     written = Written({}, 0, None)
     for first in range(0, len(files), writers):
         state = {}
@@ -72,7 +73,8 @@ def write_weights(
                 whole = shards[source].full_tensor()
                 if writer == ranks.rank:
                     state[key] = whole.to("cpu", dtype, copy=key != source)
-                    state[key] = state[key].zero_() if is_blank else state[key]
+                    if is_blank:
+                        state[key].zero_()
                 del whole
         if state and written.error is None:
             path = folder / f"{names[first + ranks.rank]}.safetensors"

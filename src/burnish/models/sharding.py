@@ -42,9 +42,8 @@ def load_for_mesh(
         read = load_without_layers if on_disk and needs_no_layers(adapter) else loading.from_pretrained
         with reading_targets(adapter):
             model = loading.load_model(source, options, auto, meta, read)
-        return model.config, *(
-            getattr(model, name, None) for name in ("generation_config", "active_peft_config", "_weight_conversions")
-        )
+        shared = ("config", "generation_config", "active_peft_config", "_weight_conversions")
+        return tuple(getattr(model, name, None) for name in shared)
 
     config, generation_config, peft_config, conversions = run_on_main(load)
     if model is not None:

@@ -55,12 +55,13 @@ def align_model(model: Model, tokenizer: Tokenizer, resizes: bool, sets_eos: boo
     """Make `generate` stop where the model is trained to. If it `resizes`, give every token a row of the embeddings."""
     if resizes and len(tokenizer) > embedding_rows(model):
         model.resize_token_embeddings(len(tokenizer), mean_resizing=model.device.type != "meta")
-    config, chosen = model.config.get_text_config(), [tokenizer.eos_token_id] * sets_eos
+    config = model.config.get_text_config()
     if sets_eos:
         config.eos_token_id = tokenizer.eos_token_id
     if getattr(config, "pad_token_id", None) is None and has_row(model, tokenizer.pad_token_id):
         config.pad_token_id = tokenizer.pad_token_id
     if (generation := getattr(model, "generation_config", None)) is not None:
+        chosen = [tokenizer.eos_token_id] if sets_eos else []
         generation.eos_token_id = list(dict.fromkeys([*chosen, *eos_token_ids(model, tokenizer)])) or None
         if generation.pad_token_id is None and has_row(model, tokenizer.pad_token_id):
             generation.pad_token_id = tokenizer.pad_token_id

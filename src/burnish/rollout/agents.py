@@ -94,7 +94,8 @@ class EpisodeGenerator(RolloutGenerator):
         share, ranks = self.sampler.share(len(prompts)), self.sampler.ranks
         rollout = Rollout(prompts, prompts[share], size)
         places = [(row, index) for row in range(len(prompts))[share] for index in range(size)]
-        rows, positions = [prompts[row] for row, _ in places], [(round.index, attempt, *place) for place in places]
+        rows = [prompts[row] for row, _ in places]
+        positions = [(round.index, attempt, *place) for place in places]
         purpose = "sample" if round.training else "evaluation sample"
         environments, observations = self._reset([] if ranks.rank else rows, positions, purpose)
         rules = replace(self._rules, may_rewrite=self._agent.may_rewrite())
@@ -114,10 +115,11 @@ class EpisodeGenerator(RolloutGenerator):
 
     def play(self, rollout: Rollout, sampler: Sampler, on_step: Callable[[bool], None] = lambda waits: None) -> None:
         """Sample the turns and call the tools."""
-        samples = self._agent.rollout_func is None or self._toolbox.all_tools
-        requests, go_on = [episode.request for episode in rollout.episodes], bool(self._toolbox.all_tools)
+        has_tools = bool(self._toolbox.all_tools)
+        samples = self._agent.rollout_func is None or has_tools
+        requests = [episode.request for episode in rollout.episodes]
         unused = nullcontext(WholeTurns(lambda request: []))
-        with sampler.turns(requests, self.sampling, go_on) if samples else unused as turns:
+        with sampler.turns(requests, self.sampling, has_tools) if samples else unused as turns:
             play(rollout.episodes, turns, sampler.ranks, on_step, self._start_calls)
 
     def _start_calls(self, calls: Sequence[ToolCall], tools: EpisodeTools) -> Future[list[ToolResult]]:
@@ -135,7 +137,9 @@ class EpisodeGenerator(RolloutGenerator):
             ]
             columns = {name: values[part] for name, values in rollout.columns.items()}
             groups.append(CompletionGroup(prompt, list(completions), texts, episodes=episodes, columns=columns))
-        groups, metrics = (groups, {}) if self._reward_functions is None else self._score(groups, rollout.prompts)
+        metrics: dict[str, float] = {}
+        if self._reward_functions is not None:
+            groups, metrics = self._score(groups, rollout.prompts)
         for episode in rollout.episodes:
             if not episode.tools.is_busy:
                 self._toolbox.release(episode.prompt.row, episode.tools.environment)
@@ -155,10 +159,12 @@ class EpisodeGenerator(RolloutGenerator):
         """
         if not self._toolbox.has_environments:
             return [None] * len(prompts), [None] * len(prompts)
-        seed, device, environments, pending = self._args.seed, self._policy.device, [], []
+        seed, device = self._args.seed, self._policy.device
+        environments, pending = [], []
         with preserve_rng_state(device):
             for prompt, position in zip(prompts, positions, strict=False):
-                environments.append(environment := self._toolbox.acquire(prompt.row))
+                environment = self._toolbox.acquire(prompt.row)
+                environments.append(environment)
                 seed_everything(seed, f"reset for {purpose}", *position, device=device)
                 token = GROUP_SEED.set(derive_seed(seed, f"group for {purpose}", *position[:-1]) >> 32)
                 generator = random.Random(derive_seed(seed, f"reset for {purpose}", *position))
@@ -208,9 +214,9 @@ class EpisodeGenerator(RolloutGenerator):
 def _guarded(call: Callable[[], Any], environment: Environment, prompt: Prompt) -> Any:
     try:
         return call()
+    except BurnishError:
+        raise
     except (Exception, SystemExit) as error:
-        if isinstance(error, BurnishError):
-            raise
         raise RunError(f"{type(environment).__name__}.reset raised {error!r} on {prompt.row.place}.") from error
 
 

@@ -104,7 +104,8 @@ class AheadGenerator(EpisodeGenerator):
 
     def take(self, rounds: Iterator[tuple[Round, Prompts]], size: int) -> ScoredGroups:
         """Return the groups of the first of `rounds`, and keep as many of the others in flight as may be."""
-        args, history, (round, prompts) = self._args, self.history, next(rounds)
+        args, history = self._args, self.history
+        round, prompts = next(rounds)
         assert history is not None
         if self._last is None or self._last[0] != round.index:  # Otherwise it is tried again with less memory.
             history.record(round.index)
@@ -155,7 +156,8 @@ class AheadGenerator(EpisodeGenerator):
             pending.future = worker.submit(lambda: self.play(pending.rollout, self.sampler, on_step))
         elif replicas := self._get_replicas():
             pending.future = worker.submit(lambda: play_on(replicas[round.index % self._rounds_in_flight]))
-        pending.last_progress, self._pending[round.index] = time.monotonic(), pending
+        pending.last_progress = time.monotonic()
+        self._pending[round.index] = pending
 
     def _finish_round(self, round: int) -> ScoredGroups:
         assert self.history is not None
@@ -183,8 +185,10 @@ class AheadGenerator(EpisodeGenerator):
     def _get_replicas(self) -> list[Replica]:
         """They are made inside the run, where the frozen weights that they share have the compute precision."""
         if self._replicas is None:
-            self._replicas, reason = [], why_no_overlap(self._model, self._args)
-            reason = reason or ("" if isinstance(self.sampler, LocalSampler) else "of its sampler")
+            self._replicas = []
+            reason = why_no_overlap(self._model, self._args)
+            if not reason and not isinstance(self.sampler, LocalSampler):
+                reason = "of its sampler"
             try:
                 if not reason:
                     self._replicas = [Replica(self._model, self._policy.dtype) for _ in range(self._rounds_in_flight)]

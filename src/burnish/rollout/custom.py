@@ -1,6 +1,6 @@
 """Checking what the user's `rollout_func` returns, and making it the first turn of each episode."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,17 +33,18 @@ def take_first_turns(
             raise BadRolloutError(f"{problem}.")
     for index, episode in enumerate(episodes):
         try:
-            entries: Iterator[Any] = (None if values is None else values[index] for values in fields.values())
-            _begin(episode, policy, sampling, *(each.tolist() if hasattr(each, "tolist") else each for each in entries))
+            entries = {name: None if values is None else values[index] for name, values in fields.items()}
+            _begin(episode, policy, sampling, entries)
         except (TypeError, ValueError, OverflowError) as error:
             raise BadRolloutError(f"rollout_func's result for {episode.prompt.row.place} is wrong: {error}.") from None
     return {name: lists.get(name) or [value] * count for name, value in columns.items()}
 
 
-def _begin(episode: EpisodeState, policy: AnyPolicy, sampling: SamplingParams, *entries: Any) -> None:
-    prompt, ids = (np.array(values, np.int32) for values in entries[:2])
-    logprobs = np.array([None] * len(ids) if entries[2] is None else entries[2], np.float32)  # None becomes NaN.
-    mask = np.array([True] * len(ids) if entries[3] is None else entries[3], np.bool_)
+def _begin(episode: EpisodeState, policy: AnyPolicy, sampling: SamplingParams, entries: Mapping[str, Any]) -> None:
+    given = {name: each.tolist() if hasattr(each, "tolist") else each for name, each in entries.items()}
+    prompt, ids = np.array(given["prompt_ids"], np.int32), np.array(given["completion_ids"], np.int32)
+    logprobs = np.array([np.nan] * len(ids) if given["logprobs"] is None else given["logprobs"], np.float32)
+    mask = np.array([True] * len(ids) if given["env_mask"] is None else given["env_mask"], np.bool_)
     if prompt.ndim != 1 or ids.ndim != 1 or not len(prompt):
         raise ValueError("prompt_ids and completion_ids must be lists of token ids, and the prompt cannot be empty")
     for name, values in (("logprobs", logprobs), ("env_mask", mask)):
@@ -52,7 +53,7 @@ def _begin(episode: EpisodeState, policy: AnyPolicy, sampling: SamplingParams, *
     tokens, vocab_size = np.append(prompt, ids), embedding_rows(policy.model)
     if tokens.min() < 0 or tokens.max() >= vocab_size:
         raise ValueError(f"its token ids must be from 0 to {vocab_size - 1}")
-    if len(tokens) > (limit := position_limit(policy.model) or len(tokens)):
+    if (limit := position_limit(policy.model)) and len(tokens) > limit:
         raise ValueError(f"it has {len(tokens):,} tokens, but the model has {limit:,} positions")
     images_end = max((span.stop for span in episode.prompt.images), default=0)
     if not np.array_equal(prompt[:images_end], episode.prompt.ids[:images_end]):

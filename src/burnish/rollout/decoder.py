@@ -34,7 +34,8 @@ class Decoder:
         recorder = AttentionRecorder(runner.row(batch), states=None if runner.mixer_traits.step_problem else [])
         with weights.recording_inputs(runner.layers) as inputs:
             runner.run_batch(batch, recorder, [model.hook_point])
-        self.calls, self._placement = dict(recorder.calls), _placement(model)
+        self._placement = _placement(model)
+        self.calls = dict(recorder.calls)
         self.states = dict(recorder.states or ())
         # The cache has one entry for each layer.
         runs_layers_once = (len(self.calls), len(self.states)) == (len(recorder.calls), len(recorder.states or ()))
@@ -110,21 +111,18 @@ class Decoder:
                 return upcast.logits(hidden.float())
 
         elif head.weight is not None and head.weight.is_cpu and head.weight.nbytes <= spare_bytes:
-            project, after_matmul = (
-                weights.packed_head(head.weight, partial(weights.packed_linear, rows=rows)),
-                replace(head, weight=None),
-            )
+            project = weights.packed_head(head.weight, partial(weights.packed_linear, rows=rows))
+            after_matmul = replace(head, weight=None)
             return lambda hidden: after_matmul.logits(project(hidden))
         return logits if rows else weights.in_blocks(logits)
 
     def _checked_copies(self, rows: int | None, probe: np.ndarray) -> weights.Copies:
         """Joining needs one check. An adapter changes, so folding it needs one in every round."""
         runner = self.model.runner
+        pack = partial(weights.packed_linear, rows=rows) if runner.device.type == "cpu" else None
         for folds in (True, False):
             groups = weights.select_groups(self._groups, folds)
-            copies = weights.make_copies(
-                groups, partial(weights.packed_linear, rows=rows) if runner.device.type == "cpu" else None
-            )
+            copies = weights.make_copies(groups, pack)
             is_folded = weights.has_adapters(groups)
             if not groups or (self._are_copies_checked and not is_folded):
                 return copies

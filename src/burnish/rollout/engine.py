@@ -117,7 +117,8 @@ class Engine:
             launched, self._in_flight = self._in_flight, launched
         if launched is None:
             return []
-        rows, results = launched[0], launched[1].read().T.tolist()
+        rows, on_their_way = launched
+        results = on_their_way.read().T.tolist()
         for sequence, row in rows.items():
             sequence.record(results[row], self._params)
         ended = [sequence for sequence in rows if sequence.completion is not None]
@@ -130,8 +131,9 @@ class Engine:
         return ended
 
     def _queue(self, sequences: Sequence[SequenceState]) -> None:
-        request, offset = sequences[0].request, 0
-        self._check_fits(sequences[0], len(request.prompt), request.max_tokens)
+        request = sequences[0].request
+        self._check_fits(sequences[0])
+        offset = 0
         if request.images and (vision := self._runner.vision) is not None:
             offset = int(vision.positions(torch.tensor(request.prompt).long(), request.images).max()) + 1
             offset -= len(request.prompt)
@@ -139,7 +141,8 @@ class Engine:
             sequence.position_offset = offset
             self._scheduler.add(sequence)
 
-    def _check_fits(self, sequence: SequenceState, tokens: int, max_tokens: int) -> None:
+    def _check_fits(self, sequence: SequenceState) -> None:
+        tokens, max_tokens = len(sequence.request.prompt), sequence.request.max_tokens
         if max_tokens < 1:  # It would never end.
             raise ValueError(f"A turn must sample at least one token, not {max_tokens}.")
         limit = self._runner.packed_limit
@@ -150,10 +153,9 @@ class Engine:
         else:
             return
         source = sequence.request.source
+        prompt = f"The prompt in {source.row.place}" if source else "The prompt"
         size = f"has {tokens:,} tokens and may get {max_tokens:,} more"
-        raise InputError(
-            f"The prompt{f' in {source.row.place}' if source else ''} {size}, but {problem} max_completion_length."
-        )
+        raise InputError(f"{prompt} {size}, but {problem} max_completion_length.")
 
     def _grow_cache(self) -> None:
         allocator = self._scheduler.allocator
@@ -166,7 +168,8 @@ class Engine:
 
     def _decode(self, sequences: list[SequenceState]) -> tuple[dict[SequenceState, int], HostCopy]:
         """Queue a step. Return each sequence's row, and the results that are on their way."""
-        kernels, table = self._decoder.kernels, _page_table([(each, each.cached_tokens) for each in sequences])
+        kernels = self._decoder.kernels
+        table = _page_table([(each, each.cached_tokens) for each in sequences])
         # Only a graph needs padding. For a single row, torch.compile has another graph, and torch another way to sum.
         rows = max(len(sequences), 2 if self._runner.compiled or self._limits.longest else 1)
         if kernels.is_triton:

@@ -33,7 +33,8 @@ class Toolbox:
     """
 
     def __init__(self, tools: Iterable[Tool] | Tool | None, factory: EnvironmentFactory) -> None:
-        self._tools = list(tools) if isinstance(tools, Iterable) else [] if tools is None else [tools]
+        tools = () if tools is None else tools
+        self._tools = list(tools) if isinstance(tools, Iterable) else [tools]
         self.is_routed = isinstance(factory, Mapping)  # The column `environment` then names each row's.
         self.factories: dict[str | None, Any] = {} if factory is None else {None: factory}
         if isinstance(factory, Mapping):
@@ -72,8 +73,10 @@ class Toolbox:
 
     def acquire(self, row: Row) -> Environment:
         """Return an idle or a new environment for a row, or None if the run has none."""
+        if not self.has_environments:
+            return None
         name = self._name(row)
-        return (self._idle[name].pop(0) if self._idle[name] else self._make(name)) if self.factories else None
+        return self._idle[name].pop(0) if self._idle[name] else self._make(name)
 
     def release(self, row: Row, environment: Environment) -> None:
         """Put back an environment whose episode is over."""
@@ -91,7 +94,8 @@ class Toolbox:
     def _make(self, name: str | None) -> Environment:
         if not callable(factory := self.factories[name]):
             raise InputError(f"environment_factory is a class or a function, not {type(factory).__name__}.")
-        if not callable(getattr(environment := factory(), "reset", None)):
+        environment = factory()
+        if not callable(getattr(environment, "reset", None)):
             raise InputError(f"An environment needs a method reset, which {type(environment).__name__} lacks.")
         return environment
 
@@ -132,7 +136,8 @@ class ToolPromptPreprocessor(PromptPreprocessor):
     def encode(self, row: Row, stats: DatasetStats, training: bool) -> Task[Prompt]:
         if self._toolbox.schemas(row) and isinstance(row.get("prompt"), str):
             raise BadRowError("a prompt with tools must be a list of messages, since only a chat can show them")
-        return replace((yield from super().encode(self._toolbox.with_tools(row), stats, training)), row=row)
+        prompt = yield from super().encode(self._toolbox.with_tools(row), stats, training)
+        return replace(prompt, row=row)
 
     def _prompt_and_completion(self, row: Row) -> tuple[Text, Text | None]:
         is_left_to_reset = self._toolbox.has_environments and "prompt" not in row and "messages" not in row

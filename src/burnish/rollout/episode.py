@@ -46,7 +46,8 @@ class EpisodeState:
         self._rules, self.prompt, self._shown, self._row, self._seed = rules, prompt, shown, row, seed
         self.tools, self.has_tools = EpisodeTools({}), False
         self.first_turn: tuple[Completion, NDArray[np.bool_]] | None = None  # from `rollout_func`, with its mask
-        self._context, self._earlier = prompt.sequence, list[TokenSequence]()
+        self._context = prompt.sequence
+        self._earlier: list[TokenSequence] = []  # the contexts that the template has since rewritten
         self._turns: list[Completion] = []
         self._ids: list[int] = []
         self._messages: list[Message] = []
@@ -98,7 +99,8 @@ class EpisodeState:
         context = _followed_by(self._context, added.results) if added.context is None else added.context
         if self._room(context, len(added.results)) < 1:
             return False
-        self._earlier += [] if added.context is None else [self._context]
+        if added.context is not None:
+            self._earlier.append(self._context)
         self._context = context
         self._ids += added.results.ids.tolist()
         self._messages += [{"role": "tool", "name": result.name, "content": result.content} for result in results]

@@ -46,7 +46,8 @@ class JudgeReward:
     ) -> None:  # fmt: skip
         if base_url is not None and not (base_url.startswith(("http://", "https://")) and isinstance(model, str)):
             raise InputError("A judge on a server needs a model's name, and a base_url that begins with http or https.")
-        self.__name__, self.weights = "judge", list[torch.nn.Parameter]()
+        self.__name__ = "judge"
+        self.weights: list[torch.nn.Parameter] = []
         self._source, self._tokenizer = model, processing_class
         self._rubric, self._column = rubric or _RUBRIC, reference_column
         self._url, self._key = base_url and f"{base_url.rstrip('/')}/chat/completions", api_key
@@ -86,7 +87,8 @@ class JudgeReward:
 
     def _question(self, prompt: Text, completion: Text, reference: object) -> str:
         data: dict[str, object] = {"conversation": [*_as_chat(prompt, "user"), *_as_chat(completion, "assistant")]}
-        data |= {} if reference is None else {"reference answer": reference}
+        if reference is not None:
+            data["reference answer"] = reference
         text = json.dumps(data, ensure_ascii=False, indent=1, default=lambda value: f"({type(value).__name__})")
         text = _TAG.sub(lambda match: f"\\u{ord(match[0]):04x}", text.encode(errors="replace").decode())
         return _INSTRUCTIONS.format(rubric=self._rubric, data=text)
@@ -95,12 +97,14 @@ class JudgeReward:
         self.load(torch.device("cpu"), torch.float32)
         model, control = self._model, ControlTokens(self._tokenizer)
         assert model is not None
-        digits, groups = [control.encode(str(digit)) for digit in range(_BEST + 1)], []
+        digits = [control.encode(str(digit)) for digit in range(_BEST + 1)]
+        limit = position_limit(model.runner.model)
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+        groups = []
         for question in questions:
-            chat, options = [{"role": "user", "content": control.escape(question)}], {"enable_thinking": False}
-            text = self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **options)
-            ids = control.encode(text, is_start=True)
-            if len(ids) + 2 > (limit := position_limit(model.runner.model) or len(ids) + 2):
+            chat = [{"role": "user", "content": control.escape(question)}]
+            ids = control.encode(self._tokenizer.apply_chat_template(chat, **options), is_start=True)
+            if limit and len(ids) + 2 > limit:
                 raise InputError(f"A sample is longer than the judge's {limit:,} positions.")
             groups.append([TokenSequence.from_ids(ids + digit, len(ids)) for digit in digits])
         with torch.no_grad(), eval_mode(model.runner.model):

@@ -46,7 +46,8 @@ def _find_states(admitted: Sequence[Admission], states: StateSlots) -> tuple[lis
 
     A state stands for all tokens so far, so pages that match only the beginning of a prompt are of no use to it.
     """
-    pending, twins, computed = [], {}, dict[Hashable, int]()
+    pending, twins = [], {}
+    computed: dict[Hashable, int] = {}  # the slot that gets the state after these tokens
     for job in admitted:
         sequence, contents = job.sequence, _contents(job.sequence)
         saved = sequence.states or (states.last_prompt.get(contents) if sequence.cached_tokens else {})
@@ -91,8 +92,9 @@ def _extend(runner: ModelRunner, last: HookPoint, jobs: Sequence[Admission], sta
     slots = np.concatenate([new, np.setdiff1d(np.concatenate(wholes), new)])
     order = slots.argsort()
     paths = [order[np.searchsorted(slots, whole, sorter=order)] for whole in wholes]
-    tensors = indices_to_device([ids, np.concatenate(positions), slots, *paths], runner.device)
+    arrays = [ids, np.concatenate(positions), slots, *paths]
+    input_ids, position_ids, cache_slots, *row_paths = indices_to_device(arrays, runner.device)
     bounds = pairwise(np.cumsum([0, *map(len, positions)]).tolist())
-    segments = [Segment(*ends, path) for ends, path in zip(bounds, tensors[3:], strict=True)]
-    backend = Extend(segments, Slots.of(tensors[2]), states, [job.sequence.slot for job in jobs])
-    runner.run(tensors[0], tensors[1], backend, [last])
+    segments = [Segment(*ends, path) for ends, path in zip(bounds, row_paths, strict=True)]
+    backend = Extend(segments, Slots.of(cache_slots), states, [job.sequence.slot for job in jobs])
+    runner.run(input_ids, position_ids, backend, [last])

@@ -95,7 +95,9 @@ class LocalSampler:
             tokens = max(budget.cached, min(longest, plan.max_cache_tokens) if plan else longest)
             is_brief = max(request.max_tokens for request in requests) < _MIN_STEPS_TO_COPY
             is_slow = runner.device.type == "cpu" and not runner.compiled and self._decoder.copied_bytes > _SMALL_COPY
-            spare_bytes = -1 if is_brief and is_slow else plan.copied_bytes if plan else _SMALL_COPY
+            spare_bytes = plan.copied_bytes if plan else _SMALL_COPY
+            if is_brief and is_slow:
+                spare_bytes = -1
             limits = EngineLimits(rows, tokens)
             if go_on:  # The plan knew neither the observations, nor how much of a prompt a template would rewrite.
                 needed = sum(
@@ -104,12 +106,8 @@ class LocalSampler:
                 limits = EngineLimits(rows, max(tokens, min(needed, plan.max_cache_tokens if plan else tokens)))
                 if rows == count and needed <= limits.cache_tokens and self._decoder.can_be_invariant(spare_bytes):
                     limits = limits._replace(longest=longest)
-            with (
-                self._decoder.fastest(
-                    None if limits.longest else rows, spare_bytes, requests[0].prompt, params
-                ) as logits,
-                Engine(self._decoder, params, limits, logits).running() as engine,
-            ):
+            fastest = self._decoder.fastest(None if limits.longest else rows, spare_bytes, requests[0].prompt, params)
+            with fastest as logits, Engine(self._decoder, params, limits, logits).running() as engine:
                 yield engine
 
     @property

@@ -90,7 +90,10 @@ class Scheduler:
     def add(self, sequence: SequenceState) -> None:
         """Queue a new sequence, or a paused one. That goes first, because it may still hold pages."""
         self._paused.pop(sequence, None)
-        (self.waiting.appendleft if sequence.pages else self.waiting.append)(sequence)
+        if sequence.pages:
+            self.waiting.appendleft(sequence)
+        else:
+            self.waiting.append(sequence)
 
     def schedule(self) -> tuple[list[Admission], list[SequenceState]]:
         """Return the sequences that begin, and all that decode a token. Those have a page for it."""
@@ -143,7 +146,8 @@ class Scheduler:
         if (victim := next(idle, None)) is not None:
             self.release(victim)
             return False
-        self._stop(victim := self.running[-1])
+        victim = self.running[-1]
+        self._stop(victim)
         self.release(victim)
         self.waiting.appendleft(victim)
         return True

@@ -12,11 +12,7 @@ from functools import partial
 from random import Random
 from typing import Any, NamedTuple
 
-from transformers.utils.chat_template_utils import (
-    DocstringParsingException,
-    TypeHintParsingException,
-    get_json_schema,
-)
+from transformers.utils.chat_template_utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from burnish.config.online import GroupConfig
 from burnish.data.messages import Message
@@ -148,7 +144,8 @@ class ToolRunner:
             return await self._finish(call, self._call_plain(call, tool))  # That call only binds the arguments.
         async with self._threads:  # The wait for a thread does not count toward the timeout.
             future = run_in_thread(partial(self._call_plain, call, tool))
-            tools.last_call = future if tools.is_method(call.name) else tools.last_call
+            if tools.is_method(call.name):
+                tools.last_call = future
             result = await self._wait(call, future)
         return await self._finish(call, result)
 

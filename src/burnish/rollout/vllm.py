@@ -20,6 +20,7 @@ from burnish.data.images import LazyImage
 from burnish.data.sequence import TokenSequence
 from burnish.distributed import RankGroup, run_on_main, to_local, world_group
 from burnish.models import CausalLM, Policy
+from burnish.models.adapters import has_tied_head
 from burnish.rollout.requests import Completion, SamplingParams, SamplingRequest, Turns
 from burnish.rollout.turns import ServerTurns
 from burnish.rollout.vllm_client import VLLMClient
@@ -111,7 +112,7 @@ class VLLMSampler:
                 self._client.request("/v1/unload_lora_adapter", {"lora_name": previous})
             return
         keeps_old_head = False
-        if self._pushed_version is None and self._policy.exporter.is_tied:
+        if self._pushed_version is None and has_tied_head(self._policy.model):
             self._reload_weights(blank_head=True)  # If the head is reloaded, all tokens become equally likely.
             keeps_old_head = float(np.ptp(self._probe(SamplingParams()).logprobs)) > 1e-2
         self._reload_weights()
@@ -161,8 +162,10 @@ class VLLMSampler:
             "ignore_eos": True,  # The server's EOS token may not be one of ours.
             "return_token_ids": True,
         }
-        body |= {"stop": params.stop.strings, "skip_special_tokens": False} if params.stop else {}
-        body |= {"return_tokens_as_token_ids": True} if params.top_logprobs else {}
+        if params.stop:
+            body |= {"stop": params.stop.strings, "skip_special_tokens": False}
+        if params.top_logprobs:
+            body["return_tokens_as_token_ids"] = True
         if request.images:
             fields = self._chat_fields(request) | {"top_logprobs": params.top_logprobs}
             reply = self._client.request("/v1/chat/completions", body | fields)

@@ -1,5 +1,6 @@
 """The earlier weights with which asynchronous GRPO samples."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -32,7 +33,7 @@ class WeightHistory:
     @staticmethod
     def length(args: AsyncGRPOConfig) -> int:
         """Return how many versions of the weights a run keeps."""
-        return -(-args.lag // args.sync_rounds) + 1
+        return math.ceil(args.lag / args.sync_rounds) + 1
 
     def record(self, round: int) -> None:
         """Keep the weights with which a round begins, if the sampler is to get them."""
@@ -50,8 +51,9 @@ class WeightHistory:
     def shards(self, round: int) -> dict[str, TensorShard]:
         """Return what a run needs to go on with `round`. It records that round's own weights again."""
         versions = self._versions.copy()
-        versions.rotate(-(round == self._recorded))
-        needed = -(-(self._args.lag - 1) // self._args.sync_rounds) + 1
+        if round == self._recorded:
+            versions.rotate(-1)
+        needed = math.ceil((self._args.lag - 1) / self._args.sync_rounds) + 1
         return {
             f"sampler_weights/{age}/{name}": TensorShard.of(versions[age][name], weight)
             for age in range(needed)

@@ -30,7 +30,8 @@ def recording_inputs(layers: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Te
     inputs: dict[nn.Module, Tensor] = {}
 
     def record(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        inputs.update({module: args[0]} if len(args) == 1 else {})
+        if len(args) == 1:
+            inputs[module] = args[0]
 
     with ExitStack() as stack:
         for module in (module for layer in layers for module in layer.modules()):
@@ -70,7 +71,8 @@ def make_copies(groups: Sequence[Group], pack: Pack | None) -> Copies:
     copies: Copies = {}
     for group in groups:
         weights = [_folded(module) for module in group]
-        weight, bias = weights[0] if len(group) == 1 else torch.cat(weights), None
+        weight = weights[0] if len(group) == 1 else torch.cat(weights)
+        bias = None
         biases: list[Any] = [module.bias for module in group]
         if any(part is not None for part in biases):
             pairs = zip(weights, biases, strict=True)
@@ -114,7 +116,8 @@ class _JoinedLinear:
         self.last: tuple[Tensor, Sequence[Tensor]] | None = None  # an input and its outputs, until the last is taken
         self._multiply = partial(linear, weight=weight, bias=bias) if pack is None else pack(weight, bias)
         if pack is not None:
-            _PACKED[id(self._multiply)], self._handle = self._multiply, torch.tensor([id(self._multiply)], device="cpu")
+            _PACKED[id(self._multiply)] = self._multiply
+            self._handle = torch.tensor([id(self._multiply)], device="cpu")
 
     def multiply(self, inputs: Tensor) -> Tensor:
         if self._handle is not None and torch.compiler.is_compiling():

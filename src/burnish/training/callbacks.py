@@ -130,7 +130,8 @@ class CallbackHandler:
     def log(self, metrics: Logs) -> None:
         """Record metrics for the current step. What callbacks add or change is recorded too, and put into `metrics`."""
         logs = metrics | {"epoch": self.state.epoch or 0.0}
-        self.state.log_history.append(entry := logs | {"step": self.state.global_step})
+        entry = logs | {"step": self.state.global_step}
+        self.state.log_history.append(entry)
         seen = dict(logs)
         try:
             self.call_event("on_log", logs=seen)

@@ -17,6 +17,7 @@ from torch import Tensor
 from burnish.config.training import TrainingConfig
 from burnish.distributed import TensorShard, world_group
 from burnish.utils import InputError, io, is_main_process, logger
+from burnish.utils.text import check_format
 
 FORMAT = 2
 RECORD = "checkpoint.json"
@@ -55,8 +56,7 @@ class Checkpoint:
             raise damaged(f"it lacks {RECORD}") from None
         except (OSError, ValueError, TypeError, KeyError, RecursionError):
             raise damaged(f"{RECORD} cannot be read") from None
-        if version > FORMAT:
-            raise InputError(f"{path} has format {version}, but this burnish reads up to {FORMAT}. Upgrade it.")
+        check_format(version, FORMAT, path)
         if checksum != _record_checksum(record):
             raise damaged(f"{RECORD} has changed")
         for name in record["files"]:
@@ -86,7 +86,8 @@ class Checkpoint:
         if unmatched:
             raise InputError(f"{self.path} is of another model or adapter: only one has {max(unmatched)}.")
         for name, shard in shards.items():
-            shape, first_dim = entries[name]["shape"], int(name in resizable)
+            shape = entries[name]["shape"]
+            first_dim = 1 if name in resizable else 0
             if shape[first_dim:] != shard.shape[first_dim:]:
                 raise InputError(f"{self.path} is of another model or adapter: {name} is {shape}, not {shard.shape}.")
         reads_own = all(world_group().all_gather_object(self._is_here()))

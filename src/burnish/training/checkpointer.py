@@ -106,7 +106,8 @@ class Checkpointer:
         if state.best_metric is not None:
             record["evaluation"] = self._method.evaluation_digest()
         record = json.loads(json.dumps(self._describe() | record))  # The run goes on changing what it refers to.
-        moments, best = {} if only_model else self._optimizer.state_tensors(), state.best_model_checkpoint
+        moments = {} if only_model else self._optimizer.state_tensors()
+        best = state.best_model_checkpoint
 
         def export(folder: Path) -> None:
             with io.report_write_errors(str(path), INTACT):
@@ -123,7 +124,8 @@ class Checkpointer:
             self._callbacks.call_event("on_push_begin")
         writer = CheckpointWriter(path, self._model_tensors() | moments, moments.keys())
         writer.start(lambda folder: self._weights.run_on_main(lambda: export(folder)), record, prune_and_push)
-        self._writer, self._unannounced_step = writer, state.global_step if announces else None
+        self._writer = writer
+        self._unannounced_step = state.global_step if announces else None
         self._optimizer.before_update = writer.wait_until_read
         # A callback expects the checkpoint, and the model and the state of its step.
         self.finish(if_done=not any(world_group().all_reduce_max(self._callbacks.is_handled("on_save"))))
@@ -132,7 +134,8 @@ class Checkpointer:
         """Wait for the last checkpoint, and raise if it has failed. All ranks must ask `if_done` together."""
         if self._writer is None or (if_done and any(world_group().all_reduce_max(not self._writer.is_done))):
             return
-        writer, self._writer, self._optimizer.before_update = self._writer, None, None
+        writer, self._writer = self._writer, None
+        self._optimizer.before_update = None
         writer.wait()
         if self._unannounced_step is not None:
             with override_attributes([self._state], global_step=self._unannounced_step):  # Trackers find it by this.

@@ -19,7 +19,9 @@ class EvenlySpacedCalls:
     """
 
     def __init__(self, function: Callable[[], None], count: int, skips_last: bool = False) -> None:
-        self._function, self._count, self._limit, self._calls = function, count, count - skips_last, 0
+        self._function, self._count = function, count
+        self._limit = count - 1 if skips_last else count
+        self._calls = 0
 
     def advance(self, done: int, total: int) -> None:
         """Make the calls that are due after `done` of `total` parts of the work."""
@@ -53,7 +55,8 @@ class StepEvents:
 def _gradients_in_model(weights: MasterWeights) -> Iterator[None]:
     """Put the masters' gradients on the model's parameters inside the block, and take over changes to them."""
     parameters, gradients = list(weights.parameters.values()), weights.gradients
-    lent, versions = list(map(_as_grad_of, parameters, gradients)), [gradient._version for gradient in gradients]
+    lent = list(map(_as_grad_of, parameters, gradients))
+    versions = [gradient._version for gradient in gradients]
     try:
         for weight, copy in zip(parameters, lent, strict=True):
             weight.grad = copy

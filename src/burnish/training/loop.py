@@ -48,7 +48,8 @@ class TrainingLoop(Generic[Example, Batch]):
         self._grad_norm = 0.0
         self._unscheduled_means: dict[str, float] = {}  # TRL logs these with the summary, and scripts read them there.
         self._saved_step = self._state.global_step
-        self._finished_updates, self._epoch_end_is_due = 0, False
+        self._finished_updates = 0
+        self._epoch_end_is_due = False
         self._evaluates_between_rounds = checkpointer.keeps_best  # The best checkpoint must hold what was evaluated.
         self._last_log = (time.perf_counter(), self._state.num_input_tokens_seen)
 

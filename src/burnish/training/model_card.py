@@ -41,10 +41,14 @@ def write_model_card(
     is_local = not base or Path(base).exists()
     base = Path(base).name if is_local else base  # A path says nothing to a reader, and may say too much.
     tags = list(dict.fromkeys(["burnish", method.lower(), *map(str, options.tags)]))
-    header = {"tags": tags, **({} if is_local else {"base_model": base})}
+    header: dict[str, object] = {"tags": tags}
+    if not is_local:
+        header["base_model"] = base
     dataset = options.dataset_name or ""  # The Hub refuses a card whose dataset is not one of its names.
-    header |= {"datasets": dataset} if _HUB_NAME.fullmatch(dataset) and not Path(dataset).exists() else {}
-    header |= {"library_name": "peft"} if adapter else {}
+    if _HUB_NAME.fullmatch(dataset) and not Path(dataset).exists():
+        header["datasets"] = dataset
+    if adapter:
+        header["library_name"] = "peft"
     # A user's subclass may have required fields, so the defaults are those of burnish's own class.
     defaults = next(cls for cls in type(args).__mro__ if cls.__module__.startswith("burnish."))().to_dict()
     del defaults["learning_rate"]  # It is always shown.

@@ -22,8 +22,11 @@ class MuonWithAdamW(Optimizer):
         # Scaled like AdamW's, Muon's updates take the same learning rate and weight decay (Liu et al., 2025).
         options: Mapping[str, Any] = {"adjust_lr_fn": "match_rms_adamw"} | args.optimizer_options
         betas = (args.adam_beta1, args.adam_beta2)
-        self._parts: list[Optimizer] = [torch.optim.Muon(for_muon, lr, **options)] if for_muon else []
-        self._parts += [torch.optim.AdamW(for_adamw, lr, betas, args.adam_epsilon)] if for_adamw else []
+        self._parts: list[Optimizer] = []
+        if for_muon:
+            self._parts.append(torch.optim.Muon(for_muon, lr, **options))
+        if for_adamw:
+            self._parts.append(torch.optim.AdamW(for_adamw, lr, betas, args.adam_epsilon))
         super().__init__([group for part in self._parts for group in part.param_groups], {"lr": lr})
 
     def step(self) -> None:  # type: ignore[override]

@@ -54,7 +54,8 @@ class MixedPrecisionOptimizer:
         self, optimizer: Optimizer, scheduler: LRScheduler, weights: MasterWeights, args: TrainingConfig, custom: bool
     ) -> None:
         self.optimizer, self.scheduler, self.weights, self._args = optimizer, scheduler, weights, args
-        self.kind, self._is_custom = type(optimizer).__name__ if custom else args.optimizer_kind, custom
+        self._is_custom = custom
+        self.kind = type(optimizer).__name__ if custom else args.optimizer_kind
         self.counters = Counters()
         self.started_updates = 0
         self.before_update: Callable[[], None] | None = None  # It waits for whatever still reads the state.
@@ -91,8 +92,9 @@ class MixedPrecisionOptimizer:
 
         `is_watched` says whether a callback gets the gradient before the update.
         """
-        counters, uses_scaling = self.counters, self.weights.dtype == torch.float16
-        on_device, started = not is_watched and self._can_decide_on_device(method, step), self.started_updates
+        counters, started = self.counters, self.started_updates
+        uses_scaling = self.weights.dtype == torch.float16
+        on_device = not is_watched and self._can_decide_on_device(method, step)
         while True:
             scale = counters.loss_scale if uses_scaling else 1.0
             queue_update = partial(self._queue_update, index, scale, events) if on_device else None
@@ -114,7 +116,8 @@ class MixedPrecisionOptimizer:
         self._last_applied = (step, index)
         counters.updates += 1
         counters.skipped_in_a_row = 0
-        counters.steps_at_scale += uses_scaling
+        if uses_scaling:
+            counters.steps_at_scale += 1
         if counters.steps_at_scale == _STEPS_TO_DOUBLE_SCALE:
             counters.loss_scale, counters.steps_at_scale = scale * 2, 0
         if counters.updates == 1 and self._args.save_strategy != "no" and not self._args.save_only_model:
@@ -234,7 +237,8 @@ class MixedPrecisionOptimizer:
         method.before_optimizer_step(dict(zip(self.weights.masters, gradients, strict=True)))
         copies = None
         if self._is_native():
-            native.adamw_step(self.optimizer, factor, (copies := self.weights.bf16_copies()) or {})
+            copies = self.weights.bf16_copies()
+            native.adamw_step(self.optimizer, factor, copies or {})
         else:
             self.optimizer.step()
         if copies is None:
@@ -280,7 +284,8 @@ def accumulate_gradients(
             seed_torch(dropout_seed(number * mesh.peers.size + mesh.peers.rank), weights.device)
             is_real = number < len(step.batches) - step.dummy_batches
             # Under context parallelism, every rank that holds a part of a sequence computes its whole loss.
-            terms = method.run_batch(batch, Backward(step.counts, loss_scale * is_real / mesh.context.size))
+            weight = loss_scale / mesh.context.size if is_real else 0.0
+            terms = method.run_batch(batch, Backward(step.counts, weight))
             weights.collect_grads()
             if is_real:
                 accumulator.add_terms(terms)

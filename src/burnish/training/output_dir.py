@@ -65,12 +65,14 @@ class OutputDir:
 
     def is_torchrun_restart(self) -> bool:
         """Return whether an earlier attempt of this same torchrun launch left checkpoints here. All ranks call it."""
-        launch, is_restart = launch_identity(), False
-        if launch is not None and is_main_process() and list_checkpoints(self.path):
+        if (launch := launch_identity()) is None:
+            return False
+        is_restart = False
+        if is_main_process() and list_checkpoints(self.path):
             with suppress(OSError, ValueError, KeyError, TypeError):
                 earlier = json.loads((self.path / "run.json").read_bytes())["launch"]
                 is_restart = bool({*launch["agents"]} & {*earlier["agents"]}) and launch["worker"] != earlier["worker"]
-        return launch is not None and run_on_main(lambda: is_restart)
+        return run_on_main(lambda: is_restart)
 
     @contextmanager
     def lock(self, resume: Resume) -> Iterator[Checkpoint | None]:
@@ -166,7 +168,8 @@ class OutputDir:
         spared = results.model_files(folder) if self._is_source_model(folder) else set()
         if self._is_source_model(merged) or (is_run_folder and self._earlier_merge != self._merge_stamp()):
             spared |= results.model_files(merged)
-        overwrites, has_merged = self._args.overwrite_output_dir and is_run_folder, (staged / MERGED).exists()
+        overwrites = self._args.overwrite_output_dir and is_run_folder
+        has_merged = (staged / MERGED).exists()
         results.replace_result(folder, staged, overwrites, spared)
         if is_run_folder and has_merged:
             self._earlier_merge = self._merge_stamp()

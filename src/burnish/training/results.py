@@ -26,10 +26,11 @@ _SETTINGS = ("config.json", "generation_config.json", *_TOKENIZER)
 
 def model_files(folder: Path) -> set[Path]:
     """Return the files of the model or adapter that a folder holds, if it holds one."""
-    weights = _find(folder, (*FULL_MODEL_FILES, *ADAPTER_FILES))
+    if not (weights := _find(folder, (*FULL_MODEL_FILES, *ADAPTER_FILES))):
+        return set()
     config = folder / "config.json"
     is_foreign = config.is_file() and b'"model_type"' not in config.read_bytes()  # such as a script's settings
-    return weights and weights | _find(folder, _SETTINGS) - ({config} if is_foreign else set())
+    return weights | (_find(folder, _SETTINGS) - ({config} if is_foreign else set()))
 
 
 def sae_files(folder: Path) -> set[Path]:
@@ -72,7 +73,8 @@ def replace_result(folder: Path, staged: Path, overwrites: bool, spared: Collect
     successors = set()  # The number of shards may have changed.
     for place in (".", MERGED):
         for kind in (FULL_MODEL_FILES, ADAPTER_FILES):
-            successors |= _find(folder / place, kind if _find(staged / place, kind) else ())
+            if _find(staged / place, kind):
+                successors |= _find(folder / place, kind)
     own = {path for path in new - earlier if differs(path, staged / path.relative_to(folder))} - {folder / "README.md"}
     _keep_copies(folder, own if overwrites else own | outdated - successors)
     replace_files(folder, staged, [path.relative_to(folder) for path in outdated | successors])
@@ -81,8 +83,9 @@ def replace_result(folder: Path, staged: Path, overwrites: bool, spared: Collect
 def new_subfolder(folder: Path, name: str) -> Path:
     """Make and return the first of `name-1`, `name-2` and so on that does not exist."""
     for number in count(1):
+        path = folder / f"{name}-{number}"
         with suppress(FileExistsError):
-            (path := folder / f"{name}-{number}").mkdir(parents=True)
+            path.mkdir(parents=True)
             break
     return path
 

@@ -114,9 +114,11 @@ class StreamOrder(DataOrder[Any]):
         size, schedule, first_epoch = 0, self._schedule, window.epoch
         while size < schedule.examples:
             if offset < len(window.examples):
-                if added := self._size_of(example := window.examples[offset]):
+                example = window.examples[offset]
+                if added := self._size_of(example):
                     examples.append(example)
-                size, offset = size + added, offset + 1
+                size += added
+                offset += 1
                 continue
             if window.ends_epoch and not schedule.is_endless:
                 if examples and not schedule.drop_last:
