@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import burnish
 from burnish import BurnishError
-from burnish.models.loading import load_model
+from burnish.models.loading import load_model, load_tokenizer
 from burnish.models.reference import ReferenceModule
 
 import tiny
@@ -293,3 +293,13 @@ def test_the_default_targets_train_on_mixtures_of_experts(architecture, dropout,
     trainer.save_model()
     assert (logits(trainer.model) - logits(opened(base))).abs().max() > 1e-3
     assert_same(opened(tmp_path / "out" / "merged"), logits(trainer.model))
+
+
+def test_the_tokenizer_of_an_adapters_base_is_looked_for_in_the_given_cache(tmp_path):
+    repository, commit = tmp_path / "cache" / "models--someone--base", "0" * 40
+    tiny.save(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit, encoding="utf-8")
+    LoraConfig(base_model_name_or_path="someone/base").save_pretrained(tmp_path / "adapter")
+    tokenizer = load_tokenizer(tmp_path / "adapter", {"cache_dir": str(tmp_path / "cache"), "local_files_only": True})
+    assert tokenizer.get_vocab() == tiny.tokenizer().get_vocab()

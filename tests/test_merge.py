@@ -125,6 +125,16 @@ def test_a_base_that_has_moved_can_be_named(tmp_path):
     assert_same_logits(burnish.merge(adapter, tmp_path / "merged", base_model_name_or_path=moved), expected)
 
 
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_an_adapter_in_a_subfolder_gets_its_own_tokenizer_or_its_bases(has_tokenizer, llama, tmp_path):
+    adapter = finished.adapter(llama, tmp_path / "adapters" / "first")
+    if has_tokenizer:
+        tiny.tokenizer("its own").save_pretrained(adapter)
+    burnish.merge(tmp_path / "adapters", tmp_path / "merged", model_init_kwargs={"subfolder": "first"})
+    template = transformers.AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template
+    assert template == ("its own" if has_tokenizer else tiny.CHATML)
+
+
 def test_an_adapter_is_refused_on_a_base_that_it_does_not_fit(llama, tmp_path):
     adapter = finished.adapter(llama, tmp_path / "adapter", peft.LoraConfig(target_modules=["q_proj"]))
     headless = tiny.save(tmp_path / "headless", tie_word_embeddings=False)

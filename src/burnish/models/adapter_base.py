@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from burnish.models.adapters import merged_layers, subtracts_from_base, token_layers
-from burnish.models.loading import LoadOptions, hub_options, without
+from burnish.models.loading import LoadOptions, base_options, hub_options
 from burnish.models.parts import Model, learns_prompt, split_model
 from burnish.models.reopening import StoredWeights, equal_when_rounded, open_on_disk, quietly
 from burnish.utils import first_line, logger
@@ -44,8 +44,7 @@ class AdapterBase:
     def of(cls, model: Model, options: LoadOptions) -> Self:
         """Describe a model as it has just been loaded."""
         base = split_model(model).base
-        # If there is an adapter already, these two were for its folder.
-        options = without(hub_options(options), *(() if base is model else ("revision", "subfolder")))
+        options = hub_options(options if base is model else base_options(options))
         if revision := getattr(base.config, "_commit_hash", None):
             options["revision"] = revision
         options["local_files_only"] = True  # Loading has filled the cache.

@@ -81,9 +81,7 @@ def load_model(
             return auto.from_config(config, trust_remote_code=options.get("trust_remote_code", False))
         if not meta and Path(name).is_dir() and not any(Path(name).rglob("adapter_model.*")):
             raise InputError(f"{name} has an adapter's config, but lacks its weights, adapter_model.safetensors.")
-        model = load_model(
-            str(adapter.base_model_name_or_path), without(options, "revision", "subfolder"), auto, meta, read
-        )
+        model = load_model(str(adapter.base_model_name_or_path), base_options(options), auto, meta, read)
         if meta:
             return get_peft_model(model, replace(adapter, inference_mode=False))
         fit_embeddings(model, name, options)
@@ -134,9 +132,8 @@ def load_tokenizer(source: ModelSource, options: LoadOptions) -> PreTrainedToken
     if not (name := model_name(source)):
         raise InputError("The model was built in memory, so pass its tokenizer as processing_class.")
     with _loading(name):
-        has_none = Path(name).is_dir() and not any(Path(name, options.get("subfolder", "")).glob("tokenizer*"))
-        if has_none and (adapter := adapter_config(name, options)) is not None:
-            return load_tokenizer(str(adapter.base_model_name_or_path), without(options, *_HUB_OPTIONS))
+        if lacks_tokenizer(name, options) and (adapter := adapter_config(name, options)) is not None:
+            return load_tokenizer(str(adapter.base_model_name_or_path), base_options(options))
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_code_and_hub_options(options))
         except ValueError as error:
@@ -146,6 +143,11 @@ def load_tokenizer(source: ModelSource, options: LoadOptions) -> PreTrainedToken
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # without files, transformers builds an empty one
         raise InputError(f"{name} holds no tokenizer. Save one there, or pass it as processing_class.")
     return tokenizer
+
+
+def lacks_tokenizer(name: str, options: LoadOptions) -> bool:
+    """Return whether this is a local folder without a tokenizer, as peft leaves an adapter's."""
+    return Path(name).is_dir() and not any(Path(name, options.get("subfolder", "")).glob("tokenizer*"))
 
 
 def try_load_tokenizer(source: ModelSource, options: LoadOptions) -> PreTrainedTokenizerBase | None:
@@ -164,7 +166,7 @@ def load_processor(
     places = [(name, options)]
     with _loading(name):
         if not isinstance(source, nn.Module) and (adapter := adapter_config(name, options)) is not None:
-            places.append((str(adapter.base_model_name_or_path), without(options, "revision", "subfolder")))
+            places.append((str(adapter.base_model_name_or_path), base_options(options)))
         config = config or (source.config if isinstance(source, nn.Module) else load_config(*places[-1]))
     if auto_class(config) is AutoModelForCausalLM:
         return None
@@ -219,6 +221,11 @@ def without_progress_bars() -> Iterator[None]:
 def hub_options(options: LoadOptions) -> LoadOptions:
     """Return the options that say where a model's files are."""
     return {name: options[name] for name in _HUB_OPTIONS if name in options}
+
+
+def base_options(options: LoadOptions) -> LoadOptions:
+    """Return an adapter's options for its base, which has a revision and a folder of its own."""
+    return without(options, "revision", "subfolder")
 
 
 def _code_and_hub_options(options: LoadOptions) -> LoadOptions:

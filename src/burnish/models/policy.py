@@ -268,7 +268,7 @@ class Policy:
             is_requantized = getattr(self.model, "is_quantized", False) and subtracts_from_base(config)
             if isinstance(self.setup.source, nn.Module) or is_requantized:
                 return base.copy(self.model), False
-            options = loading.without(self._options, "quantization_config", "device_map", "revision", "subfolder")
+            options = loading.without(loading.base_options(self._options), "quantization_config", "device_map")
             options |= base.options | {"dtype": torch.float32}
             changed = set(map(self.model.get_parameter, base.changed))  # The adapter's file holds these too.
             in_layers = (weight for layer in split_model(self.model).layers for weight in layer.parameters())

@@ -50,7 +50,7 @@ class StoredModel:
         if not adapter.base_model_name_or_path:
             raise InputError(f"The adapter {name} names no base model. Give it as base_model_name_or_path.")
         try:
-            stored_base = cls.open(adapter.base_model_name_or_path, loading.without(options, "revision", "subfolder"))
+            stored_base = cls.open(adapter.base_model_name_or_path, loading.base_options(options))
         except InputError as error:
             raise InputError(f"{name} is an adapter, and needs its base. {error} {advice}") from error
         if stored_base.adapter is not None:
@@ -88,8 +88,8 @@ class StoredModel:
     def processing_class(self) -> ProcessingClass:
         """Return the processor or the tokenizer. An adapter that has none gets its base's."""
         name, options = self.name, self.options
-        if self.adapter is not None and Path(name).is_dir() and not any(Path(name).glob("tokenizer*")):
-            name, options = str(self.adapter.base_model_name_or_path), loading.without(options, "revision")
+        if self.adapter is not None and loading.lacks_tokenizer(name, options):
+            name, options = str(self.adapter.base_model_name_or_path), loading.base_options(options)
         return loading.load_processor(name, options, self.config) or loading.load_tokenizer(name, options)
 
     def load(self, **changes: object) -> Model:
