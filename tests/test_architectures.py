@@ -16,7 +16,8 @@ import tiny
 
 GEMMA = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 9, "num_hidden_layers": 4}
 GEMMA |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "final_logit_softcapping": 3.0}
-GEMMA |= {"vocab_size_per_layer_input": tiny.VOCABULARY, "hidden_size_per_layer_input": 4}
+# With a norm over 4 values here, a change in the weights' last bit would move the plain gradient by 1e-4.
+GEMMA |= {"vocab_size_per_layer_input": tiny.VOCABULARY, "hidden_size_per_layer_input": 16}
 SHARED = GEMMA | {"global_head_dim": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 ONE_KEY_HEAD = GEMMA | {"global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}

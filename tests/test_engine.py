@@ -333,6 +333,7 @@ def card(monkeypatch):
 
     graphs.simulate(monkeypatch)
     monkeypatch.setattr("burnish.rollout.kernels.has_triton", lambda device: True)
+    monkeypatch.setattr("burnish.models.kernel_layers.is_plain", lambda tensor: False)  # No graph records a call of C.
     monkeypatch.setattr(decoder, "_GRAPH_DEVICES", ("cpu",))
     monkeypatch.setattr(torch, "inference_mode", nullcontext)  # Only a CPU's steps use it.
     monkeypatch.setattr("burnish.rollout.engine._SMALLEST_BUCKET", 2)  # The interpreter's time goes by the programs.

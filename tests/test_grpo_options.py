@@ -69,6 +69,7 @@ def test_an_fp32_head_does_not_round_its_logits(path, tmp_path, monkeypatch):
     trainer = make("GRPO", tmp_path, model=model, arguments=adapter, **settings)
     dtypes.clear()
     monkeypatch.setattr(torch.nn.functional, "linear", watched)
+    monkeypatch.setattr("burnish.kernels.native.matmul.suits", lambda *factors: False)  # It would hide products.
     trainer.train()
     assert {dtype for is_head, dtype in dtypes if is_head} == {torch.float32} and (False, torch.bfloat16) in dtypes
 

@@ -266,3 +266,11 @@ def test_the_kernels_are_right_with_narrower_vectors(flags, tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", __file__, __file__.replace("native", "triton_layers")]
     command += ["-k", "native"]
     subprocess.run(command, env=os.environ | {"CC": str(compiler)}, check=True)
+
+
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_the_norm_of_a_decoding_step_is_that_of_training(offset):
+    inputs, weight = torch.randn(3, 70, generator=torch.Generator().manual_seed(0)), torch.linspace(-1, 2, 70)
+    with torch.inference_mode():
+        decoded = layers.rms_norm(inputs, weight, 0.01, offset)
+    torch.testing.assert_close(decoded, layers.rms_norm(inputs, weight, 0.01, offset), atol=0, rtol=1e-6)

@@ -195,6 +195,13 @@ def test_a_bad_mixture(first, second, fields, message, mixture):
         mixture(first, second, **fields)
 
 
+def test_an_empty_dataset_cannot_have_a_share(mixture, monkeypatch):
+    load = burnish.scripts.utils._load
+    monkeypatch.setattr("burnish.scripts.utils._load", lambda *arguments: load(*arguments).select([]))
+    with pytest.raises(BurnishError, match="has no rows"):
+        mixture({"weight": 2}, {"weight": 1})
+
+
 def test_trls_other_paths_lead_to_the_same_names():
     from burnish.trainer.grpo_config import GRPOConfig
 

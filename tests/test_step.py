@@ -128,10 +128,10 @@ def test_the_update_takes_as_many_operations_for_any_number_of_tensors(precision
                 mode.total = 0
                 return terms
 
-        args = SFTConfig(**tiny.settings(tmp_path, max_steps=1, batch_size=1, **{precision: True}))
+        args = SFTConfig(**tiny.settings(tmp_path, max_steps=2, batch_size=1, **{precision: True}))
         model, callback = (
             tiny.model(num_hidden_layers=layers).to(stored),
-            tiny.At(1, lambda _: marks.append(mode.total)),
+            tiny.At(2, lambda _: marks.append(mode.total)),  # The first update also allocates the moments.
         )
         trainer = Marking(model, args, None, tiny.completion_rows(1), None, tiny.tokenizer(), callbacks=[callback])
         with mode, patch.object(kernel, "launch", launch_as_one):

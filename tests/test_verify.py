@@ -3,15 +3,16 @@
 import gc
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from burnish.cli import main
 from burnish.config.registry import METHODS
-from burnish.kernels import tiles
+from burnish.kernels import lm_head
 from burnish.memory import stores
-from burnish.models import attention, batch, causal_lm, layers, runner
+from burnish.models import attention, batch, causal_lm, kernel_layers, layers, runner
 from burnish.rollout import kv_cache
 from burnish.training import master_weights
 
@@ -74,6 +75,10 @@ def steeper(tensor):
     return tensor + 0.5 * (tensor - tensor.detach())
 
 
+def with_a_wrong_gradient(backend, *args):
+    return SimpleNamespace(**vars(backend) | {"score_gradient": lambda *args: 1.01 * backend.score_gradient(*args)})
+
+
 def in_bf16(values, *args):
     return values.mul_(1.5) if values.dtype == torch.bfloat16 else values
 
@@ -90,8 +95,8 @@ FAULTS = {
     "micro-batches": (causal_lm, "split_into_micro_batches", lambda runs, *args: runs[: max(len(runs) - 1, 1)]),
     "packing": (attention.PackedAttention, "attend", lambda output, *args: steeper(output)),
     "shared prefixes": (causal_lm.ModelWrapper, "make_micro_batches", misplaced),
-    "kernels": (tiles, "score_gradient", lambda gradient, *args: 1.01 * gradient),
-    "fused layers": (layers, "_norm", lambda output, *args: steeper(output)),
+    "kernels": (lm_head, "select_backend", with_a_wrong_gradient),
+    "fused layers": (kernel_layers, "_norm", lambda output, *args: steeper(output)),
     "checkpointing": (runner, "checkpointing", lambda context, recomputed, *args: 1 / 0 if recomputed else context),
     "offloading": (stores.StoredCopy, "get", lambda data, *args: torch.zeros_like(data)),
     "compile": (layers, "_call_compiled", lambda output, *args: steeper(output)),

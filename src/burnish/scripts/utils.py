@@ -30,6 +30,9 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> "DatasetDict":
         raise InputError(f"{name} needs the number of rows, so it is not supported with streaming datasets.")
     parts = [_load(entry, streams) for entry in entries]
     if shares:  # Fractions cut the large datasets short, and weights repeat the small ones.
+        for entry, part in zip(entries, parts, strict=True):
+            if not len(part):
+                raise InputError(f"The dataset {entry.path} has no rows, so it cannot have a share of the mixture.")
         scale = (min if fractions else max)(len(part) / share for part, share in zip(parts, shares, strict=True))
         sizes = (round(scale * share) for share in shares)
         parts = [part.select([row % len(part) for row in range(size)]) for part, size in zip(parts, sizes, strict=True)]

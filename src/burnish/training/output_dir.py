@@ -188,7 +188,7 @@ class OutputDir:
                 io.remove_dir(path)
             for path in self._outdated_reports(step):
                 path.unlink()
-            (self.path / "run.json").write_text(record + "\n", encoding="utf-8")
+            io.write_text(self.path / "run.json", record + "\n")
 
     def _resumes_here(self, resume: Resume) -> bool:
         return resume is True or (isinstance(resume, str) and Path(resume).resolve().parent == self.path.resolve())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from burnish.kernels import plain
 from burnish.kernels.layers import Gradients, linear, matmul, weight_gradient
 from burnish.kernels.native.library import dense_rows, library
 from burnish.kernels.plain import Activation
@@ -39,6 +40,9 @@ def gated(
 
 
 def _norm(inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+    # Outside of decoding, fp32 gets the bits of transformers' norm, since some models magnify another rounding.
+    if inputs.dtype == torch.float32 and not torch.is_inference_mode_enabled():
+        return plain.rms_norm(inputs, weight, epsilon, offset)
     output, width = torch.empty_like(inputs), inputs.shape[-1]
     pointers = output.data_ptr(), inputs.data_ptr(), weight.data_ptr()
     library("layers", inputs.dtype).rms_norm(*pointers, inputs.numel() // width, width, epsilon, offset)
