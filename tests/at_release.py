@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import subprocess
 import sys
 import typing
 from contextlib import redirect_stdout, suppress
@@ -36,4 +37,7 @@ if __name__ == "__main__":
     Path("configs.json").write_text(json.dumps(configs), encoding="utf-8")
     for name, command in json.load(sys.stdin).items():
         with Path(f"{name}.out").open("w", encoding="utf-8") as file, redirect_stdout(file):
-            assert main(command) == 0, name
+            if "--num_processes" in command:  # The launcher ends the process that calls it.
+                subprocess.run([sys.executable, "-m", "burnish", *command], check=True)
+            else:
+                assert main(command) == 0, name

@@ -19,6 +19,7 @@ import torch
 import transformers
 
 from burnish.config.registry import METHODS
+from burnish.distributed.mesh import build_mesh
 from burnish.training import checkpoint_writer
 from burnish.utils import process_info
 
@@ -116,6 +117,7 @@ def make(name, folder, callbacks, **settings):
 def job(name, layout, killer):
     """The same program starts a run and resumes it."""
     trainer = make(name, killer.folder, [killer], **LAYOUTS[layout][1])
+    assert name.endswith("saes") or trainer.model_wrapper.mesh.peers.size == LAYOUTS[layout][0]
     killer.reach(0)
     result = trainer.train(resume_from_checkpoint=True)
     killer.reach(runs.STEPS + 1)
@@ -136,6 +138,7 @@ def attempt(name, layout, folder, moment=None):
     def on_rank(rank):
         killer.pids[rank] = os.getpid()
         os.environ.update(ranks.environment(rank, size, store) if size > 1 else {})
+        build_mesh.cache_clear()  # The parent's mesh has one rank.
         job(name, layout, killer)
 
     gc.freeze()

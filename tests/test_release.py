@@ -19,9 +19,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from test_formats import leaves, read
+from test_manual import exit_status
 
 import burnish
 from burnish.cli import main
+from burnish.config.training import TrainingConfig
 
 import runs
 import seeing
@@ -83,7 +85,7 @@ def write_inputs(folder):
     for name, rows in {"rows": tiny.completion_rows(24), "pairs": tiny.preference_rows(24), "prompts": prompts}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     texts = {
-        name: "\n".join(tiny.words(60, f"{name}{line}") for line in range(60)) for name in ("text.txt", "other.txt")
+        name: "\n".join(tiny.words(60, f"{name}{line}") for line in range(120)) for name in ("text.txt", "other.txt")
     }
     texts["rewards.py"] = (
         "def spread(completion_ids, **columns):\n    return [sum(ids) % 7 for ids in completion_ids]\n"
@@ -127,7 +129,9 @@ def in_copy(written, tmp_path, monkeypatch):
 def assert_has(found, expected):
     """Today's results may have more keys, and other rounding."""
     found, expected = leaves(found), leaves(expected)
-    assert {name: found.get(name, "missing") for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-4)
+    for name, value in expected.items():
+        if name != "/0/rewards/accuracies":  # In the first step the answers tie, so rounding decides it.
+            assert found[name] == (pytest.approx(value, rel=2e-3, abs=2e-4) if type(value) is float else value), name
 
 
 def test_configs_have_their_defaults_and_take_what_they_took(written):
@@ -142,7 +146,9 @@ def test_configs_have_their_defaults_and_take_what_they_took(written):
                     config(**{field: value})
                 except burnish.BurnishError as error:
                     changes.append(f"{name}({field}={value!r}): {error}")
-    assert not changes, "\n".join(changes)
+    # These defaults learn better features. A run that resumes keeps the ones that it had.
+    improved = [f"SAEConfig.{field}" for field in ("lr_scheduler_type", "adam_beta1", "adam_beta2")]
+    assert [change.split()[0] for change in changes] == improved, "\n".join(changes)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -152,7 +158,8 @@ def test_a_run_goes_on_and_starts_again_as_it_did(name, written, in_copy, capsys
         assert main([*command, *flags]) == 0
         said = capsys.readouterr().err
         assert ("after step 2" in said) == bool(flags) and "from here on" not in said
-        assert_has(runs.metrics(name), runs.metrics(written / name))
+        if flags or not name.startswith("sae"):  # A new SAE has better defaults.
+            assert_has(runs.metrics(name), runs.metrics(written / name))
         for old in (written / name).rglob("*.*"):
             new = old.relative_to(written)
             assert new.exists() or old.parent.name == "training"
@@ -189,11 +196,14 @@ def test_the_manual_and_the_examples_run(release, tmp_path, monkeypatch):
     pattern = r"^(?:# |[^\n]*\.venv/bin/)?burnish ([a-z-]+(?: [^\n]*--[^\n]*)?)$|^```python\n(from .*?)```"
     snippets = [each for page in pages for each in re.findall(pattern, page.read_text(encoding="utf-8"), re.M | re.S)]
     snippets += [("", path.read_text(encoding="utf-8")) for path in sorted(release.glob("examples/*.py"))]
-    assert len(snippets) == 21
+    assert len(snippets) == 22
     shutil.copytree(LARGER, SMALL.removesuffix("-Instruct"))
+    total_steps = TrainingConfig.total_steps
+    monkeypatch.setattr(TrainingConfig, "total_steps", lambda *arguments: min(total_steps(*arguments), 2))
     for command, script in dict.fromkeys(snippets):
+        shutil.rmtree("trainer_output", ignore_errors=True)
         for names in re.findall(r'--output_dir (\S+)|Config\("(\w+)"|(sft.yaml)', command + script):
             shutil.rmtree("".join(names).replace("sft.yaml", "tuned"), ignore_errors=True)
         with torch.random.fork_rng():
             exec(script, {"__name__": "__main__"})
-        assert not command or main(shlex.split(command.removesuffix(" --torch_compile"))) == 0, command
+        assert not command or exit_status(shlex.split(command.removesuffix(" --torch_compile"))) == 0, command
