@@ -18,7 +18,12 @@ from tables import heading, pair, row
 from worker import ROOT, Worker
 from workloads import WORKLOADS
 
-_COLUMNS = ("Workload", "Side", "Step (s)", "Ratio", "Peak (GB)", "Start-up (s)", "First step (s)", "Ceiling", "Result")
+_COLUMNS = (
+    "Workload", "Side", "Step (s)", "Ratio", "Peak (GB)", "Start-up (s)", "First step (s)", "Ceiling",
+    "Products", "Result",
+)  # fmt: skip
+# burnish has glibc keep freed memory, and a peer's settings other than its defaults get that too.
+_KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 def main():
@@ -64,7 +69,8 @@ def race(workload, sides):
         workers, running = [], []
         for index, (library, settings, checkout) in enumerate(sides.values()):
             job = partial(workload.run, library, settings)
-            workers.append(Worker(job, Path(folder, f"{library}-{index}"), checkout, takes_turns=True))
+            options = {"takes_turns": True, "variables": _KEEP_MEMORY if settings else None}
+            workers.append(Worker(job, Path(folder, f"{library}-{index}"), checkout, **options))
             running += workers[-1:] * workers[-1].take_turn()
         while running:
             running = [worker for worker in running if worker.take_turn()]
@@ -80,10 +86,9 @@ def print_rows(name, runs, ceiling):
         # Processes that take turns share a card, so only its allocator can tell their memory apart.
         memory = pair([run], "allocated") or pair([run], "peak")
         step, *times = (pair([run], key) for key in ("step", "start", "first"))
-        print(
-            row(name, side, step, f"{run['step'] / first['step']:.2f}x", memory, *times, share, run["result"]),
-            flush=True,
-        )
+        products = f"{run['products'] / run['step']:.0%}" if run.get("products") else ""
+        ratio = f"{run['step'] / first['step']:.2f}x"
+        print(row(name, side, step, ratio, memory, *times, share, products, run["result"]), flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ _PROFILED_ROWS = 45
 class Worker:
     """Starts a job. One that takes turns runs only during them: its start-up, each step, and its end."""
 
-    def __init__(self, job, folder, checkout=ROOT, python=None, takes_turns=False, profiled_step=None):
+    def __init__(self, job, folder, checkout=ROOT, python=None, takes_turns=False, profiled_step=None, variables=None):
         self.folder, self._has_started = Path(folder), False
         self.folder.mkdir(exist_ok=True)
         self._ticks, writing = os.pipe()
@@ -31,6 +31,7 @@ class Worker:
         (self.folder / "job").write_bytes(pickle.dumps(order))
         paths = filter(None, [str(checkout / "src"), os.environ.get("PYTHONPATH")])
         environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.pathsep.join(paths)}
+        environment |= variables or {}
         command = [python or sys.executable, "-u", __file__, self.folder]
         with (self.folder / "log").open("wb") as log:
             streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "pass_fds": [writing]}

@@ -1,7 +1,11 @@
 """What each benchmark runs. One function serves burnish and TRL, since only the import differs."""
 
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
+from statistics import mean
 
 import rows
 from sae_workloads import FromText, ReadyActivations
@@ -26,6 +30,25 @@ def length_reward(completions, **columns):
     return [float(len(each if isinstance(each, str) else each[0]["content"])) for each in completions]
 
 
+class ProductTimer:
+    """Sums the seconds of burnish's matrix products in C, for the start-up and then for each step."""
+
+    def __init__(self, library):
+        self.steps = [0.0]
+        with suppress(ModuleNotFoundError):  # A peer has none, nor has burnish 0.1.0.
+            module = import_module(f"{library}.kernels.native.matmul")
+            module.matmul = partial(self._time, module.matmul)
+
+    def end_step(self):
+        self.steps.append(0.0)
+
+    def _time(self, matmul, *arguments, **options):
+        before, started = self.steps[-1], time.perf_counter()  # A product may call itself.
+        result = matmul(*arguments, **options)
+        self.steps[-1] = before + time.perf_counter() - started
+        return result
+
+
 @dataclass(frozen=True)
 class PostTraining:
     method: str
@@ -41,11 +64,13 @@ class PostTraining:
     peer = "trl"
 
     def run(self, library, settings, folder, tick):
-        trainer = self.train(library, settings, self._rows(), folder, tick)
+        products = ProductTimer(library)
+        trainer = self.train(library, settings, self._rows(), folder, lambda: (products.end_step(), tick()))
         logs = step_logs(trainer)
         shown = "completions/mean_length" if self.method == "GRPO" else "loss"
         facts = {"result": f"{shown.rpartition('/')[2]} {logs[-1][shown]:.3f}"} | planned_memory(trainer)
         if self.method == "SFT":  # two operations a weight forward, and two or four backward
+            facts["products"] = mean(products.steps[2 : self.steps + 1])
             tokens = (logs[-1]["num_tokens"] - logs[0]["num_tokens"]) / (self.steps - 1)
             facts["operations"] = tokens * sum(
                 w.numel() * (4 + 2 * w.requires_grad) for w in trainer.model.parameters()
@@ -113,10 +138,10 @@ def planned_memory(trainer):
 
 WORKLOADS = {
     "sft": PostTraining(
-        "SFT", "gsm8k_sft.jsonl", {"per_device_train_batch_size": 8}, steps=5,
+        "SFT", "gsm8k_sft.jsonl", {"per_device_train_batch_size": 8},
         peer_settings=_settings(
             _split(1, 8), two=_split(2, 4), padding_free=_split(4, 2) | {"padding_free": True},
-            compiled=_split(1, 8) | {"torch_compile": True}, fp32=_split(1, 8) | _FP32,
+            fp32=_split(1, 8) | _FP32,
         ),
     ),
     "sft-lora": PostTraining(
