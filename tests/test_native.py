@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import TrainerCallback
 
+from burnish import SFTTrainer
 from burnish.kernels import rounding, tiles
 from burnish.kernels.attention import AttentionParams, Window
 from burnish.kernels.native import attention, head, layers, library, matmul, optimizer
 from burnish.models.causal_lm import CausalLM
+from burnish.utils.seeds import random_tensors
 
 import plain
 import steps
@@ -274,3 +276,35 @@ def test_the_norm_of_a_decoding_step_is_that_of_training(offset):
     with torch.inference_mode():
         decoded = layers.rms_norm(inputs, weight, 0.01, offset)
     torch.testing.assert_close(decoded, layers.rms_norm(inputs, weight, 0.01, offset), atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("override", ["compute_loss", "loss_terms"])
+def test_a_gradient_that_an_override_asks_for_is_not_added_to_the_steps(override, bf16, tmp_path):
+    def ask(loss, model):
+        weights = [model.model.norm.weight, model.model.layers[0].input_layernorm.weight]
+        torch.autograd.grad(loss, weights, retain_graph=True)
+
+    def compute_loss(self, model, *arguments, **options):
+        ask(loss := SFTTrainer.compute_loss(self, model, *arguments, **options), model)
+        return loss
+
+    def loss_terms(self, batch, scores):
+        ask(scores.logprobs.sum(), self.model)
+        return SFTTrainer.loss_terms(self, batch, scores)
+
+    asking = type("Asking", (SFTTrainer,), {override: compute_loss if override == "compute_loss" else loss_terms})
+    model, rows = tiny.model(), tiny.completion_rows()
+    copy = plain.copy_of(model)
+    trainer = steps.make(asking, model, tmp_path, rows, {"bf16": bf16})
+    plain.assert_same_step(trainer, copy, plain.sft_loss(copy, rows), **({"tolerance": 0.1} if bf16 else {}))
+
+
+def test_a_gate_survives_a_backward_pass_under_autocast():
+    *inputs, upstream = random_tensors((9, 24), (9, 24), (16, 24), (9, 16))
+    gate, up, weight = (each.requires_grad_() for each in inputs)
+    output = layers.gated(gate, up, "silu", weight)
+    expected = torch.autograd.grad(output, inputs, upstream, retain_graph=True)
+    with torch.autocast("cpu"):
+        for actual, exact in zip(torch.autograd.grad(output, inputs, upstream), expected, strict=True):
+            assert_near(actual, exact, 0.02)

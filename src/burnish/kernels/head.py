@@ -196,7 +196,8 @@ def register_backward(
         *inputs, stats = (ctx.non_tensors.get(index, tensor) for index, tensor in enumerate(ctx.saved_tensors))
         arguments = *inputs, stats, torch.zeros_like(stats[0]) if first_grad is None else first_grad, *other_grads[:-1]
         needs_grad = list(ctx.needs_input_grad)
-        if needs_grad[1] and ctx.weight_grad is not None:  # An operator may not write to its input, so bypass it.
+        if needs_grad[1] and ctx.weight_grad is not None and ctx.weight_grad.is_open():
+            # An operator may not write to its input, so bypass it.
             gradients = compute_gradients(*arguments, True, ctx.weight_grad.total())
             needs_grad[1] = False
         else:

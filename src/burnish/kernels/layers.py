@@ -48,7 +48,7 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -
 def weight_gradient(grad_output: Tensor, inputs: Tensor, buffer: GradientBuffer | None) -> Tensor | None:
     """Return the gradient of a linear layer's weight, or None if the product could add it to `buffer` itself."""
     grad_output, inputs = _as_rows(grad_output), _as_rows(inputs)
-    if buffer is None or not native.suits(grad_output, inputs):
+    if buffer is None or not (buffer.is_open() and native.suits(grad_output, inputs)):
         return matmul(grad_output.T, inputs)
     total, has_sum = buffer.claim()
     native.matmul(grad_output.T, inputs, out=total, adds=has_sum)

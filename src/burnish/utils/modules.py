@@ -120,6 +120,11 @@ class GradientBuffer:
         self._memory = memory
         self._is_stale = True
 
+    @staticmethod
+    def is_open() -> bool:
+        """Return False inside `autograd.grad` or `backward(inputs=...)`, whose other gradients belong in no sum."""
+        return bool(torch.autograd._is_checkpoint_valid())
+
     def total(self) -> Tensor:
         """Return the sum so far, to which a kernel may add in place."""
         memory, has_sum = self.claim()

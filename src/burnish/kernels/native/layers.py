@@ -112,7 +112,8 @@ class _Gated(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         gate, up, weight = ctx.saved_tensors
         grad_gate, grad_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
-        grad_product = (grad_output if weight is None else matmul(grad_output, weight)).contiguous()
+        grad_product = grad_output if weight is None else matmul(grad_output, weight)
+        grad_product = grad_product.to(gate.dtype).contiguous()  # Autocast may have chosen another dtype.
         product = torch.empty_like(grad_product) if weight is None else grad_product
         gate, up = dense_rows(gate.flatten(0, -2)), dense_rows(up.flatten(0, -2))
         pointers = (each.data_ptr() for each in (grad_gate, grad_up, product, grad_product, gate, up))
