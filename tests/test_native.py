@@ -249,6 +249,9 @@ def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged_or_anothers(
     assert [is_compiled(), is_compiled()] == [True, False]
     with patch.object(os, "getuid", lambda: -1):
         assert is_compiled()
+    with monkeypatch.context() as windows:
+        windows.delattr(os, "getuid")
+        assert not is_compiled()
     (file,) = (tmp_path / "first").iterdir()
     (tmp_path / file.name).write_text("damaged", encoding="utf-8")
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path))
@@ -308,3 +311,11 @@ def test_a_gate_survives_a_backward_pass_under_autocast():
     with torch.autocast("cpu"):
         for actual, exact in zip(torch.autograd.grad(output, inputs, upstream), expected, strict=True):
             assert_near(actual, exact, 0.02)
+
+
+def test_a_backward_pre_hook_inside_a_fused_mlp_is_called(tmp_path):
+    model, calls = tiny.model(), []
+    step = steps.sft(model, tmp_path, {})
+    model.model.layers[0].mlp.down_proj.register_full_backward_pre_hook(lambda *_: calls.append(None))
+    plain.assert_same_step(*step)
+    assert calls

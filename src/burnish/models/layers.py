@@ -90,7 +90,7 @@ def _mlp(module: LlamaMLP, inputs: Tensor) -> Tensor:
 
 def has_hooks(module: nn.Module) -> bool:
     """Return whether a hook expects the module to be called, so that a fused kernel may not pass it by."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
 
 
 def is_untouched(module: nn.Module) -> bool:

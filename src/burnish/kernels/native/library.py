@@ -62,8 +62,8 @@ def library(name: str, dtype: torch.dtype) -> ctypes.CDLL:
 def _load(file_name: str, arguments: list[str | Path]) -> ctypes.CDLL:
     folder = cache_folder()
     with suppress(OSError):
-        # The folder may be shared, and another user's file could run any code.
-        if folder and (folder / file_name).stat().st_uid == os.getuid():
+        # The folder may be shared, and another user's file could run any code. Windows has no user ids.
+        if folder and (not hasattr(os, "getuid") or (folder / file_name).stat().st_uid == os.getuid()):
             return ctypes.CDLL(str(folder.absolute() / file_name))
     with TemporaryDirectory(prefix="kernels-", dir=folder, ignore_cleanup_errors=True) as staging:
         built = Path(staging, file_name).absolute()
