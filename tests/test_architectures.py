@@ -74,7 +74,7 @@ def test_a_plan_needs_only_the_config(tmp_path, capsys):
     (tmp_path / "rows.jsonl").write_text(json.dumps(tiny.completion_rows()[0]), encoding="utf-8")
     flags = [f"--model_name_or_path={tmp_path}", f"--dataset_name={tmp_path / 'rows.jsonl'}", "--memory_budget=200GB"]
     assert main(["plan", "sft", *flags, f"--output_dir={tmp_path / 'out'}"]) == 0
-    assert "all layers kept" in "".join(capsys.readouterr())
+    assert "nothing recomputed" in "".join(capsys.readouterr())
 
 
 def test_a_rotary_embedding_that_rescales_in_some_layers_limits_packing():

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import TrainerCallback
 
-from burnish import SFTTrainer
+from burnish import BurnishError, SFTTrainer
 from burnish.kernels import rounding, tiles
 from burnish.kernels.attention import AttentionParams, Window
 from burnish.kernels.native import attention, head, layers, library, matmul, optimizer
@@ -319,3 +320,22 @@ def test_a_backward_pre_hook_inside_a_fused_mlp_is_called(tmp_path):
     model.model.layers[0].mlp.down_proj.register_full_backward_pre_hook(lambda *_: calls.append(None))
     plain.assert_same_step(*step)
     assert calls
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_second_derivative_is_right_or_refused(is_fused, tmp_path):
+    def penalty(loss, model):
+        (gradient,) = torch.autograd.grad(loss, model.model.layers[0].input_layernorm.weight, create_graph=True)
+        return loss + gradient.norm()
+
+    class Penalized(SFTTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return penalty(model(**inputs).loss, model)
+
+    model, rows = plain.copy_of(tiny.model()), tiny.completion_rows()
+    copy = plain.copy_of(model)
+    trainer = steps.make(
+        Penalized, model, tmp_path, rows, {"disabled_fast_paths": [] if is_fused else ["fused_layers"]}
+    )
+    with pytest.raises(BurnishError, match="no second derivative") if is_fused else nullcontext():
+        plain.assert_same_step(trainer, copy, penalty(plain.sft_loss(copy, rows), copy))

@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.kernels.layers import Gradients, linear
+from burnish.kernels.autograd import Gradients, first_order
+from burnish.kernels.layers import linear
 
 Positions = TypeVar("Positions", int, np.ndarray, Tensor)
 _CPU_TILE = 256  # queries in a tile; with fewer, the extra calls cost more than they save
@@ -185,6 +186,7 @@ class _SegmentAttention(torch.autograd.Function):
         return output.view(tokens, key_heads * group, -1)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         query, key, value, sinks, *dropout_masks = ctx.saved_tensors
         params: AttentionParams = ctx.params

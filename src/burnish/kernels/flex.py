@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from burnish.kernels.attention import AttentionParams, Segment, Window, visibility
+from burnish.kernels.autograd import Gradients
 from burnish.kernels.devices import has_triton
-from burnish.kernels.layers import Gradients
 from burnish.utils import recompile_limit_name
 from burnish.utils.transfers import to_device
 

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.library import CustomOpDef
 
-from burnish.kernels.layers import Gradients, add_matmul, linear
+from burnish.kernels.autograd import Gradients, first_order
+from burnish.kernels.layers import add_matmul, linear
 from burnish.utils.modules import GradientBuffer
 
 _CPU_TILE = 1 << 20  # This many logits fit in a CPU's cache.
@@ -192,6 +193,7 @@ def register_backward(
         ctx.mark_non_differentiable(output[-1])
         ctx.set_materialize_grads(False)
 
+    @first_order
     def backward(ctx: Any, first_grad: Tensor | None, *other_grads: Tensor | None) -> Gradients:
         *inputs, stats = (ctx.non_tensors.get(index, tensor) for index, tensor in enumerate(ctx.saved_tensors))
         arguments = *inputs, stats, torch.zeros_like(stats[0]) if first_grad is None else first_grad, *other_grads[:-1]

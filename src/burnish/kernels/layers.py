@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from burnish.kernels.autograd import Gradients, first_order
 from burnish.kernels.native import matmul as native
 from burnish.utils.modules import GradientBuffer
 
-Gradients = tuple[Tensor | None, ...]  # what a backward pass returns
 _HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
 _FEWEST_WEIGHTS = 1 << 16  # Below this, finding oneDNN's kernel takes longer than the matmul.
 
@@ -77,6 +77,7 @@ class Linear(torch.autograd.Function):
         return linear(inputs, weight, bias)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         inputs, weight = ctx.saved_tensors
         for_inputs, for_weight, for_bias, _ = ctx.needs_input_grad
@@ -102,6 +103,7 @@ class RMSNorm(torch.autograd.Function):
         return output
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         """Run LayerNorm's fused backward with a mean of 0, and add back the term that its centring subtracts."""
         inputs, weight, scale = ctx.saved_tensors
@@ -125,6 +127,7 @@ class GatedOutput(torch.autograd.Function):
         return gated if weight is None else linear(gated, weight)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         gate, up, weight = ctx.saved_tensors
         activated = F.silu(gate)

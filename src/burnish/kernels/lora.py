@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from burnish.kernels.layers import Gradients, add_matmul, linear, matmul
+from burnish.kernels.autograd import Gradients, first_order
+from burnish.kernels.layers import add_matmul, linear, matmul
 from burnish.kernels.native import matmul as native
 
 
@@ -29,7 +29,7 @@ class LoRALinear(torch.autograd.Function):
         return add_matmul(base(inputs), low_rank, lora_B.T, scale)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         adapted, low_rank, lora_A, lora_B, weight = ctx.saved_tensors
         for_inputs, for_dropped, for_A, for_B = ctx.needs_input_grad[:4]

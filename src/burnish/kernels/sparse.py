@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.kernels.layers import Gradients, linear
+from burnish.kernels.autograd import Gradients
+from burnish.kernels.layers import linear
 from burnish.utils.modules import GradientBuffer
 
 _GROUP_SIZE = 16

@@ -22,7 +22,7 @@ class ActivationPolicy(NamedTuple):
         """Return the policy in words, for a model with this many layers."""
         exception = " except attention" if self.keeps_attention else ""
         parts = [f"{self.recomputed} of {layers} layers recomputed{exception}"] if self.recomputed else []
-        return " and ".join([*parts, "activations offloaded"] if self.offloads else parts) or "all layers kept"
+        return " and ".join([*parts, "activations offloaded"] if self.offloads else parts) or "nothing recomputed"
 
 
 class SamplerPlan(NamedTuple):

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from burnish.kernels.attention import AttentionParams, Segment, Window, segment_attention, visibility
-from burnish.kernels.layers import Gradients
+from burnish.kernels.autograd import Gradients, first_order
 from burnish.kernels.native.library import is_near, is_plain, library, macros, passes, pointer
 from burnish.utils.seeds import random_tensors
 
@@ -103,7 +102,7 @@ class _Attention(torch.autograd.Function):
         return output, logsumexp
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> Gradients:
         query, key, value, output, logsumexp, sinks = ctx.saved_tensors
         inputs = {"query": query, "key": key, "value": value}

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from burnish.kernels import plain
-from burnish.kernels.layers import Gradients, linear, matmul, weight_gradient
+from burnish.kernels.autograd import Gradients, first_order
+from burnish.kernels.layers import linear, matmul, weight_gradient
 from burnish.kernels.native.library import dense_rows, library
 from burnish.kernels.plain import Activation
 from burnish.utils.modules import GradientBuffer
@@ -57,7 +57,7 @@ class _RMSNorm(torch.autograd.Function):
         return _norm(inputs, weight, epsilon, offset)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         grad_output, inputs, weight = (each.contiguous() for each in (grad_output, *ctx.saved_tensors))
         rows, grad_inputs = inputs.numel() // len(weight), torch.empty_like(inputs)
@@ -85,7 +85,7 @@ class _Rotate(torch.autograd.Function):
         return _rotate(states, cos, sin)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         cos, sin = ctx.saved_tensors
         return _rotate(grad_output, cos, sin, is_backward=True), None, None
@@ -108,7 +108,7 @@ class _Gated(torch.autograd.Function):
         return _gated(gate, up, activation, weight)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         gate, up, weight = ctx.saved_tensors
         grad_gate, grad_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)

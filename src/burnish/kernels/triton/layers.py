@@ -11,9 +11,8 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from burnish.kernels.layers import Gradients
+from burnish.kernels.autograd import Gradients, first_order
 from burnish.kernels.plain import Activation
 from burnish.kernels.triton import Number, Pointer, launch
 
@@ -47,7 +46,7 @@ class _RMSNorm(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         inputs, weight = (saved.contiguous() for saved in ctx.saved_tensors)  # Offloading may change strides.
         rows, is_trained = inputs.numel() // len(weight), ctx.needs_input_grad[1]
@@ -66,7 +65,7 @@ class _Rotate(torch.autograd.Function):
         return _launch_rotation(states, cos, sin, is_backward=False)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         cos, sin = (saved.contiguous() for saved in ctx.saved_tensors)
         return _launch_rotation(grad_output, cos, sin, is_backward=True), None, None
@@ -96,7 +95,7 @@ class _Gated(torch.autograd.Function):
         return product if weight is None else F.linear(product, weight)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         gate, up, weight = ctx.saved_tensors
         grad_product = grad_output.contiguous() if weight is None else grad_output @ weight

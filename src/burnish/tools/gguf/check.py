@@ -150,4 +150,5 @@ def check_stopping(server: Server, tokenizer: Tokenizer, vocabulary: Vocabulary)
         (token, text) for token, text in tokens if _END_LIKE.fullmatch(text) and token not in vocabulary.stop_tokens
     ]
     further = [text for token, text in alike[:_MAX_END_LIKE] if stops_at(token)]
-    return [f"llama.cpp also stops at {', '.join(further)}, unlike the trained model."] if further else []
+    note = f"llama.cpp also stops at {', '.join(further)}, which matters only if the model writes one of them."
+    return [note] if further else []
