@@ -19,6 +19,7 @@ def on_gpu(folder, *arguments):
     return process.returncode, process.stdout, results["jobs"]
 
 
+@pytest.mark.slow
 def test_the_gpu_command_goes_on_after_a_failure_and_ends_with_a_table(tmp_path):
     (tmp_path / "models" / "toy-Llama").mkdir(parents=True)  # It has no weights, so gpu-lora fails.
     status, report, jobs = on_gpu(tmp_path, "gpu-lora", "gpu-sft", "--only", "burnish")

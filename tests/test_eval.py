@@ -314,6 +314,7 @@ def test_other_files_and_another_evaluation_are_left_alone(llama, tmp_path):
         with pytest.raises(BurnishError, match="stays"):
             burnish.evaluate(llama, agents.rows(), tmp_path)
         (tmp_path / name).unlink()
+    (tmp_path / ".burnish-eval-progress").mkdir(exist_ok=True)
     with (
         FileLock(tmp_path / ".burnish-eval-progress" / "lock"),
         pytest.raises(BurnishError, match="Another evaluation"),

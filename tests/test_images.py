@@ -156,7 +156,9 @@ def saved(tmp_path_factory):
     return str(folder)
 
 
-@pytest.mark.parametrize("flags", [[], ["--use_peft", "--lora_target_modules", "q_proj"]], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "flags", tiny.quick([[], ["--use_peft", "--lora_target_modules", "q_proj"]], []), ids=["full", "lora"]
+)
 def test_the_command_reads_paths_beside_the_file_and_saves_the_processor(flags, saved, tmp_path):
     (tmp_path / "pictures").mkdir()
     picture(0).save(tmp_path / "pictures" / "a.png")

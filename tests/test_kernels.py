@@ -256,7 +256,7 @@ def test_trainers_get_the_plain_gradient_from_triton(method, triton_on_cpu, tmp_
 
 
 @needs_triton
-@pytest.mark.parametrize("generation", tiny.quick([75, 80, 89, 90], 75, 90))
+@pytest.mark.parametrize("generation", tiny.quick([75, 80, 89, 90], 90))
 def test_every_kernel_of_the_head_compiles(generation):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_programs.py")

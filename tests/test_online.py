@@ -26,7 +26,7 @@ def make(name, folder, rows=ROWS, model=None, reward=low_ids, arguments=None, **
     return steps.make(name, model or tiny.model(), folder, rows, settings, eval_dataset=rows, **arguments)
 
 
-@pytest.mark.parametrize("name", tiny.quick(["GRPO", "RLOO", "OnlineDPO"], "GRPO", "OnlineDPO"))
+@pytest.mark.parametrize("name", tiny.quick(["GRPO", "RLOO", "OnlineDPO"], "GRPO"))
 def test_each_method_raises_its_reward(name, tmp_path):
     trainer = make(name, tmp_path, max_steps=40, batch_size=16, beta=0.002, rows=ROWS * 2)
     before = trainer.evaluate()["eval_reward"]

@@ -123,7 +123,8 @@ def test_the_auxiliary_loss_revives_latents(tmp_path):
     assert dead(0) == 32 and dead(1 / 32) < 16
 
 
-@pytest.mark.parametrize("architecture", tiny.quick(ARCHITECTURES, "batchtopk"))
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_planted_dictionary_is_recovered(architecture, tmp_path):
     trainer = make(
         tmp_path, DATA * 30 + 5, architecture=architecture, k=4, d_sae=128, max_steps=1200, learning_rate=0.01

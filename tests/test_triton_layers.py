@@ -126,7 +126,8 @@ def test_a_gate_equals_its_formula(dtype, width, activation, projects, device, k
     assert_same(partial(gate, kernels), partial(gate, formulas), inputs, dtype, device)
 
 
-@pytest.mark.parametrize("generation", tiny.quick([75, 80, 89, 90], 89))
+@pytest.mark.slow
+@pytest.mark.parametrize("generation", [75, 80, 89, 90])
 def test_kernels_compile_once_for_all_lengths_and_then_come_from_the_cache(generation, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_layers.py"), str(generation)]
