@@ -48,7 +48,8 @@ def test_the_gpu_command_does_every_part_and_takes_up_what_is_left(tmp_path):
     assert {name.split("/")[0] for name, job in jobs.items() if job["status"] == "passed"} == {
         *("gpu-sft", "gpu-lora", "gpu-lora-4bit", "gpu-dpo", "gpu-grpo", "gpu-sae", "tests", "verify", "plans")
     }
-    assert on_gpu(tmp_path)[2] == jobs
+    again = on_gpu(tmp_path)[2]  # It looks again for a peer that was not installed.
+    assert all(again[name] == job for name, job in jobs.items() if job["status"] != "not installed")
 
 
 @pytest.mark.slow
