@@ -2,8 +2,8 @@
 
 #include "tile.h"
 
-#define DEPTH 2048  // A panel of so many values stays in the cache.
-#define BLOCK 400000  // So does a block of the left matrix with so many.
+#define DEPTH 3072  // A panel of so many values stays in the cache.
+#define BLOCK 600000  // So does a block of the left matrix with so many.
 
 typedef struct { const scalar *data; i64 stride, step; } Factor;  // `step` goes along the summed axis.
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from burnish.kernels.native.library import is_near, is_plain, library, macros, passes, pointer
 from burnish.utils.seeds import random_tensors
 
-_COLUMNS, _DEPTH = 32, 2048  # as in matmul.c
+_COLUMNS, _DEPTH = 32, 3072  # as in matmul.c
 
 
 def suits(left: Tensor, right: Tensor) -> bool:
