@@ -149,21 +149,22 @@ def _contexts(name, folder):
 
 
 def _scored(folder, contexts):
-    """In fp32, without each context's first position."""
+    """In fp32 on the CPU, without each context's first position."""
     import torch
+    from transformers import AutoModel
 
     import burnish
-    from burnish.config.sae import CaptureConfig
-    from burnish.data.loading import load_examples
-    from burnish.sae.activations import ActivationExtractor, TextActivations
-    from burnish.sae.evaluation import Scores
 
-    extractor, scores = ActivationExtractor(MODEL, None, CaptureConfig()), Scores(burnish.SAE.from_pretrained(folder))
-    extractor.load(torch.device(current_device()), torch.float32)
-    encoded = load_examples(
-        [{"input_ids": ids} for ids in contexts], "test", extractor.preprocessor, training=False
-    ).items
-    for piece in TextActivations(extractor, encoded, [HOOK]).pieces(1024):
-        activations = piece.read(piece.chunks)[HOOK]
-        scores.add(activations, activations)
-    return "explained variance {explained_variance:.3f} at L0 {l0:.0f}".format(**scores.metrics())
+    model, sae, outputs = AutoModel.from_pretrained(MODEL), burnish.SAE.from_pretrained(folder), []
+    model.h[6].register_forward_hook(lambda module, inputs, output: outputs.append(output[:, 1:].flatten(0, 1)))
+    del model.h[7:]
+    errors, active = 0.0, 0
+    with torch.no_grad():
+        for batch in torch.tensor(contexts).split(8):
+            model(batch, use_cache=False)
+            latents = sae.encode(outputs[-1])
+            errors += (sae.decode(latents) - outputs[-1]).square().sum()
+            active += latents.count_nonzero()
+    activations = torch.cat(outputs)
+    explained = 1 - errors / (activations - activations.mean(0)).square().sum()
+    return f"explained variance {explained:.3f} at L0 {active / len(activations):.0f}"
