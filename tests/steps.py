@@ -21,10 +21,10 @@ import tiny
 LIMIT = 30  # the completions that reach it are truncated
 
 
-def build(method, architecture="llama", adapter=False):
+def build(method, architecture="llama", adapter=False, **changes):
     """An adapter is one that has been trained already."""
     options = {"auto": AutoModelForSequenceClassification, "num_labels": 1} if method == "reward" else {}
-    model = tiny.model(architecture, **options)
+    model = tiny.model(architecture, **options, **changes)
     config = LoraConfig(
         r=4, target_modules="all-linear", init_lora_weights=False, task_type="SEQ_CLS" if options else None
     )

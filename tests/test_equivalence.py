@@ -67,6 +67,8 @@ def has_no_classifier(method, architecture, *others):
 
 
 MODELS = [model for model in product(METHODS, tiny.ARCHITECTURES) if not has_no_classifier(*model)]
+# With the tests' larger weights, this model's own plain gradient magnifies any rounding about a hundredfold.
+SMALL_WEIGHTS = {"delta": {"initializer_range": 0.02}}
 COMBINATIONS = tiny.covering(METHODS, tiny.ARCHITECTURES, SWITCHES, together=2, unless=has_no_classifier)
 
 
@@ -82,7 +84,8 @@ def test_a_switch_gives_the_plain_gradient(method, architecture, switch, tmp_pat
     tiny.covering(["sft", "dpo", "grpo"], tiny.TODAYS, SWITCHES, [False, True]),
 )
 def test_todays_layers_give_the_plain_gradient(method, architecture, switch, adapter, tmp_path):
-    step = METHODS[method](build(method, architecture, adapter), tmp_path, SWITCHES[switch])
+    changes = SMALL_WEIGHTS.get(architecture, {}) if adapter else {}
+    step = METHODS[method](build(method, architecture, adapter, **changes), tmp_path, SWITCHES[switch])
     runner = step[0].model_wrapper.runner
     assert runner.can_pack and runner.packed_limit is None and not runner.mixer_traits.fork_problem
     plain.assert_same_step(*step)
@@ -126,7 +129,8 @@ def test_only_the_product_of_the_batch_sizes_counts(method, rows, tmp_path):
     ),
 )
 def test_half_precision_is_close_to_the_plain_gradient(architecture, precision, tmp_path):
-    step = sft(tiny.model(architecture), tmp_path, precision | {"micro_batch_tokens": 90})
+    model = tiny.model(architecture, **SMALL_WEIGHTS.get(architecture, {}))
+    step = sft(model, tmp_path, precision | {"micro_batch_tokens": 90})
     plain.assert_same_step(*step, tolerance=0.06 if "bf16" in precision else 0.01)
 
 
