@@ -1,10 +1,10 @@
-"""Compiles the fused layers for a card, in real models' shapes and at many lengths, and prints how many binaries."""
+"""Compiles the fused layers and an SAE's kernels for a card, in real shapes and at many lengths, and counts them."""
 
 import sys
 
 import torch
 
-from burnish.kernels.triton import layers
+from burnish.kernels.triton import layers, sparse
 
 from cards import compiling_for
 
@@ -25,6 +25,12 @@ def run(tokens):
         layers.gated(*zeros(1, tokens, 2 * 6912).chunk(2, dim=-1), "gelu_tanh"),
     ]
     torch.autograd.backward(outputs, [torch.zeros(output.shape, dtype=output.dtype) for output in outputs])
+    rows, indices = torch.zeros(tokens, 2304), torch.zeros(64 * tokens, dtype=torch.long)
+    for entries, adds in ((indices, False), (indices[:tokens], True)):
+        sparse.sum_rows(rows, rows, entries, entries.float(), indices, adds)
+    sparse.dot_rows(rows, indices, rows, indices)
+    sparse.remove_parallel(rows, rows)
+    sparse.normalize(rows)
 
 
 with compiling_for(generation) as binaries:
@@ -32,5 +38,5 @@ with compiling_for(generation) as binaries:
     count = len(binaries)
     for tokens in (1, 16, 129):
         run(tokens)
-    assert len(binaries) == count == 12, len(binaries)
+    assert len(binaries) == count == 17, len(binaries)
 print(count)

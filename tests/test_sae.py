@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from burnish import SAE, BurnishError, SAEConfig, SAETrainer
-from burnish.kernels import sparse
+from burnish.kernels import sparse, sparse_rows
 from burnish.sae.architectures import ARCHITECTURES
 from burnish.sae.evaluation import Scores
 from burnish.sae.files import SAEFormat
@@ -74,6 +74,7 @@ def dense_loss(training_sae, inputs, targets):
 )
 def test_the_sparse_path_gives_the_dense_gradient(fields, tile, tmp_path, monkeypatch):
     monkeypatch.setattr(sparse, "_CPU_TILE", tile)
+    monkeypatch.setattr(sparse_rows, "_CPU_TILE", tile)
     monkeypatch.setattr("burnish.sae.training_sae.TrainingSAE.remove_parallel_gradient", lambda self, gradient: None)
     trainer = make(tmp_path, max_steps=1, dead_after_tokens=10**6, **fields)
     (training_sae,) = trainer._training_saes

@@ -1,6 +1,7 @@
-"""Matrix products in the form that is fastest on a CPU, and RMSNorm and SwiGLU for one without a C compiler."""
+"""Matrix products in the form that is fastest on each device, and a linear layer made of them."""
 
 import platform
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from burnish.kernels.autograd import Gradients, first_order
+from burnish.kernels.devices import has_triton
 from burnish.kernels.native import matmul as native
 from burnish.utils.modules import GradientBuffer
 
@@ -36,23 +38,59 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return native.matmul(left, right) if native.suits(left, right) else linear(left, right.T)
 
 
+def scaled_matmul(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """Return `scale * left @ right` without a gradient."""
+    if native.suits(left, right):
+        return native.matmul(left, right, scale=scale)
+    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
+
+
 def add_matmul(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
     """Add `scale * left @ right` to `total`, which may be fp32 when they are not, and return it."""
     if native.suits(left, right) and native.is_plain(total):
         return native.matmul(left, right, out=total, scale=scale, adds=True)
     if left.dtype == total.dtype and not suits_onednn(right):
         return total.addmm_(left, right, alpha=scale)
+    if total.dtype == torch.float32 and sums_in_product(left):
+        return _addmm_in_fp32(total, left, right, scale)
     return total.add_(matmul(left, right), alpha=scale)
 
 
 def weight_gradient(grad_output: Tensor, inputs: Tensor, buffer: GradientBuffer | None) -> Tensor | None:
     """Return the gradient of a linear layer's weight, or None if the product could add it to `buffer` itself."""
     grad_output, inputs = _as_rows(grad_output), _as_rows(inputs)
-    if buffer is None or not (buffer.is_open() and native.suits(grad_output, inputs)):
+    is_native = native.suits(grad_output, inputs)
+    if buffer is None or not (buffer.is_open() and (is_native or sums_in_product(inputs))):
         return matmul(grad_output.T, inputs)
     total, has_sum = buffer.claim()
-    native.matmul(grad_output.T, inputs, out=total, adds=has_sum)
+    if is_native:
+        native.matmul(grad_output.T, inputs, out=total, adds=has_sum)
+    else:
+        _addmm_in_fp32(total, grad_output.T, inputs, adds=has_sum)
     return None
+
+
+def sums_in_product(values: Tensor) -> bool:
+    """Return whether a GPU's product of such values can go straight into an fp32 sum, without being rounded."""
+    return has_triton(values.device) and values.numel() > 0 and _sums_in_product(values.device, values.dtype)
+
+
+@cache
+def _sums_in_product(device: torch.device, dtype: torch.dtype) -> bool:
+    ones = torch.ones(8, 8, dtype=dtype, device=device)
+    total = torch.full_like(ones, torch.nan, dtype=torch.float32)
+    try:
+        _addmm_in_fp32(total, ones.T, ones, adds=False)
+        _addmm_in_fp32(total, ones.T, ones, scale=2.0**-12)
+    except (TypeError, RuntimeError):  # torch has had `out_dtype` since 2.8, and only for some cards.
+        return False
+    return bool((total == 8 + 2.0**-9).all())
+
+
+def _addmm_in_fp32(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, adds: bool = True) -> Tensor:
+    if left.dtype == torch.float32:
+        return total.addmm_(left, right, beta=int(adds), alpha=scale)
+    return torch.addmm(total, left, right, out_dtype=torch.float32, beta=int(adds), alpha=scale, out=total)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -84,55 +122,3 @@ class Linear(torch.autograd.Function):
         grad_inputs = matmul(grad_output, weight) if for_inputs else None
         grad_weight = weight_gradient(grad_output, inputs, ctx.buffer) if for_weight else None
         return grad_inputs, grad_weight, _as_rows(grad_output).sum(0) if for_bias else None, None
-
-
-def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """Return the normalised `inputs` [..., width] and the factors [..., 1] that scaled them, without a gradient."""
-    upcast = inputs.to(torch.float32, copy=True)
-    scale = torch.linalg.vector_norm(upcast, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
-    return upcast.mul_(scale).to(inputs.dtype).mul_(weight), scale
-
-
-class RMSNorm(torch.autograd.Function):
-    """`rms_norm` with a gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        output, scale = rms_norm(inputs, weight, epsilon)
-        ctx.save_for_backward(inputs, weight, scale)
-        return output
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        """Run LayerNorm's fused backward with a mean of 0, and add back the term that its centring subtracts."""
-        inputs, weight, scale = ctx.saved_tensors
-        grad_output = grad_output.contiguous()
-        output_mask = [True, ctx.needs_input_grad[1], False]
-        grad_inputs, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad_output, inputs, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, output_mask
-        )
-        centring = torch.mv(grad_output.flatten(0, -2), weight).view(scale.shape) * scale / len(weight)
-        grad_weight = None if grad_weight is None else grad_weight.to(weight.dtype)
-        return grad_inputs.add_(centring.to(inputs.dtype)), grad_weight, None
-
-
-class GatedOutput(torch.autograd.Function):
-    """SwiGLU: silu(gate) * up, followed by a linear layer if there is a weight. Their product is not saved."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None) -> Tensor:
-        ctx.save_for_backward(gate, up, weight)
-        gated = F.silu(gate).mul_(up)
-        return gated if weight is None else linear(gated, weight)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        gate, up, weight = ctx.saved_tensors
-        activated = F.silu(gate)
-        grad_weight = None
-        if weight is not None:
-            grad_weight = weight_gradient(grad_output, activated * up, None) if ctx.needs_input_grad[2] else None
-            grad_output = matmul(grad_output, weight)
-        return torch.ops.aten.silu_backward(grad_output * up, gate), activated.mul_(grad_output), grad_weight

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from burnish.kernels.autograd import Gradients, first_order
-from burnish.kernels.layers import add_matmul, linear, matmul
-from burnish.kernels.native import matmul as native
+from burnish.kernels.layers import add_matmul, linear, matmul, scaled_matmul
 
 
 class LoRALinear(torch.autograd.Function):
@@ -33,7 +32,7 @@ class LoRALinear(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         adapted, low_rank, lora_A, lora_B, weight = ctx.saved_tensors
         for_inputs, for_dropped, for_A, for_B = ctx.needs_input_grad[:4]
-        grad_low_rank = _scaled_matmul(grad_output, lora_B, ctx.scale)
+        grad_low_rank = scaled_matmul(grad_output, lora_B, ctx.scale)
         grad_inputs = None
         if for_inputs:
             matrix = ctx.unpack(weight)  # A quantized layer may compute in a dtype of its own.
@@ -42,11 +41,5 @@ class LoRALinear(torch.autograd.Function):
             add_matmul(grad_inputs, grad_low_rank, lora_A)
         grad_dropped = matmul(grad_low_rank, lora_A) if for_dropped else None
         grad_A = matmul(grad_low_rank.T, adapted) if for_A else None
-        grad_B = _scaled_matmul(grad_output.T, low_rank, ctx.scale) if for_B else None
+        grad_B = scaled_matmul(grad_output.T, low_rank, ctx.scale) if for_B else None
         return grad_inputs, grad_dropped, grad_A, grad_B, None, None, None, None
-
-
-def _scaled_matmul(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    if native.suits(left, right):
-        return native.matmul(left, right, scale=scale)
-    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.kernels.autograd import Gradients
+from burnish.kernels.autograd import Gradients, first_order
 from burnish.kernels.layers import linear
+from burnish.kernels.sparse_rows import select_backend
 from burnish.utils.modules import GradientBuffer
 
 _GROUP_SIZE = 16
-_CPU_TILE = 1 << 22  # This many pre-activations, or an eighth as many gradient values, are computed at once.
+_CPU_TILE = 1 << 22  # This many pre-activations are computed at once.
 _ACCELERATOR_TILE = 1 << 28
 
 
@@ -28,26 +29,29 @@ class Selection:
     shape: tuple[int, int]
 
     @cached_property
-    def _order_and_offsets(self) -> tuple[Tensor, Tensor]:
-        return self.latents.int().argsort(stable=True), _bag_offsets(self.latents, self.shape[1])
+    def _by_latent(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The order that sorts the entries by latent, their rows in that order, and each latent's bounds."""
+        order = self.latents.int().argsort(stable=True)
+        return order, self.rows[order], _bag_offsets(self.latents, self.shape[1])
 
     def weight_gradient(self, values: Tensor, dense: Tensor, buffer: GradientBuffer | None) -> Tensor | None:
         """Return S.T @ `dense` [rows, width], where S has `values` at these entries, or add it to `buffer`."""
-        order, offsets = self._order_and_offsets
-        rows, values, dense = self.rows[order], values[order], dense.contiguous()
-        if buffer is None or not dense.is_cpu:  # To find the tiles' entries, the host would wait for the device.
-            gradient = F.embedding_bag(rows, dense, offsets[:-1], mode="sum", per_sample_weights=values)
-            if buffer is None:
-                return gradient
-            buffer.total().add_(gradient)
-            return None
-        size = max(_CPU_TILE // 8 // dense.shape[1], 1)
-        bounds = [*offsets[:-1:size].tolist(), len(rows)]
-        for index, tile in enumerate(buffer.total().split(size)):
-            entries = slice(bounds[index], bounds[index + 1])
-            starts = offsets[index * size :][: len(tile)] - entries.start
-            tile += F.embedding_bag(rows[entries], dense, starts, mode="sum", per_sample_weights=values[entries])
-        return None
+        order, rows, offsets = self._by_latent
+        total, has_sum = buffer.claim() if buffer is not None and buffer.is_open() else (None, False)
+        out = dense.new_empty(self.shape[1], dense.shape[1]) if total is None else total
+        select_backend(dense.device).sum_rows(out, dense, rows, values[order], offsets, has_sum)
+        return out if total is None else None
+
+    def latent_sums(self, values: Tensor) -> Tensor:
+        """Return each latent's sum of `values`. On a GPU, `index_add_` would sum in another order in each run."""
+        order, _, offsets = self._by_latent
+        return F.embedding_bag(order, values[:, None], offsets[:-1], mode="sum")[:, 0]
+
+    def products(self, dense: Tensor, weight: Tensor) -> Tensor:
+        """Return these entries of `dense @ weight.T`. In the order of the latents, each of their rows is read once."""
+        order, rows, _ = self._by_latent
+        products = select_backend(dense.device).dot_rows(dense, rows, weight, self.latents[order])
+        return torch.empty_like(products).index_copy_(0, order, products)
 
 
 def count_values(values: Tensor, size: int) -> Tensor:
@@ -120,28 +124,29 @@ class SparseEncode(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        grad_bias = grad_output.new_zeros(len(ctx.weight)).index_add_(0, ctx.selection.latents, grad_output)
+        grad_bias = ctx.selection.latent_sums(grad_output)
         grad_shift = -(grad_bias @ ctx.weight) if ctx.needs_input_grad[1] else None
         grad_weight = ctx.selection.weight_gradient(grad_output, *ctx.saved_tensors, ctx.weight_grad)
         return None, grad_shift, grad_weight, grad_bias, None, None
 
 
-class _DecoderGradient(torch.autograd.Function):
+class SparseDecode(torch.autograd.Function):
+    """S @ `weight` [latents, width], where S has `values` at the selected entries."""
+
     @staticmethod
     def forward(
-        ctx: Any, output: Tensor, weight: Tensor, values: Tensor, selection: Selection, buffer: GradientBuffer | None
+        ctx: Any, values: Tensor, weight: Tensor, selection: Selection, buffer: GradientBuffer | None
     ) -> Tensor:
         ctx.selection, ctx.buffer = selection, buffer
-        ctx.save_for_backward(values)
-        return output.view_as(output)
+        ctx.save_for_backward(values, weight)
+        out = weight.new_empty(selection.shape[0], weight.shape[1])
+        offsets = _bag_offsets(selection.rows, len(out))
+        return select_backend(out.device).sum_rows(out, weight, selection.latents, values, offsets, adds=False)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        return grad_output, ctx.selection.weight_gradient(*ctx.saved_tensors, grad_output, ctx.buffer), None, None, None
-
-
-def sparse_decode(values: Tensor, weight: Tensor, selection: Selection, weight_grad: GradientBuffer | None) -> Tensor:
-    """Return S @ `weight` [latents, width], where S has `values` at the selected entries."""
-    offsets = _bag_offsets(selection.rows, selection.shape[0])[:-1]
-    output = F.embedding_bag(selection.latents, weight.detach(), offsets, mode="sum", per_sample_weights=values)
-    return _DecoderGradient.apply(output, weight, values.detach(), selection, weight_grad)
+        values, weight = ctx.saved_tensors
+        grad_output = grad_output.contiguous()
+        grad_weight = ctx.selection.weight_gradient(values, grad_output, ctx.buffer)
+        return ctx.selection.products(grad_output, weight), grad_weight, None, None

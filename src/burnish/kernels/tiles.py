@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
-from warnings import warn
 
 import torch
 from torch import Tensor
 
-from burnish.kernels.devices import has_triton
+from burnish.kernels.devices import checked_triton, has_triton
 from burnish.kernels.head import Distribution, LMHead
 from burnish.kernels.native import library
-from burnish.utils import first_line
 
 
 def softmax_sums(head: LMHead, hidden: Tensor, tile: slice) -> Tensor:
@@ -112,14 +110,7 @@ def select_backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
         native = import_module("burnish.kernels.native.head")
         works = is_native and library.passes("the output head", partial(_matches_torch, native, device, dtype))
         return native if works else torch_backend
-    try:
-        triton = import_module("burnish.kernels.triton.head")
-        if not _matches_torch(triton, device, dtype):
-            raise ArithmeticError("their results differ from torch's")
-    except Exception as error:  # A compiler or a driver can fail in any way.
-        warn(f"burnish's Triton kernels are not used on {device}, and torch's are: {first_line(error)}", stacklevel=2)
-        return torch_backend
-    return triton
+    return checked_triton("head", device, partial(_matches_torch, device=device, dtype=dtype)) or torch_backend
 
 
 def _matches_torch(backend: ModuleType, device: torch.device, dtype: torch.dtype) -> bool:

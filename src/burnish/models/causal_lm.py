@@ -26,7 +26,7 @@ from burnish.models.adapters import weight_and_bias
 from burnish.models.batch import Groups, TokenBatch, TokenBudget, split_across_ranks, split_into_micro_batches
 from burnish.models.hooks import HookPoint, patch_hooks
 from burnish.models.kernel_layers import KernelLayers, Kernels
-from burnish.models.layers import CompiledLayers, CPULayers, FusedLayers
+from burnish.models.layers import CompiledLayers, CPULayers, FusedLayers, TrainedLinears
 from burnish.models.mixer_probes import measure_mixers, probe_mixers
 from burnish.models.parts import Model, learns_prompt, split_model
 from burnish.models.planner import MemoryPlan
@@ -92,17 +92,18 @@ class ModelWrapper(ABC):
 
     def _fuse_layers(self, dtype: torch.dtype) -> FusedLayers | None:
         runner, device = self.runner, self.runner.sharded.device
-        decoder = split_model(runner.model).decoder
+        decoder, buffers = split_model(runner.model).decoder, runner.gradient_buffers
         if has_triton(device):
             from burnish.kernels.triton import layers as triton_layers
 
-            return KernelLayers(decoder, runner.layers, Kernels(triton_layers, runner.device, dtype))
+            kernels = Kernels(triton_layers, runner.device, dtype, buffers)
+            return KernelLayers(decoder, runner.layers, kernels, TrainedLinears(runner.layers, buffers))
         if device.type == "cuda":
             logger.info("Triton is not installed, so layers and attention are not fused, which is slower.")
         if device.type != "cpu":
             return None
-        plain_forms = CPULayers(runner.layers, runner.gradient_buffers)
-        kernels = Kernels(native_layers, runner.device, dtype, runner.gradient_buffers)
+        plain_forms = CPULayers(runner.layers, buffers)
+        kernels = Kernels(native_layers, runner.device, dtype, buffers, is_native=True)
         return KernelLayers(decoder, runner.layers, kernels, plain_forms) if library.macros() else plain_forms
 
     @abstractmethod

@@ -43,11 +43,12 @@ class Kernels:
     source: ModuleType
     device: torch.device
     dtype: torch.dtype
-    buffers: GradientBuffers | None = None  # Those in C add a weight's gradient there.
+    buffers: GradientBuffers
+    is_native: bool = False
 
     def take(self, *tensors: Tensor) -> bool:
         """C reads any tensor as one of its own dtype, whereas Triton compiles for each."""
-        return self.buffers is None or all(each.dtype == self.dtype and is_plain(each) for each in tensors)
+        return not self.is_native or all(each.dtype == self.dtype and is_plain(each) for each in tensors)
 
 
 class KernelLayers(FusedLayers):
@@ -121,8 +122,7 @@ def _mlp(kernels: Kernels, module: nn.Module, form: MLPForm, *args: Any, **kwarg
     if gate.dim() < 2 or gate.shape != up.shape or not kernels.take(gate, up):  # A hook may return anything.
         return down(plain.gated(gate, up, form.activation))
     if is_bare_linear(down):
-        buffer = () if kernels.buffers is None else (kernels.buffers.get(down.weight),)
-        return kernels.source.gated(gate, up, form.activation, down.weight, *buffer)
+        return kernels.source.gated(gate, up, form.activation, down.weight, kernels.buffers.get(down.weight))
     return down(kernels.source.gated(gate, up, form.activation))
 
 

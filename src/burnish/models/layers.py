@@ -11,8 +11,9 @@ from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from burnish.kernels.layers import GatedOutput, Linear, RMSNorm, linear, rms_norm, suits_onednn
+from burnish.kernels.layers import Linear, linear, suits_onednn, sums_in_product
 from burnish.kernels.native import matmul as native
+from burnish.kernels.torch_layers import GatedOutput, RMSNorm, rms_norm
 from burnish.models.hooks import patch_hooks
 from burnish.utils import InputError, RunError, first_line, recompile_limit_name
 from burnish.utils.modules import GradientBuffers, replace_forwards
@@ -50,6 +51,15 @@ class CPULayers(FusedLayers):
         super().__init__(forwards, covers_norms_and_mlps=bool(norms and mlps))
 
 
+class TrainedLinears(FusedLayers):
+    """A GPU's trained linear layers, whose products add the weight's gradient to its fp32 sum themselves."""
+
+    def __init__(self, layers: Sequence[nn.Module], buffers: GradientBuffers) -> None:
+        modules = [module for layer in layers for module in layer.modules() if "forward" not in vars(module)]
+        trained = (module for module in modules if type(module) is nn.Linear and module.weight.requires_grad)
+        super().__init__({module: partial(_linear, module, buffers) for module in trained}, covers_norms_and_mlps=False)
+
+
 def _linear(module: nn.Linear, buffers: GradientBuffers, inputs: Tensor) -> Tensor:
     weight = module.weight
     if not _is_faster(inputs, weight):
@@ -68,7 +78,8 @@ def _conv1d(module: Conv1D, inputs: Tensor) -> Tensor:
 
 def _is_faster(inputs: Tensor, weight: Tensor) -> bool:
     is_covered = suits_onednn(weight) if inputs.dtype == torch.float32 else native.suits(inputs, weight)
-    return is_covered and not torch.is_autocast_enabled("cpu")
+    is_summed = torch.is_grad_enabled() and type(weight) is nn.Parameter and sums_in_product(inputs)
+    return (is_covered or is_summed) and not torch.is_autocast_enabled(inputs.device.type)
 
 
 def _norm(module: LlamaRMSNorm, inputs: Tensor) -> Tensor:

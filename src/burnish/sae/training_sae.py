@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from burnish.config.sae import SAEConfig
 from burnish.distributed import world_group
-from burnish.kernels.sparse import Selection, SparseEncode, sparse_decode, topk
+from burnish.kernels.sparse import Selection, SparseDecode, SparseEncode, topk
+from burnish.kernels.sparse_rows import select_backend
 from burnish.sae.files import Activation, JsonObject, SAEFormat
 from burnish.sae.model import SAE
 from burnish.utils.modules import GradientBuffers
@@ -135,13 +136,12 @@ class TrainingSAE(nn.Module, ABC):
     @torch.no_grad()
     def remove_parallel_gradient(self, gradient: Tensor) -> None:
         """Remove from the decoder's `gradient` [d_sae, d_out] the part that would only change the rows' norms."""
-        for chunk, rows in zip(gradient.split(512), self.decoder.split(512), strict=True):
-            chunk.addcmul_(rows, (chunk * rows).sum(1, keepdim=True), value=-1)
+        select_backend(gradient.device).remove_parallel(gradient, self.decoder)
 
     @torch.no_grad()
     def normalize_decoder(self) -> None:
         """Scale the decoder's rows back to unit norm."""
-        self.decoder.div_(self.decoder.norm(dim=1, keepdim=True))
+        select_backend(self.decoder.device).normalize(self.decoder)
 
     @torch.no_grad()
     def to_sae(self, metadata: JsonObject) -> SAE:
@@ -174,7 +174,7 @@ class TrainingSAE(nn.Module, ABC):
         return SparseEncode.apply(inputs.detach(), shift, self.encoder, self.bias, selection, buffer)
 
     def _decode(self, values: Tensor, selection: Selection) -> Tensor:
-        return sparse_decode(values, self.decoder, selection, self.gradient_buffers.get(self.decoder))
+        return SparseDecode.apply(values, self.decoder, selection, self.gradient_buffers.get(self.decoder))
 
     def _matmul(self, left: Tensor, right: Tensor) -> Tensor:
         return (left.to(self.dtype) @ right.to(self.dtype)).float()

@@ -13,8 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from burnish.kernels.autograd import Gradients, first_order
+from burnish.kernels.layers import weight_gradient
 from burnish.kernels.plain import Activation
 from burnish.kernels.triton import Number, Pointer, launch
+from burnish.utils.modules import GradientBuffer
 
 _TILE = 2048  # The values in a program's tile, unless one row has more.
 _NORM_PROGRAMS = 1024  # Each sums a part of the weight's gradient. Atomic additions would differ from run to run.
@@ -30,9 +32,11 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _Rotate.apply(states, cos.contiguous(), sin.contiguous())
 
 
-def gated(gate: Tensor, up: Tensor, activation: Activation, weight: Tensor | None = None) -> Tensor:
+def gated(
+    gate: Tensor, up: Tensor, activation: Activation, weight: Tensor | None = None, buffer: GradientBuffer | None = None
+) -> Tensor:
     """Return activation(gate) * up, through a linear layer if there is a `weight`. The product is then not saved."""
-    output = _Gated.apply(gate.flatten(0, -2), up.flatten(0, -2), activation, weight)
+    output = _Gated.apply(gate.flatten(0, -2), up.flatten(0, -2), activation, weight, buffer)
     return output.view(*gate.shape[:-1], output.shape[-1])
 
 
@@ -87,8 +91,10 @@ def _launch_rotation(states: Tensor, cos: Tensor, sin: Tensor, is_backward: bool
 
 class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation, weight: Tensor | None) -> Tensor:
-        ctx.activation = activation
+    def forward(
+        ctx: Any, gate: Tensor, up: Tensor, activation: Activation, weight: Tensor | None, buffer: GradientBuffer | None
+    ) -> Tensor:
+        ctx.activation, ctx.buffer = activation, buffer
         ctx.save_for_backward(gate, up, weight)
         product = gate.new_empty(gate.shape)
         _launch_gate(gate, up, activation, product)
@@ -102,7 +108,13 @@ class _Gated(torch.autograd.Function):
         grad_gate, grad_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
         product = gate.new_empty(gate.shape) if ctx.needs_input_grad[3] else None
         _launch_gate(gate, up, ctx.activation, product, grad_product, grad_gate, grad_up)
-        return grad_gate, grad_up, None, None if product is None else grad_output.T @ product
+        return (
+            grad_gate,
+            grad_up,
+            None,
+            None if product is None else weight_gradient(grad_output, product, ctx.buffer),
+            None,
+        )
 
 
 def _launch_gate(gate: Tensor, up: Tensor, activation: Activation, product: Tensor | None, *gradients: Tensor) -> None:
