@@ -5,7 +5,8 @@
 #include "tile.h"
 
 #define QUERIES 64
-#define KEYS 64
+#define KEYS 128
+#define AT(values, vector) ((floats *)(values))[vector]
 
 typedef struct {
     const scalar *query, *key, *value, *grad_output;
@@ -24,7 +25,7 @@ typedef struct { scalar *rows; unit *panels; i64 padded; } States;
 
 typedef struct {
     int32_t tokens[QUERIES], first_keys[QUERIES];
-    i64 places[QUERIES], count, next_key, stop;  // A place indexes [tokens, heads].
+    i64 places[QUERIES], count, next_key, latest_first_key, stop;  // A place indexes [tokens, heads].
 } Block;
 
 static States states_of(const Row *a, i64 head, int are_values) {
@@ -62,6 +63,7 @@ static Block block_of(const Row *a, i64 head, i64 index) {
         b.tokens[q] = token, b.first_keys[q] = a->first_keys[token], b.stop = token + 1;
         b.places[q] = token * a->heads + head * group + (index * QUERIES + q) % group;
         b.next_key = MIN(b.next_key, b.first_keys[q] / ROWS * ROWS);
+        b.latest_first_key = MAX(b.latest_first_key, b.first_keys[q]);
     }
     return b;
 }
@@ -132,8 +134,31 @@ static void add_to_keys(float *out, i64 stride, const scalar *weights, i64 count
     }
 }
 
-INLINE int sees(const Block *b, int q, int32_t key, int32_t query_stop) {
-    return (b->first_keys[q] <= key) & (key <= b->tokens[q]) & (b->tokens[q] < query_stop);
+// Give the scores that the rule hides -inf. Most blocks of a long row have none.
+static void hide(const Row *a, const Block *b, float *scores, i64 first, i64 count) {
+    int hides = b->count < QUERIES || b->latest_first_key > first || first + count > b->tokens[0] + 1;
+    for (int k = 0; k < count; k++) hides |= a->query_stops[first + k] < b->stop;
+    for (int k = 0; k < count && hides; k++) {
+        int32_t key = first + k, stop = a->query_stops[key];
+#pragma omp simd
+        for (int q = 0; q < QUERIES; q++) {
+            int is_seen = (b->first_keys[q] <= key) & (key <= b->tokens[q]) & (b->tokens[q] < stop);
+            scores[k * QUERIES + q] = is_seen ? scores[k * QUERIES + q] : -INFINITY;
+        }
+    }
+}
+
+// `probability` of a vector. What is rounded to bf16 next can do with 17 bits, which take half the time.
+INLINE floats probabilities(floats x) {
+#if PER_UNIT == 2
+    floats power = x * 1.44269504f, r = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    floats series = 1 + r * (0.69304484f + r * (0.24128020f + r * (0.05224249f + r * 0.01342668f)));
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, _mm512_set1_ps(-60), _CMP_NLT_UQ), series, power);
+#else
+#pragma omp simd
+    for (int i = 0; i < LANES; i++) x[i] = probability(x[i]);
+    return x;
+#endif
 }
 
 // Return the factor that the scores still need.
@@ -164,26 +189,28 @@ static void forward_block(const Row *a, i64 head, i64 index) {
     for (i64 first, count, is_first = 1; (count = next_keys(a, &b, &first)); is_first = 0) {
         score(scores, keys, first, count, queries);
         float factor = apply_softcap(a, scores, count);
+        hide(a, &b, scores, first, count);
         memcpy(before, maxima, sizeof(maxima));
         for (int k = 0; k < count; k++) {
-            int32_t key = first + k, stop = a->query_stops[key];
 #pragma omp simd
-            for (int q = 0; q < QUERIES; q++) {
-                float x = scores[k * QUERIES + q] * factor;
-                scores[k * QUERIES + q] = x = sees(&b, q, key, stop) ? x : -INFINITY;
-                maxima[q] = MAX(x, maxima[q]);
-            }
+            for (int q = 0; q < QUERIES; q++) maxima[q] = MAX(scores[k * QUERIES + q] * factor, maxima[q]);
         }
 #pragma omp simd
         for (int q = 0; q < QUERIES; q++) totals[q] *= before[q] = probability(before[q] - maxima[q]);
         for (int q = 0; q < QUERIES && !is_first; q++) {
+            if (before[q] == 1) continue;
             for (i64 i = 0; i < values.padded; i += LANES) *(floats *)(out + q * values.padded + i) *= before[q];
         }
-        for (int k = 0; k < count; k++) {
-            float *row = scores + k * QUERIES;
-#pragma omp simd
-            for (int q = 0; q < QUERIES; q++) totals[q] += row[q] = probability(row[q] - maxima[q]);
-            write_row(weights + k * QUERIES, row, QUERIES);
+        for (int q = 0; q < QUERIES; q += COLUMNS) {
+            floats sums[VECTORS], shifts[VECTORS], row[VECTORS];
+            for (int v = 0; v < VECTORS; v++) sums[v] = AT(totals + q, v), shifts[v] = AT(maxima + q, v);
+            for (int k = 0; k < count; k++) {
+                for (int v = 0; v < VECTORS; v++) {
+                    sums[v] += row[v] = probabilities(AT(scores + k * QUERIES + q, v) * factor - shifts[v]);
+                }
+                store_row(weights + k * QUERIES + q, row, COLUMNS);
+            }
+            for (int v = 0; v < VECTORS; v++) AT(totals + q, v) = sums[v];
         }
         add_to_queries(a, out, weights, values, first, count);
     }
@@ -204,6 +231,7 @@ static void backward_block(const Row *a, i64 head, i64 index, float *sums) {
     LOCAL(float, out, QUERIES * keys.padded);
     LOCAL(float, scores, KEYS * QUERIES);
     LOCAL(float, grads, KEYS * QUERIES);
+    LOCAL(float, slopes, KEYS * QUERIES);  // of a soft cap
     LOCAL(scalar, weights, KEYS * QUERIES);
     LOCAL(scalar, grad_scores, KEYS * QUERIES);
     i64 second = QUERIES * keys.padded / PER_UNIT;
@@ -226,18 +254,19 @@ static void backward_block(const Row *a, i64 head, i64 index, float *sums) {
         score(scores, keys, first, count, by_column);
         score(grads, values, first, count, by_column + second);
         float factor = apply_softcap(a, scores, count), scale = a->scale;
-        int is_capped = a->softcap != 0;
-        for (int k = 0; k < count; k++) {
-            int32_t key = first + k, stop = a->query_stops[key];
-            float *row = scores + k * QUERIES, *grad = grads + k * QUERIES;
-#pragma omp simd
-            for (int q = 0; q < QUERIES; q++) {
-                float x = row[q], slope = is_capped ? scale * (1 - x * x) : scale;
-                row[q] = probability(sees(&b, q, key, stop) ? x * factor - logsumexp[q] : -INFINITY);
-                grad[q] = row[q] * (grad[q] - means[q]) * slope;
+        for (int i = 0; i < count * QUERIES && a->softcap; i++) slopes[i] = scale * (1 - scores[i] * scores[i]);
+        hide(a, &b, scores, first, count);
+        for (int q = 0, is_capped = a->softcap != 0; q < QUERIES; q += COLUMNS) {
+            for (int place = q; place < count * QUERIES; place += QUERIES) {
+                floats row[VECTORS], grad[VECTORS];
+                for (int v = 0; v < VECTORS; v++) {
+                    row[v] = probabilities(AT(scores + place, v) * factor - AT(logsumexp + q, v));
+                    grad[v] = row[v] * (AT(grads + place, v) - AT(means + q, v));
+                    grad[v] = is_capped ? grad[v] * AT(slopes + place, v) : grad[v] * scale;
+                }
+                store_row(weights + place, row, COLUMNS);
+                store_row(grad_scores + place, grad, COLUMNS);
             }
-            write_row(weights + k * QUERIES, row, QUERIES);
-            write_row(grad_scores + k * QUERIES, grad, QUERIES);
         }
         add_to_keys(sums + first * stride, stride, grad_scores, count, by_row, keys.padded);
         add_to_keys(sums + first * stride + keys.padded, stride, weights, count, by_row + second, values.padded);
