@@ -43,11 +43,11 @@ def few_charts(monkeypatch, request):
 def fresh_kernels():
     """The kernels in C are loaded and checked anew, in this test and after it."""
     from burnish.kernels import rounding, tiles
-    from burnish.kernels.native import attention, library, matmul, optimizer
+    from burnish.kernels.native import attention, library, matmul, optimizer, topk
 
     def forget():
         checks = attention._works, matmul._works, optimizer._works, rounding.select_rounding, tiles.select_backend
-        for function in (library.macros, library.library, *checks):
+        for function in (library.macros, library.library, topk._works, *checks):
             function.cache_clear()
 
     forget()

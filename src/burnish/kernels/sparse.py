@@ -11,6 +11,7 @@ from torch import Tensor
 
 from burnish.kernels.autograd import Gradients, first_order
 from burnish.kernels.layers import linear
+from burnish.kernels.native import topk as native
 from burnish.kernels.sparse_rows import select_backend
 from burnish.utils.modules import GradientBuffer
 
@@ -77,17 +78,21 @@ def _pre_activations(inputs: Tensor, weight: Tensor, bias: Tensor, dtype: torch.
 @torch.no_grad()
 def topk(inputs: Tensor, weight: Tensor, bias: Tensor, k: int, dtype: torch.dtype) -> Selection:
     """Select the `k` largest of every row of `inputs @ weight.T + bias`, with the matmul in `dtype`."""
-    values, latents = [], []
-    for tile in _pre_activations(inputs, weight, bias, dtype, _CPU_TILE if inputs.is_cpu else _ACCELERATOR_TILE):
-        num_groups = tile.shape[2]
-        # The k largest values lie in the k groups with the largest maxima.
-        groups = tile.amax(1).float().topk(min(k, num_groups), sorted=False).indices
-        top = tile.gather(2, groups[:, None].expand(-1, _GROUP_SIZE, -1)).flatten(1).float().topk(k, sorted=False)
-        values.append(top.values)
-        latents.append(top.indices // groups.shape[1] * num_groups + groups.gather(1, top.indices % groups.shape[1]))
+    tiles = _pre_activations(inputs, weight, bias, dtype, _CPU_TILE if inputs.is_cpu else _ACCELERATOR_TILE)
+    values, latents = zip(*(_tile_topk(tile, k) for tile in tiles), strict=True)
     rows = torch.arange(len(inputs), device=inputs.device).repeat_interleave(k)
     selected = torch.cat(latents).flatten().clamp_(max=len(weight) - 1)  # With a NaN in its row, padding can win.
     return Selection(rows, selected, torch.cat(values).flatten(), (len(inputs), len(weight)))
+
+
+def _tile_topk(tile: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    if native.suits(tile.flatten(1), k):
+        return native.topk(tile.flatten(1), k)
+    num_groups = tile.shape[2]
+    # The k largest values lie in the k groups with the largest maxima.
+    groups = tile.amax(1).float().topk(min(k, num_groups), sorted=False).indices
+    top = tile.gather(2, groups[:, None].expand(-1, _GROUP_SIZE, -1)).flatten(1).float().topk(k, sorted=False)
+    return top.values, top.indices // groups.shape[1] * num_groups + groups.gather(1, top.indices % groups.shape[1])
 
 
 @torch.no_grad()
