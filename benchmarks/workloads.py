@@ -150,7 +150,7 @@ WORKLOADS = {
     ),
     "sft-long": PostTraining(
         "SFT", "wikitext2_valid.txt", {"per_device_train_batch_size": 1, "max_length": 8192},
-        steps=2, memory_budget=4e9, peer_settings=_settings(_split(1, 1)),
+        steps=2, memory_budget=3.5e9, peer_settings=_settings(_split(1, 1)),
     ),
     "dpo": PostTraining(
         "DPO", "gsm8k_preferences.jsonl", {"per_device_train_batch_size": 4},

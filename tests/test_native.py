@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import TrainerCallback
 
 from burnish import BurnishError, SFTTrainer
-from burnish.kernels import rounding, tiles
+from burnish.kernels import rounding, sparse, tiles
 from burnish.kernels.attention import AttentionParams, Window
-from burnish.kernels.native import attention, head, layers, library, matmul, optimizer
+from burnish.kernels.native import attention, head, layers, library, matmul, optimizer, topk
 from burnish.models.causal_lm import CausalLM
 from burnish.utils.seeds import random_tensors
 
@@ -91,7 +91,9 @@ def test_a_packed_product_rounds_the_exact_one(rows, width, outputs, products):
     torch.manual_seed(0)
     inputs, weight, bias = (torch.randn(size).bfloat16() for size in ((1, rows, width), (width, outputs), outputs))
     expected = inputs.float() @ weight.float() + bias
-    torch.testing.assert_close(matmul.PackedLinear(weight.T, bias)(inputs).float(), expected, atol=1e-5, rtol=2**-8)
+    for size in (7, 32, 10**6):  # Parts are joined first, packed one by one, or whole.
+        layer = matmul.PackedLinear(weight.T.split(size), bias)
+        torch.testing.assert_close(layer(inputs).float(), expected, atol=1e-5, rtol=2**-8)
 
 
 def assert_attends(batch, params, dtype=torch.float32, heads=(6, 2), widths=(16, 16)):
@@ -339,3 +341,32 @@ def test_a_second_derivative_is_right_or_refused(is_fused, tmp_path):
     )
     with pytest.raises(BurnishError, match="no second derivative") if is_fused else nullcontext():
         plain.assert_same_step(trainer, copy, penalty(plain.sft_loss(copy, rows), copy))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("latents", "k"), [(5, 5), (100, 1), (1000, 32)])
+def test_an_sae_selects_the_same_values_with_and_without_a_compiler(latents, k, dtype, no_compiler):
+    torch.manual_seed(0)
+    inputs, weight, bias = (torch.randint(-3, 4, shape).float() for shape in ((70, 8), (latents, 8), (latents,)))
+    scores = inputs @ weight.T + bias  # They are exact in both precisions, and have many ties.
+    assert topk.suits(torch.zeros(1, 32, dtype=dtype), 2)
+    selections = [sparse.topk(inputs, weight, bias, k, dtype)]
+    assert (
+        not sparse.topk(inputs, weight, bias.index_fill(0, torch.tensor(3), torch.nan), k, dtype)
+        .values.isfinite()
+        .all()
+    )
+    with no_compiler():
+        selections.append(sparse.topk(inputs, weight, bias, k, dtype))
+    for each in selections:
+        assert torch.equal(each.values.view(-1, k).sort(descending=True).values, scores.topk(k).values)
+        assert torch.equal(scores[each.rows, each.latents], each.values)
+        assert len((each.rows * latents + each.latents).unique()) == 70 * k
+
+
+def test_a_large_result_is_aligned_and_can_be_changed_in_place():
+    inputs = torch.randn(2048, 1024, dtype=torch.bfloat16, requires_grad=True)
+    output = layers.rms_norm(inputs, torch.ones(1024, dtype=torch.bfloat16), 1e-6, 0.0)
+    assert output.data_ptr() % 64 == 0 and not output.untyped_storage().resizable()
+    expected = torch.autograd.grad((output * 2).sum(), inputs, retain_graph=True)
+    assert torch.equal(torch.autograd.grad(output.mul_(2).sum(), inputs)[0], expected[0])

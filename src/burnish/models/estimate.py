@@ -32,7 +32,7 @@ _DITHER_BYTES = 1 << 27  # the table for rounding to bf16, and one chunk of its 
 def process_bytes(device: torch.device) -> int:
     """Return what a process needs on the device before it holds any model."""
     if device.type == "cpu":  # Python, its libraries and the data
-        return 850_000_000
+        return 750_000_000
     # The context and the libraries' workspaces grow with the card's number of cores, and so with its memory.
     communication = 1_000_000_000 if world_group().size > 1 else 0
     return 350_000_000 + total_memory(device) // 200 + communication
@@ -144,7 +144,10 @@ class MemoryEstimator:
         """Return what a layer saves of one token, and what it holds during backward."""
         working = self._layer_bytes(fp32_norms=2, mlp_tensors=4)
         fused = self._layer_bytes(fp32_norms=0, mlp_tensors=3 if isinstance(self.model.runner.model, PeftModel) else 2)
-        return fused if self._is_fused else working, working
+        has_kernels = self._is_fused and getattr(
+            self.model.runner.fused, "covers_all_mlps", False
+        )  # They make no temporaries.
+        return fused if self._is_fused else working, fused if has_kernels else working
 
     def _accelerator_layer_bytes(self) -> tuple[int, int]:
         """Return the same two sizes. They count each tensor, because a large model leaves little room for a margin."""

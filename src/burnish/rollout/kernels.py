@@ -49,7 +49,7 @@ class DecodingKernels:
         if not (self.is_native and self._covers_mlps):
             return False
         inputs, weight = (each.to(self.dtype) for each in random_tensors((16, 576), (200, 576)))
-        multiply = packed_linear(weight, None, None)
+        multiply = packed_linear([weight], None, None)
         return torch.equal(multiply(inputs), torch.cat([multiply(row[None]) for row in inputs]))
 
     def allocate_pages(self, call: AttentionCall, pages: int) -> list[Tensor]:

@@ -18,7 +18,7 @@ from burnish.models.layers import has_hooks
 _HEAP_BLOCK = 30_000_000  # The C library maps larger blocks anew each time, which faults in every page.
 BLOCK_ROWS = 16  # A CPU multiplies so few rows in about the time that it takes to read the weights.
 Multiply = Callable[[Tensor], Tensor]
-Pack = Callable[[Tensor, Tensor | None], Multiply]  # It takes a weight and a bias.
+Pack = Callable[[Sequence[Tensor], Tensor | None], Multiply]  # It takes the parts of a weight, and a bias.
 _PACKED: WeakValueDictionary[int, Multiply] = WeakValueDictionary()
 Copies = dict[nn.Module, nn.Module]
 Group = list[nn.Module]  # linear layers, with or without an adapter, in the order in which they get the same input
@@ -53,7 +53,7 @@ def select_groups(groups: Sequence[Group], folds: bool) -> list[Group]:
     """Return those that a copy can stand for. An adapter that is not folded leaves its own layers to be copied."""
     adapters = {module for group in groups for module in group if folds and _can_fold(module)}
     inside = {part for adapter in adapters for part in adapter.modules()}
-    plain = {m for group in groups for m in group if type(m) is nn.Linear and _is_untouched(m)} - inside
+    plain = {m for group in groups for m in group if type(m) is nn.Linear and _runs_own_code(m)} - inside
     selected = ([module for module in group if module in plain or module in adapters] for group in groups)
     return [group for group in selected if len(group) > 1 or (group and (group[0] in adapters or _base(*group).is_cpu))]
 
@@ -71,25 +71,24 @@ def make_copies(groups: Sequence[Group], pack: Pack | None) -> Copies:
     copies: Copies = {}
     for group in groups:
         weights = [_folded(module) for module in group]
-        weight = weights[0] if len(group) == 1 else torch.cat(weights)
         bias = None
         biases: list[Any] = [module.bias for module in group]
         if any(part is not None for part in biases):
             pairs = zip(weights, biases, strict=True)
             bias = torch.cat([matrix.new_zeros(len(matrix)) if part is None else part for matrix, part in pairs])
-        joined = _JoinedLinear(weight, bias, list(map(len, weights)), pack)
+        joined = _JoinedLinear(weights, bias, pack)
         copies |= {module: _Part(module, joined, index) for index, module in enumerate(group)}
     return copies
 
 
-def packed_linear(weight: Tensor, bias: Tensor | None, rows: int | None) -> Multiply:
-    """Return a linear layer with a copy of the weight, in the layout that is fastest for `rows` rows on this CPU.
+def packed_linear(weights: Sequence[Tensor], bias: Tensor | None, rows: int | None) -> Multiply:
+    """Return a linear layer with a copy of the joined weights, in the fastest layout for `rows` rows on this CPU.
 
     Without `rows`, it is batch-invariant, which the kernel in C always is.
     """
-    if PackedLinear.suits(weight):
-        return PackedLinear(weight, bias)
-    multiply = partial(linear, weight=packed(weight, rows or BLOCK_ROWS), bias=bias)
+    if all(map(PackedLinear.suits, weights)):
+        return PackedLinear(weights, bias)
+    multiply = partial(linear, weight=packed(_join(weights), rows or BLOCK_ROWS), bias=bias)
     return multiply if rows else in_blocks(multiply)
 
 
@@ -106,15 +105,15 @@ def in_blocks(multiply: Multiply) -> Multiply:
 
 def packed_head(weight: Tensor, pack: Pack) -> Multiply:
     """Return the function that multiplies by the head's weight. Its parts fit into memory that the heap has kept."""
-    parts = [pack(part, None) for part in weight.detach().chunk(-(-weight.nbytes // _HEAP_BLOCK))]
+    parts = [pack([part], None) for part in weight.detach().chunk(-(-weight.nbytes // _HEAP_BLOCK))]
     return lambda hidden: torch.cat([multiply(hidden) for multiply in parts], dim=1)
 
 
 class _JoinedLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, sizes: list[int], pack: Pack | None) -> None:
-        self.sizes, self._handle = sizes, None
+    def __init__(self, weights: Sequence[Tensor], bias: Tensor | None, pack: Pack | None) -> None:
+        self.sizes, self._handle = list(map(len, weights)), None
         self.last: tuple[Tensor, Sequence[Tensor]] | None = None  # an input and its outputs, until the last is taken
-        self._multiply = partial(linear, weight=weight, bias=bias) if pack is None else pack(weight, bias)
+        self._multiply = partial(linear, weight=_join(weights), bias=bias) if pack is None else pack(weights, bias)
         if pack is not None:
             _PACKED[id(self._multiply)] = self._multiply
             self._handle = torch.tensor([id(self._multiply)], device="cpu")
@@ -153,16 +152,20 @@ class _Part(nn.Module):
         return last[1][index]
 
 
+def _join(weights: Sequence[Tensor]) -> Tensor:
+    return weights[0] if len(weights) == 1 else torch.cat(list(weights))
+
+
 def _base(module: Any) -> Tensor:
     return getattr(module, "base_layer", module).weight
 
 
-def _is_untouched(module: nn.Module) -> bool:
+def _runs_own_code(module: nn.Module) -> bool:
     return not any(has_hooks(part) or "forward" in vars(part) for part in module.modules())
 
 
 def _can_fold(module: Any) -> bool:
-    if type(module) is not lora.Linear or type(module.base_layer) is not nn.Linear or not _is_untouched(module):
+    if type(module) is not lora.Linear or type(module.base_layer) is not nn.Linear or not _runs_own_code(module):
         return False
     return not (module.lora_variant or module.merged or module.disable_adapters or any(module.lora_bias.values()))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from burnish.kernels.attention import AttentionParams, Segment, Window, segment_attention, visibility
 from burnish.kernels.autograd import Gradients, first_order
-from burnish.kernels.native.library import is_near, is_plain, library, macros, passes, pointer
+from burnish.kernels.native.library import is_near, is_plain, library, macros, new_empty, passes, pointer
 from burnish.utils.seeds import random_tensors
 
 _PADDING = 32  # Tokens and widths are padded to this, which is a multiple of the columns of any CPU's tile.
@@ -76,8 +76,8 @@ def _run(name: str, tables: Tensor, params: AttentionParams, given: dict[str, Te
     threads = min(torch.get_num_threads(), length // _PADDING) if name == "backward" else 0
     both = _padded(width) + _padded(value_width)
     tensors |= {"first_keys": tables[0], "query_stops": tables[1]}
-    tensors["copies"] = key.new_zeros(key_heads, 2, length, both)
-    tensors["sums"] = key.new_empty(threads, length, both, dtype=torch.float32)
+    tensors["copies"] = new_empty(key, (key_heads, 2, length, both)).zero_()
+    tensors["sums"] = new_empty(key, (threads, length, both), torch.float32)
     sizes = tokens, length, heads, key_heads, width, value_width, _padded(width), _padded(value_width), threads
     row = _Row(*(pointer(tensors.get(name)) for name in _TENSORS), *sizes, params.scale, params.softcap or 0.0)
     getattr(library("attention", query.dtype), name)(ctypes.byref(row))
@@ -90,7 +90,7 @@ class _Attention(torch.autograd.Function):
         tables: Tensor, params: AttentionParams, saved: tuple[Tensor, Tensor] | None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         if saved is None:
-            output = query.new_empty(*query.shape[:2], value.shape[2])
+            output = new_empty(query, (*query.shape[:2], value.shape[2]))
             logsumexp = query.new_empty(query.shape[:2], dtype=torch.float32)
             tensors = {"query": query, "key": key, "value": value, "output": output, "logsumexp": logsumexp}
             _run("forward", tables, params, tensors | {"sinks": None if sinks is None else sinks.float()})
@@ -106,7 +106,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> Gradients:
         query, key, value, output, logsumexp, sinks = ctx.saved_tensors
         inputs = {"query": query, "key": key, "value": value}
-        gradients = {f"grad_{name}": states.new_empty(states.shape) for name, states in inputs.items()}
+        gradients = {f"grad_{name}": new_empty(states) for name, states in inputs.items()}
         results = {"output": output, "logsumexp": logsumexp, "grad_output": grad_output}
         _run("backward", ctx.tables, ctx.params, {**inputs, **gradients, **results})
         grad_sinks = None

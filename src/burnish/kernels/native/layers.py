@@ -12,7 +12,7 @@ from torch import Tensor
 from burnish.kernels import plain
 from burnish.kernels.autograd import Gradients, first_order
 from burnish.kernels.layers import linear, matmul, weight_gradient
-from burnish.kernels.native.library import dense_rows, library
+from burnish.kernels.native.library import dense_rows, library, new_empty
 from burnish.kernels.plain import Activation
 from burnish.utils.modules import GradientBuffer
 
@@ -43,7 +43,7 @@ def _norm(inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tens
     # Outside of decoding, fp32 gets the bits of transformers' norm, since some models magnify another rounding.
     if inputs.dtype == torch.float32 and not torch.is_inference_mode_enabled():
         return plain.rms_norm(inputs, weight, epsilon, offset)
-    output, width = torch.empty_like(inputs), inputs.shape[-1]
+    output, width = new_empty(inputs), inputs.shape[-1]
     pointers = output.data_ptr(), inputs.data_ptr(), weight.data_ptr()
     library("layers", inputs.dtype).rms_norm(*pointers, inputs.numel() // width, width, epsilon, offset)
     return output
@@ -60,7 +60,7 @@ class _RMSNorm(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         grad_output, inputs, weight = (each.contiguous() for each in (grad_output, *ctx.saved_tensors))
-        rows, grad_inputs = inputs.numel() // len(weight), torch.empty_like(inputs)
+        rows, grad_inputs = inputs.numel() // len(weight), new_empty(inputs)
         sums = inputs.new_zeros(-(-rows // _NORM_ROWS), len(weight), dtype=torch.float32)
         pointers = (each.data_ptr() for each in (grad_inputs, sums, grad_output, inputs, weight))
         library("layers", inputs.dtype).rms_norm_backward(*pointers, rows, len(weight), *ctx.constants)
@@ -71,7 +71,7 @@ def _rotate(states: Tensor, cos: Tensor, sin: Tensor, is_backward: bool = False)
     """The result is token-major, like a projection's output, so that a gradient reaches that without a copy."""
     states, cos, sin = dense_rows(states), cos.contiguous(), sin.contiguous()
     (_, heads, tokens, width), (sequences, _, size) = states.shape, cos.shape
-    output = states.new_empty_strided(states.shape, (tokens * heads * width, width, heads * width, 1))
+    output = new_empty(states, (len(states), tokens, heads, width)).transpose(1, 2).data
     pointers = output.data_ptr(), states.data_ptr(), cos.data_ptr(), sin.data_ptr()
     sizes = *states.stride()[:3], *states.shape, sequences * tokens, size
     library("layers", states.dtype).rotate(*pointers, *sizes, is_backward)
@@ -92,7 +92,7 @@ class _Rotate(torch.autograd.Function):
 
 
 def _gated(gate: Tensor, up: Tensor, activation: Activation, weight: Tensor | None) -> Tensor:
-    product, gate, up = gate.new_empty(gate.shape), dense_rows(gate.flatten(0, -2)), dense_rows(up.flatten(0, -2))
+    product, gate, up = new_empty(gate), dense_rows(gate.flatten(0, -2)), dense_rows(up.flatten(0, -2))
     pointers = product.data_ptr(), gate.data_ptr(), up.data_ptr()
     library("layers", gate.dtype).gated(*pointers, gate.stride(0), up.stride(0), *gate.shape, activation != "silu")
     return product if weight is None else linear(product, weight)
@@ -111,10 +111,10 @@ class _Gated(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         gate, up, weight = ctx.saved_tensors
-        grad_gate, grad_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+        grad_gate, grad_up = new_empty(gate), new_empty(gate)
         grad_product = grad_output if weight is None else matmul(grad_output, weight)
         grad_product = grad_product.to(gate.dtype).contiguous()  # Autocast may have chosen another dtype.
-        product = torch.empty_like(grad_product) if weight is None else grad_product
+        product = new_empty(grad_product) if weight is None else grad_product
         gate, up = dense_rows(gate.flatten(0, -2)), dense_rows(up.flatten(0, -2))
         pointers = (each.data_ptr() for each in (grad_gate, grad_up, product, grad_product, gate, up))
         library("layers", gate.dtype).gated_backward(*pointers, gate.stride(0), up.stride(0), *gate.shape, ctx.is_gelu)

@@ -2,16 +2,18 @@
 
 import ctypes
 import hashlib
+import math
 import os
 import re
 import shlex
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +22,7 @@ from burnish.utils.cache_folder import cache_folder
 from burnish.utils.threads import run_in_thread
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_LARGE_BYTES, _ALIGNMENT = 1 << 22, 64
 _FOLDER = Path(__file__).parent
 _FLAGS = "-O3 -march=native -fopenmp -fno-math-errno -fno-trapping-math -shared -fPIC"
 # torch's own choice of instructions is followed, which ATEN_CPU_CAPABILITY can lower.
@@ -113,3 +116,17 @@ def is_near(actual: Tensor, expected: Tensor) -> bool:
     """Return whether a kernel's result is the expected one, to the rounding of its dtype."""
     tolerance = max(4 * torch.finfo(actual.dtype).eps, 1e-5)
     return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+
+
+def new_empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """Return a contiguous tensor for a kernel's result. A large one gets its memory from NumPy.
+
+    torch asks for aligned memory, for which glibc cannot reuse a freed block of the very same size. The heap would then
+    grow with every layer of a long row.
+    """
+    shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
+    if (count := math.prod(shape)) * dtype.itemsize < _LARGE_BYTES:
+        return like.new_empty(shape, dtype=dtype)
+    memory = np.empty(count * dtype.itemsize + _ALIGNMENT, np.uint8)
+    values = torch.frombuffer(memory, dtype=dtype, count=count, offset=-memory.ctypes.data % _ALIGNMENT)
+    return values.view(shape).data  # Autograd forbids changing a view in place.

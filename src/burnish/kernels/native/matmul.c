@@ -3,7 +3,7 @@
 #include "tile.h"
 
 #define DEPTH 3072  // A panel of so many values stays in the cache.
-#define BLOCK 600000  // So does a block of the left matrix with so many.
+#define BLOCK 1800000  // The right matrix is packed once for each block of the left one with so many.
 
 typedef struct { const scalar *data; i64 stride, step; } Factor;  // `step` goes along the summed axis.
 
@@ -55,7 +55,8 @@ static void multiply_block(Output out, Factor left, Factor right, i64 depth, i64
     }
     for (i64 column = start; column < stop; column += COLUMNS) {
         pack(panel, right, column, depth, stop - column);
-        const scalar *next = right.data + (column + COLUMNS) * right.stride;
+        // Weights in a file are not aligned, so the next panel begins in a line that this one has read.
+        const scalar *next = right.data + (column + COLUMNS) * right.stride + (right.stride == 1) * (COLUMNS - 1);
         for (i64 row = top, line = 0; row < bottom; row += ROWS) {
             // Each tile fetches some lines of the next panel and its own output, which would both wait for memory.
             for (i64 end = MIN(line + lines_per_tile, depth); line < end; line++) {

@@ -1,12 +1,14 @@
 """Matrix products in bf16 that can add to an fp32 sum, and that need no preparation for a new shape."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from burnish.kernels.native.library import is_near, is_plain, library, macros, passes, pointer
+from burnish.kernels.native.library import is_near, is_plain, library, macros, new_empty, passes, pointer
 from burnish.utils.seeds import random_tensors
 
 _COLUMNS, _DEPTH = 32, 3072  # as in matmul.c
@@ -35,12 +37,12 @@ def matmul(
     ):
         raise RuntimeError(f"Matrices of {list(left.shape)} and {list(right.shape)} do not fit each other or the rest.")
     if out is None:
-        out, is_wide, is_direct = left.new_empty(shape), False, depth <= _DEPTH
+        out, is_wide, is_direct = new_empty(left, shape), False, depth <= _DEPTH
     else:
         is_wide = out.dtype is torch.float32
         is_direct = out.is_contiguous() and (is_wide or (depth <= _DEPTH and out.dtype is torch.bfloat16))
     if not is_direct:
-        result = matmul(left, right, bias, left.new_empty(shape, dtype=torch.float32), scale)
+        result = matmul(left, right, bias, new_empty(left, shape, torch.float32), scale)
         return out.add_(result) if adds else out.copy_(result)
     if len(leading) != 1 or 1 not in (left_strides := left.stride()):
         left, left_strides = left.contiguous(), (depth, 1)
@@ -57,13 +59,16 @@ def matmul(
 class PackedLinear:
     """A linear layer for a few rows at a time, with a copy of the weight."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        weight, (self._outputs, self._width) = weight.contiguous(), weight.shape
-        self._packed = weight.new_empty(self._outputs + -self._outputs % _COLUMNS, self._width)
-        self._bias = weight.new_zeros(len(self._packed), dtype=torch.float32)
+    def __init__(self, weights: Sequence[Tensor], bias: Tensor | None) -> None:
+        """`weights` are the parts of one matrix, which are packed without being joined first where they can be."""
+        weights = [torch.cat(list(weights))] if any(len(part) % _COLUMNS for part in weights[:-1]) else weights
+        self._outputs, self._width = sum(map(len, weights)), weights[0].shape[1]
+        self._packed = weights[0].new_empty(self._outputs + -self._outputs % _COLUMNS, self._width)
+        self._bias = self._packed.new_zeros(len(self._packed), dtype=torch.float32)
         self._bias[: self._outputs] = 0 if bias is None else bias
-        self._library = library("matmul", weight.dtype)
-        self._library.pack_weight(self._packed.data_ptr(), weight.data_ptr(), self._outputs, self._width)
+        self._library = library("matmul", self._packed.dtype)
+        for start, part in zip(accumulate(map(len, weights), initial=0), map(Tensor.contiguous, weights), strict=False):
+            self._library.pack_weight(self._packed[start:].data_ptr(), part.data_ptr(), *part.shape)
 
     @staticmethod
     def suits(weight: Tensor) -> bool:
@@ -88,5 +93,5 @@ def _check() -> bool:
     inputs, weight, bias = (each.bfloat16() for each in random_tensors((11, 40), (45, 40), (45,)))
     expected = inputs.float() @ weight.float().T + bias
     transposed = matmul(inputs.T.contiguous().T, weight.T.contiguous(), out=bias.float().repeat(11, 1), adds=True)
-    results = matmul(inputs, weight.T, bias), transposed, PackedLinear(weight, bias)(inputs)
+    results = matmul(inputs, weight.T, bias), transposed, PackedLinear(weight.split(32), bias)(inputs)
     return all(is_near(result, expected) for result in results)
