@@ -59,7 +59,8 @@ def main():
             continue
         sides = {"burnish": ("burnish", {}, ROOT)}
         sides |= {f"{workload.peer}, {setting}": side for setting, side in peers.items() if setting in args.only}
-        sides |= {args.against.name: ("burnish", {}, args.against.resolve())} if args.against else {}
+        if args.against:
+            sides[args.against.name] = "burnish", getattr(workload, "release_settings", {}), args.against.resolve()
         print_rows(name, race(workload, sides), ceiling)
 
 
@@ -69,7 +70,7 @@ def race(workload, sides):
         workers, running = [], []
         for index, (library, settings, checkout) in enumerate(sides.values()):
             job = partial(workload.run, library, settings)
-            options = {"takes_turns": True, "variables": _KEEP_MEMORY if settings else None}
+            options = {"takes_turns": True, "variables": _KEEP_MEMORY if settings and library != "burnish" else None}
             workers.append(Worker(job, Path(folder, f"{library}-{index}"), checkout, **options))
             running += workers[-1:] * workers[-1].take_turn()
         while running:

@@ -59,6 +59,7 @@ class PostTraining:
     steps: int = 4
     memory_budget: float | None = None  # for burnish
     peer_settings: dict = field(default_factory=dict)
+    release_settings: dict = field(default_factory=dict)  # for the other checkout
     data_folder: str | None = None
     steps_per_turn = 1
     peer = "trl"
@@ -84,7 +85,8 @@ class PostTraining:
 
         settings = self.settings | settings | {"use_cpu": current_device() == "cpu"}
         settings |= {"shuffle_dataset": False} if self.method == "GRPO" else {"train_sampling_strategy": "sequential"}
-        settings |= {} if library == self.peer or self.memory_budget is None else {"memory_budget": self.memory_budget}
+        if library != self.peer and self.memory_budget is not None:
+            settings.setdefault("memory_budget", self.memory_budget)
         module = import_module(library)
         config_class = getattr(module, f"{self.method}Config")
         args = config_class(str(folder), max_steps=self.steps, logging_steps=1, save_strategy="no", **settings)
@@ -151,6 +153,7 @@ WORKLOADS = {
     "sft-long": PostTraining(
         "SFT", "wikitext2_valid.txt", {"per_device_train_batch_size": 1, "max_length": 8192},
         steps=2, memory_budget=3.5e9, peer_settings=_settings(_split(1, 1)),
+        release_settings={"memory_budget": 4e9},  # Release 0.1.0 refuses 3.5 GB.
     ),
     "dpo": PostTraining(
         "DPO", "gsm8k_preferences.jsonl", {"per_device_train_batch_size": 4},
