@@ -62,7 +62,10 @@ def dense_loss(training_sae, inputs, targets):
     return (loss + ((residual - latents @ training_sae.decoder).detach() - revived).square().sum() / 32) / len(inputs)
 
 
-@pytest.mark.parametrize("tile", [1 << 10, 1 << 22])
+on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")]
+
+
+@pytest.mark.parametrize(("tile", "use_cpu"), [(1 << 10, True), (1 << 22, True), pytest.param(1, False, marks=on_gpu)])
 @pytest.mark.parametrize(
     "fields",
     [
@@ -72,17 +75,17 @@ def dense_loss(training_sae, inputs, targets):
     ],
     ids=range(6),
 )
-def test_the_sparse_path_gives_the_dense_gradient(fields, tile, tmp_path, monkeypatch):
+def test_the_sparse_path_gives_the_dense_gradient(fields, tile, use_cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(sparse, "_CPU_TILE", tile)
     monkeypatch.setattr(sparse_rows, "_CPU_TILE", tile)
     monkeypatch.setattr("burnish.sae.training_sae.TrainingSAE.remove_parallel_gradient", lambda self, gradient: None)
-    trainer = make(tmp_path, max_steps=1, dead_after_tokens=10**6, **fields)
+    trainer = make(tmp_path, max_steps=1, dead_after_tokens=10**6, use_cpu=use_cpu, **fields)
     (training_sae,) = trainer._training_saes
     torch.manual_seed(1)
     for weight in training_sae.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
     training_sae.silence[::2] = 10**6
-    batch = list(trainer._tokens.read(0, 256).values())
+    batch = [values.to(trainer.args.device) for values in trainer._tokens.read(0, 256).values()]
     plain.assert_same_step(trainer, trainer._module, dense_loss(training_sae, batch[0], batch[-1]))
 
 

@@ -17,10 +17,12 @@ from transformers import TrainerCallback
 from burnish import GRPOTrainer, SAETrainer, SFTConfig, SFTTrainer
 from burnish.distributed import world
 from burnish.kernels import rounding
+from burnish.kernels.layers import weight_gradient
 from burnish.trainers.online import OnlineTrainer
 from burnish.training.optimizer import MixedPrecisionOptimizer
 from burnish.utils import transfers
-from burnish.utils.modules import cast_temporarily
+from burnish.utils.imports import torch_version
+from burnish.utils.modules import GradientBuffer, cast_temporarily
 from burnish.utils.terms import Term
 
 import forks
@@ -311,6 +313,19 @@ def test_a_gpu_rounds_in_the_kernel_and_to_the_plain_bits():
     fused = rounding.select_rounding(device)
     assert fused is not rounding.round_with_dither
     assert_rounds_like_torch(fused, device, [1, 0, 4096, 65_536, 150_001, 20_000_003])
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.skipif(torch_version() < (2, 11), reason="torch may refuse an fp32 sum for a 16-bit product")
+def test_a_gpu_adds_weight_gradients_to_their_sum_without_rounding():
+    torch.manual_seed(0)
+    grads, inputs = (torch.randn(2, 37, width, device="cuda").half() for width in (24, 40))
+    buffer = GradientBuffer(torch.full((24, 40), torch.nan, device="cuda"))
+    for pair in zip(grads, inputs, strict=True):
+        assert weight_gradient(*pair, buffer) is None
+    expected = (grads.double().mT @ inputs.double()).sum(0)
+    torch.testing.assert_close(buffer.total().double(), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.gpu

@@ -20,6 +20,8 @@ from transformers.models.llama import modeling_llama
 from burnish.kernels import plain as formulas
 from burnish.kernels.lora import LoRALinear
 from burnish.models.layer_forms import mlp_form, norm_form, rotary_form
+from burnish.models.layers import TrainedLinears
+from burnish.utils.modules import GradientBuffer, GradientBuffers
 
 import plain
 import steps
@@ -306,3 +308,17 @@ def test_sampling_goes_through_the_fused_layers_and_leaves_the_model_as_it_was(c
     assert tiny.logged(trainer, "sampling/sampling_logp_difference/mean")[0] < 1e-5
     assert modeling_llama.apply_rotary_pos_emb is rotate
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@on_both
+def test_a_trained_layer_adds_to_the_sum_and_its_output_can_be_changed_in_place(device, monkeypatch):
+    monkeypatch.setattr("burnish.kernels.devices.TRITON_DEVICES", (device.type,))
+    torch.manual_seed(0)
+    layer, inputs, buffers = nn.Linear(6, 4, device=device), torch.randn(1, 5, 6, device=device), GradientBuffers()
+    expected = torch.autograd.grad(layer(inputs).mul_(2).square().sum(), layer.weight)[0]
+    buffer = GradientBuffer(torch.full_like(expected, torch.nan))
+    with buffers.offer([(layer.weight, buffer)]), TrainedLinears([layer], buffers).active():
+        for _ in range(2):
+            layer(inputs).mul_(2).square().sum().backward()
+    assert layer.weight.grad is None
+    torch.testing.assert_close(buffer.total(), 2 * expected)

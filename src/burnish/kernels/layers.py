@@ -11,6 +11,7 @@ from torch import Tensor
 from burnish.kernels.autograd import Gradients, first_order
 from burnish.kernels.devices import has_triton
 from burnish.kernels.native import matmul as native
+from burnish.utils import first_line, logger
 from burnish.utils.modules import GradientBuffer
 
 _HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
@@ -82,9 +83,13 @@ def _sums_in_product(device: torch.device, dtype: torch.dtype) -> bool:
     try:
         _addmm_in_fp32(total, ones.T, ones, adds=False)
         _addmm_in_fp32(total, ones.T, ones, scale=2.0**-12)
-    except (TypeError, RuntimeError):  # torch has had `out_dtype` since 2.8, and only for some cards.
+        if not (total == 8 + 2.0**-9).all():
+            raise RuntimeError("the sum is wrong")
+    except (TypeError, RuntimeError) as error:  # Only recent releases of torch can, and only for some cards.
+        if device.type == "cuda":
+            logger.info(f"Weight gradients are added after their products, which is slower: {first_line(error)}.")
         return False
-    return bool((total == 8 + 2.0**-9).all())
+    return True
 
 
 def _addmm_in_fp32(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, adds: bool = True) -> Tensor:
@@ -112,7 +117,7 @@ class Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, buffer: GradientBuffer | None) -> Tensor:
         ctx.buffer = buffer
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return linear(inputs, weight, bias)
+        return linear(inputs, weight, bias).data  # With a bias it may be a view, which nobody could change in place.
 
     @staticmethod
     @first_order

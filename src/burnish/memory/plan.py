@@ -40,7 +40,7 @@ class MemoryNeeds:
     fixed: dict[str, int]  # the bytes that do not depend on the plan, by what they hold
     layers: int
     saved_bytes: int  # what a layer saves for backward
-    working_bytes: int  # a layer's activations during its backward; a fused layer saves less than this
+    working_bytes: int  # a layer's activations during its backward; a fused layer may save less than this
     hidden_bytes: int  # a layer's input, or its attention's output
     cache_bytes: int  # the keys and values of all layers
     row_tokens: int  # the longest input that cannot be split

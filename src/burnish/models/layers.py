@@ -62,11 +62,12 @@ class TrainedLinears(FusedLayers):
 
 def _linear(module: nn.Linear, buffers: GradientBuffers, inputs: Tensor) -> Tensor:
     weight = module.weight
-    if not _is_faster(inputs, weight):
+    buffer = buffers.get(weight) if torch.is_grad_enabled() else None
+    if not _is_faster(inputs, weight, buffer is not None):
         return nn.Linear.forward(module, inputs)
     if not torch.is_grad_enabled():
         return linear(inputs, weight, module.bias)
-    return Linear.apply(inputs, weight, module.bias, buffers.get(weight))
+    return Linear.apply(inputs, weight, module.bias, buffer)
 
 
 def _conv1d(module: Conv1D, inputs: Tensor) -> Tensor:
@@ -76,9 +77,9 @@ def _conv1d(module: Conv1D, inputs: Tensor) -> Tensor:
     return Linear.apply(inputs, module.weight.T, module.bias, None)
 
 
-def _is_faster(inputs: Tensor, weight: Tensor) -> bool:
+def _is_faster(inputs: Tensor, weight: Tensor, has_buffer: bool = False) -> bool:
     is_covered = suits_onednn(weight) if inputs.dtype == torch.float32 else native.suits(inputs, weight)
-    is_summed = torch.is_grad_enabled() and type(weight) is nn.Parameter and sums_in_product(inputs)
+    is_summed = has_buffer and sums_in_product(inputs)
     return (is_covered or is_summed) and not torch.is_autocast_enabled(inputs.device.type)
 
 
