@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from burnish.config.language_model import LanguageModelConfig
 from burnish.config.settings import field_types
-from burnish.config.training import LanguageModelConfig
 
 _FIRST = """
     model_name_or_path teacher_model_name_or_path dataset_name reward_funcs output_dir config use_peft learning_rate

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, get_args
 
 from burnish.cli.train import parse_tool_command
+from burnish.config.language_model import FastPath
 from burnish.config.settings import Settings, option
-from burnish.config.training import FastPath
 from burnish.tools.environment import describe_environment
 from burnish.utils import RunError, show
 

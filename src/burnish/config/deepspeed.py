@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
-from burnish.config.training import LanguageModelConfig
+from burnish.config.language_model import LanguageModelConfig
 from burnish.utils import InputError
 
 # A key as the user wrote it, the field that it stands for, and that field's value.

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from burnish.config.deepspeed import ImpliedSetting, read_deepspeed
+from burnish.config.language_model import LanguageModelConfig
 from burnish.config.scaling import KEEP_GATHERED, read_json_setting
-from burnish.config.training import LanguageModelConfig
 from burnish.utils import InputError, logger, process_info
 
 _STRATEGIES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")  # numbered from 1

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from burnish.config import trl_fields
+from burnish.config.language_model import LanguageModelConfig
 from burnish.config.preference import SyncConfig
 from burnish.config.settings import (
     Count,
@@ -20,7 +21,7 @@ from burnish.config.settings import (
     Ratio,
     option,
 )
-from burnish.config.training import MAX_SECONDS, LanguageModelConfig
+from burnish.config.training import MAX_SECONDS
 from burnish.utils import InputError
 
 _GENERATION_KEYS = (

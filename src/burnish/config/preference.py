@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from burnish.config import trl_fields
+from burnish.config.language_model import AnswersConfig, LanguageModelConfig, Truncation
 from burnish.config.settings import Count, Floats, NonNegative, OneOrMore, Positive, Ratio, option
-from burnish.config.training import AnswersConfig, LanguageModelConfig, Order, Truncation
+from burnish.config.training import Order
 from burnish.utils import InputError
 
 DPOLoss = Literal[

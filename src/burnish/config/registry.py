@@ -4,9 +4,9 @@ import re
 from typing import NamedTuple
 
 from burnish import config
+from burnish.config.language_model import LanguageModelConfig
 from burnish.config.script import ReferenceArguments, RewardArguments, ToolArguments
 from burnish.config.settings import Settings
-from burnish.config.training import LanguageModelConfig
 
 
 class MethodSpec(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
+from burnish.config.language_model import AnswersConfig, Truncation
 from burnish.config.settings import Count, Kwargs, Ratio, option
-from burnish.config.training import AnswersConfig, Truncation
 from burnish.utils import InputError
 
 TextField = Annotated[str, BeforeValidator(lambda name: "text" if name is None else name)]  # Chats need none.

@@ -3,7 +3,7 @@
 from peft import PeftConfig, PeftModel, PeftType
 from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
 
-from burnish.config.training import LanguageModelConfig
+from burnish.config.language_model import LanguageModelConfig
 from burnish.utils import InputError, logger
 
 _UNSERVABLE_SETTINGS = (

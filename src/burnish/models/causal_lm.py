@@ -12,7 +12,7 @@ import torch
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
-from burnish.config.training import LanguageModelConfig
+from burnish.config.language_model import LanguageModelConfig
 from burnish.data.images import ImageTokenizer
 from burnish.data.sequence import TokenSequence
 from burnish.distributed import ShardedModel

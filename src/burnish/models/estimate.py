@@ -11,7 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
-from burnish.config.training import LanguageModelConfig
+from burnish.config.language_model import LanguageModelConfig
 from burnish.distributed import to_local, world_group
 from burnish.kernels.paged import PAGE_SIZE
 from burnish.memory.plan import AcceleratorNeeds, MemoryNeeds
@@ -144,10 +144,11 @@ class MemoryEstimator:
         """Return what a layer saves of one token, and what it holds during backward."""
         working = self._layer_bytes(fp32_norms=2, mlp_tensors=4)
         fused = self._layer_bytes(fp32_norms=0, mlp_tensors=3 if isinstance(self.model.runner.model, PeftModel) else 2)
-        has_kernels = self._is_fused and getattr(
-            self.model.runner.fused, "covers_all_mlps", False
-        )  # They make no temporaries.
-        return fused if self._is_fused else working, fused if has_kernels else working
+        if self._is_fused and getattr(self.model.runner.fused, "covers_all_mlps", False):
+            # The kernels in C add only gradients, and a plan counts this size twice.
+            gradients = 3 * (self._widest.inner + hidden_size(self.model.runner.config)) * self.dtype.itemsize
+            working = max(fused, (fused + gradients) // 2)
+        return fused if self._is_fused else working, working
 
     def _accelerator_layer_bytes(self) -> tuple[int, int]:
         """Return the same two sizes. They count each tensor, because a large model leaves little room for a margin."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from burnish.config.training import LanguageModelConfig
+from burnish.config.language_model import LanguageModelConfig
 from burnish.distributed import world_group
 from burnish.memory.plan import ActivationPlan, gigabytes
 from burnish.models.batch import TokenBudget

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from burnish.config.training import LanguageModelConfig
+from burnish.config.language_model import LanguageModelConfig
 from burnish.data.images import ImageTokenizer
 from burnish.data.tokenization import ProcessingClass
 from burnish.distributed import build_mesh, run_on_main

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from burnish.config.training import LanguageModelConfig
+from burnish.config.language_model import LanguageModelConfig
 from burnish.utils import InputError
 from burnish.utils.hardware import prefers_fp16
 from burnish.utils.modules import eval_mode

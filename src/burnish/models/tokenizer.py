@@ -6,8 +6,8 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
+from burnish.config.language_model import LanguageModelConfig
 from burnish.config.settings import as_list
-from burnish.config.training import LanguageModelConfig
 from burnish.data.chat import stop_token_ids
 from burnish.models.loading import load_tokenizer
 from burnish.models.parts import Model, embedding_rows, position_limit

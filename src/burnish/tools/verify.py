@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.config.language_model import FastPath, LanguageModelConfig
 from burnish.config.online import GroupConfig, RewardedConfig, SamplingConfig
 from burnish.config.settings import field_types
-from burnish.config.training import FastPath, LanguageModelConfig
 from burnish.data.sequence import TokenSequence
 from burnish.distributed import RankGroup
 from burnish.models import CausalLM

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from torch import Tensor
 
 from burnish.config.inference import EvalConfig
-from burnish.config.training import AnswersConfig
+from burnish.config.language_model import AnswersConfig
 from burnish.data.evaluation import EvalPreprocessor
 from burnish.data.prompts import Prompt, PromptPreprocessor
 from burnish.data.stats import DatasetStats

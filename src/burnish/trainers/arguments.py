@@ -4,7 +4,8 @@ from dataclasses import fields, is_dataclass
 from enum import Enum
 from typing import TypeVar
 
-from burnish.config.training import LanguageModelConfig, TrainingConfig
+from burnish.config.language_model import LanguageModelConfig
+from burnish.config.training import TrainingConfig
 from burnish.utils import InputError
 
 Config = TypeVar("Config", bound=TrainingConfig)

@@ -16,8 +16,9 @@ from torch import Tensor
 from transformers import TrainerCallback, TrainerState
 from transformers.trainer_utils import TrainOutput
 
+from burnish.config.language_model import LanguageModelConfig
 from burnish.config.launcher import follow_launcher
-from burnish.config.training import LanguageModelConfig, TrainingConfig
+from burnish.config.training import TrainingConfig
 from burnish.data.loading import LoadedDataset, load_examples
 from burnish.data.preprocessor import Preprocessor
 from burnish.data.streams import WINDOW, ExampleStream

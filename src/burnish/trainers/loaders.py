@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import PredictionOutput
 
-from burnish.config.training import LanguageModelConfig
+from burnish.config.language_model import LanguageModelConfig
 from burnish.data.tokenized import with_token_columns
 from burnish.models import TokenBatch
 from burnish.trainers import compat
@@ -24,6 +24,7 @@ from burnish.training.loaders import BatchSampler, LoaderOrder, LoaderReader
 from burnish.utils import InputError, logger
 from burnish.utils.lazy import LazySequence
 from burnish.utils.seeds import seed_everything
+from burnish.utils.terms import Round
 
 Config = TypeVar("Config", bound=LanguageModelConfig)
 Features = list[dict[str, Any]]
@@ -42,6 +43,7 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
     _data_collator: DataCollator | None = None  # the user's
     _padded: PaddedPath
     compute_metrics: Callable[..., dict[str, float]] | None
+    compute_loss_func: Callable[..., Any] | None
 
     @property
     def data_collator(self) -> Callable[[Features], object] | None:
@@ -95,6 +97,21 @@ class LoaderMixin(Trainer[Config, Example, TokenBatch | PaddedBatch]):
             output = PredictionOutput(*self._padded.predictions, metrics)
         self.callback_handler.call_event("on_predict", metrics=metrics)
         return output
+
+    def _padded_reasons(self) -> list[str]:
+        overrides = ("compute_loss", "training_step", "compute_loss_context_manager", "get_train_dataloader")
+        arguments = {"data_collator": self._data_collator, "compute_loss_func": self.compute_loss_func}
+        given = [f"{name} is given" for name, value in arguments.items() if callable(value)]
+        return [f"{name} is overridden" for name in overrides if compat.is_overridden(self, name)] + given
+
+    def _is_padded(self, round: Round) -> bool:
+        pads_evaluation = self._padded.is_predicting or self._padded_evaluation_reason()
+        return bool(self._padded_reasons() or (pads_evaluation and not round.training))
+
+    def _padded_evaluation_reason(self) -> str:
+        if compat.is_overridden(self, "get_eval_dataloader"):
+            return "get_eval_dataloader is overridden"
+        return "" if self.compute_metrics is None else "compute_metrics is given"
 
     def _check_padded_settings(self) -> None:
         """Refuse the settings that cannot work on the padded path."""

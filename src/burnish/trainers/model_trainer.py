@@ -16,7 +16,7 @@ from peft import PeftConfig
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from burnish.config.training import LanguageModelConfig
+from burnish.config.language_model import LanguageModelConfig
 from burnish.data.loading import LoadedDataset
 from burnish.data.preprocessor import Preprocessor
 from burnish.data.sequence import TokenSequence
@@ -254,21 +254,6 @@ class ModelTrainer(PaddedMixin, LoaderMixin[Config, Example], WatchingMixin, Gen
     def _check_window(self, examples: Sequence[Example]) -> None:
         super()._check_window(examples)
         self._policy.report_late_tokens(TokenUsage(self.preprocessor, [examples]))
-
-    def _padded_reasons(self) -> list[str]:
-        overrides = ("compute_loss", "training_step", "compute_loss_context_manager", "get_train_dataloader")
-        arguments = {"data_collator": self._data_collator, "compute_loss_func": self.compute_loss_func}
-        given = [f"{name} is given" for name, value in arguments.items() if callable(value)]
-        return [f"{name} is overridden" for name in overrides if compat.is_overridden(self, name)] + given
-
-    def _is_padded(self, round: Round) -> bool:
-        pads_evaluation = self._padded.is_predicting or self._padded_evaluation_reason()
-        return bool(self._padded_reasons() or (pads_evaluation and not round.training))
-
-    def _padded_evaluation_reason(self) -> str:
-        if compat.is_overridden(self, "get_eval_dataloader"):
-            return "get_eval_dataloader is overridden"
-        return "" if self.compute_metrics is None else "compute_metrics is given"
 
     @scoped
     def _plan_memory(self) -> None:

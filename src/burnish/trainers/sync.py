@@ -7,7 +7,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from burnish.config.training import LanguageModelConfig
+from burnish.config.language_model import LanguageModelConfig
 from burnish.distributed import TensorShard, to_local
 from burnish.models import Reference, ReferenceModule
 from burnish.trainers import compat

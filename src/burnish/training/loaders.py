@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, device
 from torch.utils._pytree import tree_map_only
 
-from burnish.config.training import LanguageModelConfig
+from burnish.config.language_model import LanguageModelConfig
 from burnish.distributed.world import RankGroup
 from burnish.training.data_order import DataOrder
 from burnish.utils import InputError, logger, plural
