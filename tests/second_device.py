@@ -101,7 +101,9 @@ def move_runs(folder, names):
 
     make = partial(runs.make, dropout=0.0, max_steps=6)  # Each device draws its own masks.
     for name in names:
-        unbroken = make(name, folder / name / "unbroken")
+        # With the default seed, two of a token's pre-activations differ in the last bit, so rounding would select.
+        seeded = partial(make, name, seed=1) if "saes" in name else partial(make, name)
+        unbroken = seeded(folder / name / "unbroken")
         unbroken.train()
         for last, use_cpu in ((3, False), (5, True), (None, False)):
             host = (
@@ -109,7 +111,7 @@ def move_runs(folder, names):
                 if last is None and "saes" not in name
                 else {}
             )
-            trainer = make(name, folder / name / "moved", callbacks=[runs.crash_after(last)], use_cpu=use_cpu, **host)
+            trainer = seeded(folder / name / "moved", callbacks=[runs.crash_after(last)], use_cpu=use_cpu, **host)
             with suppress(runs.Crash):
                 trainer.train(resume_from_checkpoint=True)
             assert {value.device.type for value in trainer._weights.module.state_dict().values()} == {
