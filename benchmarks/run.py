@@ -7,6 +7,7 @@ checkout. The processes take turns step by step, so that a machine whose speed d
 """
 
 import argparse
+import sys
 import tempfile
 from dataclasses import replace
 from functools import partial
@@ -19,7 +20,7 @@ from worker import ROOT, Worker
 from workloads import WORKLOADS
 
 _COLUMNS = (
-    "Workload", "Side", "Step (s)", "Ratio", "Peak (GB)", "Start-up (s)", "First step (s)", "Ceiling",
+    "Workload", "Side", "Step (s)", "Range (s)", "Ratio", "Peak (GB)", "Start-up (s)", "First step (s)", "Ceiling",
     "Products", "Result",
 )  # fmt: skip
 # burnish has glibc keep freed memory, and a peer's settings other than its defaults get that too.
@@ -49,19 +50,21 @@ def main():
         f"torch's matrix products reach {ceiling / 1e9:,.0f} GFLOP/s here. A ratio is a side's step over the first's.\n"
     )
     print(heading(_COLUMNS), flush=True)
+    have_run = []
     for name in names:
         workload = replace(WORKLOADS[name], data_folder=args.data, steps=args.steps or WORKLOADS[name].steps)
         peers = {setting: (workload.peer, values, ROOT) for setting, values in workload.peer_settings.items()}
         if args.search:
             best = {"best": peers.pop("best")}
             for setting in (setting for setting in peers if setting != "defaults"):
-                print_rows(name, race(workload, best | {setting: peers[setting]}), ceiling)
+                have_run.append(print_rows(name, race(workload, best | {setting: peers[setting]}), ceiling))
             continue
         sides = {"burnish": ("burnish", {}, ROOT)}
         sides |= {f"{workload.peer}, {setting}": side for setting, side in peers.items() if setting in args.only}
         if args.against:
             sides[args.against.name] = "burnish", getattr(workload, "release_settings", {}), args.against.resolve()
-        print_rows(name, race(workload, sides), ceiling)
+        have_run.append(print_rows(name, race(workload, sides), ceiling))
+    return 0 if all(have_run) else 1
 
 
 def race(workload, sides):
@@ -75,22 +78,34 @@ def race(workload, sides):
             running += workers[-1:] * workers[-1].take_turn()
         while running:
             running = [worker for worker in running if worker.take_turn()]
-        runs, size = [worker.result_or_exit() for worker in workers], workload.steps_per_turn
-        times = ({"step": mean(run["steps"]) / size, "first": run["first"] / size} for run in runs)
-        return {side: run | per_step for side, run, per_step in zip(sides, runs, times, strict=True)}
+        return {side: _per_step(worker, workload.steps_per_turn) for side, worker in zip(sides, workers, strict=True)}
+
+
+def _per_step(worker, size):
+    """A side that fails costs the others nothing, since a run takes an hour."""
+    if (run := worker.result())["status"] != "passed":
+        print(f"{worker.folder.name} failed:\n{worker.log[-3000:]}", file=sys.stderr)
+        return run
+    steps = [seconds / size for seconds in run["steps"]]
+    return run | {"step": mean(steps), "range": f"{min(steps):.3g} to {max(steps):.3g}", "first": run["first"] / size}
 
 
 def print_rows(name, runs, ceiling):
+    """Return whether all sides ran."""
     first = next(iter(runs.values()))
     for side, run in runs.items():
+        if "step" not in run:
+            print(row(name, side, *[""] * (len(_COLUMNS) - 3), run["error"]), flush=True)
+            continue
         share = f"{run['operations'] / run['step'] / ceiling:.0%}" if "operations" in run else ""
         # Processes that take turns share a card, so only its allocator can tell their memory apart.
         memory = pair([run], "allocated") or pair([run], "peak")
         step, *times = (pair([run], key) for key in ("step", "start", "first"))
         products = f"{run['products'] / run['step']:.0%}" if run.get("products") else ""
-        ratio = f"{run['step'] / first['step']:.2f}x"
-        print(row(name, side, step, ratio, memory, *times, share, products, run["result"]), flush=True)
+        ratio = f"{run['step'] / first['step']:.2f}x" if "step" in first else ""
+        print(row(name, side, step, run["range"], ratio, memory, *times, share, products, run["result"]), flush=True)
+    return all("step" in run for run in runs.values())
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -45,7 +45,8 @@ class Worker:
     def take_turn(self):
         """Return whether the process has more to do."""
         if self._has_started:
-            self._process.stdin.write(b".")
+            with suppress(BrokenPipeError):  # The system may have ended it for its memory while it waited.
+                self._process.stdin.write(b".")
         self._has_started = True
         return bool(os.read(self._ticks, 1))
 

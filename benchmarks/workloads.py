@@ -143,7 +143,7 @@ WORKLOADS = {
         "SFT", "gsm8k_sft.jsonl", {"per_device_train_batch_size": 8},
         peer_settings=_settings(
             _split(1, 8), two=_split(2, 4), padding_free=_split(4, 2) | {"padding_free": True},
-            fp32=_split(1, 8) | _FP32,
+            fp32=_split(1, 8) | _FP32, compiled=_split(1, 8) | {"torch_compile": True},
         ),
     ),
     "sft-lora": PostTraining(
@@ -152,7 +152,8 @@ WORKLOADS = {
     ),
     "sft-long": PostTraining(
         "SFT", "wikitext2_valid.txt", {"per_device_train_batch_size": 1, "max_length": 8192},
-        steps=2, memory_budget=3.5e9, peer_settings=_settings(_split(1, 1)),
+        steps=2, memory_budget=3.5e9,
+        peer_settings=_settings({"gradient_checkpointing": True}),  # Without it, TRL needs more than 17 GB.
         release_settings={"memory_budget": 4e9},  # Release 0.1.0 refuses 3.5 GB.
     ),
     "dpo": PostTraining(
