@@ -62,11 +62,11 @@ class TrainedLinears(FusedLayers):
 
 def _linear(module: nn.Linear, buffers: GradientBuffers, inputs: Tensor) -> Tensor:
     weight = module.weight
-    buffer = buffers.get(weight) if torch.is_grad_enabled() else None
+    if not torch.is_grad_enabled():
+        return linear(inputs, weight, module.bias) if _is_faster(inputs, weight) else nn.Linear.forward(module, inputs)
+    buffer = buffers.get(weight)
     if not _is_faster(inputs, weight, buffer is not None):
         return nn.Linear.forward(module, inputs)
-    if not torch.is_grad_enabled():
-        return linear(inputs, weight, module.bias)
     return Linear.apply(inputs, weight, module.bias, buffer)
 
 

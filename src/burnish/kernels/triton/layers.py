@@ -108,13 +108,8 @@ class _Gated(torch.autograd.Function):
         grad_gate, grad_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
         product = gate.new_empty(gate.shape) if ctx.needs_input_grad[3] else None
         _launch_gate(gate, up, ctx.activation, product, grad_product, grad_gate, grad_up)
-        return (
-            grad_gate,
-            grad_up,
-            None,
-            None if product is None else weight_gradient(grad_output, product, ctx.buffer),
-            None,
-        )
+        grad_weight = None if product is None else weight_gradient(grad_output, product, ctx.buffer)
+        return grad_gate, grad_up, None, grad_weight, None
 
 
 def _launch_gate(gate: Tensor, up: Tensor, activation: Activation, product: Tensor | None, *gradients: Tensor) -> None:
