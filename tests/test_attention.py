@@ -1,6 +1,5 @@
 """Attention over packed batches against dense attention, and how batches are packed and split."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from marks import compiling_environment, needs_cuda
 from peft import LoraConfig, get_peft_model
 
 from burnish.data.sequence import TokenSequence
@@ -129,7 +129,7 @@ def test_flexs_mask_and_its_blocks_show_each_query_its_own_sequence(lists, windo
 
 def run_flex(folder, *arguments, is_interpreted=True):
     pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = compiling_environment()
     environment |= {"TORCHINDUCTOR_CACHE_DIR": str(folder)} | ({"TRITON_INTERPRET": "1"} if is_interpreted else {})
     command = [sys.executable, Path(__file__).with_name("flex_on_cpu.py"), *map(str, arguments)]
     return subprocess.check_output(command, env=environment, text=True)
@@ -165,7 +165,7 @@ def test_flexs_kernels_fit_each_cards_shared_memory(generation, dtype, tmp_path)
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@needs_cuda
 @pytest.mark.parametrize(("width", "softcap"), [(64, None), (128, None), (256, 5.0)])
 def test_flex_on_a_gpu_equals_dense_attention_at_real_widths_and_compiles_once(width, softcap):
     device, graphs = find_device(), []

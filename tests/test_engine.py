@@ -14,6 +14,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from marks import needs_cuda
 from peft import LoraConfig, get_peft_model
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
@@ -386,7 +387,7 @@ def test_a_failed_capture_leaves_the_stream_as_it_was(card, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@needs_cuda
 @pytest.mark.parametrize(("slots", "cached"), [(None, 1 << 16), (3, 1 << 16), (None, 200)])
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2"])
 @pytest.mark.parametrize("has_adapter", [False, True])

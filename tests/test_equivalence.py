@@ -6,6 +6,7 @@ from typing import get_args
 
 import pytest
 import torch
+from marks import needs_accelerator
 
 from burnish.config.preference import DPOLoss
 from burnish.utils.hardware import supports_fast_bf16
@@ -233,7 +234,7 @@ FUSED_PATHS = {"gpt2": [], "experts": ALL_PATHS[:2]}
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
+@needs_accelerator
 @pytest.mark.parametrize(
     ("method", "architecture", "adapter", "switch"),
     [

@@ -1,14 +1,13 @@
 """Both backends of every kernel against float64. Without a GPU, Triton's runs in its interpreter."""
 
-import os
 import subprocess
 import sys
 from functools import cache, partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+from marks import compiling_environment, interpreted, needs_triton, on_gpu
 
 import burnish
 from burnish.kernels import (
@@ -28,9 +27,6 @@ import tiny
 
 OPTIONS = [{}, {"temperature": 0.7, "logit_scale": 1.3}, {"softcap": 2.0, "temperature": 0.9}, {"suppressed": (3, 700)}]
 ROWS, WIDTH = 7, 1301
-needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs triton")
-interpreted = pytest.mark.skipif(torch.accelerator.is_available(), reason="Triton compiles here")
-on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")]
 close = partial(torch.testing.assert_close, atol=3e-5, rtol=1e-5, check_dtype=False, check_device=False)
 pytestmark = pytest.mark.filterwarnings("error:burnish's Triton")
 
@@ -258,7 +254,7 @@ def test_trainers_get_the_plain_gradient_from_triton(method, triton_on_cpu, tmp_
 @needs_triton
 @pytest.mark.parametrize("generation", tiny.quick([75, 80, 89, 90], 90))
 def test_every_kernel_of_the_head_compiles(generation):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = compiling_environment()
     script = Path(__file__).with_name("compile_programs.py")
     done = subprocess.run([sys.executable, script, str(generation)], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

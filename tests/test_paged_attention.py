@@ -1,15 +1,14 @@
 """A decoding step's attention against dense attention: in torch, in C and in Triton."""
 
-import os
 import subprocess
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from marks import compiling_environment, interpreted, needs_triton, on_cuda
 
 from burnish.kernels import paged
 from burnish.kernels.attention import AttentionParams, Window
@@ -21,9 +20,6 @@ import tiny
 from packed_rows import is_within, softmax
 
 CPU = torch.device("cpu")
-needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs triton")
-interpreted = [needs_triton, pytest.mark.skipif(torch.accelerator.is_available(), reason="Triton compiles here")]
-on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 # For each row: the names and sizes of the runs of full pages that it may share, its further shared tokens, and its own.
 LAYOUTS = {
     "alone": [([], 0, 1)],
@@ -92,7 +88,7 @@ def assert_exact(kind, layout, params, dtype, heads=(6, 2), widths=(24, 20)):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("kind", ["tiles", "native", pytest.param("gpu", marks=on_gpu)])
+@pytest.mark.parametrize("kind", ["tiles", "native", pytest.param("gpu", marks=on_cuda)])
 def test_paged_attention_equals_dense_attention(kind, dtype):
     for layout in LAYOUTS:
         for params in PARAMS:
@@ -103,7 +99,7 @@ def test_paged_attention_equals_dense_attention(kind, dtype):
 @pytest.mark.parametrize(
     ("layout", "params", "dtype"), tiny.covering(LAYOUTS, PARAMS, [torch.float32, torch.float16]), ids=str
 )
-@pytest.mark.parametrize("kind", [pytest.param("triton", marks=interpreted)])
+@pytest.mark.parametrize("kind", [pytest.param("triton", marks=[needs_triton, interpreted])])
 def test_tritons_paged_attention_equals_dense_attention(kind, layout, params, dtype):
     assert_exact(kind, layout, params, dtype, heads=(5, 1))
 
@@ -121,7 +117,7 @@ def test_a_page_is_read_once_for_each_block_of_rows_that_share_it(layout):
 @needs_triton
 @pytest.mark.slow
 def test_the_kernels_fit_each_card_and_compile_once_for_all_tables(tmp_path):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = compiling_environment()
     command = [sys.executable, Path(__file__).with_name("compile_paged.py")]
     output = subprocess.check_output(command, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, text=True)
     assert [line.split()[-1] for line in output.splitlines()] == ["3"] * 16

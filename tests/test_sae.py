@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+from marks import on_gpu
 from safetensors.torch import save_file
 
 from burnish import SAE, BurnishError, SAEConfig, SAETrainer
@@ -12,6 +13,7 @@ from burnish.kernels import sparse, sparse_rows
 from burnish.sae.architectures import ARCHITECTURES
 from burnish.sae.evaluation import Scores
 from burnish.sae.files import SAEFormat
+from burnish.utils.modules import GradientBuffer
 
 import plain
 import tiny
@@ -62,9 +64,6 @@ def dense_loss(training_sae, inputs, targets):
     return (loss + ((residual - latents @ training_sae.decoder).detach() - revived).square().sum() / 32) / len(inputs)
 
 
-on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")]
-
-
 @pytest.mark.parametrize(("tile", "use_cpu"), [(1 << 10, True), (1 << 22, True), pytest.param(1, False, marks=on_gpu)])
 @pytest.mark.parametrize(
     "fields",
@@ -87,6 +86,16 @@ def test_the_sparse_path_gives_the_dense_gradient(fields, tile, use_cpu, tmp_pat
     training_sae.silence[::2] = 10**6
     batch = [values.to(trainer.args.device) for values in trainer._tokens.read(0, 256).values()]
     plain.assert_same_step(trainer, trainer._module, dense_loss(training_sae, batch[0], batch[-1]))
+
+
+def test_autograd_grad_gets_the_decoders_gradient_and_leaves_the_steps_sum_alone():
+    weight, values = torch.ones(3, 2, requires_grad=True), torch.tensor([2.0, 5.0])
+    selection = sparse.Selection(torch.tensor([0, 1]), torch.tensor([2, 0]), values, (2, 3))
+    buffer, expected = GradientBuffer(torch.empty(3, 2)), [[5, 5], [0, 0], [2, 2]]
+    (gradient,) = torch.autograd.grad(sparse.SparseDecode.apply(values, weight, selection, buffer).sum(), weight)
+    assert gradient.tolist() == expected and not buffer.total().any()
+    sparse.SparseDecode.apply(values, weight, selection, buffer).sum().backward()
+    assert buffer.total().tolist() == expected and weight.grad is None
 
 
 @pytest.mark.parametrize("has_hook", [False, True])

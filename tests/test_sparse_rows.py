@@ -1,22 +1,19 @@
 """The kernels of an SAE's rows against dense products: in torch, in Triton's interpreter, and on a GPU."""
 
 from importlib import import_module
-from importlib.util import find_spec
 
 import pytest
 import torch
 import torch.nn.functional as F
+from marks import interpreted, needs_triton, on_cuda
 
 from burnish.kernels import sparse_rows
 
-needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs triton")
-interpreted = pytest.mark.skipif(torch.accelerator.is_available(), reason="Triton compiles here")
-on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 pytestmark = pytest.mark.parametrize("width", [5, 600])
 
 
 @pytest.fixture(
-    params=["torch", pytest.param("triton", marks=[needs_triton, interpreted]), pytest.param("gpu", marks=on_gpu)]
+    params=["torch", pytest.param("triton", marks=[needs_triton, interpreted]), pytest.param("gpu", marks=on_cuda)]
 )
 def place(request, monkeypatch):
     """The module of the kernels, and their device."""

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from marks import compiling_environment, needs_cuda
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from transformers import TrainerCallback
@@ -34,7 +35,6 @@ needs_second_device = pytest.mark.skipif(
     not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="this torch cannot register a device from Python",
 )
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_the_kernel_keeps_the_nan_that_a_gpu_computes(kernel):
 
 def test_a_wrong_kernel_is_replaced_with_one_line(kernel, monkeypatch):
     monkeypatch.setattr(kernel, "DITHER_STEP", 3)
-    with pytest.warns(UserWarning, match="rounded by torch on cpu.*differs") as caught:
+    with pytest.warns(UserWarning, match="triton.optimizer are not used on cpu.*differ") as caught:
         assert rounding.select_rounding(torch.device("cpu")) is rounding.round_with_dither
     assert len([each for each in caught if each.category is UserWarning]) == 1
 
@@ -95,7 +95,7 @@ def test_a_wrong_kernel_is_replaced_with_one_line(kernel, monkeypatch):
 @pytest.mark.slow
 def test_the_kernel_compiles_once_for_each_card(tmp_path):
     pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = compiling_environment()
     command = [sys.executable, Path(__file__).with_name("compile_rounding.py")]
     output = subprocess.check_output(command, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, text=True)
     assert output.splitlines() == [f"sm_{generation}: 1" for generation in (75, 80, 89, 90)]

@@ -1,17 +1,16 @@
 """Fused layers against the plain ones: in Triton's interpreter, compiled for each card, on a real one, and in C."""
 
-import os
 import subprocess
 import sys
 from collections import Counter
 from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+from marks import compiling_environment, interpreted, needs_triton, on_gpu
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -27,9 +26,7 @@ import plain
 import steps
 import tiny
 
-pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="needs triton")
-interpreted = pytest.mark.skipif(torch.accelerator.is_available(), reason="Triton compiles here")
-on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")]
+pytestmark = needs_triton
 on_both = pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=interpreted), pytest.param("gpu", marks=on_gpu)], indirect=True
 )
@@ -131,7 +128,7 @@ def test_a_gate_equals_its_formula(dtype, width, activation, projects, device, k
 @pytest.mark.slow
 @pytest.mark.parametrize("generation", [75, 80, 89, 90])
 def test_kernels_compile_once_for_all_lengths_and_then_come_from_the_cache(generation, tmp_path):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = compiling_environment()
     command = [sys.executable, Path(__file__).with_name("compile_layers.py"), str(generation)]
     written = []
     for _ in range(2):

@@ -25,6 +25,7 @@ def checked_triton(name: str, device: torch.device, matches_torch: Callable[[Mod
         if not matches_torch(module):
             raise ArithmeticError("their results differ from torch's")
     except Exception as error:  # A compiler or a driver can fail in any way.
-        warn(f"burnish's Triton kernels are not used on {device}, and torch's are: {first_line(error)}", stacklevel=3)
+        problem = f"The kernels of burnish.kernels.triton.{name} are not used on {device}, and torch's are"
+        warn(f"{problem}: {first_line(error)}", stacklevel=3)
         return None
     return module

@@ -6,16 +6,13 @@ it has grown to half a unit, which takes many steps at usual learning rates.
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from importlib import import_module
-from warnings import warn
 
 import torch
 from torch import Tensor
 
-from burnish.kernels.devices import has_triton
+from burnish.kernels.devices import checked_triton, has_triton
 from burnish.kernels.native import library
 from burnish.kernels.native import optimizer as native
-from burnish.utils import first_line
 
 # This step visits all 16-bit numbers in golden-ratio order, so that any short run of them is evenly spread.
 DITHER_PERIOD, DITHER_STEP = 1 << 16, 40503
@@ -36,14 +33,8 @@ def select_rounding(device: torch.device) -> Rounding:
     if not has_triton(device):
         works = device.type == "cpu" and library.passes("rounding", lambda: _is_exact(native.round_with_dither, device))
         return native.round_with_dither if works else round_with_dither
-    try:
-        fused = import_module("burnish.kernels.triton.optimizer").round_with_dither
-        if not _is_exact(fused, device):
-            raise ArithmeticError("its result differs from torch's")
-    except Exception as error:  # A compiler or a driver can fail in any way.
-        warn(f"Weights are rounded by torch on {device}, and not in one kernel: {first_line(error)}", stacklevel=2)
-        return round_with_dither
-    return fused
+    kernels = checked_triton("optimizer", device, lambda module: _is_exact(module.round_with_dither, device))
+    return kernels.round_with_dither if kernels else round_with_dither
 
 
 def _is_exact(rounding: Rounding, device: torch.device) -> bool:
