@@ -16,6 +16,7 @@ from filelock import FileLock
 import burnish
 from burnish import BurnishError
 from burnish.cli import main
+from burnish.tools.evaluation import results
 from burnish.tools.evaluation.progress import code_identity
 from burnish.tools.evaluation.statistics import difference, estimate, pass_at_k
 
@@ -234,6 +235,13 @@ def test_only_losses_on_the_same_tokens_and_beyond_rounding_get_a_verdict(llama,
     assert difference(observed([2] * 9), observed([2 + 1e-7] * 9), False)["verdict"] == "unclear"
     result = burnish.evaluate([llama, llama], tiny.preference_rows(), tmp_path / "out", num_generations=0)
     assert result["models"][1]["implicit_reward_accuracy"]["mean"] == 0.5
+
+
+def test_a_few_rows_give_no_negative_loss_and_the_table_says_why_it_has_no_verdict():
+    before, after = ([{"row": n, "loss": x, "loss_tokens": 1} for n, x in enumerate(each)] for each in ((2, 9), (1, 8)))
+    metrics = results.list_metrics(results.EvalConfig(), [])
+    entry = {"name": "a", **results.summarize_model(after, before, metrics, True)}
+    assert entry["loss"]["interval"][0] == 0 and "6 rows that have changed" in results.format_table([entry, entry])
 
 
 @pytest.mark.parametrize("num_generations", [0, 1])

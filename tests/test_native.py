@@ -364,6 +364,13 @@ def test_an_sae_selects_the_same_values_with_and_without_a_compiler(latents, k, 
         assert len((each.rows * latents + each.latents).unique()) == 70 * k
 
 
+def test_a_row_with_few_finite_values_selects_no_column_twice():
+    row = torch.full((1, 16), -torch.inf).index_copy(1, torch.tensor([1, 2]), torch.tensor([[1.0, 2.0]]))
+    assert topk.suits(row, 4)
+    values, indices = topk.topk(row, 4)
+    assert sorted(indices[0].tolist()) == [0, 1, 2, 3] and torch.equal(row.gather(1, indices), values)
+
+
 def test_a_large_result_is_aligned_and_can_be_changed_in_place():
     inputs = torch.randn(2048, 1024, dtype=torch.bfloat16, requires_grad=True)
     output = layers.rms_norm(inputs, torch.ones(1024, dtype=torch.bfloat16), 1e-6, 0.0)

@@ -6,7 +6,7 @@ import sys
 import warnings
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -83,6 +83,13 @@ def test_the_kernel_keeps_the_nan_that_a_gpu_computes(kernel):
     source, target = torch.full([9], 0x7FFFFFFF, dtype=torch.int32).view(torch.float32), torch.zeros(9).bfloat16()
     kernel.round_with_dither([target], [source])
     assert target.isnan().all()
+
+
+def test_a_kernel_is_checked_again_after_running_out_of_memory(kernel, monkeypatch):
+    with monkeypatch.context() as patches, pytest.raises(torch.OutOfMemoryError):
+        patches.setattr(kernel, "round_with_dither", Mock(side_effect=torch.OutOfMemoryError))
+        rounding.select_rounding(torch.device("cpu"))
+    assert rounding.select_rounding(torch.device("cpu")) is kernel.round_with_dither
 
 
 def test_a_wrong_kernel_is_replaced_with_one_line(kernel, monkeypatch):

@@ -24,6 +24,8 @@ def checked_triton(name: str, device: torch.device, matches_torch: Callable[[Mod
         module = import_module(f"burnish.kernels.triton.{name}")
         if not matches_torch(module):
             raise ArithmeticError("their results differ from torch's")
+    except torch.OutOfMemoryError:  # It may pass, so no verdict is cached.
+        raise
     except Exception as error:  # A compiler or a driver can fail in any way.
         problem = f"The kernels of burnish.kernels.triton.{name} are not used on {device}, and torch's are"
         warn(f"{problem}: {first_line(error)}", stacklevel=3)

@@ -85,6 +85,8 @@ def _sums_in_product(device: torch.device, dtype: torch.dtype) -> bool:
         _addmm_in_fp32(total, ones.T, ones, scale=2.0**-12)
         if not (total == 8 + 2.0**-9).all():
             raise RuntimeError("the sum is wrong")
+    except torch.OutOfMemoryError:  # It may pass, so no verdict is cached.
+        raise
     except (TypeError, RuntimeError) as error:  # Only recent releases of torch can, and only for some cards.
         if device.type == "cuda":
             logger.info(f"Weight gradients are added after their products, which is slower: {first_line(error)}.")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from functools import cache
+from itertools import product
 from types import ModuleType
 
 import torch
@@ -66,12 +67,13 @@ def _triton_backend(device: torch.device) -> ModuleType | None:
 
 
 def _probe(backend: ModuleType, device: torch.device) -> Iterator[Tensor]:
-    """Yield the results of every kernel, on a long bag, an empty one and a short one."""
-    table, out, weights = (values.to(device) for values in random_tensors((3, 40), (3, 40), (11,)))
-    indices, offsets = torch.arange(11, device=device) % 3, torch.tensor([0, 9, 9, 11], device=device)
-    for adds in (False, True):
-        yield backend.sum_rows(out.clone(), table, indices, weights, offsets, adds)
+    """Yield the results of every kernel on rows of several blocks. Long and short bags have kernels of their own."""
+    table, out, weights = (values.to(device) for values in random_tensors((3, 600), (3, 600), (51,)))
+    indices = torch.arange(51, device=device) % 3
+    for count, adds in product((11, 51), (False, True)):
+        offsets = torch.tensor([0, count - 2, count - 2, count], device=device)
+        yield backend.sum_rows(out.clone(), table, indices[:count], weights[:count], offsets, adds)
+    backend.normalize(table)  # This also keeps the rounding of the long sums below small.
     yield backend.dot_rows(out, indices.flip(0), table, indices)
-    backend.normalize(table)
     backend.remove_parallel(out, table)
     yield from (table, out)

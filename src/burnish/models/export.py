@@ -159,7 +159,8 @@ class Exporter:
             consequence = "That rounds away much of the training; float32 would keep it."
             logger.warning(f"Saving in {name}, as dtype asks. {consequence}")
             return dtype
-        logger.info(f"Saving in float32, because {name} would round away much of the training. dtype overrides this.")
+        advice = f"To save in {name} all the same, set dtype={name!r}."
+        logger.info(f"Saving in float32, because {name} would round away much of the training. {advice}")
         return torch.float32
 
     def _sample_weights(self, known: Mapping[str, Tensor] | None = None) -> Tensor:

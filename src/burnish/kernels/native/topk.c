@@ -21,7 +21,7 @@ void topk(float *all_values, i64 *all_indices, const scalar *matrix, i64 rows, i
         const scalar *x = matrix + row * width;
         float *values = all_values + row * k;
         i64 *indices = all_indices + row * k;
-        for (i64 i = 0; i < k; i++) values[i] = -INFINITY, indices[i] = i;
+        for (i64 i = 0; i < k; i++) values[i] = -INFINITY, indices[i] = -1;
         for (i64 start = 0; start < width; start += GROUP) {
             float smallest = values[0];
             uint32_t larger = 0;
@@ -32,6 +32,11 @@ void topk(float *all_values, i64 *all_indices, const scalar *matrix, i64 rows, i
                 float value = isnan(widen(x[index])) ? INFINITY : widen(x[index]);
                 if (value > values[0]) replace_smallest(values, indices, k, value, index);
             }
+        }
+        for (i64 i = 0, next = 0; i < k; i++) {  // Places are left if the row has few values above minus infinity.
+            if (indices[i] >= 0) continue;
+            while (widen(x[next]) != -INFINITY) next++;
+            indices[i] = next++;
         }
     }
 }

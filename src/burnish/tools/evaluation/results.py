@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 
 from burnish.config.inference import EvalConfig
 from burnish.tools.evaluation.scoring import Record
-from burnish.tools.evaluation.statistics import Estimate, Observations, change, difference, estimate, pass_at_k
+from burnish.tools.evaluation.statistics import (
+    MIN_CHANGED_ROWS,
+    Estimate,
+    Observations,
+    change,
+    difference,
+    estimate,
+    pass_at_k,
+)
 
 FORMAT = 1
 COLUMNS = ("Metric", "Model", "Mean", "95% interval", "Difference", "95% interval", "Verdict")
@@ -59,6 +67,8 @@ def summarize_model(
     for metric in metrics:
         if observations := metric.observations(records):
             result = estimate(observations)
+            if metric.is_loss and result["interval"]:
+                result["interval"][0] = max(result["interval"][0], min(result["mean"], 0.0))
             if first is not None and (has_same_tokens or not metric.is_loss):
                 result["difference"] = difference(metric.observations(first), observations, not metric.is_loss)
             parent = entry
@@ -93,7 +103,10 @@ def format_table(models: Sequence[Mapping[str, Any]]) -> str:
     """Return the models' results as aligned text, or "" if they have none."""
     rows = [row[: len(COLUMNS) if len(models) > 1 else 4] for row in (COLUMNS, *table_rows(models))]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows) if rows[1:] else ""
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if any(row[-1] == "unclear" for row in rows):
+        lines += ["", f"A verdict needs an interval that excludes 0, and {MIN_CHANGED_ROWS} rows that have changed."]
+    return "\n".join(lines) if rows[1:] else ""
 
 
 def _titled_results(model: Mapping[str, Any]) -> Iterator[tuple[str, Estimate]]:

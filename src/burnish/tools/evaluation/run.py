@@ -170,7 +170,7 @@ def _notes(candidates: Sequence[EvaluatedModel], entries: Sequence[dict[str, Any
                 notes.append(f"For {candidate.name}, {rows:,} of the rows are {note}.")
         if truncated := entry.get("answers", {}).get("truncated"):
             count = f"{truncated:,} of the {plural(entry['answers']['count'], 'answer')} of {candidate.name}"
-            notes.append(f"{count} did not end within max_completion_length.")
+            notes.append(f"{count} did not end within max_completion_length, which is also called max_new_tokens.")
     return notes
 
 

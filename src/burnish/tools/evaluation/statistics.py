@@ -10,7 +10,7 @@ Observations = Mapping[int, tuple[float, float]]  # By row: a sum, and the count
 Estimate = dict[str, Any]
 _Z = 1.959964
 _ROUNDING = 1e-5
-_MIN_CHANGED_ROWS = 6  # Fewer rows could all change in one direction by chance more often than once in 20 times.
+MIN_CHANGED_ROWS = 6  # Fewer rows could all change in one direction by chance more often than once in 20 times.
 
 
 def estimate(observations: Observations) -> Estimate:
@@ -42,7 +42,7 @@ def difference(first: Observations, second: Observations, greater_is_better: boo
         size = len(rows) + 2
         radius = _t_quantile(len(rows) - 1) * math.sqrt(rose + fell + 1 - (rose - fell) ** 2 / size) / size
         interval = np.clip([(rose - fell) / size - radius, (rose - fell) / size + radius], -1, 1).tolist()
-    is_clear = interval is not None and interval[0] * interval[1] > 0 and rose + fell >= _MIN_CHANGED_ROWS
+    is_clear = interval is not None and interval[0] * interval[1] > 0 and rose + fell >= MIN_CHANGED_ROWS
     verdict = ("better" if (new > old) == greater_is_better else "worse") if is_clear else "unclear"
     counts = {"better_rows": rose if greater_is_better else fell, "worse_rows": fell if greater_is_better else rose}
     return {"mean": new - old, "interval": interval, "rows": len(rows), "verdict": verdict, **counts}
